@@ -1,0 +1,215 @@
+"""The contents of `result.json`. Every other output is rendered from these records alone."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from ldpaudit.estimate import Estimate
+
+FORMAT_VERSION = 1
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Stage = Literal["inference", "training"]
+Severity = Literal["info", "warning", "serious"]
+
+
+class Record(BaseModel):
+    """Strict JSON: an undefined figure is null, never NaN."""
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+
+class Group(Record):
+    """One group's figures. A small group has its count only."""
+
+    values: list[str]
+    rows: int
+    small: bool
+    accuracy_clean: float | None = None
+    accuracy_private: float | None = None
+    accuracy_change: Estimate | None = None
+    """Private minus clean. The intervals hold for all groups of the grouping at once."""
+    selection_rate_clean: float | None = None
+    selection_rate_private: float | None = None
+    recall_clean: float | None = None
+    recall_private: float | None = None
+
+    @property
+    def name(self) -> str:
+        return " & ".join(self.values)
+
+
+class SelectionRatio(Record):
+    clean: Estimate | None = None
+    private: Estimate | None = None
+
+
+class SmallGroupGap(Record):
+    """The pair of groups, one of them small, that gives the firmest evidence of a gap."""
+
+    groups: list[str]
+    estimate: Estimate
+
+
+class Grouping(Record):
+    """Figures over the full-size groups of a column or crossing; null with under two."""
+
+    columns: list[str]
+    disparity: Estimate | None
+    accuracy_ratio: Estimate | None
+    selection_ratio: SelectionRatio
+    run_disparities: list[float] | None = None
+    small_group_gaps: dict[str, SmallGroupGap] = {}
+    """By figure, only where a small group's gap is beyond sampling error."""
+    groups: list[Group]
+
+
+class Accuracy(Record):
+    clean: float
+    private: Estimate
+
+
+class Candidate(Record):
+    """A mechanism and an ε, with what they do to accuracy."""
+
+    mechanism: str
+    epsilon: float
+    epsilon_by_column: dict[str, float]
+    epsilon_total: float
+    delta_total: float
+    formulas: dict[str, str]
+    """For each randomised column, the rule to deploy."""
+    accuracy: Accuracy
+    accuracy_loss: Estimate
+    balanced_accuracy: Estimate | None
+    groupings: dict[str, Grouping]
+
+
+class AverageAndWorst(Record):
+    average: Estimate
+    worst: Estimate
+
+
+class InferenceCandidate(Candidate):
+    method: str
+    method_note: str | None = None
+    """Why no exact method applied."""
+    utility: AverageAndWorst
+    region_mass: AverageAndWorst | None = None
+
+    @property
+    def name(self) -> str:
+        return f"inference, {self.mechanism}, ε = {self.epsilon:g}"
+
+
+class TrainingCandidate(Candidate):
+    setting: str
+    correction: str
+    runs: int
+
+    @property
+    def name(self) -> str:
+        return f"training, {self.setting}, ε = {self.epsilon:g}, correction {self.correction}"
+
+
+class RegionSummary(Record):
+    rows: int
+    proved_share: float
+    empty_share: float
+    radius_quantiles: dict[str, float] | None
+    """Keyed "0", "0.05", ... "1", in unit scale; null with no numeric private column."""
+    tolerance: float | None
+    """The share of a sampled box that may change the prediction; null when all are proved."""
+
+
+class Check(Record):
+    """One limit, judged for one candidate and, where it concerns groups, one grouping."""
+
+    name: str
+    """The gate key, such as `max_disparity`."""
+    figure: str
+    """What was measured, such as `disparity`."""
+    verdict: Verdict
+    limit: float
+    comparison: Literal["at most", "at least", "above"]
+    estimate: Estimate | None
+    stage: Stage
+    candidate: str
+    mechanism: str
+    epsilon: float
+    epsilon_total: float
+    setting: str | None = None
+    correction: str | None = None
+    grouping: str | None = None
+    advisory: bool = False
+    note: str = ""
+    """The groups behind the figure and, when inconclusive, what would settle it."""
+
+
+class Finding(Record):
+    code: str
+    severity: Severity
+    message: str
+
+
+class Skipped(Record):
+    stage: str
+    reason: str
+
+
+class PrivateColumn(Record):
+    """A declared domain: `range` or `categories`."""
+
+    range: tuple[float, float] | None = None
+    integer: bool = False
+    categories: list[str] | None = None
+    inferred: bool = False
+
+
+class Setup(Record):
+    """What was audited."""
+
+    model: str
+    features: list[str]
+    label: str
+    classes: list[str]
+    classes_in_test: int
+    positive: str | None
+    test_rows: int
+    train_rows: int | None
+    private: dict[str, PrivateColumn]
+    budget: Literal["per_column", "total"]
+    confidence: float
+    min_group_size: int
+
+
+class Provenance(Record):
+    versions: dict[str, str]
+    seed: int
+    hashes: dict[str, str | None]
+    """SHA-256 of `model`, `test`, `train` and `config`: of the file where there is one."""
+    time: str
+
+
+class Audit(Record):
+    """A whole result."""
+
+    format_version: Literal[1] = 1
+    title: str
+    verdict: Verdict
+    setup: Setup
+    gate: dict[str, Any]
+    """The gate's keys as they were in force."""
+    provenance: Provenance
+    skipped: list[Skipped]
+    regions: RegionSummary | None
+    inference: list[InferenceCandidate]
+    training: list[TrainingCandidate]
+    checks: list[Check]
+    """The checks that count: the verdict is the worst of them."""
+    unsettled: list[Check]
+    """Advisory checks that came out inconclusive, which never hold the verdict."""
+    advisory: list[str]
+    """The small groups and the crossings that can fail the gate but never hold it."""
+    findings: list[Finding]
+    recommendation: None = None
