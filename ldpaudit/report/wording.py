@@ -1,0 +1,133 @@
+"""The sentences that the report, the terminal and `raise_for_verdict` share."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+
+from ldpaudit.report.rounding import format_estimate, format_limit
+from ldpaudit.schema import Audit, Check, InferenceCandidate, TrainingCandidate
+
+__all__ = [
+    "candidate_of",
+    "counted",
+    "deciding_checks",
+    "describe_check",
+    "figure_name",
+    "format_estimate",
+    "shortened",
+    "verdict_lines",
+    "worst_first",
+]
+
+_FIGURE_NAMES = {
+    "disparity": "disparity in accuracy change",
+    "accuracy_ratio": "ratio of kept accuracy",
+    "balanced_accuracy": "balanced accuracy",
+    "selection_ratio": "ratio of selection rates",
+    "accuracy_loss": "overall accuracy loss",
+    "utility": "average utility",
+    "worst_utility": "worst-case utility",
+    "runs_over_limit": "share of training runs over the disparity limit",
+}
+_OUTCOMES = {
+    "pass": "which meets the limit of",
+    "fail": "which breaks the limit of",
+    "inconclusive": "which does not settle the limit of",
+}
+_RANK = {"fail": 0, "inconclusive": 1, "pass": 2}
+
+
+def figure_name(figure: str) -> str:
+    """Plain English for `Check.figure`, in lower case."""
+    return _FIGURE_NAMES.get(figure, figure.replace("_", " "))
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def shortened(names: Sequence[str], most: int) -> str:
+    """The first few names and a count of the rest. Semicolons part them, as names hold commas."""
+    rest = f"; and {len(names) - most:,} more" if len(names) > most else ""
+    return "; ".join(names[:most]) + rest
+
+
+def candidate_of(check: Check, audit: Audit) -> InferenceCandidate | TrainingCandidate | None:
+    stage = audit.inference if check.stage == "inference" else audit.training
+    return next((candidate for candidate in stage if candidate.name == check.candidate), None)
+
+
+def describe_check(check: Check, audit: Audit | None = None) -> str:
+    """One check in plain words. With the `audit`, the candidate's δ is given too."""
+    candidate = candidate_of(check, audit) if audit else None
+    budget = f"total ε = {check.epsilon_total:g}"
+    if candidate and candidate.delta_total:
+        budget += f" and δ = {candidate.delta_total:g}"
+    where = "" if check.grouping is None else f" by {check.grouping}"
+    if check.advisory:
+        where += " (advisory)"
+    sentence = (
+        f"For {check.candidate} ({budget} per person), the {figure_name(check.figure)}{where} "
+        f"is {format_estimate(check.estimate, limit=check.limit)}, "
+        f"{_OUTCOMES[check.verdict]} {check.comparison} {format_limit(check.limit)}."
+    )
+    # The note may open with a group's name, so its case is left alone.
+    return f"{sentence} {_stopped(check.note)}" if check.note.strip() else sentence
+
+
+def worst_first(check: Check) -> tuple[int, float]:
+    """A sort key: by verdict, then by how far the figure is on the wrong side of its limit."""
+    estimate = check.estimate
+    if estimate is None:
+        return _RANK[check.verdict], -math.inf
+    at_most = check.comparison == "at most"
+    weak_end = estimate.upper if at_most else estimate.lower
+    # A pass is as firm as the weak end of its interval.
+    figure = weak_end if check.verdict == "pass" and weak_end is not None else estimate.value
+    return _RANK[check.verdict], check.limit - figure if at_most else figure - check.limit
+
+
+def deciding_checks(audit: Audit, most: int) -> list[Check]:
+    """The checks behind the verdict, worst first; for a pass, those nearest their limit."""
+    behind = [check for check in audit.checks if check.verdict == audit.verdict]
+    return sorted(behind, key=worst_first)[:most]
+
+
+def verdict_lines(audit: Audit) -> list[str]:
+    """What a reader must know to take the verdict rightly."""
+    lines = [_tally(audit)]
+    lines += [f"The {s.stage} stage did not run: {_stopped(s.reason)}" for s in audit.skipped]
+    if audit.advisory:
+        lines.append(
+            "Advisory, so able to fail the gate but not required to pass it: "
+            f"{shortened(audit.advisory, most=4)}."
+        )
+    if audit.unsettled:
+        count = len(audit.unsettled)
+        verbs = "is inconclusive and does" if count == 1 else "are inconclusive and do"
+        lines.append(f"{counted(count, 'advisory check')} {verbs} not count.")
+    if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
+        lines.append(
+            "allow_inconclusive is on, so this result does not stop a pipeline. It is not a pass."
+        )
+    return lines
+
+
+def _tally(audit: Audit) -> str:
+    if not audit.checks:
+        return "There were no checks that count, so nothing has been shown to pass."
+    counts = Counter(check.verdict for check in audit.checks)
+    judged = len({check.candidate for check in audit.checks})
+    audited = len({c.name for c in audit.inference} | {c.name for c in audit.training})
+    over = counted(judged, "candidate")
+    if audited > judged:
+        over = f"{judged:,} of the {audited:,} audited candidates"
+    return (
+        f"{counted(len(audit.checks), 'check')} over {over}: {counts['pass']:,} passed, "
+        f"{counts['fail']:,} failed, {counts['inconclusive']:,} inconclusive."
+    )
+
+
+def _stopped(text: str) -> str:
+    text = text.strip()
+    return text if text.endswith((".", "?", "!")) else f"{text}."
