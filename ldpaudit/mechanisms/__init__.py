@@ -1,0 +1,22 @@
+"""Domains and mechanisms: the mathematics of randomising one column."""
+
+from ldpaudit.mechanisms.base import Mechanism
+from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
+from ldpaudit.mechanisms.grid import Exponential, GridResponse
+from ldpaudit.mechanisms.noise import Gaussian, Laplace
+from ldpaudit.mechanisms.response import RandomizedResponse
+from ldpaudit.mechanisms.stretch import Piecewise, SquareWave
+
+__all__ = [
+    "Categorical",
+    "Domain",
+    "Exponential",
+    "Gaussian",
+    "GridResponse",
+    "Laplace",
+    "Mechanism",
+    "Numeric",
+    "Piecewise",
+    "RandomizedResponse",
+    "SquareWave",
+]

@@ -1,0 +1,73 @@
+"""What every mechanism on the unit interval provides."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import ClassVar
+
+import numpy as np
+
+from ldpaudit.arrays import Floats
+from ldpaudit.errors import InputError, Problems
+
+
+def check_epsilon(epsilon: object) -> float:
+    if isinstance(epsilon, bool) or not isinstance(epsilon, Real) or not 0 < epsilon < math.inf:
+        raise InputError(f"epsilon is {epsilon!r}. Give a finite number above 0.")
+    return float(epsilon)
+
+
+def check_levels(levels: object) -> None:
+    if not isinstance(levels, Integral) or not 2 <= int(levels) <= 1_000_000:
+        raise InputError(f"levels is {levels!r}. Give a whole number from 2 to 1,000,000.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mechanism(ABC):
+    """Randomises a value t in [0, 1] to an output in [0, 1].
+
+    To audit a mechanism of your own, subclass this, set `name`, write `sample` and `cdf`, and
+    list the class in `Inference(mechanisms=...)`. The audit makes one instance per column and ε.
+    The samplers are seeded simulations. Do not use them to release real data.
+    """
+
+    name: ClassVar[str]
+    uses_delta: ClassVar[bool] = False
+
+    epsilon: float
+    delta: float = 1e-5
+    levels: int = 100
+
+    def __post_init__(self) -> None:
+        problems = Problems()
+        with problems.collect():
+            check_epsilon(self.epsilon)
+        with problems.collect():
+            check_levels(self.levels)
+        if not 0 < self.delta < 1:
+            problems.add(f"delta is {self.delta!r}. Give a number between 0 and 1.")
+        problems.raise_if_any()
+
+    @abstractmethod
+    def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
+        """One independent output for each element of `t`."""
+
+    @abstractmethod
+    def cdf(self, t: Floats, x: Floats) -> Floats:
+        """P[output <= x] for input `t`, broadcast over both."""
+
+    @property
+    def support(self) -> Floats | None:
+        """The possible outputs in rising order, or None where they are not a finite set."""
+        return None
+
+    @property
+    def formula(self) -> str:
+        """The rule to deploy, in words."""
+        return f"the mechanism {self.name!r} at ε = {self.epsilon:.10g}"
+
+
+def clipped_cdf(x: Floats, inside: Floats) -> Floats:
+    """The distribution function of an output that is clipped to [0, 1]."""
+    return np.where(x < 0, 0.0, np.where(x >= 1, 1.0, inside))

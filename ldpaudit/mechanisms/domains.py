@@ -1,0 +1,112 @@
+"""The declared set of values of a private column."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from ldpaudit.arrays import Floats
+from ldpaudit.errors import InputError, Problems, listing
+from ldpaudit.mechanisms.base import check_levels
+
+INFERENCE_LEVELS = 100
+TRAINING_LEVELS = 10
+
+
+def _is_finite(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_share(share: float) -> None:
+    if not _is_finite(share) or share <= 0:
+        raise InputError(f"share is {share!r}. Give a number above 0.")
+
+
+@dataclass(frozen=True)
+class Numeric:
+    """A range of numbers. Values outside it are clipped before they are randomised.
+
+    `levels` is the grid of `rr` and `exponential`: 100 points in inference and 10 in training
+    unless set. `integer` rounds the output. `share` weighs the column in a total budget.
+    """
+
+    low: float
+    high: float
+    _: KW_ONLY
+    levels: int | None = None
+    integer: bool = False
+    share: float = 1.0
+
+    def __post_init__(self) -> None:
+        problems = Problems()
+        ends = [self.low, self.high]
+        if not all(map(_is_finite, ends)) or not 0 < float(self.high) - self.low < math.inf:
+            problems.add(f"range is {ends!r}. Give two finite numbers, the lower one first.")
+        elif self.integer and any(end != round(end) for end in ends):
+            problems.add(f"range is {ends!r}, but `integer` needs whole numbers at both ends.")
+        else:
+            object.__setattr__(self, "low", float(self.low))
+            object.__setattr__(self, "high", float(self.high))
+        if self.levels is not None:
+            with problems.collect():
+                check_levels(self.levels)
+        with problems.collect():
+            check_share(self.share)
+        problems.raise_if_any()
+
+    @property
+    def span(self) -> float:
+        return self.high - self.low
+
+    def to_unit(self, values: Floats) -> Floats:
+        return (np.clip(values, self.low, self.high) - self.low) / self.span
+
+    def from_unit(self, t: Floats) -> Floats:
+        """The value that reaches the model."""
+        values = np.where(t >= 1, self.high, np.minimum(self.low + t * self.span, self.high))
+        return np.rint(values) if self.integer else values
+
+    def from_grid(self, t: Floats) -> Floats:
+        """Like `from_unit`, for outputs from a finite set.
+
+        Scaling leaves 30 as 29.999999999999996, which may be the other side of a model's cut.
+        """
+        values = self.from_unit(t)
+        decimals = 13 - math.ceil(math.log10(max(abs(self.low), abs(self.high))))
+        tidy = np.round(values, max(-300, min(decimals, 300)))
+        rounding_only = np.abs(tidy - values) <= 4 * np.spacing(max(-self.low, self.high))
+        inside = (t > 0) & (t < 1)
+        return np.where(rounding_only & inside, np.clip(tidy, self.low, self.high), values)
+
+
+@dataclass(frozen=True, init=False)
+class Categorical:
+    """A set of values, randomised by randomized response. `share` weighs it in a total budget."""
+
+    categories: tuple[Any, ...]
+    share: float
+
+    def __init__(self, categories: Iterable[Any], *, share: float = 1.0) -> None:
+        if isinstance(categories, str) or not isinstance(categories, Iterable):
+            raise InputError(f"categories is {categories!r}. Give a list of values.")
+        values = tuple(v.item() if isinstance(v, np.generic) else v for v in categories)
+        if isinstance(categories, set | frozenset):
+            values = tuple(sorted(values, key=str))
+        if not all(isinstance(value, str | bool) or _is_finite(value) for value in values):
+            raise InputError(
+                f"categories are {listing(values)}. Give text, finite numbers or booleans; a "
+                "missing value stays missing and is not a category."
+            )
+        if len(values) < 2 or len(set(values)) < len(values):
+            raise InputError(
+                f"categories are [{listing(values)}]. Give two or more values, each once."
+            )
+        check_share(share)
+        object.__setattr__(self, "categories", values)
+        object.__setattr__(self, "share", share)
+
+
+Domain = Numeric | Categorical

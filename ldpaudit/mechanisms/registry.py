@@ -1,0 +1,57 @@
+"""Mechanisms by name, and the check of a user's own."""
+
+import inspect
+import math
+
+import numpy as np
+
+from ldpaudit.errors import InputError, suggestion
+from ldpaudit.mechanisms.base import Mechanism
+from ldpaudit.mechanisms.grid import Exponential, GridResponse
+from ldpaudit.mechanisms.noise import Gaussian, Laplace
+from ldpaudit.mechanisms.stretch import Piecewise, SquareWave
+
+_BUILT_IN: list[type[Mechanism]] = [
+    Piecewise,
+    SquareWave,
+    Laplace,
+    Gaussian,
+    GridResponse,
+    Exponential,
+]
+MECHANISMS = {mechanism.name: mechanism for mechanism in _BUILT_IN}
+
+
+def find_mechanism(choice: object) -> type[Mechanism]:
+    if isinstance(choice, str):
+        if choice not in MECHANISMS:
+            raise InputError(f"Unknown mechanism {choice!r}. {suggestion(choice, MECHANISMS)}")
+        return MECHANISMS[choice]
+    if not (isinstance(choice, type) and issubclass(choice, Mechanism)):
+        raise InputError(
+            f"{choice!r} is not a mechanism. Give a name, or a subclass of ldpaudit.Mechanism "
+            "(the class itself, not an instance)."
+        )
+    name = getattr(choice, "name", None)
+    if inspect.isabstract(choice) or not isinstance(name, str):
+        raise InputError(f"{choice.__name__} must set `name` and define `sample` and `cdf`.")
+    if MECHANISMS.get(name, choice) is not choice:
+        raise InputError(f"{choice.__name__} takes the built-in name {name!r}. Give it its own.")
+    return choice
+
+
+def check_sampler(mechanism: Mechanism) -> None:
+    """Refuse a mechanism whose sampler and probabilities disagree, since figures use both."""
+    draws, rng = 20_000, np.random.default_rng(0)
+    # By the Dvoretzky-Kiefer-Wolfowitz inequality, a right one is refused once in 10^9.
+    allowed = math.sqrt(math.log(2e9) / (2 * draws))
+    x = (np.arange(97) + 0.5) / 97
+    for t in (0.0, 0.31, 1.0):
+        outputs = np.sort(mechanism.sample(np.full(draws, t), rng))
+        seen = np.searchsorted(outputs, x, side="right") / draws
+        gap = np.abs(seen - mechanism.cdf(np.full_like(x, t), x)).max()
+        if not (outputs[0] >= 0 and outputs[-1] <= 1 and gap <= allowed):
+            raise InputError(
+                f"The mechanism {mechanism.name!r} at ε = {mechanism.epsilon:g}, t = {t:g}: "
+                "`sample` must stay in [0, 1] and agree with `cdf`, and does not."
+            )

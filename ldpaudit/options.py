@@ -1,0 +1,157 @@
+"""The settings of the two stages and of the gate. Their keywords are the config's keys."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+
+from ldpaudit.errors import InputError, suggestion
+from ldpaudit.mechanisms.base import Mechanism, check_epsilon
+from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
+
+Setting = Literal["labels", "features", "both"]
+Correction = Literal["auto", "reconstruct", "none"]
+GroupSpec = str | tuple[str, ...]
+T = TypeVar("T")
+
+
+class Options(BaseModel):
+    """Frozen keywords whose faults are raised together as one `InputError`."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    def __init__(self, **keywords: Any) -> None:
+        try:
+            super().__init__(**keywords)
+        except ValidationError as error:
+            problems = [type(self)._explain(fault) for fault in error.errors()]
+            raise InputError(*dict.fromkeys(problems)) from None
+
+    @classmethod
+    def _explain(cls, fault: Mapping[str, Any]) -> str:
+        """One problem, which starts with its key."""
+        key = fault["loc"][0]
+        if fault["type"] == "extra_forbidden":
+            return f"{key}: unknown key. {suggestion(key, cls.model_fields)}"
+        if fault["type"] == "missing" and len(fault["loc"]) == 1:
+            return f"{key}: this key is required. Add it."
+        if fault["type"] == "value_error":
+            return f"{key}: {fault['ctx']['error']}"
+        return f"{key}: {fault['input']!r} is not valid. {fault['msg']}."
+
+
+def _plain(value: Any) -> Any:
+    """Python's own number or list for one of numpy's."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _rule(holds: Callable[[Any], bool], wanted: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if not holds(value := _plain(value)):
+            raise ValueError(f"{value!r} is not valid. Give {wanted}.")
+        return value
+
+    return BeforeValidator(check)
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def whole_number(least: int) -> BeforeValidator:
+    return _rule(lambda v: type(v) is int and v >= least, f"a whole number, {least} or more")
+
+
+def _one_or_more(value: Any) -> tuple[Any, ...]:
+    value = _plain(value)
+    several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
+    items = list(value) if several else [value]
+    if not items:
+        raise ValueError("the list is empty. Give at least one value, or leave the key out.")
+    return tuple(item for i, item in enumerate(items) if item not in items[:i])
+
+
+def _group_specs(value: Any) -> tuple[GroupSpec, ...]:
+    specs = [value] if isinstance(value, str) else _plain(value)
+    if isinstance(specs, list | tuple) and all(
+        isinstance(spec, str)
+        or (isinstance(spec, list | tuple) and spec and all(isinstance(c, str) for c in spec))
+        for spec in specs
+    ):
+        return tuple(spec if isinstance(spec, str) else tuple(spec) for spec in specs)
+    raise ValueError(f'{value!r} is not valid. Give columns and crossings: ["sex", ["sex", "race"]].')
+
+
+def _known_mechanism(choice: Any) -> Any:
+    find_mechanism(choice)
+    return choice
+
+
+def _gate_epsilon(value: Any) -> float | dict[str, float]:
+    if not isinstance(value, Mapping):
+        return check_epsilon(_plain(value))
+    for stage in value:
+        if stage not in (stages := ("inference", "training")):
+            raise ValueError(f"unknown stage {stage!r}. {suggestion(stage, stages)}")
+    return {stage: check_epsilon(epsilon) for stage, epsilon in value.items()}
+
+
+def _limit(value: Any) -> float | Literal[False]:
+    value = _plain(value)
+    if value is None or value is False:
+        return False
+    if not (_is_number(value) and 0 <= value <= 1):
+        raise ValueError(f"{value!r} is not valid. Give a number from 0 to 1, or false for off.")
+    return float(value)
+
+
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_one_or_more)]
+Epsilon = Annotated[float, BeforeValidator(check_epsilon)]
+Limit = Annotated[float | Literal[False], BeforeValidator(_limit)]
+Groups = Annotated[tuple[GroupSpec, ...], BeforeValidator(_group_specs)]
+Seed = Annotated[int, whole_number(0)]
+GroupSize = Annotated[int, whole_number(1)]
+Confidence = Annotated[
+    float, _rule(lambda v: _is_number(v) and 0.5 <= v < 1, "a number from 0.5 to below 1")
+]
+Delta = Annotated[float, _rule(lambda v: _is_number(v) and 0 < v < 1, "a number between 0 and 1")]
+MechanismChoice = Annotated[str | type[Mechanism], BeforeValidator(_known_mechanism)]
+
+
+class Inference(Options):
+    """Which mechanisms and ε to audit for inputs that arrive randomised."""
+
+    enabled: bool = True
+    mechanisms: OneOrMore[MechanismChoice] = tuple(MECHANISMS)
+    epsilons: OneOrMore[Epsilon] = (0.5, 1.0, 2.0, 4.0, 8.0)
+    delta: Delta = 1e-5
+    regions: bool = True
+
+
+class Training(Options):
+    """How to simulate training on data that is collected by randomized response."""
+
+    enabled: bool = True
+    settings: OneOrMore[Setting] = ("labels", "features", "both")
+    epsilons: OneOrMore[Epsilon] = (0.5, 1.0, 2.0, 4.0)
+    runs: Annotated[int, whole_number(1)] = 20
+    correction: OneOrMore[Correction] = ("auto",)
+
+
+class Gate(Options):
+    """The limits, and which candidates they judge. `False` turns a limit off."""
+
+    mechanism: str | None = None
+    setting: Setting | None = None
+    epsilon: Annotated[float | dict[str, float], BeforeValidator(_gate_epsilon)] | None = None
+    groups: Groups | None = None
+
+    max_disparity: Limit = 0.20
+    min_accuracy_ratio: Limit = 0.80
+    better_than_chance: bool = True
+    min_selection_ratio: Limit = False
+    max_accuracy_loss: Limit = False
+    min_utility: Limit = False
+    min_worst_utility: Limit = False
+    max_runs_over_limit: Limit = False
+    allow_inconclusive: bool = False
