@@ -1,0 +1,99 @@
+"""Tables as plain text in rows. The templates escape the text and lay it out."""
+
+from dataclasses import dataclass, field
+
+from ldpaudit.estimate import Estimate
+from ldpaudit.report.rounding import estimate_parts
+from ldpaudit.schema import Check, InferenceCandidate, Setup, TrainingCandidate, Verdict
+
+AnyCandidate = InferenceCandidate | TrainingCandidate
+
+
+@dataclass(frozen=True)
+class Bar:
+    """An interval drawn inside a cell. Positions are percentages of the cell, with 0 at 50."""
+
+    lower: float
+    value: float
+    upper: float
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    detail: str = ""
+    """Shown fainter, after the text."""
+    verdict: Verdict | None = None
+    bar: Bar | None = None
+
+
+@dataclass(frozen=True)
+class Column:
+    head: str
+    width: float
+    """Relative to the table's other columns."""
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[Column]
+    rows: list[list[Cell]] = field(default_factory=list)
+    caption: str = ""
+
+    @property
+    def percentages(self) -> list[float]:
+        total = sum(column.width for column in self.columns)
+        return [round(100 * column.width / total, 2) for column in self.columns]
+
+
+def estimate_cell(
+    estimate: Estimate | None,
+    *,
+    signed: bool = False,
+    limit: float | None = None,
+    verdict: Verdict | None = None,
+) -> Cell:
+    value, qualifier = estimate_parts(estimate, signed, limit)
+    return Cell(value, f"({qualifier})" if qualifier else "", verdict)
+
+
+def check_cell(check: Check) -> Cell:
+    return estimate_cell(check.estimate, limit=check.limit, verdict=check.verdict)
+
+
+def series_name(candidate: AnyCandidate) -> str:
+    """What a candidate is, apart from its ε."""
+    if isinstance(candidate, TrainingCandidate):
+        return f"{candidate.setting}, {candidate.correction}"
+    return candidate.mechanism
+
+
+def by_series(candidates: list[AnyCandidate]) -> list[AnyCandidate]:
+    """Each series together, in the order audited, with ε rising."""
+    names = list(dict.fromkeys(series_name(candidate) for candidate in candidates))
+    return sorted(candidates, key=lambda c: (names.index(series_name(c)), c.epsilon))
+
+
+def total_budget(candidate: AnyCandidate) -> str:
+    delta = f", δ {candidate.delta_total:g}" if candidate.delta_total else ""
+    return f"total {candidate.epsilon_total:g}{delta}"
+
+
+def candidate_title(candidate: AnyCandidate) -> str:
+    delta = f" and δ = {candidate.delta_total:g}" if candidate.delta_total else ""
+    return f"{candidate.name} (total ε = {candidate.epsilon_total:g}{delta} per person)"
+
+
+def candidate_columns(stage: str, setup: Setup) -> list[Column]:
+    """The heads of `candidate_cells`."""
+    first = Column("Mechanism", 13) if stage == "inference" else Column("Setting, correction", 19)
+    unit = "per person" if setup.budget == "total" else "per column"
+    return [first, Column(f"ε {unit}", 20 if stage == "inference" else 14)]
+
+
+def candidate_cells(candidate: AnyCandidate) -> list[Cell]:
+    return [
+        Cell(series_name(candidate)),
+        Cell(f"{candidate.epsilon:g}", f"({total_budget(candidate)})"),
+    ]
