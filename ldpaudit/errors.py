@@ -49,9 +49,15 @@ class Problems:
             for problem in error.problems:
                 self.add(prefix + problem)
 
+    def __len__(self) -> int:
+        return len(self._found)
+
+    def as_error(self) -> InputError:
+        return InputError(*self._found)
+
     def raise_if_any(self) -> None:
         if self._found:
-            raise InputError(*self._found)
+            raise self.as_error()
 
 
 def listing(values: Iterable[object], most: int = 8) -> str:

@@ -1,11 +1,11 @@
 """The settings of the two stages and of the gate. Their keywords are the config's keys."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-from ldpaudit.errors import InputError, suggestion
+from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon
 from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
 
@@ -20,12 +20,28 @@ class Options(BaseModel):
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
-    def __init__(self, **keywords: Any) -> None:
+    def __init__(self, /, **keywords: Any) -> None:
         try:
             super().__init__(**keywords)
         except ValidationError as error:
             problems = [type(self)._explain(fault) for fault in error.errors()]
             raise InputError(*dict.fromkeys(problems)) from None
+
+    @classmethod
+    def salvage(cls, given: Mapping[str, Any], problems: Problems, where: str = "") -> Self | None:
+        """Record the faults, and build from the keys that have none. None stands for a default."""
+        keywords = {key: value for key, value in given.items() if value is not None}
+        try:
+            return cls(**keywords)
+        except InputError as error:
+            faults = error.problems
+        for fault in faults:
+            problems.add(where + fault)
+        faulty = {key for key in keywords for fault in faults if fault.startswith(f"{key}: ")}
+        try:
+            return cls(**{key: value for key, value in keywords.items() if key not in faulty})
+        except InputError:
+            return None
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
@@ -79,7 +95,9 @@ def _group_specs(value: Any) -> tuple[GroupSpec, ...]:
         for spec in specs
     ):
         return tuple(spec if isinstance(spec, str) else tuple(spec) for spec in specs)
-    raise ValueError(f'{value!r} is not valid. Give columns and crossings: ["sex", ["sex", "race"]].')
+    raise ValueError(
+        f'{value!r} is not valid. Give columns and crossings: ["sex", ["sex", "race"]].'
+    )
 
 
 def _known_mechanism(choice: Any) -> Any:
@@ -109,6 +127,7 @@ OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_one_or_more)]
 Epsilon = Annotated[float, BeforeValidator(check_epsilon)]
 Limit = Annotated[float | Literal[False], BeforeValidator(_limit)]
 Groups = Annotated[tuple[GroupSpec, ...], BeforeValidator(_group_specs)]
+Number = Annotated[float, _rule(_is_number, "a number")]
 Seed = Annotated[int, whole_number(0)]
 GroupSize = Annotated[int, whole_number(1)]
 Confidence = Annotated[
@@ -126,6 +145,10 @@ class Inference(Options):
     epsilons: OneOrMore[Epsilon] = (0.5, 1.0, 2.0, 4.0, 8.0)
     delta: Delta = 1e-5
     regions: bool = True
+
+    def audited(self, *, any_numeric: bool) -> list[type[Mechanism]]:
+        """Categorical columns always use randomized response, so alone they leave no choice."""
+        return list(dict.fromkeys(map(find_mechanism, self.mechanisms if any_numeric else ["rr"])))
 
 
 class Training(Options):

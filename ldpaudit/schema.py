@@ -213,3 +213,7 @@ class Audit(Record):
     """The small groups and the crossings that can fail the gate but never hold it."""
     findings: list[Finding]
     recommendation: None = None
+
+    @property
+    def candidates(self) -> list[InferenceCandidate | TrainingCandidate]:
+        return [*self.inference, *self.training]

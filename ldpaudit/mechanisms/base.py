@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from numbers import Integral, Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -12,8 +12,12 @@ from ldpaudit.arrays import Floats
 from ldpaudit.errors import InputError, Problems
 
 
-def check_epsilon(epsilon: object) -> float:
-    if isinstance(epsilon, bool) or not isinstance(epsilon, Real) or not 0 < epsilon < math.inf:
+def is_finite_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
+
+
+def check_epsilon(epsilon: Any) -> float:
+    if not is_finite_number(epsilon) or epsilon <= 0:
         raise InputError(f"epsilon is {epsilon!r}. Give a finite number above 0.")
     return float(epsilon)
 

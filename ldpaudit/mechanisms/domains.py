@@ -3,25 +3,20 @@
 import math
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ldpaudit.arrays import Floats
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms.base import check_levels
+from ldpaudit.mechanisms.base import check_levels, is_finite_number
 
 INFERENCE_LEVELS = 100
 TRAINING_LEVELS = 10
 
 
-def _is_finite(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and math.isfinite(value)
-
-
 def check_share(share: float) -> None:
-    if not _is_finite(share) or share <= 0:
+    if not is_finite_number(share) or share <= 0:
         raise InputError(f"share is {share!r}. Give a number above 0.")
 
 
@@ -43,7 +38,7 @@ class Numeric:
     def __post_init__(self) -> None:
         problems = Problems()
         ends = [self.low, self.high]
-        if not all(map(_is_finite, ends)) or not 0 < float(self.high) - self.low < math.inf:
+        if not all(map(is_finite_number, ends)) or not 0 < float(self.high) - self.low < math.inf:
             problems.add(f"range is {ends!r}. Give two finite numbers, the lower one first.")
         elif self.integer and any(end != round(end) for end in ends):
             problems.add(f"range is {ends!r}, but `integer` needs whole numbers at both ends.")
@@ -95,7 +90,7 @@ class Categorical:
         values = tuple(v.item() if isinstance(v, np.generic) else v for v in categories)
         if isinstance(categories, set | frozenset):
             values = tuple(sorted(values, key=str))
-        if not all(isinstance(value, str | bool) or _is_finite(value) for value in values):
+        if not all(isinstance(value, str | bool) or is_finite_number(value) for value in values):
             raise InputError(
                 f"categories are {listing(values)}. Give text, finite numbers or booleans; a "
                 "missing value stays missing and is not a category."

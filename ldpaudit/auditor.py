@@ -1,0 +1,250 @@
+"""The entry point: attach to a model and its data, then call the steps in order."""
+
+import hashlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import pandas as pd
+
+from ldpaudit import provenance
+from ldpaudit.data.groups import per_row_groups
+from ldpaudit.data.tables import as_table
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.inference.analysis import Analysis
+from ldpaudit.inference.regions import SAMPLED_ROWS
+from ldpaudit.inference.sampling import ROW_PRECISION
+from ldpaudit.mechanisms import Domain, Mechanism
+from ldpaudit.mechanisms.plan import Budget
+from ldpaudit.mechanisms.registry import find_mechanism
+from ldpaudit.models import open_model
+from ldpaudit.options import Gate, Inference, Training
+from ldpaudit.progress import Progress, silent
+from ldpaudit.result import Result
+from ldpaudit.schema import Finding, InferenceCandidate, Skipped, TrainingCandidate
+from ldpaudit.stages import AuditOptions, Stages
+from ldpaudit.subject import DataOptions, attach
+from ldpaudit.training.sweep import plan_training
+from ldpaudit.verdict.findings import about_figures, most_severe_first
+from ldpaudit.verdict.gate import judge
+from ldpaudit.verdict.scope import Scope, check_gate
+
+TableSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+
+
+class Auditor:
+    """Audits one classifier on one test set. The model and the data are never changed.
+
+    Args:
+        model: A fitted estimator or pipeline, a LightGBM booster, a torch module, or a function
+            from a DataFrame to labels.
+        test: A DataFrame, or the path of a CSV or Parquet file.
+        label: The column of true labels.
+        private: Each private column's `Numeric` or `Categorical` domain. With None for a domain,
+            or a plain list of names, domains are inferred from the data and a finding says so.
+        train: The training set, like `test`. Without it the training stage is skipped.
+        groups: Columns and crossings, such as `["sex", ["sex", "race"]]`, or each row's group.
+        positive: The class that counts as being selected.
+        features: The model's inputs in order, where it does not name them.
+        label_map: The model's class for each label that is spelled another way.
+        min_group_size: Smaller groups are advisory, and show their count only.
+        budget: Whether a given ε is `"per_column"` or the `"total"` per person.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        test: TableSource,
+        *,
+        label: str,
+        private: Mapping[str, Domain | None] | Sequence[str],
+        train: TableSource | None = None,
+        groups: Any = None,
+        positive: Any = None,
+        features: Sequence[str] | None = None,
+        label_map: Mapping[Any, Any] | None = None,
+        min_group_size: int = 30,
+        seed: int = 0,
+        confidence: float = 0.95,
+        budget: Budget = "per_column",
+        title: str | None = None,
+    ) -> None:
+        problems = Problems()
+        self._hashes: dict[str, str | None] = {"model": None, "test": None, "train": None}
+        adapter, tables, group_table, domains = None, {}, None, {}
+        with problems.collect():
+            adapter, self._hashes["model"] = open_model(model)
+        for role, source in (("test", test), ("train", train)):
+            if role == "test" or source is not None:
+                with problems.collect():
+                    tables[role] = as_table(source, role)
+                    self._hashes[role] = provenance.table_hash(tables[role])
+        with problems.collect():
+            domains = _domains(private)
+        if "test" in tables and (group_table := per_row_groups(tables["test"], groups)):
+            groups = list(group_table.frame.columns)
+
+        given: dict[str, Any] = {
+            "title": title,
+            "seed": seed,
+            "confidence": confidence,
+            "budget": budget,
+        }
+        options = AuditOptions.salvage(given, problems)
+        given = {"label": label, "groups": groups, "positive": positive, "features": features}
+        given |= {"label_map": label_map, "min_group_size": min_group_size}
+        data = DataOptions.salvage(given, problems)
+        if "test" not in tables or data is None or options is None:
+            raise problems.as_error()
+
+        subject = attach(adapter, list(tables.values()), data, domains, problems, group_table)
+        self._subject, self._options, self._data = subject, options, data
+        self._analysis = Analysis(subject, options.seed, options.confidence)
+        self._stages = Stages(subject, self._analysis, options, data.min_group_size)
+
+    def regions(self, *, sampled_rows: int = SAMPLED_ROWS) -> pd.DataFrame:
+        """By test row: `radius`, `proved`, `empty` and the box.
+
+        The box is `NAME_lower` and `NAME_upper` for a numeric column, and `NAME_values` for a
+        categorical one. Regions that cannot be proved are sampled, for `sampled_rows` rows.
+        """
+        return self._analysis.regions(sampled_rows).to_frame(self._subject)
+
+    def region_mass(
+        self,
+        mechanism: str | type[Mechanism],
+        epsilon: float,
+        *,
+        delta: float = 1e-5,
+        sampled_rows: int = SAMPLED_ROWS,
+    ) -> pd.DataFrame:
+        """By test row, the chance of staying in its box: `value`, `lower`, `upper`, `basis`.
+
+        It is a lower bound on utility where the basis is `exact`, and otherwise an estimate.
+        """
+        plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
+        regions = self._analysis.regions(sampled_rows)
+        mass = regions.mass(self._subject, plan)
+        limit, basis = (mass, "exact") if regions.proved else (float("nan"), "approximate")
+        table = {"value": mass, "lower": limit, "upper": limit, "basis": basis}
+        return pd.DataFrame(table, index=self._subject.index[regions.rows])
+
+    def utility(
+        self,
+        mechanism: str | type[Mechanism],
+        epsilon: float,
+        *,
+        delta: float = 1e-5,
+        precision: float = ROW_PRECISION,
+    ) -> pd.DataFrame:
+        """By test row, the chance that its prediction survives: `value`, `lower`, `upper`, `basis`.
+
+        Sampled values are within ±`precision` of the truth, for all rows at once.
+        """
+        if not 0 < precision < 1:
+            raise InputError(f"precision is {precision!r}. Give a number between 0 and 1.")
+        plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
+        columns = self._analysis.utility(plan, precision)
+        table = dict(zip(("value", "lower", "upper", "basis"), columns, strict=True))
+        return pd.DataFrame(table, index=self._subject.index)
+
+    def run(
+        self,
+        inference: Inference | None = None,
+        training: Training | None = None,
+        gate: Gate | None = None,
+        *,
+        jobs: int | None = None,
+        progress: Progress | None = None,
+    ) -> Result:
+        """Run both stages and judge them.
+
+        `jobs` is the number of worker processes for training; by default long work gets every
+        core. The result does not depend on it. `progress(step, done, total)` is called on the way.
+        """
+        subject, options, problems = self._subject, self._options, Problems()
+        _check_arguments(inference, training, gate, jobs)
+        inference, gate, progress = inference or Inference(), gate or Gate(), progress or silent
+        skipped = []
+        if not inference.enabled:
+            skipped.append(Skipped(stage="inference", reason="it is turned off"))
+        reason = "it is turned off" if training else "no training set was given"
+        training = training or Training(enabled=subject.train is not None)
+        if not training.enabled:
+            skipped.append(Skipped(stage="training", reason=reason))
+
+        plans, recipes = [], []
+        with problems.collect():
+            plans = self._stages.plan_inference(inference) if inference.enabled else []
+        with problems.collect():
+            recipes = plan_training(subject, training, options.budget) if training.enabled else []
+        with problems.collect():
+            scope = Scope.of(
+                inference,
+                training,
+                any_numeric=bool(subject.numeric),
+                groupings=[partition.columns for partition in subject.partitions],
+                has_positive=subject.positive is not None,
+                confidence=options.confidence,
+            )
+            check_gate(gate, scope)
+        problems.raise_if_any()
+
+        inferred: list[InferenceCandidate] = []
+        trained: list[TrainingCandidate] = []
+        findings: list[Finding] = list(subject.findings)
+        regions = None
+        if plans:
+            inferred, regions, noticed = self._stages.infer(plans, inference, progress)
+            findings += noticed
+        if recipes:
+            trained, noticed = self._stages.train(recipes, training.runs, jobs, progress)
+            findings += noticed
+        findings += about_figures([*inferred, *trained])
+
+        setup = provenance.setup(
+            subject, options.budget, options.confidence, self._data.min_group_size
+        )
+        settings = repr((options, self._data, subject.domains, inference, training, gate))
+        hashes = self._hashes | {"config": hashlib.sha256(settings.encode()).hexdigest()}
+        return Result(
+            title=options.title,
+            setup=setup,
+            gate=gate.model_dump(mode="json"),
+            provenance=provenance.provenance(subject, options.seed, hashes),
+            skipped=skipped,
+            regions=regions,
+            inference=inferred,
+            training=trained,
+            findings=most_severe_first(findings),
+            **judge(gate, setup, [*inferred, *trained]),
+        )
+
+
+def _domains(private: Any) -> dict[str, Domain | None]:
+    if isinstance(private, str):
+        private = [private]
+    if not isinstance(private, Mapping):
+        private = dict.fromkeys(private if isinstance(private, Iterable) else [])
+    if not private:
+        raise InputError("private: no column is named. Declare at least one private column.")
+    if wrong := [name for name, d in private.items() if not isinstance(d, Domain | None)]:
+        raise InputError(
+            *(
+                f"private: {name!r} has the domain {private[name]!r}. Give "
+                "ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
+                for name in wrong
+            )
+        )
+    return {str(name): domain for name, domain in private.items()}
+
+
+def _check_arguments(inference: object, training: object, gate: object, jobs: object) -> None:
+    problems = Problems()
+    for given, kind in ((inference, Inference), (training, Training), (gate, Gate)):
+        if given is not None and not isinstance(given, kind):
+            name = kind.__name__
+            problems.add(f"{name.lower()} is {given!r}. Give ldpaudit.{name}(...).")
+    if jobs is not None and not (isinstance(jobs, int) and (jobs >= 1 or jobs == -1)):
+        problems.add(f"jobs is {jobs!r}. Give a whole number, 1 or more, or -1 for every core.")
+    problems.raise_if_any()

@@ -1,0 +1,131 @@
+"""The command line. This module stays light, so that `--help` answers at once."""
+
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ldpaudit.cli.terminal import say
+from ldpaudit.errors import AuditError
+from ldpaudit.version import __version__
+
+BAD_INPUT = 2
+INTERNAL_ERROR = 4
+INTERRUPTED = 130
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+Formats = Annotated[
+    str,
+    typer.Option(
+        "--format",
+        metavar="LIST",
+        help="Any of json, html, pdf, with commas. result.json is always written.",
+    ),
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        metavar="N",
+        help="Worker processes for training. By default, long work gets all cores.",
+    ),
+]
+
+
+@contextmanager
+def _exit_codes() -> Iterator[None]:
+    """Whatever goes wrong, the exit code is never that of a verdict."""
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", error=True)
+            yield
+    except AuditError as error:
+        say("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]), error=True)
+        raise typer.Exit(BAD_INPUT) from None
+    except KeyboardInterrupt:
+        say("Interrupted. There is no verdict.", error=True)
+        raise typer.Exit(INTERRUPTED) from None
+    except (Exception, SystemExit):
+        with suppress(OSError):
+            traceback.print_exc()
+        say("Internal error, so there is no verdict. Please report the lines above.", error=True)
+        raise typer.Exit(INTERNAL_ERROR) from None
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"ldpaudit {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """Audit a classifier under local differential privacy."""
+
+
+@app.command()
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path(
+        "reports/demo"
+    ),
+    formats: Formats = "json,html,pdf",
+    jobs: Jobs = None,
+) -> None:
+    """Train a LightGBM model on UCI Adult and audit it. Exits 0 whatever the verdict."""
+    with _exit_codes():
+        from ldpaudit.cli import commands
+
+        commands.demo(out, formats, jobs)
+
+
+@app.command()
+def run(
+    config: Annotated[Path, typer.Argument(metavar="audit.toml", help="The audit's settings.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="DIR", help="Where to write. By default, reports/ beside the config."),
+    ] = None,
+    formats: Formats = "json,html,pdf",
+    trust_model: Annotated[
+        bool, typer.Option("--trust-model", help="Load a model file that can run code.")
+    ] = False,
+    jobs: Jobs = None,
+) -> None:
+    """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
+    with _exit_codes():
+        from ldpaudit.cli import commands
+
+        code = commands.run(config, out or config.parent / "reports", formats, trust_model, jobs)
+    raise typer.Exit(code)
+
+
+@app.command()
+def report(
+    result: Annotated[Path, typer.Argument(metavar="result.json", help="A stored result.")],
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where to write. By default, beside it.")
+    ] = None,
+    formats: Formats = "json,html,pdf",
+) -> None:
+    """Render the reports of a stored result again. Exits 0 whatever the verdict."""
+    with _exit_codes():
+        from ldpaudit.cli import commands
+
+        commands.report(result, out or (result if result.is_dir() else result.parent), formats)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # A console that cannot show ε must not stop an audit.
+            stream.reconfigure(errors="backslashreplace")
+    app(prog_name="ldpaudit")

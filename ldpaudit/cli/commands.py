@@ -1,0 +1,108 @@
+"""What each command does."""
+
+import shlex
+from pathlib import Path
+
+from ldpaudit.auditor import Auditor
+from ldpaudit.cli.config import Config, read_config
+from ldpaudit.cli.summary import print_summary
+from ldpaudit.cli.terminal import say, show_progress
+from ldpaudit.data.groups import columns_of
+from ldpaudit.demo import write_demo
+from ldpaudit.errors import Problems
+from ldpaudit.mechanisms import Categorical
+from ldpaudit.models.files import ModelFile
+from ldpaudit.options import Training
+from ldpaudit.report import folder
+from ldpaudit.result import Result, load
+from ldpaudit.training.sweep import NO_TRAINING_SET
+from ldpaudit.verdict.scope import Scope, check_gate
+
+
+def run(config: Path, out: Path, formats: str, trust_model: bool, jobs: int | None) -> int:
+    # Done first, so that not even a killed run leaves an earlier verdict in its place.
+    had_report = folder.set_aside(out)
+    try:
+        result = _audit(config, out, formats, trust_model, jobs)
+        say("Writing the report", error=True)
+        written = result.save(out, formats)
+    except BaseException as error:
+        if had_report:
+            error.add_note(
+                f"The earlier report is not this run's: it is now in {out / folder.PREVIOUS}."
+            )
+        raise
+    print_summary(result)
+    _list(written)
+    return result.exit_code
+
+
+def _audit(path: Path, out: Path, formats: str, trust_model: bool, jobs: int | None) -> Result:
+    problems, config, auditor = Problems(), None, None
+    with problems.collect():
+        folder.parse_formats(formats)
+    with problems.collect():
+        folder.check_writable(out)
+    with problems.collect():
+        config = read_config(path, problems)
+    if config is not None and config.model is not None:
+        with problems.collect():
+            model = ModelFile(config.model, trust_model)
+            if config.keywords is None:
+                model.load()
+            else:
+                auditor = Auditor(model, **config.keywords)
+    if config is not None:
+        _check_stages(config, problems)
+    problems.raise_if_any()
+    assert config is not None and auditor is not None  # noqa: PT018
+
+    with show_progress() as progress:
+        result = auditor.run(
+            config.inference, config.training, config.gate, jobs=jobs, progress=progress
+        )
+    result.provenance.hashes["config"] = config.file_hash
+    return result
+
+
+def _check_stages(config: Config, problems: Problems) -> None:
+    """What the settings alone show, so that it is listed with the faults of the files."""
+    if (keywords := config.keywords) is None:
+        return
+    training = config.training or Training(enabled=keywords["train"] is not None)
+    if training.enabled and keywords["train"] is None:
+        problems.add(NO_TRAINING_SET)
+    if config.sound:
+        with problems.collect():
+            scope = Scope.of(
+                config.inference,
+                training,
+                any_numeric=not all(
+                    isinstance(d, Categorical) for d in keywords["private"].values()
+                ),
+                groupings=[columns_of(spec) for spec in keywords["groups"]],
+                has_positive=keywords["positive"] is not None,
+                confidence=keywords["confidence"],
+            )
+            check_gate(config.gate, scope)
+
+
+def demo(out: Path, formats: str, jobs: int | None) -> None:
+    folder.parse_formats(formats)
+    folder.check_writable(out)
+    say("Training a LightGBM model on UCI Adult", error=True)
+    with folder.writing_to(out):
+        config = write_demo(out)
+    run(config, out, formats, True, jobs)
+    say(
+        "\nTo audit your own model, copy and edit the demo's settings, then:\n"
+        f"  ldpaudit run {shlex.quote(str(config))} --trust-model"
+    )
+
+
+def report(result: Path, out: Path, formats: str) -> None:
+    _list(load(result).save(out, formats))
+
+
+def _list(written: list[Path]) -> None:
+    say("Wrote " + ", ".join(map(str, written)))

@@ -1,0 +1,116 @@
+"""Reading `audit.toml`. A faulty key is set aside, so that the rest can still be checked."""
+
+import hashlib
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+from ldpaudit.data.tables import read_file
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.mechanisms import Categorical, Domain, Numeric
+from ldpaudit.options import Gate, Inference, Number, Options, Training, whole_number
+from ldpaudit.stages import AuditOptions
+from ldpaudit.subject import DataOptions
+
+_Section = dict[str, Any]
+
+
+class _Document(AuditOptions):
+    model: _Section | None = None
+    data: _Section | None = None
+    private: dict[str, _Section] | None = None
+    inference: _Section | None = None
+    training: _Section | None = None
+    gate: _Section | None = None
+
+
+class _Model(Options):
+    path: str
+
+
+class _Data(DataOptions):
+    test: str
+    train: str | None = None
+
+
+class _Private(Options):
+    range: list[Number] | None = None
+    categories: list[Any] | None = None
+    levels: Annotated[int, whole_number(2)] | None = None
+    integer: bool = False
+    share: Number = 1.0
+
+    def domain(self) -> Domain | None:
+        if self.range is not None and self.categories is not None:
+            raise InputError("has both `range` and `categories`. Keep one.")
+        if self.range is not None:
+            if len(self.range) != 2:
+                raise InputError(f"range is {self.range}. Give two numbers: [low, high].")
+            return Numeric(*self.range, levels=self.levels, integer=self.integer, share=self.share)
+        if self.levels or self.integer:
+            raise InputError("`levels` and `integer` need a `range`. Add one, or drop them.")
+        if self.categories is not None:
+            return Categorical(self.categories, share=self.share)
+        if self.model_fields_set:
+            raise InputError("`share` needs a `range` or `categories`. Add one.")
+        return None
+
+
+@dataclass(frozen=True)
+class Config:
+    """What could be read. With any problem recorded, it serves only to find more."""
+
+    file_hash: str
+    model: Path | None
+    keywords: dict[str, Any] | None
+    """For `Auditor`."""
+    inference: Inference
+    training: Training | None
+    gate: Gate
+    sound: bool
+    """Whether every key could be read."""
+
+
+def read_config(path: Path, problems: Problems) -> Config:
+    content, earlier = read_file(path, "config"), len(problems)
+    try:
+        raw = tomllib.loads(content.decode("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from None
+
+    def where(section: str) -> str:
+        return f"{path}: [{section}] "
+
+    def locate(name: str) -> Path:
+        return path.parent / Path(name).expanduser()
+
+    document = _Document.salvage(raw, problems, f"{path}: ") or _Document()
+    model = _Model.salvage(document.model or {}, problems, where("model"))
+    data = _Data.salvage(document.data or {}, problems, where("data"))
+    private: dict[str, Domain | None] = {}
+    for name, section in (document.private or {}).items():
+        private[name] = None
+        if column := _Private.salvage(section, problems, where(f"private.{name}")):
+            with problems.collect(where(f"private.{name}")):
+                private[name] = column.domain()
+    inference = Inference.salvage(document.inference or {}, problems, where("inference"))
+    training = None
+    if document.training is not None:
+        training = Training.salvage(document.training, problems, where("training"))
+    gate = Gate.salvage(document.gate or {}, problems, where("gate"))
+
+    keywords = None
+    if data is not None:
+        keywords = {key: getattr(document, key) for key in AuditOptions.model_fields} | dict(data)
+        keywords |= {"test": locate(data.test), "private": private}
+        keywords["train"] = None if data.train is None else locate(data.train)
+    return Config(
+        file_hash=hashlib.sha256(content).hexdigest(),
+        model=None if model is None else locate(model.path),
+        keywords=keywords,
+        inference=inference or Inference(),
+        training=training,
+        gate=gate or Gate(),
+        sound=len(problems) == earlier,
+    )

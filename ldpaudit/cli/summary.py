@@ -1,0 +1,72 @@
+"""The short table and verdict that end a run."""
+
+import sys
+from collections import defaultdict
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ldpaudit.cli.terminal import printable, say, write
+from ldpaudit.report import wording
+from ldpaudit.schema import Audit, Check, InferenceCandidate
+from ldpaudit.verdict.gate import worst_verdict
+
+_MOST_ROWS = 12
+_COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
+
+
+def print_summary(audit: Audit) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
+    with console.capture() as captured:
+        console.print()
+        if audit.checks:
+            console.print(_table(audit))
+        console.print(Text(f"Verdict: {audit.verdict.upper()}", f"bold {_COLOURS[audit.verdict]}"))
+    write(captured.get().rstrip("\n"))
+    lines = wording.verdict_lines(audit)
+    if audit.verdict != "pass":
+        lines += [
+            f"- {wording.describe_check(c, audit)}" for c in wording.deciding_checks(audit, 3)
+        ]
+    lines += [f"Serious: {f.message}" for f in audit.findings if f.severity == "serious"]
+    if others := sum(finding.severity != "serious" for finding in audit.findings):
+        lines.append(f"The report has {wording.counted(others, 'other finding')}.")
+    for line in lines:
+        say(line.replace("\n", " "))
+
+
+def _table(audit: Audit) -> Table:
+    by_candidate: dict[str, list[Check]] = defaultdict(list)
+    for check in sorted(audit.checks, key=wording.worst_first):
+        by_candidate[check.candidate].append(check)
+    shown = list(by_candidate.values())[:_MOST_ROWS]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
+    if len(by_candidate) > len(shown):
+        table.caption = f"The {len(shown)} weakest of {len(by_candidate)} judged candidates."
+    table.add_column("Candidate", overflow="fold")
+    for heading in ("ε", "Total ε", "Utility", "Accuracy", "Disparity"):
+        table.add_column(heading, justify="right", no_wrap=True)
+    table.add_column("Verdict", no_wrap=True)
+    for checks in shown:
+        candidate, verdict = wording.candidate_of(checks[0], audit), worst_verdict(checks)
+        assert candidate is not None
+        if isinstance(candidate, InferenceCandidate):
+            name, utility = (
+                f"inference, {candidate.mechanism}",
+                f"{candidate.utility.average.value:.3f}",
+            )
+        else:
+            name, utility = f"training, {candidate.setting}, {candidate.correction}", "-"
+        disparities = [c.estimate.value for c in checks if c.figure == "disparity" and c.estimate]
+        table.add_row(
+            Text(printable(name)),
+            f"{candidate.epsilon:g}",
+            f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total),
+            utility,
+            f"{candidate.accuracy.clean:.3f} → {candidate.accuracy.private.value:.3f}",
+            f"{max(disparities):.3f}" if disparities else "-",
+            Text(verdict, _COLOURS[verdict]),
+        )
+    return table

@@ -1,0 +1,81 @@
+"""Giving a column its type: from a file's text, and toward what the model was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.data.tables import Table
+from ldpaudit.data.values import UNKNOWN, match, meaning, plain
+
+# These mean "missing" among numbers. Among words they may be a region, or the answer "None".
+_MISSING_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?"}
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """The categories that a model knows for one input."""
+
+    values: Sequence[Any]
+    category_dtype: bool = False
+
+
+def _numbers(words: Sequence[str]) -> list[Any] | None:
+    """The words as numbers or booleans, or None unless they all are."""
+    values = [np.nan if w.strip().casefold() in _MISSING_WORDS else meaning(w) for w in words]
+    values = [float(v) if v in ("inf", "-inf", "+inf") else v for v in values]
+    if any(isinstance(value, str) for value in values):
+        return None
+    return values if any(v == v for v in values) or not "".join(words).strip() else None
+
+
+def _spread(values: list[Any], codes: Any) -> pd.Series:
+    """A column from its distinct values, with the dtype that pandas would give them."""
+    return pd.Series(values).take(codes).reset_index(drop=True)
+
+
+def typed_column(table: Table, name: str, *, codes_as_text: bool = False) -> pd.Series:
+    """Numbers where every cell is one, else text. With `codes_as_text`, "01" is not a number."""
+    column = table.frame[name].reset_index(drop=True)
+    if not table.untyped:
+        return column
+    codes, words = pd.factorize(column)
+    values = _numbers(list(words))
+    if values is None or (codes_as_text and any(_is_zero_padded(word) for word in words)):
+        values = [word if word.strip() else np.nan for word in words]
+    return _spread(values, codes)
+
+
+def _is_zero_padded(word: str) -> bool:
+    word = word.strip()
+    return len(word) > 1 and word[0] == "0" and word.isdigit()
+
+
+def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Series:
+    """The column in the model's own spelling of its categories.
+
+    In a file, `NA` or `None` is a category if the model knows it as one, and else missing.
+    """
+    column = table.frame[name].reset_index(drop=True)
+    known = [plain(value) for value in vocabulary.values]
+    codes, distinct = pd.factorize(column)
+    cells = [plain(value) for value in distinct]
+    positions = match(np.array(cells, dtype=object), known)
+    numeric = not any(isinstance(value, str) for value in known)
+
+    def spelled(cell: Any, position: int) -> Any:
+        if position != UNKNOWN:
+            return known[position]
+        if table.untyped and cell.strip().casefold() in _MISSING_WORDS:
+            return np.nan
+        return meaning(cell) if table.untyped and numeric else cell
+
+    values = [spelled(cell, position) for cell, position in zip(cells, positions, strict=True)]
+    if table.untyped or values != cells:
+        column = _spread([*values, np.nan] if (codes < 0).any() else values, codes)
+    if vocabulary.category_dtype and not isinstance(column.dtype, pd.CategoricalDtype):
+        unseen = [v for v in dict.fromkeys(values) if v == v and v not in known]
+        column = column.astype(pd.CategoricalDtype([*known, *unseen]))
+    return column

@@ -1,0 +1,67 @@
+"""Matching values by what they mean, since files turn 1 into 1.0 or "1"."""
+
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.arrays import Ints
+
+MISSING = -1
+UNKNOWN = -2
+
+
+def plain(value: Any) -> Any:
+    """Python's own value for a numpy scalar."""
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def as_text(value: Any) -> str:
+    value = plain(value)
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+
+
+def meaning(value: Any) -> Hashable:
+    """A key that is equal for 1, 1.0, "1" and True, and for "Male" and " male"."""
+    value = plain(value)
+    if not isinstance(value, str):
+        return value
+    text = value.strip().casefold()
+    if text in ("true", "false"):
+        return text == "true"
+    for parse in (int, float):
+        try:
+            number = parse(text)
+        except ValueError:
+            continue
+        if "_" not in text and (parse is int or math.isfinite(number)):
+            return number
+    return text
+
+
+def match(values: Any, known: Sequence[Any]) -> Ints:
+    """The position of each value in `known`, or `MISSING`, or `UNKNOWN`.
+
+    An equal value wins. Meaning decides only where it points to one known value, so that "01"
+    and "1" stay apart when both are known.
+    """
+    exact = {plain(value): position for position, value in enumerate(known)}
+    by_meaning: dict[Hashable, int] = {}
+    for position, value in enumerate(known):
+        key = meaning(value)
+        by_meaning[key] = UNKNOWN if key in by_meaning else position
+    codes, distinct = pd.factorize(np.asarray(values) if isinstance(values, list) else values)
+    found = [exact.get(plain(v), by_meaning.get(meaning(v), UNKNOWN)) for v in distinct]
+    return np.array([*found, MISSING], dtype=np.intp)[codes]
+
+
+def position_of(value: Any, known: Sequence[Any]) -> int:
+    return int(match(np.array([value], dtype=object), known)[0])
+
+
+def distinct_values(column: Any) -> list[Any]:
+    """The values that occur, numbers first and in order, without the missing ones."""
+    values = [plain(value) for value in pd.factorize(column)[1]]
+    return sorted(values, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(v)))

@@ -1,0 +1,1 @@
+"""Accuracy, selection and their gaps between groups, with intervals, for both stages."""

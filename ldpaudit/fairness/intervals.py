@@ -1,0 +1,109 @@
+"""Intervals for group means. `risk` is the chance that one group's interval misses.
+
+Every figure is the mean of a·private - b·clean over a group's rows, which pairs each row with
+itself. Two errors are combined as the root of their summed squares:
+
+- Rows. Wilson's score interval, extended to any bounded score: a limit is the mean after moving
+  just enough weight to the end of the range for the seen mean to lie z standard errors away. A
+  group whose rows all agree therefore keeps a width of about z²/n. The error of sampled
+  probabilities is independent between rows, so it is part of their variance.
+- Runs. Student's t interval over the training runs' own means.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtri, stdtrit
+
+from ldpaudit.arrays import Floats, Ints
+from ldpaudit.estimate import Estimate
+from ldpaudit.fairness.sums import Sums
+
+Weight = float | Floats
+
+
+@dataclass(frozen=True)
+class Intervals:
+    """One per group."""
+
+    value: Floats
+    lower: Floats
+    upper: Floats
+
+    def estimate(self, group: int = 0) -> Estimate:
+        return Estimate.between(self.value[group], self.lower[group], self.upper[group])
+
+    def absolute(self) -> "Intervals":
+        nearest = np.maximum(np.maximum(self.lower, -self.upper), 0.0)
+        return Intervals(np.abs(self.value), nearest, np.maximum(-self.lower, self.upper))
+
+
+def _row_reach(room: Floats, variance: Floats, rows: Ints, z: float) -> Floats:
+    """The root x of n x² = z² (1 - x / room) (variance + x room)."""
+    room = np.maximum(room, 1e-12)
+    slope, curve = z * z * (room - variance / room), rows + z * z
+    return (slope + np.sqrt(slope**2 + 4 * curve * z * z * variance)) / (2 * curve)
+
+
+def _row_errors(sums: Sums, a: Weight, b: Weight, risk: float) -> tuple[Floats, Floats, Floats]:
+    """The mean, and how far below and above it the truth may be for want of rows."""
+    mean, n, z = a * sums.private_mean - b * sums.clean_mean, sums.rows, -ndtri(risk / 2)
+    square = (
+        b * b * sums.products[0] - 2 * a * b * sums.products[1] + a * a * sums.products[2]
+    ) / n
+    variance = np.maximum(square - mean**2, 0.0)
+    half_a_row = np.maximum(a, b) / (2 * n)
+    below, above = (_row_reach(room, variance, n, z) + half_a_row for room in (mean + b, a - mean))
+    return mean, below, above
+
+
+def _run_error(by_run: Floats, trained: bool, risk: float) -> Floats:
+    runs = len(by_run)
+    if runs == 1:
+        return np.full(by_run.shape[1], np.inf if trained else 0.0)
+    return -stdtrit(runs - 1, risk / 2) * by_run.std(axis=0, ddof=1) / np.sqrt(runs)
+
+
+def _contrast(sums: Sums, a: Weight, b: Weight, risk: float) -> Intervals:
+    mean, below, above = _row_errors(sums, a, b, risk)
+    runs = _run_error((a * sums.private - b * sums.clean) / sums.rows, sums.trained, risk)
+    lower, upper = mean - np.hypot(below, runs), mean + np.hypot(above, runs)
+    return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a))
+
+
+def level(sums: Sums, risk: float) -> Intervals:
+    """The private mean."""
+    return _contrast(sums, 1.0, 0.0, risk)
+
+
+def change(sums: Sums, risk: float) -> Intervals:
+    """The private mean minus the clean one."""
+    return _contrast(sums, 1.0, 1.0, risk)
+
+
+def kept(sums: Sums, risk: float) -> Intervals:
+    """The private mean over the clean one, which must not be 0.
+
+    Fieller's method: the interval holds each r for which private - r·clean may have mean 0. The
+    search runs on u = r / (1 + r), and ends on the outer side.
+    """
+    private, clean = sums.private_mean, sums.clean_mean
+    limits = []
+    for end in (0.0, 1 - 1e-9):
+        inside, outside = private / (private + clean), np.full(len(clean), end)
+        for _ in range(24):
+            u = (inside + outside) / 2
+            test = _contrast(sums, 1 - u, u, risk)
+            plausible = (test.lower <= 0) & (test.upper >= 0)
+            inside, outside = np.where(plausible, u, inside), np.where(plausible, outside, u)
+        limits.append(outside / (1 - outside))
+    return Intervals(private / clean, limits[0], limits[1])
+
+
+def mean_of_levels(sums: Sums, risk: float) -> Estimate:
+    """The unweighted mean of the groups' private means, whose rows err independently."""
+    mean, below, above = _row_errors(sums, 1.0, 0.0, risk)
+    by_run = (sums.private / sums.rows).mean(axis=1, keepdims=True)
+    runs = _run_error(by_run, sums.trained, risk)[0]
+    down, up = (np.hypot(np.linalg.norm(side) / len(mean), runs) for side in (below, above))
+    return Estimate.between(mean.mean(), max(mean.mean() - down, 0), min(mean.mean() + up, 1))

@@ -1,0 +1,1 @@
+"""How often a prediction survives when the inputs arrive randomised."""

@@ -1,0 +1,119 @@
+"""scikit-learn estimators and pipelines, and whatever else has a `predict` like theirs."""
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+from sklearn.base import BaseEstimator, clone, is_regressor
+from sklearn.exceptions import NotFittedError
+from sklearn.frozen import FrozenEstimator
+from sklearn.pipeline import Pipeline
+from sklearn.utils.validation import check_is_fitted
+
+from ldpaudit.arrays import Array
+from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.values import plain
+from ldpaudit.errors import InputError, describe
+from ldpaudit.models import estimator_parts, lightgbm_facts
+from ldpaudit.models.base import Model
+from ldpaudit.models.estimator_parts import is_lightgbm
+
+
+class EstimatorModel(Model):
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        if isinstance(original, BaseEstimator) and hasattr(original, "fit"):
+            if is_regressor(original):
+                raise InputError(f"The model {self.description} is a regressor. Give a classifier.")
+            try:
+                check_is_fitted(original)
+            except NotFittedError:
+                raise InputError(
+                    f"The model {self.description} is not fitted. Call its `fit` first."
+                ) from None
+        self._reader = estimator_parts.first_reader(original)
+        self._takes_array = (
+            self.input_count is not None
+            and self.input_names([]) is None
+            and type(self._reader).__module__.startswith(("sklearn.", "lightgbm.", "xgboost."))
+            and not getattr(getattr(self._reader, "booster_", None), "pandas_categorical", None)
+        )
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return callable(getattr(model, "predict", None))
+
+    @property
+    def description(self) -> str:
+        if isinstance(self.original, Pipeline):
+            return f"Pipeline ending in {type(self.original[-1]).__name__}"
+        return super().description
+
+    @property
+    def input_count(self) -> int | None:
+        return getattr(self._reader, "n_features_in_", None)
+
+    def libraries(self) -> list[str]:
+        parts = self.original.get_params().values() if hasattr(self.original, "get_params") else []
+        inner = [type(part).__module__.partition(".")[0] for part in parts if hasattr(part, "fit")]
+        return super().libraries() + inner
+
+    def input_names(self, columns: Sequence[str]) -> list[str] | None:
+        if is_lightgbm(self._reader):
+            return lightgbm_facts.input_names(self._reader.booster_, columns)
+        for part in (self.original, self._reader):
+            if (names := getattr(part, "feature_names_in_", None)) is not None:
+                return [str(name) for name in names]
+        return None
+
+    def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+        return dict(estimator_parts.vocabularies(self.original, frame))
+
+    def classes(self, frame: pd.DataFrame) -> list[Any] | None:
+        classes = getattr(self.original, "classes_", None)
+        return None if classes is None else [plain(value) for value in classes]
+
+    def _inputs(self, frame: pd.DataFrame) -> Any:
+        return frame.to_numpy() if self._takes_array else frame
+
+    def _predict(self, frame: pd.DataFrame) -> Any:
+        with warnings.catch_warnings():
+            # LightGBM names the columns of an array itself, and scikit-learn then misses them.
+            warnings.filterwarnings("ignore", "X does not have valid feature names")
+            warnings.filterwarnings("ignore", "Found unknown categories")
+            return self.original.predict(self._inputs(frame))
+
+    def why_not_retrainable(self) -> str | None:
+        if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
+            return super().why_not_retrainable()
+        for part in (self.original, *self.original.get_params().values()):
+            if isinstance(part, FrozenEstimator) and hasattr(part, "predict"):
+                return "it holds a FrozenEstimator, which ignores new training data"
+        try:
+            clone(self.original)
+        except (TypeError, RuntimeError) as error:
+            return f"scikit-learn cannot clone it ({describe(error)})"
+        return None
+
+    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
+        copy = clone(self.original)
+        parts = self.original.get_params()
+        copy.set_params(
+            **{key: seed for key in parts if key.rpartition("__")[2] == "random_state"},
+            **{key: 1 for key in parts if key.rpartition("__")[2] == "n_jobs" and parts[key]},
+        )
+        fitted_parts = {"": self.original} | {f"{key}__": part for key, part in parts.items()}
+        fit_options = {}
+        for prefix, part in fitted_parts.items():
+            if is_lightgbm(part):
+                settings = lightgbm_facts.repeatable(part.get_params(), seed)
+                if hasattr(part, "booster_"):
+                    # Early stopping and categories were arguments of `fit`, which a clone forgets.
+                    if part.best_iteration_:
+                        settings["n_estimators"] = part.best_iteration_
+                    if categories := lightgbm_facts.categorical_inputs(part.booster_):
+                        fit_options[prefix + "categorical_feature"] = categories
+                copy.set_params(**{prefix + key: value for key, value in settings.items()})
+        copy.fit(self._inputs(frame), labels, **fit_options)
+        return EstimatorModel(copy)

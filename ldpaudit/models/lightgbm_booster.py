@@ -1,0 +1,79 @@
+"""A LightGBM `Booster`, as `lightgbm.train` returns it."""
+
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from ldpaudit.arrays import Array
+from ldpaudit.data.columns import Vocabulary
+from ldpaudit.errors import InputError
+from ldpaudit.models import lightgbm_facts
+from ldpaudit.models.base import Model
+
+_CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
+_ROUNDS = re.compile(
+    r"(num|n)_(iterations?|iter|trees?|rounds?|boost_round|estimators)|nrounds|max_iter"
+)
+_CATEGORIES = re.compile(r"(categorical|cat)_(features?|column)")
+
+
+class BoosterModel(Model):
+    def __init__(self, original: Any) -> None:
+        super().__init__(original)
+        found = re.search(r"^objective=(\w+)", original.model_to_string(1), re.MULTILINE)
+        objective = found[1] if found else "custom"
+        if objective not in _CLASSIFYING:
+            raise InputError(
+                f"The LightGBM Booster's objective is {objective!r}, so its classes are unknown. "
+                "Give a binary or multiclass one, or a function from a DataFrame to labels."
+            )
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return "lightgbm" in sys.modules and isinstance(model, sys.modules["lightgbm"].Booster)
+
+    @property
+    def description(self) -> str:
+        return "LightGBM Booster"
+
+    @property
+    def input_count(self) -> int:
+        return self.original.num_feature()
+
+    def input_names(self, columns: Sequence[str]) -> list[str] | None:
+        return lightgbm_facts.input_names(self.original, columns)
+
+    def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+        return lightgbm_facts.vocabularies(self.original, frame)
+
+    def classes(self, frame: pd.DataFrame) -> list[Any]:
+        return list(range(max(2, self.original.num_model_per_iteration())))
+
+    def _predict(self, frame: pd.DataFrame) -> Any:
+        scores = self.original.predict(frame)
+        return (scores > 0.5).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
+
+    def why_not_retrainable(self) -> str | None:
+        return None if self.original.params else "the Booster does not hold its parameters"
+
+    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
+        import lightgbm
+
+        booster = self.original
+        params = {
+            key: value
+            for key, value in (
+                booster.params | lightgbm_facts.repeatable(booster.params, seed)
+            ).items()
+            if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
+        }
+        data = lightgbm.Dataset(
+            frame, labels, categorical_feature=lightgbm_facts.categorical_inputs(booster)
+        )
+        rounds = (
+            booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+        )
+        return BoosterModel(lightgbm.train(params, data, num_boost_round=rounds))

@@ -1,0 +1,78 @@
+"""What a fitted LightGBM booster remembers of its inputs and its training."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+
+from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.values import match
+from ldpaudit.errors import InputError
+
+EARLY_STOPPING = (
+    "early_stopping_round",
+    "early_stopping_rounds",
+    "early_stopping",
+    "n_iter_no_change",
+)
+
+
+def input_names(booster: Any, columns: Sequence[str]) -> list[str] | None:
+    """LightGBM stores `a b` as `a_b`, and calls unnamed inputs `Column_0` and so on."""
+    names = booster.feature_name()
+    if names == [f"Column_{i}" for i in range(len(names))] and names[0] not in columns:
+        return None
+    by_stored = {column.replace(" ", "_"): column for column in columns}
+    return [name if name in columns else by_stored.get(name, name) for name in names]
+
+
+def categorical_inputs(booster: Any) -> list[int]:
+    """The positions of the inputs that were split as categories."""
+    text = booster.model_to_string(num_iteration=1)
+    found = re.search(r"^\[categorical_feature: ([\d,]+)\]$", text, re.MULTILINE)
+    return sorted(map(int, found[1].split(","))) if found else []
+
+
+def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+    """The booster keeps one list per `category` column, in order, but not the columns' names."""
+    lists = booster.pandas_categorical or []
+    if not lists:
+        return {}
+    columns = list(frame.columns)
+    typed = [name for name in columns if isinstance(frame[name].dtype, pd.CategoricalDtype)]
+    split = [columns[position] for position in categorical_inputs(booster)]
+    # Ordered categories are split as numbers, so only their values can tell which they were.
+    fitting = [
+        name
+        for name in columns
+        if any((match(frame[name], values) >= 0).mean() > 0.5 for values in lists)
+    ]
+    textual = [n for n in fitting if n in split or not pd.api.types.is_numeric_dtype(frame[n])]
+    for names in (typed, split, textual, fitting):
+        if len(names) == len(lists) and all(
+            frame[name].isna().all() or (match(frame[name], values) >= 0).any()
+            for name, values in zip(names, lists, strict=True)
+        ):
+            return {
+                n: Vocabulary(v, category_dtype=True) for n, v in zip(names, lists, strict=True)
+            }
+    raise InputError(
+        f"The LightGBM model was trained with {len(lists)} `category` columns, and the data does "
+        "not show which they are. Give a DataFrame or Parquet file with the training dtypes."
+    )
+
+
+def repeatable(params: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Settings that fit quietly, on one thread, and the same way each time."""
+    threads = ("num_threads", "num_thread", "nthread", "nthreads", "n_jobs")
+    seeds = [key for key in params if key.endswith("seed") or key == "random_state"]
+    settings = dict.fromkeys((*threads, *seeds, *EARLY_STOPPING, "verbose", "verbosity"))
+    return {key: None for key in settings if key in params} | {
+        "n_jobs": 1,
+        "random_state": seed,
+        "verbose": -1,
+        "deterministic": True,
+        "force_col_wise": True,
+        "force_row_wise": False,
+    }

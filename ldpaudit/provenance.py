@@ -1,0 +1,66 @@
+"""The record of what was audited, with what, and when."""
+
+import hashlib
+import platform
+import sys
+from datetime import UTC, datetime
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.data.tables import Table
+from ldpaudit.data.values import as_text
+from ldpaudit.mechanisms import Numeric
+from ldpaudit.mechanisms.plan import Budget
+from ldpaudit.schema import PrivateColumn, Provenance, Setup
+from ldpaudit.subject import Subject
+from ldpaudit.version import __version__
+
+_LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
+
+
+def table_hash(table: Table) -> str:
+    if table.file_hash is not None:
+        return table.file_hash
+    try:
+        cells = pd.util.hash_pandas_object(table.frame, index=False)
+    except TypeError:  # Cells such as lists have no hash of their own.
+        cells = pd.util.hash_pandas_object(table.frame.astype(str), index=False)
+    return hashlib.sha256(repr(list(table.frame)).encode() + cells.to_numpy().tobytes()).hexdigest()
+
+
+def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Provenance:
+    versions = {"ldpaudit": __version__, "python": platform.python_version()}
+    for name in (*_LIBRARIES, *subject.model.libraries()):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions["scikit-learn" if name == "sklearn" else name] = str(version)
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    return Provenance(versions=versions, seed=seed, hashes=hashes, time=time)
+
+
+def setup(subject: Subject, budget: Budget, confidence: float, min_group_size: int) -> Setup:
+    classes = [as_text(value) for value in subject.classes.values]
+    private = {}
+    for name, domain in subject.domains.items():
+        inferred = name in subject.inferred
+        private[name] = (
+            PrivateColumn(
+                range=(domain.low, domain.high), integer=domain.integer, inferred=inferred
+            )
+            if isinstance(domain, Numeric)
+            else PrivateColumn(categories=list(map(as_text, domain.categories)), inferred=inferred)
+        )
+    return Setup(
+        model=subject.model.description,
+        features=list(subject.test.features.columns),
+        label=subject.label,
+        classes=classes,
+        classes_in_test=len(np.unique(subject.test.labels)),
+        positive=None if subject.positive is None else classes[subject.positive],
+        test_rows=len(subject.test),
+        train_rows=None if subject.train is None else len(subject.train),
+        private=private,
+        budget=budget,
+        confidence=confidence,
+        min_group_size=min_group_size,
+    )

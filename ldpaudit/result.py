@@ -1,0 +1,112 @@
+"""What a user holds after an audit."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+from pydantic import ValidationError
+
+from ldpaudit.data.tables import read_file
+from ldpaudit.errors import InputError, VerdictError
+from ldpaudit.estimate import Estimate
+from ldpaudit.report import wording
+from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
+from ldpaudit.schema import FORMAT_VERSION, Audit, InferenceCandidate, TrainingCandidate
+from ldpaudit.verdict.gate import compare, worst_verdict
+
+
+class Result(Audit):
+    """A finished audit. Its attributes are the keys of `result.json`."""
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row per candidate. `verdict` is missing for those that the gate did not judge."""
+        return pd.DataFrame([self._row(c) for c in self.candidates])
+
+    def _row(self, candidate: InferenceCandidate | TrainingCandidate) -> dict[str, Any]:
+        checks = [check for check in self.checks if check.candidate == candidate.name]
+        row: dict[str, Any] = {
+            "stage": "inference" if isinstance(candidate, InferenceCandidate) else "training",
+            "mechanism": candidate.mechanism,
+            "setting": getattr(candidate, "setting", None),
+            "correction": getattr(candidate, "correction", None),
+            "epsilon": candidate.epsilon,
+            "epsilon_total": candidate.epsilon_total,
+            "delta_total": candidate.delta_total,
+            "verdict": worst_verdict(checks) if checks else None,
+            "accuracy_clean": candidate.accuracy.clean,
+        }
+        figures: dict[str, Estimate | None] = {
+            "accuracy_private": candidate.accuracy.private,
+            "accuracy_loss": candidate.accuracy_loss,
+            "balanced_accuracy": candidate.balanced_accuracy,
+        }
+        if isinstance(candidate, InferenceCandidate):
+            figures["utility"] = candidate.utility.average
+            figures["worst_utility"] = candidate.utility.worst
+        for name, grouping in candidate.groupings.items():
+            figures[f"disparity[{name}]"] = grouping.disparity
+            figures[f"accuracy_ratio[{name}]"] = grouping.accuracy_ratio
+        for name, estimate in figures.items():
+            for suffix, field in (("", "value"), ("_lower", "lower"), ("_upper", "upper")):
+                row[name + suffix] = getattr(estimate, field, float("nan"))
+        return row
+
+    def save(
+        self, folder: str | os.PathLike[str], formats: str | Iterable[str] = DEFAULT_FORMATS
+    ) -> list[Path]:
+        """Write `result.json` and the reports into `folder`, and return their paths."""
+        return write_report(self, Path(folder), formats)
+
+    @property
+    def exit_code(self) -> int:
+        """0 for a pass, 1 for a fail, 3 when inconclusive (0 with `allow_inconclusive`)."""
+        if self.verdict == "inconclusive":
+            return 0 if self.gate.get("allow_inconclusive") else 3
+        return 0 if self.verdict == "pass" else 1
+
+    def raise_for_verdict(self) -> None:
+        """Raise `VerdictError` where the command line would exit with an error."""
+        __tracebackhide__ = True
+        if self.exit_code:
+            raise VerdictError(str(self))
+
+    def __str__(self) -> str:
+        lines = [f"{self.title}: {self.verdict.upper()}", *wording.verdict_lines(self)]
+        deciding = wording.deciding_checks(self, most=5)
+        return "\n".join(lines + [f"- {wording.describe_check(c, self)}" for c in deciding])
+
+    def __repr__(self) -> str:
+        return f"<Result {self.title!r}: {self.verdict}, {len(self.checks)} checks>"
+
+
+def load(path: str | os.PathLike[str]) -> Result:
+    """Open a stored `result.json`, or the folder that holds one."""
+    file = Path(path) / "result.json" if Path(path).is_dir() else Path(path)
+    content, remedy = read_file(file, "result"), "Give a result.json as ldpaudit wrote it."
+    try:
+        stored = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not JSON ({error}). {remedy}") from None
+    version = stored.get("format_version") if isinstance(stored, dict) else None
+    if not isinstance(version, int):
+        raise InputError(f"{file} has no format_version, so it is not a result. {remedy}")
+    if version > FORMAT_VERSION:
+        raise InputError(f"{file} has format_version {version}. Upgrade ldpaudit to open it.")
+    try:
+        result = Result.model_validate(stored)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        place = ".".join(map(str, fault["loc"]))
+        raise InputError(f"{file} is damaged at {place}: {fault['msg']}. {remedy}") from None
+    if result.verdict != worst_verdict(result.checks) or any(
+        check.verdict != compare(check.estimate, check.comparison, check.limit)
+        for check in result.checks
+    ):
+        raise InputError(f"The verdicts in {file} do not follow from its figures. {remedy}")
+    return result

@@ -1,0 +1,124 @@
+"""The two stages, each from its options to its candidates' records."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from ldpaudit.fairness.figures import Answers, figures
+from ldpaudit.inference.analysis import Analysis
+from ldpaudit.mechanisms import Mechanism
+from ldpaudit.mechanisms.channels import NumericChannel
+from ldpaudit.mechanisms.plan import Plan, make_plan
+from ldpaudit.mechanisms.registry import MECHANISMS, check_sampler
+from ldpaudit.options import Confidence, Inference, Options, Seed
+from ldpaudit.progress import Progress
+from ldpaudit.schema import Finding, InferenceCandidate, RegionSummary, TrainingCandidate
+from ldpaudit.subject import Subject
+from ldpaudit.training import findings as training_findings
+from ldpaudit.training.runs import Recipe
+from ldpaudit.training.sweep import sweep
+
+
+class AuditOptions(Options):
+    """The settings that both stages share."""
+
+    title: str = "Local differential privacy audit"
+    seed: Seed = 0
+    confidence: Confidence = 0.95
+    budget: Literal["per_column", "total"] = "per_column"
+
+
+@dataclass(frozen=True)
+class Stages:
+    subject: Subject
+    analysis: Analysis
+    options: AuditOptions
+    min_group_size: int
+
+    def plan(self, mechanism: type[Mechanism], epsilon: float, delta: float) -> Plan:
+        plan = make_plan(mechanism, epsilon, self.subject.domains, self.options.budget, delta=delta)
+        if mechanism.name not in MECHANISMS:
+            for channel in plan.channels.values():
+                if isinstance(channel, NumericChannel):
+                    check_sampler(channel.mechanism)
+        return plan
+
+    def plan_inference(self, options: Inference) -> list[Plan]:
+        mechanisms = options.audited(any_numeric=bool(self.subject.numeric))
+        return [self.plan(m, e, options.delta) for m in mechanisms for e in options.epsilons]
+
+    def _candidate(self, plan: Plan, answers: Answers) -> dict[str, Any]:
+        return {
+            "mechanism": plan.mechanism,
+            "epsilon": plan.epsilon,
+            "epsilon_by_column": plan.epsilon_by_column,
+            "epsilon_total": plan.epsilon_total,
+            "delta_total": plan.delta_total,
+            "formulas": {name: channel.formula for name, channel in plan.channels.items()},
+            **figures(self.subject, answers, self.options.confidence, self.min_group_size),
+        }
+
+    def infer(
+        self, plans: Sequence[Plan], options: Inference, progress: Progress
+    ) -> tuple[list[InferenceCandidate], RegionSummary | None, list[Finding]]:
+        subject, found = self.subject, {}
+        with_regions = options.regions and subject.repeatable
+        for position, outcome in self.analysis.outcomes(plans, progress, regions=with_regions):
+            found[position] = InferenceCandidate(
+                method=outcome.method,
+                method_note=outcome.note,
+                utility=outcome.utility,
+                **self._candidate(
+                    plans[position], Answers.of_inference(subject, outcome.probabilities)
+                ),
+            )
+        candidates = [found[position] for position in range(len(plans))]
+        findings = self._about_mechanisms(options, plans)
+        if not with_regions:
+            return candidates, None, findings
+        regions = self.analysis.regions(progress=progress)
+        candidates = [
+            candidate.model_copy(update={"region_mass": regions.mass_summary(subject, plan)})
+            for candidate, plan in zip(candidates, plans, strict=True)
+        ]
+        return candidates, regions.summary(), findings
+
+    def _about_mechanisms(self, options: Inference, plans: Sequence[Plan]) -> list[Finding]:
+        findings = [
+            Finding(
+                code="own_mechanism",
+                severity="warning",
+                message=f"The mechanism {name} is the user's own. Its ε is as declared: the audit "
+                "does not prove that it keeps that promise.",
+            )
+            for name in dict.fromkeys(plan.mechanism for plan in plans)
+            if name not in MECHANISMS
+        ]
+        chosen = "mechanisms" in options.model_fields_set and options.mechanisms != ("rr",)
+        if chosen and not self.subject.numeric:
+            message = "No private column is numeric, so only the mechanism rr is audited."
+            findings.append(Finding(code="only_rr", severity="info", message=message))
+        return findings
+
+    def train(
+        self, recipes: Sequence[Recipe], runs: int, jobs: int | None, progress: Progress
+    ) -> tuple[list[TrainingCandidate], list[Finding]]:
+        subject = self.subject
+        batches = sweep(subject, recipes, runs, self.options.seed, jobs, progress)
+        baseline_runs = next(batches)
+        baseline = np.array([run.predictions for run in baseline_runs])
+        candidates, findings = [], list(training_findings.about_baseline(subject, baseline_runs))
+        for recipe, batch in zip(recipes, batches, strict=True):
+            private = np.array([run.predictions for run in batch])
+            candidates.append(
+                TrainingCandidate(
+                    setting=recipe.setting,
+                    correction=recipe.correction,
+                    runs=runs,
+                    **self._candidate(recipe.plan, Answers.of_training(subject, baseline, private)),
+                )
+            )
+            findings += training_findings.about_runs(recipe, batch)
+        return candidates, findings

@@ -1,0 +1,6 @@
+"""The thing audited: a model attached to its data, domains and groups."""
+
+from ldpaudit.subject.attach import DataOptions, attach
+from ldpaudit.subject.core import Subject
+
+__all__ = ["DataOptions", "Subject", "attach"]

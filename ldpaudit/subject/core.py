@@ -1,0 +1,98 @@
+"""A model and its data, checked and ready for both stages."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.arrays import Array, Ints
+from ldpaudit.data.groups import Partition
+from ldpaudit.data.rows import Rows
+from ldpaudit.data.values import distinct_values, match
+from ldpaudit.errors import InputError, listing
+from ldpaudit.mechanisms import Domain, Numeric
+from ldpaudit.models import Model
+from ldpaudit.schema import Finding
+
+_CELLS_PER_CALL = 4_000_000
+
+
+@dataclass(frozen=True)
+class Classes:
+    """The model's labels. A function's are `open`: noise may draw out one not seen before."""
+
+    values: list[Any]
+    open: bool
+
+    @property
+    def width(self) -> int:
+        """The number of codes: one more when open, shared by all labels not seen before."""
+        return len(self.values) + self.open
+
+    def encode(self, predictions: Array) -> Ints:
+        codes = match(predictions, self.values)
+        if (strange := codes < 0).any() and not self.open:
+            raise InputError(
+                f"The model predicted {listing(distinct_values(predictions[strange]) or [None])}, "
+                f"which is not among its classes {listing(self.values)}. Give a classifier."
+            )
+        return np.where(strange, len(self.values), codes)
+
+
+@dataclass(frozen=True)
+class Subject:
+    model: Model
+    classes: Classes
+    label: str
+    positive: int | None
+    test: Rows
+    index: pd.Index
+    """The test table's own row labels."""
+    train: Rows | None
+    partitions: list[Partition]
+    clean: Ints
+    """The class predicted for each test row as it is."""
+    repeatable: bool
+    """Whether a row always gets the same prediction."""
+    inferred: frozenset[str]
+    findings: list[Finding]
+
+    @cached_property
+    def domains(self) -> dict[str, Domain]:
+        return {name: column.domain for name, column in self.test.private.items()}
+
+    @cached_property
+    def numeric(self) -> dict[str, Numeric]:
+        return {name: d for name, d in self.domains.items() if isinstance(d, Numeric)}
+
+    @property
+    def batch_rows(self) -> int:
+        """How many rows to predict in one call."""
+        return max(256, min(262_144, _CELLS_PER_CALL // self.test.features.shape[1]))
+
+    @cached_property
+    def patterns(self) -> tuple[Ints, Ints]:
+        """Test rows that are alike once randomised: each set's first row, and each row's set."""
+        missing = [column.missing for column in self.test.private.values()]
+        return self.test.patterns(list(self.domains), *missing)
+
+    def pattern_batches(self, size: int) -> Iterator[tuple[Ints, Ints, Ints]]:
+        """A few patterns at a time: their first rows, all their rows, and those rows' patterns."""
+        leaders, pattern_of = self.patterns
+        order, size = np.argsort(pattern_of, kind="stable"), max(1, size)
+        starts = np.searchsorted(pattern_of[order], np.arange(len(leaders) + 1))
+        for first in range(0, len(leaders), size):
+            rows = order[starts[first] : starts[min(first + size, len(leaders))]]
+            yield leaders[first : first + size], rows, pattern_of[rows] - first
+
+    def predict(self, rows: Ints, replaced: Mapping[str, Array]) -> Ints:
+        """The classes of test rows, repeats allowed, with new values in private columns."""
+        classes = np.empty(len(rows), dtype=np.intp)
+        for start in range(0, len(rows), self.batch_rows):
+            part = slice(start, start + self.batch_rows)
+            frame = self.test.inputs(rows[part], {n: v[part] for n, v in replaced.items()})
+            classes[part] = self.classes.encode(self.model.predict(frame, "randomised rows"))
+        return classes

@@ -1,0 +1,60 @@
+"""Choosing the model's inputs among a table's columns, and giving them their types."""
+
+from collections.abc import Mapping, Sequence
+
+import pandas as pd
+
+from ldpaudit.data.columns import Vocabulary, typed_column, vocabulary_column
+from ldpaudit.data.tables import Table
+from ldpaudit.data.values import UNKNOWN, match
+from ldpaudit.errors import InputError, listing
+from ldpaudit.mechanisms import Categorical, Domain
+from ldpaudit.models import Model
+
+
+def choose_features(
+    model: Model, table: Table, label: str, features: Sequence[str] | None
+) -> list[str]:
+    """The model's own names; else `features`; else every column but the label."""
+    columns = list(table.frame.columns)
+    named = model.input_names(columns)
+    if named is not None and features is not None and set(features) != set(named):
+        raise InputError(
+            f"features lists {listing(features)}, but the model names its inputs "
+            f"{listing(named)}. Leave `features` out."
+        )
+    chosen = named or list(features or (name for name in columns if name != label))
+    if label in chosen:
+        raise InputError(f"The label {label!r} is one of the model's inputs. Name another label.")
+    if not chosen or model.input_count not in (None, len(chosen)):
+        raise InputError(
+            f"The model takes {model.input_count or 'unnamed'} inputs and would get "
+            f"{len(chosen)} ({listing(chosen)}). List its inputs, in order, in `features`."
+        )
+    return chosen
+
+
+def plain_features(table: Table, features: Sequence[str]) -> pd.DataFrame:
+    return pd.DataFrame({name: typed_column(table, name) for name in features})
+
+
+def model_features(
+    table: Table,
+    features: Sequence[str],
+    vocabularies: Mapping[str, Vocabulary],
+    domains: Mapping[str, Domain | None],
+) -> pd.DataFrame:
+    """The columns in the model's order, with the categories and dtypes that it knows."""
+    columns = {}
+    for name in features:
+        domain, vocabulary = domains.get(name), vocabularies.get(name)
+        if isinstance(domain, Categorical) and vocabulary is not None:
+            # A declared category is never read as a missing value.
+            declared = pd.Series(domain.categories, dtype=object)
+            extra = declared[match(declared, vocabulary.values) == UNKNOWN]
+            vocabulary = Vocabulary([*vocabulary.values, *extra], vocabulary.category_dtype)
+        if vocabulary is not None:
+            columns[name] = vocabulary_column(table, name, vocabulary)
+        else:
+            columns[name] = typed_column(table, name)
+    return pd.DataFrame(columns)

@@ -1,0 +1,94 @@
+"""What a reviewer should know about the model and the data before any figure."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ldpaudit.arrays import Ints
+from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.values import UNKNOWN, as_text, match
+from ldpaudit.errors import listing
+from ldpaudit.mechanisms import Numeric
+from ldpaudit.schema import Finding
+from ldpaudit.subject.core import Subject
+
+_PROBES = 2048
+
+
+def is_repeatable(subject: Subject, rng: np.random.Generator) -> bool:
+    """Whether rows keep their predictions when asked again, in another order and company."""
+
+    def differs(rows: Ints) -> bool:
+        return bool((subject.predict(rows, {}) != subject.clean[rows]).any())
+
+    rows = rng.integers(len(subject.test), size=_PROBES)
+    # Rows of one class alone expose a model that ranks or scales within its batch.
+    alike = rows[subject.clean[rows] == subject.clean[rows[0]]]
+    return not (differs(rows) or differs(alike))
+
+
+def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterator[Finding]:
+    if not subject.repeatable:
+        yield Finding(
+            code="random_predictions",
+            severity="serious",
+            message="The model's predictions are random, or depend on the other rows of a batch: "
+            "the same row got different answers. Utility is sampled and counts that randomness "
+            "as a change of prediction, and no robustness regions are given.",
+        )
+    if len(np.unique(subject.clean)) == 1:
+        yield Finding(
+            code="constant_predictions",
+            severity="serious",
+            message=f"The model predicts {as_text(subject.classes.values[subject.clean[0]])} for "
+            "every test row, so high utility or low disparity says nothing in its favour.",
+        )
+    tested = set(np.unique(subject.test.labels))
+    if absent := [as_text(v) for i, v in enumerate(subject.classes.values) if i not in tested]:
+        yield Finding(
+            code="class_not_in_test",
+            severity="warning",
+            message=f"No test row has the label {listing(absent)}. Balanced accuracy and its "
+            "chance level cover the other classes.",
+        )
+    for name in subject.domains:
+        yield from _inspect_private(subject, name)
+    for name, vocabulary in vocabularies.items():
+        if unseen := int((match(subject.test.features[name], vocabulary.values) == UNKNOWN).sum()):
+            yield Finding(
+                code="unseen_category",
+                severity="warning" if unseen > 0.01 * len(subject.test) else "info",
+                message=f"In {unseen} test rows, {name} holds a category that the model was not "
+                "trained on.",
+            )
+
+
+def _inspect_private(subject: Subject, name: str) -> Iterator[Finding]:
+    domain = subject.domains[name]
+    if name in subject.inferred:
+        yield Finding(
+            code="inferred_domain",
+            severity="warning",
+            message=f"The domain of {name} was inferred from the data. A deployment must fix it "
+            "before collecting anything, or the domain itself gives values away.",
+        )
+    for role, rows in (("test", subject.test), ("training", subject.train)):
+        if rows is None:
+            continue
+        column = rows.private[name]
+        if missing := int(column.missing.sum()):
+            yield Finding(
+                code="missing_private_values",
+                severity="warning",
+                message=f"{name} is missing in {missing} of {len(rows)} {role} rows. A missing "
+                "value stays missing, so missingness is unprotected.",
+            )
+        if isinstance(domain, Numeric) and (
+            outside := int(((column.values < domain.low) | (column.values > domain.high)).sum())
+        ):
+            yield Finding(
+                code="values_clipped",
+                severity="serious" if outside > 0.25 * len(rows) else "warning",
+                message=f"{name} lies outside its range [{domain.low:g}, {domain.high:g}] in "
+                f"{outside} of {len(rows)} {role} rows, and is clipped before it is randomised.",
+            )

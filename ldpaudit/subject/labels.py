@@ -1,0 +1,76 @@
+"""Lining up a table's labels with the model's classes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.arrays import Array, Ints
+from ldpaudit.data.columns import typed_column
+from ldpaudit.data.tables import Table
+from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, match, position_of
+from ldpaudit.errors import InputError, listing
+from ldpaudit.subject.core import Classes
+
+
+def _mapped(labels: pd.Series, label_map: Mapping[Any, Any]) -> pd.Series:
+    if not label_map:
+        return labels
+    found = match(labels, list(label_map))
+    targets = np.array(list(label_map.values()), dtype=object)
+    return pd.Series(np.where(found >= 0, targets[np.maximum(found, 0)], labels.astype(object)))
+
+
+def label_column(table: Table, label: str, label_map: Mapping[Any, Any]) -> pd.Series:
+    return _mapped(typed_column(table, label, codes_as_text=True), label_map)
+
+
+def open_classes(labels: Sequence[pd.Series], predictions: Array) -> Classes:
+    """A function's classes: the labels in the data, and what else it predicts."""
+    values = distinct_values(pd.concat([column.astype(object) for column in labels]))
+    found = match(predictions, values)
+    others = distinct_values(predictions[found == UNKNOWN])
+    if (found == MISSING).any() or any(isinstance(v, float) and v % 1 for v in others):
+        raise InputError(
+            f"The model gave {listing(others or [None], most=3)}, but the labels are "
+            f"{listing(values)}. It must give a label for every row, not a score."
+        )
+    same_kind = {isinstance(v, str) for v in others} <= {isinstance(v, str) for v in values}
+    if (found < 0).all() and (len(others) > 1 or len(values) > 1 or not same_kind):
+        raise InputError(
+            f"The labels are {listing(values)}, which the model does not know: it predicts "
+            f"{listing(others)}. Say which is which in `label_map`."
+        )
+    return Classes([*values, *others], open=True)
+
+
+def encode_labels(
+    table: Table, label: str, label_map: Mapping[Any, Any], classes: Sequence[Any]
+) -> Ints:
+    column = label_column(table, label, label_map)
+    codes = match(column, classes)
+    problems = []
+    if (unknown := codes == UNKNOWN).any():
+        problems.append(
+            f"{table.name}: the label column {label!r} holds "
+            f"{listing(distinct_values(column[unknown]))}, which the model does not know. Its "
+            f"classes are {listing(classes)}. Correct the labels, or map them in `label_map`."
+        )
+    if (missing := codes == MISSING).any():
+        problems.append(
+            f"{table.name}: the label column {label!r} is missing in {missing.sum()} rows, the "
+            f"first being data row {missing.argmax() + 1}. Fill them in, or remove those rows."
+        )
+    if problems:
+        raise InputError(*problems)
+    return codes
+
+
+def positive_class(positive: Any, label_map: Mapping[Any, Any], classes: Sequence[Any]) -> int:
+    position = position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
+    if position < 0:
+        raise InputError(
+            f"positive is {positive!r}, which is not a class. Choose from {listing(classes)}."
+        )
+    return position

@@ -1,0 +1,1 @@
+"""Training on data collected by randomized response (Carey, Bhaila and Wu)."""

@@ -1,0 +1,1 @@
+"""Judging figures against limits, and saying what they show."""

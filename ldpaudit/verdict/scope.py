@@ -1,0 +1,126 @@
+"""Which candidates and groupings a gate judges, and whether it can judge them at all."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+from ldpaudit.data.groups import columns_of
+from ldpaudit.errors import InputError, listing
+from ldpaudit.options import Gate, Inference, Training
+from ldpaudit.schema import Stage
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What an audit covers. It is known before any work, so a gate's faults come out early."""
+
+    inference: Sequence[tuple[str, float]]
+    """Each candidate's mechanism and ε."""
+    training: Sequence[tuple[str, float]]
+    """Each candidate's setting and ε."""
+    groupings: Sequence[Sequence[str]]
+    has_positive: bool
+    runs: int
+    confidence: float
+
+    @classmethod
+    def of(
+        cls,
+        inference: Inference,
+        training: Training,
+        *,
+        any_numeric: bool,
+        groupings: Sequence[Sequence[str]],
+        has_positive: bool,
+        confidence: float,
+    ) -> Self:
+        if not inference.enabled and not training.enabled:
+            raise InputError(
+                "Neither stage would run. Enable inference, or train on a training set."
+            )
+        mechanisms = inference.audited(any_numeric=any_numeric) if inference.enabled else []
+        settings = training.settings if training.enabled else ()
+        return cls(
+            inference=[(m.name, epsilon) for m in mechanisms for epsilon in inference.epsilons],
+            training=[(setting, epsilon) for setting in settings for epsilon in training.epsilons],
+            groupings=groupings,
+            has_positive=has_positive,
+            runs=training.runs,
+            confidence=confidence,
+        )
+
+
+def _selectors(gate: Gate, stage: Stage) -> tuple[str | None, float | None]:
+    epsilon = gate.epsilon.get(stage) if isinstance(gate.epsilon, dict) else gate.epsilon
+    return gate.mechanism if stage == "inference" else gate.setting, epsilon
+
+
+def selects(gate: Gate, stage: Stage, kind: str, epsilon: float) -> bool:
+    """`kind` is the mechanism in inference, and the setting in training."""
+    wanted_kind, wanted_epsilon = _selectors(gate, stage)
+    return wanted_kind in (None, kind) and math.isclose(wanted_epsilon or epsilon, epsilon)
+
+
+def binding_groupings(gate: Gate, groupings: Sequence[Sequence[str]]) -> set[frozenset[str]]:
+    """Those that the gate names; else the single columns; else, with none, the crossings."""
+    audited = {frozenset(columns) for columns in groupings}
+    if gate.groups is None:
+        return {columns for columns in audited if len(columns) == 1} or audited
+    by_name = {" & ".join(columns): frozenset(columns) for columns in groupings}
+    return {
+        by_name[spec] if spec in by_name else frozenset(columns_of(spec)) for spec in gate.groups
+    }
+
+
+def check_gate(gate: Gate, scope: Scope) -> None:
+    if problems := [*_unmatched(gate, scope), *_unanswerable(gate, scope)]:
+        raise InputError(*problems)
+
+
+def _unmatched(gate: Gate, scope: Scope) -> Iterator[str]:
+    stages: dict[Stage, Sequence[tuple[str, float]]] = {
+        "inference": scope.inference,
+        "training": scope.training,
+    }
+    for stage, candidates in stages.items():
+        if candidates and not any(selects(gate, stage, *candidate) for candidate in candidates):
+            key = "mechanism" if stage == "inference" else "setting"
+            given = zip((key, "epsilon"), _selectors(gate, stage), strict=True)
+            kinds, epsilons = (dict.fromkeys(column) for column in zip(*candidates, strict=True))
+            yield (
+                f"The gate's {' and '.join(f'{k} = {v!r}' for k, v in given if v is not None)} "
+                f"matches no {stage} candidate. That stage has the {key}s {listing(kinds)} at "
+                f"epsilons {listing(epsilons)}. Select among them, or audit more."
+            )
+    audited = {frozenset(columns) for columns in scope.groupings}
+    for columns in sorted(map(sorted, binding_groupings(gate, scope.groupings) - audited)):
+        yield (
+            f"The gate's groups name {' & '.join(columns)!r}, which is not audited. Add it to "
+            "the data's `groups`."
+        )
+
+
+def _unanswerable(gate: Gate, scope: Scope) -> Iterator[str]:
+    for key in ("min_utility", "min_worst_utility"):
+        if getattr(gate, key) is not False and not scope.inference:
+            yield f"The gate's {key} needs the inference stage. Enable it, or drop the limit."
+    if gate.min_selection_ratio is not False and not scope.has_positive:
+        yield "The gate's min_selection_ratio needs `positive`. Name the class that is a selection."
+    limit = gate.max_runs_over_limit
+    if limit is False:
+        return
+    if not scope.training:
+        yield "The gate's max_runs_over_limit needs the training stage. Run it, or drop the limit."
+    elif gate.max_disparity is False:
+        yield "The gate's max_runs_over_limit counts the runs over max_disparity. Set that too."
+    elif limit == 0:
+        yield "No number of runs can show max_runs_over_limit = 0. Give a share such as 0.2."
+    elif limit < 1:
+        # With no run over the limit, the share's upper limit is 1 - risk^(1 / runs).
+        needed = math.ceil(math.log((1 - scope.confidence) / 2) / math.log1p(-limit))
+        if scope.runs < needed:
+            yield (
+                f"The gate's max_runs_over_limit = {limit:g} cannot be met with {scope.runs} runs. "
+                f"Set `runs` to at least {needed}, or raise the limit."
+            )
