@@ -7,7 +7,10 @@ itself. Two errors are combined as the root of their summed squares:
   just enough weight to the end of the range for the seen mean to lie z standard errors away. A
   group whose rows all agree therefore keeps a width of about z²/n. The error of sampled
   probabilities is independent between rows, so it is part of their variance.
-- Runs. Student's t interval over the training runs' own means.
+- Runs. Student's t interval over the training runs' own means. Runs are often skewed, since a
+  few collapse, and t alone then misses up to three times too often. Each side therefore also
+  reaches Wilson's limit, with the end of the range put somewhat beyond that side's farthest run.
+  An outcome that no run met is not covered: one in ten is absent from 20 runs 12% of the time.
 """
 
 from dataclasses import dataclass
@@ -20,6 +23,9 @@ from ldpaudit.estimate import Estimate
 from ldpaudit.fairness.sums import Sums
 
 Weight = float | Floats
+
+# The least, in steps of a half, at which 20 log-normal runs miss no more often than claimed.
+_BEYOND_FARTHEST_RUN = 1.5
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,10 @@ class Intervals:
         return Intervals(np.abs(self.value), nearest, np.maximum(-self.lower, self.upper))
 
 
-def _row_reach(room: Floats, variance: Floats, rows: Ints, z: float) -> Floats:
+def _wilson_reach(room: Floats, variance: Floats, n: Ints | int, z: float) -> Floats:
     """The root x of n x² = z² (1 - x / room) (variance + x room)."""
     room = np.maximum(room, 1e-12)
-    slope, curve = z * z * (room - variance / room), rows + z * z
+    slope, curve = z * z * (room - variance / room), n + z * z
     return (slope + np.sqrt(slope**2 + 4 * curve * z * z * variance)) / (2 * curve)
 
 
@@ -53,21 +59,28 @@ def _row_errors(sums: Sums, a: Weight, b: Weight, risk: float) -> tuple[Floats, 
     ) / n
     variance = np.maximum(square - mean**2, 0.0)
     half_a_row = np.maximum(a, b) / (2 * n)
-    below, above = (_row_reach(room, variance, n, z) + half_a_row for room in (mean + b, a - mean))
+    below, above = (
+        _wilson_reach(room, variance, n, z) + half_a_row for room in (mean + b, a - mean)
+    )
     return mean, below, above
 
 
-def _run_error(by_run: Floats, trained: bool, risk: float) -> Floats:
+def _run_errors(by_run: Floats, trained: bool, risk: float) -> Floats:
+    """Two lines: how far below and above the mean the truth may be for want of runs."""
     runs = len(by_run)
     if runs == 1:
-        return np.full(by_run.shape[1], np.inf if trained else 0.0)
-    return -stdtrit(runs - 1, risk / 2) * by_run.std(axis=0, ddof=1) / np.sqrt(runs)
+        return np.full((2, by_run.shape[1]), np.inf if trained else 0.0)
+    mean, variance = by_run.mean(axis=0), by_run.var(axis=0, ddof=1)
+    student = -stdtrit(runs - 1, risk / 2) * np.sqrt(variance / runs)
+    farthest = np.array([mean - by_run.min(axis=0), by_run.max(axis=0) - mean])
+    wilson = _wilson_reach(_BEYOND_FARTHEST_RUN * farthest, variance, runs, -ndtri(risk / 2))
+    return np.maximum(student, wilson)
 
 
 def _contrast(sums: Sums, a: Weight, b: Weight, risk: float) -> Intervals:
     mean, below, above = _row_errors(sums, a, b, risk)
-    runs = _run_error((a * sums.private - b * sums.clean) / sums.rows, sums.trained, risk)
-    lower, upper = mean - np.hypot(below, runs), mean + np.hypot(above, runs)
+    runs = _run_errors((a * sums.private - b * sums.clean) / sums.rows, sums.trained, risk)
+    lower, upper = mean - np.hypot(below, runs[0]), mean + np.hypot(above, runs[1])
     return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a))
 
 
@@ -104,6 +117,6 @@ def mean_of_levels(sums: Sums, risk: float) -> Estimate:
     """The unweighted mean of the groups' private means, whose rows err independently."""
     mean, below, above = _row_errors(sums, 1.0, 0.0, risk)
     by_run = (sums.private / sums.rows).mean(axis=1, keepdims=True)
-    runs = _run_error(by_run, sums.trained, risk)[0]
-    down, up = (np.hypot(np.linalg.norm(side) / len(mean), runs) for side in (below, above))
+    runs = _run_errors(by_run, sums.trained, risk)[:, 0]
+    down, up = np.hypot(np.linalg.norm([below, above], axis=1) / len(mean), runs)
     return Estimate.between(mean.mean(), max(mean.mean() - down, 0), min(mean.mean() + up, 1))
