@@ -31,6 +31,8 @@ _FIGURES = {
     "min_utility": "utility",
     "min_worst_utility": "worst_utility",
 }
+# 0.8 - 0.6 is a little over 0.2 in floats, and a run right at the limit is not over it.
+_ROUNDING = 1e-12
 _COMPARISONS: dict[str, Comparison] = {"max": "at most", "min": "at least", "better": "above"}
 
 
@@ -158,7 +160,8 @@ class _CandidateJudge:
         elif not note:
             note = notes.groups_behind(figure, grouping) if grouping else ""
             if verdict == "inconclusive":
-                note += " " + notes.what_would_settle(figure, estimate, limit, self.stage)
+                runs = candidate.runs if isinstance(candidate, TrainingCandidate) else None
+                note += " " + notes.what_would_settle(figure, estimate, limit, runs)
         return Check(
             name=key,
             figure=figure,
@@ -184,7 +187,7 @@ def runs_over_limit(grouping: Grouping, limit: float, confidence: float) -> Esti
     if not grouping.run_disparities:
         return None
     runs, risk = len(grouping.run_disparities), (1 - confidence) / 2
-    over = sum(disparity > limit for disparity in grouping.run_disparities)
+    over = sum(disparity > limit + _ROUNDING for disparity in grouping.run_disparities)
     return Estimate.between(
         over / runs, float(lower_limit(over, runs, risk)), float(upper_limit(over, runs, risk))
     )

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ldpaudit.estimate import Estimate
-from ldpaudit.schema import Group, Grouping, Stage
+from ldpaudit.schema import Group, Grouping
 
 
 def _change(group: Group) -> float:
@@ -53,11 +53,14 @@ def why_undefined(figure: str, grouping: Grouping | None, min_group_size: int) -
     return "A group has no accuracy to keep, so the ratio is undefined."
 
 
-def what_would_settle(figure: str, estimate: Estimate, limit: float, stage: Stage) -> str:
+def what_would_settle(figure: str, estimate: Estimate, limit: float, runs: int | None) -> str:
+    """`runs` is None in inference."""
     if figure in ("utility", "worst_utility"):
         return "The limit lies within the error of the computation. Move the limit or ε a little."
     if figure == "runs_over_limit":
         return "More training runs would settle it."
+    if runs == 1:
+        return "One training run cannot show how much runs vary. Raise `runs`."
     assert estimate.lower is not None and estimate.upper is not None  # noqa: PT018
     reach = (
         estimate.upper - estimate.value
@@ -65,7 +68,7 @@ def what_would_settle(figure: str, estimate: Estimate, limit: float, stage: Stag
         else estimate.value - estimate.lower
     )
     margin = abs(estimate.value - limit)
-    more = "test rows" if stage == "inference" else "test rows and training runs"
+    more = "test rows" if runs is None else "test rows and training runs"
     if reach > 10 * margin:
         return f"The figure is so near the limit that even many more {more} may not settle it."
     # An interval narrows with the square root of the data.
