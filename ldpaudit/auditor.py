@@ -81,8 +81,11 @@ class Auditor:
                     self._hashes[role] = provenance.table_hash(tables[role])
         with problems.collect():
             domains = _domains(private)
-        if "test" in tables and (group_table := per_row_groups(tables["test"], groups)):
-            groups = list(group_table.frame.columns)
+        if "test" in tables:
+            given_groups, groups = groups, None
+            with problems.collect():
+                group_table = per_row_groups(tables["test"], given_groups)
+                groups = list(group_table.frame.columns) if group_table else given_groups
 
         given: dict[str, Any] = {
             "title": title,

@@ -20,11 +20,35 @@ class Vocabulary:
 
     values: Sequence[Any]
     category_dtype: bool = False
+    ordered: bool = False
+
+    def positions(self, cells: Sequence[Any]) -> list[int]:
+        """Like `match`, but text must be as the model spells it: to a model, "male" is new."""
+        found = match(np.array(cells, dtype=object), self.values)
+        return [
+            UNKNOWN
+            if at >= 0 and isinstance(cell, str) and _is_other_text(self.values[at], cell)
+            else int(at)
+            for cell, at in zip(cells, found, strict=True)
+        ]
+
+
+def _is_other_text(value: Any, text: str) -> bool:
+    return isinstance(value, str) and value != text
+
+
+def is_missing_word(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.strip().casefold() in _MISSING_WORDS
+
+
+def is_code(value: Any) -> bool:
+    """Whether reading this text as a number would lose it, as with "01" and "NA"."""
+    return isinstance(value, str) and (_is_zero_padded(value) or is_missing_word(value))
 
 
 def _numbers(words: Sequence[str]) -> list[Any] | None:
     """The words as numbers or booleans, or None unless they all are."""
-    values = [np.nan if w.strip().casefold() in _MISSING_WORDS else meaning(w) for w in words]
+    values = [np.nan if is_missing_word(w) else meaning(w) for w in words]
     values = [float(v) if v in ("inf", "-inf", "+inf") else v for v in values]
     if any(isinstance(value, str) for value in values):
         return None
@@ -44,8 +68,14 @@ def typed_column(table: Table, name: str, *, codes_as_text: bool = False) -> pd.
     codes, words = pd.factorize(column)
     values = _numbers(list(words))
     if values is None or (codes_as_text and any(_is_zero_padded(word) for word in words)):
-        values = [word if word.strip() else np.nan for word in words]
+        return text_column(table, name)
     return _spread(values, codes)
+
+
+def text_column(table: Table, name: str) -> pd.Series:
+    """A file's cells as they are written. Only an empty one is missing."""
+    codes, words = pd.factorize(table.frame[name])
+    return _spread([word if word.strip() else np.nan for word in words], codes)
 
 
 def _is_zero_padded(word: str) -> bool:
@@ -62,13 +92,15 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
     known = [plain(value) for value in vocabulary.values]
     codes, distinct = pd.factorize(column)
     cells = [plain(value) for value in distinct]
-    positions = match(np.array(cells, dtype=object), known)
+    if table.untyped:  # Spaces around a cell may be the file's layout.
+        cells = [cell if cell in known else cell.strip() for cell in cells]
+    positions = vocabulary.positions(cells)
     numeric = not any(isinstance(value, str) for value in known)
 
     def spelled(cell: Any, position: int) -> Any:
         if position != UNKNOWN:
             return known[position]
-        if table.untyped and cell.strip().casefold() in _MISSING_WORDS:
+        if table.untyped and is_missing_word(cell):
             return np.nan
         return meaning(cell) if table.untyped and numeric else cell
 
@@ -77,5 +109,5 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
         column = _spread([*values, np.nan] if (codes < 0).any() else values, codes)
     if vocabulary.category_dtype and not isinstance(column.dtype, pd.CategoricalDtype):
         unseen = [v for v in dict.fromkeys(values) if v == v and v not in known]
-        column = column.astype(pd.CategoricalDtype([*known, *unseen]))
+        column = column.astype(pd.CategoricalDtype([*known, *unseen], vocabulary.ordered))
     return column

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from ldpaudit.arrays import Ints
 from ldpaudit.data.columns import typed_column
@@ -49,12 +50,10 @@ def partition(table: Table, columns: tuple[str, ...]) -> Partition:
 def per_row_groups(table: Table, groups: Any) -> Table | None:
     """A one-column table where `groups` holds a value for each row instead of column names."""
     frame = table.frame
-    if isinstance(groups, list | tuple | np.ndarray):
-        names_columns = any(
-            isinstance(item, list | tuple) or (isinstance(item, str) and item in frame.columns)
-            for item in groups
-        )
-        if names_columns or len(groups) != len(frame):
+    if isinstance(groups, list | tuple | np.ndarray | pd.Index | ExtensionArray):
+        if len(groups) != len(frame) or any(np.ndim(item) for item in groups):
+            return None
+        if len(set(groups)) == len(groups) and any(item in frame.columns for item in groups):
             return None
         groups = pd.Series(list(groups), index=frame.index, dtype=object)
     if not isinstance(groups, pd.Series):

@@ -61,6 +61,13 @@ def read_private(
             f"declared categories {listing(domain.categories)}. Add to the categories, or correct "
             "the data."
         )
+    present = distinct_values(column)
+    found = list(match(np.array(present, dtype=object), domain.categories))
+    if twice := [value for value, at in zip(present, found, strict=True) if found.count(at) > 1]:
+        raise InputError(
+            f"{table}: the private column {name!r} spells one category in several ways "
+            f"({listing(twice)}), which a model may tell apart. Keep one, or declare each."
+        )
     return PrivateValues(domain, codes, _pool(column, codes, domain, vocabulary))
 
 

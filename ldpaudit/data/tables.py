@@ -7,6 +7,7 @@ import io
 import os
 import zlib
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -81,6 +82,9 @@ def _read(path: Path, role: str) -> Table:
 
 
 def _decode(content: bytes) -> str:
+    if b"\0" not in content:
+        with suppress(UnicodeDecodeError):  # What is valid UTF-8 is never left to a guess.
+            return content.decode("utf-8-sig")
     best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
     if best is None or "\0" in (text := str(best)):
         raise ValueError("it is not text")

@@ -14,6 +14,20 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import AuditError, InputError, describe
 
 
+def as_array(frame: pd.DataFrame) -> Array:
+    """The values, never a category's code, and with NaN where pandas has its own `NA`."""
+    cells = frame.to_numpy()
+    return np.where(pd.isna(cells), np.nan, cells) if cells.dtype == object else cells
+
+
+def _in_order(answer: Any, index: pd.Index) -> Any:
+    """A model that sorts or groups its rows still says, by its index, which answer is whose."""
+    if not isinstance(answer, pd.Series | pd.DataFrame) or answer.index.equals(index):
+        return answer
+    same_rows = len(answer) == len(index) and index.isin(answer.index).all()
+    return answer.loc[index] if same_rows else answer
+
+
 class Model(ABC):
     """An adapter. It never changes the user's object."""
 
@@ -27,6 +41,15 @@ class Model(ABC):
     @property
     def input_count(self) -> int | None:
         return None
+
+    @property
+    def reads_by_position(self) -> bool:
+        """Whether, without names for its inputs, it would take them in any order unawares."""
+        return self.input_count is not None
+
+    def dropped_inputs(self, columns: list[str]) -> set[str]:
+        """The inputs that the model is known to throw away."""
+        return set()
 
     def libraries(self) -> list[str]:
         """The top-level modules that the model comes from."""
@@ -57,7 +80,8 @@ class Model(ABC):
     def predict(self, frame: pd.DataFrame, doing: str) -> Array:
         """One label per row. `doing` tells the user, on a failure, which rows these were."""
         try:
-            labels = np.asarray(self._predict(frame))
+            index = frame.index
+            labels = np.asarray(_in_order(self._predict(frame), index))
         except AuditError:
             raise
         except (Exception, SystemExit) as error:
@@ -65,9 +89,9 @@ class Model(ABC):
                 f"The model failed to predict {doing} ({describe(error)}). Check that it takes "
                 "these columns, and every value of the private columns' domains."
             ) from error
-        if labels.shape not in ((len(frame),), (len(frame), 1)):
+        if labels.shape not in ((len(index),), (len(index), 1)):
             raise InputError(
-                f"The model gave an answer of shape {labels.shape} for {len(frame)} rows. It must "
+                f"The model gave an answer of shape {labels.shape} for {len(index)} rows. It must "
                 "give one label per row, not probabilities."
             )
         return labels.ravel()

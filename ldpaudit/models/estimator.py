@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from sklearn.base import BaseEstimator, clone, is_regressor
 from sklearn.exceptions import NotFittedError
@@ -16,16 +17,22 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.values import plain
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models import estimator_parts, lightgbm_facts
-from ldpaudit.models.base import Model
+from ldpaudit.models.base import Model, as_array
 from ldpaudit.models.estimator_parts import is_lightgbm
+from ldpaudit.models.refitting import refit
+
+
+def _is_library(part: Any) -> bool:
+    return type(part).__module__.startswith(("sklearn.", "lightgbm.", "xgboost."))
 
 
 class EstimatorModel(Model):
     def __init__(self, original: Any) -> None:
         super().__init__(original)
-        if isinstance(original, BaseEstimator) and hasattr(original, "fit"):
-            if is_regressor(original):
-                raise InputError(f"The model {self.description} is a regressor. Give a classifier.")
+        if isinstance(original, BaseEstimator) and is_regressor(original):
+            raise InputError(f"The model {self.description} is a regressor. Give a classifier.")
+        # Users' own classes need not mark themselves as fitted: there, `predict` will tell.
+        if _is_library(original[-1] if isinstance(original, Pipeline) else original):
             try:
                 check_is_fitted(original)
             except NotFittedError:
@@ -36,7 +43,7 @@ class EstimatorModel(Model):
         self._takes_array = (
             self.input_count is not None
             and self.input_names([]) is None
-            and type(self._reader).__module__.startswith(("sklearn.", "lightgbm.", "xgboost."))
+            and _is_library(self._reader)
             and not getattr(getattr(self._reader, "booster_", None), "pandas_categorical", None)
         )
 
@@ -67,15 +74,20 @@ class EstimatorModel(Model):
                 return [str(name) for name in names]
         return None
 
+    def dropped_inputs(self, columns: list[str]) -> set[str]:
+        return estimator_parts.dropped(self.original, columns)
+
     def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         return dict(estimator_parts.vocabularies(self.original, frame))
 
     def classes(self, frame: pd.DataFrame) -> list[Any] | None:
         classes = getattr(self.original, "classes_", None)
+        if classes is not None and any(np.ndim(value) for value in classes):
+            raise InputError("The model predicts several targets. Give one with a single label.")
         return None if classes is None else [plain(value) for value in classes]
 
     def _inputs(self, frame: pd.DataFrame) -> Any:
-        return frame.to_numpy() if self._takes_array else frame
+        return as_array(frame) if self._takes_array else frame
 
     def _predict(self, frame: pd.DataFrame) -> Any:
         with warnings.catch_warnings():
@@ -87,7 +99,8 @@ class EstimatorModel(Model):
     def why_not_retrainable(self) -> str | None:
         if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
             return super().why_not_retrainable()
-        for part in (self.original, *self.original.get_params().values()):
+        chosen = estimator_parts.wrapped(self.original)  # A search may pick it from its grid.
+        for part in (p for whole in (self.original, *chosen) for p in estimator_parts.parts(whole)):
             if isinstance(part, FrozenEstimator) and hasattr(part, "predict"):
                 return "it holds a FrozenEstimator, which ignores new training data"
         try:
@@ -97,23 +110,4 @@ class EstimatorModel(Model):
         return None
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        copy = clone(self.original)
-        parts = self.original.get_params()
-        copy.set_params(
-            **{key: seed for key in parts if key.rpartition("__")[2] == "random_state"},
-            **{key: 1 for key in parts if key.rpartition("__")[2] == "n_jobs" and parts[key]},
-        )
-        fitted_parts = {"": self.original} | {f"{key}__": part for key, part in parts.items()}
-        fit_options = {}
-        for prefix, part in fitted_parts.items():
-            if is_lightgbm(part):
-                settings = lightgbm_facts.repeatable(part.get_params(), seed)
-                if hasattr(part, "booster_"):
-                    # Early stopping and categories were arguments of `fit`, which a clone forgets.
-                    if part.best_iteration_:
-                        settings["n_estimators"] = part.best_iteration_
-                    if categories := lightgbm_facts.categorical_inputs(part.booster_):
-                        fit_options[prefix + "categorical_feature"] = categories
-                copy.set_params(**{prefix + key: value for key, value in settings.items()})
-        copy.fit(self._inputs(frame), labels, **fit_options)
-        return EstimatorModel(copy)
+        return EstimatorModel(refit(self.original, self._inputs(frame), labels, seed))

@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,14 +12,21 @@ from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
 from sklearn.impute import SimpleImputer
 from sklearn.pipeline import Pipeline
+from sklearn.preprocessing import FunctionTransformer
 
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.values import distinct_values
+from ldpaudit.errors import InputError
 from ldpaudit.models import lightgbm_facts
 
 
 def is_lightgbm(estimator: Any) -> bool:
     return "lightgbm" in sys.modules and isinstance(estimator, sys.modules["lightgbm"].LGBMModel)
+
+
+def parts(estimator: Any) -> list[Any]:
+    """The estimator, and all that its settings hold."""
+    return [estimator, *getattr(estimator, "get_params", dict)().values()]
 
 
 def wrapped(estimator: Any) -> list[Any]:
@@ -26,7 +35,7 @@ def wrapped(estimator: Any) -> list[Any]:
         return [estimator.estimator]
     if hasattr(estimator, "calibrated_classifiers_"):
         return [part.estimator for part in estimator.calibrated_classifiers_]
-    if hasattr(estimator, "named_estimators_"):
+    if hasattr(estimator, "named_estimators_") or type(estimator).__name__ == "OneVsRestClassifier":
         return list(estimator.estimators_)
     if hasattr(estimator, "best_estimator_"):
         return [estimator.best_estimator_]
@@ -43,19 +52,31 @@ def first_reader(estimator: Any) -> Any:
     return first_reader(inner[0]) if inner else estimator
 
 
+def dropped(estimator: Any, columns: list[str]) -> set[str]:
+    """The columns that a leading `ColumnTransformer` hands to nothing."""
+    if inner := wrapped(estimator):
+        return set.intersection(*(dropped(part, columns) for part in inner))
+    if isinstance(estimator, Pipeline):
+        return dropped(estimator[0], columns)
+    if not isinstance(estimator, ColumnTransformer):
+        return set()
+    used = (
+        selected(names, columns) for _, part, names in estimator.transformers_ if part != "drop"
+    )
+    return set(columns).difference(*used)
+
+
 def vocabularies(estimator: Any, frame: pd.DataFrame) -> Iterator[tuple[str, Vocabulary]]:
     """The categories known to each part that sees the columns of `frame` as they are."""
     if inner := wrapped(estimator):
         for part in inner:
             yield from vocabularies(part, frame)
     elif isinstance(estimator, Pipeline):
-        for _, step in estimator.steps:
-            yield from vocabularies(step, frame)
-            if step not in (None, "passthrough") and not _keeps_columns(step, frame):
-                break
+        yield from _along([step for _, step in estimator.steps], frame)
     elif isinstance(estimator, ColumnTransformer):
         for _, part, selection in estimator.transformers_:
-            yield from vocabularies(part, frame[selected(selection, list(frame.columns))])
+            if names := selected(selection, list(frame.columns)):  # Else it was never fitted.
+                yield from vocabularies(part, frame[names])
     elif is_lightgbm(estimator):
         yield from lightgbm_facts.vocabularies(estimator.booster_, frame).items()
     elif hasattr(estimator, "categories_"):
@@ -70,8 +91,36 @@ def vocabularies(estimator: Any, frame: pd.DataFrame) -> Iterator[tuple[str, Voc
             yield name, Vocabulary(values, estimator.categorical_features == "from_dtype")
 
 
-def _keeps_columns(step: Any, frame: pd.DataFrame) -> bool:
-    return isinstance(step, SimpleImputer) and len(step.get_feature_names_out()) == frame.shape[1]
+def _along(steps: list[Any], frame: pd.DataFrame) -> Iterator[tuple[str, Vocabulary]]:
+    """Follow the columns down a pipeline, for as long as their values stay as they are."""
+    step, *later = steps
+    yield from vocabularies(step, frame)
+    if not later:
+        return
+    if step in (None, "passthrough"):
+        yield from _along(later, frame)
+    elif isinstance(step, SimpleImputer) and not step.add_indicator:
+        kept = frame.loc[:, ~pd.isna(step.statistics_) | step.keep_empty_features]
+        marker = [] if pd.isna(step.missing_values) else [step.missing_values]
+        for name, known in _along(later, kept):
+            yield name, replace(known, values=[*known.values, *marker])
+    elif isinstance(step, ColumnTransformer) and (sources := _passed_through(step, frame)):
+        width = max(place.stop for place in step.output_indices_.values())
+        output = pd.DataFrame(np.nan, index=frame.index, columns=list(map(str, range(width))))
+        for position, name in sources.items():
+            output[position] = frame[name]
+        with suppress(InputError):  # Some categories are made on the way: only `predict` can tell.
+            yield from [(sources[n], known) for n, known in _along(later, output) if n in sources]
+
+
+def _passed_through(step: ColumnTransformer, frame: pd.DataFrame) -> dict[str, str]:
+    """The input behind each output that is unchanged, by the output's position as text."""
+    sources: dict[str, str] = {}
+    for key, part, selection in step.transformers_:
+        if isinstance(part, FunctionTransformer) and part.func is None:
+            names = selected(selection, list(frame.columns))
+            sources |= {str(i): n for i, n in enumerate(names, step.output_indices_[key].start)}
+    return sources
 
 
 def selected(selection: Any, columns: list[str]) -> list[str]:

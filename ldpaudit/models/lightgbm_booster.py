@@ -11,7 +11,7 @@ from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import InputError
 from ldpaudit.models import lightgbm_facts
-from ldpaudit.models.base import Model
+from ldpaudit.models.base import Model, as_array
 
 _CLASSIFYING = ("binary", "cross_entropy", "multiclass", "multiclassova")
 _ROUNDS = re.compile(
@@ -52,8 +52,12 @@ class BoosterModel(Model):
     def classes(self, frame: pd.DataFrame) -> list[Any]:
         return list(range(max(2, self.original.num_model_per_iteration())))
 
+    def _inputs(self, frame: pd.DataFrame) -> Any:
+        """Trained without `category` columns, a booster would take their codes for values."""
+        return frame if self.original.pandas_categorical else as_array(frame).astype(float)
+
     def _predict(self, frame: pd.DataFrame) -> Any:
-        scores = self.original.predict(frame)
+        scores = self.original.predict(self._inputs(frame))
         return (scores > 0.5).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
 
     def why_not_retrainable(self) -> str | None:
@@ -71,7 +75,9 @@ class BoosterModel(Model):
             if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
         }
         data = lightgbm.Dataset(
-            frame, labels, categorical_feature=lightgbm_facts.categorical_inputs(booster)
+            self._inputs(frame),
+            labels,
+            categorical_feature=lightgbm_facts.categorical_inputs(booster),
         )
         rounds = (
             booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()

@@ -55,7 +55,8 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
             for name, values in zip(names, lists, strict=True)
         ):
             return {
-                n: Vocabulary(v, category_dtype=True) for n, v in zip(names, lists, strict=True)
+                name: Vocabulary(values, category_dtype=True, ordered=name not in split)
+                for name, values in zip(names, lists, strict=True)
             }
     raise InputError(
         f"The LightGBM model was trained with {len(lists)} `category` columns, and the data does "

@@ -2,6 +2,7 @@
 
 import hashlib
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,10 @@ class TorchModel(Model):
     def description(self) -> str:
         return f"torch module {type(self.original).__name__}"
 
+    @property
+    def reads_by_position(self) -> bool:
+        return True
+
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.original).encode())
         for tensor in (*self.original.parameters(), *self.original.buffers()):
@@ -39,13 +44,21 @@ class TorchModel(Model):
                 f"The torch module failed on the columns {list(frame.columns)} "
                 f"({describe(error)}). Set `features` to its numeric inputs, in order."
             ) from error
-        layers = [type(layer).__name__ for layer in self.original.children()]
-        if scores.shape[1] == 1 and layers[-1:] == ["Sigmoid"] and scores.min() >= 0:
+        if scores.shape[1] == 1 and self._gives_probability(frame.head(_BATCH), scores):
             raise InputError(
-                "The torch module ends in a Sigmoid, but a single output is read as a logit, so "
-                "every row would be class 1. Give the module without that last layer."
+                "The torch module's single output stays between 0 and 1, but is read as a logit, "
+                "so every row would be class 1. Give the module without its last sigmoid."
             )
         return list(range(max(2, scores.shape[1])))
+
+    def _gives_probability(self, frame: pd.DataFrame, scores: Floats) -> bool:
+        """A logit may be within [0, 1] on a few rows, but hardly on rows far from them too."""
+        if scores.min() < 0 or scores.max() > 1:
+            return False
+        cells = frame.head(64).to_numpy(dtype=float, na_value=np.nan)
+        with suppress(Exception):  # The module need not take values so far from the data.
+            scores = self._scores(pd.DataFrame(np.vstack([100 * cells + 1, -100 * cells - 1])))
+        return bool(scores.min() >= 0 and scores.max() <= 1)
 
     def _scores(self, frame: pd.DataFrame) -> Floats:
         import torch
@@ -65,6 +78,11 @@ class TorchModel(Model):
         finally:
             for layer, mode in modes:
                 layer.training = mode
+        if not parts[0].is_floating_point():
+            raise InputError(
+                "The torch module gives labels. Give one that returns a score per class or one "
+                "logit, or a function from a DataFrame to labels."
+            )
         scores = torch.cat(parts).double().numpy()
         if np.isnan(scores).any():
             raise InputError("The torch module gave NaN scores. Fill in the missing inputs first.")

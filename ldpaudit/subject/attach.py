@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import AfterValidator
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
@@ -22,6 +23,12 @@ from ldpaudit.subject import inputs, inspection, labels
 from ldpaudit.subject.core import Classes, Subject
 
 
+def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
+    if not all(map(pd.api.types.is_scalar, label_map.values())):
+        raise ValueError(f"{label_map!r} is not valid. Give one class for each label.")
+    return label_map
+
+
 class DataOptions(Options):
     """How to read the tables."""
 
@@ -29,7 +36,7 @@ class DataOptions(Options):
     positive: Any = None
     groups: Groups = ()
     features: OneOrMore[str] | None = None
-    label_map: dict[Any, Any] = {}  # noqa: RUF012 - pydantic copies defaults
+    label_map: Annotated[dict[Any, Any], AfterValidator(_single_classes)] = {}  # noqa: RUF012
     min_group_size: GroupSize = 30
 
 
@@ -99,7 +106,9 @@ def attach(
     )
     subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
     findings = list(inspection.inspect(subject, vocabularies))
-    if model.input_count and not options.features and not model.input_names(usable):
+    if tables[0].untyped:
+        findings += inspection.inspect_words(subject, vocabularies)
+    if model.reads_by_position and not options.features and not model.input_names(usable):
         findings.append(
             Finding(
                 code="assumed_feature_order",
@@ -190,5 +199,5 @@ def _classes(
                 columns = [
                     labels.label_column(t, options.label, options.label_map) for t in labelled
                 ]
-                classes = labels.open_classes(columns, predictions)
+                classes = labels.open_classes(columns, predictions, mapped=bool(options.label_map))
     return classes, predictions

@@ -1,10 +1,11 @@
 """Choosing the model's inputs among a table's columns, and giving them their types."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import pandas as pd
 
-from ldpaudit.data.columns import Vocabulary, typed_column, vocabulary_column
+from ldpaudit.data.columns import Vocabulary, is_code, text_column, typed_column, vocabulary_column
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import UNKNOWN, match
 from ldpaudit.errors import InputError, listing
@@ -52,9 +53,15 @@ def model_features(
             # A declared category is never read as a missing value.
             declared = pd.Series(domain.categories, dtype=object)
             extra = declared[match(declared, vocabulary.values) == UNKNOWN]
-            vocabulary = Vocabulary([*vocabulary.values, *extra], vocabulary.category_dtype)
+            vocabulary = replace(vocabulary, values=[*vocabulary.values, *extra])
         if vocabulary is not None:
             columns[name] = vocabulary_column(table, name, vocabulary)
+        elif table.untyped and _has_codes(domain):
+            columns[name] = text_column(table, name)
         else:
             columns[name] = typed_column(table, name)
     return pd.DataFrame(columns)
+
+
+def _has_codes(domain: Domain | None) -> bool:
+    return isinstance(domain, Categorical) and any(map(is_code, domain.categories))

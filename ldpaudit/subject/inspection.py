@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from ldpaudit.arrays import Ints
-from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.values import UNKNOWN, as_text, match
+from ldpaudit.data.columns import Vocabulary, is_missing_word
+from ldpaudit.data.values import UNKNOWN, as_text, distinct_values
 from ldpaudit.errors import listing
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.schema import Finding
@@ -54,7 +54,8 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
     for name in subject.domains:
         yield from _inspect_private(subject, name)
     for name, vocabulary in vocabularies.items():
-        if unseen := int((match(subject.test.features[name], vocabulary.values) == UNKNOWN).sum()):
+        counts = subject.test.features[name].value_counts()
+        if unseen := int(counts[np.equal(vocabulary.positions(list(counts.index)), UNKNOWN)].sum()):
             yield Finding(
                 code="unseen_category",
                 severity="warning" if unseen > 0.01 * len(subject.test) else "info",
@@ -63,8 +64,30 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
             )
 
 
+def inspect_words(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterator[Finding]:
+    """Cells of a file that may or may not mean "missing", where the model does not tell."""
+    for name, column in subject.test.features.items():
+        declared = name in subject.domains and name not in subject.inferred
+        if name in vocabularies or declared or column.dtype.kind != "O":
+            continue
+        if words := [word for word in distinct_values(column) if is_missing_word(word)]:
+            yield Finding(
+                code="missing_words_as_text",
+                severity="warning",
+                message=f"{name} holds {listing(words)}, which the model got as text. If it was "
+                "trained with those as missing values, empty the cells or give a Parquet file.",
+            )
+
+
 def _inspect_private(subject: Subject, name: str) -> Iterator[Finding]:
     domain = subject.domains[name]
+    if name in subject.model.dropped_inputs(list(subject.test.features.columns)):
+        yield Finding(
+            code="private_column_dropped",
+            severity="serious",
+            message=f"The model drops {name} before it predicts, so randomising that column "
+            "changes nothing, and the figures say nothing about it.",
+        )
     if name in subject.inferred:
         yield Finding(
             code="inferred_domain",

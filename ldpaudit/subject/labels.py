@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array, Ints
-from ldpaudit.data.columns import typed_column
+from ldpaudit.data.columns import text_column, typed_column
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, match, position_of
 from ldpaudit.errors import InputError, listing
@@ -26,8 +26,12 @@ def label_column(table: Table, label: str, label_map: Mapping[Any, Any]) -> pd.S
     return _mapped(typed_column(table, label, codes_as_text=True), label_map)
 
 
-def open_classes(labels: Sequence[pd.Series], predictions: Array) -> Classes:
-    """A function's classes: the labels in the data, and what else it predicts."""
+def open_classes(labels: Sequence[pd.Series], predictions: Array, *, mapped: bool) -> Classes:
+    """A function's classes: the labels in the data, and what else it predicts.
+
+    One that misses some labels and predicts others is taken to spell them differently, as with
+    0 and 1 for 1 and 2, unless the user has `mapped` the labels.
+    """
     values = distinct_values(pd.concat([column.astype(object) for column in labels]))
     found = match(predictions, values)
     others = distinct_values(predictions[found == UNKNOWN])
@@ -37,10 +41,12 @@ def open_classes(labels: Sequence[pd.Series], predictions: Array) -> Classes:
             f"{listing(values)}. It must give a label for every row, not a score."
         )
     same_kind = {isinstance(v, str) for v in others} <= {isinstance(v, str) for v in values}
-    if (found < 0).all() and (len(others) > 1 or len(values) > 1 or not same_kind):
+    disjoint = (found < 0).all() and (len(others) > 1 or len(values) > 1 or not same_kind)
+    shifted = others and 0 < len(np.unique(found[found >= 0])) < len(values) and not mapped
+    if disjoint or shifted:
         raise InputError(
             f"The labels are {listing(values)}, which the model does not know: it predicts "
-            f"{listing(others)}. Say which is which in `label_map`."
+            f"{listing(distinct_values(predictions))}. Say which is which in `label_map`."
         )
     return Classes([*values, *others], open=True)
 
@@ -48,7 +54,10 @@ def open_classes(labels: Sequence[pd.Series], predictions: Array) -> Classes:
 def encode_labels(
     table: Table, label: str, label_map: Mapping[Any, Any], classes: Sequence[Any]
 ) -> Ints:
-    column = label_column(table, label, label_map)
+    if table.untyped and not label_map and all(isinstance(value, str) for value in classes):
+        column = text_column(table, label)
+    else:
+        column = label_column(table, label, label_map)
     codes = match(column, classes)
     problems = []
     if (unknown := codes == UNKNOWN).any():
@@ -68,7 +77,9 @@ def encode_labels(
 
 
 def positive_class(positive: Any, label_map: Mapping[Any, Any], classes: Sequence[Any]) -> int:
-    position = position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
+    position = UNKNOWN
+    if pd.api.types.is_scalar(positive):
+        position = position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
     if position < 0:
         raise InputError(
             f"positive is {positive!r}, which is not a class. Choose from {listing(classes)}."

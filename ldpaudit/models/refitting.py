@@ -1,0 +1,78 @@
+"""Fitting a fresh copy of an estimator, with what `clone` alone would lose."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from sklearn.base import clone
+from sklearn.compose import ColumnTransformer
+from sklearn.pipeline import Pipeline
+
+from ldpaudit.arrays import Array
+from ldpaudit.models import lightgbm_facts
+from ldpaudit.models.estimator_parts import is_lightgbm, parts, wrapped
+
+
+def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> Any:
+    copy = clone(fitted)
+    settings = copy.get_params()
+    copy.set_params(
+        **{key: seed for key in settings if key.rpartition("__")[2] == "random_state"},
+        **{key: 1 for key in settings if key.rpartition("__")[2] == "n_jobs" and settings[key]},
+    )
+    for part in filter(is_lightgbm, parts(copy)):
+        part.set_params(**lightgbm_facts.repeatable(part.get_params(), seed))
+    fit_options = {}
+    for old, new, route in _counterparts(fitted, copy, ""):
+        if isinstance(new, ColumnTransformer):
+            # A selector goes by dtype, and a file or the noise changes dtypes.
+            chosen = {name: columns for name, _, columns in old.transformers_}
+            new.transformers = [
+                (name, part, chosen[name] if callable(columns) else columns)
+                for name, part, columns in new.transformers
+            ]
+        elif is_lightgbm(new):
+            # Early stopping and categories were arguments of `fit`.
+            if old.best_iteration_:
+                new.set_params(n_estimators=old.best_iteration_)
+            if categories := lightgbm_facts.categorical_inputs(old.booster_):
+                if route is not None:
+                    fit_options[route + "categorical_feature"] = categories
+                elif not old.booster_.pandas_categorical:
+                    new.set_params(cat_feature=categories)
+    with _global_seed(seed):
+        copy.fit(inputs, labels, **fit_options)
+    return copy
+
+
+def _counterparts(old: Any, new: Any, route: str | None) -> Iterator[tuple[Any, Any, str | None]]:
+    """Each fitted part, its fresh copy, and the prefix that gets an argument to its `fit`."""
+    if type(old) is not type(new):
+        return
+    yield old, new, route
+    if isinstance(old, Pipeline):
+        for (name, step), (_, fresh) in zip(old.steps, new.steps, strict=True):
+            yield from _counterparts(step, fresh, None if route is None else f"{route}{name}__")
+    elif isinstance(old, ColumnTransformer):
+        for name, fresh, _ in new.transformers:
+            yield from _counterparts(old.named_transformers_.get(name), fresh, None)
+    elif hasattr(old, "named_estimators_"):
+        for name, fresh in new.estimators:
+            yield from _counterparts(old.named_estimators_[name], fresh, None)
+    elif inner := wrapped(old):
+        # A search may swap a step for one that does not take the argument.
+        tried = getattr(old, "best_params_", None)
+        forwards = tried is not None and not any(hasattr(v, "fit") for v in tried.values())
+        yield from _counterparts(inner[0], new.estimator, route if forwards else None)
+
+
+@contextmanager
+def _global_seed(seed: int) -> Iterator[None]:
+    """A shuffling splitter, or an estimator in a search's grid, draws on numpy's global state."""
+    state = np.random.get_state()  # noqa: NPY002
+    np.random.seed(seed)  # noqa: NPY002
+    try:
+        yield
+    finally:
+        np.random.set_state(state)  # noqa: NPY002
