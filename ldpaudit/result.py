@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ from pydantic import ValidationError
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, VerdictError
 from ldpaudit.estimate import Estimate
+from ldpaudit.options import Gate
 from ldpaudit.report import wording
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
-from ldpaudit.schema import FORMAT_VERSION, Audit, InferenceCandidate, TrainingCandidate
-from ldpaudit.verdict.gate import compare, worst_verdict
+from ldpaudit.schema import FORMAT_VERSION, Audit, Check, InferenceCandidate, TrainingCandidate
+from ldpaudit.verdict.gate import compare, judge, worst_verdict
 
 
 class Result(Audit):
@@ -104,9 +106,27 @@ def load(path: str | os.PathLike[str]) -> Result:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise InputError(f"{file} is damaged at {place}: {fault['msg']}. {remedy}") from None
-    if result.verdict != worst_verdict(result.checks) or any(
-        check.verdict != compare(check.estimate, check.comparison, check.limit)
-        for check in result.checks
-    ):
+    try:
+        gate = Gate(**result.gate)
+    except InputError as error:
+        raise InputError(f"{file} is damaged at gate.{error.problems[0]} {remedy}") from None
+    if not (result.candidates and _follows(result, gate)):
         raise InputError(f"The verdicts in {file} do not follow from its figures. {remedy}")
     return result
+
+
+def _follows(result: Result, gate: Gate) -> bool:
+    """Whether judging the stored figures again gives the stored checks, none left out."""
+
+    def outcomes(checks: Iterable[Check]) -> Counter[object]:
+        return Counter((c.name, c.candidate, c.grouping, c.limit, c.verdict) for c in checks)
+
+    try:
+        again = judge(gate, result.setup, result.candidates)
+    except InputError:
+        return False
+    return (
+        result.verdict == again["verdict"]
+        and outcomes(result.checks) == outcomes(again["checks"])
+        and all(c.verdict == compare(c.estimate, c.comparison, c.limit) for c in result.checks)
+    )

@@ -8,9 +8,11 @@ from ldpaudit.cli.config import Config, read_config
 from ldpaudit.cli.summary import print_summary
 from ldpaudit.cli.terminal import say, show_progress
 from ldpaudit.data.groups import columns_of
+from ldpaudit.data.tables import as_table
 from ldpaudit.demo import write_demo
 from ldpaudit.errors import Problems
 from ldpaudit.mechanisms import Categorical
+from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.options import Training
 from ldpaudit.report import folder
@@ -45,14 +47,8 @@ def _audit(path: Path, out: Path, formats: str, trust_model: bool, jobs: int | N
         folder.check_writable(out)
     with problems.collect():
         config = read_config(path, problems)
-    if config is not None and config.model is not None:
-        with problems.collect():
-            model = ModelFile(config.model, trust_model)
-            if config.keywords is None:
-                model.load()
-            else:
-                auditor = Auditor(model, **config.keywords)
     if config is not None:
+        auditor = _attach(config, trust_model, problems)
         _check_stages(config, problems)
     problems.raise_if_any()
     assert config is not None and auditor is not None  # noqa: PT018
@@ -63,6 +59,21 @@ def _audit(path: Path, out: Path, formats: str, trust_model: bool, jobs: int | N
         )
     result.provenance.hashes["config"] = config.file_hash
     return result
+
+
+def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | None:
+    """Where a required key is missing, the files that are named are still checked."""
+    with problems.collect():
+        if config.model is not None:
+            model = ModelFile(config.model, trust_model)
+            if config.keywords is not None:
+                return Auditor(model, **config.keywords)
+            open_model(model)
+    if config.model is None or config.keywords is None:
+        for role, path in config.tables.items():
+            with problems.collect():
+                as_table(path, role)
+    return None
 
 
 def _check_stages(config: Config, problems: Problems) -> None:

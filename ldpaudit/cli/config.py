@@ -63,6 +63,8 @@ class Config:
 
     file_hash: str
     model: Path | None
+    tables: dict[str, Path]
+    """The `test` and `train` files, where they are named."""
     keywords: dict[str, Any] | None
     """For `Auditor`."""
     inference: Inference
@@ -100,14 +102,16 @@ def read_config(path: Path, problems: Problems) -> Config:
         training = Training.salvage(document.training, problems, where("training"))
     gate = Gate.salvage(document.gate or {}, problems, where("gate"))
 
+    named = {role: (document.data or {}).get(role) for role in ("test", "train")}
+    tables = {role: locate(name) for role, name in named.items() if isinstance(name, str)}
     keywords = None
     if data is not None:
         keywords = {key: getattr(document, key) for key in AuditOptions.model_fields} | dict(data)
-        keywords |= {"test": locate(data.test), "private": private}
-        keywords["train"] = None if data.train is None else locate(data.train)
+        keywords |= {**tables, "private": private}
     return Config(
         file_hash=hashlib.sha256(content).hexdigest(),
         model=None if model is None else locate(model.path),
+        tables=tables,
         keywords=keywords,
         inference=inference or Inference(),
         training=training,

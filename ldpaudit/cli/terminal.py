@@ -20,11 +20,11 @@ def printable(text: str) -> str:
 
 
 def write(text: str, *, error: bool = False) -> None:
-    """A reader that has gone, as after `| head`, must not change the exit code."""
+    """A reader that has gone, as after `| head`, or a full log, must not change the exit code."""
     stream = sys.stderr if error else sys.stdout
     try:
         print(text, file=stream, flush=True)
-    except BrokenPipeError:
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 

@@ -1,7 +1,9 @@
 """Writing a result's files, so that a folder never holds half a report or a mixed one."""
 
+import itertools
 import os
 import tempfile
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -66,16 +68,48 @@ def check_writable(folder: Path) -> None:
         pass
 
 
+def _own_files(folder: Path) -> set[str]:
+    """The files that are as ldpaudit left them, and so the only ones that it may delete.
+
+    A report's files all get one modification time. Any other is a user's own file, or a report
+    that was signed or annotated since.
+    """
+    stored = folder / "result.json"
+    if not (stored.is_file() and stored.read_bytes().startswith(b'{\n "format_version":')):
+        return set()
+    written = stored.stat().st_mtime_ns
+    files = (folder / name for name in _FILES)
+    return {file.name for file in files if file.is_file() and file.stat().st_mtime_ns == written}
+
+
+def _keep(file: Path, previous: Path) -> None:
+    """Move a file that is not ours to a name that nothing replaces."""
+    previous.mkdir(exist_ok=True)
+    names = (previous / f"{file.stem}-kept-{n}{file.suffix}" for n in itertools.count(1))
+    file.rename(kept := next(name for name in names if not name.exists()))
+    warnings.warn(f"{file} is not as ldpaudit wrote it, so it is kept as {kept}.", stacklevel=2)
+
+
+def _keep_foreign(folder: Path, previous: Path, names: Iterable[str]) -> None:
+    own = _own_files(folder)
+    for name in names:
+        if name not in own and (folder / name).is_file():
+            _keep(folder / name, previous)
+
+
 def set_aside(folder: Path) -> bool:
     """Move an earlier report into `previous/`, and say whether there was one."""
+    previous = folder / PREVIOUS
     with writing_to(folder):
+        _keep_foreign(folder, previous, _FILES)
         earlier = [name for name in reversed(_FILES) if (folder / name).is_file()]
         if earlier:
-            (folder / PREVIOUS).mkdir(exist_ok=True)
+            previous.mkdir(exist_ok=True)
+            _keep_foreign(previous, previous, _FILES)
             for name in _FILES:
-                (folder / PREVIOUS / name).unlink(missing_ok=True)
+                (previous / name).unlink(missing_ok=True)
         for name in earlier:
-            os.replace(folder / name, folder / PREVIOUS / name)
+            os.replace(folder / name, previous / name)
     return bool(earlier)
 
 
@@ -91,13 +125,19 @@ def write_report(audit: Audit, folder: Path, formats: str | Iterable[str]) -> li
 
     with writing_to(folder):
         folder.mkdir(parents=True, exist_ok=True)
+        stored = folder / "result.json"
+        same = stored.is_file() and stored.read_bytes() == contents["result.json"]
+        written = stored.stat().st_mtime_ns if same else time.time_ns()
         with tempfile.TemporaryDirectory(dir=folder, prefix=".writing-") as staging:
             for file_name, content in contents.items():
                 with Path(staging, file_name).open("wb") as file:
                     file.write(content)
+                    file.flush()
                     os.fsync(file.fileno())
-            stored = folder / "result.json"
-            if not (stored.is_file() and stored.read_bytes() == contents["result.json"]):
+                os.utime(Path(staging, file_name), ns=(written, written))
+            if same:
+                _keep_foreign(folder, folder / PREVIOUS, contents)
+            else:
                 set_aside(folder)
             for file_name in contents:
                 os.replace(Path(staging, file_name), folder / file_name)
@@ -107,7 +147,7 @@ def write_report(audit: Audit, folder: Path, formats: str | Iterable[str]) -> li
 
 def _drop_superseded(previous: Path, written: set[str]) -> None:
     """The earlier report goes once each of its files has a successor."""
-    earlier = {name for name in _FILES if (previous / name).is_file()}
+    earlier = _own_files(previous)
     if earlier and earlier <= written:
         for name in earlier:
             (previous / name).unlink()
