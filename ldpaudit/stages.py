@@ -71,11 +71,12 @@ class Stages:
                 method_note=outcome.note,
                 utility=outcome.utility,
                 **self._candidate(
-                    plans[position], Answers.of_inference(subject, outcome.probabilities)
+                    plans[position],
+                    Answers.of_inference(subject, outcome.probabilities, outcome.slack),
                 ),
             )
         candidates = [found[position] for position in range(len(plans))]
-        findings = self._about_mechanisms(options, plans)
+        findings = self._about_mechanisms(options, plans) + self.analysis.findings
         if not with_regions:
             return candidates, None, findings
         regions = self.analysis.regions(progress=progress)

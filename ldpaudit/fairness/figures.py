@@ -24,10 +24,12 @@ class Answers:
     selected: Scores | None
 
     @classmethod
-    def of_inference(cls, subject: Subject, q: Floats) -> Self:
+    def of_inference(cls, subject: Subject, q: Floats, slack: float = 0.0) -> Self:
         def scores(target: Ints | int) -> Scores:
             private = q[np.arange(len(q)), target]
-            return Scores((subject.clean == target)[None], private[None], trained=False)
+            return Scores(
+                (subject.clean == target)[None], private[None], trained=False, slack=slack
+            )
 
         return cls._of(subject, scores)
 

@@ -80,7 +80,8 @@ def _run_errors(by_run: Floats, trained: bool, risk: float) -> Floats:
 def _contrast(sums: Sums, a: Weight, b: Weight, risk: float) -> Intervals:
     mean, below, above = _row_errors(sums, a, b, risk)
     runs = _run_errors((a * sums.private - b * sums.clean) / sums.rows, sums.trained, risk)
-    lower, upper = mean - np.hypot(below, runs[0]), mean + np.hypot(above, runs[1])
+    slack = np.maximum(a, b) * sums.slack
+    lower, upper = mean - np.hypot(below, runs[0]) - slack, mean + np.hypot(above, runs[1]) + slack
     return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a))
 
 
@@ -118,5 +119,5 @@ def mean_of_levels(sums: Sums, risk: float) -> Estimate:
     mean, below, above = _row_errors(sums, 1.0, 0.0, risk)
     by_run = (sums.private / sums.rows).mean(axis=1, keepdims=True)
     runs = _run_errors(by_run, sums.trained, risk)[:, 0]
-    down, up = np.hypot(np.linalg.norm([below, above], axis=1) / len(mean), runs)
+    down, up = np.hypot(np.linalg.norm([below, above], axis=1) / len(mean), runs) + sums.slack
     return Estimate.between(mean.mean(), max(mean.mean() - down, 0), min(mean.mean() + up, 1))

@@ -16,9 +16,11 @@ class Scores:
     private: Array
     trained: bool
     """Whether the first axis holds training runs. In inference it has length 1."""
+    slack: float = 0.0
+    """How far a bounded score may be from the truth. Unlike noise, it does not average out."""
 
     def only(self, rows: Array) -> "Scores":
-        return Scores(self.clean[:, rows], self.private[:, rows], self.trained)
+        return Scores(self.clean[:, rows], self.private[:, rows], self.trained, self.slack)
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Sums:
     products: Floats
     """Of each row's scores averaged over the runs: clean², clean × private, private²."""
     trained: bool
+    slack: float = 0.0
 
     @classmethod
     def of(cls, scores: Scores, groups: Ints, size: int) -> Self:
@@ -41,20 +44,26 @@ class Sums:
         clean, private = scores.clean.mean(axis=0), scores.private.mean(axis=0)
         products = total([clean * clean, clean * private, private * private])
         rows = np.bincount(groups, minlength=size)
-        return cls(rows, total(scores.clean), total(scores.private), products, scores.trained)
+        return cls(
+            rows, total(scores.clean), total(scores.private), products, scores.trained, scores.slack
+        )
 
     def only(self, groups: Array) -> "Sums":
         arrays = (self.clean[:, groups], self.private[:, groups], self.products[:, groups])
-        return Sums(self.rows[groups], *arrays, self.trained)
+        return Sums(self.rows[groups], *arrays, self.trained, self.slack)
 
     def pooled(self) -> "Sums":
         """All groups as one."""
         arrays = [a.sum(axis=-1, keepdims=True) for a in (self.clean, self.private, self.products)]
-        return Sums(self.rows.sum(keepdims=True), arrays[0], arrays[1], arrays[2], self.trained)
+        return Sums(
+            self.rows.sum(keepdims=True), arrays[0], arrays[1], arrays[2], self.trained, self.slack
+        )
 
     def swapped(self) -> "Sums":
         """Clean in the place of private."""
-        return Sums(self.rows, self.private, self.clean, self.products[::-1], self.trained)
+        return Sums(
+            self.rows, self.private, self.clean, self.products[::-1], self.trained, self.slack
+        )
 
     @property
     def clean_mean(self) -> Floats:

@@ -35,6 +35,7 @@ class Outcome:
     utility: AverageAndWorst
     method: str
     note: str | None = None
+    slack: float = 0.0
 
 
 class Analysis:
@@ -42,6 +43,7 @@ class Analysis:
 
     def __init__(self, subject: Subject, seed: int, confidence: float) -> None:
         self._subject, self._seed, self._confidence = subject, seed, confidence
+        self.findings: list = []
         self._proved: Regions | None = None
         self._sampled: dict[int, Regions] = {}
 

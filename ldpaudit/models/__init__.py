@@ -9,11 +9,12 @@ from ldpaudit.models.files import ModelFile
 from ldpaudit.models.function import FunctionModel
 from ldpaudit.models.lightgbm_booster import BoosterModel
 from ldpaudit.models.torch_module import TorchModel
+from ldpaudit.models.xgboost_booster import XGBoostBoosterModel
 
 __all__ = ["Model", "adapt", "open_model"]
 
 # The first that accepts a model gets it, so the general ones come last.
-_ADAPTERS = (TorchModel, BoosterModel, EstimatorModel, FunctionModel)
+_ADAPTERS = (TorchModel, BoosterModel, XGBoostBoosterModel, EstimatorModel, FunctionModel)
 
 
 def open_model(source: Any) -> tuple[Model, str | None]:

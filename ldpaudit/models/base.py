@@ -74,6 +74,10 @@ class Model(ABC):
         """The labels that `predict` can give; None where only its answers can tell."""
         return None
 
+    def inputs(self, frame: pd.DataFrame) -> Any:
+        """The rows in the form that the user's object takes."""
+        return frame
+
     @abstractmethod
     def _predict(self, frame: pd.DataFrame) -> Any: ...
 

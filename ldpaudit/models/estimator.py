@@ -86,7 +86,7 @@ class EstimatorModel(Model):
             raise InputError("The model predicts several targets. Give one with a single label.")
         return None if classes is None else [plain(value) for value in classes]
 
-    def _inputs(self, frame: pd.DataFrame) -> Any:
+    def inputs(self, frame: pd.DataFrame) -> Any:
         return as_array(frame) if self._takes_array else frame
 
     def _predict(self, frame: pd.DataFrame) -> Any:
@@ -94,7 +94,7 @@ class EstimatorModel(Model):
             # LightGBM names the columns of an array itself, and scikit-learn then misses them.
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             warnings.filterwarnings("ignore", "Found unknown categories")
-            return self.original.predict(self._inputs(frame))
+            return self.original.predict(self.inputs(frame))
 
     def why_not_retrainable(self) -> str | None:
         if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
@@ -110,4 +110,4 @@ class EstimatorModel(Model):
         return None
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        return EstimatorModel(refit(self.original, self._inputs(frame), labels, seed))
+        return EstimatorModel(refit(self.original, self.inputs(frame), labels, seed))

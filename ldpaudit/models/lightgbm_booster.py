@@ -52,12 +52,12 @@ class BoosterModel(Model):
     def classes(self, frame: pd.DataFrame) -> list[Any]:
         return list(range(max(2, self.original.num_model_per_iteration())))
 
-    def _inputs(self, frame: pd.DataFrame) -> Any:
+    def inputs(self, frame: pd.DataFrame) -> Any:
         """Trained without `category` columns, a booster would take their codes for values."""
         return frame if self.original.pandas_categorical else as_array(frame).astype(float)
 
     def _predict(self, frame: pd.DataFrame) -> Any:
-        scores = self.original.predict(self._inputs(frame))
+        scores = self.original.predict(self.inputs(frame))
         return (scores > 0.5).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
 
     def why_not_retrainable(self) -> str | None:
@@ -75,7 +75,7 @@ class BoosterModel(Model):
             if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
         }
         data = lightgbm.Dataset(
-            self._inputs(frame),
+            self.inputs(frame),
             labels,
             categorical_feature=lightgbm_facts.categorical_inputs(booster),
         )
