@@ -65,7 +65,7 @@ class Stages:
     ) -> tuple[list[InferenceCandidate], RegionSummary | None, list[Finding]]:
         subject, found = self.subject, {}
         with_regions = options.regions and subject.repeatable
-        for position, outcome in self.analysis.outcomes(plans, progress, regions=with_regions):
+        for position, outcome in self.analysis.outcomes(plans, progress):
             found[position] = InferenceCandidate(
                 method=outcome.method,
                 method_note=outcome.note,

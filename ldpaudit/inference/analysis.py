@@ -1,23 +1,27 @@
 """Choosing the best method for each candidate, and running it."""
 
-from collections.abc import Iterator, Sequence
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
 from ldpaudit.arrays import Floats
-from ldpaudit.errors import InputError
+from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.estimate import Basis, Estimate
 from ldpaudit.inference import enumeration
-from ldpaudit.inference.cells import weigh
-from ldpaudit.inference.enumeration import Outputs
-from ldpaudit.inference.proved_regions import prove_regions
+from ldpaudit.inference.enumeration import Enumeration, Outputs
+from ldpaudit.inference.methods import Method, Tabulated, Weighed, structural_method
+from ldpaudit.inference.reading import Mismatch
 from ldpaudit.inference.regions import SAMPLED_ROWS, Regions
 from ldpaudit.inference.sampled_regions import sample_regions
 from ldpaudit.inference.sampling import Sampler, sample_candidate, sample_rows
 from ldpaudit.mechanisms.plan import Plan
+from ldpaudit.models.structure.cores import Unreadable
 from ldpaudit.progress import Progress, silent
-from ldpaudit.schema import AverageAndWorst
+from ldpaudit.schema import AverageAndWorst, Finding
 from ldpaudit.seeds import stream
 from ldpaudit.subject import Subject
 
@@ -25,6 +29,9 @@ from ldpaudit.subject import Subject
 _FREE_PREDICTIONS = 20_000_000
 _DRAWS_PER_ROW_IN_AUDIT = 500
 _DRAWS_PER_ROW_ALONE = 20_000
+_EXACT = 5e-7
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -36,56 +43,46 @@ class Outcome:
     method: str
     note: str | None = None
     slack: float = 0.0
+    """The most by which a bounded probability may be off."""
 
 
 class Analysis:
-    """Inference for one subject. Regions are found once and kept."""
+    """Inference for one subject. What does not depend on the candidate is found once and kept."""
 
     def __init__(self, subject: Subject, seed: int, confidence: float) -> None:
         self._subject, self._seed, self._confidence = subject, seed, confidence
-        self.findings: list = []
+        self.findings: list[Finding] = []
+        self._structure: Method | None = None
+        self._unreadable = None if subject.numeric else "no private column is numeric"
+        self._enumerations: dict[bytes, Method] = {}
         self._proved: Regions | None = None
         self._sampled: dict[int, Regions] = {}
 
-    def outcomes(
-        self, plans: Sequence[Plan], progress: Progress, *, regions: bool
-    ) -> Iterator[tuple[int, Outcome]]:
-        """Each plan's position and outcome. With `regions`, the same cells prove those too."""
-        shared: dict[bytes, tuple[Outputs, list[int]]] = {}
+    def outcomes(self, plans: Sequence[Plan], progress: Progress) -> Iterator[tuple[int, Outcome]]:
+        """Each plan's position and outcome, in any order."""
         sampled = []
-        for position, plan in enumerate(plans):
-            outputs = self._outputs(plan, _DRAWS_PER_ROW_IN_AUDIT)
-            if isinstance(outputs, str):
-                sampled.append((position, outputs))
-            else:
-                shared.setdefault(_key(outputs), (outputs, []))[1].append(position)
-
-        for outputs, positions in shared.values():
-            weighed = self._enumerate(outputs, [plans[i] for i in positions], progress, regions)
-            for position, q in zip(positions, weighed, strict=True):
-                kept = self._utility(q)
-                average, worst = Estimate.exact(kept.mean()), Estimate.exact(kept.min())
-                yield (
-                    position,
-                    Outcome(q, AverageAndWorst(average=average, worst=worst), "enumeration"),
-                )
-
+        for position, name, found in self._weigh(plans, progress, _DRAWS_PER_ROW_IN_AUDIT):
+            if isinstance(found, str):
+                sampled.append((position, found))
+                continue
+            value, lower, upper, basis = self._utility(found)
+            average = Estimate.between(value.mean(), lower.mean(), upper.mean(), basis)
+            worst = Estimate.between(value.min(), lower.min(), upper.min(), basis)
+            utility = AverageAndWorst(average=average, worst=worst)
+            yield position, Outcome(found.probabilities, utility, name, slack=found.slack.max())
         for done, (position, reason) in enumerate(sampled):
-            progress("Sampling", done, len(sampled))
+            progress("Inference by sampling", done, len(sampled))
             q, average, worst = sample_candidate(self._sampler(plans[position]), self._confidence)
-            progress("Sampling", done + 1, len(sampled))
-            yield (
-                position,
-                Outcome(q, AverageAndWorst(average=average, worst=worst), "sampling", reason),
-            )
+            progress("Inference by sampling", done + 1, len(sampled))
+            utility = AverageAndWorst(average=average, worst=worst)
+            yield position, Outcome(q, utility, "sampling", reason)
 
     def utility(self, plan: Plan, precision: float) -> tuple[Floats, Floats, Floats, Basis]:
         """Each row's utility, its limits and their basis."""
-        outputs = self._outputs(plan, _DRAWS_PER_ROW_ALONE)
-        if isinstance(outputs, str):
+        ((_, _, found),) = self._weigh([plan], silent, _DRAWS_PER_ROW_ALONE)
+        if isinstance(found, str):
             return *sample_rows(self._sampler(plan), self._confidence, precision), "sampled"
-        kept = self._utility(self._enumerate(outputs, [plan], silent, False)[0])
-        return kept, kept, kept, "exact"
+        return self._utility(found)
 
     def regions(self, most_sampled: int = SAMPLED_ROWS, progress: Progress = silent) -> Regions:
         """Proved regions for every row where that can be done, else sampled ones for some."""
@@ -95,9 +92,10 @@ class Analysis:
                 "The model's predictions are random, so it has no robustness regions. Fix its "
                 "seed or turn its dropout off."
             )
-        whole = enumeration.whole_domains(subject)
-        if self._proved is None and whole and self._affordable(whole, _DRAWS_PER_ROW_IN_AUDIT):
-            self._enumerate(whole, [], progress, True)
+        self._proved = self._proved or self._by_structure(lambda method: method.regions(progress))
+        if self._proved is None:
+            whole = self._enumeration(enumeration.whole_domains(subject), _DRAWS_PER_ROW_IN_AUDIT)
+            self._proved = whole.regions(progress) if whole else None
         if self._proved is not None:
             return self._proved
         size = min(most_sampled, len(subject.test))
@@ -107,51 +105,80 @@ class Analysis:
             self._sampled[size] = sample_regions(subject, rows, self._confidence, rng, progress)
         return self._sampled[size]
 
-    def _utility(self, q: Floats) -> Floats:
-        return q[np.arange(len(q)), self._subject.clean]
+    def _utility(self, weighed: Weighed) -> tuple[Floats, Floats, Floats, Basis]:
+        value = weighed.probabilities[np.arange(len(weighed.slack)), self._subject.clean]
+        if weighed.slack.max() <= _EXACT:
+            return value, value, value, "exact"
+        lower, upper = np.maximum(value - weighed.slack, 0), np.minimum(value + weighed.slack, 1)
+        return value, lower, upper, "bounded"
 
     def _sampler(self, plan: Plan) -> Sampler:
         rng = stream(self._seed, "inference", plan.mechanism, plan.epsilon)
         return Sampler(self._subject, plan, rng)
 
-    def _affordable(self, outputs: Outputs, draws_per_row: int) -> bool:
-        size, subject = enumeration.count(outputs), self._subject
-        allowed = max(_FREE_PREDICTIONS, draws_per_row * len(subject.test))
-        return size <= enumeration.MOST_OUTPUTS and size * len(subject.patterns[0]) <= allowed
+    def _weigh(
+        self, plans: Sequence[Plan], progress: Progress, draws_per_row: int
+    ) -> Iterator[tuple[int, str, Weighed | str]]:
+        """Each plan's position, with a method's name and answer, or else the reason to sample."""
+        subject = self._subject
+        if not subject.repeatable:
+            yield from ((i, "", "the model's predictions are random") for i in range(len(plans)))
+            return
+        answers = self._by_structure(lambda method: list(method.weigh(plans, progress)))
+        whole = self._enumeration(enumeration.whole_domains(subject), draws_per_row)
+        shared = defaultdict(list)
+        for position, plan in enumerate(plans):
+            answer = answers[position] if answers else str(self._unreadable)
+            if self._structure and isinstance(answer, Weighed):
+                yield position, self._structure.name, answer
+                continue
+            outputs = enumeration.outputs_of(subject, plan)
+            if method := whole or self._enumeration(outputs, draws_per_row):
+                shared[method].append(position)
+            elif outputs is None:
+                yield position, "", f"{answer}, and the outputs are continuous"
+            else:
+                count = enumeration.count(outputs)
+                size = f"{count:,}" if count < 10**12 else "over a trillion"
+                yield position, "", f"{answer}, and {size} outputs per row are too many to list"
+        for method, positions in shared.items():
+            weighed = method.weigh([plans[position] for position in positions], progress)
+            yield from (
+                (i, method.name, found) for i, found in zip(positions, weighed, strict=True)
+            )
 
-    def _outputs(self, plan: Plan, draws_per_row: int) -> Outputs | str:
-        """The outputs to enumerate, or the reason to sample."""
-        if not self._subject.repeatable:
-            return "the model's predictions are random"
-        whole = enumeration.whole_domains(self._subject)
-        own = enumeration.outputs_of(self._subject, plan)
-        for outputs in (whole, own):
-            if outputs and self._affordable(outputs, draws_per_row):
-                return outputs
-        if own is None:
-            return "the outputs are continuous"
-        return f"{enumeration.count(own):,} outputs per row are too many to enumerate"
+    def _by_structure(self, work: Callable[[Method], T]) -> T | None:
+        """Do the work with the model's insides. On any doubt they are not used again."""
+        if self._unreadable is not None:
+            return None
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # The model's own `predict` has given them already.
+                self._structure = self._structure or structural_method(self._subject)
+                return work(self._structure)
+        except AuditError:
+            raise
+        except Unreadable as reason:
+            self._unreadable = str(reason)
+            if isinstance(reason, Mismatch):
+                message = f"Exact analysis was abandoned, because {reason}. No figure relies on it."
+                self.findings.append(
+                    Finding(code="self_check_failed", severity="warning", message=message)
+                )
+        except Exception as error:  # Libraries change their insides between versions.
+            self._unreadable = f"the model could not be read ({describe(error)})"
+        self._structure = None
+        return None
 
-    def _enumerate(
-        self, outputs: Outputs, plans: Sequence[Plan], progress: Progress, prove: bool
-    ) -> Floats:
-        subject, n = self._subject, len(self._subject.test)
-        whole = enumeration.whole_domains(subject)
-        regions = None
-        if prove and self._proved is None and whole and _key(whole) == _key(outputs):
-            regions = Regions.whole(subject, np.arange(n), proved=True)
-        q, done = np.zeros((len(plans), n, subject.classes.width)), 0
-        progress("Enumerating outputs", done, n)
-        for tables in enumeration.enumerate_cells(subject, outputs):
-            if plans:
-                q[:, tables.rows] = weigh(tables, subject, plans)
-            if regions is not None:
-                prove_regions(tables, subject, regions)
-            done += len(tables.rows)
-            progress("Enumerating outputs", done, n)
-        self._proved = self._proved or regions
-        return q
-
-
-def _key(outputs: Outputs) -> bytes:
-    return b"|".join(values.tobytes() for values in outputs.values())
+    def _enumeration(self, outputs: Outputs | None, draws_per_row: int) -> Method | None:
+        """The method that predicts each of these outputs, unless they are too many."""
+        subject = self._subject
+        if outputs is None or (size := enumeration.count(outputs)) > enumeration.MOST_OUTPUTS:
+            return None
+        if size * len(subject.patterns[0]) > max(
+            _FREE_PREDICTIONS, draws_per_row * len(subject.test)
+        ):
+            return None
+        key = b"|".join(values.tobytes() for values in outputs.values())
+        method = Tabulated("enumeration", subject, Enumeration(subject, outputs))
+        return self._enumerations.setdefault(key, method)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -63,7 +64,16 @@ def label_outputs(subject: Subject, outputs: Outputs, rows: Ints) -> Ints:
     return labels.reshape(len(rows), *(len(values) for values in outputs.values()))
 
 
-def enumerate_cells(subject: Subject, outputs: Outputs) -> Iterator[CellTables]:
-    cuts = {name: outputs[name][None, :-1] for name in subject.numeric}
-    for leaders, rows, table_of in subject.pattern_batches(subject.batch_rows // count(outputs)):
-        yield CellTables(rows, table_of, cuts, label_outputs(subject, outputs, leaders))
+@dataclass(frozen=True)
+class Enumeration:
+    subject: Subject
+    outputs: Outputs
+
+    def __iter__(self) -> Iterator[CellTables]:
+        subject, outputs = self.subject, self.outputs
+        cuts = {name: outputs[name][None, :-1] for name in subject.numeric}
+        for leaders, rows, table_of in subject.pattern_batches(
+            subject.batch_rows // count(outputs)
+        ):
+            labels = label_outputs(subject, outputs, leaders)
+            yield CellTables(rows, table_of, cuts, labels.astype(np.min_scalar_type(labels.max())))

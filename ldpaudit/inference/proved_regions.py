@@ -5,6 +5,7 @@ from functools import reduce
 import numpy as np
 
 from ldpaudit.arrays import Bools, Floats
+from ldpaudit.inference.boundaries import after
 from ldpaudit.inference.cells import CellTables
 from ldpaudit.inference.regions import Regions
 from ldpaudit.mechanisms import Numeric
@@ -59,19 +60,14 @@ def _prove_row(
         last = walls[walls > own[axis]].min(initial=len(blocked)) - 1
         box[axis][first : last + 1] = True
         if first > 0:
-            regions.low[name][row] = _after(cuts[name][first - 1], subject.numeric[name])
+            regions.low[name][row] = after(cuts[name][first - 1], subject.numeric[name])
         if last < len(blocked) - 1:
             regions.high[name][row] = cuts[name][last]
-
-
-def _after(cuts: Floats, domain: Numeric) -> Floats:
-    """The least output above each cut."""
-    return cuts + 1 if domain.integer else np.nextafter(cuts, np.inf)
 
 
 def _distances(value: float, cuts: Floats, domain: Numeric) -> tuple[int, Floats]:
     """The value's cell, and how far it can move, in unit scale, and keep out of each cell."""
     value = domain.low if value != value else min(max(value, domain.low), domain.high)
     cell = int(np.searchsorted(cuts, round(value) if domain.integer else value))
-    gaps = np.concatenate([value - _after(cuts[:cell], domain), [0.0], cuts[cell:] - value])
+    gaps = np.concatenate([value - after(cuts[:cell], domain), [0.0], cuts[cell:] - value])
     return cell, np.maximum(gaps, 0.0) / domain.span

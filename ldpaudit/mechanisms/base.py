@@ -72,6 +72,25 @@ class Mechanism(ABC):
         return f"the mechanism {self.name!r} at ε = {self.epsilon:.10g}"
 
 
+class SmoothMechanism(Mechanism):
+    """One with a density inside (0, 1), which lets a linear model's utility be integrated."""
+
+    @abstractmethod
+    def knots(self, t: Floats) -> Floats:
+        """For each t, a line of points from 0 to 1. Between two, the log density is smooth, and
+        it changes by only a few units wherever there is mass to speak of."""
+
+    @abstractmethod
+    def log_shape(self, t: Floats, x: Floats) -> Floats:
+        """The log density, up to a constant that may differ between one knot and the next."""
+
+
+def knots_around(t: Floats, offsets: Floats) -> Floats:
+    """The ends of [0, 1], and the points at the given offsets from each t that fall between."""
+    near = offsets[np.abs(offsets) < 1]
+    return np.clip(t[:, None] + np.concatenate([[-1.0], near, [1.0]]), 0, 1)
+
+
 def clipped_cdf(x: Floats, inside: Floats) -> Floats:
     """The distribution function of an output that is clipped to [0, 1]."""
     return np.where(x < 0, 0.0, np.where(x >= 1, 1.0, inside))

@@ -7,10 +7,10 @@ import numpy as np
 from scipy.special import log_ndtr, ndtr
 
 from ldpaudit.arrays import Floats
-from ldpaudit.mechanisms.base import Mechanism, clipped_cdf
+from ldpaudit.mechanisms.base import SmoothMechanism, clipped_cdf, knots_around
 
 
-class Laplace(Mechanism):
+class Laplace(SmoothMechanism):
     """Laplace noise of scale 1/ε."""
 
     name = "laplace"
@@ -22,12 +22,18 @@ class Laplace(Mechanism):
         tail = 0.5 * np.exp(-self.epsilon * np.abs(x - t))
         return clipped_cdf(x, np.where(x < t, tail, 1 - tail))
 
+    def knots(self, t: Floats) -> Floats:
+        return knots_around(t, np.arange(-24, 25, 4) / self.epsilon)
+
+    def log_shape(self, t: Floats, x: Floats) -> Floats:
+        return -self.epsilon * np.abs(x - t)
+
     @property
     def formula(self) -> str:
         return f"add Laplace noise of scale {1 / self.epsilon:.10g} to t, then clip to [0, 1]"
 
 
-class Gaussian(Mechanism):
+class Gaussian(SmoothMechanism):
     """The least normal noise that gives (ε, δ) at sensitivity 1."""
 
     name = "gaussian"
@@ -42,6 +48,12 @@ class Gaussian(Mechanism):
 
     def cdf(self, t: Floats, x: Floats) -> Floats:
         return clipped_cdf(x, ndtr((x - t) / self.sigma))
+
+    def knots(self, t: Floats) -> Floats:
+        return knots_around(t, np.arange(-7, 8, 2) * self.sigma)
+
+    def log_shape(self, t: Floats, x: Floats) -> Floats:
+        return -0.5 * ((x - t) / self.sigma) ** 2
 
     @property
     def formula(self) -> str:

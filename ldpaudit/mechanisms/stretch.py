@@ -6,13 +6,13 @@ from abc import abstractmethod
 import numpy as np
 
 from ldpaudit.arrays import Floats
-from ldpaudit.mechanisms.base import Mechanism, clipped_cdf
+from ldpaudit.mechanisms.base import SmoothMechanism, clipped_cdf
 
 # Narrower stretches would underflow to a point.
 _NARROWEST = 1e-300
 
 
-class _Stretch(Mechanism):
+class _Stretch(SmoothMechanism):
     """Density `floor` everywhere and e^ε times that on the stretch.
 
     That is a mixture: uniform on [0, 1] with probability `floor`, else uniform on the stretch.
@@ -42,6 +42,15 @@ class _Stretch(Mechanism):
     def cdf(self, t: Floats, x: Floats) -> Floats:
         on_stretch = np.clip((x - t) - self._start(t), 0, self.width) / self.width
         return clipped_cdf(x, self.floor * np.clip(x, 0, 1) + (1 - self.floor) * on_stretch)
+
+    def knots(self, t: Floats) -> Floats:
+        # A little outside the stretch, so that even the narrowest lies between two floats.
+        start = t + self._start(t)
+        ends = [0 * t, start - 1e-15, start + self.width + 1e-15, 0 * t + 1]
+        return np.clip(np.column_stack(ends), 0, 1)
+
+    def log_shape(self, t: Floats, x: Floats) -> Floats:
+        return np.zeros_like(x)
 
     @property
     def formula(self) -> str:

@@ -1,0 +1,1 @@
+"""Exact or bounded class probabilities for linear models, whose score is a sum of terms."""

@@ -1,0 +1,1 @@
+"""Exact class probabilities for trees, which are constant between their cut points."""
