@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldpaudit.arrays import Bools, Floats, Ints
-from ldpaudit.mechanisms.channels import CategoricalChannel
+from ldpaudit.mechanisms.channels import CategoricalChannel, NumericChannel, cell_probabilities
 from ldpaudit.mechanisms.plan import Plan
 from ldpaudit.subject import Subject
 
-_NUMBERS_AT_ONCE = 2_000_000
+_NUMBERS_AT_ONCE = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -57,9 +57,11 @@ def weigh(tables: CellTables, subject: Subject, plans: Sequence[Plan]) -> Floats
         part = varied[start : start + step]
         weights = [_weights(tables, part, subject, name, plans) for name in subject.domains]
         labels = tables.labels[tables.table_of[part]]
-        for label in range(int(labels.min()), int(labels.max()) + 1):
+        lowest = labels.reshape(len(part), -1).min(axis=1)
+        for label in range(int(lowest.min()) + 1, int(labels.max()) + 1):
             if (inside := labels == label).any():
-                q[:, part, label] = _contract(inside, weights).T
+                q[:, part, label] = np.where(lowest == label, 0.0, _contract(inside, weights).T)
+        q[:, part, lowest] = 1 - q[:, part].sum(axis=2)
     return np.clip(q, 0, 1, out=q)
 
 
@@ -69,18 +71,20 @@ def _weights(
     """The probability of each of one column's cells, indexed by row, candidate and cell."""
     values = subject.test.private[name].values[tables.rows[part]]
     cuts = tables.cuts.get(name, np.empty((1, 0)))
+    spread: Ints | slice
     if len(cuts) == 1:
         values, spread = np.unique(values, return_inverse=True)
     else:
-        cuts, spread = cuts[tables.table_of[part]], np.arange(len(part))
-    weights = []
-    for plan in plans:
-        channel = plan.channels[name]
-        if isinstance(channel, CategoricalChannel):
-            weights.append(channel.probabilities(values))
-        else:
-            weights.append(np.diff(channel.cdf(values[:, None], cuts), prepend=0.0, append=1.0))
-    return np.stack(weights, axis=1)[spread]
+        cuts, spread = cuts[tables.table_of[part]], slice(None)
+    channels = [plan.channels[name] for plan in plans]
+    numeric = [channel for channel in channels if isinstance(channel, NumericChannel)]
+    if numeric:
+        weights = cell_probabilities(numeric, values, cuts)
+    else:
+        weights = np.stack(
+            [c.probabilities(values) for c in channels if isinstance(c, CategoricalChannel)], axis=1
+        )
+    return weights[spread]
 
 
 def _contract(inside: Bools, weights: Sequence[Floats]) -> Floats:

@@ -4,12 +4,13 @@ A numeric value is a float, NaN when missing. A categorical value is its positio
 declared categories, -1 when missing. A missing value stays missing.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from ldpaudit.arrays import Floats, Ints
+from ldpaudit.arrays import Bools, Floats, Ints
 from ldpaudit.mechanisms.base import Mechanism
 from ldpaudit.mechanisms.domains import Numeric
 from ldpaudit.mechanisms.response import RandomizedResponse
@@ -52,16 +53,19 @@ class NumericChannel:
                 outputs = np.where(drawn == t, kept, outputs)
         return np.where(np.isnan(values), np.nan, outputs)
 
-    def cdf(self, values: Floats, limits: Floats) -> Floats:
-        """P[output <= limit], broadcast. A missing value is given the range's low end."""
+    def _locate(self, limits: Floats) -> tuple[Floats, Bools, Bools]:
+        """The limits in unit scale, and which of them lie below every output, or above."""
         domain = self.domain
         if self.grid is not None:
             support = np.concatenate([[0.0], np.asarray(self.mechanism.support)])
             points = np.searchsorted(self.grid, limits, side="right")
-            x, none, every = support[points], points == 0, points == len(self.grid)
-        else:
-            x = domain.to_unit(np.floor(limits) + 0.5 if domain.integer else limits)
-            x, none, every = np.minimum(x, _BELOW_ONE), limits < domain.low, limits >= domain.high
+            return support[points], points == 0, points == len(self.grid)
+        x = domain.to_unit(np.floor(limits) + 0.5 if domain.integer else limits)
+        return np.minimum(x, _BELOW_ONE), limits < domain.low, limits >= domain.high
+
+    def cdf(self, values: Floats, limits: Floats) -> Floats:
+        """P[output <= limit], broadcast. A missing value is given the range's low end."""
+        x, none, every = self._locate(limits)
         return np.where(none, 0.0, np.where(every, 1.0, self.mechanism.cdf(self._unit(values), x)))
 
     def mass(self, values: Floats, low: Floats, high: Floats) -> Floats:
@@ -76,6 +80,24 @@ class NumericChannel:
             f"Clip to [{domain.low:.12g}, {domain.high:.12g}] and scale to t in [0, 1]; "
             f"{self.mechanism.formula}; scale back{' and round' if domain.integer else ''}."
         )
+
+
+def cell_probabilities(channels: Sequence[NumericChannel], values: Floats, cuts: Floats) -> Floats:
+    """By value, channel and cell, for channels of one column and a line of cuts per value."""
+    t, located = channels[0]._unit(values)[:, None], {}
+    below = np.zeros((len(values), cuts.shape[1] + 2))
+    below[:, -1], inner = 1.0, below[:, 1:-1]
+    cells = np.empty((len(values), len(channels), cuts.shape[1] + 1))
+    for channel, own in zip(channels, cells.swapaxes(0, 1), strict=True):
+        key = None if channel.grid is None else np.asarray(channel.mechanism.support).tobytes()
+        if key not in located:
+            located[key] = channel._locate(cuts)
+        x, none, every = located[key]
+        inner[:] = channel.mechanism.cdf(t, x)
+        np.copyto(inner, 0.0, where=none)
+        np.copyto(inner, 1.0, where=every)
+        np.subtract(below[:, 1:], below[:, :-1], out=own)
+    return cells
 
 
 @dataclass(frozen=True)

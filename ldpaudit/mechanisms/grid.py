@@ -20,7 +20,8 @@ class _Grid(Mechanism):
         return np.arange(self.levels) / (self.levels - 1)
 
     def _points_up_to(self, x: Floats) -> Ints:
-        return np.searchsorted(self.support, x, side="right")
+        nearest = nearest_level(np.clip(x, 0, 1), self.levels)
+        return nearest + (nearest / (self.levels - 1) <= x)
 
 
 class GridResponse(_Grid):

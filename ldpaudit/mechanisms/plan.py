@@ -1,7 +1,7 @@
 """A candidate's channels: one mechanism and one ε, spread over the private columns."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -27,7 +27,10 @@ class Plan:
 
     @property
     def epsilon_total(self) -> float:
-        return _tidy_sum(list(self.epsilon_by_column.values()))
+        return self.epsilon_of(self.channels)
+
+    def epsilon_of(self, columns: Iterable[str]) -> float:
+        return _tidy_sum([self.channels[name].epsilon for name in columns])
 
     @property
     def delta_total(self) -> float:
@@ -50,16 +53,15 @@ def make_plan(
 ) -> Plan:
     epsilon = check_epsilon(epsilon)
     shares = math.fsum(domain.share for domain in domains.values())
-    channels: dict[str, Channel] = {}
-    for name, domain in domains.items():
+
+    def channel(domain: Domain) -> Channel:
         own = epsilon * domain.share / shares if budget == "total" else epsilon
         if isinstance(domain, Numeric):
             levels = domain.levels or default_levels
-            channels[name] = NumericChannel(
-                domain, mechanism(epsilon=own, delta=delta, levels=levels)
-            )
-        else:
-            channels[name] = CategoricalChannel(
-                RandomizedResponse(size=len(domain.categories), epsilon=own)
-            )
-    return Plan(mechanism.name, epsilon, channels)
+            return NumericChannel(domain, mechanism(epsilon=own, delta=delta, levels=levels))
+        return CategoricalChannel(RandomizedResponse(size=len(domain.categories), epsilon=own))
+
+    # The elements of an array have one domain, and so one channel, which holds no random state.
+    distinct = {id(domain): domain for domain in domains.values()}
+    made = {key: channel(domain) for key, domain in distinct.items()}
+    return Plan(mechanism.name, epsilon, {name: made[id(d)] for name, d in domains.items()})

@@ -51,7 +51,7 @@ class TreeTables:
         subject = self._subject
         leaders = subject.patterns[0]
         trial = leaders[np.unique(np.linspace(0, len(leaders) - 1, _TRIAL_ROWS).astype(np.intp))]
-        tried = [row for _, row in self._rows(trial, 1)]
+        tried = [row for _, row in self._rows(trial, _TRIAL_ROWS)]
         if (cells := np.mean([self._cells(row) for row in tried]) * len(leaders)) > MOST_CELLS:
             raise Unreadable(
                 f"the trees cut the private columns into about {cells:.0e} cells in all"
@@ -115,9 +115,8 @@ class TreeTables:
             variant, piece, all_pieces = variant[order], piece[order], own.pieces
             layer = all_pieces.output[piece] * combinations + variant % combinations
             low, high = all_pieces.low.take(piece, axis=1), all_pieces.high.take(piece, axis=1)
-            members.append(
-                (variant // combinations, Reached(low, high, layer, all_pieces.value[piece]))
-            )
+            value = self._labeller.fixed_point(all_pieces.value[piece])
+            members.append((variant // combinations, Reached(low, high, layer, value)))
 
         # Number the cells along each axis anew, by the edges that each row's boxes use.
         used_cuts = []
