@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -29,7 +29,7 @@ from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
 from ldpaudit.verdict.scope import Scope, check_gate
 
-TableSource: TypeAlias = pd.DataFrame | str | os.PathLike[str]
+TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
 
 class Auditor:
@@ -37,11 +37,13 @@ class Auditor:
 
     Args:
         model: A fitted estimator or pipeline, a LightGBM booster, a torch module, or a function
-            from a DataFrame to labels.
-        test: A DataFrame, or the path of a CSV or Parquet file.
+            from a DataFrame (or from the arrays, where the data is arrays) to labels.
+        test: A DataFrame; a mapping of names to arrays; a pair of arrays, which are named "x" and
+            "y"; or the path of a CSV, Parquet or `.npz` file. Arrays are named like columns.
         label: The column of true labels.
         private: Each private column's `Numeric` or `Categorical` domain. With None for a domain,
             or a plain list of names, domains are inferred from the data and a finding says so.
+            An array has one domain, and each of its elements is randomised as a column is.
         train: The training set, like `test`. Without it the training stage is skipped.
         groups: Columns and crossings, such as `["sex", ["sex", "race"]]`, or each row's group.
         positive: The class that counts as being selected.
@@ -74,13 +76,16 @@ class Auditor:
         adapter, tables, group_table, domains = None, {}, None, {}
         with problems.collect():
             adapter, self._hashes["model"] = open_model(model)
+        with problems.collect():
+            domains = _domains(private)
+        model_inputs = adapter.input_names([]) if adapter else None
+        needed = _names([label, domains or private, features, model_inputs])
         for role, source in (("test", test), ("train", train)):
             if role == "test" or source is not None:
                 with problems.collect():
-                    tables[role] = as_table(source, role)
+                    names = needed + _names(groups) if role == "test" else needed
+                    tables[role] = as_table(source, role, names)
                     self._hashes[role] = provenance.table_hash(tables[role])
-        with problems.collect():
-            domains = _domains(private)
         if "test" in tables:
             given_groups, groups = groups, None
             with problems.collect():
@@ -222,6 +227,14 @@ class Auditor:
             findings=most_severe_first(findings),
             **judge(gate, setup, [*inferred, *trained]),
         )
+
+
+def _names(given: Any) -> list[str]:
+    """The names in an argument that has not been checked yet."""
+    if isinstance(given, str):
+        return [given]
+    several = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
+    return [name for item in given for name in _names(item)] if several else []
 
 
 def _domains(private: Any) -> dict[str, Domain | None]:

@@ -4,6 +4,7 @@ import hashlib
 import platform
 import sys
 from datetime import UTC, datetime
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -41,18 +42,19 @@ def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Pr
 def setup(subject: Subject, budget: Budget, confidence: float, min_group_size: int) -> Setup:
     classes = [as_text(value) for value in subject.classes.values]
     private = {}
-    for name, domain in subject.domains.items():
-        inferred = name in subject.inferred
+    for name, columns in subject.layout.gather(subject.domains).items():
+        domain = subject.domains[columns[0]]
+        facts: dict[str, Any] = {"inferred": name in subject.inferred}
+        if len(columns) > 1:
+            facts |= {"elements": len(columns), "shape": list(subject.layout.shapes[name])}
         private[name] = (
-            PrivateColumn(
-                range=(domain.low, domain.high), integer=domain.integer, inferred=inferred
-            )
+            PrivateColumn(range=(domain.low, domain.high), integer=domain.integer, **facts)
             if isinstance(domain, Numeric)
-            else PrivateColumn(categories=list(map(as_text, domain.categories)), inferred=inferred)
+            else PrivateColumn(categories=list(map(as_text, domain.categories)), **facts)
         )
     return Setup(
         model=subject.model.description,
-        features=list(subject.test.features.columns),
+        features=list(subject.layout.gather(subject.test.features.columns)),
         label=subject.label,
         classes=classes,
         classes_in_test=len(np.unique(subject.test.labels)),

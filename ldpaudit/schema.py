@@ -75,6 +75,9 @@ class Candidate(Record):
     mechanism: str
     epsilon: float
     epsilon_by_column: dict[str, float]
+    """An array has one entry, the sum over its elements."""
+    epsilon_per_element: dict[str, float] = {}
+    """For each randomised array, the ε of one element."""
     epsilon_total: float
     delta_total: float
     formulas: dict[str, str]
@@ -164,6 +167,10 @@ class PrivateColumn(Record):
     integer: bool = False
     categories: list[str] | None = None
     inferred: bool = False
+    elements: int = 1
+    """Over 1 for an array, whose elements are each randomised on their own."""
+    shape: list[int] | None = None
+    """Of one row of such an array."""
 
 
 class Setup(Record):
@@ -181,6 +188,10 @@ class Setup(Record):
     budget: Literal["per_column", "total"]
     confidence: float
     min_group_size: int
+
+    @property
+    def has_arrays(self) -> bool:
+        return any(column.elements > 1 for column in self.private.values())
 
 
 class Provenance(Record):

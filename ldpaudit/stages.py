@@ -40,7 +40,7 @@ class Stages:
     def plan(self, mechanism: type[Mechanism], epsilon: float, delta: float) -> Plan:
         plan = make_plan(mechanism, epsilon, self.subject.domains, self.options.budget, delta=delta)
         if mechanism.name not in MECHANISMS:
-            for channel in plan.channels.values():
+            for channel in {id(c): c for c in plan.channels.values()}.values():
                 if isinstance(channel, NumericChannel):
                     check_sampler(channel.mechanism)
         return plan
@@ -50,13 +50,25 @@ class Stages:
         return [self.plan(m, e, options.delta) for m in mechanisms for e in options.epsilons]
 
     def _candidate(self, plan: Plan, answers: Answers) -> dict[str, Any]:
+        by_column, per_element, formulas = {}, {}, {}
+        for name, columns in self.subject.layout.gather(plan.channels).items():
+            channel = plan.channels[columns[0]]
+            by_column[name], formulas[name] = channel.epsilon, channel.formula
+            if len(columns) > 1:
+                by_column[name], per_element[name] = plan.epsilon_of(columns), channel.epsilon
+                formulas[name] = (
+                    f"For each of the {len(columns)} elements on its own, at ε = "
+                    f"{channel.epsilon:.12g} ({by_column[name]:.12g} for the array): "
+                    f"{channel.formula}"
+                )
         return {
             "mechanism": plan.mechanism,
             "epsilon": plan.epsilon,
-            "epsilon_by_column": plan.epsilon_by_column,
+            "epsilon_by_column": by_column,
+            "epsilon_per_element": per_element,
             "epsilon_total": plan.epsilon_total,
             "delta_total": plan.delta_total,
-            "formulas": {name: channel.formula for name, channel in plan.channels.items()},
+            "formulas": formulas,
             **figures(self.subject, answers, self.options.confidence, self.min_group_size),
         }
 

@@ -8,7 +8,7 @@ from ldpaudit.cli.config import Config, read_config
 from ldpaudit.cli.summary import print_summary
 from ldpaudit.cli.terminal import say, show_progress
 from ldpaudit.data.groups import columns_of
-from ldpaudit.data.tables import as_table
+from ldpaudit.data.tables import check_file
 from ldpaudit.demo import write_demo
 from ldpaudit.errors import Problems
 from ldpaudit.mechanisms import Categorical
@@ -72,7 +72,7 @@ def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | 
     if config.model is None or config.keywords is None:
         for role, path in config.tables.items():
             with problems.collect():
-                as_table(path, role)
+                check_file(path, role)
     return None
 
 

@@ -10,6 +10,7 @@ from pandas.api.extensions import ExtensionArray
 
 from ldpaudit.arrays import Ints
 from ldpaudit.data.columns import typed_column
+from ldpaudit.data.elements import Layout
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import as_text, distinct_values, match
 from ldpaudit.errors import InputError
@@ -58,6 +59,13 @@ def per_row_groups(table: Table, groups: Any) -> Table | None:
         groups = pd.Series(list(groups), index=frame.index, dtype=object)
     if not isinstance(groups, pd.Series):
         return None
+    if table.layout:  # Arrays have no index to align with: their rows go by position.
+        if len(groups) != len(frame):
+            raise InputError(
+                f"groups has {len(groups)} values and the test set {len(frame)} rows. Give one "
+                "value per row, or name an array."
+            )
+        groups = groups.set_axis(frame.index)
     if not groups.index.equals(frame.index):
         if not (groups.index.is_unique and frame.index.isin(groups.index).all()):
             raise InputError(
@@ -66,4 +74,4 @@ def per_row_groups(table: Table, groups: Any) -> Table | None:
             )
         groups = groups.loc[frame.index]
     name = "group" if groups.name is None else str(groups.name)
-    return replace(table, frame=groups.to_frame(name), untyped=False)
+    return replace(table, frame=groups.to_frame(name), untyped=False, layout=Layout())

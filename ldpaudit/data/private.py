@@ -37,19 +37,25 @@ class PrivateValues:
 
 
 def infer_domain(name: str, column: pd.Series) -> Domain:
+    if is_numeric_dtype(column) and column.nunique() > 2:
+        return Numeric(plain(column.min()), plain(column.max()))
     values = distinct_values(column)
     if len(values) < 2:
         raise InputError(
             f"The private column {name!r} has under two different values, so no domain can be "
             "inferred. Declare its range or its categories."
         )
-    if is_numeric_dtype(column) and len(values) > 2:
-        return Numeric(values[0], values[-1])
     return Categorical(values)
 
 
 def read_private(
-    name: str, column: pd.Series, domain: Domain, vocabulary: Vocabulary | None, table: str
+    name: str,
+    column: pd.Series,
+    domain: Domain,
+    vocabulary: Vocabulary | None,
+    table: str,
+    *,
+    unit: str = "rows",
 ) -> PrivateValues:
     if isinstance(domain, Numeric):
         return _read_numbers(name, column, domain, table)
@@ -57,7 +63,7 @@ def read_private(
     if (outside := codes == UNKNOWN).any():
         raise InputError(
             f"{table}: the private column {name!r} holds "
-            f"{listing(distinct_values(column[outside]))} ({outside.sum()} rows), outside its "
+            f"{listing(distinct_values(column[outside]))} ({outside.sum()} {unit}), outside its "
             f"declared categories {listing(domain.categories)}. Add to the categories, or correct "
             "the data."
         )

@@ -2,12 +2,44 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array, Ints
 from ldpaudit.data.private import PrivateValues
+
+_FEW_COLUMNS = 6
+
+
+def with_values(frame: pd.DataFrame, rows: Ints, new: Mapping[str, Any]) -> pd.DataFrame:
+    """A copy of some rows, with some columns replaced."""
+    if len(new) <= _FEW_COLUMNS:
+        frame = frame.take(rows).reset_index(drop=True)
+        for name, values in new.items():
+            frame[name] = values
+        return frame
+    # pandas is slow at setting many columns one by one, and at joining them again for the model.
+    by_dtype: dict[Any, list[str]] = {}
+    kept, others = [], {}
+    for name in frame.columns.tolist():
+        if name not in new:
+            kept.append(name)
+        elif isinstance(dtype := new[name].dtype, np.dtype) and dtype.kind in "biuf":
+            by_dtype.setdefault(dtype, []).append(name)
+        else:
+            others[name] = new[name]
+    parts = []
+    for names in by_dtype.values():
+        block = np.array([np.asarray(new[name]) for name in names])
+        columns = frame.columns if len(names) == frame.shape[1] else names
+        parts.append(pd.DataFrame(block.T, columns=columns, copy=False))
+    if kept:
+        parts.append(frame[kept].take(rows).reset_index(drop=True))
+    if others:
+        parts.append(pd.DataFrame(others))
+    return parts[0] if len(parts) == 1 else pd.concat(parts, axis=1)[frame.columns]
 
 
 @dataclass(frozen=True)
@@ -22,10 +54,8 @@ class Rows:
 
     def inputs(self, rows: Ints, replaced: Mapping[str, Array]) -> pd.DataFrame:
         """The given rows, repeats allowed, with new values in some private columns."""
-        frame = self.features.take(rows).reset_index(drop=True)
-        for name, values in replaced.items():
-            frame[name] = self.private[name].for_model(values)
-        return frame
+        new = {name: self.private[name].for_model(values) for name, values in replaced.items()}
+        return with_values(self.features, rows, new)
 
     def patterns(self, without: list[str], *extra: Array) -> tuple[Ints, Ints]:
         """Sort rows into those that agree on all columns but `without`, and on `extra`.
@@ -33,7 +63,8 @@ class Rows:
         Returns the first row of each pattern, and each row's pattern.
         """
         key = np.zeros(len(self), dtype=np.int64)
-        kept = [self.features[name] for name in self.features.columns if name not in without]
+        skipped = set(without)
+        kept = [self.features[name] for name in self.features.columns if name not in skipped]
         for column in [*kept, *extra]:
             try:
                 codes, distinct = pd.factorize(column)

@@ -1,4 +1,4 @@
-"""Tables from CSV files, Parquet files and DataFrames."""
+"""Tables from CSV, Parquet and `.npz` files, DataFrames and arrays."""
 
 import csv
 import gzip
@@ -7,14 +7,18 @@ import io
 import os
 import zlib
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 import pyarrow
 from charset_normalizer import from_bytes
 
+from ldpaudit.data import array_sources
+from ldpaudit.data.elements import Layout
 from ldpaudit.errors import InputError, describe, listing, suggestion
 
 
@@ -26,25 +30,45 @@ class Table:
     name: str
     untyped: bool = False
     file_hash: str | None = None
+    layout: Layout = field(default_factory=Layout)
+    offered: Sequence[str] = ()
+    """The names of all the source's arrays, read or not."""
 
-    def require(self, column: str, role: str) -> None:
-        if column not in self.frame.columns:
+    def has(self, name: str) -> bool:
+        return name in (self.layout.shapes if self.layout else self.frame.columns)
+
+    def require(self, name: str, role: str, *, single: bool = False) -> None:
+        """With `single`, it must also have just one value per row."""
+        if not self.has(name):
+            kind, known = ("array", self.offered) if self.layout else ("column", self.frame.columns)
             raise InputError(
-                f"{self.name} has no column {column!r} ({role}). "
-                + suggestion(column, self.frame.columns)
+                f"{self.name} has no {kind} {name!r} ({role}). " + suggestion(name, known)
+            )
+        if single and name in self.layout.wide:
+            raise InputError(
+                f"{self.name}: the array {name!r} ({role}) has the shape "
+                f"{(len(self.frame), *self.layout.shapes[name])}. Give one value per row; for "
+                "one-hot rows, that is their `argmax(axis=1)`."
             )
 
 
-def as_table(source: object, role: str) -> Table:
-    """The table in a DataFrame or at a path. `role` is "test" or "train"."""
+def as_table(source: object, role: str, names: Sequence[str] = ()) -> Table:
+    """The table in a DataFrame, in arrays or at a path. `role` is "test" or "train".
+
+    Of arrays, only those in `names` are read, of which the first is the label.
+    """
+    if isinstance(source, tuple) and len(source) == 2:
+        source = dict(zip("xy", source, strict=True))
     if isinstance(source, str | os.PathLike):
-        table = _read(Path(source), role)
+        table = _read(Path(source), role, names)
     elif isinstance(source, pd.DataFrame):
         table = Table(source.rename(columns=str), f"The {role} table")
+    elif isinstance(source, Mapping) and all(isinstance(key, str) for key in source):
+        table = _of_arrays(source, names, role, f"The {role} set")
     else:
         raise InputError(
-            f"{role} is a {type(source).__name__}. Give a pandas DataFrame, or the path of a CSV "
-            "or Parquet file."
+            f"{role} is a {type(source).__name__}. Give a pandas DataFrame, a mapping of names to "
+            "arrays, a pair of arrays (x, y), or the path of a CSV, Parquet or .npz file."
         )
     if len(table.frame) == 0:
         raise InputError(f"{table.name} is empty: it has no rows. Give a table with data.")
@@ -65,9 +89,36 @@ def read_file(path: Path, role: str) -> bytes:
         ) from None
 
 
-def _read(path: Path, role: str) -> Table:
+def check_file(path: Path, role: str) -> None:
+    """Raise what can be found wrong with a file before it is known what to take from it."""
+    if _is_npz(path, content := read_file(path, role)):
+        array_sources.open_npz(content, str(path))
+    else:
+        as_table(path, role)
+
+
+def _is_npz(path: Path, content: bytes) -> bool:
+    zipped_array = content.startswith(b"PK\x03\x04") and b".npy" in content[:512]
+    return zipped_array or path.suffix.lower() == ".npz"
+
+
+def _of_arrays(arrays: Mapping[str, Any], names: Sequence[str], role: str, source: str) -> Table:
+    frame, layout = array_sources.flatten(arrays, names, role, source)
+    offered = array_sources.offered_names(list(arrays), names, role)
+    return Table(frame, source, layout=layout, offered=offered)
+
+
+def _read(path: Path, role: str, names: Sequence[str]) -> Table:
     content = read_file(path, role)
     digest = hashlib.sha256(content).hexdigest()
+    if content.startswith(b"\x93NUMPY"):
+        raise InputError(
+            f"{path} holds a single array with no name. Save the inputs and the labels together "
+            "with numpy.savez."
+        )
+    if _is_npz(path, content):
+        arrays = array_sources.open_npz(content, str(path))
+        return replace(_of_arrays(arrays, names, role, str(path)), file_hash=digest)
     try:
         if content.startswith(b"PAR1"):
             frame = pd.read_parquet(io.BytesIO(content))

@@ -1,16 +1,18 @@
 """What the audit needs from a model, whatever its library."""
 
+import copy
 import hashlib
 import pickle
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
 
 
@@ -33,6 +35,13 @@ class Model(ABC):
 
     def __init__(self, original: Any) -> None:
         self.original = original
+        self.layout = Layout()
+
+    def taking(self, layout: Layout) -> Self:
+        """This adapter, for frames whose columns are the elements of these arrays, in order."""
+        adapter = copy.copy(self)
+        adapter.layout = layout
+        return adapter
 
     @property
     def description(self) -> str:
@@ -89,9 +98,10 @@ class Model(ABC):
         except AuditError:
             raise
         except (Exception, SystemExit) as error:
+            given = f"the arrays {self._shapes()}" if self.layout else "these columns"
             raise InputError(
                 f"The model failed to predict {doing} ({describe(error)}). Check that it takes "
-                "these columns, and every value of the private columns' domains."
+                f"{given}, and every value of the private columns' domains."
             ) from error
         if labels.shape not in ((len(index),), (len(index), 1)):
             raise InputError(
@@ -99,6 +109,12 @@ class Model(ABC):
                 "give one label per row, not probabilities."
             )
         return labels.ravel()
+
+    def _shapes(self) -> str:
+        return ", ".join(
+            f"{name!r} of shape ({', '.join(['rows', *map(str, shape)])})"
+            for name, shape in self.layout.shapes.items()
+        )
 
     def why_not_retrainable(self) -> str | None:
         return f"{self.description} has no training recipe that can be repeated"

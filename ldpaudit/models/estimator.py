@@ -87,7 +87,8 @@ class EstimatorModel(Model):
         return None if classes is None else [plain(value) for value in classes]
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        return as_array(frame) if self._takes_array else frame
+        flat = self._takes_array or (self.layout and self.input_names([]) is None)
+        return as_array(frame) if flat else frame
 
     def _predict(self, frame: pd.DataFrame) -> Any:
         with warnings.catch_warnings():
@@ -110,4 +111,5 @@ class EstimatorModel(Model):
         return None
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        return EstimatorModel(refit(self.original, self.inputs(frame), labels, seed))
+        fitted = refit(self.original, self.inputs(frame), labels, seed)
+        return EstimatorModel(fitted).taking(self.layout)

@@ -1,10 +1,12 @@
-"""A function from a DataFrame to labels."""
+"""A function from a DataFrame, or from arrays, to labels."""
 
+import math
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
-from ldpaudit.models.base import Model
+from ldpaudit.models.base import Model, as_array
 
 
 class FunctionModel(Model):
@@ -19,5 +21,15 @@ class FunctionModel(Model):
     def fingerprint(self) -> None:
         """A function is pickled by name, which says nothing of what it does."""
 
+    def inputs(self, frame: pd.DataFrame) -> Any:
+        """One array in its own shape, or several in a dict. They are the function's to change."""
+        if not self.layout:
+            return frame
+        arrays, start = {}, 0
+        for name, shape in self.layout.shapes.items():
+            cells = as_array(frame.iloc[:, start : (start := start + math.prod(shape))])
+            arrays[name] = np.array(cells, order="C").reshape(len(frame), *shape)
+        return arrays if len(arrays) > 1 else arrays.popitem()[1]
+
     def _predict(self, frame: pd.DataFrame) -> Any:
-        return self.original(frame)
+        return self.original(self.inputs(frame))

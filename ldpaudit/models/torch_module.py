@@ -3,6 +3,7 @@
 import hashlib
 import sys
 from contextlib import suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,11 @@ from ldpaudit.arrays import Floats
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models.base import Model
 
-_BATCH = 8192
+_MOST_ROWS = 8192
+# A network's activations grow with its input, and on a CPU they are fastest while in the cache.
+_ELEMENTS_ON_CPU = 2**16
+_ELEMENTS_ON_ACCELERATOR = 2**22
+_PROBED_ELEMENTS = 2**20
 
 
 class TorchModel(Model):
@@ -35,16 +40,22 @@ class TorchModel(Model):
         return digest.hexdigest()
 
     def classes(self, frame: pd.DataFrame) -> list[Any]:
+        frame = frame.head(min(_MOST_ROWS, max(64, _PROBED_ELEMENTS // max(1, frame.shape[1]))))
         try:
-            scores = self._scores(frame.head(_BATCH))
+            scores = self._scores(frame)
         except InputError:
             raise
         except Exception as error:
+            if self.layout:
+                raise InputError(
+                    f"The torch module failed on {self._shapes()} ({describe(error)}). Give it "
+                    "one array in the shape that it takes, with the channel axis if it has one."
+                ) from error
             raise InputError(
                 f"The torch module failed on the columns {list(frame.columns)} "
                 f"({describe(error)}). Set `features` to its numeric inputs, in order."
             ) from error
-        if scores.shape[1] == 1 and self._gives_probability(frame.head(_BATCH), scores):
+        if scores.shape[1] == 1 and self._gives_probability(frame, scores):
             raise InputError(
                 "The torch module's single output stays between 0 and 1, but is read as a logit, "
                 "so every row would be class 1. Give the module without its last sigmoid."
@@ -64,16 +75,31 @@ class TorchModel(Model):
         import torch
 
         module = self.original
-        weight = next((p for p in module.parameters() if p.is_floating_point()), torch.zeros(0))
-        inputs = torch.tensor(frame.to_numpy(dtype=np.float32, na_value=np.nan))
+        tensors = chain(module.parameters(), module.buffers())
+        weight = next((t for t in tensors if t.is_floating_point()), torch.zeros(0))
+        dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
+        elements = _ELEMENTS_ON_CPU if weight.device.type == "cpu" else _ELEMENTS_ON_ACCELERATOR
+        size = min(_MOST_ROWS, max(1, elements // max(1, frame.shape[1])))
+        shapes = list(self.layout.shapes.values())
+        shape = shapes[0] if len(shapes) == 1 else frame.shape[1:]
+        plain = all(
+            isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in set(frame.dtypes)
+        )
+        cells = frame.to_numpy() if plain else frame.to_numpy(dtype=np.float32, na_value=np.nan)
+        batches = (
+            torch.from_numpy(np.array(cells[start : start + size], dtype=np.float32, order="C"))
+            for start in range(0, len(cells), size)
+        )
         modes = [(layer, layer.training) for layer in module.modules()]
         try:
             for layer, _ in modes:
                 layer.training = False
             with torch.no_grad():
                 parts = [
-                    module(batch.to(weight.device, weight.dtype)).reshape(len(batch), -1).cpu()
-                    for batch in inputs.split(_BATCH)
+                    module(batch.reshape(len(batch), *shape).to(weight.device, dtype))
+                    .reshape(len(batch), -1)
+                    .cpu()
+                    for batch in batches
                 ]
         finally:
             for layer, mode in modes:

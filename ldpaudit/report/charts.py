@@ -59,6 +59,7 @@ class Point:
     epsilon: float
     total: float
     estimate: Estimate | None
+    unit: str = "column"
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def chart_of(
     """One line for each series, in the order of `legend_of`; None with nothing to draw."""
     series: dict[str, list[Point]] = {}
     for candidate in by_series(candidates):
-        point = Point(candidate.epsilon, candidate.epsilon_total, figure(candidate))
+        unit = "element" if candidate.epsilon_per_element else "column"
+        point = Point(candidate.epsilon, candidate.epsilon_total, figure(candidate), unit)
         series.setdefault(series_name(candidate), []).append(point)
     if all(point.estimate is None for points in series.values() for point in points):
         return None
@@ -171,7 +173,10 @@ def _mark_epsilons(axes: Axes, points: list[Point]) -> list[float]:
     if max(map(len, ticks.values())) > 9:
         ticks = {place: label.replace(" ", "\n") for place, label in ticks.items()}
     axes.set_xticks(list(ticks), list(ticks.values()))
-    axes.set_xlabel("ε per column (total per person)" if both else "total ε per person", color=_INK)
+    unit = "element" if any(point.unit == "element" for point in points) else "column"
+    axes.set_xlabel(
+        f"ε per {unit} (total per person)" if both else "total ε per person", color=_INK
+    )
     return places
 
 

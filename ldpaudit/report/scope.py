@@ -22,6 +22,10 @@ def describe_domain(column: PrivateColumn, most: int) -> str:
         domain = f"{'whole numbers from ' if column.integer else ''}{low:.12g} to {high:.12g}"
     else:
         domain = shortened(column.categories or [], most)
+    if column.elements > 1:
+        shape = column.shape or []
+        sides = f" ({' × '.join(map(str, shape))})" if len(shape) > 1 else ""
+        domain = f"an array of {column.elements} elements{sides}, each {domain}"
     return f"{domain}; inferred from the data" if column.inferred else domain
 
 

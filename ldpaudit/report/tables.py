@@ -85,10 +85,15 @@ def candidate_title(candidate: AnyCandidate) -> str:
     return f"{candidate.name} (total ε = {candidate.epsilon_total:g}{delta} per person)"
 
 
+def budget_unit(setup: Setup) -> str:
+    """What one ε is spent on, unless it is the total."""
+    return "element" if setup.has_arrays else "column"
+
+
 def candidate_columns(stage: str, setup: Setup) -> list[Column]:
     """The heads of `candidate_cells`."""
     first = Column("Mechanism", 13) if stage == "inference" else Column("Setting, correction", 19)
-    unit = "per person" if setup.budget == "total" else "per column"
+    unit = "per person" if setup.budget == "total" else f"per {budget_unit(setup)}"
     return [first, Column(f"ε {unit}", 20 if stage == "inference" else 14)]
 
 

@@ -10,7 +10,6 @@ from pydantic import AfterValidator
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.groups import Partition, columns_of, partition
-from ldpaudit.data.private import PrivateValues, infer_domain, read_private
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import Problems, listing, suggestion
@@ -21,6 +20,7 @@ from ldpaudit.schema import Finding
 from ldpaudit.seeds import stream
 from ldpaudit.subject import inputs, inspection, labels
 from ldpaudit.subject.core import Classes, Subject
+from ldpaudit.subject.private import private_columns, typed_as_noisy
 
 
 def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
@@ -53,24 +53,30 @@ def attach(
     Raises everything in `problems`. That holds what went wrong earlier, which is why `model`
     may be None here.
     """
-    label = options.label
+    label, layout = options.label, tables[0].layout
     partitions = _partitions(group_table or tables[0], options, problems)
     features = None
     if model is not None:
         with problems.collect():
-            features = inputs.choose_features(model, tables[0], label, options.features)
+            features = inputs.choose_features(model, tables[0], label, options.features, private)
     _require_columns(tables, label, features, private, problems)
+    _require_same_shapes(tables, problems)
 
-    complete = features is not None and all(n in t.frame for t in tables for n in features)
+    usable = [name for name in features or private if _is_alike(tables, name)]
+    complete, flat = usable == features, layout.columns(usable)
     vocabularies: dict[str, Vocabulary] = {}
-    if model is not None and features is not None and complete:
+    if model is not None:
+        model = model.taking(layout.only(usable))
+    if model is not None and complete:
         complete = False
         with problems.collect():
-            vocabularies = model.vocabularies(inputs.plain_features(tables[0], features))
+            vocabularies = model.vocabularies(inputs.plain_features(tables[0], flat))
             complete = True
-    usable = [n for n in features or private if all(n in table.frame for table in tables)]
-    frames = [inputs.model_features(table, usable, vocabularies, private) for table in tables]
-    columns = _private_columns(tables, frames, private, vocabularies, problems)
+    domains = {column: d for name, d in private.items() for column in layout.columns([name])}
+    frames = [inputs.model_features(table, flat, vocabularies, domains) for table in tables]
+    columns = private_columns(tables, frames, private, vocabularies, problems)
+    if layout:
+        frames = list(map(typed_as_noisy, frames, columns))
 
     labelled = [table for table in tables if label in table.frame]
     classes = predictions = None
@@ -108,7 +114,8 @@ def attach(
     findings = list(inspection.inspect(subject, vocabularies))
     if tables[0].untyped:
         findings += inspection.inspect_words(subject, vocabularies)
-    if model.reads_by_position and not options.features and not model.input_names(usable):
+    ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
+    if model.reads_by_position and not ordered:
         findings.append(
             Finding(
                 code="assumed_feature_order",
@@ -125,8 +132,8 @@ def _partitions(table: Table, options: DataOptions, problems: Problems) -> list[
     for columns in map(columns_of, options.groups):
         for name in columns:
             with problems.collect():
-                table.require(name, "named in `groups`")
-        if all(name in table.frame for name in columns):
+                table.require(name, "named in `groups`", single=True)
+        if all(table.has(name) and name in table.frame for name in columns):
             found.setdefault(frozenset(columns), partition(table, columns))
     return list(found.values())
 
@@ -155,28 +162,24 @@ def _require_columns(
     for table in tables:
         for name, role in roles.items():
             with problems.collect():
-                table.require(name, role)
+                table.require(name, role, single=name == label)
 
 
-def _private_columns(
-    tables: list[Table],
-    frames: list[pd.DataFrame],
-    private: Mapping[str, Domain | None],
-    vocabularies: Mapping[str, Vocabulary],
-    problems: Problems,
-) -> list[dict[str, PrivateValues]]:
-    columns: list[dict[str, PrivateValues]] = [{} for _ in tables]
-    for name, domain in private.items():
-        if name not in frames[0]:
-            continue
-        with problems.collect():
-            domain = domain or infer_domain(name, pd.concat([frame[name] for frame in frames]))
-            for table, frame, found in zip(tables, frames, columns, strict=True):
-                with problems.collect():
-                    found[name] = read_private(
-                        name, frame[name], domain, vocabularies.get(name), table.name
-                    )
-    return columns
+def _require_same_shapes(tables: list[Table], problems: Problems) -> None:
+    test, train = tables[0], tables[-1]
+    for name in test.layout.wide | train.layout.wide:
+        if test.has(name) and train.has(name) and not _is_alike(tables, name):
+            shapes = [table.layout.shapes.get(name, ()) for table in tables]
+            problems.add(
+                f"A row of {name!r} has the shape {shapes[0]} in the test set and {shapes[1]} in "
+                "the training set. Give both the same shape."
+            )
+
+
+def _is_alike(tables: list[Table], name: str) -> bool:
+    """Whether every table has this input, with the same elements."""
+    columns = tables[0].layout.wide.get(name)
+    return all(table.has(name) and table.layout.wide.get(name) == columns for table in tables)
 
 
 def _classes(

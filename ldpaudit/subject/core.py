@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array, Ints
+from ldpaudit.data.elements import Layout
 from ldpaudit.data.groups import Partition
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.values import distinct_values, match
@@ -59,6 +60,11 @@ class Subject:
     """Whether a row always gets the same prediction."""
     inferred: frozenset[str]
     findings: list[Finding]
+
+    @property
+    def layout(self) -> Layout:
+        """The arrays behind the inputs. To the analysis, each element is an ordinary column."""
+        return self.model.layout
 
     @cached_property
     def domains(self) -> dict[str, Domain]:

@@ -1,6 +1,6 @@
 """Choosing the model's inputs among a table's columns, and giving them their types."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 import pandas as pd
@@ -14,28 +14,42 @@ from ldpaudit.models import Model
 
 
 def choose_features(
-    model: Model, table: Table, label: str, features: Sequence[str] | None
+    model: Model, table: Table, label: str, features: Sequence[str] | None, private: Iterable[str]
 ) -> list[str]:
-    """The model's own names; else `features`; else every column but the label."""
-    columns = list(table.frame.columns)
-    named = model.input_names(columns)
+    """The model's own names; else `features`; else the private arrays, or all but the label."""
+    layout = table.layout
+    names = list(layout.shapes or table.frame.columns)
+    named = model.input_names(table.offered or names)
+    if named is not None and (wide := [n for n in features or private if n in layout.wide]):
+        raise InputError(
+            f"The model names its inputs ({listing(named)}), but the elements of the array "
+            f"{wide[0]!r} have no names. Give a table with those columns, or fit the model on an "
+            "array."
+        )
     if named is not None and features is not None and set(features) != set(named):
         raise InputError(
             f"features lists {listing(features)}, but the model names its inputs "
             f"{listing(named)}. Leave `features` out."
         )
-    chosen = named or list(features or (name for name in columns if name != label))
+    if layout:
+        names = [*(n for n in names if n in private), *(n for n in private if n not in names)]
+    chosen = named or list(features or (name for name in names if name != label))
     if label in chosen:
         raise InputError(f"The label {label!r} is one of the model's inputs. Name another label.")
-    if not chosen or model.input_count not in (None, len(chosen)):
+    if layout and not all(map(table.has, chosen)):
+        return chosen  # An array that is missing has no size to count, and is reported anyway.
+    count = len(layout.columns(chosen))
+    if not chosen or model.input_count not in (None, count):
         raise InputError(
             f"The model takes {model.input_count or 'unnamed'} inputs and would get "
-            f"{len(chosen)} ({listing(chosen)}). List its inputs, in order, in `features`."
+            f"{count} ({listing(chosen)}). List its inputs, in order, in `features`."
         )
     return chosen
 
 
 def plain_features(table: Table, features: Sequence[str]) -> pd.DataFrame:
+    if table.layout:
+        return table.frame[list(features)]
     return pd.DataFrame({name: typed_column(table, name) for name in features})
 
 
@@ -46,6 +60,8 @@ def model_features(
     domains: Mapping[str, Domain | None],
 ) -> pd.DataFrame:
     """The columns in the model's order, with the categories and dtypes that it knows."""
+    if table.layout and not vocabularies:
+        return plain_features(table, features)
     columns = {}
     for name in features:
         domain, vocabulary = domains.get(name), vocabularies.get(name)

@@ -1,10 +1,12 @@
 """What a reviewer should know about the model and the data before any figure."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from functools import reduce
 
 import numpy as np
+import pandas as pd
 
-from ldpaudit.arrays import Ints
+from ldpaudit.arrays import Bools, Ints
 from ldpaudit.data.columns import Vocabulary, is_missing_word
 from ldpaudit.data.values import UNKNOWN, as_text, distinct_values
 from ldpaudit.errors import listing
@@ -51,17 +53,28 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
             message=f"No test row has the label {listing(absent)}. Balanced accuracy and its "
             "chance level cover the other classes.",
         )
-    for name in subject.domains:
-        yield from _inspect_private(subject, name)
-    for name, vocabulary in vocabularies.items():
-        counts = subject.test.features[name].value_counts()
-        if unseen := int(counts[np.equal(vocabulary.positions(list(counts.index)), UNKNOWN)].sum()):
+    dropped = subject.model.dropped_inputs(list(subject.test.features.columns))
+    for name, columns in subject.layout.gather(subject.domains).items():
+        yield from _inspect_private(subject, name, columns, dropped)
+    for name, columns in subject.layout.gather(vocabularies).items():
+        strange = [_is_unseen(subject.test.features[c], vocabularies[c]) for c in columns]
+        if unseen := _rows_with(strange):
             yield Finding(
                 code="unseen_category",
                 severity="warning" if unseen > 0.01 * len(subject.test) else "info",
                 message=f"In {unseen} test rows, {name} holds a category that the model was not "
                 "trained on.",
             )
+
+
+def _is_unseen(column: pd.Series, vocabulary: Vocabulary) -> Bools:
+    codes, values = pd.factorize(column)
+    return np.append(np.equal(vocabulary.positions(list(values)), UNKNOWN), False)[codes]
+
+
+def _rows_with(marks: Iterable[Bools]) -> int:
+    """The number of rows that are marked in any column."""
+    return int(reduce(np.logical_or, marks).sum())
 
 
 def inspect_words(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterator[Finding]:
@@ -79,14 +92,25 @@ def inspect_words(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> I
             )
 
 
-def _inspect_private(subject: Subject, name: str) -> Iterator[Finding]:
-    domain = subject.domains[name]
-    if name in subject.model.dropped_inputs(list(subject.test.features.columns)):
+def _inspect_private(
+    subject: Subject, name: str, columns: list[str], dropped: set[str]
+) -> Iterator[Finding]:
+    """About one private column, or one array with all its elements."""
+    domain = subject.domains[columns[0]]
+    what = name if len(columns) == 1 else f"An element of {name}"
+    if (lost := len(dropped.intersection(columns))) == len(columns):
         yield Finding(
             code="private_column_dropped",
             severity="serious",
             message=f"The model drops {name} before it predicts, so randomising that column "
             "changes nothing, and the figures say nothing about it.",
+        )
+    elif lost:
+        yield Finding(
+            code="private_column_dropped",
+            severity="warning",
+            message=f"The model drops {lost} of the {len(columns)} elements of {name} before it "
+            "predicts. They count toward the total ε, and randomising them changes nothing.",
         )
     if name in subject.inferred:
         yield Finding(
@@ -98,20 +122,20 @@ def _inspect_private(subject: Subject, name: str) -> Iterator[Finding]:
     for role, rows in (("test", subject.test), ("training", subject.train)):
         if rows is None:
             continue
-        column = rows.private[name]
-        if missing := int(column.missing.sum()):
+        parts = [rows.private[column] for column in columns]
+        if missing := _rows_with(part.missing for part in parts):
             yield Finding(
                 code="missing_private_values",
                 severity="warning",
-                message=f"{name} is missing in {missing} of {len(rows)} {role} rows. A missing "
+                message=f"{what} is missing in {missing} of {len(rows)} {role} rows. A missing "
                 "value stays missing, so missingness is unprotected.",
             )
         if isinstance(domain, Numeric) and (
-            outside := int(((column.values < domain.low) | (column.values > domain.high)).sum())
+            outside := _rows_with((p.values < domain.low) | (p.values > domain.high) for p in parts)
         ):
             yield Finding(
                 code="values_clipped",
                 severity="serious" if outside > 0.25 * len(rows) else "warning",
-                message=f"{name} lies outside its range [{domain.low:g}, {domain.high:g}] in "
+                message=f"{what} lies outside its range [{domain.low:g}, {domain.high:g}] in "
                 f"{outside} of {len(rows)} {role} rows, and is clipped before it is randomised.",
             )

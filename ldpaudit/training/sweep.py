@@ -50,8 +50,9 @@ def _resolve(choice: str, collection: Collection, setting: Setting) -> str:
     if choice == "reconstruct":
         cells = math.prod(reconstruction.table_shape(collection))
         if cells > reconstruction.MOST_CELLS:
+            size = f"{cells:,}" if cells < 10**18 else f"about 10^{math.log10(cells):.0f}"
             raise InputError(
-                f"correction: `reconstruct` needs {cells:,} cells in the setting {setting!r}, over "
+                f"correction: `reconstruct` needs {size} cells in the setting {setting!r}, over "
                 f"the limit of {reconstruction.MOST_CELLS:,}. Use `auto`, or fewer `levels`."
             )
     return choice
