@@ -40,6 +40,9 @@ class Forest:
         largest = np.maximum.reduceat(np.abs(self.nodes.values).max(axis=1), self.nodes.roots)
         self.tolerance = (1e-6 if core.single_precision else 1e-10) * (1 + largest.sum())
         self.start = self._starting_scores(trace.prepared(reading.sample, {}))
+        if core.single_precision and not reading.head.plain and (cut := reading.cut):
+            # A threshold reads single-precision probabilities, which are coarse near 0 and 1.
+            self.tolerance += 2e-7 * np.exp(min(abs(cut.score), 17.0))
 
     def encode(self, prepared: Any) -> Floats:
         return self.core.encode(prepared, self._used)
@@ -91,7 +94,7 @@ class Forest:
         return np.union1d(breaks, cuts)
 
     def turns(self, name: str, cuts: Floats, domain: Numeric) -> tuple[Ints, Ints, Bools]:
-        """For the splits on a column, each run of cells that goes one way: node, first cell, way."""
+        """For a column's splits, each run of cells that goes one way: node, first cell, way."""
         nodes, points = self.nodes, cell_ends(cuts, domain)[1]
         values = self.encode(self.trace.along(name, points))
         segment = np.searchsorted(self.trace.breaks[name], points)

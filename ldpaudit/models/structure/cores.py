@@ -1,7 +1,7 @@
 """The part of a model that turns prepared features into scores, in one form for all libraries."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -144,6 +144,14 @@ class TreeCore(Core):
 class LinearCore(Core):
     weights: Floats
     """By score and feature."""
+
+
+def with_one_score(core: TreeCore) -> TreeCore:
+    """A multiclass objective on two classes gives two scores. Their difference decides."""
+    if core.nodes.values.shape[1] != 2:
+        return core
+    nodes = replace(core.nodes, values=np.diff(core.nodes.values))
+    return replace(core, nodes=nodes, scores=lambda rows: np.diff(core.scores(rows)))
 
 
 def dense(prepared: Any, features: Ints | None = None) -> Floats:

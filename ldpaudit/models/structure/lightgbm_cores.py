@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse
 
 from ldpaudit.arrays import Floats, Ints
 from ldpaudit.models.structure.cores import (
@@ -16,9 +17,10 @@ from ldpaudit.models.structure.cores import (
     dense,
     logistic,
     one_output,
+    with_one_score,
 )
 
-# LightGBM reads anything this near to 0 as 0.
+# In dense rows, and wherever zero is missing, LightGBM reads anything this near to 0 as 0.
 _ZERO = float(np.float32(1e-35))
 _CATEGORICAL, _DEFAULT_LEFT = 1, 2
 _NOTHING_MISSING, _ZERO_MISSING = 0, 1
@@ -37,6 +39,7 @@ def read(model: Any) -> TreeCore | None:
     scale = float(header.get("objective", "").partition("sigmoid:")[2].split(" ")[0] or 1)
     if "\naverage_output" in head:
         scale /= len(trees) / outputs
+    nodes = Nodes.joined(trees)
 
     def encode(prepared: Any, features: Ints) -> Floats:
         if isinstance(prepared, pd.DataFrame):
@@ -47,14 +50,17 @@ def read(model: Any) -> TreeCore | None:
                 codes = prepared[name].cat.set_categories(categories).cat.codes
                 prepared[name] = codes.where(codes >= 0)
         values = dense(prepared, features)
+        if sparse.issparse(prepared) and not nodes.any_zero_is_missing:
+            return values
         return np.where(np.abs(values) <= _ZERO, 0.0, values)
 
-    return TreeCore(
-        nodes=Nodes.joined(trees),
+    core = TreeCore(
+        nodes=nodes,
         encode=encode,
         scores=lambda rows: by_row(model.predict(rows, raw_score=True)),
         probabilities=logistic(scale),
     )
+    return with_one_score(core)
 
 
 def _entries(text: str) -> dict[str, str]:

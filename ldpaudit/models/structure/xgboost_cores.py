@@ -18,6 +18,7 @@ from ldpaudit.models.structure.cores import (
     dense,
     logistic,
     one_output,
+    with_one_score,
 )
 
 _OBJECTIVES = ("binary:logistic", "multi:softprob", "multi:softmax")
@@ -52,19 +53,26 @@ def read(model: Any, sample: Any) -> TreeCore | None:
                 column = prepared[name].cat
                 codes = column.set_categories(known.get(name, column.categories)).cat.codes
                 prepared[name] = codes.where(codes >= 0)
+        if marker != 0 and sparse.issparse(prepared):
+            # Only an absent entry is missing. A stored zero is kept apart by a tiny value.
+            stored = prepared.tocsr()[:, features].astype(float)
+            single = as_single(stored.data)
+            stored.data = np.where(single == 0, np.copysign(np.finfo(float).tiny, single), single)
+            return stored.toarray()
         return as_single(dense(prepared, features))
 
     def scores(rows: Any) -> Floats:
         data = library.DMatrix(rows, enable_categorical=True) if is_booster else rows
         return by_row(model.predict(data, output_margin=True))
 
-    return TreeCore(
+    core = TreeCore(
         nodes=Nodes.joined(trees),
         encode=encode,
         scores=scores,
         probabilities=logistic(),
         single_precision=True,
     )
+    return with_one_score(core)
 
 
 def _categories(booster: Any) -> dict[str, list[Any]]:
