@@ -64,7 +64,8 @@ def find_boundaries(
             break
         if wide.sum() > _MOST_BOUNDARIES:
             raise Unreadable("the prediction changes in too many places")
-        owners, low, high, line, place = (a[wide] for a in (owners, low, high, line, place))
+        owners, low, high = owners[wide], low[wide], high[wide]
+        line, place = line[wide], place[wide]
         # A call has a fixed cost, so few intervals are split many ways.
         ways = int(np.clip(_POINTS_PER_CALL // len(owners), 2, 256))
         width = (high - low).view(np.uint64)[:, None]

@@ -84,6 +84,8 @@ class Tabulated:
         regions = Regions.whole(self._subject, np.arange(len(self._subject.test)), proved=True)
         for tables in self._tables(progress):
             prove_regions(tables, self._subject, regions)
+        if isinstance(self._source, OneColumnTables):
+            self._source.keep_off_ties(regions)
         return regions
 
 

@@ -2,7 +2,8 @@
 
 Once a trace is built, each prepared feature depends on at most one of those columns, and then on
 nothing else. Between the column's `breaks` it is monotone, so its values at the ends of those
-segments show everything that it does. `mixed` is the exception: there all is affine, but shared.
+segments show everything that it does. The `mixed` columns are the exception: they share features,
+which are then sums of one term per column.
 """
 
 from collections.abc import Callable, Mapping
@@ -29,10 +30,13 @@ class Trace:
         self.member, self._subject = member, subject
         self.breaks: dict[str, Floats] = {name: np.empty(0) for name in subject.numeric}
         self.curved: set[str] = set()
-        self.mixed = False
+        self.mixed: set[str] = set()
+        self._forks: list[list[Feed]] = []
         self._follow_chain(member.steps, lambda rows: rows)
-        if self.mixed and (self.curved or any(len(cuts) for cuts in self.breaks.values())):
-            raise Unreadable("a step mixes features that are not linear in the private columns")
+        # A sum of two curves of one column need not be monotone.
+        for name in sorted(self.mixed & self.curved):
+            if any(sum(name in self._reached(feed) for feed in fork) > 1 for fork in self._forks):
+                raise Unreadable(f"{name} is transformed in several ways, and then mixed")
 
     def prepared(self, rows: Ints, replaced: Mapping[str, Array]) -> Any:
         """Test rows with new private values, as the member's core takes them."""
@@ -70,6 +74,11 @@ class Trace:
             for name, block in zip(points, blocks, strict=True)
         }
 
+    def _reached(self, feed: Feed) -> dict[str, Array]:
+        """The segment ends of the columns that move a step's input."""
+        seen = self._at_segment_ends(feed)
+        return {name: ends for name, ends in seen.items() if differ(ends, ends[0, 0]).any()}
+
     def _follow_chain(self, steps: tuple[Any, ...], feed: Feed) -> None:
         for position, step in enumerate(steps):
             self._follow(step, _then(feed, lambda rows, n=position: apply(steps[:n], rows)))  # type: ignore[misc]
@@ -78,24 +87,31 @@ class Trace:
         if (steps := transformers.chain(step)) is not None:
             return self._follow_chain(steps, feed)
         if (branches := transformers.branches(step)) is not None:
+            self._forks.append([_then(feed, pick) for _, pick in branches])
             for part, pick in branches:
                 self._follow(part, _then(feed, pick))
             return None
 
-        seen = self._at_segment_ends(feed)
-        reached = [name for name, ends in seen.items() if differ(ends, ends[0, 0]).any()]
+        seen = self._reached(feed)
+        reached = list(seen)
         sloping = [name for name in reached if differ(*seen[name]).any()]
         effect = transformers.effect(step)
         # After mixing, a feature that is level here may slope for other rows once it is bent.
         if reached and (
             effect is None
             or (effect is Effect.ENCODES and sloping)
-            or (self.mixed and effect not in (Effect.AFFINE, Effect.MIXES))
+            or (self.mixed & set(reached) and effect not in (Effect.AFFINE, Effect.MIXES))
         ):
             raise Unreadable(f"the step {type(step).__name__} on {reached[0]} is not understood")
-        self.mixed |= bool(reached) and effect is Effect.MIXES
-        if effect is Effect.MONOTONE:
+        if effect is Effect.MIXES:
+            self.mixed.update(reached)
+        if effect is Effect.MONOTONE and reached:
             self.curved.update(sloping)
+            after = self._at_segment_ends(_then(feed, step.transform))
+            for name, ends in seen.items():
+                # Both ends may be undefined, and an imputer would fold such a stretch back.
+                if (pd.isna(after[name]) & differ(ends, ends[0, 0]).any(axis=(0, 1))).any():
+                    raise Unreadable(f"a transform is undefined on part of the range of {name}")
         for name in sloping if effect is Effect.BINS else []:
             self._add_breaks(name, _then(feed, step.transform))
         return None

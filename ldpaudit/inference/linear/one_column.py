@@ -9,13 +9,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from ldpaudit.arrays import Floats, Ints
-from ldpaudit.inference.boundaries import cell_ends, find_boundaries
+from ldpaudit.inference.boundaries import after, cell_ends, find_boundaries
 from ldpaudit.inference.cells import CellTables
 from ldpaudit.inference.linear.terms import keeps_direction
 from ldpaudit.inference.reading import Reading
+from ldpaudit.inference.regions import Regions
 from ldpaudit.models.structure.cores import Unreadable
 
 _INTERVALS_AT_ONCE = 20_000
+_CLEARANCE = 1e-10
 
 
 class OneColumnTables:
@@ -40,6 +42,23 @@ class OneColumnTables:
         scores[member] = np.array([[-1e9], [1e9]])
         merits = self._reading.head.merits(scores)
         return float(np.sign(np.diff(merits[:, 1] - merits[:, 0])[0]))
+
+    def keep_off_ties(self, regions: Regions) -> None:
+        """Draw in the sides that lie on the decision boundary, where rounding decides."""
+        name, subject = self._name, self._reading.subject
+        domain = subject.numeric[name]
+        if domain.integer:
+            return
+        own = np.clip(subject.test.private[name].values, domain.low, domain.high)
+        gap = _CLEARANCE * domain.span + 16 * np.spacing(max(-domain.low, domain.high))
+        (low, high), (firsts, lasts) = (
+            (regions.low[name], regions.high[name]),
+            cell_ends(self._breaks, domain),
+        )
+        low[:] = np.where(np.isin(low, firsts), low, np.fmin(low + gap, own))
+        high[:] = np.where(np.isin(high, lasts), high, np.fmax(high - gap, own))
+        short = regions.radius < 1
+        regions.radius[short] = np.maximum(regions.radius[short] - gap / domain.span, 0)
 
     def __iter__(self) -> Iterator[CellTables]:
         reading = self._reading
@@ -72,7 +91,13 @@ class OneColumnTables:
         cuts = np.sort(np.hstack([cuts, np.tile(self._breaks, (len(leaders), 1))]), axis=1)
 
         ends = np.minimum(np.hstack([cuts, np.full((len(leaders), 1), np.inf)]), domain.high)
-        points = np.repeat(ends, reading.combinations, axis=0)
+        # At a cut the model's rounding decides, and it varies with the batch. So cells are
+        # labelled in the middle.
+        starts = np.hstack([np.full((len(leaders), 1), domain.low), after(cuts, domain)])
+        middles = (np.minimum(starts, ends) + ends) / 2
+        points = np.repeat(
+            np.floor(middles) if domain.integer else middles, reading.combinations, 0
+        )
         labels = classes(np.repeat(np.arange(len(variants)), points.shape[1]), points.ravel())
         shape = [points.shape[1] if column == name else 1 for column in subject.numeric]
         labels = labels.reshape(len(leaders), reading.combinations, *shape)

@@ -43,6 +43,10 @@ def _farthest(safe: Floats, end: Floats | float, is_safe: Callable[[Floats], Boo
     return safe
 
 
+def _outputs_within(term: Term, low: Floats, high: Floats) -> tuple[Floats, Floats]:
+    return (np.ceil(low), np.floor(high)) if term.domain.integer else (low, high)
+
+
 class _Growth:
     def __init__(self, sums: Sums, rows: Ints) -> None:
         self._sums, self._rows, subject = sums, rows, sums.subject
@@ -115,7 +119,7 @@ class _Growth:
             )
 
         radius = _farthest(np.zeros(len(rows)), 1.0, ball_is_safe)
-        sides = [self._ball(term, radius) for term in terms]
+        sides = [_outputs_within(term, *self._ball(term, radius)) for term in terms]
         leads = [self._least(term, *own) for term, own in zip(terms, sides, strict=True)]
         total = np.sum(leads, axis=0)
         for name, allowed in self._allowed.items():
@@ -133,9 +137,9 @@ class _Growth:
         regions.radius[rows], regions.empty[rows] = radius, self._empty
 
     def _grow(self, term: Term, low: Floats, high: Floats, rest: Floats) -> tuple[Floats, Floats]:
-        domain = term.domain
-        low = _farthest(low, domain.low, lambda x: self._is_safe(rest + self._least(term, x, high)))
-        high = _farthest(
-            high, domain.high, lambda x: self._is_safe(rest + self._least(term, low, x))
-        )
-        return (np.ceil(low), np.floor(high)) if domain.integer else (low, high)
+        def is_safe(first: Floats, last: Floats) -> Bools:
+            return self._is_safe(rest + self._least(term, *_outputs_within(term, first, last)))
+
+        low = _farthest(low, term.domain.low, lambda x: is_safe(x, high))
+        high = _farthest(high, term.domain.high, lambda x: is_safe(low, x))
+        return _outputs_within(term, low, high)

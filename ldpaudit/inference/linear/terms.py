@@ -34,7 +34,8 @@ def weighted_ends(trace: Trace) -> dict[str, Floats]:
 def keeps_direction(trace: Trace, name: str, ends: Floats) -> bool:
     """Whether, on each segment, every difference between the scores is monotone."""
     moves = ends[1] - ends[0]
-    if name not in trace.curved or (moves.any(axis=2).sum(axis=1) <= 1).all():
+    # A mixed column has a single curve, which every feature that it moves follows.
+    if name not in trace.curved - trace.mixed or (moves.any(axis=2).sum(axis=1) <= 1).all():
         return True
     mixed_signs = (moves > 0).any(axis=1) & (moves < 0).any(axis=1)
     return moves.shape[2] == 1 and not mixed_signs.any()

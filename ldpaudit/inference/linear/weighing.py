@@ -4,14 +4,16 @@ import numpy as np
 
 from ldpaudit.arrays import Array, Floats, Ints, spread
 from ldpaudit.inference.linear import quadrature
-from ldpaudit.inference.linear.convolution import Convolver
+from ldpaudit.inference.linear.convolution import WIDTH, Convolver
 from ldpaudit.inference.linear.laws import Law, law_of
 from ldpaudit.inference.linear.sums import Sums
 from ldpaudit.inference.reading import Cut, keep_missing
 from ldpaudit.mechanisms.channels import NumericChannel
 from ldpaudit.mechanisms.plan import Plan
+from ldpaudit.models.structure.cores import Unreadable
 
 _NUMBERS_AT_ONCE = 100_000
+_NEAR = 1e8
 
 
 def chance_above(sums: Sums, cut: Cut, plan: Plan, budget: float) -> tuple[Floats, Floats]:
@@ -50,6 +52,8 @@ def chance_above(sums: Sums, cut: Cut, plan: Plan, budget: float) -> tuple[Float
             values = _values(sums, present, own[line])
             bounds = convolver.exceeds(present, values, levels[line], weights[line], margin)
             lower[own[line]], upper[own[line]] = bounds
+    if np.abs(upper - lower).max() > WIDTH:
+        raise Unreadable("too much mass lies on the decision boundary to bound it")
     return np.clip(np.minimum(lower, upper), 0, 1), np.clip(np.maximum(lower, upper), 0, 1)
 
 
@@ -72,11 +76,18 @@ def _integrate(
         part = slice(start, start + step)
         values = _values(sums, laws, rows[part])
         lower[part] = upper[part] = quadrature.exceeds(laws, values, levels[part] + margin)
-        if margin > sums.rounding:
-            upper[part] = quadrature.exceeds(laws, values, levels[part] - margin)
+        # Rounding alone holds no mass to speak of, unless a row itself is all but tied.
+        own = sum(
+            law.term.at(np.clip(v, law.term.domain.low, law.term.domain.high))[:, 0]
+            for law, v in zip(laws, values, strict=True)
+        )
+        wide = (np.abs(levels[part] - own) < _NEAR * margin) | (margin > sums.rounding)
+        if wide.any():
+            chosen = [v[wide] for v in values]
+            upper[part][wide] = quadrature.exceeds(laws, chosen, levels[part][wide] - margin)
         tied, won = _ties(sums, cut, laws, rows[part], combination[part], levels[part], margin)
         lower[part] += won
-        upper[part] += won - (tied if margin > sums.rounding else 0)
+        upper[part] += won - tied * wide
     return lower, upper
 
 

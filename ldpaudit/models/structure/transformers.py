@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,8 @@ def effect(step: Any) -> Effect | None:
 
 def chain(step: Any) -> tuple[Any, ...] | None:
     """The steps that a container applies one after another."""
+    if step == "passthrough":
+        return ()
     if type(step) is FrozenEstimator:
         return (step.estimator,)
     return active_steps(step.steps) if type(step) is Pipeline else None
@@ -83,11 +86,7 @@ def branches(step: Any) -> list[tuple[Any, Callable[[Any], Any]]] | None:
         parts = [(part, columns) for _, part, columns in step.transformers_]
     else:
         return None
-    return [
-        (part, lambda rows, columns=columns: _pick(rows, columns))  # type: ignore[misc]
-        for part, columns in parts
-        if part not in ("drop", "passthrough")
-    ]
+    return [(part, partial(_pick, selection=columns)) for part, columns in parts if part != "drop"]
 
 
 def _pick(rows: Any, selection: Any) -> Any:
