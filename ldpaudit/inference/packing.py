@@ -28,7 +28,7 @@ class Packer:
 
     def add(self, pattern: int, cuts: list[Floats], labels: Ints) -> None:
         # Within a batch, padding at most doubles an axis.
-        size = tuple(max(3, len(line).bit_length()) if len(line) else 0 for line in cuts)
+        size = tuple(max(4, len(line).bit_length()) if len(line) else 0 for line in cuts)
         self._by_size[size].append((pattern, cuts, labels))
         self._cells += labels.size
         self._tables += 1

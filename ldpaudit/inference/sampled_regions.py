@@ -16,6 +16,9 @@ from ldpaudit.inference.regions import TOLERANCE, Regions
 from ldpaudit.progress import Progress
 from ldpaudit.subject import Subject
 
+MOST_COLUMNS_GROWN = 64
+
+_COORDINATES_AT_ONCE = 20_000
 _PROBES = 64
 _SEARCH_ROUNDS = 4
 _BISECTIONS = 22
@@ -48,7 +51,7 @@ def sample_regions(
     subject: Subject, rows: Ints, confidence: float, rng: np.random.Generator, progress: Progress
 ) -> Regions:
     regions = Regions.whole(subject, rows, proved=False)
-    step = max(1, 1000 // len(subject.domains)) if len(subject.domains) > 20 else 200
+    step = max(1, min(200, _COORDINATES_AT_ONCE // len(subject.domains)))
     for start in range(0, len(rows), step):
         progress("Regions", start, len(rows))
         part = slice(start, start + step)
@@ -81,7 +84,9 @@ class _Search:
         boxes = self._ball(radius)
         for name in self.own:
             self._grow_categories(boxes, live, name)
-        for axis in range(self.centre.shape[1]):
+        # Each side takes its own search, which for a whole image would take hours.
+        columns = self.centre.shape[1]
+        for axis in range(columns if columns <= MOST_COLUMNS_GROWN else 0):
             self._grow_side(boxes, live, axis, boxes.low, 0.0)
             self._grow_side(boxes, live, axis, boxes.high, 1.0)
         self._test(boxes, live)

@@ -92,5 +92,8 @@ def knots_around(t: Floats, offsets: Floats) -> Floats:
 
 
 def clipped_cdf(x: Floats, inside: Floats) -> Floats:
-    """The distribution function of an output that is clipped to [0, 1]."""
-    return np.where(x < 0, 0.0, np.where(x >= 1, 1.0, inside))
+    """The distribution function of an output that is clipped to [0, 1]. Reuses `inside`."""
+    below = np.asarray(inside)
+    np.copyto(below, 0.0, where=x < 0)
+    np.copyto(below, 1.0, where=x >= 1)
+    return below

@@ -19,8 +19,9 @@ class Laplace(SmoothMechanism):
         return np.clip(t + rng.laplace(0, 1 / self.epsilon, np.shape(t)), 0, 1)
 
     def cdf(self, t: Floats, x: Floats) -> Floats:
-        tail = 0.5 * np.exp(-self.epsilon * np.abs(x - t))
-        return clipped_cdf(x, np.where(x < t, tail, 1 - tail))
+        offset = x - t
+        tail = 0.5 * np.exp(-self.epsilon * np.abs(offset))
+        return clipped_cdf(x, np.abs((offset >= 0) - tail))
 
     def knots(self, t: Floats) -> Floats:
         return knots_around(t, np.arange(-24, 25, 4) / self.epsilon)

@@ -40,8 +40,9 @@ class _Stretch(SmoothMechanism):
         return np.where(anywhere, position, near)
 
     def cdf(self, t: Floats, x: Floats) -> Floats:
-        on_stretch = np.clip((x - t) - self._start(t), 0, self.width) / self.width
-        return clipped_cdf(x, self.floor * np.clip(x, 0, 1) + (1 - self.floor) * on_stretch)
+        floor, width = self.floor, self.width
+        on_stretch = np.clip((x - t) - self._start(t), 0, width)
+        return clipped_cdf(x, floor * x + (1 - floor) / width * on_stretch)
 
     def knots(self, t: Floats) -> Floats:
         # A little outside the stretch, so that even the narrowest lies between two floats.

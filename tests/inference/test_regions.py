@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 
@@ -102,3 +103,28 @@ def test_enumerated_boxes_are_safe_cannot_grow_and_bound_the_utility(seed):
     for mechanism in ("laplace", "exponential"):
         mass = auditor.region_mass(mechanism, 2).value
         assert (mass <= auditor.utility(mechanism, 2).value + 1e-12).all()
+
+
+def test_a_wide_image_gets_the_box_of_its_radius():
+    images = np.full((2, 10, 10), 0.2)
+    auditor = Auditor(
+        lambda x: (x[:, 0, 0] > 0.5).astype(int),
+        (images, np.array([0, 1])),
+        label="y",
+        private={"x": Numeric(0, 1)},
+    )
+    regions = auditor.regions()
+    np.testing.assert_allclose(regions.radius, 0.3, atol=1e-4)
+    np.testing.assert_allclose(regions.filter(like="_upper"), 0.5, atol=1e-4)
+
+
+def test_a_small_tree_on_many_pixels_is_exact():
+    images = np.random.default_rng(0).random((200, 49))
+    labels = (images[:, 5] > 0.5).astype(int)
+    model = DecisionTreeClassifier().fit(images, labels)
+    auditor = Auditor(model, (images, labels), label="y", private={"x": Numeric(0, 1)})
+    distance = np.abs(images[:, 5] - model.tree_.threshold[0])
+    utility = auditor.utility("laplace", 3)
+    assert set(utility.basis) == {"exact"}
+    np.testing.assert_allclose(utility.value, 1 - np.exp(-3 * distance) / 2, atol=1e-6)
+    np.testing.assert_allclose(auditor.regions().radius, distance, atol=1e-6)

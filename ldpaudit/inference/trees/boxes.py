@@ -14,6 +14,7 @@ from ldpaudit.arrays import Bools, Floats, Ints, spread
 from ldpaudit.inference.boundaries import cell_ends, find_boundaries
 from ldpaudit.inference.reading import Mismatch, Reading
 from ldpaudit.inference.tracing import Trace, differ
+from ldpaudit.inference.trees.walking import Walker
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.models.structure.cores import TreeCore, Unreadable
 
@@ -139,7 +140,7 @@ class Boxes:
     def __init__(
         self, forest: Forest, cuts: Mapping[str, Floats], present: Mapping[str, Numeric]
     ) -> None:
-        self._nodes = nodes = forest.nodes
+        nodes = forest.nodes
         size = len(nodes.feature)
         axis_of = np.full(size, -1)
         runs: list[tuple[Ints, Ints, Bools]] = [
@@ -183,40 +184,4 @@ class Boxes:
         box, output = np.nonzero(nodes.values[leaf[order]])
         box = order[box]
         self.pieces = Pieces(low[:, box], high[:, box], output, nodes.values[leaf[box], output])
-        self._piece_counts = np.bincount(leaf[box], minlength=size)
-        self._piece_starts = np.cumsum(self._piece_counts) - self._piece_counts
-        self._is_private = axis_of >= 0
-        self._matters = self._piece_counts > 0
-        for level in reversed(levels):
-            self._matters[level] = (
-                self._matters[nodes.left[level]] | self._matters[nodes.right[level]]
-            )
-
-    def reach(self, values: Floats) -> tuple[Ints, Ints]:
-        """The pieces that each row of encoded features can reach, as pairs of row and piece."""
-        nodes, flat, width = self._nodes, values.ravel(), values.shape[1]
-        roots = nodes.roots[self._matters[nodes.roots]]
-        at, row = np.tile(roots, len(values)), np.repeat(np.arange(len(values)), len(roots))
-        leaves, rows = [at[:0]], [row[:0]]
-        while at.size:
-            feature = nodes.feature[at]
-            done = np.flatnonzero(feature < 0)
-            leaves.append(at[done])
-            rows.append(row[done])
-            is_private = self._is_private[at]
-            both, one = np.flatnonzero(is_private), np.flatnonzero(~is_private & (feature >= 0))
-            here, forks = at[one], at[both]
-            left = nodes.goes_left(here, flat[row[one] * width + feature[one]])
-            at = np.concatenate(
-                [
-                    np.where(left, nodes.left[here], nodes.right[here]),
-                    nodes.left[forks],
-                    nodes.right[forks],
-                ]
-            )
-            row = row[np.concatenate([one, both, both])]
-            kept = np.flatnonzero(self._matters[at])
-            at, row = at[kept], row[kept]
-        leaf = np.concatenate(leaves)
-        pieces, owners = spread(self._piece_starts[leaf], self._piece_counts[leaf])
-        return np.concatenate(rows)[owners], pieces
+        self.walker = Walker(nodes, axis_of >= 0, levels, leaf[box])

@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ldpaudit.arrays import Array, Floats, Ints
+from ldpaudit.arrays import Floats, Ints
 from ldpaudit.inference.cells import CellTables
 from ldpaudit.inference.packing import Packer
-from ldpaudit.inference.reading import Reading, keep_missing
+from ldpaudit.inference.reading import Reading
 from ldpaudit.inference.trees.boxes import Boxes, Forest
 from ldpaudit.inference.trees.labelling import Labeller, Reached, Table, without_idle_cuts
+from ldpaudit.inference.trees.ties import settle
 from ldpaudit.models.structure.cores import Unreadable
 
+MOST_COLUMNS = 60  # A table has an axis for each, and numpy allows 64.
 MOST_CELLS_PER_ROW = 40_000_000
 MOST_CELLS = 20_000_000_000
 MOST_TIE_PREDICTIONS = 20_000_000
@@ -37,6 +39,8 @@ class _Row:
 class TreeTables:
     def __init__(self, reading: Reading) -> None:
         self._reading, self._subject = reading, reading.subject
+        if len(reading.subject.domains) > MOST_COLUMNS:
+            raise Unreadable(f"the trees have over {MOST_COLUMNS} private columns")
         self._forests = [Forest(trace, reading) for trace in reading.traces]
         self._cuts = {
             name: np.unique(np.concatenate([f.cuts(name, domain) for f in self._forests]))
@@ -45,7 +49,6 @@ class TreeTables:
         self._labeller = Labeller(reading, self._forests)
         self._layers = reading.combinations * sum(len(forest.start) for forest in self._forests)
         self._boxes: dict[bytes, list[Boxes]] = {}
-        self._tie_predictions = 0
 
     def __iter__(self) -> Iterator[CellTables]:
         subject = self._subject
@@ -54,30 +57,44 @@ class TreeTables:
         tried = [row for _, row in self._rows(trial, _TRIAL_ROWS)]
         if (cells := np.mean([self._cells(row) for row in tried]) * len(leaders)) > MOST_CELLS:
             raise Unreadable(
-                f"the trees cut the private columns into about {cells:.0e} cells in all"
+                f"the trees cut the private columns into about {cells:.1e} cells in all"
             )
         pieces = np.mean([sum(len(own.value) for own in row.reached) for row in tried])
         step = max(1, int(_PIECES_AT_ONCE / (pieces + 10 * self._reading.combinations)))
 
-        self._tie_predictions = 0
         packer = Packer(self._reading)
-        waiting: list[tuple[int, _Row, Table]] = []
-        held = 0
-        for count, (pattern, row) in enumerate(self._rows(leaders, step), start=1):
-            held += self._cells(row)
-            waiting.append((pattern, row, self._labeller.label(row.reached, row.shape)))
-            if held > MOST_CELLS_PER_ROW or len(waiting) >= 2048 or count == len(leaders):
-                self._settle(waiting)
-                for pattern, row, table in waiting:
-                    labels, kept = without_idle_cuts(table.labels)
-                    packer.add(pattern, [c[k] for c, k in zip(row.cuts, kept, strict=True)], labels)
-                waiting, held = [], 0
-                yield from packer.batches(final=count == len(leaders))
+        for pattern, table in self._settled(self._rows(leaders, step)):
+            labels, kept = without_idle_cuts(table.labels)
+            packer.add(pattern, [c[k] for c, k in zip(table.cuts, kept, strict=True)], labels)
+            yield from packer.batches(final=False)
+        yield from packer.batches(final=True)
+
+    def _settled(self, rows: Iterator[tuple[int, _Row]]) -> Iterator[tuple[int, Table]]:
+        """Each pattern's table. Those with ties wait, to share their calls of `predict`."""
+        reading, labeller = self._reading, self._labeller
+        waiting: dict[int, Table] = {}
+        held = predictions = 0
+        for pattern, row in rows:
+            cells, table = self._cells(row), labeller.label(row.reached, row.cuts)
+            if not table.doubtful.size:
+                yield pattern, table
+                continue
+            waiting[pattern], held = table, held + cells + 50 * table.doubtful.size
+            tells_all = reading.cut and labeller.tied_class is None and table.keys[0, 0] >= 0
+            if tells_all or held > MOST_CELLS_PER_ROW:
+                if (predictions := predictions + settle(reading, waiting)) > MOST_TIE_PREDICTIONS:
+                    raise Unreadable("the classes are tied in too many cells")
+                if tells_all:
+                    labeller.tied_class = int(table.labels.flat[table.doubtful[0]])
+                yield from waiting.items()
+                waiting, held = {}, 0
+        settle(reading, waiting)
+        yield from waiting.items()
 
     def _cells(self, row: _Row) -> int:
-        cells = self._layers * math.prod(size + 1 for size in row.shape)
+        cells = self._layers * math.prod(size + 1 for size in row.shape if size > 1)
         if cells > MOST_CELLS_PER_ROW:
-            raise Unreadable(f"the trees cut one row's private columns into {cells:.0e} cells")
+            raise Unreadable("the trees cut one row's private columns into too many cells")
         return cells
 
     def _rows(self, leaders: Ints, step: int) -> Iterator[tuple[int, _Row]]:
@@ -110,13 +127,12 @@ class TreeTables:
         count = len(encoded[0]) // combinations
         members = []
         for own, values in zip(boxes, encoded, strict=True):
-            variant, piece = own.reach(values)
-            order = np.argsort(variant.astype(np.min_scalar_type(len(values))), kind="stable")
-            variant, piece, all_pieces = variant[order], piece[order], own.pieces
-            layer = all_pieces.output[piece] * combinations + variant % combinations
+            variant, piece = own.walker.reach(values)
+            row, all_pieces = variant // combinations, own.pieces
+            layer = (all_pieces.output[piece] - row) * combinations + variant
             low, high = all_pieces.low.take(piece, axis=1), all_pieces.high.take(piece, axis=1)
-            value = self._labeller.fixed_point(all_pieces.value[piece])
-            members.append((variant // combinations, Reached(low, high, layer, value)))
+            reached = self._labeller.reached(low, high, layer, all_pieces.value[piece])
+            members.append((row, reached))
 
         # Number the cells along each axis anew, by the edges that each row's boxes use.
         used_cuts = []
@@ -137,54 +153,11 @@ class TreeTables:
             used_cuts.append((cuts[: whole - 1], used[:, 1:whole]))
 
         bounds = [np.searchsorted(row, np.arange(count + 1)).tolist() for row, _ in members]
-        for row in range(count):
+        for i in range(count):
             parts = [
-                (own, slice(*at[row : row + 2]))
-                for (_, own), at in zip(members, bounds, strict=True)
+                (own, slice(*at[i : i + 2])) for (_, own), at in zip(members, bounds, strict=True)
             ]
             yield _Row(
-                [cuts[used[row]] for cuts, used in used_cuts],
-                [Reached(o.low[:, p], o.high[:, p], o.layer[p], o.value[p]) for o, p in parts],
+                [cuts[used[i]] for cuts, used in used_cuts],
+                [own[part] for own, part in parts],
             )
-
-    def _settle(self, waiting: list[tuple[int, _Row, Table]]) -> None:
-        """Let `predict` label the cells near a tie; once for all with the same exact votes."""
-        doubtful = [entry for entry in waiting if entry[2].doubtful.size]
-        if not doubtful:
-            return
-        tables = [table for _, _, table in doubtful]
-        owner = np.repeat(np.arange(len(tables)), [len(table.doubtful) for table in tables])
-        cells = np.concatenate([table.doubtful for table in tables])
-        keys = np.concatenate([table.keys for table in tables])
-        exact = np.flatnonzero(keys[:, 0] >= 0)
-        lines = np.ascontiguousarray(keys[exact]).view(f"V{keys.shape[1] * keys.itemsize}").ravel()
-        _, first, same = np.unique(lines, return_index=True, return_inverse=True)
-        stands_for = np.arange(len(cells))
-        stands_for[exact] = exact[first][same]
-        asked, answer_of = np.unique(stands_for, return_inverse=True)
-        self._tie_predictions += len(asked)
-        if self._tie_predictions > MOST_TIE_PREDICTIONS:
-            raise Unreadable("the classes are tied in too many cells")
-
-        askers, starts = np.unique(owner[asked], return_index=True)
-        points = [
-            self._points(doubtful[asker][1], tables[asker], own)
-            for asker, own in zip(askers, np.split(cells[asked], starts[1:]), strict=True)
-        ]
-        rows = self._subject.patterns[0][[doubtful[i][0] for i in owner[asked]]]
-        values = {name: np.concatenate([own[name] for own in points]) for name in points[0]}
-        answers = self._subject.predict(rows, keep_missing(self._subject, rows, values))[answer_of]
-        for table, own in zip(
-            tables, np.split(answers, np.flatnonzero(np.diff(owner)) + 1), strict=True
-        ):
-            table.labels.flat[table.doubtful] = own
-
-    def _points(self, row: _Row, table: Table, cells: Ints) -> dict[str, Array]:
-        """A point in each of some cells: its last, which a cut always is."""
-        combination, *places = np.unravel_index(cells, table.labels.shape)
-        points: dict[str, Array] = {**self._reading.codes(combination)}
-        for (name, domain), cuts, place in zip(
-            self._subject.numeric.items(), row.cuts, places, strict=True
-        ):
-            points[name] = np.append(cuts, domain.high)[place]
-        return points

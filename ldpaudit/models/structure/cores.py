@@ -98,16 +98,17 @@ class Nodes:
         return bool(self.zero_is_missing.any())
 
     def goes_left(self, nodes: Ints, values: Floats) -> Bools:
+        """`nodes` may be a column, with a line of values for each."""
         left, missing = values <= self.threshold[nodes], np.isnan(values)
         if self.sets:
-            lines = self.category_set[nodes]
-            at = np.flatnonzero((lines >= 0) & ~missing)
+            lines = np.broadcast_to(self.category_set[nodes], values.shape)
+            at = (lines >= 0) & ~missing
             codes = np.clip(values[at], -1, self._membership.shape[1] - 1).astype(np.intp)
             left[at] = self._membership[lines[at], codes]
         if self.any_zero_is_missing:
             missing |= self.zero_is_missing[nodes] & (values == 0)
         if missing.any():
-            left[missing] = self.missing_left[nodes[missing]]
+            np.copyto(left, self.missing_left[nodes], where=missing)
         return left
 
 

@@ -84,13 +84,17 @@ def _bare(model: Any, member: Member, prepared: Any) -> Head:
         return own if own.shape[1] > 1 else np.hstack([np.full_like(own, core.threshold), own])
 
     responses: dict[str, Rule] = {}
-    if not (isinstance(core, TreeCore) and core.votes):
+    votes, link = isinstance(core, TreeCore) and core.votes, core.probabilities
+    if not votes:
         responses["decision_function"] = lambda scores: scores[0]
-    if (link := core.probabilities) and hasattr(model, "predict_proba"):
-        found = link(core.scores(prepared))
-        if np.allclose(found, model.predict_proba(prepared), rtol=0, atol=1e-6):
-            responses["predict_proba"] = lambda scores: link(scores[0])
+    if link and hasattr(model, "predict_proba") and (votes or _fits(link, model, core, prepared)):
+        responses["predict_proba"] = lambda scores: link(scores[0])
     return Head((member,), merits, responses)
+
+
+def _fits(link: Callable[[Floats], Floats], model: Any, core: Core, prepared: Any) -> bool:
+    found = link(core.scores(prepared))
+    return np.allclose(found, model.predict_proba(prepared), rtol=0, atol=1e-6)
 
 
 def _response(model: Any, head: Head, methods: Sequence[str]) -> tuple[str, Rule]:
