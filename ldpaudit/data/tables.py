@@ -19,6 +19,7 @@ from charset_normalizer import from_bytes
 
 from ldpaudit.data import array_sources
 from ldpaudit.data.elements import Layout
+from ldpaudit.data.formats.options import ReadOptions
 from ldpaudit.errors import InputError, describe, listing, suggestion
 
 
@@ -33,6 +34,8 @@ class Table:
     layout: Layout = field(default_factory=Layout)
     offered: Sequence[str] = ()
     """The names of all the source's arrays, read or not."""
+    guesses: tuple[str, ...] = ()
+    empty_rows: int = 0
 
     def has(self, name: str) -> bool:
         return name in (self.layout.shapes if self.layout else self.frame.columns)
@@ -52,7 +55,9 @@ class Table:
             )
 
 
-def as_table(source: object, role: str, names: Sequence[str] = ()) -> Table:
+def as_table(
+    source: object, role: str, names: Sequence[str] = (), reading: ReadOptions | None = None
+) -> Table:
     """The table in a DataFrame, in arrays or at a path. `role` is "test" or "train".
 
     Of arrays, only those in `names` are read, of which the first is the label.
