@@ -14,6 +14,7 @@ from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
+from ldpaudit.schema import Finding
 
 
 def as_array(frame: pd.DataFrame) -> Array:
@@ -36,6 +37,7 @@ class Model(ABC):
     def __init__(self, original: Any) -> None:
         self.original = original
         self.layout = Layout()
+        self.findings: list[Finding] = []
 
     def taking(self, layout: Layout) -> Self:
         """This adapter, for frames whose columns are the elements of these arrays, in order."""
