@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,8 @@ import pandas as pd
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.elements import Layout, element_names
+from ldpaudit.data.formats import headers, limits
+from ldpaudit.data.formats.request import Request
 from ldpaudit.errors import InputError, Problems, describe, listing
 
 _SUFFIXES = ("_test", "_train")
@@ -18,12 +20,39 @@ _SUFFIXES = ("_test", "_train")
 def open_npz(content: bytes, source: str) -> Mapping[str, Any]:
     """The file's arrays, each read only when it is asked for."""
     try:
-        return np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False)
+        arrays = np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False)
     except (zipfile.BadZipFile, ValueError, OSError, EOFError, NotImplementedError) as error:
         raise InputError(
             f"{source} cannot be read as an .npz file ({describe(error)}). It may be cut short: "
             "save it again with numpy.savez."
         ) from None
+    members = arrays.zip.infolist() if arrays.zip else []
+    limits.check_bytes(sum(member.file_size for member in members), source)
+    return arrays
+
+
+class Respelled(Mapping[str, Any]):
+    """The same arrays, with `X_test` going by `x_test` where `x` is needed. None is read here."""
+
+    def __init__(self, arrays: Mapping[str, Any], request: Request) -> None:
+        stored = list(arrays)
+        wanted = [
+            name + end
+            for name in request.names
+            for end in ("", *_SUFFIXES)
+            if name + end in stored or not any(name + e in stored for e in ("", *_SUFFIXES))
+        ]
+        self._arrays = arrays
+        self._stored = dict(zip(headers.respelled(stored, wanted, request), stored, strict=True))
+
+    def __getitem__(self, name: str) -> Any:
+        return self._arrays[self._stored[name]]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
+    def __len__(self) -> int:
+        return len(self._stored)
 
 
 def _is_split(stored: Sequence[str], names: Sequence[str]) -> bool:

@@ -1,26 +1,23 @@
-"""Tables from CSV, Parquet and `.npz` files, DataFrames and arrays."""
+"""Tables from files, data frames and arrays."""
 
-import csv
-import gzip
 import hashlib
-import io
 import os
-import zlib
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
-import pyarrow
-from charset_normalizer import from_bytes
 
 from ldpaudit.data import array_sources
 from ldpaudit.data.elements import Layout
+from ldpaudit.data.formats import frames, limits
+from ldpaudit.data.formats.detect import read_table
 from ldpaudit.data.formats.options import ReadOptions
-from ldpaudit.errors import InputError, describe, listing, suggestion
+from ldpaudit.data.formats.request import Request, UnsettledError
+from ldpaudit.errors import InputError, suggestion
 
 
 @dataclass(frozen=True)
@@ -35,7 +32,10 @@ class Table:
     offered: Sequence[str] = ()
     """The names of all the source's arrays, read or not."""
     guesses: tuple[str, ...] = ()
+    """A sentence for each choice in reading it that was not the plain default."""
     empty_rows: int = 0
+    doubts: Mapping[str, str] = field(default_factory=dict)
+    """Columns that could be read in two ways, each with the message that `require` raises."""
 
     def has(self, name: str) -> bool:
         return name in (self.layout.shapes if self.layout else self.frame.columns)
@@ -47,6 +47,8 @@ class Table:
             raise InputError(
                 f"{self.name} has no {kind} {name!r} ({role}). " + suggestion(name, known)
             )
+        if name in self.doubts:
+            raise InputError(self.doubts[name])
         if single and name in self.layout.wide:
             raise InputError(
                 f"{self.name}: the array {name!r} ({role}) has the shape "
@@ -58,29 +60,36 @@ class Table:
 def as_table(
     source: object, role: str, names: Sequence[str] = (), reading: ReadOptions | None = None
 ) -> Table:
-    """The table in a DataFrame, in arrays or at a path. `role` is "test" or "train".
+    """The table in a data frame, in arrays or at a path. `role` is "test" or "train".
 
-    Of arrays, only those in `names` are read, of which the first is the label.
+    `names` are columns that the audit needs, the label first. They find the header and the sheet,
+    and settle the spelling of the header. Of named arrays, only these are read.
     """
+    request = Request(f"The {role} table", list(dict.fromkeys(names)), reading or ReadOptions())
     if isinstance(source, tuple) and len(source) == 2:
         source = dict(zip("xy", source, strict=True))
     if isinstance(source, str | os.PathLike):
-        table = _read(Path(source), role, names)
-    elif isinstance(source, pd.DataFrame):
-        table = Table(source.rename(columns=str), f"The {role} table")
+        request.source = str(Path(source))
+        table = _read(Path(source), role, request)
     elif isinstance(source, Mapping) and all(isinstance(key, str) for key in source):
-        table = _of_arrays(source, names, role, f"The {role} set")
+        request.source = f"The {role} set"
+        table = _of_arrays(source, role, request)
+    elif (frame := frames.from_memory(source, request)) is not None:
+        table = Table(frames.with_needed_names(frame, request), request.source)
+        if isinstance(source, np.ndarray) and source.dtype.kind in "US":
+            table = replace(table, frame=table.frame.map(str.strip).astype(object), untyped=True)
     else:
         raise InputError(
-            f"{role} is a {type(source).__name__}. Give a pandas DataFrame, a mapping of names to "
-            "arrays, a pair of arrays (x, y), or the path of a CSV, Parquet or .npz file."
+            f"{role} is a {type(source).__name__}. Give a pandas DataFrame, a polars or pyarrow "
+            "table, a numpy array, a mapping of names to arrays, a pair of arrays (x, y), or the "
+            "path of a file."
         )
     if len(table.frame) == 0:
         raise InputError(f"{table.name} is empty: it has no rows. Give a table with data.")
-    repeated = [name for name, count in Counter(table.frame.columns).items() if count > 1]
-    if repeated:
-        raise InputError(f"{table.name} has two columns named {listing(repeated)}. Rename one.")
-    return table
+    if needed := [request.doubts[name] for name in request.names if name in request.doubts]:
+        raise UnsettledError(*needed)
+    guesses = tuple(request.guesses)
+    return replace(table, guesses=guesses, empty_rows=request.empty_rows, doubts=request.doubts)
 
 
 def read_file(path: Path, role: str) -> bytes:
@@ -96,25 +105,36 @@ def read_file(path: Path, role: str) -> bytes:
 
 def check_file(path: Path, role: str) -> None:
     """Raise what can be found wrong with a file before it is known what to take from it."""
-    if _is_npz(path, content := read_file(path, role)):
+    if _is_npz(path, content := _content(path, role)):
         array_sources.open_npz(content, str(path))
     else:
-        as_table(path, role)
+        with suppress(UnsettledError):
+            as_table(path, role)
+
+
+def _content(path: Path, role: str) -> bytes:
+    with suppress(OSError):  # `read_file` says what is wrong.
+        limits.check_bytes(path.stat().st_size, str(path))
+    return read_file(path, role)
 
 
 def _is_npz(path: Path, content: bytes) -> bool:
-    zipped_array = content.startswith(b"PK\x03\x04") and b".npy" in content[:512]
-    return zipped_array or path.suffix.lower() == ".npz"
+    """Whether it is a zip archive whose first member is an array, or what is left of one."""
+    if path.suffix.lower() == ".npz" and b"PK\x03\x04".startswith(content[:4]):
+        return True
+    name = content[30 : 30 + int.from_bytes(content[26:28], "little")]
+    return content.startswith(b"PK\x03\x04") and name.endswith(b".npy")
 
 
-def _of_arrays(arrays: Mapping[str, Any], names: Sequence[str], role: str, source: str) -> Table:
-    frame, layout = array_sources.flatten(arrays, names, role, source)
-    offered = array_sources.offered_names(list(arrays), names, role)
-    return Table(frame, source, layout=layout, offered=offered)
+def _of_arrays(arrays: Mapping[str, Any], role: str, request: Request) -> Table:
+    arrays = array_sources.Respelled(arrays, request)
+    frame, layout = array_sources.flatten(arrays, request.names, role, request.source)
+    offered = array_sources.offered_names(list(arrays), request.names, role)
+    return Table(frame, request.source, layout=layout, offered=offered)
 
 
-def _read(path: Path, role: str, names: Sequence[str]) -> Table:
-    content = read_file(path, role)
+def _read(path: Path, role: str, request: Request) -> Table:
+    content = _content(path, role)
     digest = hashlib.sha256(content).hexdigest()
     if content.startswith(b"\x93NUMPY"):
         raise InputError(
@@ -123,43 +143,6 @@ def _read(path: Path, role: str, names: Sequence[str]) -> Table:
         )
     if _is_npz(path, content):
         arrays = array_sources.open_npz(content, str(path))
-        return replace(_of_arrays(arrays, names, role, str(path)), file_hash=digest)
-    try:
-        if content.startswith(b"PAR1"):
-            frame = pd.read_parquet(io.BytesIO(content))
-            return Table(frame.rename(columns=str), str(path), file_hash=digest)
-        if content.startswith(b"\x1f\x8b"):
-            content = gzip.decompress(content)
-        return Table(_parse_csv(_decode(content)), str(path), untyped=True, file_hash=digest)
-    except (ValueError, OSError, EOFError, zlib.error, csv.Error, pyarrow.ArrowException) as error:
-        raise InputError(
-            f"{path} cannot be read as CSV or Parquet ({describe(error)}). Export it again."
-        ) from None
-
-
-def _decode(content: bytes) -> str:
-    if b"\0" not in content:
-        with suppress(UnicodeDecodeError):  # What is valid UTF-8 is never left to a guess.
-            return content.decode("utf-8-sig")
-    best = from_bytes(content, cp_isolation=["utf_8", "utf_16", "cp1252"], threshold=1.0).best()
-    if best is None or "\0" in (text := str(best)):
-        raise ValueError("it is not text")
-    return text
-
-
-def _parse_csv(text: str) -> pd.DataFrame:
-    """Every cell as text. pandas would pad a short line in silence, so `csv` does the parsing."""
-    header_line = text.lstrip().partition("\n")[0]
-    separator = max(",;\t|", key=header_line.count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=True)
-    rows: list[list[str]] = []
-    for row in reader:
-        if not "".join(row).strip():
-            continue
-        if rows and len(row) != len(rows[0]):
-            raise ValueError(
-                f"line {reader.line_num} has {len(row)} cells and the header {len(rows[0])}"
-            )
-        rows.append(row)
-    header = [name.strip() for name in rows[0]] if rows else []
-    return pd.DataFrame(rows[1:], columns=header, dtype=object)
+        return replace(_of_arrays(arrays, role, request), file_hash=digest)
+    frame, untyped = read_table(content, request)
+    return Table(frame, str(path), untyped=untyped, file_hash=digest)

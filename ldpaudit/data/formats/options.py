@@ -1,9 +1,9 @@
 """The keys that settle how a table is read."""
 
 import codecs
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal
 
-from pydantic import Field, StrictInt, StrictStr, field_validator, model_validator
+from pydantic import Field, StrictInt, StrictStr, ValidationInfo, field_validator
 
 from ldpaudit.options import Options
 
@@ -28,7 +28,7 @@ class ReadOptions(Options):
         if separator is not None and not (
             len(separator) == 1 and separator.isascii() and separator not in '"\r\n\0'
         ):
-            raise ValueError('give one character, such as "," or ";", or the word "tab"')
+            raise ValueError('this is not a separator. Give one character, such as ";", or "tab".')
         return separator
 
     @field_validator("encoding")
@@ -38,11 +38,12 @@ class ReadOptions(Options):
             if encoding is not None:
                 "a".encode(codecs.lookup(encoding).name)
         except (LookupError, ValueError):
-            raise ValueError('give a text encoding, such as "utf-8" or "cp1252"') from None
+            raise ValueError('unknown encoding. Give one such as "utf-8" or "cp1252".') from None
         return encoding
 
-    @model_validator(mode="after")
-    def _distinct_marks(self) -> Self:
-        if self.decimal is not None and self.decimal == self.thousands:
-            raise ValueError("decimal and thousands must be different marks")
-        return self
+    @field_validator("thousands")
+    @classmethod
+    def _not_the_decimal_mark(cls, thousands: str | None, given: ValidationInfo) -> str | None:
+        if thousands is not None and thousands == given.data.get("decimal"):
+            raise ValueError("this is also the decimal mark. Give two different marks.")
+        return thousands
