@@ -101,6 +101,7 @@ FORMS = {
     "order": (PEOPLE.iloc[:, ::-1].to_csv(index=False), ""),
     "header spelling": (CLEAN.replace("home town", " Home\xa0TOWN"), "taken to mean"),
     "repeated header": (CLEAN + HEADER, "first in line 6"),
+    "error cell": (CLEAN.replace(",,", ",#DIV/0!,"), "1 cell with an error"),
     "parquet": (PEOPLE.to_parquet(), ""),
     "parquet index": (PEOPLE.set_index("age").to_parquet(), ""),
     "feather": (feather(PEOPLE), ""),

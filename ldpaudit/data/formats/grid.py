@@ -16,6 +16,7 @@ from ldpaudit.data.formats.request import Request, UnsettledError, counted
 from ldpaudit.errors import listing
 
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|average):?")
+_SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)$"
 
 
 @dataclass(frozen=True)
@@ -74,13 +75,23 @@ def to_frame(grid: Grid, request: Request) -> pd.DataFrame:
     headers.check_distinct(names, request.source)
     names = headers.respelled(names, request.names, request)
     places = {names[at]: used[at] for at in headers.without_index(names, request)}
-    written = {name: columns[at].words for name, at in places.items() if at not in grid.plain}
-    respelled = numbers.plain_numbers(written, request, comma_separated=grid.comma_separated)
+    words = {name: _without_errors(name, columns[at], request) for name, at in places.items()}
+    written = {name: words[name] for name, at in places.items() if at not in grid.plain}
+    words |= numbers.plain_numbers(written, request, comma_separated=grid.comma_separated)
     cells = np.empty((len(places), int(kept.sum())), dtype=object)
     for line, (name, at) in zip(cells, places.items(), strict=True):
-        words = respelled.get(name, columns[at].words)
-        line[:] = words.to_numpy(zero_copy_only=False)[columns[at].codes]
+        line[:] = words[name].to_numpy(zero_copy_only=False)[columns[at].codes]
     return pd.DataFrame(cells.T, columns=list(places), dtype=object, copy=False)
+
+
+def _without_errors(name: str, column: Column, request: Request) -> numbers.Words:
+    if count := int(column.matching(_SPREADSHEET_ERROR).sum()):
+        request.guesses.append(
+            f"The column {name!r} has {counted(count, 'cell')} with an error such as #DIV/0!, "
+            "which was read as a missing value."
+        )
+        return pc.replace_substring_regex(column.words, _SPREADSHEET_ERROR, "")
+    return column.words
 
 
 def _data_rows(grid: Grid, request: Request) -> Array:
