@@ -65,7 +65,7 @@ def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | 
     """Where a required key is missing, the files that are named are still checked."""
     with problems.collect():
         if config.model is not None:
-            model = ModelFile(config.model, trust_model)
+            model = ModelFile(config.model, trust_model, config.code)
             if config.keywords is not None:
                 return Auditor(model, **config.keywords)
             open_model(model)

@@ -9,6 +9,7 @@ from typing import Annotated, Any
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.mechanisms import Categorical, Domain, Numeric
+from ldpaudit.models.files import ModelCode
 from ldpaudit.options import Gate, Inference, Number, Options, Training, whole_number
 from ldpaudit.stages import AuditOptions
 from ldpaudit.subject import DataOptions
@@ -27,6 +28,8 @@ class _Document(AuditOptions):
 
 class _Model(Options):
     path: str
+    factory: str | None = None
+    recipe: str | None = None
 
 
 class _Data(DataOptions):
@@ -63,6 +66,7 @@ class Config:
 
     file_hash: str
     model: Path | None
+    code: ModelCode | None
     tables: dict[str, Path]
     """The `test` and `train` files, where they are named."""
     keywords: dict[str, Any] | None
@@ -111,6 +115,7 @@ def read_config(path: Path, problems: Problems) -> Config:
     return Config(
         file_hash=hashlib.sha256(content).hexdigest(),
         model=None if model is None else locate(model.path),
+        code=None if model is None else ModelCode(path.parent, model.factory, model.recipe),
         tables=tables,
         keywords=keywords,
         inference=inference or Inference(),

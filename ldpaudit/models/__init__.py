@@ -2,39 +2,15 @@
 
 from typing import Any
 
-from ldpaudit.errors import InputError
+from ldpaudit.models.adapters import adapt
 from ldpaudit.models.base import Model
-from ldpaudit.models.estimator import EstimatorModel
 from ldpaudit.models.files import ModelFile
-from ldpaudit.models.function import FunctionModel
-from ldpaudit.models.lightgbm_booster import BoosterModel
-from ldpaudit.models.torch_module import TorchModel
-from ldpaudit.models.xgboost_booster import XGBoostBoosterModel
 
 __all__ = ["Model", "adapt", "open_model"]
-
-# The first that accepts a model gets it, so the general ones come last.
-_ADAPTERS = (TorchModel, BoosterModel, XGBoostBoosterModel, EstimatorModel, FunctionModel)
 
 
 def open_model(source: Any) -> tuple[Model, str | None]:
     """The adapter for a model or a `ModelFile`, and the model's hash."""
-    if not isinstance(source, ModelFile):
-        return (model := adapt(source)), model.fingerprint()
-    loaded, file_hash = source.load()
-    try:
-        return adapt(loaded), file_hash
-    except InputError as error:
-        raise InputError(f"{source.path}: {error}") from None
-
-
-def adapt(model: Any) -> Model:
-    if isinstance(model, type):
-        raise InputError(f"The model is the class {model.__name__}. Give a fitted instance of it.")
-    for adapter in _ADAPTERS:
-        if adapter.accepts(model):
-            return adapter(model)
-    raise InputError(
-        f"The model is a {type(model).__name__}, which cannot predict. Give a fitted estimator or "
-        "pipeline, a torch module, or a function from a DataFrame to labels."
-    )
+    if isinstance(source, ModelFile):
+        return source.open()
+    return (model := adapt(source)), model.fingerprint()

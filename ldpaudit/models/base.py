@@ -4,7 +4,7 @@ import copy
 import hashlib
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +38,10 @@ class Model(ABC):
         self.original = original
         self.layout = Layout()
         self.findings: list[Finding] = []
+        self.signature: list[str] | None = None
+        """The names of its inputs, where they were saved beside a model that has none."""
+        self.recipe: Callable[[pd.DataFrame, Array, int, Layout], Model] | None = None
+        """The user's way to train it, which replaces any that the model remembers."""
 
     def taking(self, layout: Layout) -> Self:
         """This adapter, for frames whose columns are the elements of these arrays, in order."""
@@ -75,7 +79,7 @@ class Model(ABC):
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
         """The model's inputs in order, spelled as in `columns`; None if it does not name them."""
-        return None
+        return self.signature
 
     def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         """The categories that the model knows, by input."""
@@ -119,8 +123,16 @@ class Model(ABC):
         )
 
     def why_not_retrainable(self) -> str | None:
+        return None if self.recipe else self._why_not_refittable()
+
+    def _why_not_refittable(self) -> str | None:
         return f"{self.description} has no training recipe that can be repeated"
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
         """A fresh copy fitted on one thread, so that no result depends on the number of cores."""
+        if self.recipe:
+            return self.recipe(frame, labels, seed, self.layout)
+        return self._refitted(frame, labels, seed)
+
+    def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
         raise InputError(f"The model cannot be retrained: {self.why_not_retrainable()}.")

@@ -6,20 +6,19 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import BaseEstimator, clone, is_regressor
+from sklearn.base import BaseEstimator, is_regressor
 from sklearn.exceptions import NotFittedError
-from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.values import plain
-from ldpaudit.errors import InputError, describe
+from ldpaudit.errors import InputError
 from ldpaudit.models import estimator_parts, lightgbm_facts
 from ldpaudit.models.base import Model, as_array
 from ldpaudit.models.estimator_parts import is_lightgbm
-from ldpaudit.models.refitting import refit
+from ldpaudit.models.refitting import refit, why_not_refittable
 
 
 def _is_library(part: Any) -> bool:
@@ -27,8 +26,10 @@ def _is_library(part: Any) -> bool:
 
 
 class EstimatorModel(Model):
-    def __init__(self, original: Any) -> None:
+    def __init__(self, original: Any, class_names: Array | None = None) -> None:
+        """`class_names` are for an estimator that knows its classes only by position."""
         super().__init__(original)
+        self._class_names = class_names
         if isinstance(original, BaseEstimator) and is_regressor(original):
             raise InputError(f"The model {self.description} is a regressor. Give a classifier.")
         # Users' own classes need not mark themselves as fitted: there, `predict` will tell.
@@ -68,11 +69,11 @@ class EstimatorModel(Model):
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
         if is_lightgbm(self._reader):
-            return lightgbm_facts.input_names(self._reader.booster_, columns)
+            return lightgbm_facts.input_names(self._reader.booster_, columns) or self.signature
         for part in (self.original, self._reader):
             if (names := getattr(part, "feature_names_in_", None)) is not None:
                 return [str(name) for name in names]
-        return None
+        return self.signature
 
     def dropped_inputs(self, columns: list[str]) -> set[str]:
         return estimator_parts.dropped(self.original, columns)
@@ -82,6 +83,8 @@ class EstimatorModel(Model):
 
     def classes(self, frame: pd.DataFrame) -> list[Any] | None:
         classes = getattr(self.original, "classes_", None)
+        if self._class_names is not None:
+            classes = self._class_names
         if classes is not None and any(np.ndim(value) for value in classes):
             raise InputError("The model predicts several targets. Give one with a single label.")
         return None if classes is None else [plain(value) for value in classes]
@@ -95,21 +98,14 @@ class EstimatorModel(Model):
             # LightGBM names the columns of an array itself, and scikit-learn then misses them.
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             warnings.filterwarnings("ignore", "Found unknown categories")
-            return self.original.predict(self.inputs(frame))
+            answer = self.original.predict(self.inputs(frame))
+        return answer if self._class_names is None else self._class_names[answer]
 
-    def why_not_retrainable(self) -> str | None:
+    def _why_not_refittable(self) -> str | None:
         if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
-            return super().why_not_retrainable()
-        chosen = estimator_parts.wrapped(self.original)  # A search may pick it from its grid.
-        for part in (p for whole in (self.original, *chosen) for p in estimator_parts.parts(whole)):
-            if isinstance(part, FrozenEstimator) and hasattr(part, "predict"):
-                return "it holds a FrozenEstimator, which ignores new training data"
-        try:
-            clone(self.original)
-        except (TypeError, RuntimeError) as error:
-            return f"scikit-learn cannot clone it ({describe(error)})"
-        return None
+            return super()._why_not_refittable()
+        return why_not_refittable(self.original)
 
-    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        fitted = refit(self.original, self.inputs(frame), labels, seed)
-        return EstimatorModel(fitted).taking(self.layout)
+    def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
+        fitted, names = refit(self.original, self.inputs(frame), labels, seed)
+        return EstimatorModel(fitted, names).taking(self.layout)

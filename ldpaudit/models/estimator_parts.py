@@ -17,7 +17,7 @@ from sklearn.preprocessing import FunctionTransformer
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.values import distinct_values
 from ldpaudit.errors import InputError
-from ldpaudit.models import lightgbm_facts
+from ldpaudit.models import lightgbm_facts, xgboost_facts
 
 
 def is_lightgbm(estimator: Any) -> bool:
@@ -79,6 +79,8 @@ def vocabularies(estimator: Any, frame: pd.DataFrame) -> Iterator[tuple[str, Voc
                 yield from vocabularies(part, frame[names])
     elif is_lightgbm(estimator):
         yield from lightgbm_facts.vocabularies(estimator.booster_, frame).items()
+    elif xgboost_facts.is_estimator(estimator):
+        yield from xgboost_facts.vocabularies(estimator.get_booster(), frame).items()
     elif hasattr(estimator, "categories_"):
         for name, values in zip(frame.columns, estimator.categories_, strict=False):
             yield name, Vocabulary([value for value in values if not pd.isna(value)])

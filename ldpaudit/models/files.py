@@ -1,37 +1,66 @@
-"""Loading a model from a file."""
+"""Loading a model from a file or an MLflow folder."""
 
-import hashlib
-import io
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import joblib
+from sklearn.exceptions import InconsistentVersionWarning
 
-from ldpaudit.data.tables import read_file
-from ldpaudit.errors import InputError, describe
+from ldpaudit.errors import InputError
+from ldpaudit.models import formats, user_code
+from ldpaudit.models.adapters import adapt
+from ldpaudit.models.base import Model
+from ldpaudit.models.formats import mlflow_folder
+from ldpaudit.models.formats.source import Source
+from ldpaudit.models.recipes import TrainingRecipe
+
+
+@dataclass(frozen=True)
+class ModelCode:
+    """The user's functions, each as `module:function`, and the folder to import them from."""
+
+    folder: Path
+    factory: str | None = None
+    recipe: str | None = None
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A joblib or pickle file, and whether the user trusts it to run code."""
+    """A saved model, and whether the user trusts it to run code."""
 
     path: Path
     trusted: bool
+    code: ModelCode | None = None
 
-    def load(self) -> tuple[Any, str]:
+    def open(self) -> tuple[Model, str]:
         """The model, and the hash of the very bytes that it was loaded from."""
-        content = read_file(self.path, "model")
-        if not self.trusted:
-            raise InputError(
-                f"The model file {self.path} is loaded with joblib, which runs any code in it. If "
-                "you trust its source, add --trust-model."
-            )
+        code = self.code or ModelCode(self.path.parent)
+        source = Source(self.path, self.trusted, code.folder, code.factory)
+        for key, name in (("factory", code.factory), ("recipe", code.recipe)):
+            if name is not None:
+                source.need_trust(f"comes with the {key} {name!r}, which is code to run")
+        names = mlflow_folder.enter(source) if mlflow_folder.matches(self.path) else None
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loaded = formats.load(source)
+        for warning in caught:
+            if isinstance(warning.message, InconsistentVersionWarning):
+                source.saved_by("scikit-learn", warning.message.original_sklearn_version)
+            elif "older version of XGBoost" in " ".join(str(warning.message).split()):
+                source.saved_by("xgboost", "of another version")
         try:
-            model = joblib.load(io.BytesIO(content))
-        except (Exception, SystemExit) as error:
-            raise InputError(
-                f"The model file {self.path} cannot be loaded ({describe(error)}). Save it with "
-                "joblib.dump, and install the libraries and modules that it was made with."
-            ) from error
-        return model, hashlib.sha256(content).hexdigest()
+            model = loaded if isinstance(loaded, Model) else adapt(loaded)
+        except InputError as error:
+            raise InputError(f"{self.path}: {error}") from None
+        if names and model.input_names(names) is None and model.input_count in (None, len(names)):
+            model.signature = names
+        if code.recipe is not None:
+            model.recipe = TrainingRecipe(user_code.call(code.recipe, code.folder, "recipe"))
+            source.note(
+                "own_recipe",
+                "info",
+                f"Any retrained model comes from the recipe {code.recipe}, not from the model "
+                "file. The audit cannot check that the file was trained in that way.",
+            )
+        model.findings = [*model.findings, *dict.fromkeys(source.findings)]
+        return model, source.digest.hexdigest()

@@ -44,7 +44,7 @@ class BoosterModel(Model):
         return self.original.num_feature()
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
-        return lightgbm_facts.input_names(self.original, columns)
+        return lightgbm_facts.input_names(self.original, columns) or self.signature
 
     def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         return lightgbm_facts.vocabularies(self.original, frame)
@@ -60,10 +60,10 @@ class BoosterModel(Model):
         scores = self.original.predict(self.inputs(frame))
         return (scores > 0.5).astype(int) if scores.ndim == 1 else scores.argmax(axis=1)
 
-    def why_not_retrainable(self) -> str | None:
+    def _why_not_refittable(self) -> str | None:
         return None if self.original.params else "the Booster does not hold its parameters"
 
-    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
+    def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         import lightgbm
 
         booster = self.original

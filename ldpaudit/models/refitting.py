@@ -7,22 +7,64 @@ from typing import Any
 import numpy as np
 from sklearn.base import clone
 from sklearn.compose import ColumnTransformer
+from sklearn.frozen import FrozenEstimator
 from sklearn.pipeline import Pipeline
 
 from ldpaudit.arrays import Array
-from ldpaudit.models import lightgbm_facts
+from ldpaudit.errors import describe
+from ldpaudit.models import lightgbm_facts, xgboost_facts
 from ldpaudit.models.estimator_parts import is_lightgbm, parts, wrapped
 
 
-def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> Any:
-    copy = clone(fitted)
+def why_not_refittable(estimator: Any) -> str | None:
+    chosen = wrapped(estimator)  # A search may pick it from its grid.
+    for part in (p for whole in (estimator, *chosen) for p in parts(whole)):
+        if isinstance(part, FrozenEstimator) and hasattr(part, "predict"):
+            return "it holds a FrozenEstimator, which ignores new training data"
+        if xgboost_facts.is_estimator(part) and xgboost_facts.was_reloaded(part):
+            return "XGBoost's file format does not keep the settings that it was trained with"
+    try:
+        clone(estimator)
+    except (TypeError, RuntimeError) as error:
+        return f"scikit-learn cannot clone it ({describe(error)})"
+    return None
+
+
+def fresh_copy(estimator: Any, seed: int) -> Any:
+    """Unfitted, seeded, and on one thread."""
+    copy = clone(estimator)
     settings = copy.get_params()
     copy.set_params(
         **{key: seed for key in settings if key.rpartition("__")[2] == "random_state"},
         **{key: 1 for key in settings if key.rpartition("__")[2] == "n_jobs" and settings[key]},
     )
-    for part in filter(is_lightgbm, parts(copy)):
-        part.set_params(**lightgbm_facts.repeatable(part.get_params(), seed))
+    for part in parts(copy):
+        if is_lightgbm(part):
+            part.set_params(**lightgbm_facts.repeatable(part.get_params(), seed))
+        elif xgboost_facts.is_estimator(part):
+            part.set_params(n_jobs=1)
+    return copy
+
+
+def fit(copy: Any, inputs: Any, labels: Array, seed: int, options: dict[str, Any]) -> Array | None:
+    """XGBoost takes only the labels 0, 1, ... with no gap. Returns what they then stand for."""
+    names = None
+    if boosters := [part for part in parts(copy) if xgboost_facts.is_estimator(part)]:
+        present, positions = np.unique(labels, return_inverse=True)
+        for part in boosters:
+            xgboost_facts.expect_classes(part, len(present))
+        last = copy[-1] if isinstance(copy, Pipeline) else copy
+        # Other wrappers, such as a vote, encode the labels themselves.
+        if last in boosters or getattr(last, "estimator", None) in boosters:
+            names, labels = present, positions
+    with _global_seed(seed):
+        copy.fit(inputs, labels, **options)
+    return names
+
+
+def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> tuple[Any, Array | None]:
+    """The fitted copy, and the names of its classes if it knows them only by position."""
+    copy = fresh_copy(fitted, seed)
     fit_options = {}
     for old, new, route in _counterparts(fitted, copy, ""):
         if isinstance(new, ColumnTransformer):
@@ -41,9 +83,9 @@ def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> Any:
                     fit_options[route + "categorical_feature"] = categories
                 elif not old.booster_.pandas_categorical:
                     new.set_params(cat_feature=categories)
-    with _global_seed(seed):
-        copy.fit(inputs, labels, **fit_options)
-    return copy
+        elif xgboost_facts.is_estimator(new):
+            xgboost_facts.stop_as_before(old, new)
+    return copy, fit(copy, inputs, labels, seed, fit_options)
 
 
 def _counterparts(old: Any, new: Any, route: str | None) -> Iterator[tuple[Any, Any, str | None]]:

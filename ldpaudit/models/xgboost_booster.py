@@ -7,7 +7,9 @@ from typing import Any
 
 import pandas as pd
 
+from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import InputError
+from ldpaudit.models import xgboost_facts
 from ldpaudit.models.base import Model, as_array
 
 _CLASSIFYING = ("binary:logistic", "multi:softprob", "multi:softmax")
@@ -37,7 +39,13 @@ class XGBoostBoosterModel(Model):
         return self.original.num_features()
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
-        return self.original.feature_names
+        return self.original.feature_names or self.signature
+
+    def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+        return xgboost_facts.vocabularies(self.original, frame)
+
+    def _why_not_refittable(self) -> str:
+        return "an XGBoost Booster does not keep all the settings that it was trained with"
 
     def classes(self, frame: pd.DataFrame) -> list[Any]:
         return list(range(self._class_count))

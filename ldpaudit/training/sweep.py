@@ -30,8 +30,8 @@ def plan_training(subject: Subject, options: Training, budget: Budget) -> list[R
     if reason := subject.model.why_not_retrainable():
         raise InputError(
             f"A training set is given, but the model cannot be retrained: {reason}. Give a "
-            "scikit-learn or LightGBM model, leave `train` out, or set `enabled` to false for "
-            "training."
+            "scikit-learn, LightGBM or XGBoost estimator, name a `recipe` under [model], leave "
+            "`train` out, or set `enabled` to false for training."
         )
     problems, recipes = Problems(), []
     for setting in options.settings:

@@ -9,6 +9,7 @@ import pandas as pd
 from scipy import sparse
 
 from ldpaudit.arrays import Floats, Ints
+from ldpaudit.models import xgboost_facts
 from ldpaudit.models.structure.cores import (
     Nodes,
     TreeCore,
@@ -44,7 +45,7 @@ def read(model: Any, sample: Any) -> TreeCore | None:
     # The classifier stops at the best iteration. Its own booster does not.
     rounds = None if is_booster else getattr(model, "best_iteration", None)
     trees = _trees(learner, rounds, zero_is_missing=marker == 0 or sparse.issparse(sample))
-    known = _categories(booster)
+    known = xgboost_facts.categories(booster)
 
     def encode(prepared: Any, features: Ints) -> Floats:
         if isinstance(prepared, pd.DataFrame):
@@ -73,15 +74,6 @@ def read(model: Any, sample: Any) -> TreeCore | None:
         single_precision=True,
     )
     return with_one_score(core)
-
-
-def _categories(booster: Any) -> dict[str, list[Any]]:
-    """From version 3.1, XGBoost keeps the categories it was trained on and recodes to them."""
-    if "c" not in (booster.feature_types or []) or not hasattr(booster, "get_categories"):
-        return {}
-    stored = booster.get_categories(export_to_arrow=True)
-    pairs = [] if stored.empty() else stored.to_arrow()
-    return {name: values.to_pylist() for name, values in pairs if values is not None}
 
 
 def _trees(learner: dict[str, Any], best: int | None, *, zero_is_missing: bool) -> list[Nodes]:

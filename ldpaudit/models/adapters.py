@@ -1,0 +1,26 @@
+"""Choosing the adapter for a model in memory."""
+
+from typing import Any
+
+from ldpaudit.errors import InputError
+from ldpaudit.models.base import Model
+from ldpaudit.models.estimator import EstimatorModel
+from ldpaudit.models.function import FunctionModel
+from ldpaudit.models.lightgbm_booster import BoosterModel
+from ldpaudit.models.torch_module import TorchModel
+from ldpaudit.models.xgboost_booster import XGBoostBoosterModel
+
+# The first that accepts a model gets it, so the general ones come last.
+_ADAPTERS = (TorchModel, BoosterModel, XGBoostBoosterModel, EstimatorModel, FunctionModel)
+
+
+def adapt(model: Any) -> Model:
+    if isinstance(model, type):
+        raise InputError(f"The model is the class {model.__name__}. Give a fitted instance of it.")
+    for adapter in _ADAPTERS:
+        if adapter.accepts(model):
+            return adapter(model)
+    raise InputError(
+        f"The model is a {type(model).__name__}, which cannot predict. Give a fitted estimator or "
+        "pipeline, a torch module, or a function from a DataFrame to labels."
+    )

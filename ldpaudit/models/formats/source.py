@@ -1,0 +1,81 @@
+"""A model file on its way in: its bytes, the trust in it, and what was noticed."""
+
+import hashlib
+import importlib
+import io
+import zipfile
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+
+from ldpaudit.data.tables import read_file
+from ldpaudit.errors import InputError
+from ldpaudit.schema import Finding, Severity
+
+MOST_UNPACKED_BYTES = 8 * 2**30
+
+
+class Source:
+    def __init__(self, path: Path, trusted: bool, folder: Path, factory: str | None) -> None:
+        self.path, self.folder, self.factory = path, folder, factory
+        self._trusted = trusted
+        self.findings: list[Finding] = []
+        self.digest = hashlib.sha256()
+        """Of every file that was read, in order."""
+
+    @cached_property
+    def content(self) -> bytes:
+        return self.read(self.path)
+
+    def read(self, path: Path) -> bytes:
+        self.digest.update(content := read_file(path, "model"))
+        return content
+
+    def refusal(self, rest: str) -> InputError:
+        return InputError(f"The model file {self.path} {rest}")
+
+    def need_trust(self, why: str) -> None:
+        if not self._trusted:
+            raise self.refusal(f"{why}. If you trust its source, add --trust-model.")
+
+    def within(self, folder: Path, name: str) -> Path:
+        """A file that the model names. It may not lead out of the model's folder."""
+        if not (folder / name).resolve().is_relative_to(folder.resolve()):
+            raise self.refusal(f"refers to {name!r}, outside its folder. Save it in one folder.")
+        return folder / name
+
+    def library(self, module: str, extra: str | None) -> ModuleType:
+        try:
+            return importlib.import_module(module)
+        except ImportError:
+            wanted = f"'ldpaudit[{extra}]'" if extra else module.partition(".")[0]
+            raise self.refusal(
+                f"needs {module}, which cannot be imported. Run: pip install {wanted}"
+            ) from None
+
+    def note(self, code: str, severity: Severity, message: str) -> None:
+        self.findings.append(Finding(code=code, severity=severity, message=message))
+
+    def saved_by(self, library: str, version: object) -> None:
+        module = {"scikit-learn": "sklearn", "pytorch": "torch"}.get(library, library)
+        try:
+            installed = str(importlib.import_module(module).__version__).partition("+")[0]
+        except ImportError:
+            return  # The loader names the extra.
+        if version and (saved := str(version).partition("+")[0]) != installed:
+            self.note(
+                "model_version",
+                "warning",
+                f"The model was saved by {library} {saved} and is audited with {installed}, "
+                "which may predict differently. Audit it with the version that will serve it.",
+            )
+
+
+def zip_members(content: bytes) -> list[str]:
+    """The names in a zip archive; none for anything else."""
+    if not content.startswith(b"PK\x03\x04"):
+        return []
+    try:
+        return zipfile.ZipFile(io.BytesIO(content)).namelist()
+    except (zipfile.BadZipFile, ValueError, NotImplementedError):
+        return []
