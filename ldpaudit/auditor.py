@@ -8,8 +8,6 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from ldpaudit import provenance
-from ldpaudit.data.groups import per_row_groups
-from ldpaudit.data.tables import as_table
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.inference.analysis import Analysis
 from ldpaudit.inference.regions import SAMPLED_ROWS
@@ -24,6 +22,7 @@ from ldpaudit.result import Result
 from ldpaudit.schema import Finding, InferenceCandidate, Skipped, TrainingCandidate
 from ldpaudit.stages import AuditOptions, Stages
 from ldpaudit.subject import DataOptions, attach
+from ldpaudit.subject.sources import read_sources, select_rows, with_groups
 from ldpaudit.training.sweep import plan_training
 from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
@@ -38,8 +37,8 @@ class Auditor:
     Args:
         model: A fitted estimator or pipeline, a LightGBM booster, a torch module, or a function
             from a DataFrame (or from the arrays, where the data is arrays) to labels.
-        test: A DataFrame; a mapping of names to arrays; a pair of arrays, which are named "x" and
-            "y"; or the path of a CSV, Parquet or `.npz` file. Arrays are named like columns.
+        test: A pandas, polars or pyarrow table; a mapping of names to arrays; a pair of
+            arrays, "x" and "y"; or the path of a data file. Arrays are named like columns.
         label: The column of true labels.
         private: Each private column's `Numeric` or `Categorical` domain. With None for a domain,
             or a plain list of names, domains are inferred from the data and a finding says so.
@@ -49,6 +48,12 @@ class Auditor:
         positive: The class that counts as being selected.
         features: The model's inputs in order, where it does not name them.
         label_map: The model's class for each label that is spelled another way.
+        bands: The edges at which to cut a numeric group column, such as `{"age": [40]}`.
+        split: The column that marks the rows of `test` as "test" or "train"; or a mapping with
+            that `column` and the values for `test` and `train`.
+        drop_unlabelled: Leave out, and count, the rows with no label. Otherwise they are an error.
+        separator, decimal, thousands, encoding, header_row, sheet, columns: How to read a table,
+            where that cannot be told from it.
         min_group_size: Smaller groups are advisory, and show their count only.
         budget: Whether a given ε is `"per_column"` or the `"total"` per person.
     """
@@ -65,6 +70,16 @@ class Auditor:
         positive: Any = None,
         features: Sequence[str] | None = None,
         label_map: Mapping[Any, Any] | None = None,
+        bands: Mapping[str, Sequence[float]] | None = None,
+        split: str | Mapping[str, Any] | None = None,
+        drop_unlabelled: bool = False,
+        separator: str | None = None,
+        decimal: str | None = None,
+        thousands: str | None = None,
+        encoding: str | None = None,
+        header_row: int | None = None,
+        sheet: str | int | None = None,
+        columns: Sequence[str] | None = None,
         min_group_size: int = 30,
         seed: int = 0,
         confidence: float = 0.95,
@@ -72,40 +87,30 @@ class Auditor:
         title: str | None = None,
     ) -> None:
         problems = Problems()
-        self._hashes: dict[str, str | None] = {"model": None, "test": None, "train": None}
-        adapter, tables, group_table, domains = None, {}, None, {}
+        adapter, model_hash, domains = None, None, {}
         with problems.collect():
-            adapter, self._hashes["model"] = open_model(model)
+            adapter, model_hash = open_model(model)
         with problems.collect():
             domains = _domains(private)
-        model_inputs = adapter.input_names([]) if adapter else None
-        needed = _names([label, domains or private, features, model_inputs])
-        for role, source in (("test", test), ("train", train)):
-            if role == "test" or source is not None:
-                with problems.collect():
-                    names = needed + _names(groups) if role == "test" else needed
-                    tables[role] = as_table(source, role, names)
-                    self._hashes[role] = provenance.table_hash(tables[role])
-        if "test" in tables:
-            given_groups, groups = groups, None
-            with problems.collect():
-                group_table = per_row_groups(tables["test"], given_groups)
-                groups = list(group_table.frame.columns) if group_table else given_groups
-
-        given: dict[str, Any] = {
-            "title": title,
-            "seed": seed,
-            "confidence": confidence,
-            "budget": budget,
-        }
+        given = {"title": title, "seed": seed, "confidence": confidence, "budget": budget}
         options = AuditOptions.salvage(given, problems)
-        given = {"label": label, "groups": groups, "positive": positive, "features": features}
-        given |= {"label_map": label_map, "min_group_size": min_group_size}
-        data = DataOptions.salvage(given, problems)
-        if "test" not in tables or data is None or options is None:
-            raise problems.as_error()
+        keys: dict[str, Any] = {"label": label, "positive": positive, "features": features}
+        keys |= {"label_map": label_map, "min_group_size": min_group_size, "split": split}
+        keys |= {"drop_unlabelled": drop_unlabelled, "separator": separator, "decimal": decimal}
+        keys |= {"thousands": thousands, "encoding": encoding, "header_row": header_row}
+        keys |= {"sheet": sheet, "columns": columns, "bands": bands}
+        data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
 
-        subject = attach(adapter, list(tables.values()), data, domains, problems, group_table)
+        needed = _names([domains or private, adapter.input_names([]) if adapter else None])
+        sources = read_sources(test, train, data, needed, _names(groups), problems)
+        if "test" not in sources.tables or options is None:
+            raise problems.as_error()
+        self._hashes = {"model": model_hash, "test": None, "train": None}
+        self._hashes |= {role: provenance.table_hash(t) for role, t in sources.tables.items()}
+        data = with_groups(sources, data, groups, problems)
+        select_rows(sources, data, problems)
+
+        subject = attach(adapter, sources, data, domains, problems)
         self._subject, self._options, self._data = subject, options, data
         self._analysis = Analysis(subject, options.seed, options.confidence)
         self._stages = Stages(subject, self._analysis, options, data.min_group_size)

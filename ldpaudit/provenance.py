@@ -61,6 +61,7 @@ def setup(subject: Subject, budget: Budget, confidence: float, min_group_size: i
         positive=None if subject.positive is None else classes[subject.positive],
         test_rows=len(subject.test),
         train_rows=None if subject.train is None else len(subject.train),
+        dropped_rows=subject.dropped,
         private=private,
         budget=budget,
         confidence=confidence,

@@ -173,6 +173,12 @@ class PrivateColumn(Record):
     """Of one row of such an array."""
 
 
+class DroppedRows(Record):
+    table: str
+    rows: int
+    reason: str
+
+
 class Setup(Record):
     """What was audited."""
 
@@ -184,6 +190,7 @@ class Setup(Record):
     positive: str | None
     test_rows: int
     train_rows: int | None
+    dropped_rows: list[DroppedRows] = []
     private: dict[str, PrivateColumn]
     budget: Literal["per_column", "total"]
     confidence: float

@@ -28,6 +28,9 @@ Formats = Annotated[
         help="Any of json, html, pdf, with commas. result.json is always written.",
     ),
 ]
+TrustModel = Annotated[
+    bool, typer.Option("--trust-model", help="Load a model file that can run code.")
+]
 Jobs = Annotated[
     int | None,
     typer.Option(
@@ -89,6 +92,28 @@ def demo(
 
 
 @app.command()
+def init(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The model file.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="The test data.")],
+    label: Annotated[str, typer.Option(metavar="NAME", help="The column of true labels.")],
+    train: Annotated[Path | None, typer.Option(metavar="FILE", help="The training data.")] = None,
+    features: Annotated[
+        str | None,
+        typer.Option(metavar="LIST", help="The model's inputs in order, if it does not name them."),
+    ] = None,
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path(
+        "audit.toml"
+    ),
+    trust_model: TrustModel = False,
+) -> None:
+    """Look at a model and its data, and write an audit.toml to review and run."""
+    with _exit_codes():
+        from ldpaudit.cli.init import write_config
+
+        write_config(model, data, train, label, features, out, trust_model)
+
+
+@app.command()
 def run(
     config: Annotated[Path, typer.Argument(metavar="audit.toml", help="The audit's settings.")],
     out: Annotated[
@@ -96,9 +121,7 @@ def run(
         typer.Option(metavar="DIR", help="Where to write. By default, reports/ beside the config."),
     ] = None,
     formats: Formats = "json,html,pdf",
-    trust_model: Annotated[
-        bool, typer.Option("--trust-model", help="Load a model file that can run code.")
-    ] = False,
+    trust_model: TrustModel = False,
     jobs: Jobs = None,
 ) -> None:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""

@@ -1,7 +1,8 @@
 """Which group each test row is in."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,9 +12,10 @@ from pandas.api.extensions import ExtensionArray
 from ldpaudit.arrays import Ints
 from ldpaudit.data.columns import typed_column
 from ldpaudit.data.elements import Layout
+from ldpaudit.data.sizes import MOST_GROUPS, refuse_identifier
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import as_text, distinct_values, match
-from ldpaudit.errors import InputError
+from ldpaudit.errors import InputError, listing
 
 MISSING_GROUP = "(missing)"
 
@@ -35,17 +37,46 @@ def columns_of(spec: str | Sequence[str]) -> tuple[str, ...]:
     return (spec,) if isinstance(spec, str) else tuple(dict.fromkeys(spec))
 
 
-def partition(table: Table, columns: tuple[str, ...]) -> Partition:
-    codes, names = [], []
+def partition(
+    table: Table, columns: tuple[str, ...], bands: Mapping[str, Sequence[float]]
+) -> Partition:
+    groups, codes, names = np.zeros(len(table.frame), dtype=np.intp), [], []
     for name in columns:
-        column = typed_column(table, name, codes_as_text=True)
-        values = distinct_values(column)
-        found = match(column, values)
-        codes.append(np.where(found < 0, len(values), found))
-        names.append([*map(as_text, values), MISSING_GROUP])
-    cells, groups = np.unique(np.column_stack(codes), axis=0, return_inverse=True)
-    labels = [tuple(texts[code] for texts, code in zip(names, cell, strict=True)) for cell in cells]
-    return Partition(columns, labels, groups.ravel())
+        found, texts = _banded(table, name, bands[name]) if name in bands else _as_is(table, name)
+        codes.append(np.where(found < 0, len(texts), found))
+        names.append([*texts, MISSING_GROUP])
+        _, first, groups = np.unique(
+            groups * len(names[-1]) + codes[-1], return_index=True, return_inverse=True
+        )
+        if len(first) > MOST_GROUPS:
+            raise InputError(
+                f"groups: {' & '.join(columns)} makes over {MOST_GROUPS:,} groups, which is the "
+                "limit. Use coarser columns, or `bands`."
+            )
+    labels = [tuple(t[c[row]] for t, c in zip(names, codes, strict=True)) for row in first]
+    return Partition(columns, labels, groups)
+
+
+def _as_is(table: Table, name: str) -> tuple[Ints, list[str]]:
+    column = typed_column(table, name, codes_as_text=True)
+    refuse_identifier(column, name, "named in `groups`", "Leave it out, or give it `bands`.")
+    values = distinct_values(column)
+    return match(column, values), list(map(as_text, values))
+
+
+def _banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list[str]]:
+    """A value on an edge belongs to the band above it."""
+    column = typed_column(table, name)
+    numbers = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
+    if words := distinct_values(column[np.isnan(numbers)]):
+        raise InputError(
+            f"{table.name}: the column {name!r} has `bands`, but holds {listing(words, most=4)}. "
+            "Bands need numbers."
+        )
+    texts = list(map(as_text, edges))
+    between = [f"{low} to under {high}" for low, high in pairwise(texts)]
+    codes = np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers, side="right"))
+    return codes, [f"under {texts[0]}", *between, f"{texts[-1]} and over"]
 
 
 def per_row_groups(table: Table, groups: Any) -> Table | None:

@@ -10,6 +10,7 @@ from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
 from ldpaudit.arrays import Array, Bools
 from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.sizes import LONGEST_USUAL_LIST, MOST_CATEGORIES, refuse_identifier
 from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, match, meaning, plain
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms import Categorical, Domain, Numeric
@@ -36,6 +37,15 @@ class PrivateValues:
         return values.astype(np.int64) if self.whole else values
 
 
+def _check_size(name: str, column: pd.Series, categories: int) -> None:
+    refuse_identifier(column, name, "private, with categories", "Leave it out, or give a `range`.")
+    if categories > MOST_CATEGORIES:
+        raise InputError(
+            f"The private column {name!r} has {categories:,} categories, over the limit of "
+            f"{MOST_CATEGORIES:,}. Merge some."
+        )
+
+
 def infer_domain(name: str, column: pd.Series) -> Domain:
     if is_numeric_dtype(column) and column.nunique() > 2:
         return Numeric(plain(column.min()), plain(column.max()))
@@ -45,6 +55,7 @@ def infer_domain(name: str, column: pd.Series) -> Domain:
             f"The private column {name!r} has under two different values, so no domain can be "
             "inferred. Declare its range or its categories."
         )
+    _check_size(name, column, len(values))
     return Categorical(values)
 
 
@@ -59,6 +70,8 @@ def read_private(
 ) -> PrivateValues:
     if isinstance(domain, Numeric):
         return _read_numbers(name, column, domain, table)
+    if len(domain.categories) > LONGEST_USUAL_LIST:
+        _check_size(name, column, len(domain.categories))
     codes = match(column, domain.categories)
     if (outside := codes == UNKNOWN).any():
         raise InputError(

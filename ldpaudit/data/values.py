@@ -28,7 +28,7 @@ def meaning(value: Any) -> Hashable:
     value = plain(value)
     if not isinstance(value, str):
         return value
-    text = value.strip().casefold()
+    text = " ".join(value.split()).casefold()
     if text in ("true", "false"):
         return text == "true"
     for parse in (int, float):

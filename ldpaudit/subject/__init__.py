@@ -1,6 +1,7 @@
 """The thing audited: a model attached to its data, domains and groups."""
 
-from ldpaudit.subject.attach import DataOptions, attach
+from ldpaudit.subject.attach import attach
 from ldpaudit.subject.core import Subject
+from ldpaudit.subject.options import DataOptions
 
 __all__ = ["DataOptions", "Subject", "attach"]

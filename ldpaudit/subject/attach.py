@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Annotated, Any
 
 import pandas as pd
-from pydantic import AfterValidator
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
@@ -15,50 +13,33 @@ from ldpaudit.data.tables import Table
 from ldpaudit.errors import Problems, listing, suggestion
 from ldpaudit.mechanisms import Domain
 from ldpaudit.models import Model
-from ldpaudit.options import Groups, GroupSize, OneOrMore, Options
 from ldpaudit.schema import Finding
 from ldpaudit.seeds import stream
-from ldpaudit.subject import inputs, inspection, labels
+from ldpaudit.subject import inputs, inspection, labels, spelling
 from ldpaudit.subject.core import Classes, Subject
+from ldpaudit.subject.options import DataOptions
 from ldpaudit.subject.private import private_columns, typed_as_noisy
-
-
-def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
-    if not all(map(pd.api.types.is_scalar, label_map.values())):
-        raise ValueError(f"{label_map!r} is not valid. Give one class for each label.")
-    return label_map
-
-
-class DataOptions(Options):
-    """How to read the tables."""
-
-    label: str
-    positive: Any = None
-    groups: Groups = ()
-    features: OneOrMore[str] | None = None
-    label_map: Annotated[dict[Any, Any], AfterValidator(_single_classes)] = {}  # noqa: RUF012
-    min_group_size: GroupSize = 30
+from ldpaudit.subject.sources import Sources, about_sources
 
 
 def attach(
     model: Model | None,
-    tables: list[Table],
+    sources: Sources,
     options: DataOptions,
     private: Mapping[str, Domain | None],
     problems: Problems,
-    group_table: Table | None = None,
 ) -> Subject:
-    """Build the subject from the test table and, if any, the training table, in that order.
+    """Build the subject from the test table and, if any, the training table.
 
     Raises everything in `problems`. That holds what went wrong earlier, which is why `model`
     may be None here.
     """
+    tables = [sources.tables[role] for role in ("test", "train") if role in sources.tables]
     label, layout = options.label, tables[0].layout
-    partitions = _partitions(group_table or tables[0], options, problems)
     features = None
     if model is not None:
         with problems.collect():
-            features = inputs.choose_features(model, tables[0], label, options.features, private)
+            features = inputs.choose_features(model, tables[0], options, private)
     _require_columns(tables, label, features, private, problems)
     _require_same_shapes(tables, problems)
 
@@ -72,6 +53,11 @@ def attach(
         with problems.collect():
             vocabularies = model.vocabularies(inputs.plain_features(tables[0], flat))
             complete = True
+    tables = [spelling.for_model(table, vocabularies, private) for table in tables]
+    groups = sources.tables.get("groups", tables[0])
+    grouped = [name for spec in options.groups for name in columns_of(spec) if name in groups.frame]
+    groups = spelling.for_groups(groups, grouped, vocabularies, private)
+    partitions = _partitions(groups, options, problems)
     domains = {column: d for name, d in private.items() for column in layout.columns([name])}
     frames = [inputs.model_features(table, flat, vocabularies, domains) for table in tables]
     columns = private_columns(tables, frames, private, vocabularies, problems)
@@ -109,9 +95,13 @@ def attach(
         repeatable=True,
         inferred=frozenset(name for name, domain in private.items() if domain is None),
         findings=[],
+        dropped=sources.dropped,
     )
     subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
-    findings = list(inspection.inspect(subject, vocabularies))
+    findings = [*model.findings, *inspection.inspect(subject, vocabularies)]
+    findings += about_sources(tables, sources.dropped)
+    findings += about_sources([groups], [])
+    findings += spelling.inspect(test.features, [*vocabularies, *private])
     if tables[0].untyped:
         findings += inspection.inspect_words(subject, vocabularies)
     ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
@@ -129,12 +119,16 @@ def attach(
 
 def _partitions(table: Table, options: DataOptions, problems: Problems) -> list[Partition]:
     found: dict[frozenset[str], Partition] = {}
+    grouped = [name for spec in options.groups for name in columns_of(spec)]
+    for name in options.bands.keys() - grouped:
+        problems.add(f"bands: {name!r} is not in `groups`. Add it there, or drop its bands.")
     for columns in map(columns_of, options.groups):
         for name in columns:
             with problems.collect():
                 table.require(name, "named in `groups`", single=True)
         if all(table.has(name) and name in table.frame for name in columns):
-            found.setdefault(frozenset(columns), partition(table, columns))
+            with problems.collect():
+                found.setdefault(frozenset(columns), partition(table, columns, options.bands))
     return list(found.values())
 
 

@@ -16,7 +16,7 @@ from ldpaudit.data.values import distinct_values, match
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms import Domain, Numeric
 from ldpaudit.models import Model
-from ldpaudit.schema import Finding
+from ldpaudit.schema import DroppedRows, Finding
 
 _CELLS_PER_CALL = 4_000_000
 
@@ -60,6 +60,7 @@ class Subject:
     """Whether a row always gets the same prediction."""
     inferred: frozenset[str]
     findings: list[Finding]
+    dropped: list[DroppedRows]
 
     @property
     def layout(self) -> Layout:

@@ -11,13 +11,15 @@ from ldpaudit.data.values import UNKNOWN, match
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms import Categorical, Domain
 from ldpaudit.models import Model
+from ldpaudit.subject.options import DataOptions
 
 
 def choose_features(
-    model: Model, table: Table, label: str, features: Sequence[str] | None, private: Iterable[str]
+    model: Model, table: Table, options: DataOptions, private: Iterable[str]
 ) -> list[str]:
     """The model's own names; else `features`; else the private arrays, or all but the label."""
-    layout = table.layout
+    layout, label, features = table.layout, options.label, options.features
+    not_inputs = [label, options.split.column] if options.split else [label]
     names = list(layout.shapes or table.frame.columns)
     named = model.input_names(table.offered or names)
     if named is not None and (wide := [n for n in features or private if n in layout.wide]):
@@ -33,7 +35,7 @@ def choose_features(
         )
     if layout:
         names = [*(n for n in names if n in private), *(n for n in private if n not in names)]
-    chosen = named or list(features or (name for name in names if name != label))
+    chosen = named or list(features or (name for name in names if name not in not_inputs))
     if label in chosen:
         raise InputError(f"The label {label!r} is one of the model's inputs. Name another label.")
     if layout and not all(map(table.has, chosen)):

@@ -8,6 +8,7 @@ import pandas as pd
 
 from ldpaudit.arrays import Array, Ints
 from ldpaudit.data.columns import text_column, typed_column
+from ldpaudit.data.spelling import folded
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, match, position_of
 from ldpaudit.errors import InputError, listing
@@ -33,6 +34,14 @@ def open_classes(labels: Sequence[pd.Series], predictions: Array, *, mapped: boo
     0 and 1 for 1 and 2, unless the user has `mapped` the labels.
     """
     values = distinct_values(pd.concat([column.astype(object) for column in labels]))
+    # A label that differs from a prediction only in case or spaces takes its spelling.
+    predicted = [value for value in distinct_values(predictions) if isinstance(value, str)]
+    spelled = {folded(value): value for value in predicted}
+    values = [
+        spelled.get(folded(v), v) if isinstance(v, str) and v not in predicted else v
+        for v in values
+    ]
+    values = list(dict.fromkeys(values))
     found = match(predictions, values)
     others = distinct_values(predictions[found == UNKNOWN])
     if (found == MISSING).any() or any(isinstance(v, float) and v % 1 for v in others):
@@ -69,7 +78,7 @@ def encode_labels(
     if (missing := codes == MISSING).any():
         problems.append(
             f"{table.name}: the label column {label!r} is missing in {missing.sum()} rows, the "
-            f"first being data row {missing.argmax() + 1}. Fill them in, or remove those rows."
+            f"first being data row {missing.argmax() + 1}. Fill them in, or set `drop_unlabelled`."
         )
     if problems:
         raise InputError(*problems)

@@ -63,7 +63,7 @@ def test_series_of_groups_is_lined_up_by_index():
     result = infer(high, test, X, groups=groups, min_group_size=1)
     found = result.inference[0].groupings["group"].groups
     assert {g.name: g.accuracy_clean for g in found} == {"right": 1, "wrong": 0}
-    with pytest.raises(ldpaudit.InputError, match=r"(?s)index does not cover.*seed"):
+    with pytest.raises(ldpaudit.InputError, match=r"(?s)seed.*index does not cover"):
         infer(high, test, X, groups=groups.reset_index(drop=True), seed=-1)
 
 
@@ -90,10 +90,11 @@ def test_word_that_may_mean_missing_is_pointed_out_when_the_model_cannot_tell(cs
     assert "missing_words_as_text" in codes(result)
 
 
-def test_two_spellings_of_a_private_category_are_refused(csv):
+def test_two_spellings_of_a_private_category_are_refused_in_a_frame():
+    table = pd.DataFrame({"x": ["Male", "male", "Female"], "y": [1, 1, 0]})
     private = {"x": ldpaudit.Categorical(["Male", "Female"])}
     with pytest.raises(ldpaudit.InputError, match=r"several ways \('Male', 'male'\)"):
-        infer(lambda frame: frame.x == "Male", csv("x,y\nMale,1\nmale,1\nFemale,0\n"), private)
+        infer(lambda frame: frame.x == "Male", table, private)
 
 
 @pytest.mark.parametrize(
@@ -114,8 +115,8 @@ def test_cells_are_read_as_written(word, encode, csv):
         ("x,x,y\n1,2,0\n", "two columns named 'x'"),
         ("x,y\n1,0\n2,\n", "missing in 1 rows, the first being data row 2"),
         ("x,y\n1,0\nten,1\n", r"has a range, but holds text or categories \('ten'\)"),
-        (b"PAR1 cut short", "cannot be read as CSV or Parquet"),
-        (gzip.compress(b"x,y\n1,0\n")[:-6], "cannot be read as CSV or Parquet"),
+        (b"PAR1 cut short", "cannot be read as Parquet"),
+        (gzip.compress(b"x,y\n1,0\n")[:-6], "cannot be read as gzip"),
     ],
 )
 def test_damaged_file_is_named(content, message, csv):

@@ -146,13 +146,13 @@ def test_read_only_frame():
 
 
 @pytest.mark.parametrize("form", ["frame", "csv"])
-def test_text_is_not_corrected_in_the_models_favour(form, tmp_path):
+def test_text_in_another_case_gets_the_models_spelling_and_a_finding(form, tmp_path):
     model = encoded().fit(inputs(TRAIN), TRAIN.y)
     test = TEST.assign(grade=TEST.grade.str.upper())
     assert model.score(inputs(test), test.y) < model.score(inputs(TEST), TEST.y)
     result = infer(model, in_form(test, form, tmp_path / "test"))
-    assert clean_accuracy(result) == pytest.approx(model.score(inputs(test), test.y))
-    assert "unseen_category" in codes(result)
+    assert clean_accuracy(result) == pytest.approx(model.score(inputs(TEST), TEST.y))
+    assert "input_guess" in codes(result)
 
 
 def test_private_column_that_the_pipeline_drops_is_a_serious_finding():

@@ -1,0 +1,167 @@
+"""`ldpaudit init`: write a commented `audit.toml` that runs as it is."""
+
+import json
+import os
+import re
+import shlex
+from pathlib import Path
+from typing import Any
+
+from ldpaudit.auditor import Auditor
+from ldpaudit.cli.proposal import Proposal, propose
+from ldpaudit.cli.terminal import say
+from ldpaudit.data.tables import Table, as_table
+from ldpaudit.data.values import as_text
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.mechanisms import Numeric
+from ldpaudit.models import open_model
+from ldpaudit.models.files import ModelFile
+from ldpaudit.report.folder import writing_to
+
+
+def write_config(
+    model: Path,
+    test: Path,
+    train: Path | None,
+    label: str,
+    features: str | None,
+    out: Path,
+    trusted: bool,
+) -> None:
+    problems, adapter, tables = Problems(), None, []
+    out = out / "audit.toml" if out.is_dir() else out
+    if out.exists():
+        problems.add(
+            f"{out} exists, and is not overwritten. Move it, or choose another with --out."
+        )
+    with problems.collect():
+        adapter, _ = open_model(ModelFile(model, trusted))
+    listed = [name.strip() for name in features.split(",")] if features else None
+    names = [label, *(listed or (adapter.input_names([]) if adapter else None) or [])]
+    paths = {"test": test} | ({"train": train} if train else {})
+    for role, path in paths.items():
+        with problems.collect():
+            tables.append(_read(path, role, names))
+    if adapter and train and (reason := adapter.why_not_retrainable()):
+        problems.add(f"The model cannot be retrained: {reason}. Leave --train out.")
+    problems.raise_if_any()
+    assert adapter is not None
+
+    proposal = propose(adapter, tables, label, listed)
+    Auditor(  # Whatever would stop the audit is said now.
+        ModelFile(model, trusted),
+        test,
+        train=train,
+        label=label,
+        private=proposal.private,
+        groups=proposal.groups,
+        bands=proposal.bands,
+        features=proposal.features,
+        label_map=proposal.label_map,
+        positive=proposal.positive,
+        drop_unlabelled=bool(proposal.unlabelled),
+    )
+    located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
+    text = "\n".join(_lines(proposal, located, label)) + "\n"
+    with writing_to(out.parent):
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("x", encoding="utf-8") as file:
+            file.write(text)
+    say(f"Wrote {out}. These are guesses, so check each line marked REVIEW:")
+    say(f"  private columns: {', '.join(proposal.private)}")
+    say(f"  groups: {', '.join(proposal.groups) or 'none found, so the audit cannot pass yet'}")
+    if proposal.label_map:
+        say(f"  labels to classes: {_value(proposal.label_map)}")
+    say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * trusted}")
+
+
+def _read(path: Path, role: str, names: list[str]) -> Table:
+    """Arrays are read by name, so with none named the first beside the label is taken."""
+    table = as_table(path, role, names)
+    if table.layout and len(names) == 1:
+        others = [name for name in table.offered if name != names[0]]
+        if not others:
+            raise InputError(f"{path} holds the labels alone. Add an array of inputs.")
+        return as_table(path, role, [*names, others[0]])
+    return table
+
+
+def _relative(path: Path, folder: Path) -> str:
+    try:
+        return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    except ValueError:  # On another drive.
+        return path.resolve().as_posix()
+
+
+def _key(name: Any) -> str:
+    text = as_text(name)
+    return text if re.fullmatch(r"[A-Za-z_][\w-]*", text, re.ASCII) else _value(text)
+
+
+def _value(value: Any) -> str:
+    """TOML spells text, numbers, booleans and lists as JSON does."""
+    if isinstance(value, dict):
+        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _lines(proposal: Proposal, paths: dict[str, str], label: str) -> list[str]:
+    lines = [
+        "# Paths are relative to this file. Lines marked REVIEW are guesses.",
+        f"title = {_value('Audit of ' + Path(paths['model']).name)}",
+        "",
+        "[model]",
+        f"path = {_value(paths['model'])}",
+        "",
+        "[data]",
+        f"test = {_value(paths['test'])}",
+        f"train = {_value(paths['train'])}"
+        if "train" in paths
+        else '# train = "train.csv"  # add it to audit training by randomized response too',
+        f"label = {_value(label)}",
+    ]
+    reviewed = [
+        ("features", proposal.features, "the model does not name its inputs: is this their order?"),
+        ("label_map", proposal.label_map, "the model's class for each label"),
+        (
+            "drop_unlabelled",
+            bool(proposal.unlabelled),
+            f"{proposal.unlabelled:,} rows have no label",
+        ),
+    ]
+    for key, value, question in reviewed:
+        lines += [f"# REVIEW: {question}", f"{key} = {_value(value)}"] if value else []
+    if proposal.positive is not None:
+        lines += ["# REVIEW: the class that counts as being selected"]
+        lines += [f"positive = {_value(proposal.positive)}"]
+    lines += ["# REVIEW: whose accuracy is compared. With no groups, the audit is inconclusive."]
+    lines += [f"groups = {_value(proposal.groups)}"]
+    lines += [f"bands = {_value(proposal.bands)}"] if proposal.bands else []
+
+    for name, domain in proposal.private.items():
+        lines += [
+            "",
+            "# REVIEW: will this be collected privately? Its domain here comes from the data,",
+            "# and a deployment must fix it beforehand.",
+            f"[private.{_key(name)}]",
+        ]
+        if isinstance(domain, Numeric):
+            lines.append(f"range = [{as_text(domain.low)}, {as_text(domain.high)}]")
+        else:
+            lines.append(f"categories = {_value(domain.categories)}")
+    any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
+    return [
+        *lines,
+        "",
+        "[inference]",
+        "epsilons = [0.5, 1, 2, 4, 8]  # per column",
+        "",
+        "# REVIEW: the gate judges the one candidate that you mean to deploy.",
+        "[gate]",
+        f"mechanism = {_value('piecewise' if any_numeric else 'rr')}",
+        *(['setting = "both"'] if "train" in paths else []),
+        "epsilon = 2",
+        "max_disparity = 0.20",
+        "min_accuracy_ratio = 0.80",
+        "max_accuracy_loss = 0.05",
+    ]

@@ -1,0 +1,182 @@
+"""A first guess at an audit's settings, from the model and the data."""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_bool_dtype, is_numeric_dtype
+
+from ldpaudit.data.columns import Vocabulary, typed_column
+from ldpaudit.data.sizes import is_identifier
+from ldpaudit.data.tables import Table
+from ldpaudit.data.values import UNKNOWN, distinct_values, match
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.mechanisms import Categorical, Domain, Numeric
+from ldpaudit.models import Model
+from ldpaudit.subject import DataOptions, inputs, spelling
+
+# Words of column names, the US census's codes among them.
+_AGE = {"age", "agep"}
+_PROTECTED = {"sex", "gender", "race", "rac1p", "ethnicity", "ethnic", "religion", "disability"}
+_SENSITIVE = {"bmi", "salary", "income", "marital", "nationality", "dis", "diagnosis"}
+_MOST_PRIVATE = 3
+# Rows times combinations of categories, so that a first audit does not take long.
+_QUICK_WORK = 4_000_000
+_MOST_LISTED = 60
+
+
+@dataclass
+class Proposal:
+    features: list[str] | None = None
+    """Set where the model does not name its inputs."""
+    private: dict[str, Domain] = field(default_factory=dict)
+    groups: list[str] = field(default_factory=list)
+    bands: dict[str, list[int]] = field(default_factory=dict)
+    label_map: dict[Any, Any] = field(default_factory=dict)
+    positive: Any = None
+    unlabelled: int = 0
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+
+
+def propose(model: Model, tables: list[Table], label: str, features: list[str] | None) -> Proposal:
+    table, proposal = tables[0], Proposal()
+    table.require(label, "the label", single=True)
+    if table.layout:
+        name = features[0] if features else next(n for n in table.layout.shapes if n != label)
+        cells = table.frame[table.layout.columns([name])].to_numpy(dtype=float)
+        proposal.private[name] = _range(np.nanmin(cells), np.nanmax(cells))
+        proposal.features = features
+        return proposal
+
+    features = features or _likely_features(model, table, label)
+    names = inputs.choose_features(model, table, DataOptions(label=label, features=features), [])
+    problems = Problems()
+    for own in tables:
+        for name in names:
+            with problems.collect():
+                own.require(name, "an input of the model")
+    problems.raise_if_any()
+    proposal.features = None if model.input_names(list(table.frame.columns)) else names
+    known = model.vocabularies(inputs.plain_features(table, names))
+    frames = [
+        inputs.model_features(spelling.for_model(t, known, {}), names, known, {}) for t in tables
+    ]
+    proposal.private = _private(frames, known, model.dropped_inputs(names))
+    _propose_groups(proposal, table, label)
+    _propose_labels(proposal, model, table, label, frames[0])
+    return proposal
+
+
+def _likely_features(model: Model, table: Table, label: str) -> list[str] | None:
+    """For a model that only counts its inputs: the numeric columns, if they are as many."""
+    others = [name for name in table.frame.columns if name != label]
+    if model.input_names(others) is not None or model.input_count == len(others):
+        return None
+    if not model.reads_by_position:
+        return others
+    numeric = [name for name in others if is_numeric_dtype(typed_column(table, name))]
+    if model.input_count not in (None, len(numeric)):
+        raise InputError(
+            f"The model takes {model.input_count} inputs without names, and {table.name} has "
+            f"{len(others)} other columns than the label. List them, in order, with --features."
+        )
+    return numeric
+
+
+def _private(
+    frames: list[pd.DataFrame], known: dict[str, Vocabulary], dropped: set[str]
+) -> dict[str, Domain]:
+    domains = {}
+    for name in frames[0].columns.difference(list(dropped), sort=False):
+        column = pd.concat([frame[name] for frame in frames])
+        if domain := _domain(name, column, known.get(name)):
+            domains[name] = domain
+    likely = [n for words in (_AGE, _PROTECTED, _SENSITIVE) for n in domains if _words(n) & words]
+    measured = [name for name, domain in domains.items() if isinstance(domain, Numeric)]
+    chosen: list[str] = []
+    work = len(frames[0])
+    for name in dict.fromkeys(likely or (measured or list(domains))[:1]):
+        size = len(getattr(domains[name], "categories", [None]))
+        if not chosen or (len(chosen) < _MOST_PRIVATE and work * size <= _QUICK_WORK):
+            chosen.append(name)
+            work *= size
+    if not chosen:
+        raise InputError("None of the model's inputs varies in this data. Give more rows.")
+    return {name: domains[name] for name in chosen}
+
+
+def _domain(name: str, column: pd.Series, vocabulary: Vocabulary | None) -> Domain | None:
+    values = distinct_values(column)
+    coded = _words(name) & _PROTECTED and len(values) <= _MOST_LISTED
+    is_number = is_numeric_dtype(column) and not is_bool_dtype(column)
+    if is_number and len(values) > 2 and not coded and vocabulary is None:
+        finite = [value for value in values if math.isfinite(value)]
+        return _range(finite[0], finite[-1]) if len(finite) > 1 else None
+    values += [value for value in (vocabulary.values if vocabulary else []) if value not in values]
+    listable = all(isinstance(value, str | int | float) for value in values)
+    return Categorical(values) if listable and 2 <= len(values) <= _MOST_LISTED else None
+
+
+def _range(low: float, high: float) -> Numeric:
+    """Rounded outward, so that the ends are not two people's own values."""
+    digits = 1 - math.floor(math.log10(2 * (high - low))) if high > low else 0
+    step = 10.0**-digits
+    return Numeric(
+        round(math.floor(low / step) * step, digits), round(math.ceil(high / step) * step, digits)
+    )
+
+
+def _propose_groups(proposal: Proposal, table: Table, label: str) -> None:
+    for name in table.frame.columns.drop(label):
+        if not _words(name) & (_PROTECTED | _AGE):
+            continue
+        column = typed_column(table, name, codes_as_text=True)
+        if _words(name) & _AGE and is_numeric_dtype(column) and column.min() < 40 <= column.max():
+            proposal.bands[name] = [40]
+        elif is_identifier(column) or not 2 <= column.nunique() <= _MOST_LISTED:
+            continue
+        proposal.groups.append(name)
+
+
+def _propose_labels(
+    proposal: Proposal, model: Model, table: Table, label: str, frame: pd.DataFrame
+) -> None:
+    column = typed_column(table, label, codes_as_text=True)
+    labels, predictions = distinct_values(column), model.predict(frame.copy(), "the test rows")
+    classes = model.classes(frame)
+    proposal.unlabelled = int(column.isna().sum())
+    if classes is not None:
+        maps = _label_maps(labels, classes)
+        found, predicted = match(column, labels), match(predictions, classes)
+
+        def agreement(targets: list[int]) -> float:
+            return float((np.array([*targets, -1])[found] == predicted).mean())
+
+        if maps:
+            best = max(maps, key=agreement)
+            proposal.label_map = {own: classes[at] for own, at in zip(labels, best, strict=True)}
+    if len(classes or labels) == 2:
+        proposal.positive = (classes or labels)[1]
+        # `positive` is spelled as a label, and passes through the map like one.
+        mapped = [own for own, to in proposal.label_map.items() if to == proposal.positive]
+        proposal.positive = mapped[0] if mapped else proposal.positive
+
+
+def _label_maps(labels: Sequence[Any], classes: Sequence[Any]) -> list[list[int]]:
+    """Where some labels are not classes: the usual ways in which they became them in training."""
+    found = match(np.array(labels, dtype=object), classes).tolist()
+    if UNKNOWN not in found or len(labels) > _MOST_LISTED:
+        return []
+    maps = []
+    if len(labels) == len(classes):
+        maps += [list(range(len(classes)))] + ([[1, 0]] if len(classes) == 2 else [])
+    if len(rest := set(range(len(classes))) - set(found)) == 1:
+        maps.append([min(rest) if at == UNKNOWN else at for at in found])
+    return maps

@@ -1,0 +1,113 @@
+import gzip
+import json
+import tomllib
+
+import joblib
+import numpy as np
+import pandas as pd
+import pytest
+from lightgbm import LGBMClassifier
+from sklearn.compose import make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from typer.testing import CliRunner
+
+from ldpaudit.cli import app
+
+
+@pytest.fixture
+def ldpaudit(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return lambda *arguments: CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def pipeline():
+    numbers = make_pipeline(SimpleImputer(), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        (OneHotEncoder(handle_unknown="ignore"), make_column_selector(dtype_exclude="number")),
+    )
+    return make_pipeline(columns, LGBMClassifier(n_estimators=8, verbose=-1))
+
+
+def audit(ldpaudit, model, data, label, *options):
+    joblib.dump(model, "model.joblib")
+    started = ldpaudit("init", "model.joblib", data, "--label", label, "--trust-model", *options)
+    assert started.exit_code == 0, started.output
+    with open("audit.toml", "rb") as file:
+        config = tomllib.load(file)
+    ran = ldpaudit("run", "audit.toml", "--trust-model", "--format", "json")
+    assert ran.exit_code in (0, 1, 3), ran.output
+    with open("reports/result.json") as file:
+        return config, json.load(file)
+
+
+def counts(result, name):
+    return {g["values"][0]: g["rows"] for g in result["inference"][0]["groupings"][name]["groups"]}
+
+
+@pytest.mark.parametrize(
+    ("file", "label", "group", "private"),
+    [
+        ("stroke", "stroke", "gender", ["age", "gender", "bmi"]),
+        ("adult", "income", "race", ["age", "race", "sex"]),
+        ("acs_employment_mt", "ESR", "RAC1P", ["AGEP", "SEX", "RAC1P"]),
+        ("diabetes_readmission", "readmitted", "race", ["age", "race", "gender"]),
+    ],
+)
+def test_raw_files_go_from_init_to_a_report(ldpaudit, shared_data, file, label, group, private):
+    path = shared_data(f"{file}.csv.gz")
+    table = pd.read_csv(path, low_memory=False)
+    target = (table[label] == 1).astype(int) if label == "ESR" else table[label]
+    inputs = table.drop(columns=label)
+    model = pipeline().fit(inputs[:5000], target[:5000])
+    if len(table) > 20_000:  # The file's own first lines keep the test quick.
+        with gzip.open(path, "rt") as raw, open("part.csv", "w") as part:
+            part.writelines(raw.readline() for _ in range(2001))
+        path, table = "part.csv", table[:2000]
+    config, result = audit(ldpaudit, model, path, label)
+
+    assert list(config["private"]) == private
+    assert {check["candidate"] for check in result["checks"]} == {
+        f"inference, {config['gate']['mechanism']}, ε = 2"
+    }
+    kept = table[table[label].notna()]
+    assert counts(result, group) == {str(k): n for k, n in kept[group].value_counts().items()}
+    assert sum(d["rows"] for d in result["setup"]["dropped_rows"]) == len(table) - len(kept)
+    expected = (model.predict(inputs.loc[kept.index]) == target[kept.index]).mean()
+    assert result["inference"][0]["accuracy"]["clean"] == pytest.approx(expected)
+
+
+@pytest.fixture
+def people(ldpaudit):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"Person's age": rng.integers(18, 80, 400), "x": rng.normal(size=400)})
+    table["sex"] = rng.choice(["f", 'm "1"'], 400)
+    table["paid"] = np.where(table.x + rng.normal(size=400) > 0, "yes", "no")
+    table.to_csv("people.csv", index=False)
+    return table
+
+
+def test_unnamed_inputs_and_text_labels_are_guessed_and_marked(ldpaudit, people):
+    inputs = people[["Person's age", "x"]].to_numpy()
+    model = LogisticRegression().fit(inputs, (people.paid == "no").astype(int))
+    config, result = audit(ldpaudit, model, "people.csv", "paid", "--train", "people.csv")
+    assert config["data"]["features"] == ["Person's age", "x"]
+    assert config["data"]["label_map"] == {"no": 1, "yes": 0}
+    assert config["data"]["positive"] == "no"
+    older = int((people["Person's age"] >= 40).sum())
+    assert counts(result, "Person's age") == {"under 40": 400 - older, "40 and over": older}
+    assert len(result["training"]) == 12
+
+
+def test_init_overwrites_nothing_and_names_every_problem(ldpaudit, people):
+    joblib.dump(LogisticRegression().fit(people[["x"]], people.paid), "model.joblib")
+    with open("audit.toml", "w") as file:
+        file.write("mine")
+    refused = ldpaudit("init", "model.joblib", "absent.csv", "--label", "paid")
+    assert refused.exit_code == 2
+    assert all(word in refused.output for word in ("exists", "--trust-model", "absent.csv"))
+    with open("audit.toml") as file:
+        assert file.read() == "mine"
