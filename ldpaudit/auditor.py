@@ -30,6 +30,8 @@ from ldpaudit.verdict.scope import Scope, check_gate
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
+_MOST_NAMED_GROUPS = 100
+
 
 class Auditor:
     """Audits one classifier on one test set. The model and the data are never changed.
@@ -102,7 +104,9 @@ class Auditor:
         data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
 
         needed = _names([domains or private, adapter.input_names([]) if adapter else None])
-        sources = read_sources(test, train, data, needed, _names(groups), problems)
+        named = _names(groups) if isinstance(groups, str | list | tuple) else []
+        named = named if len(named) < _MOST_NAMED_GROUPS else []  # Else they are the rows' values.
+        sources = read_sources(test, train, data, needed, named, problems)
         if "test" not in sources.tables or options is None:
             raise problems.as_error()
         self._hashes = {"model": model_hash, "test": None, "train": None}

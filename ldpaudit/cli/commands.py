@@ -78,8 +78,8 @@ def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | 
 
 def _check_stages(config: Config, problems: Problems) -> None:
     """What the settings alone show, so that it is listed with the faults of the files."""
-    if (keywords := config.keywords) is None:
-        return
+    if (keywords := config.keywords) is None or keywords["split"]:
+        return  # With a split, only the table shows whether there are training rows.
     training = config.training or Training(enabled=keywords["train"] is not None)
     if training.enabled and keywords["train"] is None:
         problems.add(NO_TRAINING_SET)

@@ -9,11 +9,8 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.data.tables import Table
+from ldpaudit.data.values import folded
 from ldpaudit.errors import listing
-
-
-def folded(text: str) -> str:
-    return " ".join(text.split()).casefold()
 
 
 def _by_folded(values: Iterable[Any]) -> dict[str, list[str]]:

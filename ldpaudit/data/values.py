@@ -1,6 +1,7 @@
 """Matching values by what they mean, since files turn 1 into 1.0 or "1"."""
 
 import math
+import unicodedata
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -23,12 +24,17 @@ def as_text(value: Any) -> str:
     return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
 
 
+def folded(text: str) -> str:
+    """Without letter case, stray spaces, or the choice of how an accent is encoded."""
+    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+
+
 def meaning(value: Any) -> Hashable:
     """A key that is equal for 1, 1.0, "1" and True, and for "Male" and " male"."""
     value = plain(value)
     if not isinstance(value, str):
         return value
-    text = " ".join(value.split()).casefold()
+    text = folded(value)
     if text in ("true", "false"):
         return text == "true"
     for parse in (int, float):

@@ -8,9 +8,8 @@ import pandas as pd
 
 from ldpaudit.arrays import Array, Ints
 from ldpaudit.data.columns import text_column, typed_column
-from ldpaudit.data.spelling import folded
 from ldpaudit.data.tables import Table
-from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, match, position_of
+from ldpaudit.data.values import MISSING, UNKNOWN, distinct_values, folded, match, position_of
 from ldpaudit.errors import InputError, listing
 from ldpaudit.subject.core import Classes
 

@@ -13,7 +13,7 @@ MISTAKES = [
     ('"model.joblib"', '"test.csv"', ["test.csv cannot be loaded", "joblib.dump"]),
     ('path = "model.joblib"', "", ["[model] path", "required"]),
     ('label = "y"', "", ["[data] label", "required"]),
-    ('label = "y"', 'label = "Y"', ["test.csv has no column 'Y'", "Did you mean 'y'"]),
+    ('label = "y"', 'label = "yy"', ["test.csv has no column 'yy'", "Did you mean 'y'"]),
     ('label = "y"', 'label = "job"', ["'job' holds", "does not know", "label_map"]),
     ('label = "y"', 'label = "y"\npositive = 2', ["positive is 2", "Choose from 0, 1"]),
     ('label = "y"', 'label = "y"\npositive = [1]', ["positive is [1]", "Choose from 0, 1"]),
