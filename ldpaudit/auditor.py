@@ -23,7 +23,7 @@ from ldpaudit.schema import Finding, InferenceCandidate, Skipped, TrainingCandid
 from ldpaudit.stages import AuditOptions, Stages
 from ldpaudit.subject import DataOptions, attach
 from ldpaudit.subject.sources import read_sources, select_rows, with_groups
-from ldpaudit.training.sweep import plan_training
+from ldpaudit.training.planning import plan_training
 from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
 from ldpaudit.verdict.scope import Scope, check_gate
@@ -190,11 +190,11 @@ class Auditor:
         if not training.enabled:
             skipped.append(Skipped(stage="training", reason=reason))
 
-        plans, recipes = [], []
+        plans, sweep = [], None
         with problems.collect():
             plans = self._stages.plan_inference(inference) if inference.enabled else []
         with problems.collect():
-            recipes = plan_training(subject, training, options.budget) if training.enabled else []
+            sweep = plan_training(subject, training, options.budget) if training.enabled else None
         with problems.collect():
             scope = Scope.of(
                 inference,
@@ -214,8 +214,8 @@ class Auditor:
         if plans:
             inferred, regions, noticed = self._stages.infer(plans, inference, progress)
             findings += noticed
-        if recipes:
-            trained, noticed = self._stages.train(recipes, training.runs, jobs, progress)
+        if sweep:
+            trained, noticed = self._stages.train(*sweep, training.runs, jobs, progress)
             findings += noticed
         findings += about_figures([*inferred, *trained])
 

@@ -10,7 +10,7 @@ from ldpaudit.mechanisms.base import Mechanism, check_epsilon
 from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
 
 Setting = Literal["labels", "features", "both"]
-Correction = Literal["auto", "reconstruct", "none"]
+Correction = Literal["auto", "reconstruct", "forward", "none"]
 GroupSpec = str | tuple[str, ...]
 T = TypeVar("T")
 

@@ -17,8 +17,9 @@ from ldpaudit.progress import Progress
 from ldpaudit.schema import Finding, InferenceCandidate, RegionSummary, TrainingCandidate
 from ldpaudit.subject import Subject
 from ldpaudit.training import findings as training_findings
-from ldpaudit.training.runs import Recipe
+from ldpaudit.training.runs import Recipe, Runner
 from ldpaudit.training.sweep import sweep
+from ldpaudit.training.trainer import Trainer
 
 
 class AuditOptions(Options):
@@ -116,10 +117,15 @@ class Stages:
         return findings
 
     def train(
-        self, recipes: Sequence[Recipe], runs: int, jobs: int | None, progress: Progress
+        self,
+        trainer: Trainer,
+        recipes: Sequence[Recipe],
+        runs: int,
+        jobs: int | None,
+        progress: Progress,
     ) -> tuple[list[TrainingCandidate], list[Finding]]:
         subject = self.subject
-        batches = sweep(subject, recipes, runs, self.options.seed, jobs, progress)
+        batches = sweep(Runner(subject, trainer, self.options.seed), recipes, runs, jobs, progress)
         baseline_runs = next(batches)
         baseline = np.array([run.predictions for run in baseline_runs])
         candidates, findings = [], list(training_findings.about_baseline(subject, baseline_runs))

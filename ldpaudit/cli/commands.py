@@ -17,7 +17,7 @@ from ldpaudit.models.files import ModelFile
 from ldpaudit.options import Training
 from ldpaudit.report import folder
 from ldpaudit.result import Result, load
-from ldpaudit.training.sweep import NO_TRAINING_SET
+from ldpaudit.training.planning import NO_TRAINING_SET
 from ldpaudit.verdict.scope import Scope, check_gate
 
 

@@ -4,8 +4,8 @@ import copy
 import hashlib
 import pickle
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any, Self
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,9 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.schema import Finding
+
+if TYPE_CHECKING:
+    from ldpaudit.models.recipe import TrainingRecipe
 
 
 def as_array(frame: pd.DataFrame) -> Array:
@@ -40,7 +43,7 @@ class Model(ABC):
         self.findings: list[Finding] = []
         self.signature: list[str] | None = None
         """The names of its inputs, where they were saved beside a model that has none."""
-        self.recipe: Callable[[pd.DataFrame, Array, int, Layout], Model] | None = None
+        self.recipe: TrainingRecipe | None = None
         """The user's way to train it, which replaces any that the model remembers."""
 
     def taking(self, layout: Layout) -> Self:
@@ -133,6 +136,19 @@ class Model(ABC):
         if self.recipe:
             return self.recipe(frame, labels, seed, self.layout)
         return self._refitted(frame, labels, seed)
+
+    def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        """An unfitted estimator that trains as the model did, and the arguments of its `fit`."""
+        return (self.recipe.blank(seed), {}) if self.recipe else self._blank(seed)
+
+    def _blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        raise InputError(f"The model cannot be retrained: {self.why_not_retrainable()}.")
+
+    def training_inputs(self, frame: pd.DataFrame) -> Any:
+        """The rows in the form that a `blank` estimator takes."""
+        if self.recipe:
+            return as_array(frame) if self.layout else frame
+        return self.inputs(frame)
 
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
         raise InputError(f"The model cannot be retrained: {self.why_not_retrainable()}.")

@@ -64,6 +64,12 @@ def fit(copy: Any, inputs: Any, labels: Array, seed: int, options: dict[str, Any
 
 def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> tuple[Any, Array | None]:
     """The fitted copy, and the names of its classes if it knows them only by position."""
+    copy, fit_options = blank_like(fitted, seed)
+    return copy, fit(copy, inputs, labels, seed, fit_options)
+
+
+def blank_like(fitted: Any, seed: int) -> tuple[Any, dict[str, Any]]:
+    """An unfitted copy, and the arguments that its `fit` needs."""
     copy = fresh_copy(fitted, seed)
     fit_options = {}
     for old, new, route in _counterparts(fitted, copy, ""):
@@ -85,7 +91,7 @@ def refit(fitted: Any, inputs: Any, labels: Array, seed: int) -> tuple[Any, Arra
                     new.set_params(cat_feature=categories)
         elif xgboost_facts.is_estimator(new):
             xgboost_facts.stop_as_before(old, new)
-    return copy, fit(copy, inputs, labels, seed, fit_options)
+    return copy, fit_options
 
 
 def _counterparts(old: Any, new: Any, route: str | None) -> Iterator[tuple[Any, Any, str | None]]:

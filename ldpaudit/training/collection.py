@@ -1,20 +1,22 @@
 """One simulated collection of the training set."""
 
-from dataclasses import dataclass
+import math
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import pandas as pd
 
 from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.data.rows import Rows
 from ldpaudit.mechanisms import Categorical, Domain, GridResponse, RandomizedResponse
-from ldpaudit.mechanisms.channels import NumericChannel
+from ldpaudit.mechanisms.channels import Channel, NumericChannel
 from ldpaudit.mechanisms.domains import TRAINING_LEVELS
 from ldpaudit.mechanisms.grid import nearest_level
 from ldpaudit.mechanisms.plan import Budget, Plan, make_plan
 from ldpaudit.options import Setting
 from ldpaudit.subject import Subject
+from ldpaudit.training.trainer import TrainingSet
 
 
 def training_plan(subject: Subject, setting: Setting, epsilon: float, budget: Budget) -> Plan:
@@ -31,38 +33,54 @@ class Axis:
     name: str
     response: RandomizedResponse
     codes: Ints
+    length: int
+    """The values, and one more place where some are missing."""
     grid: Floats | None = None
-
-    @cached_property
-    def length(self) -> int:
-        """The values, and one more place where some are missing."""
-        return self.response.size + bool((self.codes < 0).any())
 
 
 @dataclass(frozen=True)
 class Sample:
-    """A training set: the rows it takes its other columns from, and a line of codes per axis."""
+    """Collected lines: the rows that give their other columns, and their codes on each axis."""
 
     rows: Ints
     codes: list[Ints]
+    counts: Ints | None = None
+    """How many people each line stands for; one, where None."""
+
+
+def _response(channel: Channel) -> RandomizedResponse:
+    if isinstance(channel, NumericChannel):
+        return RandomizedResponse(size=channel.mechanism.levels, epsilon=channel.epsilon)
+    return channel.response
 
 
 class Collection:
     """The training set under one plan."""
 
     def __init__(self, train: Rows, label: str, plan: Plan) -> None:
-        self.train, self._label = train, label
+        self.train, self.plan, self._label = train, plan, label
         self.axes: list[Axis] = []
         for name, channel in plan.channels.items():
             values: Array = train.labels if name == label else train.private[name].values
+            grid = None
             if isinstance(channel, NumericChannel):
-                levels = channel.mechanism.levels
-                codes = nearest_level(np.nan_to_num(channel.domain.to_unit(values)), levels)
-                response = RandomizedResponse(size=levels, epsilon=channel.epsilon)
-                codes[np.isnan(values)] = -1
-                self.axes.append(Axis(name, response, codes, channel.grid))
-            else:
-                self.axes.append(Axis(name, channel.response, values))
+                unit, grid = channel.domain.to_unit(values), channel.grid
+                levels = nearest_level(np.nan_to_num(unit), channel.mechanism.levels)
+                values = np.where(np.isnan(values), -1, levels)
+            response = _response(channel)
+            length = response.size + bool((values < 0).any())
+            self.axes.append(Axis(name, response, values, length, grid))
+
+    def under(self, plan: Plan) -> "Collection":
+        """The same columns at other values of ε, with what has been worked out so far."""
+        other = copy(self)
+        other.plan = plan
+        other.axes = [replace(a, response=_response(plan.channels[a.name])) for a in self.axes]
+        return other
+
+    @property
+    def label_noise(self) -> RandomizedResponse | None:
+        return next((axis.response for axis in self.axes if axis.name == self._label), None)
 
     @cached_property
     def patterns(self) -> tuple[Ints, Ints]:
@@ -70,16 +88,54 @@ class Collection:
         names = [axis.name for axis in self.axes]
         return self.train.patterns(names, *([] if self._label in names else [self.train.labels]))
 
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the table of counts: the patterns that occur, then each randomised column."""
+        return (len(self.patterns[0]), *(axis.length for axis in self.axes))
+
+    def has_rows_per_cell(self, least: int) -> bool:
+        most_cells = len(self.train) / least
+        # The first test spares a search for patterns among images.
+        cells_per_pattern = math.prod(axis.length for axis in self.axes)
+        return cells_per_pattern <= most_cells and math.prod(self.shape) <= most_cells
+
+    def table(self, sample: Sample) -> Ints:
+        # Wrapping sends a missing value's -1 to the last place of its axis.
+        places = [self.patterns[1][sample.rows], *sample.codes]
+        cells = np.ravel_multi_index(places, self.shape, mode="wrap")
+        counts = np.bincount(cells, sample.counts, math.prod(self.shape))
+        return counts.astype(np.int64).reshape(self.shape)
+
+    def from_table(self, counts: Ints) -> Sample:
+        pattern, *places = cells = np.nonzero(counts)
+        codes = [
+            np.where(place < axis.response.size, place, -1)
+            for axis, place in zip(self.axes, places, strict=True)
+        ]
+        return Sample(self.patterns[0][pattern], codes, counts[cells])
+
+    @cached_property
+    def _true_table(self) -> Ints:
+        return self.table(Sample(np.arange(len(self.train)), [axis.codes for axis in self.axes]))
+
     def collect(self, rng: np.random.Generator) -> Sample:
         """Randomise every person's values, once."""
-        codes = [np.where(a.codes < 0, -1, a.response.sample(a.codes, rng)) for a in self.axes]
-        return Sample(np.arange(len(self.train)), codes)
+        if not self.has_rows_per_cell(4):
+            codes = [np.where(a.codes < 0, -1, a.response.sample(a.codes, rng)) for a in self.axes]
+            return Sample(np.arange(len(self.train)), codes)
+        # Each person keeps a value with the chance `signal`, and else picks any. Counts follow.
+        counts = self._true_table.copy()
+        for position, axis in enumerate(self.axes, start=1):
+            size = axis.response.size
+            answered = counts.swapaxes(position, -1)[..., :size]
+            kept = rng.binomial(answered, axis.response.signal)
+            answered[:] = kept + rng.multinomial((answered - kept).sum(axis=-1), [1 / size] * size)
+        return self.from_table(counts)
 
-    def materialise(self, sample: Sample) -> tuple[pd.DataFrame, Ints]:
-        """The sample as the model's inputs, and its labels."""
-        values = {
+    def training_set(self, sample: Sample) -> TrainingSet:
+        values: dict[str, Array] = {
             axis.name: codes if axis.grid is None else np.append(axis.grid, np.nan)[codes]
             for axis, codes in zip(self.axes, sample.codes, strict=True)
         }
         labels = values.pop(self._label, self.train.labels[sample.rows])
-        return self.train.inputs(sample.rows, values), labels
+        return TrainingSet(sample.rows, values, labels, sample.counts)

@@ -1,12 +1,10 @@
 """Single training runs: collect, correct, fit a fresh copy, predict the untouched test set."""
 
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
-import pandas as pd
-from threadpoolctl import threadpool_limits
 
 from ldpaudit.arrays import Ints
 from ldpaudit.errors import AuditError, InputError, describe
@@ -16,6 +14,7 @@ from ldpaudit.seeds import stream
 from ldpaudit.subject import Subject
 from ldpaudit.training.collection import Collection
 from ldpaudit.training.reconstruction import reconstruct
+from ldpaudit.training.trainer import Trainer, TrainingSet
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Recipe:
 
     @property
     def name(self) -> str:
-        return f"setting {self.setting}, ε = {self.plan.epsilon:g}"
+        return f"setting {self.setting}, ε = {self.plan.epsilon:g}, correction {self.correction}"
 
 
 @dataclass(frozen=True)
@@ -41,51 +40,61 @@ class Run:
     """The kinds of warning that fitting gave."""
 
 
-def perform_runs(
-    subject: Subject, recipe: Recipe | None, seed: int, numbers: Sequence[int]
-) -> list[Run]:
-    """The runs so numbered; with no recipe, their baselines on the clean training set."""
-    assert subject.train is not None
-    collection = recipe and Collection(subject.train, subject.label, recipe.plan)
-    runs = []
-    with threadpool_limits(1):
-        for number in numbers:
-            frame, labels, negative = subject.train.features.copy(), subject.train.labels, 0.0
-            if recipe and collection:
-                # The correction is not in the stream's name, so corrections meet the same noise.
-                rng = stream(seed, "training", recipe.setting, recipe.plan.epsilon, number)
-                sample = collection.collect(rng)
-                if recipe.correction == "reconstruct":
-                    sample, negative = reconstruct(collection, sample, rng)
-                frame, labels = collection.materialise(sample)
-            if (labels == labels[0]).all():
-                runs.append(Run(np.full(len(subject.test), labels[0], np.int32), True, negative))
-                continue
-            model_seed = int(stream(seed, "model", number).integers(2**31 - 1))
-            predictions, warned = _fit_and_predict(subject, frame, labels, model_seed, recipe)
-            runs.append(Run(predictions, False, negative, warned))
-    return runs
+class Runner:
+    """Performs runs. A run depends on the seed, its recipe and its number, and on nothing else."""
 
+    def __init__(self, subject: Subject, trainer: Trainer, seed: int) -> None:
+        assert subject.train is not None
+        self.trainer, self._seed = trainer, seed
+        self._train, self._label, self._test_rows = subject.train, subject.label, len(subject.test)
+        self._dtype = np.min_scalar_type(subject.classes.width)
+        self._latest: Collection | None = None
 
-def _fit_and_predict(
-    subject: Subject, frame: pd.DataFrame, labels: Ints, seed: int, recipe: Recipe | None
-) -> tuple[Ints, tuple[str, ...]]:
-    data = f"randomised rows ({recipe.name})" if recipe else "the clean training rows"
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            model = subject.model.retrained(
-                frame, pd.Series(subject.classes.values).to_numpy()[labels], seed
-            )
-        except AuditError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InputError(
-                f"A copy of the model could not be fitted on {data} ({describe(error)}). Give a "
-                "model whose `fit` needs only features and labels, or turn training off."
-            ) from error
-    predictions = model.predict(
-        subject.test.features.copy(), f"the test rows once fitted on {data}"
-    )
-    warned = tuple(sorted({warning.category.__name__ for warning in caught}))
-    return subject.classes.encode(predictions).astype(np.int32), warned
+    @cached_property
+    def _clean(self) -> TrainingSet:
+        train = self._train
+        if not self.trainer.takes_counts:
+            return TrainingSet(np.arange(len(train)), {}, train.labels)
+        rows, pattern_of = train.patterns([], train.labels)
+        return TrainingSet(rows, {}, train.labels[rows], np.bincount(pattern_of))
+
+    def _collection(self, plan: Plan) -> Collection:
+        """Runs come recipe by recipe, so the latest collection has most of what is needed."""
+        latest = self._latest
+        if latest is None or list(latest.plan.channels) != list(plan.channels):
+            latest = Collection(self._train, self._label, plan)
+        self._latest = latest.under(plan)
+        return self._latest
+
+    def _data(self, recipe: Recipe, number: int) -> tuple[TrainingSet, float]:
+        # The correction is not in the stream's name, so corrections meet the same noise.
+        rng = stream(self._seed, "training", recipe.setting, recipe.plan.epsilon, number)
+        collection, negative = self._collection(recipe.plan), 0.0
+        sample = collection.collect(rng)
+        if recipe.correction == "reconstruct":
+            sample, negative = reconstruct(collection, sample, rng)
+        data = collection.training_set(sample)
+        if recipe.correction == "forward":
+            data = replace(data, label_noise=collection.label_noise)
+        return (data if self.trainer.takes_counts else data.repeated(rng)), negative
+
+    def perform(self, recipe: Recipe | None, number: int) -> Run:
+        """With no recipe, the run's baseline on the clean training set."""
+        data, negative = self._data(recipe, number) if recipe else (self._clean, 0.0)
+        if (data.labels == data.labels[0]).all():
+            return Run(np.full(self._test_rows, data.labels[0], self._dtype), True, negative)
+        seed = int(stream(self._seed, "model", number).integers(2**31 - 1))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            try:
+                predictions = self.trainer.fit_and_predict(data, seed)
+            except AuditError:
+                raise
+            except (Exception, SystemExit) as error:
+                rows = f"randomised rows ({recipe.name})" if recipe else "the clean training rows"
+                raise InputError(
+                    f"A copy of the model could not be fitted on {rows} ({describe(error)}). Give "
+                    "a model whose `fit` needs only features and labels, or turn training off."
+                ) from error
+        warned = tuple(sorted({warning.category.__name__ for warning in caught}))
+        return Run(predictions.astype(self._dtype), False, negative, warned)
