@@ -59,6 +59,8 @@ class Grouping(Record):
     accuracy_ratio: Estimate | None
     selection_ratio: SelectionRatio
     run_disparities: list[float] | None = None
+    runs_over_limit: Estimate | None = None
+    """The share of those over the gate's `max_disparity`."""
     small_group_gaps: dict[str, SmallGroupGap] = {}
     """By figure, only where a small group's gap is beyond sampling error."""
     groups: list[Group]
@@ -109,6 +111,8 @@ class TrainingCandidate(Candidate):
     setting: str
     correction: str
     runs: int
+    collapsed_runs: int = 0
+    """Runs whose model gave every test row one class, though their baseline did not."""
 
     @property
     def name(self) -> str:

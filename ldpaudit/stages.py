@@ -131,11 +131,13 @@ class Stages:
         candidates, findings = [], list(training_findings.about_baseline(subject, baseline_runs))
         for recipe, batch in zip(recipes, batches, strict=True):
             private = np.array([run.predictions for run in batch])
+            collapsed = int(((np.ptp(private, axis=1) == 0) & (np.ptp(baseline, axis=1) > 0)).sum())
             candidates.append(
                 TrainingCandidate(
                     setting=recipe.setting,
                     correction=recipe.correction,
                     runs=runs,
+                    collapsed_runs=collapsed,
                     **self._candidate(recipe.plan, Answers.of_training(subject, baseline, private)),
                 )
             )

@@ -17,7 +17,7 @@ from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.schema import Finding
 
 if TYPE_CHECKING:
-    from ldpaudit.models.recipe import TrainingRecipe
+    from ldpaudit.models.recipes import TrainingRecipe
 
 
 def as_array(frame: pd.DataFrame) -> Array:

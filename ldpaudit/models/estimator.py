@@ -18,7 +18,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.models import estimator_parts, lightgbm_facts
 from ldpaudit.models.base import Model, as_array
 from ldpaudit.models.estimator_parts import is_lightgbm
-from ldpaudit.models.refitting import refit, why_not_refittable
+from ldpaudit.models.refitting import blank_like, refit, why_not_refittable
 
 
 def _is_library(part: Any) -> bool:
@@ -105,6 +105,9 @@ class EstimatorModel(Model):
         if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
             return super()._why_not_refittable()
         return why_not_refittable(self.original)
+
+    def _blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        return blank_like(self.original, seed)
 
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         fitted, names = refit(self.original, self.inputs(frame), labels, seed)

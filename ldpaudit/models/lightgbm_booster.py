@@ -3,6 +3,7 @@
 import re
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import pandas as pd
@@ -18,6 +19,17 @@ _ROUNDS = re.compile(
     r"(num|n)_(iterations?|iter|trees?|rounds?|boost_round|estimators)|nrounds|max_iter"
 )
 _CATEGORIES = re.compile(r"(categorical|cat)_(features?|column)")
+
+
+@dataclass(frozen=True)
+class BoosterSettings:
+    """How a booster was trained. A booster itself cannot be cloned."""
+
+    params: dict[str, Any]
+    rounds: int
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        return self.params | {"n_estimators": self.rounds}
 
 
 class BoosterModel(Model):
@@ -63,23 +75,21 @@ class BoosterModel(Model):
     def _why_not_refittable(self) -> str | None:
         return None if self.original.params else "the Booster does not hold its parameters"
 
+    def _blank(self, seed: int) -> tuple[BoosterSettings, dict[str, Any]]:
+        booster = self.original
+        given = booster.params | lightgbm_facts.repeatable(booster.params, seed)
+        params = {
+            key: value
+            for key, value in given.items()
+            if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
+        }
+        rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+        categories = lightgbm_facts.categorical_inputs(booster)
+        return BoosterSettings(params, rounds), {"categorical_feature": categories}
+
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         import lightgbm
 
-        booster = self.original
-        params = {
-            key: value
-            for key, value in (
-                booster.params | lightgbm_facts.repeatable(booster.params, seed)
-            ).items()
-            if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
-        }
-        data = lightgbm.Dataset(
-            self.inputs(frame),
-            labels,
-            categorical_feature=lightgbm_facts.categorical_inputs(booster),
-        )
-        rounds = (
-            booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
-        )
-        return BoosterModel(lightgbm.train(params, data, num_boost_round=rounds))
+        settings, options = self._blank(seed)
+        data = lightgbm.Dataset(self.inputs(frame), labels, **options)
+        return BoosterModel(lightgbm.train(settings.params, data, num_boost_round=settings.rounds))

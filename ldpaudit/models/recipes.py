@@ -23,8 +23,11 @@ class TrainingRecipe:
             )
         self.estimator = clone(estimator)
 
+    def blank(self, seed: int) -> Any:
+        return refitting.fresh_copy(self.estimator, seed)
+
     def __call__(self, frame: pd.DataFrame, labels: Array, seed: int, layout: Layout) -> Model:
-        copy = refitting.fresh_copy(self.estimator, seed)
+        copy = self.blank(seed)
         names = refitting.fit(copy, as_array(frame) if layout else frame, labels, seed, {})
         return EstimatorModel(copy, names).taking(layout)
 

@@ -14,19 +14,24 @@ from sklearn.utils import check_array
 from ldpaudit.arrays import Floats, Ints
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.models.estimator_parts import is_lightgbm
+from ldpaudit.models.lightgbm_booster import BoosterSettings
 from ldpaudit.training.forward import class_logits, forward_loss, prior_scores
 
 _REWEIGHTING = ("class_weight", "is_unbalance", "unbalance", "unbalanced_sets")
 _OBJECTIVES = (None, "binary", "multiclass", "softmax", "cross_entropy")
 
 
+def _boosts(estimator: Any) -> bool:
+    return is_lightgbm(estimator) or isinstance(estimator, BoosterSettings)
+
+
 def why_no_forward(estimator: Any) -> str | None:
-    if type(estimator) is not LogisticRegression and not is_lightgbm(estimator):
+    if type(estimator) is not LogisticRegression and not _boosts(estimator):
         return f"{type(estimator).__name__} has no loss that can be replaced"
     settings = estimator.get_params()
     if any(map(settings.get, _REWEIGHTING)) or settings.get("scale_pos_weight") not in (None, 1):
         return "it weighs its classes, and the true classes are not known"
-    if is_lightgbm(estimator):
+    if _boosts(estimator):
         is_forest = {settings.get(key) for key in ("boosting_type", "boosting")} & {
             "rf",
             "random_forest",
@@ -122,4 +127,4 @@ class ForwardBoosting(_Forward):
 
 
 def with_forward_loss(estimator: Any, noise: RandomizedResponse) -> Any:
-    return (ForwardBoosting if is_lightgbm(estimator) else ForwardLogistic)(estimator, noise)
+    return (ForwardBoosting if _boosts(estimator) else ForwardLogistic)(estimator, noise)

@@ -47,7 +47,8 @@ def joint_counts(frame, values):
 
 
 def materialised(collection, sample):
-    frame, labels = collection.materialise(sample)
+    data = collection.training_set(sample).repeated(np.random.default_rng(0))
+    frame, labels = collection.train.inputs(data.rows, data.replaced), data.labels
     return frame.assign(y=labels)
 
 
