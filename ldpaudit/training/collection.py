@@ -118,9 +118,9 @@ class Collection:
     def _true_table(self) -> Ints:
         return self.table(Sample(np.arange(len(self.train)), [axis.codes for axis in self.axes]))
 
-    def collect(self, rng: np.random.Generator) -> Sample:
-        """Randomise every person's values, once."""
-        if not self.has_rows_per_cell(4):
+    def collect(self, rng: np.random.Generator, *, as_counts: bool = True) -> Sample:
+        """Randomise every person's values, once: as counts, where asked and the table is dense."""
+        if not (as_counts and self.has_rows_per_cell(4)):
             codes = [np.where(a.codes < 0, -1, a.response.sample(a.codes, rng)) for a in self.axes]
             return Sample(np.arange(len(self.train)), codes)
         # Each person keeps a value with the chance `signal`, and else picks any. Counts follow.

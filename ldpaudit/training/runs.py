@@ -70,7 +70,7 @@ class Runner:
         # The correction is not in the stream's name, so corrections meet the same noise.
         rng = stream(self._seed, "training", recipe.setting, recipe.plan.epsilon, number)
         collection, negative = self._collection(recipe.plan), 0.0
-        sample = collection.collect(rng)
+        sample = collection.collect(rng, as_counts=self.trainer.takes_counts)
         if recipe.correction == "reconstruct":
             sample, negative = reconstruct(collection, sample, rng)
         data = collection.training_set(sample)
