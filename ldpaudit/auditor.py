@@ -1,8 +1,7 @@
 """The entry point: attach to a model and its data, then call the steps in order."""
 
-import hashlib
 import os
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 import pandas as pd
@@ -19,14 +18,22 @@ from ldpaudit.models import open_model
 from ldpaudit.options import Gate, Inference, Training
 from ldpaudit.progress import Progress, silent
 from ldpaudit.result import Result
-from ldpaudit.schema import Finding, InferenceCandidate, Skipped, TrainingCandidate
+from ldpaudit.schema import Finding, InferenceCandidate, TrainingCandidate
 from ldpaudit.stages import AuditOptions, Stages
 from ldpaudit.subject import DataOptions, attach
-from ldpaudit.subject.sources import read_sources, select_rows, with_groups
+from ldpaudit.subject.arguments import names_in, private_domains
+from ldpaudit.subject.sources import (
+    implied_features,
+    read_images,
+    read_sources,
+    select_rows,
+    with_groups,
+)
 from ldpaudit.training.planning import plan_training
+from ldpaudit.training.trainers import about_training
 from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
-from ldpaudit.verdict.scope import Scope, check_gate
+from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
@@ -40,11 +47,13 @@ class Auditor:
         model: A fitted estimator or pipeline, a LightGBM booster, a torch module, or a function
             from a DataFrame (or from the arrays, where the data is arrays) to labels.
         test: A pandas, polars or pyarrow table; a mapping of names to arrays; a pair of
-            arrays, "x" and "y"; or the path of a data file. Arrays are named like columns.
+            arrays, "x" and "y"; a torch Dataset of ("x", "y") or ("x", "y", "group") items; or the
+            path of a data file. Arrays are named like columns.
         label: The column of true labels.
         private: Each private column's `Numeric` or `Categorical` domain. With None for a domain,
             or a plain list of names, domains are inferred from the data and a finding says so.
             An array has one domain, and each of its elements is randomised as a column is.
+            With no private column, only the training set's labels are randomised.
         train: The training set, like `test`. Without it the training stage is skipped.
         groups: Columns and crossings, such as `["sex", ["sex", "race"]]`, or each row's group.
         positive: The class that counts as being selected.
@@ -56,6 +65,8 @@ class Auditor:
         drop_unlabelled: Leave out, and count, the rows with no label. Otherwise they are an error.
         separator, decimal, thousands, encoding, header_row, sheet, columns: How to read a table,
             where that cannot be told from it.
+        images, image_size, image_channels: A column of image files, which are the model's input;
+            the side, or height and width, to resize them to; and 3 for colour or 1 for grey.
         min_group_size: Smaller groups are advisory, and show their count only.
         budget: Whether a given ε is `"per_column"` or the `"total"` per person.
     """
@@ -66,7 +77,7 @@ class Auditor:
         test: TableSource,
         *,
         label: str,
-        private: Mapping[str, Domain | None] | Sequence[str],
+        private: Mapping[str, Domain | None] | Sequence[str] | None = None,
         train: TableSource | None = None,
         groups: Any = None,
         positive: Any = None,
@@ -82,6 +93,9 @@ class Auditor:
         header_row: int | None = None,
         sheet: str | int | None = None,
         columns: Sequence[str] | None = None,
+        images: str | None = None,
+        image_size: int | Sequence[int] | None = None,
+        image_channels: int | None = None,
         min_group_size: int = 30,
         seed: int = 0,
         confidence: float = 0.95,
@@ -93,7 +107,7 @@ class Auditor:
         with problems.collect():
             adapter, model_hash = open_model(model)
         with problems.collect():
-            domains = _domains(private)
+            domains = private_domains(private, trains=train is not None or split is not None)
         given = {"title": title, "seed": seed, "confidence": confidence, "budget": budget}
         options = AuditOptions.salvage(given, problems)
         keys: dict[str, Any] = {"label": label, "positive": positive, "features": features}
@@ -101,10 +115,15 @@ class Auditor:
         keys |= {"drop_unlabelled": drop_unlabelled, "separator": separator, "decimal": decimal}
         keys |= {"thousands": thousands, "encoding": encoding, "header_row": header_row}
         keys |= {"sheet": sheet, "columns": columns, "bands": bands}
+        keys |= {"images": images, "image_size": image_size, "image_channels": image_channels}
         data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
+        own_names = adapter.input_names([]) if adapter else None
+        implied = implied_features(test, data, any_private=bool(domains))
+        if implied and not data.features and not own_names:
+            data = data.model_copy(update={"features": tuple(implied)})
 
-        needed = _names([domains or private, adapter.input_names([]) if adapter else None])
-        named = _names(groups) if isinstance(groups, str | list | tuple) else []
+        needed = names_in([domains or private, own_names, data.images])
+        named = names_in(groups) if isinstance(groups, str | list | tuple) else []
         named = named if len(named) < _MOST_NAMED_GROUPS else []  # Else they are the rows' values.
         sources = read_sources(test, train, data, needed, named, problems)
         if "test" not in sources.tables or options is None:
@@ -113,11 +132,16 @@ class Auditor:
         self._hashes |= {role: provenance.table_hash(t) for role, t in sources.tables.items()}
         data = with_groups(sources, data, groups, problems)
         select_rows(sources, data, problems)
+        self._hashes = provenance.with_files(self._hashes, read_images(sources, data, problems))
 
         subject = attach(adapter, sources, data, domains, problems)
         self._subject, self._options, self._data = subject, options, data
         self._analysis = Analysis(subject, options.seed, options.confidence)
         self._stages = Stages(subject, self._analysis, options, data.min_group_size)
+
+    def _need_private(self) -> None:
+        if not self._subject.domains:
+            raise InputError("This step randomises private columns. Declare one in `private`.")
 
     def regions(self, *, sampled_rows: int = SAMPLED_ROWS) -> pd.DataFrame:
         """By test row: `radius`, `proved`, `empty` and the box.
@@ -125,6 +149,7 @@ class Auditor:
         The box is `NAME_lower` and `NAME_upper` for a numeric column, and `NAME_values` for a
         categorical one. Regions that cannot be proved are sampled, for `sampled_rows` rows.
         """
+        self._need_private()
         return self._analysis.regions(sampled_rows).to_frame(self._subject)
 
     def region_mass(
@@ -139,6 +164,7 @@ class Auditor:
 
         It is a lower bound on utility where the basis is `exact`, and otherwise an estimate.
         """
+        self._need_private()
         plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
         regions = self._analysis.regions(sampled_rows)
         mass = regions.mass(self._subject, plan)
@@ -158,6 +184,7 @@ class Auditor:
 
         Sampled values are within ±`precision` of the truth, for all rows at once.
         """
+        self._need_private()
         if not 0 < precision < 1:
             raise InputError(f"precision is {precision!r}. Give a number between 0 and 1.")
         plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
@@ -181,14 +208,13 @@ class Auditor:
         """
         subject, options, problems = self._subject, self._options, Problems()
         _check_arguments(inference, training, gate, jobs)
-        inference, gate, progress = inference or Inference(), gate or Gate(), progress or silent
-        skipped = []
-        if not inference.enabled:
-            skipped.append(Skipped(stage="inference", reason="it is turned off"))
-        reason = "it is turned off" if training else "no training set was given"
-        training = training or Training(enabled=subject.train is not None)
-        if not training.enabled:
-            skipped.append(Skipped(stage="training", reason=reason))
+        gate, progress = gate or Gate(), progress or silent
+        inference, training, skipped = settle_stages(
+            inference,
+            training,
+            any_private=bool(subject.domains),
+            has_train=subject.train is not None,
+        )
 
         plans, sweep = [], None
         with problems.collect():
@@ -217,13 +243,14 @@ class Auditor:
         if sweep:
             trained, noticed = self._stages.train(*sweep, training.runs, jobs, progress)
             findings += noticed
+        findings += about_training(training)
         findings += about_figures([*inferred, *trained])
 
         setup = provenance.setup(
             subject, options.budget, options.confidence, self._data.min_group_size
         )
-        settings = repr((options, self._data, subject.domains, inference, training, gate))
-        hashes = self._hashes | {"config": hashlib.sha256(settings.encode()).hexdigest()}
+        settings = (options, self._data, subject.domains, inference, gate)
+        hashes = self._hashes | {"config": provenance.settings_hash(training, *settings)}
         return Result(
             title=options.title,
             setup=setup,
@@ -236,32 +263,6 @@ class Auditor:
             findings=most_severe_first(findings),
             **judge(gate, setup, [*inferred, *trained]),
         )
-
-
-def _names(given: Any) -> list[str]:
-    """The names in an argument that has not been checked yet."""
-    if isinstance(given, str):
-        return [given]
-    several = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
-    return [name for item in given for name in _names(item)] if several else []
-
-
-def _domains(private: Any) -> dict[str, Domain | None]:
-    if isinstance(private, str):
-        private = [private]
-    if not isinstance(private, Mapping):
-        private = dict.fromkeys(private if isinstance(private, Iterable) else [])
-    if not private:
-        raise InputError("private: no column is named. Declare at least one private column.")
-    if wrong := [name for name, d in private.items() if not isinstance(d, Domain | None)]:
-        raise InputError(
-            *(
-                f"private: {name!r} has the domain {private[name]!r}. Give "
-                "ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
-                for name in wrong
-            )
-        )
-    return {str(name): domain for name, domain in private.items()}
 
 
 def _check_arguments(inference: object, training: object, gate: object, jobs: object) -> None:

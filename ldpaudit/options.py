@@ -1,9 +1,17 @@
 """The settings of the two stages and of the gate. Their keywords are the config's keys."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon
@@ -87,6 +95,10 @@ def _one_or_more(value: Any) -> tuple[Any, ...]:
     return tuple(item for i, item in enumerate(items) if item not in items[:i])
 
 
+def _names(value: Any) -> Any:
+    return (value,) if isinstance(value, str) else value
+
+
 def _group_specs(value: Any) -> tuple[GroupSpec, ...]:
     specs = [value] if isinstance(value, str) else _plain(value)
     if isinstance(specs, list | tuple) and all(
@@ -134,6 +146,15 @@ Confidence = Annotated[
     float, _rule(lambda v: _is_number(v) and 0.5 <= v < 1, "a number from 0.5 to below 1")
 ]
 Delta = Annotated[float, _rule(lambda v: _is_number(v) and 0 < v < 1, "a number between 0 and 1")]
+Rate = Annotated[float, _rule(lambda v: _is_number(v) and v > 0, "a number above 0")]
+Device = Annotated[
+    str,
+    _rule(
+        lambda v: isinstance(v, str) and bool(re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", v)),
+        '"auto", "cpu", "cuda" or "cuda:N"',
+    ),
+]
+Function = Annotated[Callable[..., Any], _rule(callable, "a function, which only Python can do")]
 MechanismChoice = Annotated[str | type[Mechanism], BeforeValidator(_known_mechanism)]
 
 
@@ -151,6 +172,10 @@ class Inference(Options):
         return list(dict.fromkeys(map(find_mechanism, self.mechanisms if any_numeric else ["rr"])))
 
 
+_LOOP_KEYS = ("epochs", "batch_size", "optimiser", "learning_rate")
+_TORCH_KEYS = (*_LOOP_KEYS, "weights", "freeze", "device", "fit")
+
+
 class Training(Options):
     """How to simulate training on data that is collected by randomized response."""
 
@@ -159,6 +184,36 @@ class Training(Options):
     epsilons: OneOrMore[Epsilon] = (0.5, 1.0, 2.0, 4.0)
     runs: Annotated[int, whole_number(1)] = 20
     correction: OneOrMore[Correction] = ("auto",)
+
+    # For torch modules only. The checks below look at the keys before their own.
+    weights: Literal["fresh", "own"] = "fresh"
+    freeze: Annotated[tuple[str, ...], BeforeValidator(_names)] = ()
+    device: Device = "auto"
+    fit: Function | None = None
+    epochs: Annotated[int, whole_number(1)] | None = None
+    batch_size: Annotated[int, whole_number(1)] = 128
+    optimiser: Literal["adam", "adamw", "sgd"] = "adam"
+    learning_rate: Rate | None = None
+
+    @field_validator("freeze")
+    @classmethod
+    def _needs_own_weights(cls, names: tuple[str, ...], given: ValidationInfo) -> tuple[str, ...]:
+        if names and given.data.get("weights") == "fresh":
+            raise ValueError('fresh layers would stay random if frozen. Set `weights` to "own".')
+        return names
+
+    @field_validator(*_LOOP_KEYS)
+    @classmethod
+    def _needs_the_loop(cls, value: Any, given: ValidationInfo) -> Any:
+        if value is not None and given.data.get("fit"):
+            raise ValueError("`fit` replaces the loop that this key sets. Keep one of them.")
+        return value
+
+    @property
+    def torch_keys(self) -> list[str]:
+        """Those given that only a torch module can follow."""
+        given = [key for key in _TORCH_KEYS if key in self.model_fields_set]
+        return [key for key in given if getattr(self, key) not in (None, ())]
 
 
 class Gate(Options):

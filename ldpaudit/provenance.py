@@ -3,6 +3,7 @@
 import hashlib
 import platform
 import sys
+from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Any
 
@@ -13,6 +14,7 @@ from ldpaudit.data.tables import Table
 from ldpaudit.data.values import as_text
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.mechanisms.plan import Budget
+from ldpaudit.options import Training
 from ldpaudit.schema import PrivateColumn, Provenance, Setup
 from ldpaudit.subject import Subject
 from ldpaudit.version import __version__
@@ -23,11 +25,41 @@ _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
 def table_hash(table: Table) -> str:
     if table.file_hash is not None:
         return table.file_hash
+    if table.layout.pixels:
+        return _arrays_hash(table)
     try:
         cells = pd.util.hash_pandas_object(table.frame, index=False)
     except TypeError:  # Cells such as lists have no hash of their own.
         cells = pd.util.hash_pandas_object(table.frame.astype(str), index=False)
     return hashlib.sha256(repr(list(table.frame)).encode() + cells.to_numpy().tobytes()).hexdigest()
+
+
+def _arrays_hash(table: Table) -> str:
+    """An array at a time, since images have too many columns to take one by one."""
+    digest = hashlib.sha256()
+    for name, shape in table.layout.shapes.items():
+        part = table.frame[table.layout.columns([name])]
+        cells = part.to_numpy()
+        digest.update(repr((name, len(cells), shape, cells.dtype.str)).encode())
+        if cells.dtype.kind not in "biuf":
+            cells = pd.util.hash_pandas_object(part, index=False).to_numpy()
+        digest.update(np.ascontiguousarray(cells).data)
+    return digest.hexdigest()
+
+
+def with_files(hashes: Mapping[str, str | None], files: Mapping[str, str]) -> dict[str, str | None]:
+    """Add the files that each role's rows name. Rows split off the test table count toward it."""
+    joined = dict(hashes)
+    for role, digest in files.items():
+        table = role if hashes[role] else "test"
+        joined[table] = hashlib.sha256(f"{joined[table]}{digest}".encode()).hexdigest()
+    return joined
+
+
+def settings_hash(training: Training, *others: object) -> str:
+    """A `fit` function counts by its name, as its address differs from process to process."""
+    fit = training.fit and getattr(training.fit, "__qualname__", type(training.fit).__qualname__)
+    return hashlib.sha256(repr((dict(training) | {"fit": fit}, *others)).encode()).hexdigest()
 
 
 def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Provenance:

@@ -14,11 +14,10 @@ from ldpaudit.errors import Problems
 from ldpaudit.mechanisms import Categorical
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
-from ldpaudit.options import Training
 from ldpaudit.report import folder
 from ldpaudit.result import Result, load
 from ldpaudit.training.planning import NO_TRAINING_SET
-from ldpaudit.verdict.scope import Scope, check_gate
+from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
 
 
 def run(config: Path, out: Path, formats: str, trust_model: bool, jobs: int | None) -> int:
@@ -80,13 +79,19 @@ def _check_stages(config: Config, problems: Problems) -> None:
     """What the settings alone show, so that it is listed with the faults of the files."""
     if (keywords := config.keywords) is None or keywords["split"]:
         return  # With a split, only the table shows whether there are training rows.
-    training = config.training or Training(enabled=keywords["train"] is not None)
-    if training.enabled and keywords["train"] is None:
+    has_train = keywords["train"] is not None
+    if config.training and config.training.enabled and not has_train:
         problems.add(NO_TRAINING_SET)
-    if config.sound:
+    if config.sound and (keywords["private"] or has_train):
         with problems.collect():
-            scope = Scope.of(
+            inference, training, _ = settle_stages(
                 config.inference,
+                config.training,
+                any_private=bool(keywords["private"]),
+                has_train=has_train,
+            )
+            scope = Scope.of(
+                inference,
                 training,
                 any_numeric=not all(
                     isinstance(d, Categorical) for d in keywords["private"].values()

@@ -109,7 +109,10 @@ def flatten(
     blocks = []
     for name, array in found.items():
         columns = element_names(name, array.shape[1:])
-        blocks.append(pd.DataFrame(array.reshape(len(array), len(columns)), columns=columns))
+        # Images are read row by row, and everything else column by column.
+        is_image = bool(Layout({name: array.shape[1:]}).pixels)
+        cells = np.array(array.reshape(len(array), len(columns)), order="C" if is_image else "F")
+        blocks.append(pd.DataFrame(cells, columns=columns, copy=False))
     return pd.concat(blocks, axis=1), Layout({name: a.shape[1:] for name, a in found.items()})
 
 

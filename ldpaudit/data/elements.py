@@ -9,6 +9,8 @@ import numpy as np
 
 Shape = tuple[int, ...]
 
+_LEAST_PIXELS = 256
+
 
 def element_names(name: str, shape: Shape) -> list[str]:
     """`x[0,0]`, `x[0,1]` and so on. An array with one value per row keeps its own name."""
@@ -32,6 +34,12 @@ class Layout:
         """The columns of each array that has several elements."""
         several = {name: shape for name, shape in self.shapes.items() if math.prod(shape) > 1}
         return {name: element_names(name, shape) for name, shape in several.items()}
+
+    @cached_property
+    def pixels(self) -> frozenset[str]:
+        """The columns of the arrays that are images: large, and with several axes to a row."""
+        images = [n for n, s in self.shapes.items() if len(s) > 1 and math.prod(s) >= _LEAST_PIXELS]
+        return frozenset(self.columns(images))
 
     @cached_property
     def _owners(self) -> dict[str, str]:

@@ -48,6 +48,8 @@ class Rows:
     labels: Ints
     """Positions among the model's classes."""
     private: Mapping[str, PrivateValues]
+    pixels: frozenset[str] = frozenset()
+    """The columns of images. Two images are taken to differ, without being compared."""
 
     def __len__(self) -> int:
         return len(self.features)
@@ -62,8 +64,10 @@ class Rows:
 
         Returns the first row of each pattern, and each row's pattern.
         """
-        key = np.zeros(len(self), dtype=np.int64)
         skipped = set(without)
+        if self.pixels - skipped:
+            return np.arange(len(self)), np.arange(len(self))
+        key = np.zeros(len(self), dtype=np.int64)
         kept = [self.features[name] for name in self.features.columns if name not in skipped]
         for column in [*kept, *extra]:
             try:

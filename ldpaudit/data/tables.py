@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data import array_sources
+from ldpaudit.data import array_sources, torch_datasets
 from ldpaudit.data.elements import Layout
 from ldpaudit.data.formats import frames, limits
 from ldpaudit.data.formats.detect import read_table
@@ -36,6 +36,8 @@ class Table:
     empty_rows: int = 0
     doubts: Mapping[str, str] = field(default_factory=dict)
     """Columns that could be read in two ways, each with the message that `require` raises."""
+    folder: Path = Path()
+    """Where the paths in its cells start from."""
 
     def has(self, name: str) -> bool:
         return name in (self.layout.shapes if self.layout else self.frame.columns)
@@ -68,9 +70,11 @@ def as_table(
     request = Request(f"The {role} table", list(dict.fromkeys(names)), reading or ReadOptions())
     if isinstance(source, tuple) and len(source) == 2:
         source = dict(zip("xy", source, strict=True))
+    if torch_datasets.is_dataset(source):
+        source = torch_datasets.dataset_arrays(source, f"The {role} Dataset")
     if isinstance(source, str | os.PathLike):
         request.source = str(Path(source))
-        table = _read(Path(source), role, request)
+        table = replace(_read(Path(source), role, request), folder=Path(source).parent)
     elif isinstance(source, Mapping) and all(isinstance(key, str) for key in source):
         request.source = f"The {role} set"
         table = _of_arrays(source, role, request)
@@ -81,8 +85,8 @@ def as_table(
     else:
         raise InputError(
             f"{role} is a {type(source).__name__}. Give a pandas DataFrame, a polars or pyarrow "
-            "table, a numpy array, a mapping of names to arrays, a pair of arrays (x, y), or the "
-            "path of a file."
+            "table, a numpy array, a mapping of names to arrays, a pair of arrays (x, y), a torch "
+            "Dataset, or the path of a file."
         )
     if len(table.frame) == 0:
         raise InputError(f"{table.name} is empty: it has no rows. Give a table with data.")

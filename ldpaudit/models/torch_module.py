@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Floats
+from ldpaudit.data.elements import Shape
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models.base import Model
 
@@ -32,6 +33,22 @@ class TorchModel(Model):
     @property
     def reads_by_position(self) -> bool:
         return True
+
+    @property
+    def dtype(self) -> Any:
+        """The torch dtype of its inputs."""
+        floats = (p.dtype for p in self.original.parameters() if p.is_floating_point())
+        return next(floats, sys.modules["torch"].float32)
+
+    def row_shape(self, frame: pd.DataFrame) -> Shape:
+        shapes = list(self.layout.shapes.values())
+        return shapes[0] if len(shapes) == 1 else frame.shape[1:]
+
+    def ends_in_softmax(self, frame: pd.DataFrame) -> bool:
+        """Whether its scores are probabilities, which a loss must not take for logits."""
+        scores = self._scores(frame.head(64))
+        sums_to_one = np.allclose(scores.sum(axis=1), 1, atol=0.01)
+        return bool(scores.shape[1] > 1 and scores.min() >= 0 and sums_to_one)
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.original).encode())
@@ -77,11 +94,9 @@ class TorchModel(Model):
         module = self.original
         tensors = chain(module.parameters(), module.buffers())
         weight = next((t for t in tensors if t.is_floating_point()), torch.zeros(0))
-        dtype = next((p.dtype for p in module.parameters() if p.is_floating_point()), torch.float32)
         elements = _ELEMENTS_ON_CPU if weight.device.type == "cpu" else _ELEMENTS_ON_ACCELERATOR
         size = min(_MOST_ROWS, max(1, elements // max(1, frame.shape[1])))
-        shapes = list(self.layout.shapes.values())
-        shape = shapes[0] if len(shapes) == 1 else frame.shape[1:]
+        shape, dtype = self.row_shape(frame), self.dtype
         plain = all(
             isinstance(kind, np.dtype) and kind.kind in "biuf" for kind in set(frame.dtypes)
         )

@@ -81,7 +81,8 @@ def attach(
     problems.raise_if_any()
     assert model is not None and classes is not None and predictions is not None  # noqa: PT018
 
-    test, *train = (Rows(*parts) for parts in zip(frames, codes, columns, strict=True))
+    pixels = model.layout.pixels
+    test, *train = (Rows(*parts, pixels) for parts in zip(frames, codes, columns, strict=True))
     subject = Subject(
         model=model,
         classes=classes,

@@ -1,7 +1,7 @@
 """The keys that say what is in the tables."""
 
 from itertools import pairwise
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pandas as pd
 from pydantic import AfterValidator, BeforeValidator
@@ -28,6 +28,13 @@ def _split(given: Any) -> Any:
     return Split(**given) if isinstance(given, dict) else given
 
 
+def _height_and_width(given: Any) -> Any:
+    sides = tuple(given) if isinstance(given, list | tuple) else (given, given)
+    if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
+        raise ValueError(f"{given!r} is not valid. Give a number of pixels, or [height, width].")
+    return sides
+
+
 class DataOptions(ReadOptions):
     label: str
     positive: Any = None
@@ -38,3 +45,6 @@ class DataOptions(ReadOptions):
     drop_unlabelled: bool = False
     split: Annotated[Split | None, BeforeValidator(_split)] = None
     min_group_size: GroupSize = 30
+    images: str | None = None
+    image_size: Annotated[tuple[int, int], BeforeValidator(_height_and_width)] | None = None
+    image_channels: Literal[1, 3] | None = None

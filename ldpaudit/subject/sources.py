@@ -5,8 +5,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ldpaudit.data.groups import per_row_groups
+from ldpaudit.data.images import with_images
 from ldpaudit.data.selection import labelled_rows, split_table
 from ldpaudit.data.tables import Table, as_table
+from ldpaudit.data.torch_datasets import is_dataset
 from ldpaudit.errors import Problems
 from ldpaudit.schema import DroppedRows, Finding
 from ldpaudit.subject.options import DataOptions
@@ -17,6 +19,14 @@ class Sources:
     tables: dict[str, Table] = field(default_factory=dict)
     """By role: `test`, `train` if there is one, and `groups` if those came apart from the table."""
     dropped: list[DroppedRows] = field(default_factory=list)
+
+
+def implied_features(test: Any, options: DataOptions, *, any_private: bool) -> list[str] | None:
+    """The model's input, where the form of the data leaves no doubt about it."""
+    if options.images:
+        return [options.images]
+    is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)
+    return ["x"] if is_pair and not any_private else None
 
 
 def read_sources(
@@ -71,6 +81,24 @@ def select_rows(sources: Sources, options: DataOptions, problems: Problems) -> N
             with problems.collect():
                 tables[role], dropped = labelled_rows(table, options.label, role)
                 sources.dropped += dropped
+
+
+def read_images(sources: Sources, options: DataOptions, problems: Problems) -> dict[str, str]:
+    """Put pixels in place of the paths of the rows that are left. Returns a hash for each role."""
+    column, hashes = options.images, {}
+    if column is None:
+        if options.image_size or options.image_channels:
+            problems.add("`image_size` and `image_channels` need `images`. Name that column.")
+        return {}
+    if options.features != (column,):
+        problems.add("With `images`, the image is the model's one input. Leave `features` out.")
+    for role in [role for role in ("test", "train") if role in sources.tables]:
+        with problems.collect():
+            sources.tables[role], hashes[role] = with_images(
+                sources.tables[role], column, options.image_size, options.image_channels or 3
+            )
+    problems.raise_if_any()  # A model's failure on the paths would only mislead.
+    return hashes
 
 
 def about_sources(tables: Sequence[Table], dropped: Sequence[DroppedRows]) -> Iterator[Finding]:

@@ -8,7 +8,43 @@ from typing import Self
 from ldpaudit.data.groups import columns_of
 from ldpaudit.errors import InputError, listing
 from ldpaudit.options import Gate, Inference, Training
-from ldpaudit.schema import Stage
+from ldpaudit.schema import Skipped, Stage
+
+
+def settle_stages(
+    inference: Inference | None, training: Training | None, *, any_private: bool, has_train: bool
+) -> tuple[Inference, Training, list[Skipped]]:
+    """The stages with the defaults that depend on the data, and why any is left out."""
+    reasons: dict[Stage, str] = {
+        "inference": "it is turned off",
+        "training": "it is turned off" if training else "no training set was given",
+    }
+    inference, training = inference or Inference(), training or Training(enabled=has_train)
+    if not any_private:
+        _check_labels_only(inference, training)
+        reasons["inference"] = "no private column is named, so only the label is randomised"
+        inference = inference.model_copy(update={"enabled": False})
+        training = training.model_copy(update={"settings": ("labels",)})
+    enabled = {"inference": inference.enabled, "training": training.enabled}
+    skipped = [Skipped(stage=s, reason=reason) for s, reason in reasons.items() if not enabled[s]]
+    return inference, training, skipped
+
+
+def _check_labels_only(inference: Inference, training: Training) -> None:
+    problems = []
+    if inference.enabled and inference.model_fields_set:
+        problems.append(
+            "Inference is asked for, but no private column is named. Declare one, or leave the "
+            "inference settings out."
+        )
+    more = [setting for setting in training.settings if setting != "labels"]
+    if training.enabled and more and "settings" in training.model_fields_set:
+        problems.append(
+            f"settings: no private column is named, so there is nothing for {listing(more)} to "
+            "randomise beside the label. Declare one, or use `labels`."
+        )
+    if problems:
+        raise InputError(*problems)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,38 @@
+"""The private columns and other names, from arguments that have not been checked yet."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any
+
+from ldpaudit.errors import InputError
+from ldpaudit.mechanisms import Domain
+
+
+def names_in(given: Any) -> list[str]:
+    """The names in an argument that has not been checked yet."""
+    if isinstance(given, str):
+        return [given]
+    several = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
+    return [name for item in given for name in names_in(item)] if several else []
+
+
+def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
+    if isinstance(private, str):
+        private = [private]
+    if not isinstance(private, Iterable | None):
+        raise InputError(f"private is {private!r}. Give each private column's name and domain.")
+    if not isinstance(private, Mapping):
+        private = dict.fromkeys(private if isinstance(private, Iterable) else [])
+    if not private and not trains:
+        raise InputError(
+            "private: no column is named. Declare at least one private column, or give a training "
+            "set to randomise only its labels."
+        )
+    if wrong := [name for name, d in private.items() if not isinstance(d, Domain | None)]:
+        raise InputError(
+            *(
+                f"private: {name!r} has the domain {private[name]!r}. Give "
+                "ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
+                for name in wrong
+            )
+        )
+    return {str(name): domain for name, domain in private.items()}

@@ -1,0 +1,1 @@
+"""Retraining torch modules. Importing a module of this package imports torch."""
