@@ -6,7 +6,7 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-NAMES = ["exact_utility", "adaptive_sampling"]
+NAMES = ["exact_utility", "adaptive_sampling", "tabular_training", "torch_training"]
 
 
 def main() -> int:

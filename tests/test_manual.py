@@ -40,7 +40,7 @@ def test_every_finding_is_documented():
     source = "".join(path.read_text() for path in (ROOT / "ldpaudit").rglob("*.py"))
     listed = (ROOT / "docs" / "results.md").read_text().partition("## Findings")[2]
     documented = set(re.findall(r"^\| `(\w+)` \|", listed, re.MULTILINE))
-    assert set(re.findall(r'\bcode="(\w+)"', source)) == documented
+    assert set(re.findall(r'(?:\bcode=|\.note\(\s*)"(\w+)"', source)) == documented
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -102,16 +102,14 @@ def kept(sums: Sums, risk: float) -> Intervals:
     search runs on u = r / (1 + r), and ends on the outer side.
     """
     private, clean = sums.private_mean, sums.clean_mean
-    limits = []
-    for end in (0.0, 1 - 1e-9):
-        inside, outside = private / (private + clean), np.full(len(clean), end)
-        for _ in range(24):
-            u = (inside + outside) / 2
-            test = _contrast(sums, 1 - u, u, risk)
-            plausible = (test.lower <= 0) & (test.upper >= 0)
-            inside, outside = np.where(plausible, u, inside), np.where(plausible, outside, u)
-        limits.append(outside / (1 - outside))
-    return Intervals(private / clean, limits[0], limits[1])
+    twice = sums.only(np.tile(np.arange(len(clean)), 2))
+    inside, outside = np.tile(private / (private + clean), 2), np.repeat([0, 1 - 1e-9], len(clean))
+    for _ in range(24):
+        u = (inside + outside) / 2
+        test = _contrast(twice, 1 - u, u, risk)
+        plausible = (test.lower <= 0) & (test.upper >= 0)
+        inside, outside = np.where(plausible, u, inside), np.where(plausible, outside, u)
+    return Intervals(private / clean, *np.split(outside / (1 - outside), 2))
 
 
 def mean_of_levels(sums: Sums, risk: float) -> Estimate:

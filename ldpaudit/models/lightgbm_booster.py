@@ -83,7 +83,9 @@ class BoosterModel(Model):
             for key, value in given.items()
             if value is not None and not _ROUNDS.fullmatch(key) and not _CATEGORIES.fullmatch(key)
         }
-        rounds = booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+        rounds = (
+            booster.best_iteration if booster.best_iteration > 0 else booster.current_iteration()
+        )
         categories = lightgbm_facts.categorical_inputs(booster)
         return BoosterSettings(params, rounds), {"categorical_feature": categories}
 

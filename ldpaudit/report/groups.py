@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from operator import attrgetter
+from statistics import median
 
 from ldpaudit.estimate import Estimate
 from ldpaudit.report.rounding import format_number
@@ -94,6 +95,11 @@ def _sentences(grouping: Grouping, groups: list[Group]) -> list[str]:
     if runs := grouping.run_disparities:
         sentences.append(
             f"Over {counted(len(runs), 'training run')}, a single run's disparity ranged from "
-            f"{format_number(min(runs))} to {format_number(max(runs))}."
+            f"{format_number(min(runs))} to {format_number(max(runs))}, with a median of "
+            f"{format_number(median(runs))}."
         )
+        if share := grouping.runs_over_limit:
+            sentences.append(
+                f"{round(share.value * len(runs))} of {len(runs)} were over the limit."
+            )
     return sentences

@@ -1,10 +1,12 @@
 """Performing every run, on workers where that pays."""
 
+import sys
 import time
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 from joblib import Parallel, cpu_count, delayed
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from ldpaudit.progress import Progress
 from ldpaudit.training.runs import Recipe, Run, Runner
@@ -13,8 +15,16 @@ _SECONDS_PER_TASK = 2
 _SECONDS_WORTH_WORKERS = 10
 
 
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Finding the pools takes longer than a small fit. Only an import can add one."""
+    return ThreadpoolController()
+
+
 def _perform(runner: Runner, recipe: Recipe | None, numbers: range) -> list[Run]:
-    with threadpool_limits(1 if runner.trainer.single_threaded else None):
+    with _thread_pools(len(sys.modules)).limit(
+        limits=1 if runner.trainer.single_threaded else None
+    ):
         return [runner.perform(recipe, number) for number in numbers]
 
 

@@ -1,13 +1,15 @@
 """The trainer for scikit-learn, LightGBM and XGBoost models, and for recipes."""
 
-from functools import cached_property
-from typing import Any
+from copy import copy
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn import config_context
 from sklearn.pipeline import Pipeline
 
 from ldpaudit.arrays import Floats, Ints
+from ldpaudit.data.rows import Rows
 from ldpaudit.models import refitting
 from ldpaudit.subject import Subject
 from ldpaudit.training.forward_models import why_no_forward, with_forward_loss
@@ -25,36 +27,14 @@ class TabularTrainer:
         distinct, self._test_rows = subject.test.patterns([])
         self._test = subject.test.inputs(distinct, {})
 
-        estimator = subject.model.blank(0)[0]
-        is_pipeline = isinstance(estimator, Pipeline)
-        self.why_no_forward = why_no_forward(estimator[-1] if is_pipeline else estimator)
-        self._weights = weight_arguments(estimator)
+        self._blank = subject.model.blank(0)[0]
+        is_pipeline = isinstance(self._blank, Pipeline)
+        self.why_no_forward = why_no_forward(self._blank[-1] if is_pipeline else self._blank)
+        self._weights = weight_arguments(self._blank)
         self.takes_counts = self._weights is not None
         # Checking a DataFrame can cost more than such a fit, and these models have no use for one.
-        frames = (subject.train.features, self._test)
-        numeric = all(getattr(d, "kind", "O") in "biuf" for frame in frames for d in frame.dtypes)
-        pools = [c.pool for c in subject.train.private.values() if c.pool is not None]
-        numeric &= all(pool.dtype.kind in "biuf" for pool in pools)
-        self._takes_arrays = self.takes_counts and not is_pipeline and numeric
-
-    @cached_property
-    def _matrices(self) -> tuple[Floats, Floats]:
-        train, test = (
-            f.to_numpy(float, na_value=np.nan) for f in (self._train.features, self._test)
-        )
-        return train, test
-
-    def _inputs(self, data: TrainingSet) -> tuple[Any, Any]:
-        """The training rows and the distinct test rows, as the estimator takes them."""
-        if not self._takes_arrays:
-            frames = self._train.inputs(data.rows, data.replaced), self._test.copy()
-            return self._model.training_inputs(frames[0]), self._model.training_inputs(frames[1])
-        train = self._matrices[0][data.rows]
-        for name, values in data.replaced.items():
-            pool = self._train.private[name].pool
-            numbers = values if pool is None else pool.to_numpy(float, na_value=np.nan)[values]
-            train[:, self._train.features.columns.get_loc(name)] = numbers
-        return train, self._matrices[1]
+        is_bare = self.takes_counts and not is_pipeline
+        self._numbers = _Numbers.of(self._train, self._test) if is_bare else None
 
     def fit_and_predict(self, data: TrainingSet, seed: int) -> Ints:
         if not self.takes_counts and data.label_noise is None:
@@ -64,7 +44,19 @@ class TabularTrainer:
             return self._classes.encode(answers)[self._test_rows]
 
         # These models take no class weights, so class positions serve as labels.
-        estimator, options = self._model.blank(seed)
+        options: dict[str, Any] = {}
+        if self._numbers:
+            estimator, train, test = (
+                copy(self._blank),
+                self._numbers.train(data),
+                self._numbers.test,
+            )
+            if hasattr(estimator, "random_state"):
+                estimator.random_state = seed
+        else:
+            estimator, options = self._model.blank(seed)
+            train = self._model.training_inputs(self._train.inputs(data.rows, data.replaced))
+            test = self._model.training_inputs(self._test.copy())
         if data.label_noise and isinstance(estimator, Pipeline):
             name, last = estimator.steps[-1]
             estimator.steps[-1] = name, with_forward_loss(last, data.label_noise)
@@ -72,6 +64,35 @@ class TabularTrainer:
             estimator = with_forward_loss(estimator, data.label_noise)
         if data.counts is not None:
             options |= dict.fromkeys(self._weights or [], data.counts.astype(float))
-        train, test = self._inputs(data)
+        if self._numbers:
+            with config_context(skip_parameter_validation=True, assume_finite=self._numbers.finite):
+                return estimator.fit(train, data.labels, **options).predict(test)[self._test_rows]
         refitting.fit(estimator, train, data.labels, seed, options)
         return np.asarray(estimator.predict(test))[self._test_rows]
+
+
+class _Numbers:
+    """All-numeric tables as plain matrices."""
+
+    def __init__(self, train: Rows, test: pd.DataFrame) -> None:
+        self._train, self.test = _floats(train.features), _floats(test)
+        self.finite = bool(np.isfinite(self._train).all() and np.isfinite(self.test).all())
+        self._places = {name: train.features.columns.get_loc(name) for name in train.private}
+        self._pools = {n: _floats(c.pool) for n, c in train.private.items() if c.pool is not None}
+
+    @classmethod
+    def of(cls, train: Rows, test: pd.DataFrame) -> Self | None:
+        pools = [column.pool.dtype for column in train.private.values() if column.pool is not None]
+        dtypes = [*train.features.dtypes, *test.dtypes, *pools]
+        return cls(train, test) if all(dtype.kind in "biuf" for dtype in dtypes) else None
+
+    def train(self, data: TrainingSet) -> Floats:
+        matrix = self._train[data.rows]
+        for name, values in data.replaced.items():
+            pool = self._pools.get(name)
+            matrix[:, self._places[name]] = values if pool is None else pool[values]
+        return matrix
+
+
+def _floats(values: pd.DataFrame | pd.Series) -> Floats:
+    return values.to_numpy(float, na_value=np.nan)

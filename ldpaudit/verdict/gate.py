@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
-from ldpaudit.binomial import lower_limit, upper_limit
 from ldpaudit.estimate import Estimate
 from ldpaudit.options import Gate
 from ldpaudit.schema import (
@@ -18,6 +17,7 @@ from ldpaudit.schema import (
 )
 from ldpaudit.verdict import notes
 from ldpaudit.verdict.scope import binding_groupings, selects
+from ldpaudit.verdict.single_runs import runs_over_limit
 
 Comparison = Literal["at most", "at least", "above"]
 
@@ -31,8 +31,6 @@ _FIGURES = {
     "min_utility": "utility",
     "min_worst_utility": "worst_utility",
 }
-# 0.8 - 0.6 is a little over 0.2 in floats, and a run right at the limit is not over it.
-_ROUNDING = 1e-12
 _COMPARISONS: dict[str, Comparison] = {"max": "at most", "min": "at least", "better": "above"}
 
 
@@ -180,14 +178,3 @@ class _CandidateJudge:
             advisory=advisory,
             note=note.strip(),
         )
-
-
-def runs_over_limit(grouping: Grouping, limit: float, confidence: float) -> Estimate | None:
-    """The share of single training runs whose disparity on the test rows exceeds the limit."""
-    if not grouping.run_disparities:
-        return None
-    runs, risk = len(grouping.run_disparities), (1 - confidence) / 2
-    over = sum(disparity > limit + _ROUNDING for disparity in grouping.run_disparities)
-    return Estimate.between(
-        over / runs, float(lower_limit(over, runs, risk)), float(upper_limit(over, runs, risk))
-    )
