@@ -58,7 +58,7 @@ def with_files(hashes: Mapping[str, str | None], files: Mapping[str, str]) -> di
 
 def settings_hash(training: Training, *others: object) -> str:
     """A `fit` function counts by its name, as its address differs from process to process."""
-    fit = training.fit and getattr(training.fit, "__qualname__", type(training.fit).__qualname__)
+    fit = getattr(training.fit, "__qualname__", type(training.fit).__qualname__)
     return hashlib.sha256(repr((dict(training) | {"fit": fit}, *others)).encode()).hexdigest()
 
 

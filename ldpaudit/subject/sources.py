@@ -85,7 +85,8 @@ def select_rows(sources: Sources, options: DataOptions, problems: Problems) -> N
 
 def read_images(sources: Sources, options: DataOptions, problems: Problems) -> dict[str, str]:
     """Put pixels in place of the paths of the rows that are left. Returns a hash for each role."""
-    column, hashes = options.images, {}
+    column = options.images
+    hashes: dict[str, str] = {}
     if column is None:
         if options.image_size or options.image_channels:
             problems.add("`image_size` and `image_channels` need `images`. Name that column.")

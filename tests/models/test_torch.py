@@ -70,6 +70,6 @@ def test_logit_that_happens_to_lie_between_0_and_1_is_accepted():
     assert clean_accuracy(infer(module, TEST)) == pytest.approx(TEST.y.mean())
 
 
-def test_module_cannot_be_retrained():
+def test_module_without_parameters_cannot_be_retrained():
     with pytest.raises(ldpaudit.InputError, match=r"cannot be retrained.*leave `train` out"):
-        both_stages(network(2), TEST, TEST)
+        both_stages(nn.Identity(), TEST, TEST)
