@@ -43,8 +43,8 @@ def plot(lines: pd.DataFrame) -> Figure:
             axes.set_xticks(EPSILONS, [f"{epsilon:g}" for epsilon in EPSILONS])
             axes.minorticks_off()
             axes.grid(alpha=0.25)
-    for top, bottom in zip(grid[0], grid[-1], strict=True):
-        top.legend(handlelength=3)
+    for bottom in grid[-1]:
+        bottom.legend(loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=3, fontsize=8)
         bottom.set_xlabel("ε per column")
     return figure
 
