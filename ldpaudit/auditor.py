@@ -34,6 +34,7 @@ from ldpaudit.training.trainers import about_training
 from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
 from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
+from ldpaudit.verdict.single_runs import about_runs, with_shares
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
@@ -242,7 +243,8 @@ class Auditor:
             findings += noticed
         if sweep:
             trained, noticed = self._stages.train(*sweep, training.runs, jobs, progress)
-            findings += noticed
+            trained = [with_shares(c, gate, options.confidence) for c in trained]
+            findings += [*noticed, *about_runs(trained, gate)]
         findings += about_training(training)
         findings += about_figures([*inferred, *trained])
 
