@@ -7,10 +7,12 @@ from typing import Any, TypeAlias
 import pandas as pd
 
 from ldpaudit import provenance
+from ldpaudit.advice.recommending import advise
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.inference.analysis import Analysis
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
+from ldpaudit.inference.surface import decision_surface
 from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.plan import Budget
 from ldpaudit.mechanisms.registry import find_mechanism
@@ -33,8 +35,10 @@ from ldpaudit.training.planning import plan_training
 from ldpaudit.training.trainers import about_training
 from ldpaudit.verdict.findings import about_figures, most_severe_first
 from ldpaudit.verdict.gate import judge
+from ldpaudit.verdict.proxies import about_proxies, exposures
 from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
 from ldpaudit.verdict.single_runs import about_runs, with_shares
+from ldpaudit.verdict.training_advice import training_advice
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
@@ -102,6 +106,9 @@ class Auditor:
         confidence: float = 0.95,
         budget: Budget = "per_column",
         title: str | None = None,
+        owner: str | None = None,
+        purpose: str | None = None,
+        version: str | None = None,
     ) -> None:
         problems = Problems()
         adapter, model_hash, domains = None, None, {}
@@ -110,6 +117,7 @@ class Auditor:
         with problems.collect():
             domains = private_domains(private, trains=train is not None or split is not None)
         given = {"title": title, "seed": seed, "confidence": confidence, "budget": budget}
+        given |= {"owner": owner, "purpose": purpose, "version": version}
         options = AuditOptions.salvage(given, problems)
         keys: dict[str, Any] = {"label": label, "positive": positive, "features": features}
         keys |= {"label_map": label_map, "min_group_size": min_group_size, "split": split}
@@ -251,10 +259,16 @@ class Auditor:
         setup = provenance.setup(
             subject, options.budget, options.confidence, self._data.min_group_size
         )
+        recommendation, advice = advise(self._stages, inference, gate, setup, inferred, progress)
+        exposure = exposures(subject, options.seed)
+        findings += about_proxies(exposure)
         settings = (options, self._data, subject.domains, inference, gate)
         hashes = self._hashes | {"config": provenance.settings_hash(training, *settings)}
         return Result(
             title=options.title,
+            owner=options.owner,
+            purpose=options.purpose,
+            version=options.version,
             setup=setup,
             gate=gate.model_dump(mode="json"),
             provenance=provenance.provenance(subject, options.seed, hashes),
@@ -262,6 +276,10 @@ class Auditor:
             regions=regions,
             inference=inferred,
             training=trained,
+            recommendation=recommendation,
+            advice=advice.model_copy(update={"training": training_advice(gate, setup, trained)}),
+            exposure=exposure,
+            surface=decision_surface(subject) if regions else None,
             findings=most_severe_first(findings),
             **judge(gate, setup, [*inferred, *trained]),
         )

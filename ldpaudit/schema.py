@@ -153,6 +153,82 @@ class Check(Record):
     """The groups behind the figure and, when inconclusive, what would settle it."""
 
 
+class Option(InferenceCandidate):
+    """A way to deploy, audited under the gate's limits. In `epsilon_by_column`, 0 is not collected."""
+
+    verdict: Verdict
+    meets_targets: bool
+    """Whether the utility and accuracy-loss limits pass, and no other check fails."""
+    checks: list[Check]
+    toml: str
+    """The lines of `audit.toml` that adopt it."""
+
+
+class Recommendation(Option):
+    """The option with the least total ε that was found to meet the targets."""
+
+    even_split_total: float | None
+    """The least total found with the same ε for every column."""
+
+
+class TrainingAdvice(Record):
+    """The smallest audited ε that passes; null where none does."""
+
+    setting: str
+    correction: str
+    epsilon: float | None
+    epsilon_total: float | None
+
+
+class Advice(Record):
+    """What stands beside the recommendation."""
+
+    note: str | None = None
+    """Why there is no recommendation."""
+    closest: Option | None = None
+    """Where nothing meets the targets, the best that was tried. Its checks show what blocks it."""
+    without_column: dict[str, Option] = {}
+    """Each column not collected: the least ε that then meets the targets, or else the
+    recommended ε for the other columns."""
+    training: list[TrainingAdvice] = []
+
+
+class Proxy(Record):
+    column: str
+    score: float
+    flagged: bool
+
+
+class Exposure(Record):
+    """How well the inputs that are not private predict a private one: 0 is guessing, 1 certainty."""
+
+    column: str
+    measure: str
+    score: float
+    """Of all those inputs together."""
+    proxies: list[Proxy]
+    """The inputs that do best alone."""
+
+
+class SurfaceAxis(Record):
+    """A private column in equal cells over its range, or in a cell per category."""
+
+    column: str
+    cells: int
+    point: int
+    """The cell of the made-up typical point."""
+    box: list[int]
+    """The cells of its region, grown on this grid."""
+
+
+class Surface(Record):
+    """The predictions around a made-up typical point, over one or two private columns."""
+
+    axes: list[SurfaceAxis]
+    classes: list[list[int]]
+    """By first and second axis: a position in `setup.classes`, or one past it for any other."""
+
+
 class Finding(Record):
     code: str
     severity: Severity
@@ -211,6 +287,8 @@ class Provenance(Record):
     hashes: dict[str, str | None]
     """SHA-256 of `model`, `test`, `train` and `config`: of the file where there is one."""
     time: str
+    command: str | None = None
+    """What repeats the audit, if it came from the command line."""
 
 
 class Audit(Record):
@@ -218,6 +296,10 @@ class Audit(Record):
 
     format_version: Literal[1] = 1
     title: str
+    owner: str | None = None
+    purpose: str | None = None
+    version: str | None = None
+    """Of the model or the review, as the config gives it."""
     verdict: Verdict
     setup: Setup
     gate: dict[str, Any]
@@ -234,7 +316,10 @@ class Audit(Record):
     advisory: list[str]
     """The small groups and the crossings that can fail the gate but never hold it."""
     findings: list[Finding]
-    recommendation: None = None
+    recommendation: Recommendation | None = None
+    advice: Advice = Advice()
+    exposure: list[Exposure] = []
+    surface: Surface | None = None
 
     @property
     def candidates(self) -> list[InferenceCandidate | TrainingCandidate]:

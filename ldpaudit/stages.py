@@ -6,8 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ldpaudit.fairness.figures import Answers, figures
-from ldpaudit.inference.analysis import Analysis
+from ldpaudit.estimate import Estimate
+from ldpaudit.fairness.figures import Answers, accuracy_loss, figures
+from ldpaudit.inference.analysis import Analysis, Outcome
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.channels import NumericChannel
 from ldpaudit.mechanisms.plan import Plan, make_plan
@@ -26,6 +27,9 @@ class AuditOptions(Options):
     """The settings that both stages share."""
 
     title: str = "Local differential privacy audit"
+    owner: str | None = None
+    purpose: str | None = None
+    version: str | None = None
     seed: Seed = 0
     confidence: Confidence = 0.95
     budget: Literal["per_column", "total"] = "per_column"
@@ -42,7 +46,7 @@ class Stages:
         plan = make_plan(mechanism, epsilon, self.subject.domains, self.options.budget, delta=delta)
         if mechanism.name not in MECHANISMS:
             for channel in {id(c): c for c in plan.channels.values()}.values():
-                if isinstance(channel, NumericChannel):
+                if isinstance(channel, NumericChannel) and channel.epsilon:
                     check_sampler(channel.mechanism)
         return plan
 
@@ -73,22 +77,29 @@ class Stages:
             **figures(self.subject, answers, self.options.confidence, self.min_group_size),
         }
 
-    def infer(
-        self, plans: Sequence[Plan], options: Inference, progress: Progress
-    ) -> tuple[list[InferenceCandidate], RegionSummary | None, list[Finding]]:
-        subject, found = self.subject, {}
-        with_regions = options.regions and subject.repeatable
-        for position, outcome in self.analysis.outcomes(plans, progress):
+    def accuracy_loss(self, outcome: Outcome) -> Estimate:
+        answers = Answers.of_inference(self.subject, outcome.probabilities, outcome.slack)
+        return accuracy_loss(answers, self.options.confidence)
+
+    def candidates(
+        self, plans: Sequence[Plan], progress: Progress, *, trial: bool = False
+    ) -> list[InferenceCandidate]:
+        found = {}
+        for position, outcome in self.analysis.outcomes(plans, progress, trial=trial):
+            answers = Answers.of_inference(self.subject, outcome.probabilities, outcome.slack)
             found[position] = InferenceCandidate(
                 method=outcome.method,
                 method_note=outcome.note,
                 utility=outcome.utility,
-                **self._candidate(
-                    plans[position],
-                    Answers.of_inference(subject, outcome.probabilities, outcome.slack),
-                ),
+                **self._candidate(plans[position], answers),
             )
-        candidates = [found[position] for position in range(len(plans))]
+        return [found[position] for position in range(len(plans))]
+
+    def infer(
+        self, plans: Sequence[Plan], options: Inference, progress: Progress
+    ) -> tuple[list[InferenceCandidate], RegionSummary | None, list[Finding]]:
+        subject, candidates = self.subject, self.candidates(plans, progress)
+        with_regions = options.regions and subject.repeatable
         findings = self._about_mechanisms(options, plans) + self.analysis.findings
         if not with_regions:
             return candidates, None, findings

@@ -43,6 +43,7 @@ class _Private(Options):
     levels: Annotated[int, whole_number(2)] | None = None
     integer: bool = False
     share: Number = 1.0
+    collect: bool = True
 
     def domain(self) -> Domain | None:
         if self.range is not None and self.categories is not None:
@@ -50,13 +51,19 @@ class _Private(Options):
         if self.range is not None:
             if len(self.range) != 2:
                 raise InputError(f"range is {self.range}. Give two numbers: [low, high].")
-            return Numeric(*self.range, levels=self.levels, integer=self.integer, share=self.share)
+            return Numeric(
+                *self.range,
+                levels=self.levels,
+                integer=self.integer,
+                share=self.share,
+                collect=self.collect,
+            )
         if self.levels or self.integer:
             raise InputError("`levels` and `integer` need a `range`. Add one, or drop them.")
         if self.categories is not None:
-            return Categorical(self.categories, share=self.share)
+            return Categorical(self.categories, share=self.share, collect=self.collect)
         if self.model_fields_set:
-            raise InputError("`share` needs a `range` or `categories`. Add one.")
+            raise InputError("`share` and `collect` need a `range` or `categories`. Add one.")
         return None
 
 

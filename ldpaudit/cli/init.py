@@ -1,22 +1,19 @@
 """`ldpaudit init`: write a commented `audit.toml` that runs as it is."""
 
-import json
 import os
-import re
 import shlex
 from pathlib import Path
-from typing import Any
 
 from ldpaudit.auditor import Auditor
 from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.terminal import say
 from ldpaudit.data.tables import Table, as_table
-from ldpaudit.data.values import as_text
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.report.folder import writing_to
+from ldpaudit.toml_text import toml_key, toml_value
 
 
 def write_config(
@@ -71,7 +68,7 @@ def write_config(
     say(f"  private columns: {', '.join(proposal.private)}")
     say(f"  groups: {', '.join(proposal.groups) or 'none found, so the audit cannot pass yet'}")
     if proposal.label_map:
-        say(f"  labels to classes: {_value(proposal.label_map)}")
+        say(f"  labels to classes: {toml_value(proposal.label_map)}")
     say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * trusted}")
 
 
@@ -93,32 +90,20 @@ def _relative(path: Path, folder: Path) -> str:
         return path.resolve().as_posix()
 
 
-def _key(name: Any) -> str:
-    text = as_text(name)
-    return text if re.fullmatch(r"[A-Za-z_][\w-]*", text, re.ASCII) else _value(text)
-
-
-def _value(value: Any) -> str:
-    """TOML spells text, numbers, booleans and lists as JSON does."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(f"{_key(k)} = {_value(v)}" for k, v in value.items()) + " }"
-    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
 def _lines(proposal: Proposal, paths: dict[str, str], label: str) -> list[str]:
     lines = [
         "# Paths are relative to this file. Lines marked REVIEW are guesses.",
-        f"title = {_value('Audit of ' + Path(paths['model']).name)}",
+        f"title = {toml_value('Audit of ' + Path(paths['model']).name)}",
         "",
         "[model]",
-        f"path = {_value(paths['model'])}",
+        f"path = {toml_value(paths['model'])}",
         "",
         "[data]",
-        f"test = {_value(paths['test'])}",
-        f"train = {_value(paths['train'])}"
+        f"test = {toml_value(paths['test'])}",
+        f"train = {toml_value(paths['train'])}"
         if "train" in paths
         else '# train = "train.csv"  # add it to audit training by randomized response too',
-        f"label = {_value(label)}",
+        f"label = {toml_value(label)}",
     ]
     reviewed = [
         ("features", proposal.features, "the model does not name its inputs: is this their order?"),
@@ -130,25 +115,25 @@ def _lines(proposal: Proposal, paths: dict[str, str], label: str) -> list[str]:
         ),
     ]
     for key, value, question in reviewed:
-        lines += [f"# REVIEW: {question}", f"{key} = {_value(value)}"] if value else []
+        lines += [f"# REVIEW: {question}", f"{key} = {toml_value(value)}"] if value else []
     if proposal.positive is not None:
         lines += ["# REVIEW: the class that counts as being selected"]
-        lines += [f"positive = {_value(proposal.positive)}"]
+        lines += [f"positive = {toml_value(proposal.positive)}"]
     lines += ["# REVIEW: whose accuracy is compared. With no groups, the audit is inconclusive."]
-    lines += [f"groups = {_value(proposal.groups)}"]
-    lines += [f"bands = {_value(proposal.bands)}"] if proposal.bands else []
+    lines += [f"groups = {toml_value(proposal.groups)}"]
+    lines += [f"bands = {toml_value(proposal.bands)}"] if proposal.bands else []
 
     for name, domain in proposal.private.items():
         lines += [
             "",
             "# REVIEW: will this be collected privately? Its domain here comes from the data,",
             "# and a deployment must fix it beforehand.",
-            f"[private.{_key(name)}]",
+            f"[private.{toml_key(name)}]",
         ]
         if isinstance(domain, Numeric):
-            lines.append(f"range = [{as_text(domain.low)}, {as_text(domain.high)}]")
+            lines.append(f"range = {toml_value([domain.low, domain.high])}")
         else:
-            lines.append(f"categories = {_value(domain.categories)}")
+            lines.append(f"categories = {toml_value(domain.categories)}")
     any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
     return [
         *lines,
@@ -158,7 +143,7 @@ def _lines(proposal: Proposal, paths: dict[str, str], label: str) -> list[str]:
         "",
         "# REVIEW: the gate judges the one candidate that you mean to deploy.",
         "[gate]",
-        f"mechanism = {_value('piecewise' if any_numeric else 'rr')}",
+        f"mechanism = {toml_value('piecewise' if any_numeric else 'rr')}",
         *(['setting = "both"'] if "train" in paths else []),
         "epsilon = 2",
         "max_disparity = 0.20",

@@ -51,6 +51,13 @@ class Figures(TypedDict):
     groupings: dict[str, Grouping]
 
 
+def accuracy_loss(answers: Answers, confidence: float) -> Estimate:
+    everyone = np.zeros(answers.correct.clean.shape[1], dtype=np.intp)
+    return intervals.change(
+        Sums.of(answers.correct, everyone, 1).swapped(), 1 - confidence
+    ).estimate()
+
+
 def figures(subject: Subject, answers: Answers, confidence: float, min_group_size: int) -> Figures:
     risk = 1 - confidence
     by_class = Sums.of(answers.correct, subject.test.labels, len(subject.classes.values))
@@ -60,7 +67,7 @@ def figures(subject: Subject, answers: Answers, confidence: float, min_group_siz
         accuracy=Accuracy(
             clean=overall.clean_mean[0], private=intervals.level(overall, risk).estimate()
         ),
-        accuracy_loss=intervals.change(overall.swapped(), risk).estimate(),
+        accuracy_loss=accuracy_loss(answers, confidence),
         balanced_accuracy=(
             intervals.mean_of_levels(by_class, risk) if len(by_class.rows) > 1 else None
         ),

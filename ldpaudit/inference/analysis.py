@@ -58,8 +58,14 @@ class Analysis:
         self._proved: Regions | None = None
         self._sampled: dict[int, Regions] = {}
 
-    def outcomes(self, plans: Sequence[Plan], progress: Progress) -> Iterator[tuple[int, Outcome]]:
-        """Each plan's position and outcome, in any order."""
+    def outcomes(
+        self, plans: Sequence[Plan], progress: Progress, *, trial: bool = False, worst: bool = True
+    ) -> Iterator[tuple[int, Outcome]]:
+        """Each plan's position and outcome, in any order.
+
+        A search's `trial` draws apart from the audit. Without `worst`, a sampled worst case gets
+        no draws of its own.
+        """
         sampled = []
         for position, name, found in self._weigh(plans, progress, _DRAWS_PER_ROW_IN_AUDIT):
             if isinstance(found, str):
@@ -67,14 +73,15 @@ class Analysis:
                 continue
             value, lower, upper, basis = self._utility(found)
             average = Estimate.between(value.mean(), lower.mean(), upper.mean(), basis)
-            worst = Estimate.between(value.min(), lower.min(), upper.min(), basis)
-            utility = AverageAndWorst(average=average, worst=worst)
+            least = Estimate.between(value.min(), lower.min(), upper.min(), basis)
+            utility = AverageAndWorst(average=average, worst=least)
             yield position, Outcome(found.probabilities, utility, name, slack=found.slack.max())
         for done, (position, reason) in enumerate(sampled):
             progress("Inference by sampling", done, len(sampled))
-            q, average, worst = sample_candidate(self._sampler(plans[position]), self._confidence)
+            sampler = self._sampler(plans[position], "trial" if trial else "inference")
+            q, average, least = sample_candidate(sampler, self._confidence, worst=worst)
             progress("Inference by sampling", done + 1, len(sampled))
-            utility = AverageAndWorst(average=average, worst=worst)
+            utility = AverageAndWorst(average=average, worst=least)
             yield position, Outcome(q, utility, "sampling", reason)
 
     def utility(self, plan: Plan, precision: float) -> tuple[Floats, Floats, Floats, Basis]:
@@ -112,8 +119,8 @@ class Analysis:
         lower, upper = np.maximum(value - weighed.slack, 0), np.minimum(value + weighed.slack, 1)
         return value, lower, upper, "bounded"
 
-    def _sampler(self, plan: Plan) -> Sampler:
-        rng = stream(self._seed, "inference", plan.mechanism, plan.epsilon)
+    def _sampler(self, plan: Plan, purpose: str = "inference") -> Sampler:
+        rng = stream(self._seed, purpose, plan.mechanism, plan.epsilon)
         return Sampler(self._subject, plan, rng)
 
     def _weigh(

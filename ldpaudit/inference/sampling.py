@@ -77,7 +77,9 @@ def _draws_for(precision: float, risk: float) -> float:
     return math.log(1 / risk) / (2 * precision**2)
 
 
-def sample_candidate(sampler: Sampler, confidence: float) -> tuple[Floats, Estimate, Estimate]:
+def sample_candidate(
+    sampler: Sampler, confidence: float, *, worst: bool = True
+) -> tuple[Floats, Estimate, Estimate]:
     """Class shares per row, and the average and the worst utility.
 
     The shares and the average use the first, equal draws only, so they are unbiased. Draws from
@@ -94,11 +96,13 @@ def sample_candidate(sampler: Sampler, confidence: float) -> tuple[Floats, Estim
         float(lower_limit(kept, trials, risk)),
         float(upper_limit(kept, trials, risk)),
     )
-    worst = average if len(rows) == 1 else _worst(sampler, hits, draws, risk)
-    if worst.value > average.value:  # Both are estimates, but the truth is never this way round.
-        assert worst.lower is not None and worst.upper is not None  # noqa: PT018
-        worst = Estimate.between(average.value, worst.lower, worst.upper)
-    return counts / draws, average, worst
+    if not worst:
+        return counts / draws, average, Estimate.between(0, 0, 1)
+    least = average if len(rows) == 1 else _worst(sampler, hits, draws, risk)
+    if least.value > average.value:  # Both are estimates, but the truth is never this way round.
+        assert least.lower is not None and least.upper is not None  # noqa: PT018
+        least = Estimate.between(average.value, least.lower, least.upper)
+    return counts / draws, average, least
 
 
 def _worst(sampler: Sampler, hits: Ints, draws: int, risk: float) -> Estimate:

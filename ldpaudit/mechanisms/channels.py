@@ -76,6 +76,9 @@ class NumericChannel:
     @property
     def formula(self) -> str:
         domain = self.domain
+        if not self.epsilon:
+            rounded = ", rounded" if domain.integer else ""
+            return f"Not collected: use a uniform draw from [{domain.low:.12g}, {domain.high:.12g}]{rounded}."
         return (
             f"Clip to [{domain.low:.12g}, {domain.high:.12g}] and scale to t in [0, 1]; "
             f"{self.mechanism.formula}; scale back{' and round' if domain.integer else ''}."
@@ -118,6 +121,8 @@ class CategoricalChannel:
 
     @property
     def formula(self) -> str:
+        if not self.epsilon:
+            return f"Not collected: use one of the {self.response.size} values, drawn evenly."
         return f"Randomized response: {self.response.formula}."
 
 

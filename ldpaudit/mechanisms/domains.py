@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ class Numeric:
 
     `levels` is the grid of `rr` and `exponential`: 100 points in inference and 10 in training
     unless set. `integer` rounds the output. `share` weighs the column in a total budget.
+    With `collect` false, the column is not collected: the model gets a random value, at ε = 0.
     """
 
     low: float
@@ -34,6 +35,7 @@ class Numeric:
     levels: int | None = None
     integer: bool = False
     share: float = 1.0
+    collect: bool = True
 
     def __post_init__(self) -> None:
         problems = Problems()
@@ -51,6 +53,10 @@ class Numeric:
         with problems.collect():
             check_share(self.share)
         problems.raise_if_any()
+
+    def with_share(self, share: float) -> "Numeric":
+        """A share of 0 is not collected."""
+        return replace(self, share=share or 1.0, collect=share > 0)
 
     @property
     def span(self) -> float:
@@ -79,12 +85,15 @@ class Numeric:
 
 @dataclass(frozen=True, init=False)
 class Categorical:
-    """A set of values, randomised by randomized response. `share` weighs it in a total budget."""
+    """A set of values, randomised by randomized response. The keywords are `Numeric`'s."""
 
     categories: tuple[Any, ...]
     share: float
+    collect: bool
 
-    def __init__(self, categories: Iterable[Any], *, share: float = 1.0) -> None:
+    def __init__(
+        self, categories: Iterable[Any], *, share: float = 1.0, collect: bool = True
+    ) -> None:
         if isinstance(categories, str) or not isinstance(categories, Iterable):
             raise InputError(f"categories is {categories!r}. Give a list of values.")
         values = tuple(v.item() if isinstance(v, np.generic) else v for v in categories)
@@ -102,6 +111,10 @@ class Categorical:
         check_share(share)
         object.__setattr__(self, "categories", values)
         object.__setattr__(self, "share", share)
+        object.__setattr__(self, "collect", collect)
+
+    def with_share(self, share: float) -> "Categorical":
+        return Categorical(self.categories, share=share or 1.0, collect=share > 0)
 
 
 Domain = Numeric | Categorical

@@ -7,8 +7,9 @@ from typing import Literal
 
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon
 from ldpaudit.mechanisms.channels import CategoricalChannel, Channel, NumericChannel
-from ldpaudit.mechanisms.domains import INFERENCE_LEVELS, Domain, Numeric
+from ldpaudit.mechanisms.domains import INFERENCE_LEVELS, Categorical, Domain, Numeric
 from ldpaudit.mechanisms.response import RandomizedResponse
+from ldpaudit.mechanisms.uncollected import AnyCategory, AnyNumber
 
 Budget = Literal["per_column", "total"]
 
@@ -52,9 +53,15 @@ def make_plan(
     default_levels: int = INFERENCE_LEVELS,
 ) -> Plan:
     epsilon = check_epsilon(epsilon)
-    shares = math.fsum(domain.share for domain in domains.values())
+    shares = math.fsum(domain.share for domain in domains.values() if domain.collect)
 
     def channel(domain: Domain) -> Channel:
+        if not domain.collect and isinstance(domain, Numeric):
+            return NumericChannel(
+                domain, AnyNumber(epsilon=0.0, levels=domain.levels or default_levels)
+            )
+        if not domain.collect and isinstance(domain, Categorical):
+            return CategoricalChannel(AnyCategory(size=len(domain.categories), epsilon=0.0))
         own = epsilon * domain.share / shares if budget == "total" else epsilon
         if isinstance(domain, Numeric):
             levels = domain.levels or default_levels

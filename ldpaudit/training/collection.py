@@ -14,6 +14,7 @@ from ldpaudit.mechanisms.channels import Channel, NumericChannel
 from ldpaudit.mechanisms.domains import TRAINING_LEVELS
 from ldpaudit.mechanisms.grid import nearest_level
 from ldpaudit.mechanisms.plan import Budget, Plan, make_plan
+from ldpaudit.mechanisms.uncollected import AnyCategory
 from ldpaudit.options import Setting
 from ldpaudit.subject import Subject
 from ldpaudit.training.trainer import TrainingSet
@@ -50,7 +51,8 @@ class Sample:
 
 def _response(channel: Channel) -> RandomizedResponse:
     if isinstance(channel, NumericChannel):
-        return RandomizedResponse(size=channel.mechanism.levels, epsilon=channel.epsilon)
+        kind = RandomizedResponse if channel.epsilon else AnyCategory
+        return kind(size=channel.mechanism.levels, epsilon=channel.epsilon)
     return channel.response
 
 
@@ -64,9 +66,10 @@ class Collection:
             values: Array = train.labels if name == label else train.private[name].values
             grid = None
             if isinstance(channel, NumericChannel):
-                unit, grid = channel.domain.to_unit(values), channel.grid
-                levels = nearest_level(np.nan_to_num(unit), channel.mechanism.levels)
-                values = np.where(np.isnan(values), -1, levels)
+                domain, levels = channel.domain, channel.mechanism.levels
+                grid = domain.from_grid(np.arange(levels) / (levels - 1))
+                nearest = nearest_level(np.nan_to_num(domain.to_unit(values)), levels)
+                values = np.where(np.isnan(values), -1, nearest)
             response = _response(channel)
             length = response.size + bool((values < 0).any())
             self.axes.append(Axis(name, response, values, length, grid))

@@ -35,8 +35,13 @@ def plan_training(
 
 
 def _resolve(choice: str, collection: Collection, setting: Setting, trainer: Trainer) -> str:
+    invertible = all(axis.response.epsilon for axis in collection.axes)
+    if choice == "reconstruct" and not invertible:
+        raise InputError(
+            "correction: a column that is not collected cannot be reconstructed. Use `auto`."
+        )
     if choice == "auto":
-        if reconstruction.is_dense(collection):
+        if invertible and reconstruction.is_dense(collection):
             return "reconstruct"
         choice = "none" if trainer.why_no_forward else "forward"
     if choice == "forward" and setting == "features":

@@ -31,6 +31,8 @@ _FIGURES = {
     "min_utility": "utility",
     "min_worst_utility": "worst_utility",
 }
+TARGETS = ("min_utility", "min_worst_utility", "max_accuracy_loss")
+"""The limits for which the least ε is searched."""
 _COMPARISONS: dict[str, Comparison] = {"max": "at most", "min": "at least", "better": "above"}
 
 
@@ -56,6 +58,11 @@ def worst_verdict(checks: Sequence[Check]) -> Verdict:
     """With no checks, nothing has been shown to pass."""
     verdicts = {check.verdict for check in checks}
     return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
+
+
+def unselective(gate: Gate) -> Gate:
+    """The same limits, for whichever candidate they are given."""
+    return gate.model_copy(update=dict.fromkeys(("mechanism", "setting", "epsilon")))
 
 
 def judge(

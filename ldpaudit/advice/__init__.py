@@ -1,0 +1,1 @@
+"""What to deploy: the least ε that meets the gate's targets."""
