@@ -1,61 +1,38 @@
 """Fills the report's templates. The HTML page and the PDF are both made from them."""
 
-from functools import cache
 from pathlib import Path
-
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from ldpaudit.report import scope, wording
 from ldpaudit.report.accuracy import accuracy_section
 from ldpaudit.report.checks import check_section
-from ldpaudit.report.rounding import format_number
+from ldpaudit.report.templating import fill
 from ldpaudit.report.utility import utility_section
 from ldpaudit.schema import Audit
 
 _SEVERITIES = ("serious", "warning", "info")
 
 
-def render_page(audit: Audit, *, folded_parts: bool) -> str:
+def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = None) -> str:
     """The whole report. Paper cannot unfold anything, so the PDF leaves out the `folded_parts`."""
     judged, not_judged = scope.split_by_gate(audit)
     sections = [accuracy_section("inference", audit), accuracy_section("training", audit)]
-    template = _environment().get_template("report.html")
-    return template.render(
-        audit=audit,
-        setup=audit.setup,
-        folded_parts=folded_parts,
-        confidence=f"{100 * audit.setup.confidence:.10g}%",
-        verdict_lines=wording.verdict_lines(audit),
-        deciding=[wording.describe_check(c, audit) for c in wording.deciding_checks(audit, most=3)],
-        judged=judged,
-        not_judged=not_judged,
-        findings=sorted(audit.findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
-        utility=utility_section(audit),
-        accuracy=[section for section in sections if section],
-        checks=check_section(audit),
-        formulas=scope.formula_table(judged or not_judged),
-        other_formulas=scope.formula_table(not_judged if judged else []),
-        gate_settings=scope.gate_settings(audit),
-    )
-
-
-@cache
-def _environment() -> Environment:
-    package = Path(__file__).resolve().parent.parent
-    # A wheel holds the templates inside the package; a checkout keeps them beside it.
-    inside = package / "templates"
-    environment = Environment(
-        loader=FileSystemLoader(inside if inside.is_dir() else package.parent / "templates"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters.update(
-        candidates=scope.describe_candidates,
-        counted=wording.counted,
-        domain=scope.describe_domain,
-        number=format_number,
-        shortened=wording.shortened,
-    )
-    return environment
+    context = {
+        "audit": audit,
+        "setup": audit.setup,
+        "folded_parts": folded_parts,
+        "confidence": f"{100 * audit.setup.confidence:.10g}%",
+        "verdict_lines": wording.verdict_lines(audit),
+        "deciding": [
+            wording.describe_check(c, audit) for c in wording.deciding_checks(audit, most=3)
+        ],
+        "judged": judged,
+        "not_judged": not_judged,
+        "findings": sorted(audit.findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
+        "utility": utility_section(audit),
+        "accuracy": [section for section in sections if section],
+        "checks": check_section(audit),
+        "formulas": scope.formula_table(judged or not_judged),
+        "other_formulas": scope.formula_table(not_judged if judged else []),
+        "gate_settings": scope.gate_settings(audit),
+    }
+    return fill(context, templates)

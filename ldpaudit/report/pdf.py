@@ -7,6 +7,7 @@ import sys
 import warnings
 from contextlib import redirect_stdout
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 from ldpaudit.errors import MissingDependencyError, listing
@@ -31,13 +32,13 @@ _MAC_COMMANDS = ("brew install pango", "brew install --cask font-noto-sans font-
 _OTHER_COMMANDS = ("conda install -c conda-forge pango", "the Noto fonts for that script")
 
 
-def render_pdf(audit: Audit) -> bytes:
+def render_pdf(audit: Audit, templates: Path | None = None) -> bytes:
     """Warns when the text has a character that no installed font can draw.
 
     Raises `MissingDependencyError` when WeasyPrint or Pango is not installed.
     """
     weasyprint = _load_weasyprint()
-    page = render_page(audit, folded_parts=False)
+    page = render_page(audit, folded_parts=False, templates=templates)
     fetcher = weasyprint.URLFetcher(allowed_protocols={"data"})
     missing = _MissingGlyphs()
     logger = logging.getLogger("weasyprint")

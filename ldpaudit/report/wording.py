@@ -5,13 +5,22 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ldpaudit.report.rounding import format_estimate, format_limit
-from ldpaudit.schema import Audit, Check, InferenceCandidate, TrainingCandidate
+from ldpaudit.schema import (
+    Audit,
+    Check,
+    InferenceCandidate,
+    Option,
+    TrainingAdvice,
+    TrainingCandidate,
+)
 
 __all__ = [
     "candidate_of",
     "counted",
     "deciding_checks",
     "describe_check",
+    "describe_option",
+    "describe_recommendation",
     "figure_name",
     "format_estimate",
     "shortened",
@@ -110,6 +119,66 @@ def verdict_lines(audit: Audit) -> list[str]:
         lines.append(
             "allow_inconclusive is on, so this result does not stop a pipeline. It is not a pass."
         )
+    return lines
+
+
+def describe_recommendation(audit: Audit) -> list[str]:
+    """What to deploy, or why nothing is recommended; then the advice on training."""
+    option = audit.recommendation
+    if option:
+        lines = [describe_option(option), _own_verdict(option, audit)]
+    elif audit.advice.note:
+        lines = [f"No recommendation for inference. {_stopped(audit.advice.note)}"]
+    else:
+        lines = []
+    return lines + _training_advice(audit.advice.training)
+
+
+def describe_option(option: Option) -> str:
+    """The mechanism, the budget and its split."""
+    spent = {name: epsilon for name, epsilon in option.epsilon_by_column.items() if epsilon}
+    left_out = [name for name in option.epsilon_by_column if name not in spent]
+    delta = f" and δ = {option.delta_total:g}" if option.delta_total else ""
+    split = shortened([f"{epsilon:g} for {name}" for name, epsilon in spent.items()], most=8)
+    sentence = (
+        f"For inference, deploy {option.mechanism} at a total ε of {option.epsilon_total:g}{delta} "
+        f"per person: {split}."
+    )
+    if left_out:
+        sentence += f" Do not collect {shortened(left_out, most=8)}; give the model a random value."
+    return sentence
+
+
+def _own_verdict(option: Option, audit: Audit) -> str:
+    counts = Counter(check.verdict for check in option.checks)
+    tally = f"{counts['pass']:,} of {counted(len(option.checks), 'check')} passed"
+    outcome = {
+        "pass": f"passes ({tally})",
+        "inconclusive": f"is inconclusive, which is not a pass ({tally})",
+        "fail": f"fails ({tally})",
+    }[option.verdict]
+    return (
+        f"Audited on its own under the same limits, this choice {outcome}. That is separate from "
+        f"the audit's verdict ({audit.verdict}), which covers the judged candidates only."
+    )
+
+
+def _training_advice(advice: Sequence[TrainingAdvice]) -> list[str]:
+    def subject(one: TrainingAdvice) -> str:
+        what = "labels and features" if one.setting == "both" else one.setting
+        return f"randomised {what}, correction {one.correction}"
+
+    passing = [
+        f"{one.epsilon:g} (total {one.epsilon_total:g}) with {subject(one)}"
+        for one in advice
+        if one.epsilon is not None
+    ]
+    others = [subject(one) for one in advice if one.epsilon is None]
+    lines = []
+    if passing:
+        lines.append(f"For training, the smallest audited ε that passes is {'; '.join(passing)}.")
+    if others:
+        lines.append(f"For training, no audited ε passes with {'; '.join(others)}.")
     return lines
 
 

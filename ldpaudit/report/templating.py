@@ -1,0 +1,97 @@
+"""Finds the templates and runs them: the built-in ones, under any that a user overrides."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from jinja2 import (
+    BaseLoader,
+    ChoiceLoader,
+    Environment,
+    FileSystemLoader,
+    PrefixLoader,
+    StrictUndefined,
+)
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel
+
+from ldpaudit.errors import InputError, describe, listing
+from ldpaudit.report import scope, wording
+from ldpaudit.report.rounding import format_number
+
+_FILTERS: dict[str, Callable[..., Any]] = {
+    "candidates": scope.describe_candidates,
+    "counted": wording.counted,
+    "domain": scope.describe_domain,
+    "number": format_number,
+    "shortened": wording.shortened,
+}
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Some of pydantic's public methods read files and unpickle them.
+        inherited = isinstance(obj, BaseModel) and attr in dir(BaseModel)
+        return not inherited and super().is_safe_attribute(obj, attr, value)
+
+
+def fill(context: Mapping[str, Any], overrides: Path | None) -> str:
+    """`report.html`, filled. A file in `overrides` replaces the built-in one of its name."""
+    if overrides is None:
+        return _built_in().get_template("report.html").render(context)
+    folder = Path(overrides).absolute()
+    check_overrides(folder)
+    own = FileSystemLoader(_own_folder())
+    loader = ChoiceLoader([FileSystemLoader(folder), own, PrefixLoader({"default": own})])
+    try:
+        return _environment(_Sandbox, loader).get_template("report.html").render(context)
+    except Exception as error:
+        raise InputError(
+            f"Cannot use the templates in {overrides}{_place(error, folder)}: {describe(error)}. "
+            "Mend the file, or remove it to get the built-in one."
+        ) from error
+
+
+def check_overrides(folder: Path) -> None:
+    """A folder that overrides nothing is a mistake, which would otherwise go unnoticed."""
+    if not folder.is_dir():
+        raise InputError(f"There is no folder of templates at {folder}. Check the path.")
+    names = sorted(file.name for file in _own_folder().iterdir())
+    if not any((folder / name).is_file() for name in names):
+        raise InputError(
+            f"No file in {folder} replaces a template. Name one of them {listing(names, most=30)}."
+        )
+
+
+def _place(error: Exception, folder: Path) -> str:
+    """Jinja puts each template's file and line in the traceback."""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if Path(frame.filename).is_relative_to(folder) and not frame.filename.endswith(".py"):
+            return f" ({Path(frame.filename).name}, line {frame.lineno})"
+    return ""
+
+
+def _own_folder() -> Path:
+    package = Path(__file__).resolve().parent.parent
+    # A wheel holds the templates inside the package; a checkout keeps them beside it.
+    inside = package / "templates"
+    return inside if inside.is_dir() else package.parent / "templates"
+
+
+@cache
+def _built_in() -> Environment:
+    return _environment(Environment, FileSystemLoader(_own_folder()))
+
+
+def _environment(kind: type[Environment], loader: BaseLoader) -> Environment:
+    environment = kind(
+        loader=loader,
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(_FILTERS)
+    return environment
