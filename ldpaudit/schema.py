@@ -154,7 +154,7 @@ class Check(Record):
 
 
 class Option(InferenceCandidate):
-    """A way to deploy, audited under the gate's limits. In `epsilon_by_column`, 0 is not collected."""
+    """A way to deploy, audited under the gate's limits. A column's ε of 0 is not collected."""
 
     verdict: Verdict
     meets_targets: bool
@@ -200,7 +200,7 @@ class Proxy(Record):
 
 
 class Exposure(Record):
-    """How well the inputs that are not private predict a private one: 0 is guessing, 1 certainty."""
+    """How well the other inputs predict a private one: 0 is guessing, and 1 certainty."""
 
     column: str
     measure: str

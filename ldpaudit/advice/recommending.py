@@ -86,7 +86,7 @@ class _Recommender:
         evaluations = _EXACT_EVALUATIONS if is_exact else _OTHER_EVALUATIONS + 20 * len(starts)
 
         progress(_STEP_NAME, 0, 2)
-        # The other checks cost more to judge, so they join the search only if they turn out to bind.
+        # The other checks cost more to judge, so they join only if they turn out to bind.
         for slack in (self._target_slack, self._full_slack):
             search = Search(slack, totals, evaluations)
             best, even = search.best(starts)
@@ -111,6 +111,9 @@ class _Recommender:
                 and (confirmed is None or choice.total < confirmed.total)
             ):
                 confirmed = choice
+        if confirmed and confirmed.total <= STEP:
+            nothing = Choice(confirmed.mechanism, STEP, (0.0,) * len(self._columns))
+            confirmed = nothing if self._audit(nothing).meets_targets else confirmed
         progress(_STEP_NAME, 2, 2)
         if not confirmed:
             closest = self._audit(anchor)

@@ -73,7 +73,7 @@ def _typical(subject: Subject, rows: Ints, names: list[str]) -> Subject:
         column, value = test.private[name], test.private[name].values[middles[name]]
         if isinstance(column.domain, Numeric):
             value = _points(column.domain)[
-                np.abs(_points(column.domain) - np.nan_to_num(value)).argmin(keepdims=True)
+                np.abs(_points(column.domain) - np.nan_to_num(value)).argmin(0, keepdims=True)
             ]
         private[name] = replace(
             column, values=value if name in subject.numeric else np.maximum(value, 0)
@@ -99,7 +99,7 @@ def _surface(one: Subject) -> Surface:
     # The box is grown on the picture's own cells, whatever their values were rounded to.
     private = dict(one.test.private)
     for name, domain in one.numeric.items():
-        cell = np.abs(outputs[name] - private[name].values).argmin(keepdims=True)
+        cell = np.abs(outputs[name] - private[name].values).argmin(0, keepdims=True)
         centre = _edges(domain)[cell] + domain.span / _CELLS / 2
         private[name] = replace(private[name], domain=replace(domain, integer=False), values=centre)
     one = replace(one, test=replace(one.test, private=private))

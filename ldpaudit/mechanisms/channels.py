@@ -78,7 +78,8 @@ class NumericChannel:
         domain = self.domain
         if not self.epsilon:
             rounded = ", rounded" if domain.integer else ""
-            return f"Not collected: use a uniform draw from [{domain.low:.12g}, {domain.high:.12g}]{rounded}."
+            ends = f"[{domain.low:.12g}, {domain.high:.12g}]"
+            return f"Not collected: use a uniform draw from {ends}{rounded}."
         return (
             f"Clip to [{domain.low:.12g}, {domain.high:.12g}] and scale to t in [0, 1]; "
             f"{self.mechanism.formula}; scale back{' and round' if domain.integer else ''}."
