@@ -5,7 +5,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from pydantic import ValidationError
@@ -16,8 +16,13 @@ from ldpaudit.estimate import Estimate
 from ldpaudit.options import Gate
 from ldpaudit.report import wording
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
+from ldpaudit.report.notebook import render_notebook
 from ldpaudit.schema import FORMAT_VERSION, Audit, Check, InferenceCandidate, TrainingCandidate
 from ldpaudit.verdict.gate import compare, judge, worst_verdict
+from ldpaudit.verdict.rejudging import beside_verdict, rejudge
+from ldpaudit.verdict.text import one_line
+
+_MOST_CHECKS = 5
 
 
 class Result(Audit):
@@ -60,10 +65,27 @@ class Result(Audit):
         return row
 
     def save(
-        self, folder: str | os.PathLike[str], formats: str | Iterable[str] = DEFAULT_FORMATS
+        self,
+        folder: str | os.PathLike[str],
+        formats: str | Iterable[str] = DEFAULT_FORMATS,
+        *,
+        templates: str | os.PathLike[str] | None = None,
     ) -> list[Path]:
-        """Write `result.json` and the reports into `folder`, and return their paths."""
-        return write_report(self, Path(folder), formats)
+        """Write `result.json` and the reports into `folder`, and return their paths.
+
+        The files in the folder `templates` replace the report's templates of the same name.
+        """
+        own = None if templates is None else Path(templates)
+        return write_report(self, Path(folder), formats, own)
+
+    def judged(self, gate: Gate) -> Self:
+        """The same figures under another gate, which replaces the stored one whole.
+
+        Nothing is computed again, so other limits leave no recommendation.
+        """
+        if not isinstance(gate, Gate):
+            raise InputError(f"gate is {gate!r}. Give ldpaudit.Gate(...).")
+        return rejudge(self, gate)
 
     @property
     def exit_code(self) -> int:
@@ -80,8 +102,17 @@ class Result(Audit):
 
     def __str__(self) -> str:
         lines = [f"{self.title}: {self.verdict.upper()}", *wording.verdict_lines(self)]
-        deciding = wording.deciding_checks(self, most=5)
-        return "\n".join(lines + [f"- {wording.describe_check(c, self)}" for c in deciding])
+        deciding = wording.deciding_checks(self, most=len(self.checks))
+        lines += [f"- {wording.describe_check(c, self)}" for c in deciding[:_MOST_CHECKS]]
+        if self.verdict != "pass" and (rest := len(deciding) - _MOST_CHECKS) > 0:
+            lines.append(f"- And {rest:,} more with this verdict.")
+        lines += [f"{f.severity.capitalize()}: {f.message}" for f in beside_verdict(self.findings)]
+        if self.recommendation:
+            lines.append(f"Recommendation: {wording.describe_recommendation(self)[0]}")
+        return "\n".join(map(one_line, lines))
+
+    def _repr_html_(self) -> str:
+        return render_notebook(self)
 
     def __repr__(self) -> str:
         return f"<Result {self.title!r}: {self.verdict}, {len(self.checks)} checks>"

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -20,14 +20,17 @@ INTERRUPTED = 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-Formats = Annotated[
-    str,
-    typer.Option(
-        "--format",
-        metavar="LIST",
-        help="Any of json, html, pdf, with commas. result.json is always written.",
-    ),
+_FORMATS = typer.Option(
+    "--format",
+    metavar="LIST",
+    help="Any of json, html, pdf, junit, markdown, with commas. result.json is always written.",
+)
+Formats = Annotated[str, _FORMATS]
+Templates = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Report templates that replace those of the same name."),
 ]
+Stored = Annotated[Path, typer.Argument(metavar="result.json", help="A stored result.")]
 TrustModel = Annotated[
     bool, typer.Option("--trust-model", help="Load a model file that can run code.")
 ]
@@ -82,13 +85,15 @@ def demo(
         "reports/demo"
     ),
     formats: Formats = "json,html,pdf",
+    templates: Templates = None,
     jobs: Jobs = None,
 ) -> None:
     """Train a LightGBM model on UCI Adult and audit it. Exits 0 whatever the verdict."""
     with _exit_codes():
         from ldpaudit.cli import commands
+        from ldpaudit.cli.output import Output
 
-        commands.demo(out, formats, jobs)
+        commands.demo(Output(out, formats, templates), jobs)
 
 
 @app.command()
@@ -121,30 +126,113 @@ def run(
         typer.Option(metavar="DIR", help="Where to write. By default, reports/ beside the config."),
     ] = None,
     formats: Formats = "json,html,pdf",
+    templates: Templates = None,
     trust_model: TrustModel = False,
     jobs: Jobs = None,
 ) -> None:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
     with _exit_codes():
         from ldpaudit.cli import commands
+        from ldpaudit.cli.output import Output
 
-        code = commands.run(config, out or config.parent / "reports", formats, trust_model, jobs)
+        output = Output(out or config.parent / "reports", formats, templates)
+        code = commands.run(config, output, trust_model, jobs)
+    raise typer.Exit(code)
+
+
+def _limit(meaning: str) -> Any:
+    return typer.Option(metavar="X|false", help=meaning, rich_help_panel="Limits")
+
+
+def _selector(metavar: str, meaning: str) -> Any:
+    return typer.Option(metavar=metavar, help=meaning, rich_help_panel="What is judged")
+
+
+def _switch(meaning: str) -> Any:
+    return typer.Option(help=meaning, rich_help_panel="Switches", show_default=False)
+
+
+@app.command()
+def gate(
+    result: Stored,
+    mechanism: Annotated[str | None, _selector("NAME", "The inference mechanism.")] = None,
+    setting: Annotated[str | None, _selector("NAME", "The training setting.")] = None,
+    epsilon: Annotated[
+        str | None, _selector("E", "2, or by stage: inference=2,training=1.")
+    ] = None,
+    groups: Annotated[
+        list[str] | None, _selector("LIST", "The groupings that must pass: 'sex,sex & race'.")
+    ] = None,
+    clear: Annotated[
+        list[str] | None, _selector("KEY", "Unset mechanism, setting, epsilon or groups.")
+    ] = None,
+    max_disparity: Annotated[
+        str | None, _limit("The gap between the groups' accuracy changes.")
+    ] = None,
+    min_accuracy_ratio: Annotated[
+        str | None, _limit("The groups' kept accuracy, lowest over highest.")
+    ] = None,
+    min_selection_ratio: Annotated[
+        str | None, _limit("The groups' selection rates, lowest over highest.")
+    ] = None,
+    max_accuracy_loss: Annotated[str | None, _limit("The overall loss of accuracy.")] = None,
+    min_utility: Annotated[str | None, _limit("The average utility.")] = None,
+    min_worst_utility: Annotated[str | None, _limit("The worst row's utility.")] = None,
+    max_runs_over_limit: Annotated[
+        str | None, _limit("The share of runs over the disparity limit.")
+    ] = None,
+    better_than_chance: Annotated[
+        bool | None, _switch("Balanced accuracy must beat guessing.")
+    ] = None,
+    allow_inconclusive: Annotated[bool | None, _switch("Exit 0 when inconclusive.")] = None,
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Write the new result here. By default, nothing is written."
+        ),
+    ] = None,
+    formats: Annotated[str | None, _FORMATS] = None,
+    templates: Templates = None,
+) -> None:
+    """Judge a stored result under other limits, starting from its own. Exits as run does."""
+    flags = {
+        "mechanism": mechanism,
+        "setting": setting,
+        "epsilon": epsilon,
+        "groups": groups,
+        "max_disparity": max_disparity,
+        "min_accuracy_ratio": min_accuracy_ratio,
+        "min_selection_ratio": min_selection_ratio,
+        "max_accuracy_loss": max_accuracy_loss,
+        "min_utility": min_utility,
+        "min_worst_utility": min_worst_utility,
+        "max_runs_over_limit": max_runs_over_limit,
+        "better_than_chance": better_than_chance,
+        "allow_inconclusive": allow_inconclusive,
+    }
+    with _exit_codes():
+        from ldpaudit.cli import stored
+
+        code = stored.gate(result, flags, clear or [], out, formats, templates)
     raise typer.Exit(code)
 
 
 @app.command()
 def report(
-    result: Annotated[Path, typer.Argument(metavar="result.json", help="A stored result.")],
+    result: Stored,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where to write. By default, beside it.")
     ] = None,
     formats: Formats = "json,html,pdf",
+    templates: Templates = None,
 ) -> None:
     """Render the reports of a stored result again. Exits 0 whatever the verdict."""
     with _exit_codes():
-        from ldpaudit.cli import commands
+        from ldpaudit.cli import stored
+        from ldpaudit.cli.output import Output
 
-        commands.report(result, out or (result if result.is_dir() else result.parent), formats)
+        out = out or (result if result.is_dir() else result.parent)
+        stored.report(result, Output(out, formats, templates))
 
 
 def main() -> None:

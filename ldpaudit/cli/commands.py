@@ -1,10 +1,11 @@
-"""What each command does."""
+"""The commands that audit a model."""
 
 import shlex
 from pathlib import Path
 
 from ldpaudit.auditor import Auditor
 from ldpaudit.cli.config import Config, read_config
+from ldpaudit.cli.output import Output, append_step_summary, command_line, list_files, with_command
 from ldpaudit.cli.summary import print_summary
 from ldpaudit.cli.terminal import say, show_progress
 from ldpaudit.data.groups import columns_of
@@ -15,35 +16,32 @@ from ldpaudit.mechanisms import Categorical
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.report import folder
-from ldpaudit.result import Result, load
+from ldpaudit.result import Result
 from ldpaudit.training.planning import NO_TRAINING_SET
 from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
 
 
-def run(config: Path, out: Path, formats: str, trust_model: bool, jobs: int | None) -> int:
-    # Done first, so that not even a killed run leaves an earlier verdict in its place.
-    had_report = folder.set_aside(out)
-    try:
-        result = _audit(config, out, formats, trust_model, jobs)
-        say("Writing the report", error=True)
-        written = result.save(out, formats)
-    except BaseException as error:
-        if had_report:
-            error.add_note(
-                f"The earlier report is not this run's: it is now in {out / folder.PREVIOUS}."
-            )
-        raise
-    print_summary(result)
-    _list(written)
+def run(config: Path, output: Output, trust_model: bool, jobs: int | None) -> int:
+    result = _run(config, output, trust_model, jobs)
+    append_step_summary(result)
     return result.exit_code
 
 
-def _audit(path: Path, out: Path, formats: str, trust_model: bool, jobs: int | None) -> Result:
+def _run(config: Path, output: Output, trust_model: bool, jobs: int | None) -> Result:
+    # `--jobs` is left out, since the result does not depend on it.
+    command = command_line("run", config, *output.flags(), *["--trust-model"] * trust_model)
+    with output.replacing():
+        result = with_command(_audit(config, output, trust_model, jobs), command)
+        say("Writing the report", error=True)
+        written = output.save(result)
+    print_summary(result)
+    list_files(written)
+    return result
+
+
+def _audit(path: Path, output: Output, trust_model: bool, jobs: int | None) -> Result:
     problems, config, auditor = Problems(), None, None
-    with problems.collect():
-        folder.parse_formats(formats)
-    with problems.collect():
-        folder.check_writable(out)
+    output.check(problems)
     with problems.collect():
         config = read_config(path, problems)
     if config is not None:
@@ -103,22 +101,14 @@ def _check_stages(config: Config, problems: Problems) -> None:
             check_gate(config.gate, scope)
 
 
-def demo(out: Path, formats: str, jobs: int | None) -> None:
-    folder.parse_formats(formats)
-    folder.check_writable(out)
+def demo(output: Output, jobs: int | None) -> None:
+    output.check(problems := Problems())
+    problems.raise_if_any()
     say("Training a LightGBM model on UCI Adult", error=True)
-    with folder.writing_to(out):
-        config = write_demo(out)
-    run(config, out, formats, True, jobs)
+    with folder.writing_to(output.out):
+        config = write_demo(output.out)
+    _run(config, output, True, jobs)
     say(
         "\nTo audit your own model, copy and edit the demo's settings, then:\n"
         f"  ldpaudit run {shlex.quote(str(config))} --trust-model"
     )
-
-
-def report(result: Path, out: Path, formats: str) -> None:
-    _list(load(result).save(out, formats))
-
-
-def _list(written: list[Path]) -> None:
-    say("Wrote " + ", ".join(map(str, written)))

@@ -67,6 +67,17 @@ class _Private(Options):
         return None
 
 
+SECTIONS: dict[str, type[Options]] = {
+    "model": _Model,
+    "data": _Data,
+    "private": _Private,
+    "inference": Inference,
+    "training": Training,
+    "gate": Gate,
+}
+"""The keys of each table; `private` holds such a table for each column."""
+
+
 @dataclass(frozen=True)
 class Config:
     """What could be read. With any problem recorded, it serves only to find more."""

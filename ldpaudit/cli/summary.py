@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ldpaudit.cli.terminal import printable, say, write
+from ldpaudit.cli.terminal import say, write
 from ldpaudit.report import wording
 from ldpaudit.schema import Audit, Check, InferenceCandidate
 from ldpaudit.verdict.gate import worst_verdict
+from ldpaudit.verdict.rejudging import beside_verdict
+from ldpaudit.verdict.text import one_line
 
 _MOST_ROWS = 12
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
@@ -30,11 +32,14 @@ def print_summary(audit: Audit) -> None:
         lines += [
             f"- {wording.describe_check(c, audit)}" for c in wording.deciding_checks(audit, 3)
         ]
-    lines += [f"Serious: {f.message}" for f in audit.findings if f.severity == "serious"]
-    if others := sum(finding.severity != "serious" for finding in audit.findings):
+    shown = beside_verdict(audit.findings)
+    lines += [f"{finding.severity.capitalize()}: {finding.message}" for finding in shown]
+    if others := len(audit.findings) - len(shown):
         lines.append(f"The report has {wording.counted(others, 'other finding')}.")
+    if advice := wording.describe_recommendation(audit):
+        lines += ["", "Recommendation:", *(f"- {line}" for line in advice)]
     for line in lines:
-        say(line.replace("\n", " "))
+        say(one_line(line))
 
 
 def _table(audit: Audit) -> Table:
@@ -61,7 +66,7 @@ def _table(audit: Audit) -> Table:
             name, utility = f"training, {candidate.setting}, {candidate.correction}", "-"
         disparities = [c.estimate.value for c in checks if c.figure == "disparity" and c.estimate]
         table.add_row(
-            Text(printable(name)),
+            Text(one_line(name)),
             f"{candidate.epsilon:g}",
             f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total),
             utility,

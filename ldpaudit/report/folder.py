@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import tempfile
 import time
 import warnings
@@ -10,35 +11,44 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ldpaudit.errors import InputError, MissingDependencyError, suggestion
+from ldpaudit.report.junit import render_junit
+from ldpaudit.report.markdown import render_markdown
 from ldpaudit.schema import Audit
 
 PREVIOUS = "previous"
 DEFAULT_FORMATS = ("json", "html", "pdf")
 
 
-def _json(audit: Audit) -> bytes:
+def _json(audit: Audit, _templates: Path | None) -> bytes:
     return audit.model_dump_json(indent=1).encode() + b"\n"
 
 
-def _html(audit: Audit) -> bytes:
+def _html(audit: Audit, templates: Path | None) -> bytes:
     from ldpaudit.report.html import render_html
 
-    return render_html(audit).encode()
+    return render_html(audit, templates).encode()
 
 
-def _pdf(audit: Audit) -> bytes:
+def _pdf(audit: Audit, templates: Path | None) -> bytes:
     from ldpaudit.report.pdf import render_pdf
 
-    return render_pdf(audit)
+    return render_pdf(audit, templates)
 
 
 # `result.json` is last, since its presence says that the other files are complete.
-_FORMATS: dict[str, tuple[str, Callable[[Audit], bytes]]] = {
+_FORMATS: dict[str, tuple[str, Callable[[Audit, Path | None], bytes]]] = {
     "html": ("report.html", _html),
     "pdf": ("report.pdf", _pdf),
+    "junit": ("junit.xml", lambda audit, _: render_junit(audit)),
+    "markdown": ("summary.md", lambda audit, _: render_markdown(audit).encode()),
     "json": ("result.json", _json),
 }
 _FILES = [name for name, _ in _FORMATS.values()]
+# Other tools write files of these names too, and theirs may stay beside a report.
+_OPENINGS = {
+    "junit.xml": re.compile(rb'<\?xml[^>]*>\s*<testsuites [^>]*name="ldpaudit"'),
+    "summary.md": re.compile(rb"## (PASS|FAIL|INCONCLUSIVE):"),
+}
 
 
 def parse_formats(formats: str | Iterable[str]) -> list[str]:
@@ -66,6 +76,19 @@ def check_writable(folder: Path) -> None:
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with writing_to(folder), tempfile.TemporaryFile(dir=existing):
         pass
+
+
+def check_templates(templates: Path | None) -> None:
+    if templates is not None and not templates.is_dir():
+        raise InputError(f"The templates folder {templates} was not found. Correct the path.")
+
+
+def would_replace(folder: Path, file: Path) -> bool:
+    """Whether writing a report to the folder could move or delete this file."""
+    ours = {
+        os.path.realpath(place / name) for place in (folder, folder / PREVIOUS) for name in _FILES
+    }
+    return os.path.realpath(file) in ours
 
 
 def _own_files(folder: Path) -> set[str]:
@@ -97,12 +120,18 @@ def _keep_foreign(folder: Path, previous: Path, names: Iterable[str]) -> None:
             _keep(folder / name, previous)
 
 
+def _holds_a_verdict(file: Path) -> bool:
+    opening = _OPENINGS.get(file.name)
+    return file.is_file() and (opening is None or bool(opening.match(file.read_bytes())))
+
+
 def set_aside(folder: Path) -> bool:
     """Move an earlier report into `previous/`, and say whether there was one."""
     previous = folder / PREVIOUS
     with writing_to(folder):
-        _keep_foreign(folder, previous, _FILES)
-        earlier = [name for name in reversed(_FILES) if (folder / name).is_file()]
+        names = [name for name in _FILES if _holds_a_verdict(folder / name)]
+        _keep_foreign(folder, previous, names)
+        earlier = [name for name in reversed(names) if (folder / name).is_file()]
         if earlier:
             previous.mkdir(exist_ok=True)
             _keep_foreign(previous, previous, _FILES)
@@ -113,13 +142,16 @@ def set_aside(folder: Path) -> bool:
     return bool(earlier)
 
 
-def write_report(audit: Audit, folder: Path, formats: str | Iterable[str]) -> list[Path]:
+def write_report(
+    audit: Audit, folder: Path, formats: str | Iterable[str], templates: Path | None = None
+) -> list[Path]:
     """Render everything, write it to the side, and only then move it into place."""
+    check_templates(templates)
     contents = {}
     for name in parse_formats(formats):
         file_name, render = _FORMATS[name]
         try:
-            contents[file_name] = render(audit)
+            contents[file_name] = render(audit, templates)
         except MissingDependencyError as error:
             warnings.warn(f"{file_name} was not written. {error}", stacklevel=3)
 
@@ -135,10 +167,9 @@ def write_report(audit: Audit, folder: Path, formats: str | Iterable[str]) -> li
                     file.flush()
                     os.fsync(file.fileno())
                 os.utime(Path(staging, file_name), ns=(written, written))
-            if same:
-                _keep_foreign(folder, folder / PREVIOUS, contents)
-            else:
+            if not same:
                 set_aside(folder)
+            _keep_foreign(folder, folder / PREVIOUS, contents)
             for file_name in contents:
                 os.replace(Path(staging, file_name), folder / file_name)
         _drop_superseded(folder / PREVIOUS, set(contents))

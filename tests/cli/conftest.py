@@ -53,6 +53,11 @@ class Project:
         return {path.relative_to(self.out).as_posix(): path.read_bytes() for path in paths}
 
 
+@pytest.fixture(autouse=True)
+def _no_step_summary(monkeypatch):
+    monkeypatch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+
+
 @pytest.fixture
 def project(tmp_path):
     return Project(tmp_path)

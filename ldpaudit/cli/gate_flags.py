@@ -1,0 +1,67 @@
+"""From the flags of `ldpaudit gate` to a gate, starting at the stored one."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+from ldpaudit.errors import InputError, Problems, suggestion
+from ldpaudit.options import Gate
+from ldpaudit.schema import Audit
+
+_SELECTORS = ("mechanism", "setting", "epsilon", "groups")
+
+
+def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> Gate:
+    """`flags` holds what was typed, by gate key, and None for a flag that was not given."""
+    keys, problems = dict(audit.gate), Problems()
+    for key in clear:
+        if key in _SELECTORS:
+            keys[key] = None
+        else:
+            problems.add(f"--clear: {key!r} is not a selector. {suggestion(key, _SELECTORS)}")
+    for key, typed in flags.items():
+        if typed is None:
+            continue
+        with problems.collect():
+            if key == "epsilon":
+                keys[key] = _epsilon(typed, keys.get(key))
+            elif key == "groups":
+                keys[key] = list(_groups(typed, audit.candidates[0].groupings))
+            else:
+                keys[key] = _limit(typed) if key.startswith(("min_", "max_")) else typed
+    gate = Gate.salvage(keys, problems)
+    problems.raise_if_any()
+    assert gate is not None
+    return gate
+
+
+def _number(typed: str) -> float | str:
+    """Other text is left for `Gate` to refuse."""
+    try:
+        return float(typed)
+    except ValueError:
+        return typed
+
+
+def _limit(typed: str) -> float | str | bool:
+    return False if typed.strip().lower() == "false" else _number(typed)
+
+
+def _epsilon(typed: str, stored: float | dict[str, float] | None) -> object:
+    """A stage that is not named keeps its stored ε."""
+    if "=" not in typed:
+        return _number(typed)
+    parts = [part.partition("=") for part in typed.split(",")]
+    given = {stage.strip(): _number(value) for stage, _, value in parts}
+    if len(given) < len(parts) or not all(sign for _, sign, _ in parts):
+        raise InputError(f"epsilon: {typed!r} is not valid. Give 2, or inference=2,training=1.")
+    if isinstance(stored, int | float):
+        stored = {"inference": stored, "training": stored}
+    return {**(stored or {}), **given}
+
+
+def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | list[str]]:
+    """An audited name is taken whole, as a column's name may hold a comma or an ampersand."""
+    for value in typed:
+        for name in [value] if value in audited else map(str.strip, value.split(",")):
+            crossing = name not in audited and "&" in name
+            yield [column.strip() for column in name.split("&")] if crossing else name

@@ -1,0 +1,77 @@
+"""Where a command's result goes: its folder, the terminal and a CI job's summary page."""
+
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from ldpaudit.cli.terminal import say
+from ldpaudit.errors import Problems, describe
+from ldpaudit.report import folder
+from ldpaudit.report.markdown import render_markdown
+from ldpaudit.result import Result
+from ldpaudit.verdict.text import one_line
+
+
+@dataclass(frozen=True)
+class Output:
+    out: Path
+    formats: str
+    templates: Path | None
+
+    def check(self, problems: Problems) -> None:
+        with problems.collect():
+            folder.parse_formats(self.formats)
+        with problems.collect():
+            folder.check_writable(self.out)
+        with problems.collect():
+            folder.check_templates(self.templates)
+
+    def flags(self) -> list[object]:
+        """The flags that ask for the same files."""
+        words: list[object] = ["--out", self.out]
+        if self.formats != ",".join(folder.DEFAULT_FORMATS):
+            words += ["--format", self.formats]
+        return words + (["--templates", self.templates] if self.templates else [])
+
+    @contextmanager
+    def replacing(self) -> Iterator[None]:
+        """Entered first, so that not even a killed command leaves an earlier verdict in place."""
+        had_report = folder.set_aside(self.out)
+        try:
+            yield
+        except BaseException as error:
+            if had_report:
+                previous = self.out / folder.PREVIOUS
+                error.add_note(f"The earlier report is not this run's: it is now in {previous}.")
+            raise
+
+    def save(self, result: Result) -> list[Path]:
+        return result.save(self.out, self.formats, templates=self.templates)
+
+
+def command_line(*words: object) -> str:
+    return one_line(shlex.join(["ldpaudit", *map(str, words)]))
+
+
+def with_command(result: Result, command: str) -> Result:
+    provenance = result.provenance.model_copy(update={"command": command})
+    return result.model_copy(update={"provenance": provenance})
+
+
+def list_files(written: Sequence[Path]) -> None:
+    say(one_line("Wrote " + ", ".join(map(str, written))))
+
+
+def append_step_summary(result: Result) -> None:
+    """The page is a courtesy, so no fault in it may change the exit code."""
+    if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
+        return
+    try:
+        content = f"\n{render_markdown(result)}".encode()
+        with open(path, "ab") as file:
+            file.write(content)
+    except Exception as error:
+        say(f"Warning: GITHUB_STEP_SUMMARY was not written ({describe(error)}).", error=True)

@@ -1,0 +1,71 @@
+"""The commands that start from a stored result. They load no model and none of its libraries."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from ldpaudit.cli.gate_flags import gate_from
+from ldpaudit.cli.output import Output, append_step_summary, command_line, list_files, with_command
+from ldpaudit.cli.summary import print_summary
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.report import folder
+from ldpaudit.result import load
+
+
+def report(stored: Path, output: Output) -> None:
+    list_files(output.save(load(stored)))
+
+
+def gate(
+    stored: Path,
+    flags: Mapping[str, Any],
+    clear: Sequence[str],
+    out: Path | None,
+    formats: str | None,
+    templates: Path | None,
+) -> int:
+    output = _output(stored, out, formats, templates)
+    with output.replacing() if output else nullcontext():
+        problems = Problems()
+        if output:
+            output.check(problems)
+        with problems.collect():
+            earlier = load(stored)
+            result = earlier.judged(gate_from(earlier, flags, clear))
+        problems.raise_if_any()
+        if output:
+            # Parted by a semicolon, since the first command may exit with a verdict's code.
+            own = command_line("gate", stored, *_typed(flags, clear), *output.flags())
+            command = "; ".join(filter(None, [earlier.provenance.command, own]))
+            written = output.save(with_command(result, command))
+    print_summary(result)
+    if output:
+        list_files(written)
+    append_step_summary(result)
+    return result.exit_code
+
+
+def _output(
+    stored: Path, out: Path | None, formats: str | None, templates: Path | None
+) -> Output | None:
+    if out is None:
+        if formats is not None or templates is not None:
+            raise InputError("gate writes files only with --out. Give it a folder for them.")
+        return None
+    if folder.would_replace(out, stored / "result.json" if stored.is_dir() else stored):
+        raise InputError(
+            f"Writing to {out} would replace the stored result, which gate never changes. Give "
+            "--out another folder."
+        )
+    return Output(out, ",".join(folder.DEFAULT_FORMATS) if formats is None else formats, templates)
+
+
+def _typed(flags: Mapping[str, Any], clear: Sequence[str]) -> Iterator[str]:
+    for key, value in {"clear": list(clear), **flags}.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        elif value is not None:
+            for one in value if isinstance(value, list) else [value]:
+                yield from (f"--{name}", one)
