@@ -1,0 +1,82 @@
+"""What a pipeline sees of a run, and the examples that set one up."""
+
+import re
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+import ldpaudit
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "ci"
+
+
+def test_step_summary_is_appended_whatever_the_formats(project, monkeypatch):
+    (page := project.folder / "page.md").write_text("earlier step")
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(page))
+    assert project.run("json").exit_code == 0
+    assert project.call("report", project.out, "--format", "markdown").exit_code == 0
+    assert page.read_bytes() == b"earlier step\n" + project.files()["summary.md"]
+
+
+def test_unwritable_step_summary_keeps_the_exit_code(project, monkeypatch):
+    monkeypatch.setenv("GITHUB_STEP_SUMMARY", str(project.folder))
+    passed, failed = project.run(), project.call("gate", project.out, "--min-utility", 1)
+    assert (passed.exit_code, failed.exit_code) == (0, 1)
+    assert "GITHUB_STEP_SUMMARY was not written" in passed.stderr
+
+
+def test_stored_command_repeats_the_run(project, monkeypatch):
+    monkeypatch.chdir(project.folder)
+    project.call("run", "audit.toml", "--trust-model", "--out", "my report", "--format", "json")
+    first = ldpaudit.load("my report")
+    command = "ldpaudit run audit.toml --out 'my report' --format json --trust-model"
+    assert first.provenance.command == command
+    assert project.call(*shlex.split(command)[1:]).exit_code == 0
+    assert ldpaudit.load("my report").checks == first.checks
+
+
+def test_own_templates_are_used(project):
+    (project.folder / "report.html").write_text("Ours: {{ audit.verdict }}")
+    flags = ["--format", "html", "--templates", project.folder]
+    assert project.call("run", project.config, "--trust-model", *flags).exit_code == 0
+    project.call("report", project.out, "--out", project.out / "again", *flags)
+    project.call("gate", project.out, "--out", project.out / "gate", *flags)
+    for name in ("report.html", "again/report.html", "gate/report.html"):
+        assert project.files()[name].strip() == b"Ours: pass"
+
+
+def test_an_earlier_verdict_goes_and_another_tools_file_stays(project):
+    project.run("junit,markdown")
+    (project.out / "junit.xml").write_bytes(theirs := b'<testsuites name="pytest tests"/>')
+    project.edit("", "[gate]\nmax_disparity = 0.001")
+    project.run("json")
+    assert project.files()["junit.xml"] == theirs
+    assert "summary.md" not in project.files()
+    project.run("junit")
+    assert project.files()["previous/junit-kept-1.xml"] == theirs
+
+
+@pytest.mark.parametrize("name", ["github-actions.yml", "gitlab-ci.yml"])
+def test_example_job_writes_what_it_keeps(project, monkeypatch, name):
+    text = (EXAMPLES / name).read_text()
+    assert "reports/" in str(yaml.safe_load(text))
+    [line] = re.findall(r"ldpaudit (run .*)", text)
+    monkeypatch.chdir(project.folder)
+    arguments = shlex.split(line.replace("html,pdf,", ""))  # Both are slow, and tested elsewhere.
+    assert project.call(*arguments, "--trust-model").exit_code == 0
+    assert set(project.files()) == {"result.json", "junit.xml", "summary.md"}
+
+
+def test_pytest_example_passes_and_a_failure_reads_well(tmp_path):
+    strict = "    result.judged(ldpaudit.Gate(min_utility=0.999)).raise_for_verdict()"
+    source = f"{(EXAMPLES / 'test_privacy.py').read_text()}\ndef test_strict(result):\n{strict}\n"
+    (tmp_path / "test_privacy.py").write_text(source)
+    command = [sys.executable, "-m", "pytest", "-q", "--color=no"]
+    shown = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "1 failed, 2 passed" in shown
+    assert re.search(r"^E .*average utility.*breaks the limit of at least 0\.999", shown, re.M)
+    assert "result.py" not in shown
