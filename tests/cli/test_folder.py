@@ -10,7 +10,7 @@ from ldpaudit.report import folder
 def quick_pages(monkeypatch):
     """These tests are about files, so a page need only tell one run from another."""
     for kind in ("html", "pdf"):
-        page = (f"report.{kind}", lambda audit: f"page of {audit.title}".encode())
+        page = (f"report.{kind}", lambda audit, _: f"page of {audit.title}".encode())
         monkeypatch.setitem(folder._FORMATS, kind, page)
 
 
