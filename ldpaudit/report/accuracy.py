@@ -6,7 +6,7 @@ from ldpaudit.estimate import Estimate
 from ldpaudit.report.charts import Chart, Pen, chart_of, legend_of
 from ldpaudit.report.groups import GroupDetail, group_detail
 from ldpaudit.report.limits import limit_of
-from ldpaudit.report.rounding import format_limit, format_number
+from ldpaudit.report.rounding import format_estimate, format_limit, format_number
 from ldpaudit.report.tables import (
     AnyCandidate,
     Cell,
@@ -68,7 +68,11 @@ def _overall(stage: Stage, candidates: list[AnyCandidate], audit: Audit) -> Tabl
     table = Table(
         [
             *candidate_columns(stage, audit.setup),
-            *([Column("Runs", 6)] if stage == "training" else []),
+            *(
+                [Column("Runs", 14 if any(c.collapsed_runs for c in audit.training) else 6)]
+                if stage == "training"
+                else []
+            ),
             Column("Accuracy", 10, "clean"),
             Column("Accuracy", 22, "private"),
             Column("Accuracy loss", 23, "clean minus private"),
@@ -79,7 +83,7 @@ def _overall(stage: Stage, candidates: list[AnyCandidate], audit: Audit) -> Tabl
         table.rows.append(
             [
                 *candidate_cells(candidate),
-                *([Cell(str(candidate.runs))] if isinstance(candidate, TrainingCandidate) else []),
+                *([_runs_cell(candidate)] if isinstance(candidate, TrainingCandidate) else []),
                 Cell(format_number(candidate.accuracy.clean)),
                 estimate_cell(candidate.accuracy.private),
                 estimate_cell(candidate.accuracy_loss, limit=loss),
@@ -87,6 +91,11 @@ def _overall(stage: Stage, candidates: list[AnyCandidate], audit: Audit) -> Tabl
             ]
         )
     return table
+
+
+def _runs_cell(candidate: TrainingCandidate) -> Cell:
+    collapsed = candidate.collapsed_runs
+    return Cell(str(candidate.runs), f"({collapsed} gave all rows one class)" if collapsed else "")
 
 
 def _grouping(
@@ -108,8 +117,9 @@ def _grouping(
     full_size = sum(not group.small for group in groups)
     ranked = _most_telling_first(name, present, audit) if full_size else []
     featured = min(max(1, _FEATURED_ROWS // max(1, full_size)), _FEATURED_CANDIDATES)
-    shown = ranked[: featured + folded_rows // max(1, full_size)]
     judged = {check.candidate for check in (*audit.checks, *audit.unsettled)}
+    featured = min(featured, max(1, sum(c.name in judged for c in ranked)))
+    shown = ranked[: featured + folded_rows // max(1, full_size)]
     details = [group_detail(candidate_title(c), c.groupings[name], c.name in judged) for c in shown]
     return GroupingSection(
         name=name,
@@ -148,6 +158,7 @@ def _gaps(name: str, stage: Stage, candidates: list[AnyCandidate], audit: Audit)
     fifths = limit_of("selection_ratio", audit)
     ratios = [candidate.groupings[name].selection_ratio for candidate in candidates]
     selects = audit.setup.positive is not None or any(r.clean or r.private for r in ratios)
+    shared = len(ratios) > 2 and all(ratio.clean == ratios[0].clean for ratio in ratios)
     table = Table(
         [
             *candidate_columns(stage, audit.setup),
@@ -157,8 +168,11 @@ def _gaps(name: str, stage: Stage, candidates: list[AnyCandidate], audit: Audit)
     )
     if selects:
         limit = "" if fifths is None else f", {_limit_text('at least', fifths)}"
-        table.columns.append(Column("Ratio of selection rates", 22, "clean"))
-        table.columns.append(Column("Ratio of selection rates", 22, f"private{limit}"))
+        if shared:
+            limit += f"; clean is {format_estimate(ratios[0].clean, limit=fifths)}"
+        else:
+            table.columns.append(Column("Ratio of selection rates", 22, "clean"))
+        table.columns.append(Column("Ratio of selection rates", 24, f"private{limit}"))
     for candidate, ratio in zip(candidates, ratios, strict=True):
         grouping = candidate.groupings[name]
         row = [
@@ -167,7 +181,8 @@ def _gaps(name: str, stage: Stage, candidates: list[AnyCandidate], audit: Audit)
             estimate_cell(grouping.accuracy_ratio, limit=least),
         ]
         if selects:
-            row += [estimate_cell(part, limit=fifths) for part in (ratio.clean, ratio.private)]
+            parts = [ratio.private] if shared else [ratio.clean, ratio.private]
+            row += [estimate_cell(part, limit=fifths) for part in parts]
         table.rows.append(row)
     return table
 

@@ -5,15 +5,17 @@ from dataclasses import dataclass
 
 from ldpaudit.report.rounding import format_limit
 from ldpaudit.report.tables import (
+    AnyCandidate,
     Cell,
     Column,
     Table,
     candidate_title,
     check_cell,
+    concerns_small_group,
     series_name,
     total_budget,
 )
-from ldpaudit.report.wording import candidate_of, figure_name, worst_first
+from ldpaudit.report.wording import candidate_of, describe_check, figure_name, worst_first
 from ldpaudit.schema import Audit, Check, Stage
 
 _EXPLAINED = 12
@@ -43,6 +45,17 @@ def check_section(audit: Audit) -> CheckSection:
         grids=_grids(audit.checks, audit),
         unsettled=_grids(audit.unsettled, audit),
     )
+
+
+def check_sentence(check: Check, candidate: AnyCandidate | None, audit: Audit | None) -> str:
+    """`describe_check`, but with no figure where that would describe a small group."""
+    if candidate and concerns_small_group(check, candidate):
+        return (
+            f"For {candidate_title(candidate)}, the {figure_name(check.figure)} {_scope(check)} "
+            f"breaks the limit of {_limit(check)}. The figure is withheld, as it concerns a small "
+            f"group. {check.note}"
+        )
+    return describe_check(check, audit)
 
 
 def _figure(check: Check) -> str:
@@ -84,7 +97,7 @@ def _with_notes(counting: list[Check], unsettled: list[Check], audit: Audit) -> 
             [
                 Cell(candidate_title(candidate) if candidate else total),
                 Cell(f"{_figure(check)}, {_scope(check)}", _limit(check) + aside),
-                check_cell(check),
+                check_cell(check, candidate),
                 Cell(check.note),
             ]
         )
@@ -125,7 +138,10 @@ def _grid(stage: Stage, columns: list[tuple[Column, list[Check]]], audit: Audit)
         table.rows.append(
             [
                 Cell(series, f"ε = {check.epsilon:g} ({total})"),
-                *(check_cell(found[name]) if name in found else Cell("–") for found in lookups),
+                *(
+                    check_cell(found[name], candidate) if name in found else Cell("–")
+                    for found in lookups
+                ),
             ]
         )
     return table

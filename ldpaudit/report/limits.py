@@ -8,6 +8,7 @@ _GATE_KEYS = {
     "selection_ratio": "min_selection_ratio",
     "accuracy_loss": "max_accuracy_loss",
     "utility": "min_utility",
+    "runs_over_limit": "max_runs_over_limit",
     "worst_utility": "min_worst_utility",
 }
 

@@ -4,7 +4,11 @@ from pathlib import Path
 
 from ldpaudit.report import scope, wording
 from ldpaudit.report.accuracy import accuracy_section
-from ldpaudit.report.checks import check_section
+from ldpaudit.report.checks import check_section, check_sentence
+from ldpaudit.report.privacy import privacy_section
+from ldpaudit.report.recommendation import recommendation_section
+from ldpaudit.report.stages import stages_section
+from ldpaudit.report.surface import surface_picture
 from ldpaudit.report.templating import fill
 from ldpaudit.report.utility import utility_section
 from ldpaudit.schema import Audit
@@ -23,11 +27,17 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
         "confidence": f"{100 * audit.setup.confidence:.10g}%",
         "verdict_lines": wording.verdict_lines(audit),
         "deciding": [
-            wording.describe_check(c, audit) for c in wording.deciding_checks(audit, most=3)
+            check_sentence(c, wording.candidate_of(c, audit), audit)
+            for c in wording.deciding_checks(audit, most=3)
         ],
         "judged": judged,
         "not_judged": not_judged,
         "findings": sorted(audit.findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
+        "recommendation_lines": wording.describe_recommendation(audit),
+        "recommendation": recommendation_section(audit),
+        "privacy": privacy_section(audit),
+        "surface": surface_picture(audit),
+        "stages": stages_section(audit),
         "utility": utility_section(audit),
         "accuracy": [section for section in sections if section],
         "checks": check_section(audit),

@@ -1,5 +1,6 @@
 """The report as a PDF."""
 
+import gc
 import io
 import logging
 import shutil
@@ -46,9 +47,14 @@ def render_pdf(audit: Audit, templates: Path | None = None) -> bytes:
     logger.addHandler(missing)
     # An application that silences WeasyPrint must still hear of names that came out as boxes.
     logger.setLevel(min(logger.getEffectiveLevel(), logging.WARNING))
+    # Layout makes many objects that all stay alive, so searching them for garbage is wasted.
+    collecting = gc.isenabled()
+    gc.disable()
     try:
         pdf: bytes = weasyprint.HTML(string=page, url_fetcher=fetcher).write_pdf()
     finally:
+        if collecting:
+            gc.enable()
         logger.setLevel(level)
         logger.removeHandler(missing)
     if missing.characters:

@@ -47,6 +47,11 @@ def format_number(number: float | None) -> str:
     return UNDEFINED if number is None else _text(_value(number, None), signed=False)
 
 
+def format_figure(number: float, limit: float | None) -> str:
+    """A figure that has no interval, kept on its own side of a limit."""
+    return _text(_value(number, limit), signed=False)
+
+
 def format_lower_bound(number: float) -> str:
     """Rounded down, so that it is still a lower bound."""
     return _text(_round(number, _PLACES, ROUND_FLOOR), signed=False)

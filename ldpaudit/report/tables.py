@@ -11,11 +11,13 @@ AnyCandidate = InferenceCandidate | TrainingCandidate
 
 @dataclass(frozen=True)
 class Bar:
-    """An interval drawn inside a cell. Positions are percentages of the cell, with 0 at 50."""
+    """An interval drawn inside a cell. Positions are percentages of the cell."""
 
     lower: float
     value: float
     upper: float
+    mark: float | None = 50
+    """The upright stroke: 0 or a limit."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,16 @@ def estimate_cell(
     return Cell(value, f"({qualifier})" if qualifier else "", verdict)
 
 
-def check_cell(check: Check) -> Cell:
+def concerns_small_group(check: Check, candidate: AnyCandidate | None) -> bool:
+    """Such a check's figure, with the other group's, would give away the small group's."""
+    grouping = candidate.groupings.get(check.grouping or "") if candidate else None
+    gap = grouping.small_group_gaps.get(check.figure) if grouping else None
+    return gap is not None and gap.estimate == check.estimate
+
+
+def check_cell(check: Check, candidate: AnyCandidate | None) -> Cell:
+    if concerns_small_group(check, candidate):
+        return Cell("withheld", "(small group)", check.verdict)
     return estimate_cell(check.estimate, limit=check.limit, verdict=check.verdict)
 
 

@@ -7,6 +7,7 @@ from ldpaudit.estimate import Estimate
 from ldpaudit.report.charts import Chart, Pen, chart_of, legend_of
 from ldpaudit.report.limits import limit_of
 from ldpaudit.report.rounding import format_lower_bound, format_number
+from ldpaudit.report.scope import split_by_gate
 from ldpaudit.report.tables import (
     Cell,
     Column,
@@ -14,6 +15,7 @@ from ldpaudit.report.tables import (
     by_series,
     candidate_cells,
     candidate_columns,
+    candidate_title,
     estimate_cell,
 )
 from ldpaudit.schema import Audit, InferenceCandidate, RegionSummary
@@ -27,6 +29,9 @@ class UtilitySection:
     method_notes: list[str]
     has_region_mass: bool
     radii: Table | None
+    spread: list[tuple[str, float, str]]
+    """Each quantile of the radii: its name, its value, and that as text."""
+    by_group: Table
 
 
 def utility_section(audit: Audit) -> UtilitySection | None:
@@ -62,13 +67,16 @@ def utility_section(audit: Audit) -> UtilitySection | None:
         elif has_mass:
             row += [Cell("not computed")] * 2
         table.rows.append(row)
+    spread = _spread(audit.regions)
     return UtilitySection(
         charts=[chart for chart in charts if chart],
         legend=legend_of(candidates),
         table=table,
         method_notes=list(dict.fromkeys(c.method_note for c in audit.inference if c.method_note)),
         has_region_mass=has_mass,
-        radii=_radii(audit.regions),
+        radii=_radii(spread),
+        spread=spread,
+        by_group=_by_group(audit),
     )
 
 
@@ -78,13 +86,47 @@ def _mass_cell(mass: Estimate) -> Cell:
     return Cell(format_number(mass.value), "(estimate)")
 
 
-def _radii(regions: RegionSummary | None) -> Table | None:
+def _spread(regions: RegionSummary | None) -> list[tuple[str, float, str]]:
     if regions is None or not regions.radius_quantiles:
-        return None
+        return []
     named = {0.0: "Smallest", 0.5: "Median", 1.0: "Largest"}
     quantiles = sorted((float(share), radius) for share, radius in regions.radius_quantiles.items())
-    heads = [named.get(share, f"{100 * share:g}% are below") for share, _ in quantiles]
+    return [
+        (named.get(share, f"{100 * share:g}% at or below"), radius, format_number(radius))
+        for share, radius in quantiles
+    ]
+
+
+def _radii(spread: list[tuple[str, float, str]]) -> Table | None:
+    if not spread:
+        return None
     return Table(
-        [Column("Over the rows", 1), *(Column(head, 1) for head in heads)],
-        [[Cell("Radius"), *(Cell(format_number(radius)) for _, radius in quantiles)]],
+        [Column("Over the rows", 1), *(Column(head, 1) for head, _, _ in spread)],
+        [[Cell("Radius"), *(Cell(text) for _, _, text in spread)]],
     )
+
+
+def _by_group(audit: Audit) -> Table:
+    """The extremes among full-size groups, under the judged candidate with the least utility."""
+    judged = [c for c in split_by_gate(audit)[0] if isinstance(c, InferenceCandidate)]
+    candidate = min(judged or audit.inference, key=lambda c: c.utility.average.value)
+    table = Table(
+        [
+            Column("Groups", 20),
+            *(Column(f"{end} accuracy with privacy", 40) for end in ("Lowest", "Highest")),
+        ],
+        caption=f"Under {candidate_title(candidate)}{'' if judged else ', not judged'}",
+    )
+    for name, grouping in candidate.groupings.items():
+        groups = [g for g in grouping.groups if not g.small and g.accuracy_private is not None]
+        if len(groups) > 1:
+            groups.sort(key=attrgetter("accuracy_private"))
+            extremes = [
+                Cell(
+                    f"{group.name}: {format_number(group.accuracy_private)}",
+                    f"({format_number(group.accuracy_clean)} clean)",
+                )
+                for group in (groups[0], groups[-1])
+            ]
+            table.rows.append([Cell(name), *extremes])
+    return table

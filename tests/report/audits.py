@@ -220,3 +220,54 @@ def awkward_audit():
         title="</title><script>alert(1)</script> 模型",
         findings=[schema.Finding(code="x", severity="serious", message="<link href=style.css>")],
     )
+
+
+def option(epsilon_by_column, verdict="pass", **changes):
+    total = sum(epsilon_by_column.values())
+    candidate = inference(
+        epsilon=total,
+        groups={"sex": SEXES},
+        epsilon_by_column=epsilon_by_column,
+        epsilon_total=total,
+    )
+    disparity = {"pass": 0.05, "inconclusive": 0.2, "fail": 0.4}[verdict]
+    fields = {
+        "verdict": verdict,
+        "meets_targets": verdict != "fail",
+        "checks": [check(candidate, around(disparity))],
+        "toml": '[private."</pre><img src=x>"]\nshare = 2\n',
+        "even_split_total": 9.0,
+    }
+    return schema.Recommendation(**dict(candidate) | fields | changes)
+
+
+def advised(result, verdict="pass"):
+    """With everything that stands beside the verdict."""
+    proxy = schema.Proxy(column="<u>education</u>", score=0.61, flagged=True)
+    axes = [
+        schema.SurfaceAxis(column="age", cells=48, point=10, box=list(range(4, 16))),
+        schema.SurfaceAxis(column="hours", cells=48, point=12, box=list(range(24))),
+    ]
+    classes = [[(x + y >= 40) + (x + y >= 75) for y in range(48)] for x in range(48)]
+    advice = schema.Advice(
+        without_column={"age": option({"age": 0, "hours": 3, "sex": 1}, "fail")},
+        training=[
+            schema.TrainingAdvice(setting="both", correction="none", epsilon=1, epsilon_total=4),
+            schema.TrainingAdvice(
+                setting="labels", correction="forward", epsilon=None, epsilon_total=None
+            ),
+        ],
+    )
+    return result.model_copy(
+        update={
+            "owner": "Risk <team>",
+            "purpose": "Pre-screening of loan applications",
+            "version": "2.1",
+            "gate": result.gate | {"max_accuracy_loss": 0.05},
+            "provenance": result.provenance.model_copy(update={"command": "ldpaudit run a.toml"}),
+            "recommendation": option({"age": 2.5, "hours": 0, "sex": 1}, verdict),
+            "advice": advice,
+            "exposure": [schema.Exposure(column="sex", measure="m", score=0.7, proxies=[proxy])],
+            "surface": schema.Surface(axes=axes, classes=classes),
+        }
+    )
