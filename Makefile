@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint libraries
+.PHONY: demo sample test lint libraries
 
 demo: .venv/.runtime libraries
 	$(BIN)/ldpaudit demo --out reports/demo
+
+sample: .venv/.runtime libraries
+	sh scripts/sample-report.sh $(BIN)
 
 test: .venv/.dev libraries
 	$(BIN)/pytest -n auto --maxprocesses 4
