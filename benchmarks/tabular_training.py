@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from examples.acs_setups import acs_income
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
@@ -15,6 +14,7 @@ from sklearn.naive_bayes import GaussianNB
 
 import ldpaudit
 from benchmarks.figure import Figure
+from examples.acs_setups import acs_income
 
 LABEL, PRIVATE = "PINCP", ["AGEP", "SEX", "RAC1P"]
 SETTINGS = {"labels": [LABEL], "features": PRIVATE, "both": [*PRIVATE, LABEL]}

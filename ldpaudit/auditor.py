@@ -2,27 +2,29 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
 from ldpaudit import provenance
-from ldpaudit.advice.recommending import advise
+from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.inference.analysis import Analysis
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
-from ldpaudit.inference.surface import decision_surface
 from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.plan import Budget
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.models import open_model
 from ldpaudit.options import Gate, Inference, Training
+from ldpaudit.planned_audit import PlannedAudit
 from ldpaudit.progress import Progress, silent
 from ldpaudit.result import Result
-from ldpaudit.schema import Finding, InferenceCandidate, TrainingCandidate
+from ldpaudit.scanning import Parts, Scanner
 from ldpaudit.stages import AuditOptions, Stages
-from ldpaudit.subject import DataOptions, attach
+from ldpaudit.subject import DataOptions, Subject, attach
 from ldpaudit.subject.arguments import names_in, private_domains
 from ldpaudit.subject.sources import (
     implied_features,
@@ -31,14 +33,9 @@ from ldpaudit.subject.sources import (
     select_rows,
     with_groups,
 )
-from ldpaudit.training.planning import plan_training
-from ldpaudit.training.trainers import about_training
-from ldpaudit.verdict.findings import about_figures, most_severe_first
-from ldpaudit.verdict.gate import judge
-from ldpaudit.verdict.proxies import about_proxies, exposures
-from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
-from ldpaudit.verdict.single_runs import about_runs, with_shares
-from ldpaudit.verdict.training_advice import training_advice
+from ldpaudit.work.checkpoints import Checkpoints
+from ldpaudit.work.pieces import Work
+from ldpaudit.work.pool import open_pool
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
@@ -134,23 +131,44 @@ class Auditor:
         needed = names_in([domains or private, own_names, data.images])
         named = names_in(groups) if isinstance(groups, str | list | tuple) else []
         named = named if len(named) < _MOST_NAMED_GROUPS else []  # Else they are the rows' values.
-        sources = read_sources(test, train, data, needed, named, problems)
-        if "test" not in sources.tables or options is None:
-            raise problems.as_error()
-        self._hashes = {"model": model_hash, "test": None, "train": None}
-        self._hashes |= {role: provenance.table_hash(t) for role, t in sources.tables.items()}
-        data = with_groups(sources, data, groups, problems)
-        select_rows(sources, data, problems)
-        self._hashes = provenance.with_files(self._hashes, read_images(sources, data, problems))
+        folder, known = None, data
 
-        subject = attach(adapter, sources, data, domains, problems)
-        self._subject, self._options, self._data = subject, options, data
-        self._analysis = Analysis(subject, options.seed, options.confidence)
-        self._stages = Stages(subject, self._analysis, options, data.min_group_size)
+        def subject_of(source: Any) -> Subject:
+            nonlocal data
+            sources = read_sources(source, train, known, needed, named, problems)
+            if "test" not in sources.tables or options is None:
+                raise problems.as_error()
+            hashes = {"model": model_hash, "test": None, "train": None}
+            hashes |= {role: provenance.table_hash(t) for role, t in sources.tables.items()}
+            data = with_groups(sources, known, groups, problems)
+            select_rows(sources, data, problems)
+            self._hashes = provenance.with_files(hashes, read_images(sources, data, problems))
+            return attach(adapter, sources, data, domains, problems)
 
-    def _need_private(self) -> None:
-        if not self._subject.domains:
+        # Training, inferred domains and groups given row by row all need the table in one piece.
+        by_name = groups is None or bool(named) or (isinstance(groups, list | tuple) and not groups)
+        in_parts = by_name and domains and all(domains.values())
+        if in_parts and train is None and not (data.split or data.images):
+            with suppress(InputError):  # Reading it whole then says what is wrong.
+                folder = ParquetFolder.at(test)
+        subject, parts = subject_of(folder.parts[0] if folder else test), None
+        assert options is not None
+        if folder:
+            parts = Parts(folder.parts, folder.rows, data, needed, named)
+            self._hashes["test"] = folder.file_hash
+        scanner = Scanner(subject, options.seed, options.confidence, parts)
+        self._stages, self._data = Stages(scanner, options, data.min_group_size), data
+        self._read_whole = (lambda: subject_of(test)) if folder else None
+
+    @cached_property
+    def _every_row(self) -> Scanner:
+        """For answers by row, which need a folder's files in one piece."""
+        scanner, options = self._stages.scanner, self._stages.options
+        if not scanner.subject.domains:
             raise InputError("This step randomises private columns. Declare one in `private`.")
+        if self._read_whole is None:
+            return scanner
+        return Scanner(self._read_whole(), options.seed, options.confidence, None)
 
     def regions(self, *, sampled_rows: int = SAMPLED_ROWS) -> pd.DataFrame:
         """By test row: `radius`, `proved`, `empty` and the box.
@@ -158,8 +176,8 @@ class Auditor:
         The box is `NAME_lower` and `NAME_upper` for a numeric column, and `NAME_values` for a
         categorical one. Regions that cannot be proved are sampled, for `sampled_rows` rows.
         """
-        self._need_private()
-        return self._analysis.regions(sampled_rows).to_frame(self._subject)
+        scanner = self._every_row
+        return scanner.analysis.regions(sampled_rows).to_frame(scanner.subject)
 
     def region_mass(
         self,
@@ -173,13 +191,13 @@ class Auditor:
 
         It is a lower bound on utility where the basis is `exact`, and otherwise an estimate.
         """
-        self._need_private()
+        scanner = self._every_row
         plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
-        regions = self._analysis.regions(sampled_rows)
-        mass = regions.mass(self._subject, plan)
+        regions = scanner.analysis.regions(sampled_rows)
+        mass = regions.mass(scanner.subject, plan)
         limit, basis = (mass, "exact") if regions.proved else (float("nan"), "approximate")
         table = {"value": mass, "lower": limit, "upper": limit, "basis": basis}
-        return pd.DataFrame(table, index=self._subject.index[regions.rows])
+        return pd.DataFrame(table, index=scanner.subject.index[regions.rows])
 
     def utility(
         self,
@@ -193,13 +211,13 @@ class Auditor:
 
         Sampled values are within ±`precision` of the truth, for all rows at once.
         """
-        self._need_private()
+        scanner = self._every_row
         if not 0 < precision < 1:
             raise InputError(f"precision is {precision!r}. Give a number between 0 and 1.")
         plan = self._stages.plan(find_mechanism(mechanism), epsilon, delta)
-        columns = self._analysis.utility(plan, precision)
+        columns = scanner.analysis.utility(plan, precision)
         table = dict(zip(("value", "lower", "upper", "basis"), columns, strict=True))
-        return pd.DataFrame(table, index=self._subject.index)
+        return pd.DataFrame(table, index=scanner.subject.index)
 
     def run(
         self,
@@ -208,84 +226,28 @@ class Auditor:
         gate: Gate | None = None,
         *,
         jobs: int | None = None,
+        scheduler: str | None = None,
+        checkpoints: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
     ) -> Result:
         """Run both stages and judge them.
 
-        `jobs` is the number of worker processes for training; by default long work gets every
-        core. The result does not depend on it. `progress(step, done, total)` is called on the way.
+        `jobs` is the number of worker processes; by default long work gets every core. A Dask
+        cluster takes their place with `scheduler`, or when a client is active. The result depends
+        on neither. Finished work is kept in the folder `checkpoints`, and a later run of the same
+        audit resumes from it. `progress(step, done, total)` is called on the way.
         """
-        subject, options, problems = self._subject, self._options, Problems()
-        _check_arguments(inference, training, gate, jobs)
-        gate, progress = gate or Gate(), progress or silent
-        inference, training, skipped = settle_stages(
-            inference,
-            training,
-            any_private=bool(subject.domains),
-            has_train=subject.train is not None,
-        )
-
-        plans, sweep = [], None
-        with problems.collect():
-            plans = self._stages.plan_inference(inference) if inference.enabled else []
-        with problems.collect():
-            sweep = plan_training(subject, training, options.budget) if training.enabled else None
-        with problems.collect():
-            scope = Scope.of(
-                inference,
-                training,
-                any_numeric=bool(subject.numeric),
-                groupings=[partition.columns for partition in subject.partitions],
-                has_positive=subject.positive is not None,
-                confidence=options.confidence,
-            )
-            check_gate(gate, scope)
-        problems.raise_if_any()
-
-        inferred: list[InferenceCandidate] = []
-        trained: list[TrainingCandidate] = []
-        findings: list[Finding] = list(subject.findings)
-        regions = None
-        if plans:
-            inferred, regions, noticed = self._stages.infer(plans, inference, progress)
-            findings += noticed
-        if sweep:
-            trained, noticed = self._stages.train(*sweep, training.runs, jobs, progress)
-            trained = [with_shares(c, gate, options.confidence) for c in trained]
-            findings += [*noticed, *about_runs(trained, gate)]
-        findings += about_training(training)
-        findings += about_figures([*inferred, *trained])
-
-        setup = provenance.setup(
-            subject, options.budget, options.confidence, self._data.min_group_size
-        )
-        recommendation, advice = advise(self._stages, inference, gate, setup, inferred, progress)
-        exposure = exposures(subject, options.seed)
-        findings += about_proxies(exposure)
-        settings = (options, self._data, subject.domains, inference, gate)
-        hashes = self._hashes | {"config": provenance.settings_hash(training, *settings)}
-        return Result(
-            title=options.title,
-            owner=options.owner,
-            purpose=options.purpose,
-            version=options.version,
-            setup=setup,
-            gate=gate.model_dump(mode="json"),
-            provenance=provenance.provenance(subject, options.seed, hashes),
-            skipped=skipped,
-            regions=regions,
-            inference=inferred,
-            training=trained,
-            recommendation=recommendation,
-            advice=advice.model_copy(update={"training": training_advice(gate, setup, trained)}),
-            exposure=exposure,
-            surface=decision_surface(subject) if regions else None,
-            findings=most_severe_first(findings),
-            **judge(gate, setup, [*inferred, *trained]),
-        )
+        _check_arguments(inference, training, gate, jobs, scheduler)
+        audit = PlannedAudit(self._stages, self._data, self._hashes, inference, training, gate)
+        key = audit.key if checkpoints else None
+        kept = Checkpoints(Path(checkpoints) if checkpoints and key else None, key or "")
+        with open_pool(jobs, scheduler) as pool:
+            return audit.perform(Work(pool, kept, progress or silent))
 
 
-def _check_arguments(inference: object, training: object, gate: object, jobs: object) -> None:
+def _check_arguments(
+    inference: object, training: object, gate: object, jobs: object, scheduler: object
+) -> None:
     problems = Problems()
     for given, kind in ((inference, Inference), (training, Training), (gate, Gate)):
         if given is not None and not isinstance(given, kind):
@@ -293,4 +255,6 @@ def _check_arguments(inference: object, training: object, gate: object, jobs: ob
             problems.add(f"{name.lower()} is {given!r}. Give ldpaudit.{name}(...).")
     if jobs is not None and not (isinstance(jobs, int) and (jobs >= 1 or jobs == -1)):
         problems.add(f"jobs is {jobs!r}. Give a whole number, 1 or more, or -1 for every core.")
+    if jobs is not None and scheduler is not None:
+        problems.add("`jobs` is for local workers and `scheduler` for a cluster. Give one.")
     problems.raise_if_any()

@@ -1,26 +1,28 @@
 """The two stages, each from its options to its candidates' records."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import numpy as np
 
-from ldpaudit.estimate import Estimate
-from ldpaudit.fairness.figures import Answers, accuracy_loss, figures
-from ldpaudit.inference.analysis import Analysis, Outcome
+from ldpaudit.fairness.figures import figures
+from ldpaudit.fairness.tally import Answers, Tally
+from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.channels import NumericChannel
 from ldpaudit.mechanisms.plan import Plan, make_plan
 from ldpaudit.mechanisms.registry import MECHANISMS, check_sampler
 from ldpaudit.options import Confidence, Inference, Options, Seed
-from ldpaudit.progress import Progress
-from ldpaudit.schema import Finding, InferenceCandidate, RegionSummary, TrainingCandidate
+from ldpaudit.scanning import Scanner
+from ldpaudit.schema import Finding, InferenceCandidate, TrainingCandidate
 from ldpaudit.subject import Subject
+from ldpaudit.survey import Request, Survey
 from ldpaudit.training import findings as training_findings
 from ldpaudit.training.runs import Recipe, Runner
 from ldpaudit.training.sweep import sweep
 from ldpaudit.training.trainer import Trainer
+from ldpaudit.work.pieces import Work
 
 
 class AuditOptions(Options):
@@ -37,10 +39,14 @@ class AuditOptions(Options):
 
 @dataclass(frozen=True)
 class Stages:
-    subject: Subject
-    analysis: Analysis
+    scanner: Scanner
     options: AuditOptions
     min_group_size: int
+    work: Work = field(default_factory=Work)
+
+    @property
+    def subject(self) -> Subject:
+        return self.scanner.subject
 
     def plan(self, mechanism: type[Mechanism], epsilon: float, delta: float) -> Plan:
         plan = make_plan(mechanism, epsilon, self.subject.domains, self.options.budget, delta=delta)
@@ -54,7 +60,7 @@ class Stages:
         mechanisms = options.audited(any_numeric=bool(self.subject.numeric))
         return [self.plan(m, e, options.delta) for m in mechanisms for e in options.epsilons]
 
-    def _candidate(self, plan: Plan, answers: Answers) -> dict[str, Any]:
+    def _candidate(self, plan: Plan, tally: Tally) -> dict[str, Any]:
         by_column, per_element, formulas = {}, {}, {}
         for name, columns in self.subject.layout.gather(plan.channels).items():
             channel = plan.channels[columns[0]]
@@ -74,43 +80,28 @@ class Stages:
             "epsilon_total": plan.epsilon_total,
             "delta_total": plan.delta_total,
             "formulas": formulas,
-            **figures(self.subject, answers, self.options.confidence, self.min_group_size),
+            **figures(tally, self.options.confidence, self.min_group_size),
         }
 
-    def accuracy_loss(self, outcome: Outcome) -> Estimate:
-        answers = Answers.of_inference(self.subject, outcome.probabilities, outcome.slack)
-        return accuracy_loss(answers, self.options.confidence)
-
-    def candidates(
-        self, plans: Sequence[Plan], progress: Progress, *, trial: bool = False
-    ) -> list[InferenceCandidate]:
-        found = {}
-        for position, outcome in self.analysis.outcomes(plans, progress, trial=trial):
-            answers = Answers.of_inference(self.subject, outcome.probabilities, outcome.slack)
-            found[position] = InferenceCandidate(
-                method=outcome.method,
-                method_note=outcome.note,
-                utility=outcome.utility,
-                **self._candidate(plans[position], answers),
-            )
-        return [found[position] for position in range(len(plans))]
-
-    def infer(
-        self, plans: Sequence[Plan], options: Inference, progress: Progress
-    ) -> tuple[list[InferenceCandidate], RegionSummary | None, list[Finding]]:
-        subject, candidates = self.subject, self.candidates(plans, progress)
-        with_regions = options.regions and subject.repeatable
-        findings = self._about_mechanisms(options, plans) + self.analysis.findings
-        if not with_regions:
-            return candidates, None, findings
-        regions = self.analysis.regions(progress=progress)
+    def survey(
+        self, plans: Sequence[Plan], *, regions: bool = False, trial: bool = False
+    ) -> tuple[list[InferenceCandidate], Survey]:
+        options = self.options
+        request = Request(plans, options.seed, options.confidence, SAMPLED_ROWS * regions, trial)
+        found = self.scanner.scan(request, self.work)
         candidates = [
-            candidate.model_copy(update={"region_mass": regions.mass_summary(subject, plan)})
-            for candidate, plan in zip(candidates, plans, strict=True)
+            InferenceCandidate(
+                method=own.method,
+                method_note=own.note,
+                utility=own.utility,
+                region_mass=own.region_mass,
+                **self._candidate(plan, own.tally),
+            )
+            for plan, own in zip(plans, found.candidates, strict=True)
         ]
-        return candidates, regions.summary(), findings
+        return candidates, found
 
-    def _about_mechanisms(self, options: Inference, plans: Sequence[Plan]) -> list[Finding]:
+    def about_mechanisms(self, options: Inference, plans: Sequence[Plan]) -> list[Finding]:
         findings = [
             Finding(
                 code="own_mechanism",
@@ -128,15 +119,10 @@ class Stages:
         return findings
 
     def train(
-        self,
-        trainer: Trainer,
-        recipes: Sequence[Recipe],
-        runs: int,
-        jobs: int | None,
-        progress: Progress,
+        self, trainer: Trainer, recipes: Sequence[Recipe], runs: int
     ) -> tuple[list[TrainingCandidate], list[Finding]]:
         subject = self.subject
-        batches = sweep(Runner(subject, trainer, self.options.seed), recipes, runs, jobs, progress)
+        batches = sweep(Runner(subject, trainer, self.options.seed), recipes, runs, self.work)
         baseline_runs = next(batches)
         baseline = np.array([run.predictions for run in baseline_runs])
         candidates, findings = [], list(training_findings.about_baseline(subject, baseline_runs))
@@ -149,7 +135,10 @@ class Stages:
                     correction=recipe.correction,
                     runs=runs,
                     collapsed_runs=collapsed,
-                    **self._candidate(recipe.plan, Answers.of_training(subject, baseline, private)),
+                    **self._candidate(
+                        recipe.plan,
+                        Tally.of(subject, Answers.of_training(subject, baseline, private)),
+                    ),
                 )
             )
             findings += training_findings.about_runs(recipe, batch)

@@ -2,10 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from ldpaudit.advice.adoption import adoption_lines
 from ldpaudit.advice.search import STEP, Choice, Search
 from ldpaudit.estimate import Estimate
+from ldpaudit.fairness.figures import accuracy_loss
+from ldpaudit.fairness.tally import Answers
 from ldpaudit.mechanisms import Domain
 from ldpaudit.mechanisms.plan import Plan, make_plan
 from ldpaudit.options import Gate, Inference
@@ -57,6 +60,8 @@ def _obstacle(closest: Option, most: float) -> str:
 class _Recommender:
     def __init__(self, stages: Stages, inference: Inference, gate: Gate, setup: Setup) -> None:
         self._stages, self._inference, self._setup = stages, inference, setup
+        self._trials = Stages(stages.scanner.sample, stages.options, stages.min_group_size)
+        self._audited: dict[Choice, Option] = {}
         self._gate, subject = unselective(gate), stages.subject
         self._columns = subject.layout.gather(subject.domains)
         self._targets = [key for key in TARGETS if getattr(gate, key) is not False]
@@ -140,15 +145,16 @@ class _Recommender:
         return choice.at(max(STEP, round(rest, 2))), False
 
     def _confirmed(self, choice: Choice, most: float) -> Choice | None:
-        """The search's own draws favour its answer, so it is audited on fresh ones, and raised a
+        """The search's own draws and rows favour its answer, so it is audited afresh, and raised a
         little where it falls short."""
-        for _ in range(6):
+        for rise in (0.02, 0.04, 0.08, 0.16, 0.32, 0.64, 0.0):
             option = self._audit(choice)
             if option.meets_targets:
                 return choice
-            if option.utility.average.basis != "sampled" or choice.total >= most:
+            is_final = option.utility.average.basis != "sampled" and self._stages.scanner.at_once
+            if choice.total >= most or (is_final and option.verdict == "fail"):
                 break
-            choice = choice.at(min(most, round(choice.total * 1.04 + STEP, 2)))
+            choice = choice.at(min(most, round(choice.total * (1 + rise) + STEP, 2)))
         return None
 
     def _domains(self, choice: Choice) -> dict[str, Domain]:
@@ -166,18 +172,21 @@ class _Recommender:
         )
 
     def _target_slack(self, choices: Sequence[Choice]) -> list[float]:
-        stages, slacks = self._stages, [0.0] * len(choices)
+        scanner, slacks = self._trials.scanner, [0.0] * len(choices)
         plans, worst = (
             [self._plan(choice) for choice in choices],
             "min_worst_utility" in self._targets,
         )
-        for position, outcome in stages.analysis.outcomes(plans, silent, trial=True, worst=worst):
+        for position, outcome in scanner.analysis.outcomes(plans, silent, trial=True, worst=worst):
             figures = {
                 "min_utility": outcome.utility.average,
                 "min_worst_utility": outcome.utility.worst,
             }
             if "max_accuracy_loss" in self._targets:
-                figures["max_accuracy_loss"] = stages.accuracy_loss(outcome)
+                answers = Answers.of_inference(
+                    scanner.subject, outcome.probabilities, outcome.slack
+                )
+                figures["max_accuracy_loss"] = accuracy_loss(answers, self._setup.confidence)
             slacks[position] = min(
                 _slack(k, getattr(self._gate, k), figures[k]) for k in self._targets
             )
@@ -186,15 +195,21 @@ class _Recommender:
     def _full_slack(self, choices: Sequence[Choice]) -> list[float]:
         plans = [self._plan(choice) for choice in choices]
         slacks = []
-        for candidate in self._stages.candidates(plans, silent, trial=True):
+        for candidate in self._trials.survey(plans, trial=True)[0]:
             checks = judge(self._gate, self._setup, [candidate])["checks"]
             binding = [c for c in checks if c.name in TARGETS or c.verdict == "fail"]
             slacks.append(min(map(_check_slack, binding)))
         return slacks
 
     def _audit(self, choice: Choice) -> Option:
-        plan = self._plan(choice)
-        (candidate,) = self._stages.candidates([plan], silent)
+        if choice not in self._audited:
+            self._audited[choice] = self._option(choice)
+        return self._audited[choice]
+
+    def _option(self, choice: Choice) -> Option:
+        plan, stages = self._plan(choice), self._stages
+        quiet = replace(stages, work=replace(stages.work, progress=silent))
+        (candidate,), _ = quiet.survey([plan])
         judged = judge(self._gate, self._setup, [candidate])
         delta = self._inference.delta if plan.delta_total else None
         return Option(

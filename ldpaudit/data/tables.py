@@ -17,6 +17,7 @@ from ldpaudit.data.formats import frames, limits
 from ldpaudit.data.formats.detect import read_table
 from ldpaudit.data.formats.options import ReadOptions
 from ldpaudit.data.formats.request import Request, UnsettledError
+from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.errors import InputError, suggestion
 
 
@@ -72,7 +73,11 @@ def as_table(
         source = dict(zip("xy", source, strict=True))
     if torch_datasets.is_dataset(source):
         source = torch_datasets.dataset_arrays(source, f"The {role} Dataset")
-    if isinstance(source, str | os.PathLike):
+    if folder := ParquetFolder.at(source):
+        request.source = str(folder.path)
+        whole = frames.with_needed_names(folder.whole(), request)
+        table = Table(whole, request.source, file_hash=folder.file_hash, folder=folder.path)
+    elif isinstance(source, str | os.PathLike):
         request.source = str(Path(source))
         table = replace(_read(Path(source), role, request), folder=Path(source).parent)
     elif isinstance(source, Mapping) and all(isinstance(key, str) for key in source):
@@ -109,6 +114,8 @@ def read_file(path: Path, role: str) -> bytes:
 
 def check_file(path: Path, role: str) -> None:
     """Raise what can be found wrong with a file before it is known what to take from it."""
+    if ParquetFolder.at(path):
+        return
     if _is_npz(path, content := _content(path, role)):
         array_sources.open_npz(content, str(path))
     else:

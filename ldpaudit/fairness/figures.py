@@ -2,46 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self, TypedDict
+from typing import TypedDict
 
 import numpy as np
 
-from ldpaudit.arrays import Bools, Floats, Ints
-from ldpaudit.data.groups import Partition
+from ldpaudit.arrays import Bools
 from ldpaudit.estimate import Estimate
 from ldpaudit.fairness import gaps, intervals
 from ldpaudit.fairness.intervals import Intervals
-from ldpaudit.fairness.sums import Scores, Sums
+from ldpaudit.fairness.sums import Sums
+from ldpaudit.fairness.tally import Answers, GroupSums, Tally
 from ldpaudit.schema import Accuracy, Group, Grouping, SelectionRatio, SmallGroupGap
-from ldpaudit.subject import Subject
-
-
-@dataclass(frozen=True)
-class Answers:
-    """What both stages end in: per row, the chance of the right class and of the positive one."""
-
-    correct: Scores
-    selected: Scores | None
-
-    @classmethod
-    def of_inference(cls, subject: Subject, q: Floats, slack: float = 0.0) -> Self:
-        def scores(target: Ints | int) -> Scores:
-            private = q[np.arange(len(q)), target]
-            return Scores(
-                (subject.clean == target)[None], private[None], trained=False, slack=slack
-            )
-
-        return cls._of(subject, scores)
-
-    @classmethod
-    def of_training(cls, subject: Subject, baseline: Ints, private: Ints) -> Self:
-        """From predictions by run and row."""
-        return cls._of(subject, lambda c: Scores(baseline == c, private == c, trained=True))
-
-    @classmethod
-    def _of(cls, subject: Subject, scores: Callable[[Ints | int], Scores]) -> Self:
-        positive = subject.positive
-        return cls(scores(subject.test.labels), None if positive is None else scores(positive))
 
 
 class Figures(TypedDict):
@@ -58,22 +29,21 @@ def accuracy_loss(answers: Answers, confidence: float) -> Estimate:
     ).estimate()
 
 
-def figures(subject: Subject, answers: Answers, confidence: float, min_group_size: int) -> Figures:
-    risk = 1 - confidence
-    by_class = Sums.of(answers.correct, subject.test.labels, len(subject.classes.values))
+def figures(tally: Tally, confidence: float, min_group_size: int) -> Figures:
+    risk, by_class = 1 - confidence, tally.by_class.correct
     by_class = by_class.only(by_class.rows > 0)
     overall = by_class.pooled()
     return Figures(
         accuracy=Accuracy(
             clean=overall.clean_mean[0], private=intervals.level(overall, risk).estimate()
         ),
-        accuracy_loss=accuracy_loss(answers, confidence),
+        accuracy_loss=intervals.change(overall.swapped(), risk).estimate(),
         balanced_accuracy=(
             intervals.mean_of_levels(by_class, risk) if len(by_class.rows) > 1 else None
         ),
         groupings={
-            partition.name: _grouping(subject, answers, partition, risk, min_group_size)
-            for partition in subject.partitions
+            " & ".join(sums.columns): _grouping(sums, risk, min_group_size)
+            for sums in tally.groupings
         },
     )
 
@@ -112,22 +82,15 @@ def _absolute_change(sums: Sums, risk: float) -> Intervals:
     return intervals.change(sums, risk).absolute()
 
 
-def _grouping(
-    subject: Subject, answers: Answers, partition: Partition, risk: float, min_group_size: int
-) -> Grouping:
-    codes, size = partition.codes, len(partition.values)
-    correct = Sums.of(answers.correct, codes, size)
+def _grouping(sums: GroupSums, risk: float, min_group_size: int) -> Grouping:
+    correct, selected, size = sums.correct, sums.selected, len(sums.values)
     full, every = correct.rows >= min_group_size, np.ones(size, dtype=bool)
     comparisons = {
         "disparity": _Comparison(correct, _absolute_change, gaps.difference, every),
         "accuracy_ratio": _Comparison(correct, intervals.kept, gaps.ratio, correct.clean_mean > 0),
     }
-    selected = recalled = None
     selection_ratio = SelectionRatio()
-    if answers.selected is not None:
-        selected = Sums.of(answers.selected, codes, size)
-        positives = subject.test.labels == subject.positive
-        recalled = Sums.of(answers.selected.only(positives), codes[positives], size)
+    if selected is not None:
         comparisons["selection_ratio"] = _Comparison(selected, intervals.level, gaps.ratio, every)
         clean = _Comparison(selected.swapped(), intervals.level, gaps.ratio, every)
         selection_ratio = SelectionRatio(
@@ -136,15 +99,15 @@ def _grouping(
 
     changes = intervals.change(correct, risk / max(1, full.sum()))
     groups = [
-        _group(partition, group, correct, changes, selected, recalled)
+        _group(sums, group, changes)
         if full[group]
         else Group(values=list(values), rows=correct.rows[group], small=True)
-        for group, values in enumerate(partition.values)
+        for group, values in enumerate(sums.values)
     ]
     names = [group.name for group in groups]
     by_run = ((correct.private - correct.clean) / correct.rows)[:, full]
     return Grouping(
-        columns=list(partition.columns),
+        columns=list(sums.columns),
         disparity=comparisons["disparity"].among(full, risk),
         accuracy_ratio=comparisons["accuracy_ratio"].among(full, risk),
         selection_ratio=selection_ratio,
@@ -160,24 +123,17 @@ def _grouping(
     )
 
 
-def _group(
-    partition: Partition,
-    group: int,
-    correct: Sums,
-    changes: Intervals,
-    selected: Sums | None,
-    recalled: Sums | None,
-) -> Group:
+def _group(whole: GroupSums, group: int, changes: Intervals) -> Group:
     def means(sums: Sums | None) -> tuple[float | None, float | None]:
         if sums is None or not sums.rows[group]:
             return None, None
         own = sums.only(np.array([group]))
         return own.clean_mean[0], own.private_mean[0]
 
-    accuracy, selection, recall = means(correct), means(selected), means(recalled)
+    accuracy, selection, recall = means(whole.correct), means(whole.selected), means(whole.recalled)
     return Group(
-        values=list(partition.values[group]),
-        rows=correct.rows[group],
+        values=list(whole.values[group]),
+        rows=whole.correct.rows[group],
         small=False,
         accuracy_clean=accuracy[0],
         accuracy_private=accuracy[1],

@@ -52,6 +52,21 @@ class Sums:
         arrays = (self.clean[:, groups], self.private[:, groups], self.products[:, groups])
         return Sums(self.rows[groups], *arrays, self.trained, self.slack)
 
+    def __add__(self, other: "Sums") -> "Sums":
+        arrays = self.clean + other.clean, self.private + other.private
+        products, slack = self.products + other.products, max(self.slack, other.slack)
+        return Sums(self.rows + other.rows, *arrays, products, self.trained, slack)
+
+    def placed(self, places: list[int], size: int) -> "Sums":
+        """Among more groups, of which the others have no rows."""
+        source = np.full(size, len(places))
+        source[places] = np.arange(len(places))
+        arrays = [np.pad(a, ((0, 0), (0, 1))) for a in (self.clean, self.private, self.products)]
+        padded = Sums(
+            np.append(self.rows, 0), arrays[0], arrays[1], arrays[2], self.trained, self.slack
+        )
+        return padded.only(source)
+
     def pooled(self) -> "Sums":
         """All groups as one."""
         arrays = [a.sum(axis=-1, keepdims=True) for a in (self.clean, self.private, self.products)]

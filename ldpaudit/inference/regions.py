@@ -11,13 +11,11 @@ from ldpaudit.estimate import Estimate
 from ldpaudit.mechanisms import Categorical
 from ldpaudit.mechanisms.channels import NumericChannel
 from ldpaudit.mechanisms.plan import Plan
-from ldpaudit.schema import AverageAndWorst, RegionSummary
+from ldpaudit.schema import AverageAndWorst
 from ldpaudit.subject import Subject
 
 SAMPLED_ROWS = 200
 TOLERANCE = 0.01
-
-_QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 
 
 @dataclass(frozen=True)
@@ -72,16 +70,6 @@ class Regions:
         mass = self.mass(subject, plan)
         estimate = Estimate.exact if self.proved else Estimate.approximate
         return AverageAndWorst(average=estimate(mass.mean()), worst=estimate(mass.min()))
-
-    def summary(self) -> RegionSummary:
-        quantiles = {f"{q:g}": float(np.quantile(self.radii, q)) for q in _QUANTILES}
-        return RegionSummary(
-            rows=len(self.rows),
-            proved_share=float(self.proved),
-            empty_share=float(self.empty.mean()),
-            radius_quantiles=quantiles if self.low else None,
-            tolerance=None if self.proved else TOLERANCE,
-        )
 
     def to_frame(self, subject: Subject) -> pd.DataFrame:
         table: dict[str, object] = {

@@ -1,7 +1,7 @@
 """A model and its data, checked and ready for both stages."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -85,6 +85,22 @@ class Subject:
         """Test rows that are alike once randomised: each set's first row, and each row's set."""
         missing = [column.missing for column in self.test.private.values()]
         return self.test.patterns(list(self.domains), *missing)
+
+    def only(self, rows: Ints) -> "Subject":
+        """Some of the test rows, for inference."""
+        test = self.test
+        features = test.features.take(rows).reset_index(drop=True)
+        private = {
+            name: replace(own, values=own.values[rows]) for name, own in test.private.items()
+        }
+        return replace(
+            self,
+            test=replace(test, features=features, labels=test.labels[rows], private=private),
+            index=self.index[rows],
+            train=None,
+            partitions=[replace(own, codes=own.codes[rows]) for own in self.partitions],
+            clean=self.clean[rows],
+        )
 
     def pattern_batches(self, size: int) -> Iterator[tuple[Ints, Ints, Ints]]:
         """A few patterns at a time: their first rows, all their rows, and those rows' patterns."""

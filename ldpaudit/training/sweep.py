@@ -1,57 +1,57 @@
-"""Performing every run, on workers where that pays."""
+"""Performing every run of the training stage."""
 
-import sys
 import time
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 
-from joblib import Parallel, cpu_count, delayed
-from threadpoolctl import ThreadpoolController
-
-from ldpaudit.progress import Progress
 from ldpaudit.training.runs import Recipe, Run, Runner
+from ldpaudit.work.pieces import Piece, Work
+from ldpaudit.work.pool import one_thread
 
-_SECONDS_PER_TASK = 2
-_SECONDS_WORTH_WORKERS = 10
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(modules: int) -> ThreadpoolController:
-    """Finding the pools takes longer than a small fit. Only an import can add one."""
-    return ThreadpoolController()
+_STEP = "Training runs"
 
 
-def _perform(runner: Runner, recipe: Recipe | None, numbers: range) -> list[Run]:
-    with _thread_pools(len(sys.modules)).limit(
-        limits=1 if runner.trainer.single_threaded else None
-    ):
-        return [runner.perform(recipe, number) for number in numbers]
+@dataclass(frozen=True)
+class _Timed:
+    run: Run
+    seconds: float
 
 
-def sweep(
-    runner: Runner, recipes: Sequence[Recipe], runs: int, jobs: int | None, progress: Progress
-) -> Iterator[list[Run]]:
-    """The baseline's runs, then each recipe's. With `jobs` None, only long work gets workers."""
-    total = runs * (len(recipes) + 1)
-    progress("Training", 0, total)
-    started = time.perf_counter()
-    finished = _perform(runner, None, range(1))
-    seconds = time.perf_counter() - started
-    if jobs is None:
-        is_long = seconds * total > _SECONDS_WORTH_WORKERS
-        jobs = cpu_count() if is_long and runner.trainer.single_threaded else 1
-    jobs = cpu_count() if jobs == -1 else jobs
-    size = max(1, int(_SECONDS_PER_TASK / seconds))
-    tasks = [
-        delayed(_perform)(runner, recipe, range(first, min(first + size, runs)))
+def _perform(runner: Runner, task: tuple[Recipe | None, int]) -> Run:
+    with one_thread() if runner.trainer.single_threaded else nullcontext():
+        return runner.perform(*task)
+
+
+def sweep(runner: Runner, recipes: Sequence[Recipe], runs: int, work: Work) -> Iterator[list[Run]]:
+    """The baseline's runs, then each recipe's."""
+    first, *rest = (
+        Piece(
+            f"run {number} of {recipe and (recipe.name, recipe.plan.epsilon)}",
+            partial(tuple, (recipe, number)),
+        )
         for recipe in (None, *recipes)
-        for first in range(0 if recipe else 1, runs, size)
-    ]
-    done = 1
-    for batch in Parallel(min(jobs, len(tasks)), return_as="generator")(tasks):
-        done += len(batch)
-        progress("Training", done, total)
-        finished += batch
-        while len(finished) >= runs:
-            yield finished[:runs]
-            finished = finished[runs:]
+        for number in range(runs)
+    )
+    work.progress(_STEP, 0, len(rest) + 1)
+    # The first run is timed here, to tell whether the others are worth workers.
+    if (stored := work.checkpoints.load(first.name, [_Timed, Run])) is None:
+        started = time.perf_counter()
+        stored = _Timed(_perform(runner, first.task()), time.perf_counter() - started)
+        work.checkpoints.save(first.name, stored)
+
+    pool, progress = work.pool, work.progress
+    if not runner.trainer.single_threaded:  # One fit already fills the cores, or the GPU.
+        pool = replace(pool, jobs=pool.jobs or 1)
+    work = replace(
+        work, pool=pool, progress=lambda step, done, total: progress(step, done + 1, total + 1)
+    )
+    others = work.perform(_STEP, _perform, runner, rest, [Run], seconds_each=stored.seconds)
+    batch = []
+    for run in chain([stored.run], others):
+        batch.append(run)
+        if len(batch) == runs:
+            yield batch
+            batch = []

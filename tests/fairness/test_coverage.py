@@ -13,8 +13,9 @@ from scipy import stats
 
 from ldpaudit.data.groups import Partition
 from ldpaudit.fairness import intervals
-from ldpaudit.fairness.figures import Answers, figures
+from ldpaudit.fairness.figures import figures
 from ldpaudit.fairness.sums import Scores, Sums
+from ldpaudit.fairness.tally import Answers, Tally
 from ldpaudit.verdict.gate import compare
 
 TRIALS = 120
@@ -35,7 +36,7 @@ def measure(codes, labels, scores):
         positive=1,
         partitions=[Partition(("g",), [(str(g),) for g in range(codes.max() + 1)], codes)],
     )
-    return figures(subject, Answers(scores, scores), 0.95, 30)
+    return figures(Tally.of(subject, Answers(scores, scores)), 0.95, 30)
 
 
 def misses(found, sizes, clean, private):

@@ -97,7 +97,10 @@ def test_auto_uses_forward_on_a_sparse_table_with_noisy_labels(kind):
         )
     else:
         model = make_pipeline(StandardScaler(), LogisticRegression()).fit(inputs, table.y)
-    found = {candidate.setting: candidate for candidate in train(model, table, settings=["labels", "both"])}
+    found = {
+        candidate.setting: candidate
+        for candidate in train(model, table, settings=["labels", "both"])
+    }
     assert [c.correction for c in found.values()] == ["forward", "reconstruct"]
     assert abs(found["labels"].accuracy_loss.value) < 0.015
 

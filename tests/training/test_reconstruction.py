@@ -36,7 +36,7 @@ def auditor_of(table, private=PRIVATE):
 
 
 def collection_of(table, setting, epsilon):
-    subject = auditor_of(table)._subject
+    subject = auditor_of(table)._stages.subject
     return Collection(subject.train, "y", training_plan(subject, setting, epsilon, "total"))
 
 

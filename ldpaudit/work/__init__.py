@@ -1,0 +1,1 @@
+"""Spreading work over processes, and keeping what is finished."""
