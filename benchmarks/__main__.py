@@ -6,7 +6,14 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-NAMES = ["exact_utility", "adaptive_sampling", "tabular_training", "torch_training"]
+NAMES = [
+    "exact_utility",
+    "adaptive_sampling",
+    "tabular_training",
+    "torch_training",
+    "scale",
+    "workers",
+]
 
 
 def main() -> int:

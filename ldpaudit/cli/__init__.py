@@ -39,7 +39,7 @@ Jobs = Annotated[
     typer.Option(
         min=1,
         metavar="N",
-        help="Worker processes for training. By default, long work gets all cores.",
+        help="Worker processes. By default, long work gets all cores.",
     ),
 ]
 
@@ -129,6 +129,9 @@ def run(
     templates: Templates = None,
     trust_model: TrustModel = False,
     jobs: Jobs = None,
+    scheduler: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Use the workers of this Dask scheduler.")
+    ] = None,
 ) -> None:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
     with _exit_codes():
@@ -136,7 +139,7 @@ def run(
         from ldpaudit.cli.output import Output
 
         output = Output(out or config.parent / "reports", formats, templates)
-        code = commands.run(config, output, trust_model, jobs)
+        code = commands.run(config, output, trust_model, commands.Workers(jobs, scheduler))
     raise typer.Exit(code)
 
 

@@ -1,6 +1,7 @@
 """The commands that audit a model."""
 
 import shlex
+from dataclasses import dataclass
 from pathlib import Path
 
 from ldpaudit.auditor import Auditor
@@ -19,27 +20,37 @@ from ldpaudit.report import folder
 from ldpaudit.result import Result
 from ldpaudit.training.planning import NO_TRAINING_SET
 from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
+from ldpaudit.work import checkpoints
+
+CHECKPOINTS = ".checkpoints"
 
 
-def run(config: Path, output: Output, trust_model: bool, jobs: int | None) -> int:
-    result = _run(config, output, trust_model, jobs)
+@dataclass(frozen=True)
+class Workers:
+    jobs: int | None = None
+    scheduler: str | None = None
+
+
+def run(config: Path, output: Output, trust_model: bool, workers: Workers) -> int:
+    result = _run(config, output, trust_model, workers)
     append_step_summary(result)
     return result.exit_code
 
 
-def _run(config: Path, output: Output, trust_model: bool, jobs: int | None) -> Result:
-    # `--jobs` is left out, since the result does not depend on it.
+def _run(config: Path, output: Output, trust_model: bool, workers: Workers) -> Result:
+    # The workers are left out, since the result does not depend on them.
     command = command_line("run", config, *output.flags(), *["--trust-model"] * trust_model)
     with output.replacing():
-        result = with_command(_audit(config, output, trust_model, jobs), command)
+        result = with_command(_audit(config, output, trust_model, workers), command)
         say("Writing the report", error=True)
         written = output.save(result)
+    checkpoints.clear(output.out / CHECKPOINTS)
     print_summary(result)
     list_files(written)
     return result
 
 
-def _audit(path: Path, output: Output, trust_model: bool, jobs: int | None) -> Result:
+def _audit(path: Path, output: Output, trust_model: bool, workers: Workers) -> Result:
     problems, config, auditor = Problems(), None, None
     output.check(problems)
     with problems.collect():
@@ -52,7 +63,13 @@ def _audit(path: Path, output: Output, trust_model: bool, jobs: int | None) -> R
 
     with show_progress() as progress:
         result = auditor.run(
-            config.inference, config.training, config.gate, jobs=jobs, progress=progress
+            config.inference,
+            config.training,
+            config.gate,
+            jobs=workers.jobs,
+            scheduler=workers.scheduler,
+            checkpoints=output.out / CHECKPOINTS,
+            progress=progress,
         )
     result.provenance.hashes["config"] = config.file_hash
     return result
@@ -107,7 +124,7 @@ def demo(output: Output, jobs: int | None) -> None:
     say("Training a LightGBM model on UCI Adult", error=True)
     with folder.writing_to(output.out):
         config = write_demo(output.out)
-    _run(config, output, True, jobs)
+    _run(config, output, True, Workers(jobs))
     say(
         "\nTo audit your own model, copy and edit the demo's settings, then:\n"
         f"  ldpaudit run {shlex.quote(str(config))} --trust-model"
