@@ -8,7 +8,6 @@ import numpy as np
 from scipy import ndimage
 
 from ldpaudit.arrays import Ints
-from ldpaudit.report.wording import shortened
 from ldpaudit.schema import Audit, PrivateColumn, SurfaceAxis
 
 _WIDTH = 240.0
@@ -136,5 +135,5 @@ def _axis(axis: SurfaceAxis, column: PrivateColumn) -> Axis:
         axis.column,
         [((index + 0.5) / axis.cells, label) for index, label in enumerate(labels)],
         "" if fit else "; ".join(f"{a} = {name}" for a, name in zip(labels, names, strict=False)),
-        "any of " + shortened([names[cell] for cell in axis.box], most=24) if axis.box else "",
+        " or ".join(f"“{names[cell]}”" for cell in axis.box),
     )

@@ -115,7 +115,7 @@ def test_the_picture_puts_cells_box_and_point_in_their_places():
     assert [shade.name for shade in picture.shades] == ["<=50K", ">50K", "any other class"]
     assert picture.box == picture.shades[1].path == "M0.00 55.00H120.00V0.00H0.00Z"
     assert (picture.point, picture.predicted) == ((90, 27.5), ">50K")
-    assert [axis.region for axis in picture.axes] == ["from about 17 to 53.5", "any of Male"]
+    assert [axis.region for axis in picture.axes] == ["from about 17 to 53.5", "“Male”"]
     light, middle, dark = (sum(bytes.fromhex(shade.fill[1:])) for shade in picture.shades)
     assert light > middle + 100 > dark + 200
 
