@@ -2,18 +2,16 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import pandas as pd
 
-from ldpaudit import provenance
-from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
+from ldpaudit.intake import Intake
 from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.plan import Budget
 from ldpaudit.mechanisms.registry import find_mechanism
@@ -24,22 +22,13 @@ from ldpaudit.progress import Progress, silent
 from ldpaudit.result import Result
 from ldpaudit.scanning import Parts, Scanner
 from ldpaudit.stages import AuditOptions, Stages
-from ldpaudit.subject import DataOptions, Subject, attach
-from ldpaudit.subject.arguments import names_in, private_domains
-from ldpaudit.subject.sources import (
-    implied_features,
-    read_images,
-    read_sources,
-    select_rows,
-    with_groups,
-)
+from ldpaudit.subject import DataOptions
+from ldpaudit.subject.arguments import private_domains
 from ldpaudit.work.checkpoints import Checkpoints
 from ldpaudit.work.pieces import Work
 from ldpaudit.work.pool import open_pool
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
-
-_MOST_NAMED_GROUPS = 100
 
 
 class Auditor:
@@ -113,52 +102,44 @@ class Auditor:
             adapter, model_hash = open_model(model)
         with problems.collect():
             domains = private_domains(private, trains=train is not None or split is not None)
-        given = {"title": title, "seed": seed, "confidence": confidence, "budget": budget}
-        given |= {"owner": owner, "purpose": purpose, "version": version}
-        options = AuditOptions.salvage(given, problems)
-        keys: dict[str, Any] = {"label": label, "positive": positive, "features": features}
-        keys |= {"label_map": label_map, "min_group_size": min_group_size, "split": split}
-        keys |= {"drop_unlabelled": drop_unlabelled, "separator": separator, "decimal": decimal}
-        keys |= {"thousands": thousands, "encoding": encoding, "header_row": header_row}
-        keys |= {"sheet": sheet, "columns": columns, "bands": bands}
-        keys |= {"images": images, "image_size": image_size, "image_channels": image_channels}
+        shared = {"title": title, "seed": seed, "confidence": confidence, "budget": budget}
+        shared |= {"owner": owner, "purpose": purpose, "version": version}
+        options = AuditOptions.salvage(shared, problems)
+        keys = {
+            "label": label,
+            "positive": positive,
+            "features": features,
+            "label_map": label_map,
+            "min_group_size": min_group_size,
+            "split": split,
+            "drop_unlabelled": drop_unlabelled,
+            "separator": separator,
+            "decimal": decimal,
+            "thousands": thousands,
+            "encoding": encoding,
+            "header_row": header_row,
+            "sheet": sheet,
+            "columns": columns,
+            "bands": bands,
+            "images": images,
+            "image_size": image_size,
+            "image_channels": image_channels,
+        }
         data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
-        own_names = adapter.input_names([]) if adapter else None
-        implied = implied_features(test, data, any_private=bool(domains))
-        if implied and not data.features and not own_names:
-            data = data.model_copy(update={"features": tuple(implied)})
 
-        needed = names_in([domains or private, own_names, data.images])
-        named = names_in(groups) if isinstance(groups, str | list | tuple) else []
-        named = named if len(named) < _MOST_NAMED_GROUPS else []  # Else they are the rows' values.
-        folder, known = None, data
-
-        def subject_of(source: Any) -> Subject:
-            nonlocal data
-            sources = read_sources(source, train, known, needed, named, problems)
-            if "test" not in sources.tables or options is None:
-                raise problems.as_error()
-            hashes = {"model": model_hash, "test": None, "train": None}
-            hashes |= {role: provenance.table_hash(t) for role, t in sources.tables.items()}
-            data = with_groups(sources, known, groups, problems)
-            select_rows(sources, data, problems)
-            self._hashes = provenance.with_files(hashes, read_images(sources, data, problems))
-            return attach(adapter, sources, data, domains, problems)
-
-        # Training, inferred domains and groups given row by row all need the table in one piece.
-        by_name = groups is None or bool(named) or (isinstance(groups, list | tuple) and not groups)
-        in_parts = by_name and domains and all(domains.values())
-        if in_parts and train is None and not (data.split or data.images):
-            with suppress(InputError):  # Reading it whole then says what is wrong.
-                folder = ParquetFolder.at(test)
-        subject, parts = subject_of(folder.parts[0] if folder else test), None
-        assert options is not None
+        intake = Intake(adapter, test, train, data, domains, private, groups)
+        folder = intake.folder()
+        sources = intake.read(folder.parts[0] if folder else test, problems)
+        if options is None:
+            raise problems.as_error()
+        subject, self._data, hashes = intake.attach(sources, problems)
+        self._hashes = {"model": model_hash, **hashes}
+        parts, self._read_whole = None, None
         if folder:
-            parts = Parts(folder.parts, folder.rows, data, needed, named)
-            self._hashes["test"] = folder.file_hash
+            parts = Parts(folder.parts, folder.rows, self._data, intake.needed, intake.grouped)
+            self._hashes["test"], self._read_whole = folder.file_hash, intake.whole
         scanner = Scanner(subject, options.seed, options.confidence, parts)
-        self._stages, self._data = Stages(scanner, options, data.min_group_size), data
-        self._read_whole = (lambda: subject_of(test)) if folder else None
+        self._stages = Stages(scanner, options, self._data.min_group_size)
 
     @cached_property
     def _every_row(self) -> Scanner:
