@@ -1,35 +1,41 @@
-"""Logistic regression and LightGBM, fitted with the forward loss. Labels are class positions."""
+"""Logistic regression and LightGBM, fitted with the forward loss."""
 
+import re
 import warnings
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 from scipy.optimize import minimize
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
 from sklearn.utils import check_array
 
-from ldpaudit.arrays import Floats, Ints
+from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.models.estimator_parts import is_lightgbm
 from ldpaudit.models.lightgbm_booster import BoosterSettings
 from ldpaudit.training.forward import class_logits, forward_loss, prior_scores
 
 _REWEIGHTING = ("class_weight", "is_unbalance", "unbalance", "unbalanced_sets")
+_CLASS_FACTOR = re.compile(r"scale_pos_weight|(pos|neg)_(bagging.*|sub_row|subsample)")
 _OBJECTIVES = (None, "binary", "multiclass", "softmax", "cross_entropy")
 
 
 def _boosts(estimator: Any) -> bool:
-    return is_lightgbm(estimator) or isinstance(estimator, BoosterSettings)
+    """A user's subclass may fit or predict in its own way, which the forward model would skip."""
+    is_plain = is_lightgbm(estimator) and type(estimator).__module__.startswith("lightgbm.")
+    return is_plain or isinstance(estimator, BoosterSettings)
 
 
 def why_no_forward(estimator: Any) -> str | None:
     if type(estimator) is not LogisticRegression and not _boosts(estimator):
         return f"{type(estimator).__name__} has no loss that can be replaced"
     settings = estimator.get_params()
-    if any(map(settings.get, _REWEIGHTING)) or settings.get("scale_pos_weight") not in (None, 1):
+    factors = [value for key, value in settings.items() if _CLASS_FACTOR.fullmatch(key)]
+    if any(map(settings.get, _REWEIGHTING)) or any(f not in (None, 1) for f in factors):
         return "it weighs its classes, and the true classes are not known"
     if _boosts(estimator):
         is_forest = {settings.get(key) for key in ("boosting_type", "boosting")} & {
@@ -44,10 +50,16 @@ def why_no_forward(estimator: Any) -> str | None:
 
 
 class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """Takes its settings from an unfitted `estimator`."""
+    """Takes its settings from an unfitted `estimator`, and predicts positions among the classes.
 
-    def __init__(self, estimator: Any, noise: RandomizedResponse) -> None:
-        self.estimator, self.noise = estimator, noise
+    The labels are positions too, unless `classes` lists what they are.
+    """
+
+    def __init__(self, estimator: Any, noise: RandomizedResponse, classes: Array | None) -> None:
+        self.estimator, self.noise, self.classes = estimator, noise, classes
+
+    def _positions(self, labels: Array) -> Ints:
+        return labels if self.classes is None else pd.Index(self.classes).get_indexer(labels)
 
     def decision_function(self, features: Any) -> Floats:
         raise NotImplementedError
@@ -57,7 +69,8 @@ class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
 
 class ForwardLogistic(_Forward):
-    def fit(self, features: Any, labels: Ints, sample_weight: Floats | None = None) -> Self:
+    def fit(self, features: Any, labels: Array, sample_weight: Floats | None = None) -> Self:
+        labels = self._positions(labels)
         x = check_array(features, accept_sparse="csr", dtype=float)
         weights = np.ones(len(labels)) if sample_weight is None else sample_weight
         settings, noise = self.estimator.get_params(), self.noise
@@ -105,9 +118,10 @@ def boosting_objective(
 
 
 class ForwardBoosting(_Forward):
-    def fit(self, features: Any, labels: Ints, categorical_feature: Any = "auto") -> Self:
+    def fit(self, features: Any, labels: Array, categorical_feature: Any = "auto") -> Self:
         import lightgbm
 
+        labels = self._positions(labels)
         unused = ("n_estimators", "importance_type", "class_weight", "num_classes", "metric")
         given = self.estimator.get_params()
         params = {k: v for k, v in given.items() if v is not None and k not in unused}
@@ -126,5 +140,7 @@ class ForwardBoosting(_Forward):
         return scores.reshape(len(scores), -1) + self.start_
 
 
-def with_forward_loss(estimator: Any, noise: RandomizedResponse) -> Any:
-    return (ForwardBoosting if _boosts(estimator) else ForwardLogistic)(estimator, noise)
+def with_forward_loss(
+    estimator: Any, noise: RandomizedResponse, classes: Array | None = None
+) -> Any:
+    return (ForwardBoosting if _boosts(estimator) else ForwardLogistic)(estimator, noise, classes)

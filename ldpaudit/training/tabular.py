@@ -28,7 +28,7 @@ class TabularTrainer:
         self._test = subject.test.inputs(distinct, {})
 
         self._blank = subject.model.blank(0)[0]
-        is_pipeline = isinstance(self._blank, Pipeline)
+        is_pipeline = type(self._blank) is Pipeline  # A subclass may resample, or relabel.
         self.why_no_forward = why_no_forward(self._blank[-1] if is_pipeline else self._blank)
         self._weights = weight_arguments(self._blank)
         self.takes_counts = self._weights is not None
@@ -44,6 +44,7 @@ class TabularTrainer:
             return self._classes.encode(answers)[self._test_rows]
 
         # These models take no class weights, so class positions serve as labels.
+        labels = data.labels
         options: dict[str, Any] = {}
         if self._numbers:
             estimator, train, test = (
@@ -58,16 +59,17 @@ class TabularTrainer:
             train = self._model.training_inputs(self._train.inputs(data.rows, data.replaced))
             test = self._model.training_inputs(self._test.copy())
         if data.label_noise and isinstance(estimator, Pipeline):
-            name, last = estimator.steps[-1]
-            estimator.steps[-1] = name, with_forward_loss(last, data.label_noise)
+            # The earlier steps may know the classes by name.
+            (name, last), labels = estimator.steps[-1], self._labels[labels]
+            estimator.steps[-1] = name, with_forward_loss(last, data.label_noise, self._labels)
         elif data.label_noise:
             estimator = with_forward_loss(estimator, data.label_noise)
         if data.counts is not None:
             options |= dict.fromkeys(self._weights or [], data.counts.astype(float))
         if self._numbers:
             with config_context(skip_parameter_validation=True, assume_finite=self._numbers.finite):
-                return estimator.fit(train, data.labels, **options).predict(test)[self._test_rows]
-        refitting.fit(estimator, train, data.labels, seed, options)
+                return estimator.fit(train, labels, **options).predict(test)[self._test_rows]
+        refitting.fit(estimator, train, labels, seed, options)
         return np.asarray(estimator.predict(test))[self._test_rows]
 
 

@@ -6,6 +6,7 @@ and forests draw rows.
 
 from typing import Any
 
+import numpy as np
 from sklearn import naive_bayes, preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.linear_model import LogisticRegression
@@ -41,7 +42,7 @@ def _is_among(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
     if type(step) not in kinds:
         return False
     default = type(step)()
-    return all(getattr(step, key) == getattr(default, key) for key in kinds[type(step)])
+    return all(np.array_equal(getattr(step, k), getattr(default, k)) for k in kinds[type(step)])
 
 
 def _is_blind(step: Any) -> bool:

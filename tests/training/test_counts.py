@@ -19,6 +19,7 @@ from sklearn.preprocessing import (
     StandardScaler,
 )
 from sklearn.tree import DecisionTreeClassifier
+from xgboost import XGBClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Training
 from ldpaudit.report.html import render_html
@@ -76,6 +77,7 @@ def test_counted_rows_fit_as_repeated_rows_do(model):
         RandomForestClassifier(),
         MLPClassifier(),
         KNeighborsClassifier(),
+        XGBClassifier(),
         DecisionTreeClassifier(min_samples_leaf=5),
         LogisticRegression(class_weight="balanced"),
         make_pipeline(OneHotEncoder(min_frequency=5), LogisticRegression()),

@@ -5,9 +5,11 @@ import pytest
 from scipy.optimize import approx_fprime
 from scipy.special import softmax
 from sklearn.ensemble import RandomForestClassifier
+from sklearn.feature_selection import SelectFromModel
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Inference, InputError, Numeric, Training
 from ldpaudit.mechanisms import RandomizedResponse
@@ -113,3 +115,36 @@ def test_forward_is_refused_where_the_loss_cannot_be_replaced(model):
     with pytest.raises(InputError, match="`forward` does not apply"):
         train(model, NUMBERS, correction="forward")
     assert train(model, NUMBERS, settings="labels")[0].correction == "none"
+
+
+class OwnBooster(lightgbm.LGBMClassifier):
+    def predict(self, features):
+        return (self.predict_proba(features)[:, 1] > 0.9) * 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lightgbm.LGBMClassifier(
+            n_estimators=9, pos_bagging_fraction=0.3, subsample_freq=1, verbose=-1
+        ),
+        OwnBooster(n_estimators=9, verbose=-1),
+        DecisionTreeClassifier(max_depth=2, monotonic_cst=np.array([1, 0])),
+    ],
+    ids=["bagging by class", "subclass", "array setting"],
+)
+def test_auto_keeps_a_fit_that_the_forward_model_would_change(model):
+    model.fit(NUMBERS[["x", "kind"]], NUMBERS.y)
+    assert train(model, NUMBERS, settings="labels")[0].correction == "none"
+
+
+@pytest.mark.parametrize(
+    "last", [LogisticRegression(), lightgbm.LGBMClassifier(n_estimators=20, verbose=-1)]
+)
+def test_a_pipelines_earlier_steps_get_the_classes_by_name(last):
+    table = NUMBERS.assign(y=np.array(["low", "mid", "high"])[np.digitize(NUMBERS.x, [-0.5, 0.5])])
+    chooser = DecisionTreeClassifier(max_depth=2, class_weight={"low": 1, "mid": 2, "high": 1})
+    model = make_pipeline(SelectFromModel(chooser), last).fit(table[["x", "kind"]], table.y)
+    (found,) = train(model, table, settings="labels")
+    assert found.correction == "forward"
+    assert found.accuracy.private.value > 0.9
