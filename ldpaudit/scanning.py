@@ -12,13 +12,14 @@ from pathlib import Path
 import numpy as np
 
 from ldpaudit import survey as surveys
+from ldpaudit.data.values import folded
 from ldpaudit.errors import Problems
 from ldpaudit.inference.analysis import Analysis
 from ldpaudit.models import Model
 from ldpaudit.schema import DroppedRows, Finding
 from ldpaudit.seeds import stream
 from ldpaudit.subject import DataOptions, Subject, attach
-from ldpaudit.subject.sources import read_sources, select_rows
+from ldpaudit.subject.sources import about_sources, read_sources, select_rows
 from ldpaudit.survey import KINDS, Request, Survey, chunks_of, survey
 from ldpaudit.work.pieces import Piece, Work
 
@@ -50,6 +51,11 @@ def _survey_part(shared: tuple[Subject, Parts, Request], number: int) -> Survey:
         parts.paths[number], None, parts.options, parts.needed, parts.groups, problems
     )
     problems.raise_if_any()
+    table, label = sources.tables["test"], parts.options.label
+    if parts.options.drop_unlabelled and table.frame[label].isna().all():
+        dropped = DroppedRows(table="test", rows=len(table.frame), reason="they have no label")
+        findings = list(about_sources([], [dropped]))
+        return Survey(0, [], findings, np.empty(0), dropped=[*sources.dropped, dropped])
     select_rows(sources, parts.options, problems)
     subject = attach(like.model, sources, parts.options, like.domains, problems)
     request, chunks = request.share(number, len(parts.paths)), chunks_of(subject)
@@ -60,6 +66,30 @@ def _survey_part(shared: tuple[Subject, Parts, Request], number: int) -> Survey:
     return replace(
         whole, findings=[*subject.findings, *dict.fromkeys(whole.findings)], dropped=subject.dropped
     )
+
+
+class _Spellings:
+    """Variants of one name are one group across files too, under the first spelling that is met."""
+
+    def __init__(self, settled: set[str]) -> None:
+        """The model or the domain has already decided the spellings of the `settled` columns."""
+        self._settled = settled
+        self._first: dict[tuple[str, str], str] = {}
+
+    def _name(self, column: str, text: str) -> str:
+        if column in self._settled:
+            return text
+        return self._first.setdefault((column, folded(text)), text)
+
+    def applied(self, found: Survey) -> Survey:
+        candidates = []
+        for own in found.candidates:
+            groupings = [
+                replace(g, values=[tuple(map(self._name, g.columns, v)) for v in g.values])
+                for g in own.tally.groupings
+            ]
+            candidates.append(replace(own, tally=replace(own.tally, groupings=groupings)))
+        return replace(found, candidates=candidates)
 
 
 class Scanner:
@@ -121,19 +151,22 @@ class Scanner:
             "Parquet files", _survey_part, shared, pieces, KINDS, seconds_each=seconds
         )
         alike: dict[tuple[str, str], list[tuple[Path, Finding]]] = defaultdict(list)
-        whole = None
+        whole, subject = None, self.subject
+        settled = {*subject.domains, *subject.model.vocabularies(subject.test.features)}
+        spellings, with_rows = _Spellings(settled), 0
         for path, found in zip(parts.paths, each, strict=True):
             for finding in found.findings:
                 alike[finding.code, re.sub(r"(?<!\w)\d[\d,.]*", "", finding.message)].append(
                     (path, finding)
                 )
+            found, with_rows = spellings.applied(found), with_rows + bool(found.rows)
             whole = whole + found if whole else found
         assert whole is not None
         counts: Counter[tuple[str, str]] = Counter()
         for rows in whole.dropped:
             counts[rows.table, rows.reason] += rows.rows
         dropped = [DroppedRows(table=t, rows=n, reason=reason) for (t, reason), n in counts.items()]
-        findings = [f for seen in alike.values() if (f := _for_all_parts(seen, len(parts.paths)))]
+        findings = [f for seen in alike.values() if (f := _for_all_parts(seen, with_rows))]
         return replace(whole, findings=findings, dropped=dropped)
 
 

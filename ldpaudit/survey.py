@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -71,6 +71,8 @@ class Survey:
     dropped: list[DroppedRows] = field(default_factory=list)
 
     def __add__(self, other: "Survey") -> "Survey":
+        if not (self.rows and other.rows):
+            return replace(self if self.rows else other, dropped=self.dropped + other.dropped)
         candidates = []
         for mine, theirs in zip(self.candidates, other.candidates, strict=True):
             mass = (

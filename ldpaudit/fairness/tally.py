@@ -8,7 +8,7 @@ import numpy as np
 
 from ldpaudit.arrays import Floats, Ints
 from ldpaudit.data.groups import MISSING_GROUP
-from ldpaudit.data.values import meaning
+from ldpaudit.data.values import as_text, meaning
 from ldpaudit.fairness.sums import Scores, Sums
 from ldpaudit.subject import Subject
 
@@ -91,7 +91,8 @@ class Tally:
 
     @classmethod
     def of(cls, subject: Subject, answers: Answers) -> Self:
-        labels, classes = subject.test.labels, [(repr(value),) for value in subject.classes.values]
+        # A function's classes are the labels, which one file may hold as 1 and another as 1.0.
+        labels, classes = subject.test.labels, [(as_text(v),) for v in subject.classes.values]
         groupings = []
         for partition in subject.partitions:
             codes, size = partition.codes, len(partition.values)

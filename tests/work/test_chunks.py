@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from ldpaudit import Gate, Inference, InputError, Numeric
+from ldpaudit import Categorical, Gate, Inference, InputError, Numeric
 from tests.work.audits import INFERENCE, MODEL, TABLE, auditor_of, numbers
 
 
@@ -87,3 +87,26 @@ def test_faults_and_findings_of_a_later_part_name_it(folder):
     (folder / "part-4.parquet").write_text("cut short")
     with pytest.raises(InputError, match=r"part-4\.parquet is not a whole Parquet"):
         auditor_of(MODEL, folder)
+
+
+@pytest.mark.parametrize(
+    "later",
+    [
+        TABLE[600:].assign(y=TABLE.y.mask(TABLE.index % 5 == 0)),
+        TABLE[600:].assign(y=np.nan),
+        TABLE[600:].assign(g=TABLE.g.str.upper()),
+        TABLE[600:].assign(y=TABLE.y + TABLE.y * (TABLE.z > 1)),
+    ],
+    ids=["labels as floats", "no labels", "other spelling", "another class"],
+)
+def test_files_that_differ_give_a_function_the_figures_of_one_table(later, tmp_path):
+    parts = [TABLE[:600], later]
+    for number, part in enumerate(parts):
+        part.to_parquet(tmp_path / f"{number}.parquet")
+    keys = {"private": {"c": Categorical([0, 1])}, "drop_unlabelled": True}
+    apart, whole = (
+        auditor_of(lambda frame: frame.c, source, **keys).run(Inference(epsilons=2), jobs=1)
+        for source in (tmp_path, pd.concat(parts))
+    )
+    same_figures(apart, whole)
+    assert apart.setup.classes == whole.setup.classes
