@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from dataclasses import replace
 
-import joblib
-
 from ldpaudit import provenance
 from ldpaudit.advice.recommending import advise
 from ldpaudit.errors import Problems
@@ -25,6 +23,7 @@ from ldpaudit.verdict.proxies import about_proxies, exposures
 from ldpaudit.verdict.scope import Scope, check_gate, settle_stages
 from ldpaudit.verdict.single_runs import about_runs, with_shares
 from ldpaudit.verdict.training_advice import training_advice
+from ldpaudit.work.code_hash import code_hash
 from ldpaudit.work.pieces import Work
 
 
@@ -77,14 +76,15 @@ class PlannedAudit:
         own_mechanism = any(plan.mechanism not in MECHANISMS for plan in self._plans)
         if self._hashes["model"] is None or self._training.fit or own_mechanism:
             return None
+        recipe = subject.model.recipe
+        if (code := code_hash(subject.model.original, recipe and recipe.estimator)) is None:
+            return None
         versions = provenance.provenance(subject, 0, {}).versions
-        digest = hashlib.sha256(repr((self._hashes, versions)).encode())
-        # A model's file does not hold its classes' code, nor its recipe, and groups may come apart.
+        digest = hashlib.sha256(repr((self._hashes, versions, code)).encode())
+        # Groups may come apart from the table.
         for codes in (subject.clean, *(partition.codes for partition in subject.partitions)):
             digest.update(codes.tobytes())
         digest.update(repr([partition.values for partition in subject.partitions]).encode())
-        recipe = subject.model.recipe
-        digest.update(joblib.hash(recipe.estimator).encode() if recipe else b"")
         return digest.hexdigest()
 
     def perform(self, work: Work) -> Result:
@@ -97,10 +97,11 @@ class PlannedAudit:
         if self._plans:
             inferred, found = stages.survey(self._plans, regions=self._inference.regions)
             if stages.scanner.parts:  # The subject is only the first of them.
-                classes = int((found.candidates[0].tally.by_class.correct.rows > 0).sum())
+                by_class = found.candidates[0].tally.by_class
                 whole = {
                     "test_rows": found.rows,
-                    "classes_in_test": classes,
+                    "classes": [name for (name,) in by_class.values],
+                    "classes_in_test": int((by_class.correct.rows > 0).sum()),
                     "dropped_rows": found.dropped,
                 }
                 setup, findings = setup.model_copy(update=whole), []

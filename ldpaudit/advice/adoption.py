@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 from ldpaudit.mechanisms import Domain, Numeric
+from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.toml_text import toml_key, toml_value
 
 
@@ -21,8 +22,13 @@ def adoption_lines(
             lines += ["integer = true"] if domain.integer else []
         else:
             lines += [f"categories = {toml_value(domain.categories)}"]
-        lines += [f"share = {toml_value(domain.share)}" if domain.collect else "collect = false"]
-    lines += ["", "[inference]", f"mechanisms = {toml_value([mechanism])}"]
+        lines += [f"share = {toml_value(domain.share)}"] if domain.collect else []
+        # Said either way, so that it replaces a `collect = false` that is already there.
+        lines += [f"collect = {toml_value(domain.collect)}"]
+    lines += ["", "[inference]"]
+    if mechanism not in MECHANISMS:
+        lines += ["# A file cannot name your own mechanism. In Python, give its class here."]
+    lines += [f"mechanisms = {toml_value([mechanism])}"]
     lines += [f"epsilons = {toml_value([total])}"]
     lines += [] if delta is None else [f"delta = {toml_value(delta)}"]
     lines += ["", "[gate]", f"mechanism = {toml_value(mechanism)}"]

@@ -141,7 +141,7 @@ class _Recommender:
                 return least, True
         sizes = [len(columns) for columns in self._columns.values()]
         weights = [share * size for share, size in zip(anchor.shares, sizes, strict=True)]
-        rest = anchor.total * (1 - weights[column] / sum(weights)) or anchor.total
+        rest = anchor.total * (1 - weights[column] / (sum(weights) or 1)) or anchor.total
         return choice.at(max(STEP, round(rest, 2))), False
 
     def _confirmed(self, choice: Choice, most: float) -> Choice | None:

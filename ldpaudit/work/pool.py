@@ -49,9 +49,14 @@ def _perform(function: Function, key: str, shared: bytes | Path, number: int, ta
     with _one_at_a_time:
         if key not in _unpickled:
             _unpickled.clear()
-            _unpickled[key] = pickle.loads(
-                shared.read_bytes() if isinstance(shared, Path) else shared
-            )
+            content = shared.read_bytes() if isinstance(shared, Path) else shared
+            try:
+                _unpickled[key] = pickle.loads(content)
+            except (ImportError, AttributeError) as error:
+                raise InputError(
+                    f"A worker cannot load the model ({describe(error)}). Give the workers the "
+                    "same modules and versions as here, or use one job."
+                ) from None
         return number, function(_unpickled[key], task)
 
 

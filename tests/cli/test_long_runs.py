@@ -1,0 +1,190 @@
+"""Workers, interruptions and the user's own code, through the real command line."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+import tomllib
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+import torch
+from distributed import Client, LocalCluster
+
+from ldpaudit.cli.terminal import Forecast
+from ldpaudit.toml_text import toml_value
+
+RECIPE = """\
+import os, pathlib, signal, time
+from sklearn.naive_bayes import GaussianNB
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer
+
+HERE = pathlib.Path(__file__).parent
+
+class Logged(GaussianNB):
+    def fit(self, features, labels):
+        with open(HERE / "fits", "a") as file:
+            print(os.getpid(), file=file)
+        fits = (HERE / "fits").read_text().split()
+        if len(fits) == 1:
+            time.sleep(0.5)  # Slow runs are handed out, and kept, one by one.
+        if len(fits) == 4 and (HERE / "kill").exists():
+            os.kill(os.getpid(), signal.SIGKILL)
+        if len(fits) > 1 and (HERE / "hang").exists():
+            time.sleep(600)
+        return super().fit(features, labels)
+
+def build():
+    return Logged()
+
+def with_lambda():
+    return make_pipeline(FunctionTransformer(lambda frame: frame), Logged())
+"""
+TRAINING = '\n[training]\nsettings = ["labels"]\nepsilons = [4]\nruns = 3\n'
+
+
+@pytest.fixture
+def sweep(project):
+    """Six fits, each of which notes its process."""
+    (project.folder / "own_recipe.py").write_text(RECIPE)
+    project.edit("[data]", 'recipe = "own_recipe:build"\n\n[data]\ntrain = "test.csv"')
+    project.edit("", TRAINING)
+    return project
+
+
+@contextmanager
+def started(project, *flags):
+    words = ["-m", "ldpaudit", "run", project.config, "--trust-model", "--format", "json", *flags]
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, *words], **pipes, start_new_session=True) as process:
+        try:
+            yield process
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finished(project, *flags):
+    with started(project, *flags) as process:
+        process.communicate()
+    return process.returncode
+
+
+def here(project, *flags):
+    return project.call("run", project.config, "--trust-model", "--format", "json", *flags)
+
+
+def fits(project):
+    file = project.folder / "fits"
+    return list(map(int, file.read_text().split())) if file.exists() else []
+
+
+def result(project):
+    return json.loads((project.out / "result.json").read_text())
+
+
+def test_a_killed_run_resumes_and_removes_its_checkpoints(sweep):
+    (sweep.folder / "kill").touch()
+    assert finished(sweep, "--jobs", "1") == -signal.SIGKILL
+    assert not (sweep.out / "result.json").exists()
+    code = finished(sweep, "--jobs", "1")
+    assert len(fits(sweep)) == 6 + 1  # Only the fit that was cut short is repeated.
+    assert os.listdir(sweep.out) == ["result.json"]
+    resumed = result(sweep)
+    assert here(sweep, "--jobs", "1").exit_code == code
+    assert result(sweep)["training"] == resumed["training"]
+
+
+def test_an_edit_to_the_users_code_reuses_nothing(sweep, monkeypatch):
+    monkeypatch.setattr("ldpaudit.work.checkpoints.clear", lambda _: None)
+    here(sweep, "--jobs", "1")
+    here(sweep, "--jobs", "1")
+    assert len(fits(sweep)) == 6
+    (sweep.folder / "own_recipe.py").write_text(RECIPE.replace("fit(features", "fit(-features"))
+    here(sweep, "--jobs", "1")
+    assert len(fits(sweep)) == 12
+
+
+def test_a_recipe_with_a_lambda_runs(sweep):
+    sweep.edit(":build", ":with_lambda")
+    assert here(sweep, "--jobs", "1").exit_code in (0, 3)
+    assert len(fits(sweep)) == 6
+
+
+def test_ctrl_c_stops_a_recipes_workers_without_a_traceback(sweep):
+    (sweep.folder / "hang").touch()
+    with started(sweep, "--jobs", "2") as process:
+        while len(fits(sweep)) < 3:
+            assert process.poll() is None
+            time.sleep(0.05)
+        workers = [psutil.Process(pid) for pid in set(fits(sweep)) - {process.pid}]
+        os.killpg(process.pid, signal.SIGINT)  # As a terminal does.
+        said = process.communicate(timeout=120)[1].decode()
+        assert (process.returncode, len(workers)) == (130, 2)
+        assert not any(worker.is_running() for worker in workers)
+    assert said.endswith("Interrupted. There is no verdict.\n")
+    assert "Traceback" not in said
+
+
+def test_a_factorys_module_trains_on_two_workers(project):
+    (project.folder / "own_net.py").write_text(
+        "import torch\nclass Net(torch.nn.Linear): ...\ndef build(): return Net(2, 2)\n"
+    )
+    torch.save(torch.nn.Linear(2, 2).state_dict(), project.folder / "weights.pt")
+    project.edit('"model.joblib"', '"weights.pt"\nfactory = "own_net:build"')
+    project.edit("[data]", '[data]\ntrain = "test.csv"\nfeatures = ["age", "zone"]')
+    project.edit("", TRAINING + 'epochs = 1\ndevice = "cpu"\n')
+    assert finished(project, "--jobs", "2") in (0, 1, 3)
+    assert result(project)["training"][0]["runs"] == 3
+
+
+def test_a_scheduler_gives_the_local_result_and_names_a_module_that_it_lacks(sweep):
+    keys = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "silence_logs": 50}
+    dashboards = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(**keys, **dashboards) as cluster:
+        with Client(cluster) as client:  # A local worker inherits the folders of earlier tests.
+            client.run(exec, "import sys; sys.modules['own_recipe'] = None")
+        outcome = here(sweep, "--scheduler", cluster.scheduler_address)
+        assert outcome.exit_code == 2
+        assert "A worker cannot load the model" in outcome.stderr
+        sweep.edit('recipe = "own_recipe:build"', "")
+        code = here(sweep, "--scheduler", cluster.scheduler_address).exit_code
+    remote = result(sweep)
+    assert here(sweep, "--jobs", "1").exit_code == code
+    assert result(sweep)["training"] == remote["training"]
+
+
+def test_the_recommended_lines_work_in_place_of_the_same_keys(project):
+    project.edit("levels = 20", "levels = 20\ncollect = false")
+    project.edit("", "\n[gate]\nmin_utility = 0.9\n")
+    here(project)
+    found = result(project)["recommendation"]
+    settings, lines = (tomllib.loads(t) for t in (project.config.read_text(), found["toml"]))
+    tables = {name: settings[name] | lines.get(name, {}) for name in settings}
+    tables["private"] = {"age": settings["private"]["age"] | lines["private"]["age"]}
+    tables["budget"] = lines["budget"]
+    project.config.write_text("\n".join(f"{k} = {toml_value(v)}" for k, v in tables.items()))
+    here(project)
+    assert result(project)["inference"][0]["utility"] == found["utility"]
+
+
+@pytest.mark.parametrize(
+    ("calls", "said"),
+    [
+        ([(0, 0), (5, 10), (10, 20)], "about 45 seconds"),
+        ([(0, 0), (0.1, 50), (60, 55)], "about 9 minutes"),
+        ([(0, 0), (360, 1)], "about 10 hours"),
+        ([(0, 0), (2, 50), (4, 100)], None),
+    ],
+    ids=["once", "checkpoints set no pace", "hours", "short"],
+)
+def test_a_long_step_is_forecast(calls, said, capsys):
+    forecast = Forecast(iter(seconds for seconds, _ in calls).__next__)
+    for _, done in calls:
+        forecast("Runs", done, 100)
+    line = f"Runs: 100 in all. At this pace, {said} more.\n"
+    assert capsys.readouterr().err == (line if said else "")
