@@ -33,6 +33,8 @@ class Group(Record):
     selection_rate_private: float | None = None
     recall_clean: float | None = None
     recall_private: float | None = None
+    utility: float | None = None
+    """The average over the group's rows; in inference only."""
 
     @property
     def name(self) -> str:

@@ -67,6 +67,14 @@ def position_of(value: Any, known: Sequence[Any]) -> int:
     return int(match(np.array([value], dtype=object), known)[0])
 
 
+def value_codes(column: pd.Series) -> Ints:
+    """A number for each distinct cell of any kind, missing ones included."""
+    try:
+        return pd.factorize(column, use_na_sentinel=False)[0]
+    except TypeError:  # Cells such as lists have no hash.
+        return pd.factorize(column.map(repr))[0]
+
+
 def distinct_values(column: Any) -> list[Any]:
     """The values that occur, numbers first and in order, without the missing ones."""
     values = [plain(value) for value in pd.factorize(column)[1]]

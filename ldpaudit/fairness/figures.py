@@ -142,4 +142,5 @@ def _group(whole: GroupSums, group: int, changes: Intervals) -> Group:
         selection_rate_private=selection[1],
         recall_clean=recall[0],
         recall_private=recall[1],
+        utility=means(whole.survived)[1],
     )

@@ -1,7 +1,7 @@
 """A candidate's sums by class and by group. Tallies of separate rows add up to that of them all."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,8 @@ class Answers:
 
     correct: Scores
     selected: Scores | None
+    survived: Scores | None = None
+    """In inference, the chance of the clean prediction: the utility."""
 
     @classmethod
     def of_inference(cls, subject: Subject, q: Floats, slack: float = 0.0) -> Self:
@@ -28,7 +30,7 @@ class Answers:
                 (subject.clean == target)[None], private[None], trained=False, slack=slack
             )
 
-        return cls._of(subject, scores)
+        return replace(cls._of(subject, scores), survived=scores(subject.clean))
 
     @classmethod
     def of_training(cls, subject: Subject, baseline: Ints, private: Ints) -> Self:
@@ -48,6 +50,7 @@ class GroupSums:
     correct: Sums
     selected: Sums | None = None
     recalled: Sums | None = None
+    survived: Sums | None = None
 
     def __add__(self, other: "GroupSums") -> "GroupSums":
         """Groups are matched by name, since files that are read apart hold different ones."""
@@ -68,6 +71,7 @@ class GroupSums:
             (self.correct, other.correct),
             (self.selected, other.selected),
             (self.recalled, other.recalled),
+            (self.survived, other.survived),
         )
         return GroupSums(self.columns, values, *(added(*pair) for pair in pairs))
 
@@ -101,7 +105,9 @@ class Tally:
                 positives = labels == subject.positive
                 sums += [Sums.of(selected, codes, size)]
                 sums += [Sums.of(selected.only(positives), codes[positives], size)]
-            groupings.append(GroupSums(partition.columns, partition.values, *sums))
+            survived = answers.survived and Sums.of(answers.survived, codes, size)
+            group_sums = GroupSums(partition.columns, partition.values, *sums)
+            groupings.append(replace(group_sums, survived=survived))
         return cls(
             GroupSums((), list(classes), Sums.of(answers.correct, labels, len(classes))), groupings
         )

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_bool_dtype, is_numeric_dtype
+from pandas.api.types import is_any_real_numeric_dtype
 
 from ldpaudit.arrays import Array, Ints
+from ldpaudit.data.values import value_codes
 from ldpaudit.errors import InputError
 from ldpaudit.inference.cells import CellTables
 from ldpaudit.inference.enumeration import label_outputs
@@ -53,11 +54,11 @@ def _crowds(subject: Subject) -> Iterator[Ints]:
 
 def _middle(column: pd.Series) -> int:
     """The position of the median, or of the commonest value."""
-    if is_numeric_dtype(column) and not is_bool_dtype(column):
+    if is_any_real_numeric_dtype(column):
         present = np.flatnonzero(column.notna())
         order = present[np.argsort(column.to_numpy(float, na_value=np.nan)[present])]
         return int(order[len(order) // 2]) if len(order) else 0
-    codes = pd.factorize(column.astype(str), use_na_sentinel=False)[0]
+    codes = value_codes(column)
     return int(np.argmax(codes == np.bincount(codes).argmax()))
 
 

@@ -113,18 +113,18 @@ def _by_group(audit: Audit) -> Table:
     table = Table(
         [
             Column("Groups", 20),
-            *(Column(f"{end} accuracy with privacy", 40) for end in ("Lowest", "Highest")),
+            *(Column(f"{end} average utility", 40) for end in ("Lowest", "Highest")),
         ],
         caption=f"Under {candidate_title(candidate)}{'' if judged else ', not judged'}",
     )
     for name, grouping in candidate.groupings.items():
-        groups = [g for g in grouping.groups if not g.small and g.accuracy_private is not None]
+        groups = [g for g in grouping.groups if not g.small and g.utility is not None]
         if len(groups) > 1:
-            groups.sort(key=attrgetter("accuracy_private"))
+            groups.sort(key=attrgetter("utility"))
             extremes = [
                 Cell(
-                    f"{group.name}: {format_number(group.accuracy_private)}",
-                    f"({format_number(group.accuracy_clean)} clean)",
+                    f"{group.name}: {format_number(group.utility)}",
+                    f"({group.rows:,} rows)",
                 )
                 for group in (groups[0], groups[-1])
             ]

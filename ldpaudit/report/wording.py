@@ -144,6 +144,8 @@ def describe_option(option: Option) -> str:
         f"For inference, deploy {option.mechanism} at a total ε of {option.epsilon_total:g}{delta} "
         f"per person: {split}."
     )
+    if not spent:
+        sentence = "For inference, no private column is needed: the total ε is 0."
     if left_out:
         sentence += f" Do not collect {shortened(left_out, most=8)}; give the model a random value."
     return sentence

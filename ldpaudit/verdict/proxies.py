@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import is_numeric_dtype
+from pandas.api.types import is_any_real_numeric_dtype
 
 from ldpaudit.arrays import Floats, Ints
+from ldpaudit.data.values import value_codes
 from ldpaudit.schema import Exposure, Finding, Proxy
 from ldpaudit.seeds import stream
 from ldpaudit.subject import Subject
@@ -27,9 +28,9 @@ _RIDGE = 3.0
 
 def _binned(column: pd.Series) -> Ints:
     """Quantiles of numbers, or the commonest values; the rest share bins."""
-    if is_numeric_dtype(column) and column.nunique() > _BINS:
+    if is_any_real_numeric_dtype(column) and column.nunique() > _BINS:
         column = (column.rank(pct=True, method="max") * _BINS).apply(np.ceil)
-    codes = pd.factorize(column.astype(str), use_na_sentinel=False)[0]
+    codes = value_codes(column)
     by_frequency = np.argsort(np.argsort(-np.bincount(codes), kind="stable"))
     return np.minimum(by_frequency[codes], 2 * _BINS)
 

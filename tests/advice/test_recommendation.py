@@ -13,6 +13,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
 from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.report.wording import describe_recommendation
 from tests.inference.stroke import REFERENCE, logistic_model
 
 NO_GROUPS = {"max_disparity": False, "min_accuracy_ratio": False, "better_than_chance": False}
@@ -175,3 +176,19 @@ def test_the_picture_shows_the_models_own_boundary_and_a_box_inside_one_class():
     assert (classes == (np.add.outer(centres, centres) > 0.7)).all()
     assert (classes[np.ix_(first.box, second.box)] == classes[first.point, second.point]).all()
     assert centres[first.point] == pytest.approx(table.a.median(), abs=0.04)
+
+
+@pytest.mark.parametrize("cell", [b"\xff", 1j, [1], None], ids=repr)
+def test_odd_cells_in_other_columns_stop_neither_proxies_nor_the_picture(cell):
+    table = table_of(np.random.default_rng(0), [1, 0], rows=200).assign(odd=[cell] * 200)
+    auditor = Auditor(lambda f: (f.a > 0.5) * 1, table, label="y", private={"a": UNIT["a"]})
+    result = auditor.run(Inference(mechanisms="rr", epsilons=1))
+    assert result.exposure[0].score < 0.1
+    assert result.surface.axes[0].column == "a"
+
+
+def test_a_recommendation_to_collect_nothing_says_so():
+    table = table_of(np.random.default_rng(0), [1, 0])
+    auditor = Auditor(lambda f: (f.a > 0.5) * 1, table, label="y", private=["b"])
+    result = auditor.run(Inference(mechanisms="rr"), gate=Gate(min_utility=0.9, **NO_GROUPS))
+    assert "no private column is needed" in describe_recommendation(result)[0]

@@ -4,6 +4,7 @@ import pytest
 from scipy import stats
 
 from ldpaudit import Categorical, Gate, Inference, InputError, Numeric
+from ldpaudit.report.html import render_html
 from tests.work.audits import INFERENCE, MODEL, TABLE, auditor_of, numbers
 
 
@@ -110,3 +111,12 @@ def test_files_that_differ_give_a_function_the_figures_of_one_table(later, tmp_p
     )
     same_figures(apart, whole)
     assert apart.setup.classes == whole.setup.classes
+
+
+def test_each_groups_utility_is_the_mean_of_its_rows(chunks):
+    auditor = auditor_of()
+    result = auditor.run(Inference(mechanisms="laplace", epsilons=1), jobs=1)
+    expected = auditor.utility("laplace", 1).value.groupby(TABLE.g).mean()
+    groups = result.inference[0].groupings["g"].groups
+    assert {group.name: group.utility for group in groups} == pytest.approx(dict(expected))
+    assert f"{expected.idxmin()}: {expected.min():.2f}"[:-1] in render_html(result)

@@ -48,10 +48,12 @@ class Source:
         try:
             return importlib.import_module(module)
         except ImportError:
-            wanted = f"'ldpaudit[{extra}]'" if extra else module.partition(".")[0]
-            raise self.refusal(
-                f"needs {module}, which cannot be imported. Run: pip install {wanted}"
-            ) from None
+            remedy = f"Run: pip install {module.partition('.')[0]}"
+            if extra:
+                remedy = (
+                    f"Install the extra ldpaudit[{extra}]: in the clone, pip install '.[{extra}]'"
+                )
+            raise self.refusal(f"needs {module}, which cannot be imported. {remedy}") from None
 
     def note(self, code: str, severity: Severity, message: str) -> None:
         self.findings.append(Finding(code=code, severity=severity, message=message))
