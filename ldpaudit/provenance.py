@@ -14,6 +14,7 @@ from ldpaudit.data.tables import Table
 from ldpaudit.data.values import as_text
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.mechanisms.plan import Budget
+from ldpaudit.models.estimator_parts import parts
 from ldpaudit.options import Training
 from ldpaudit.schema import PrivateColumn, Provenance, Setup
 from ldpaudit.subject import Subject
@@ -64,7 +65,13 @@ def settings_hash(training: Training, *others: object) -> str:
 
 def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Provenance:
     versions = {"ldpaudit": __version__, "python": platform.python_version()}
-    for name in (*_LIBRARIES, *subject.model.libraries()):
+    recipe = subject.model.recipe
+    trained_with = (
+        [type(p).__module__.partition(".")[0] for p in parts(recipe.estimator) if hasattr(p, "fit")]
+        if recipe
+        else []
+    )
+    for name in (*_LIBRARIES, *subject.model.libraries(), *trained_with):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions["scikit-learn" if name == "sklearn" else name] = str(version)
     time = datetime.now(UTC).isoformat(timespec="seconds")

@@ -105,7 +105,7 @@ class Tally:
                 positives = labels == subject.positive
                 sums += [Sums.of(selected, codes, size)]
                 sums += [Sums.of(selected.only(positives), codes[positives], size)]
-            survived = answers.survived and Sums.of(answers.survived, codes, size)
+            survived = Sums.of(answers.survived, codes, size) if answers.survived else None
             group_sums = GroupSums(partition.columns, partition.values, *sums)
             groupings.append(replace(group_sums, survived=survived))
         return cls(
