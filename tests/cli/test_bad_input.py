@@ -8,7 +8,7 @@ from sklearn.naive_bayes import GaussianNB
 # What to replace in the config, with what, and what the message must then say.
 MISTAKES = [
     ('"test.csv"', '"tset.csv"', ["tset.csv does not exist", "Correct the path"]),
-    ('"test.csv"', '"."', ["cannot be read", "readable file"]),
+    ('"test.csv"', '"."', ["not a whole Parquet file", "must hold nothing else"]),
     ('"model.joblib"', '"gone.joblib"', ["gone.joblib does not exist"]),
     ('"model.joblib"', '"test.csv"', ["test.csv cannot be loaded", "joblib.dump"]),
     ('path = "model.joblib"', "", ["[model] path", "required"]),

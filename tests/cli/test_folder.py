@@ -54,7 +54,9 @@ def test_full_disk_leaves_no_part_of_a_report(project, monkeypatch):
     first = project.files()
     monkeypatch.setattr(os, "fsync", full)
     outcome = project.run("html")
-    assert (outcome.exit_code, project.files()) == (2, in_previous(first))
+    left = {name: data for name, data in project.files().items() if ".checkpoints/" not in name}
+    assert (outcome.exit_code, left) == (2, in_previous(first))
+    assert len(list((project.out / ".checkpoints").iterdir())) == 1
     assert "No space left" in outcome.stderr
 
 
