@@ -72,6 +72,15 @@ def typed_column(table: Table, name: str, *, codes_as_text: bool = False) -> pd.
     return _spread(values, codes)
 
 
+def stray_words(column: pd.Series) -> list[str]:
+    """The text in a column whose cells are nearly all numbers."""
+    if column.dtype.kind != "O" or pd.api.types.infer_dtype(column) != "string":
+        return []
+    counts = column.value_counts()
+    words = [c for c in counts.index if isinstance(meaning(c), str) and not is_missing_word(c)]
+    return words if counts[words].sum() <= 0.1 * counts.sum() else []
+
+
 def text_column(table: Table, name: str) -> pd.Series:
     """A file's cells as they are written. Only an empty one is missing."""
     codes, words = pd.factorize(table.frame[name])
@@ -107,6 +116,8 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
     values = [spelled(cell, position) for cell, position in zip(cells, positions, strict=True)]
     if table.untyped or values != cells:
         column = _spread([*values, np.nan] if (codes < 0).any() else values, codes)
+    if not numeric and column.dtype.kind == "f":  # With every cell missing, it is still text.
+        column = column.astype(object)
     if vocabulary.category_dtype and not isinstance(column.dtype, pd.CategoricalDtype):
         unseen = [v for v in dict.fromkeys(values) if v == v and v not in known]
         column = column.astype(pd.CategoricalDtype([*known, *unseen], vocabulary.ordered))

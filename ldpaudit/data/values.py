@@ -25,8 +25,8 @@ def as_text(value: Any) -> str:
 
 
 def folded(text: str) -> str:
-    """Without letter case, stray spaces, or the choice of how an accent is encoded."""
-    return unicodedata.normalize("NFC", " ".join(text.split()).casefold())
+    """Without letter case, stray spaces, full-width forms, or the way an accent is encoded."""
+    return unicodedata.normalize("NFKC", " ".join(text.split())).casefold()
 
 
 def meaning(value: Any) -> Hashable:

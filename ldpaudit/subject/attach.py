@@ -6,11 +6,11 @@ from dataclasses import replace
 import pandas as pd
 
 from ldpaudit.arrays import Array
-from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.columns import Vocabulary, stray_words
 from ldpaudit.data.groups import Partition, columns_of, partition
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
-from ldpaudit.errors import Problems, listing, suggestion
+from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.mechanisms import Domain
 from ldpaudit.models import Model
 from ldpaudit.schema import Finding
@@ -177,6 +177,19 @@ def _is_alike(tables: list[Table], name: str) -> bool:
     return all(table.has(name) and table.layout.wide.get(name) == columns for table in tables)
 
 
+def _clean_predictions(model: Model, frame: pd.DataFrame) -> Array:
+    try:
+        return model.predict(frame.copy(), "the test rows")
+    except InputError as error:
+        causes = [
+            f"The column {name!r} is mostly numbers, but holds {listing(words, most=4)}, so the "
+            "model got it as text. Correct or empty those cells."
+            for name, column in frame.items()
+            if (words := stray_words(column))
+        ]
+        raise InputError(*causes, *error.problems) from error
+
+
 def _classes(
     model: Model,
     frame: pd.DataFrame,
@@ -192,7 +205,7 @@ def _classes(
         if (known := model.classes(frame)) is not None:
             classes = Classes(known, open=False)
         if complete:
-            predictions = model.predict(frame.copy(), "the test rows")
+            predictions = _clean_predictions(model, frame)
             if classes is None and labelled:
                 columns = [
                     labels.label_column(t, options.label, options.label_map) for t in labelled

@@ -124,3 +124,19 @@ def test_too_many_groups_are_refused():
     table = pd.concat([PEOPLE] * 20).assign(a=np.arange(12_000) % 120, b=np.arange(12_000) // 120)
     with pytest.raises(InputError, match="over 10,000 groups"):
         audit(table, groups=[["a", "b"]])
+
+
+def test_full_width_letters_and_digits_read_as_plain_ones(tmp_path):
+    table = PEOPLE.astype({"age": str})
+    table.loc[0, ["age", "sex"]] = [
+        "".join(chr(ord(c) + 0xFEE0) for c in table.loc[0, name]) for name in ("age", "sex")
+    ]
+    table.to_csv(tmp_path / "wide.csv", index=False)
+    expected = audit(PEOPLE, groups=["sex"]).inference
+    assert audit(tmp_path / "wide.csv", groups=["sex"]).inference == expected
+
+
+def test_a_word_among_numbers_is_named_with_its_column(tmp_path):
+    PEOPLE.assign(age=["about 22", *PEOPLE.age[1:]]).to_csv(tmp_path / "dirty.csv", index=False)
+    with pytest.raises(InputError, match="'age' is mostly numbers, but holds 'about 22'"):
+        audit(tmp_path / "dirty.csv", private=["sex"])
