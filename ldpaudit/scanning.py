@@ -109,10 +109,8 @@ class Scanner:
         return Scanner(subject, self._seed, self._confidence, None)
 
     def scan(self, request: Request, work: Work) -> Survey:
-        subject, plans = (
-            self.subject,
-            [(p.mechanism, p.epsilon, p.epsilon_by_column) for p in request.plans],
-        )
+        subject = self.subject
+        plans = [(p.mechanism, p.epsilon, p.epsilon_by_column) for p in request.plans]
         name = hashlib.sha256(
             repr((plans, request.sampled_regions, request.trial)).encode()
         ).hexdigest()

@@ -28,10 +28,6 @@ class Partition:
     values: list[tuple[str, ...]]
     codes: Ints
 
-    @property
-    def name(self) -> str:
-        return " & ".join(self.columns)
-
 
 def columns_of(spec: str | Sequence[str]) -> tuple[str, ...]:
     return (spec,) if isinstance(spec, str) else tuple(dict.fromkeys(spec))

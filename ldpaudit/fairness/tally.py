@@ -97,20 +97,24 @@ class Tally:
     def of(cls, subject: Subject, answers: Answers) -> Self:
         # A function's classes are the labels, which one file may hold as 1 and another as 1.0.
         labels, classes = subject.test.labels, [(as_text(v),) for v in subject.classes.values]
+        by_class = GroupSums((), list(classes), Sums.of(answers.correct, labels, len(classes)))
         groupings = []
         for partition in subject.partitions:
             codes, size = partition.codes, len(partition.values)
-            sums = [Sums.of(answers.correct, codes, size)]
-            if selected := answers.selected:
+            correct = Sums.of(answers.correct, codes, size)
+            selected = recalled = survived = None
+            if answers.selected:
                 positives = labels == subject.positive
-                sums += [Sums.of(selected, codes, size)]
-                sums += [Sums.of(selected.only(positives), codes[positives], size)]
-            survived = Sums.of(answers.survived, codes, size) if answers.survived else None
-            group_sums = GroupSums(partition.columns, partition.values, *sums)
-            groupings.append(replace(group_sums, survived=survived))
-        return cls(
-            GroupSums((), list(classes), Sums.of(answers.correct, labels, len(classes))), groupings
-        )
+                selected = Sums.of(answers.selected, codes, size)
+                recalled = Sums.of(answers.selected.only(positives), codes[positives], size)
+            if answers.survived:
+                survived = Sums.of(answers.survived, codes, size)
+            groupings.append(
+                GroupSums(
+                    partition.columns, partition.values, correct, selected, recalled, survived
+                )
+            )
+        return cls(by_class, groupings)
 
     def __add__(self, other: "Tally") -> "Tally":
         pairs = zip(self.groupings, other.groupings, strict=True)
