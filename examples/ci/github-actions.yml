@@ -1,28 +1,32 @@
-# Copy to .github/workflows/audit.yml. ldpaudit is not on PyPI, so set the repository variables
-# LDPAUDIT_REPOSITORY, the address to clone it from, and LDPAUDIT_COMMIT.
+# Copy to .github/workflows/audit.yml, and fill in the two values under `env`. They are written
+# here, and not in repository variables, because a fork's pull request gets no variables.
 # It expects the result that you last accepted in approved/result.json on the main branch, the
-# deployed plan in plan.json, and your copy of sample_client.py.
+# deployed plan in plan.json, your copy of sample_client.py, and in requirements.txt the exact
+# versions of the libraries that saved the model.
 name: Privacy audit
 on: pull_request
 permissions:
   contents: read
+env:
+  # ldpaudit is not on PyPI. A fork's pull request gets no secrets either, so this address must
+  # need no password.
+  LDPAUDIT_REPOSITORY: ADDRESS_TO_CLONE_LDPAUDIT_FROM
+  LDPAUDIT_COMMIT: COMMIT_TO_INSTALL
 
 jobs:
   audit:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-python@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-python@v7
         with:
-          python-version: "3.12"
-      - name: Install ldpaudit
-        env:
-          LDPAUDIT_REPOSITORY: ${{ vars.LDPAUDIT_REPOSITORY }}
-          LDPAUDIT_COMMIT: ${{ vars.LDPAUDIT_COMMIT }}
+          python-version: "3.12" # The version that saved the model.
+      # In one command, so that your pins hold and a pickle is read by the version that wrote it.
+      - name: Install ldpaudit and the model's libraries
         run: |
           git clone "$LDPAUDIT_REPOSITORY" "$RUNNER_TEMP/ldpaudit"
           git -C "$RUNNER_TEMP/ldpaudit" checkout "$LDPAUDIT_COMMIT"
-          pip install "$RUNNER_TEMP/ldpaudit"
+          pip install -r requirements.txt "$RUNNER_TEMP/ldpaudit"
           sudo apt-get update && sudo apt-get install -y libpango-1.0-0 libpangoft2-1.0-0 libharfbuzz-subset0
       # The verdict also appears on the job's summary page. A pickle or joblib model needs
       # --trust-model, which lets that file run code in this job.
@@ -43,7 +47,7 @@ jobs:
           ldpaudit export plan.json --out exported
           python sample_client.py
           ldpaudit verify plan.json samples.csv
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v7
         if: always()
         with:
           name: privacy-audit

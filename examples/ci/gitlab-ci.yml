@@ -1,13 +1,17 @@
-# Add to .gitlab-ci.yml. ldpaudit is not on PyPI, so set the CI/CD variables
-# LDPAUDIT_REPOSITORY, the address to clone it from, and LDPAUDIT_COMMIT.
+# Add to .gitlab-ci.yml, and fill in the two values under `variables`.
 # It expects the result that you last accepted in approved/result.json on the main branch, the
-# deployed plan in plan.json, and your copy of sample_client.py.
+# deployed plan in plan.json, your copy of sample_client.py, and in requirements.txt the exact
+# versions of the libraries that saved the model.
 .ldpaudit:
-  image: python:3.12
+  image: python:3.12 # The version that saved the model.
+  variables: # ldpaudit is not on PyPI.
+    LDPAUDIT_REPOSITORY: ADDRESS_TO_CLONE_LDPAUDIT_FROM
+    LDPAUDIT_COMMIT: COMMIT_TO_INSTALL
   before_script:
     - git clone "$LDPAUDIT_REPOSITORY" /opt/ldpaudit
     - git -C /opt/ldpaudit checkout "$LDPAUDIT_COMMIT"
-    - pip install /opt/ldpaudit
+    # In one command, so that your pins hold and a pickle is read by the version that wrote it.
+    - pip install -r requirements.txt /opt/ldpaudit
     - apt-get update && apt-get install -y libpango-1.0-0 libpangoft2-1.0-0 libharfbuzz-subset0
 
 privacy-audit:
