@@ -4,16 +4,42 @@ Its cache notices a change in a kernel's own file only, so a kernel calls none f
 """
 
 from collections.abc import Callable
+from contextlib import suppress
+from pickle import UnpicklingError
 from typing import Any, TypeVar, cast
 
 from numba import njit
+from numba.core.caching import FunctionCache
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+# What reading a cache file raises when it is unreadable, cut short or overwritten.
+_DAMAGED = (OSError, EOFError, UnpicklingError, ValueError)
+
+
+class _OptionalCache(FunctionCache):  # type: ignore[misc]
+    """The cache only saves time, so a kernel that it cannot load or store is compiled."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        try:
+            return super().load_overload(sig, target_context)
+        except _DAMAGED:
+            with suppress(OSError):
+                self.flush()  # An empty index lets the newly compiled kernel be stored.
+            return None
+
+    def save_overload(self, sig: Any, data: Any) -> None:
+        try:
+            super().save_overload(sig, data)
+        except _DAMAGED:
+            # numba writes the index first, which may now name the code of an older source file.
+            with suppress(OSError):
+                self.flush()
 
 
 def compiled(function: Kernel, **options: Any) -> Kernel:
     """On first use. The code is cached beside the source or, failing that, in the user's folder."""
-    try:
-        return cast(Kernel, njit(function, cache=True, error_model="numpy", **options))
-    except RuntimeError:  # Neither can be written to, so each process compiles for itself.
-        return cast(Kernel, njit(function, error_model="numpy", **options))
+    kernel = njit(function, error_model="numpy", **options)
+    with suppress(RuntimeError, OSError):  # Neither is writable, so each process compiles.
+        kernel._cache = _OptionalCache(function)  # `cache=True` sets this to numba's own class.
+    return cast(Kernel, kernel)
