@@ -9,6 +9,7 @@ from ldpaudit.cli.terminal import list_files, say
 from ldpaudit.clients.export import export
 from ldpaudit.demo import write_demo, write_without_loss
 from ldpaudit.errors import AuditError, Problems
+from ldpaudit.keeping import writing_to
 from ldpaudit.mechanisms.plans.plan import Plan
 from ldpaudit.report import folder
 
@@ -18,7 +19,7 @@ def demo(output: Output, jobs: int | None) -> None:
     problems.raise_if_any()
     with output.locked():
         say("Training a LightGBM model on UCI Adult", error=True)
-        with folder.writing_to(output.out):
+        with writing_to(output.out):
             standard, approved = write_demo(output.out)
 
         say("\n1. A standard mechanism, which is to fail.")
@@ -28,7 +29,7 @@ def demo(output: Output, jobs: int | None) -> None:
         if first.design is None:
             raise AuditError(f"The demo found no plan. {first.advice.design_note}")
         plan = Plan.model_validate(first.design.plan)
-        with folder.writing_to(output.out):
+        with writing_to(output.out):
             write_without_loss(output.out, {folder.PLAN_FILE: plan.to_json().encode()})
 
         say("\n2. The plan that this audit designed, under the same limits.")

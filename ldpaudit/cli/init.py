@@ -14,10 +14,10 @@ from ldpaudit.cli.reading_flags import listed_names
 from ldpaudit.cli.terminal import say
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, Problems
+from ldpaudit.keeping import staged
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
-from ldpaudit.report.folder import writing_to
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
 
@@ -61,10 +61,8 @@ def write_config(
 ) -> None:
     problems, adapter, tables = Problems(), None, []
     out = out / "audit.toml" if out.is_dir() else out
-    if out.exists():
-        problems.add(
-            f"{out} exists, and is not overwritten. Move it, or choose another with --out."
-        )
+    with problems.collect():
+        _refuse_existing(out)
     with problems.collect():
         adapter, _ = open_model(ModelFile(model, trusted))
     listed = listed_names(features)
@@ -96,10 +94,8 @@ def write_config(
     )
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
     text = _config_text(proposal, located, label, keys)
-    with writing_to(out.parent):
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with out.open("x", encoding="utf-8") as file:
-            file.write(text)
+    with staged(out.parent, {out.name: text.encode()}):
+        _refuse_existing(out)  # It may have appeared while the model was being checked.
     for table in tables:
         for guess in table.guesses:
             say(f"{table.name}: {guess}")
@@ -109,6 +105,13 @@ def write_config(
     if proposal.label_map:
         say(f"  labels to classes: {_inline(proposal.label_map).as_string()}")
     say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * trusted}")
+
+
+def _refuse_existing(out: Path) -> None:
+    if out.exists() or out.is_symlink():
+        raise InputError(
+            f"{out} exists, and is not overwritten. Move it, or choose another with --out."
+        )
 
 
 def _read(path: Path, role: str, names: list[str], reading: ReadOptions) -> Table:
@@ -176,6 +179,8 @@ def _config_text(
         column.add(tomlkit.comment("comes from the data, and a deployment must fix it beforehand."))
         if isinstance(domain, Numeric):
             column["range"] = [domain.low, domain.high]
+            if domain.levels:  # Only a column of a few whole numbers is proposed with any.
+                column["integer"] = True
         else:
             column["categories"] = domain.categories
             if domain.one_hot:

@@ -10,7 +10,7 @@ from pathlib import Path
 from ldpaudit.audit.result import Result
 from ldpaudit.cli.terminal import say
 from ldpaudit.errors import InputError, Problems, describe
-from ldpaudit.keeping import PREVIOUS
+from ldpaudit.keeping import PREVIOUS, check_writable
 from ldpaudit.report import folder
 from ldpaudit.report.formats.markdown import render_markdown
 from ldpaudit.text import one_line
@@ -26,7 +26,7 @@ class Output:
         with problems.collect():
             folder.parse_formats(self.formats)
         with problems.collect():
-            folder.check_writable(self.out)
+            check_writable(self.out)
         with problems.collect():
             folder.check_templates(self.templates)
 
@@ -39,7 +39,7 @@ class Output:
 
     def locked(self) -> AbstractContextManager[None]:
         try:
-            folder.check_writable(self.out)
+            check_writable(self.out)
         except InputError:  # `check` lists this with the other problems.
             return nullcontext()
         return folder.locked(self.out)
@@ -74,12 +74,12 @@ def append_step_summary(result: Result) -> None:
 
 
 def append_step_page(render: Callable[[], str]) -> None:
-    """The page is a courtesy, so no fault in it may change the exit code."""
+    """The file is the CI runner's, so it is appended to, and a failed write is only a warning."""
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
+    content = f"\n{render()}".encode()
     try:
-        content = f"\n{render()}".encode()
         with open(path, "ab") as file:
             file.write(content)
-    except Exception as error:
+    except OSError as error:
         say(f"Warning: GITHUB_STEP_SUMMARY was not written ({describe(error)}).", error=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 from ldpaudit.clients.inputs import made_up_records
 from ldpaudit.errors import InputError
-from ldpaudit.keeping import PREVIOUS, keep_in
+from ldpaudit.keeping import PREVIOUS, keep_in, staged, writing_to
 from ldpaudit.mechanisms.plans.cells import Leaf, Node
 from ldpaudit.mechanisms.plans.columns import Column
 from ldpaudit.mechanisms.plans.plan import Plan
@@ -23,8 +23,7 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
     """The files written, and where those that they replace are kept: they may have been edited."""
     contents = {folder / name: _client(plan, name).encode() for name in _CLIENTS}
     contents[folder / "inputs.csv"] = _inputs(plan).encode()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with writing_to(folder):
         earlier = {path: path.read_bytes() for path in contents if path.exists()}
         ours = {path for path, content in earlier.items() if _OPENING in content[:1000]}
         changed = [path for path, content in earlier.items() if content != contents[path]]
@@ -33,14 +32,9 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
                 f"ldpaudit did not write {', '.join(map(str, foreign))}, and does not overwrite "
                 "your files. Choose another folder with --out."
             )
-        kept = [keep_in(folder / PREVIOUS, path) for path in changed]
-        for path, content in contents.items():
-            path.write_bytes(content)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write {error.filename or folder} ({error.strerror}). Choose another folder "
-            "with --out."
-        ) from None
+        new = {path.name: data for path, data in contents.items() if earlier.get(path) != data}
+        with staged(folder, new):
+            kept = [keep_in(folder / PREVIOUS, path) for path in changed]
     return list(contents), kept
 
 

@@ -11,6 +11,7 @@ import pandas as pd
 import tomlkit
 
 from ldpaudit.errors import InputError, listing
+from ldpaudit.keeping import write_files
 
 _TRAINING_ROWS = 32_561
 _LABEL = "income"
@@ -71,7 +72,4 @@ def write_without_loss(folder: Path, contents: dict[str, bytes]) -> None:
             f"The demo would overwrite your {listing(changed)} in {folder}. Choose another folder "
             "with --out, or audit the files as they are with `ldpaudit run`."
         )
-    folder.mkdir(parents=True, exist_ok=True)
-    record.write_text("\n".join(sorted({*ours, *hashes})))
-    for name, content in contents.items():
-        (folder / name).write_bytes(content)
+    write_files(folder, {record.name: "\n".join(sorted({*ours, *hashes})).encode(), **contents})

@@ -1,10 +1,7 @@
 """Finished pieces of one audit, so that a killed audit resumes where it stopped."""
 
 import hashlib
-import os
 import re
-import tempfile
-import uuid
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ldpaudit.errors import InputError, describe
+from ldpaudit.keeping import check_writable, remove_unfinished, write_files
 from ldpaudit.parallel import codec
 
-_OURS = re.compile(r"[0-9a-f]{32}\.(npz|partial)")
+_OURS = re.compile(r"[0-9a-f]{32}\.npz")
 
 
 class Checkpoints:
@@ -23,8 +21,7 @@ class Checkpoints:
         self._folder, self._audit = folder, audit
         if folder is not None:
             with self._writing():
-                folder.mkdir(parents=True, exist_ok=True)
-                tempfile.TemporaryFile(dir=folder).close()
+                check_writable(folder)
 
     @property
     def how_to_resume(self) -> str:
@@ -36,11 +33,8 @@ class Checkpoints:
     def _writing(self) -> Iterator[None]:
         try:
             yield
-        except OSError as error:
-            raise InputError(
-                f"Cannot write checkpoints to {self._folder} ({error.strerror or error}). Free "
-                "some space or choose another folder, and run again: finished work is kept."
-            ) from None
+        except InputError as error:
+            raise InputError(f"Cannot write checkpoints. {error} Finished work is kept.") from None
 
     def _key(self, piece: str) -> str:
         return hashlib.sha256(f"{self._audit}\n{piece}".encode()).hexdigest()[:32]
@@ -63,15 +57,14 @@ class Checkpoints:
         if self._folder is not None:
             key = self._key(piece)
             with self._writing():
-                # Two audits may share the folder, and save the same piece at once.
-                partial = self._folder / f"{uuid.uuid4().hex}.partial"
-                partial.write_bytes(codec.encode(value, key))
-                os.replace(partial, self._folder / f"{key}.npz")
+                # A piece that a power cut damages is done again, so it need not wait for the disk.
+                write_files(self._folder, {f"{key}.npz": codec.encode(value, key)}, sync=False)
 
 
 def clear(folder: Path) -> None:
     """Remove every checkpoint, and the folder if nothing else is in it."""
     with suppress(OSError):
+        remove_unfinished(folder)
         for file in folder.iterdir():
             if _OURS.fullmatch(file.name):
                 file.unlink()

@@ -2,10 +2,7 @@
 
 import os
 import re
-import shutil
-import tempfile
 import time
-import uuid
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -14,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ldpaudit.errors import InputError, MissingDependencyError, suggestion
-from ldpaudit.keeping import PREVIOUS, keep_in
+from ldpaudit.keeping import PREVIOUS, keep_in, remove_unfinished, staged, writing_to
 from ldpaudit.mechanisms.plans.plan import Plan
 from ldpaudit.report.formats.junit import render_junit
 from ldpaudit.report.formats.markdown import render_markdown
@@ -22,7 +19,7 @@ from ldpaudit.schema.result import Audit
 
 PLAN_FILE = "plan.json"
 """Never set aside or removed with a report, since a config may name it as its `plan`."""
-_LOCK, _STAGING = ".ldpaudit.lock", ".writing-"
+_LOCK = ".ldpaudit.lock"
 DEFAULT_FORMATS = ("json", "html", "pdf")
 
 
@@ -75,24 +72,6 @@ def chosen_formats(
 
 
 @contextmanager
-def writing_to(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to the folder {folder} ({error.strerror or error}). Choose another, "
-            "or free some space."
-        ) from None
-
-
-def check_writable(folder: Path) -> None:
-    """Find out before the work starts, and leave nothing behind."""
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    with writing_to(folder), tempfile.TemporaryFile(dir=existing):
-        pass
-
-
-@contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """One command at a time. The system lifts the lock when its process ends, even by a kill."""
     lock = FileLock(folder / _LOCK, timeout=0)
@@ -107,8 +86,7 @@ def locked(folder: Path) -> Iterator[None]:
                 "--out another folder."
             ) from None
     try:
-        for left in folder.glob(_STAGING + "?" * 32):  # By a command that was killed.
-            shutil.rmtree(left, ignore_errors=True)
+        remove_unfinished(folder)
         yield
     finally:
         # While it is held, so that it is nobody else's yet. On Windows, releasing removes it.
@@ -118,16 +96,6 @@ def locked(folder: Path) -> Iterator[None]:
         with suppress(OSError):  # Only folders that stayed empty go.
             for path in made:
                 path.rmdir()
-
-
-@contextmanager
-def _staging(folder: Path) -> Iterator[Path]:
-    """Not by `mkdtemp`: on Windows, files keep its owner-only rights when they are moved out."""
-    (staging := folder / f"{_STAGING}{uuid.uuid4().hex}").mkdir()
-    try:
-        yield staging
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
 
 
 def check_templates(templates: Path | None) -> None:
@@ -219,23 +187,14 @@ def write_report(
             warnings.warn(f"{file_name} was not written. {error}", stacklevel=3)
 
     with writing_to(folder):
-        folder.mkdir(parents=True, exist_ok=True)
         stored = folder / "result.json"
         same = stored.is_file() and stored.read_bytes() == contents["result.json"]
         written = stored.stat().st_mtime_ns if same else time.time_ns()
         replaceable = _replaceable_plan(folder, contents.get(PLAN_FILE))
-        with _staging(folder) as staging:
-            for file_name, content in contents.items():
-                with Path(staging, file_name).open("wb") as file:
-                    file.write(content)
-                    file.flush()
-                    os.fsync(file.fileno())
-                os.utime(Path(staging, file_name), ns=(written, written))
+        with staged(folder, contents, modified=written):
             if not same:
                 set_aside(folder)
             _keep_foreign(folder, folder / PREVIOUS, contents.keys() - replaceable)
-            for file_name in contents:
-                os.replace(Path(staging, file_name), folder / file_name)
         _drop_superseded(folder / PREVIOUS, set(contents))
     return [folder / file_name for file_name in contents]
 

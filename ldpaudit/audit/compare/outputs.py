@@ -1,13 +1,14 @@
 """A comparison as text, Markdown, a web page and JUnit. Its files can share a report's folder."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
 from ldpaudit.audit.compare.differences import Difference, Differences
 from ldpaudit.errors import InputError
-from ldpaudit.report.folder import chosen_formats, writing_to
+from ldpaudit.keeping import write_files, writing_to
+from ldpaudit.report.folder import chosen_formats
 from ldpaudit.report.formats.junit import Case, Outcome, junit_file
 from ldpaudit.report.formats.markdown_text import as_markdown
 from ldpaudit.report.templating import fill_other
@@ -98,25 +99,30 @@ def parse_formats(formats: str | Iterable[str]) -> list[str]:
     return chosen_formats(formats, FORMATS)
 
 
-def clear(folder: Path) -> None:
+def _is_ours(file: Path) -> bool:
+    return file.is_file() and bool(_OURS.search(file.read_bytes()[:1000]))
+
+
+def clear(folder: Path, but: Collection[str] = ()) -> None:
     """Remove an earlier comparison, so that its verdict cannot be taken for the next one's."""
     with writing_to(folder):
-        for file in (folder / name for name, _ in _FILES.values()):
-            if file.is_file() and _OURS.search(file.read_bytes()[:1000]):
-                file.unlink()
+        for name, _ in _FILES.values():
+            if name not in but and _is_ours(folder / name):
+                (folder / name).unlink()
 
 
 def write(found: Differences, folder: Path, formats: str | Iterable[str]) -> list[Path]:
     chosen = (_FILES[name] for name in parse_formats(formats))
-    contents = {folder / name: render(found) for name, render in chosen}
-    clear(folder)
+    contents = {name: render(found) for name, render in chosen}
+    files = [folder / name for name in contents]
     with writing_to(folder):
-        if foreign := [file for file in contents if file.exists()]:
-            raise InputError(
-                f"ldpaudit did not write {foreign[0]}, and will not replace it. Move it, or choose "
-                "another folder."
-            )
-        folder.mkdir(parents=True, exist_ok=True)
-        for file, content in contents.items():
-            file.write_bytes(content)
-    return list(contents)
+        foreign = [file for file in files if file.exists() and not _is_ours(file)]
+    if foreign:
+        clear(folder)
+        raise InputError(
+            f"ldpaudit did not write {foreign[0]}, and will not replace it. Move it, or choose "
+            "another folder."
+        )
+    write_files(folder, contents)
+    clear(folder, but=contents)
+    return files

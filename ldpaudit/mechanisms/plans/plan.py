@@ -14,6 +14,7 @@ from pydantic import ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from ldpaudit.arrays import Ints
 from ldpaudit.errors import InputError, listing
+from ldpaudit.keeping import write_file
 from ldpaudit.mechanisms.one_hot import check_apart
 from ldpaudit.mechanisms.plans.cells import find_cells, leaves
 from ldpaudit.mechanisms.plans.columns import Column, Frozen, Number
@@ -127,11 +128,7 @@ class Plan(Frozen):
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Write `plan.json` under that name, or into that folder."""
         file = Path(path) / "plan.json" if Path(path).is_dir() else Path(path)
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_text(self.to_json(), "utf-8", newline="\n")
-        except OSError as error:
-            raise InputError(f"Cannot write {file} ({error.strerror}). Choose another.") from None
+        write_file(file, self.to_json().encode())
         return file
 
     def cells(self, frame: Any) -> Ints:
