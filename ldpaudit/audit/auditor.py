@@ -240,7 +240,8 @@ class Auditor:
         self._require_private()
         refuse_arrays(self._evaluator.subject)
         rule_set = self._rules(mechanism, epsilon, delta)
-        return plan_of(rule_set, provenance.origin(rule_set.mechanism, self._hashes))
+        model = self._evaluator.subject.model
+        return plan_of(rule_set, provenance.origin(rule_set.mechanism, model, self._hashes))
 
     def design(
         self,
@@ -294,6 +295,7 @@ class Auditor:
         cluster takes their place with `scheduler`, or when a client is active. The result depends
         on neither. Finished work is kept in the folder `checkpoints`, and a later run of the same
         audit resumes from it. `progress(step, done, total)` is called on the way.
+        An unexpected exception in the design is raised with the finished audit as `audit_result`.
 
         >>> gate = Gate(max_disparity=False, min_accuracy_ratio=False, min_utility=0.8)
         >>> result = auditor.run(Inference(mechanisms="laplace", epsilons=8), gate=gate, jobs=1)

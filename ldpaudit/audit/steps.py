@@ -112,12 +112,6 @@ class PlannedAudit:
             return search.run()
         except AuditError as error:
             return Designed(None, str(error), [])
-        except Exception as error:
-            note = (
-                f"The design stopped on a fault in ldpaudit ({describe(error)}). Please report it."
-            )
-            warnings.warn(note, stacklevel=4)
-            return Designed(None, note, [])
 
     def perform(self, work: Work) -> Result:
         subject, gate, options = self._subject, self._gate, self._settings.audit
@@ -135,7 +129,12 @@ class PlannedAudit:
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):
             recommendation, advice = advise(inference, gate, setup, inferred, work)
-        designed = self._designed(work)
+        fault = None
+        try:
+            designed = self._designed(work)
+        except Exception as error:  # It is raised again below, once the result is complete.
+            note = f"The design stopped on an unexpected error ({describe(error)})."
+            designed, fault = Designed(None, note, []), error
         exposure = exposures(subject.as_reported(), options.seed)
         # A plan has a cell for missing values, so it protects them.
         untrue = MISSING_VALUES.code if all(c.plan for c in candidates) else None
@@ -147,7 +146,7 @@ class PlannedAudit:
             *plan_findings(candidates, subject, self._hashes),
             *about_proxies(exposure),
         ]
-        return Result(
+        result = Result(
             **options.model_dump(include=set(Result.model_fields)),
             setup=setup,
             gate=gate.model_dump(mode="json"),
@@ -167,3 +166,8 @@ class PlannedAudit:
             **fields,
             **judge(gate, setup, candidates),
         )
+        if fault is not None:
+            vars(fault)["audit_result"] = result
+            fault.add_note("Only the design failed. This error's `audit_result` holds the audit.")
+            raise fault
+        return result

@@ -39,16 +39,23 @@ def run_unlocked(config: Path, output: Output, trust_model: bool, workers: Worke
     # The workers are left out, since the result does not depend on them.
     command = command_line("run", config, *output.flags(), *["--trust-model"] * trust_model)
     with output.replacing():
-        result = with_command(_audit(config, output, trust_model, workers), command)
+        result, design_fault = _audit(config, output, trust_model, workers)
+        result = with_command(result, command)
         say("Writing the report", error=True)
         written = output.save(result)
+    if design_fault is not None:
+        list_files(written)
+        raise design_fault
     checkpoints.clear(output.out / CHECKPOINTS)
     print_summary(result)
     list_files(written)
     return result
 
 
-def _audit(path: Path, output: Output, trust_model: bool, workers: Workers) -> Result:
+def _audit(
+    path: Path, output: Output, trust_model: bool, workers: Workers
+) -> tuple[Result, Exception | None]:
+    """The result, and the unexpected exception that stopped its design, if there was one."""
     problems, config, auditor = Problems(), None, None
     output.check(problems)
     with problems.collect():
@@ -59,20 +66,26 @@ def _audit(path: Path, output: Output, trust_model: bool, workers: Workers) -> R
     problems.raise_if_any()
     assert config is not None and auditor is not None  # noqa: PT018
 
-    with show_progress() as progress:
-        result = auditor.run(
-            config.inference,
-            config.training,
-            config.gate,
-            design=config.design,
-            jobs=workers.jobs,
-            scheduler=workers.scheduler,
-            checkpoints=output.out / CHECKPOINTS,
-            progress=progress,
-        )
+    design_fault = None
+    try:
+        with show_progress() as progress:
+            result = auditor.run(
+                config.inference,
+                config.training,
+                config.gate,
+                design=config.design,
+                jobs=workers.jobs,
+                scheduler=workers.scheduler,
+                checkpoints=output.out / CHECKPOINTS,
+                progress=progress,
+            )
+    except Exception as error:
+        if "audit_result" not in vars(error):
+            raise
+        result, design_fault = vars(error)["audit_result"], error
     hashes = result.provenance.hashes | {"config": config.file_hash}
     provenance = result.provenance.model_copy(update={"hashes": hashes})
-    return result.model_copy(update={"provenance": provenance})
+    return result.model_copy(update={"provenance": provenance}), design_fault
 
 
 def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | None:

@@ -42,7 +42,9 @@ def _explain(error: BaseException) -> None:
         say("Interrupted. There is no verdict.", error=True)
     else:
         say("".join(traceback.format_exception(error)).rstrip(), error=True)
-        say("Internal error, so there is no verdict. Please report the lines above.", error=True)
+        is_kept = hasattr(error, "audit_result")
+        outcome = "there is no plan, but the audit is saved" if is_kept else "there is no verdict"
+        say(f"Internal error, so {outcome}. Please report the lines above.", error=True)
 
 
 def _code(error: BaseException) -> int:

@@ -11,6 +11,7 @@ import pytest
 import yaml
 
 import ldpaudit
+from ldpaudit.audit.design.designing import PlanSearch
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "ci"
 
@@ -101,6 +102,28 @@ def test_example_jobs_audit_compare_and_verify(project, monkeypatch, name):
     kept = set(re.findall(r"reports/(\w+\.\w+)", (EXAMPLES / name).read_text()))
     assert kept | {"summary.md", "comparison.md"} <= set(project.files())
     assert "total ε rose from 8 to 9" in project.files()["comparison.md"].decode()
+
+
+@pytest.mark.parametrize("name", ["github-actions.yml", "gitlab-ci.yml"])
+def test_example_jobs_install_the_users_pins_and_need_nothing_that_a_fork_lacks(name):
+    text = (EXAMPLES / name).read_text()
+    (install,) = re.findall(r"pip install (.*)", text)
+    assert re.fullmatch(r'-r requirements\.txt \S+/ldpaudit"?', install)
+    assert not re.search(r"\b(vars|secrets)\.\w", text)
+    jobs = yaml.safe_load(text)
+    defined = jobs.get("env") or jobs[".ldpaudit"]["variables"]
+    assert set(re.findall(r"\$(LDPAUDIT_\w+)", text)) == set(defined)
+    assert all(int(major) >= 6 for major in re.findall(r"actions/\S+@v(\d+)", text))  # Node 24.
+
+
+def test_a_fault_in_the_design_exits_4_and_keeps_the_audit(project, monkeypatch):
+    monkeypatch.setattr(PlanSearch, "run", lambda self: 1 / 0)
+    project.edit("", "[design]\nepsilon = 1")
+    outcome, kept = project.run(), ldpaudit.load(project.out)
+    assert (outcome.exit_code, kept.verdict, kept.design) == (4, "pass", None)
+    assert "ZeroDivisionError" in outcome.stderr
+    assert "ZeroDivisionError" in kept.advice.design_note
+    assert kept.provenance.command.startswith("ldpaudit run")
 
 
 def test_pytest_example_passes_and_a_failure_reads_well(tmp_path):

@@ -320,13 +320,14 @@ def test_the_answer_is_the_cheapest_plan_before_the_first_miss():
     assert found.design.epsilon_total == dearer < 2 * plain
 
 
-def test_a_fault_in_the_design_leaves_the_verdict(monkeypatch):
+def test_a_fault_in_the_design_is_raised_with_the_finished_audit(monkeypatch):
     def broken(self):
         raise FloatingPointError("overflow")
 
     monkeypatch.setattr(PlanSearch, "run", broken)
-    with pytest.warns(UserWarning, match="FloatingPointError"):
-        found = auditor(people(200)).run(QUICK, gate=Gate(**NO_GROUPS), design=Design(epsilon=1))
+    with pytest.raises(FloatingPointError) as raised:
+        auditor(people(200)).run(QUICK, gate=Gate(**NO_GROUPS), design=Design(epsilon=1))
+    found = raised.value.audit_result
     assert (found.verdict, found.design) == ("pass", None)
     assert "FloatingPointError: overflow" in found.advice.design_note
 
