@@ -20,6 +20,7 @@ from ldpaudit.models.frames import as_frame
 from ldpaudit.models.function import FunctionModel
 from ldpaudit.models.sklearn import refit
 from ldpaudit.models.sklearn.adapter import EstimatorModel
+from ldpaudit.models.sklearn.parts import is_sampler, resamples
 from ldpaudit.models.sklearn.transformers import Effect, Step
 from ldpaudit.models.structure import Structure, foreign
 from ldpaudit.models.user_code import importable
@@ -53,6 +54,15 @@ def joint_hash(model: str | None, preprocess: str | None) -> str | None:
 class PreprocessedModel(Model):
     def __init__(self, preprocess: Any, inner: Model) -> None:
         super().__init__((preprocess, inner.original))
+        if is_sampler(preprocess):
+            raise InputError(
+                f"`preprocess` is the sampler {type(preprocess).__name__}, which transforms no "
+                "row for the model. Leave it out, and give a `recipe` that is imbalanced-learn's "
+                "`make_pipeline(sampler, classifier)`."
+            )
+        if resamples(preprocess) and is_sampler(preprocess[-1]):
+            # A pipeline has `transform` only if its last step does.
+            preprocess = type(preprocess)([*preprocess.steps, ("after sampling", "passthrough")])
         self._is_transformer = callable(getattr(preprocess, "transform", None))
         if isinstance(preprocess, type) or not (self._is_transformer or callable(preprocess)):
             raise InputError(
@@ -164,19 +174,20 @@ class PreprocessedModel(Model):
 
     def afresh(
         self, frame: pd.DataFrame, labels: Array, seed: int
-    ) -> tuple["PreprocessedModel", Any]:
-        """The same model behind a transformer fitted on these rows, and what it makes of them."""
+    ) -> tuple["PreprocessedModel", Any, Array]:
+        """The same model behind a transformer fitted on these rows, and the rows and labels that
+        the transformer hands on for training."""
         with importable(self.code_folders):
             if not self._learns:
-                return self, _row_for_row(self._function, self.inputs(frame))
+                return self, _row_for_row(self._function, self.inputs(frame)), labels
             step = self._blank_step(seed)
-            rows = refit.fit_transform(step, self.inputs(frame), labels, seed)
+            rows, labels = refit.fit_transform(step, self.inputs(frame), labels, seed)
         fresh = copy.copy(self)
         fresh.reader = _Transformer(step)
-        return fresh, in_order(rows, frame.index)
+        return fresh, rows if resamples(step) else in_order(rows, frame.index), labels
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        fresh, rows = self.afresh(frame, labels, seed)
+        fresh, rows, labels = self.afresh(frame, labels, seed)
         with importable(self.code_folders):
             if self.recipe:
                 inner = self.recipe(rows, labels, seed, Layout())
@@ -193,9 +204,10 @@ class PreprocessedModel(Model):
             last = Pipeline([("model", last)])
             options = {f"model__{key}": value for key, value in options.items()}
         first = self._blank_step(seed)
-        before = [step for _, step in first.steps] if type(first) is Pipeline else [first]
+        kind = type(first) if resamples(first) else Pipeline
+        before = [step for _, step in first.steps] if type(first) is kind else [first]
         steps = [(f"preprocess {number}", step) for number, step in enumerate(before)]
-        return Pipeline([*steps, *last.steps]), options
+        return kind([*steps, *last.steps]), options
 
     def training_inputs(self, frame: pd.DataFrame) -> Any:
         return self.inputs(frame)

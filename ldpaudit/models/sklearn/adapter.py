@@ -18,8 +18,8 @@ from ldpaudit.errors import InputError
 from ldpaudit.models.base import Model, as_array
 from ldpaudit.models.catboost import facts as catboost_facts
 from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn import parts
-from ldpaudit.models.sklearn.refit import blank_like, fit, why_not_refittable
+from ldpaudit.models.sklearn import parts, skorch
+from ldpaudit.models.sklearn.refit import blank_like, fit, why_not_refittable, with_searches_settled
 from ldpaudit.models.sklearn.wrappers import read_structure
 from ldpaudit.models.structure import Structure
 
@@ -52,6 +52,11 @@ class EstimatorModel(Model):
                 "served, without that step: `pipeline[1:]` where it is the first."
             )
         self._reader = parts.first_reader(original)
+        last = original[-1] if isinstance(original, Pipeline) else original
+        if skorch.is_network(last) and getattr(last, "classes", None) is not None:
+            self._class_names = np.asarray(last.classes)  # Its `predict` gives positions.
+        if skorch.is_network(self._reader) and not self._reader.initialized_:
+            raise InputError(f"The model {self.description} is not fitted. Call its `fit` first.")
         self._takes_array = (
             self.input_count is not None
             and self.input_names([]) is None
@@ -74,6 +79,10 @@ class EstimatorModel(Model):
         if catboost_facts.is_estimator(self._reader):
             return catboost_facts.input_count(self._reader)
         return getattr(self._reader, "n_features_in_", None)
+
+    @property
+    def reads_by_position(self) -> bool:
+        return skorch.is_network(self._reader) or super().reads_by_position
 
     def libraries(self) -> list[str]:
         inner = [
@@ -114,6 +123,8 @@ class EstimatorModel(Model):
         if catboost_facts.is_estimator(self._reader) and self.input_count:
             # It matches columns by name, and one array would make floats of its categories.
             return frame.set_axis(self._reader.feature_names_, axis=1)
+        if skorch.takes_array(self._reader, frame):
+            return skorch.inputs(self._reader, frame, self.layout)
         flat = self._takes_array or (self.layout and self.input_names([]) is None)
         return as_array(frame) if flat and not self.labels else super().inputs(frame)
 
@@ -138,10 +149,10 @@ class EstimatorModel(Model):
     def _why_not_refittable(self) -> str | None:
         if not hasattr(self.original, "fit") or not hasattr(self.original, "get_params"):
             return super()._why_not_refittable()
-        return why_not_refittable(self.original)
+        return why_not_refittable(with_searches_settled(self.original))
 
     def _blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        return blank_like(self.original, seed)
+        return blank_like(with_searches_settled(self.original), seed)
 
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         copy, options = self._blank(seed)

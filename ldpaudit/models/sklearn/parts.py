@@ -1,6 +1,6 @@
 """Looking inside scikit-learn's pipelines and wrappers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +24,11 @@ def is_lightgbm(estimator: Any) -> bool:
 
 def parts(estimator: Any) -> list[Any]:
     """The estimator, and all that its settings hold."""
-    return [estimator, *getattr(estimator, "get_params", dict)().values()]
+    try:
+        return [estimator, *getattr(estimator, "get_params", dict)().values()]
+    except AttributeError:  # Saved by an earlier version, it lacks a setting of this one.
+        held = _nested(list(vars(estimator).values()))
+        return [estimator, *(part for inner in held for part in parts(inner))]
 
 
 def wrapped(estimator: Any) -> list[Any]:
@@ -60,8 +64,30 @@ def _nested(value: Any) -> Iterator[Any]:
         yield value
 
 
+def is_sampler(step: Any) -> bool:
+    """imbalanced-learn's samplers add or drop rows, and act in training only."""
+    return hasattr(step, "fit_resample") and not isinstance(step, Pipeline)
+
+
+def resamples(estimator: Any) -> bool:
+    return isinstance(estimator, Pipeline) and any(is_sampler(step) for _, step in estimator.steps)
+
+
+def active_steps(steps: Sequence[tuple[str, Any]]) -> tuple[Any, ...]:
+    """The steps of a pipeline that act when it predicts."""
+    return tuple(
+        step for _, step in steps if step not in (None, "passthrough") and not is_sampler(step)
+    )
+
+
+def is_library_pipeline(estimator: Any) -> bool:
+    """A user's subclass may pass rows along in its own way."""
+    module = type(estimator).__module__
+    return isinstance(estimator, Pipeline) and module.startswith(("sklearn.", "imblearn."))
+
+
 def _first_step(pipeline: Pipeline) -> Any:
-    return next(step for _, step in pipeline.steps if step not in (None, "passthrough"))
+    return next(iter(active_steps(pipeline.steps)), pipeline[0])
 
 
 def first_reader(estimator: Any) -> Any:
@@ -77,7 +103,7 @@ def dropped(estimator: Any, columns: list[str]) -> set[str]:
     if inner := wrapped(estimator):
         return set.intersection(*(dropped(part, columns) for part in inner))
     if isinstance(estimator, Pipeline):
-        return dropped(estimator[0], columns)
+        return dropped(_first_step(estimator), columns)
     if not isinstance(estimator, ColumnTransformer):
         return set()
     used = (
@@ -105,12 +131,12 @@ def vocabularies(estimator: Any, frame: pd.DataFrame) -> Iterator[tuple[str, Voc
         for name, values in zip(frame.columns, estimator.categories_, strict=False):
             yield name, Vocabulary([value for value in values if not pd.isna(value)])
     elif getattr(estimator, "is_categorical_", None) is not None:
-        # HistGradientBoosting finds its categories by dtype when it is fitted again.
+        # Trees and HistGradientBoosting may find their categories by dtype when fitted again.
         encoder = getattr(estimator, "_preprocessor", None)
         known = dict(vocabularies(encoder, frame))
         for name in frame.columns[estimator.is_categorical_]:
             values = known[name].values if name in known else distinct_values(frame[name])
-            yield name, Vocabulary(values, estimator.categorical_features == "from_dtype")
+            yield name, Vocabulary(values, str(estimator.categorical_features) == "from_dtype")
 
 
 def category_lists(part: Any, seen: set[int]) -> Iterator[Vocabulary]:

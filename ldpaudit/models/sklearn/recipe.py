@@ -10,9 +10,9 @@ from ldpaudit.data.elements import Layout
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models.base import Model, as_array
 from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn import refit
+from ldpaudit.models.sklearn import refit, skorch
 from ldpaudit.models.sklearn.adapter import EstimatorModel
-from ldpaudit.models.sklearn.parts import holds_randomiser, is_lightgbm, parts
+from ldpaudit.models.sklearn.parts import first_reader, holds_randomiser, is_lightgbm, parts
 from ldpaudit.models.user_code import name_of, result_of
 from ldpaudit.models.xgboost import facts as xgboost_facts
 from ldpaudit.schema.findings import FindingKind
@@ -49,7 +49,10 @@ class EstimatorRecipe:
 
     def __call__(self, frame: pd.DataFrame, labels: Array, seed: int, layout: Layout) -> Model:
         copy = self.blank(seed)
-        names = refit.fit(copy, as_array(frame) if layout else frame, labels, seed, {})
+        rows = as_array(frame) if layout else frame
+        if isinstance(frame, pd.DataFrame) and skorch.takes_array(first_reader(copy), frame):
+            rows = skorch.inputs(first_reader(copy), frame, layout)
+        names = refit.fit(copy, rows, labels, seed, {})
         return EstimatorModel(copy, names).taking(layout)
 
 

@@ -1,7 +1,8 @@
 """Fitting a fresh copy of an estimator, with what `clone` alone would lose."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from typing import Any
 
@@ -9,14 +10,17 @@ import numpy as np
 from sklearn import base, config_context
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
+from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
+from sklearn.utils.metadata_routing import get_routing_for_object
 
 from ldpaudit.arrays import Array
 from ldpaudit.errors import describe
 from ldpaudit.models.catboost import facts as catboost_facts
 from ldpaudit.models.catboost import refit as catboost_refit
 from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn.parts import is_lightgbm, parts, wrapped
+from ldpaudit.models.sklearn import skorch
+from ldpaudit.models.sklearn.parts import is_lightgbm, is_sampler, parts, resamples, wrapped
 from ldpaudit.models.xgboost import facts as xgboost_facts
 
 
@@ -29,6 +33,25 @@ def clone(estimator: Any) -> Any:
     return base.clone(deepcopy(estimator, stand_ins) if stand_ins else estimator)
 
 
+def _needs_groups(splitter: Any) -> bool:
+    is_splitter = hasattr(splitter, "get_n_splits")
+    return is_splitter and bool(get_routing_for_object(splitter).consumes("split", ["groups"]))
+
+
+def with_searches_settled(fitted: Any) -> Any:
+    """A search whose folds were tied to its own rows cannot be repeated, so its choice stands."""
+    chosen = {
+        id(part): part.best_estimator_
+        for part in parts(fitted)
+        if hasattr(part, "best_estimator_")
+        and (
+            _needs_groups(folds := getattr(part, "cv", None))
+            or isinstance(folds, PredefinedSplit | Iterable)
+        )
+    }
+    return deepcopy(fitted, chosen) if chosen else fitted
+
+
 def why_not_refittable(estimator: Any) -> str | None:
     chosen = wrapped(estimator)  # A search may pick it from its grid.
     for part in (p for whole in (estimator, *chosen) for p in parts(whole)):
@@ -38,17 +61,34 @@ def why_not_refittable(estimator: Any) -> str | None:
             return "XGBoost's file format does not keep the settings that it was trained with"
         if catboost_facts.is_estimator(part) and (why := catboost_refit.why_not_refittable(part)):
             return why
+        if skorch.is_network(part) and (why := skorch.why_not_refittable(part)):
+            return why
+        if _needs_groups(part):
+            return (
+                f"its {type(part).__name__} needs the `groups` of `fit`, which a copy does not "
+                "get. A `recipe` can set `cv` to a number of folds"
+            )
     try:
         clone(estimator)
     except (TypeError, RuntimeError) as error:
         return f"scikit-learn cannot clone it ({describe(error)})"
+    except AttributeError as error:
+        return (
+            f"it lacks a setting ({describe(error)}). If another version of scikit-learn saved "
+            "it, install that version"
+        )
     return None
 
 
 def fresh_copy(estimator: Any, seed: int) -> Any:
     """Unfitted, seeded, and on one thread of the CPU."""
     copy = clone(estimator)
-    settings = copy.get_params()
+    # To give a deprecated setting a value would set off its warning.
+    settings = {
+        key: value
+        for key, value in copy.get_params().items()
+        if not (isinstance(value, str) and value == "deprecated")
+    }
     copy.set_params(
         **{key: seed for key in settings if key.rpartition("__")[2] == "random_state"},
         **{key: 1 for key in settings if key.rpartition("__")[2] == "n_jobs" and settings[key]},
@@ -60,6 +100,8 @@ def fresh_copy(estimator: Any, seed: int) -> Any:
             xgboost_facts.make_repeatable(part)
         elif catboost_facts.is_estimator(part):
             catboost_refit.make_repeatable(part, seed)
+        elif skorch.is_network(part):
+            part.set_params(verbose=0, device="cpu")
     return copy
 
 
@@ -74,23 +116,31 @@ def fit(copy: Any, inputs: Any, labels: Array, seed: int, options: dict[str, Any
         # Other wrappers, such as a vote, encode the labels themselves.
         if last in boosters or getattr(last, "estimator", None) in boosters:
             names, labels = present, positions
+    if networks := [part for part in parts(copy) if skorch.is_network(part)]:
+        labels = skorch.targets(networks[0], labels)
     # The options are named `step__argument`, a form that metadata routing refuses.
     routing = {"enable_metadata_routing": False} if options else {}
     for part in parts(copy) if options else ():
         if isinstance(part, Pipeline):
             part.transform_input = None  # It needs routing, and names arguments that are not given.
-    with _global_seed(seed), config_context(**routing):
+    with _global_seed(seed, torch=bool(networks)), config_context(**routing):
         copy.fit(inputs, labels, **options)
     return names
 
 
-def fit_transform(copy: Any, inputs: Any, labels: Array, seed: int) -> Any:
-    """As a pipeline would: a target encoder's `fit_transform` keeps each row's own label out."""
+def fit_transform(copy: Any, inputs: Any, labels: Array, seed: int) -> tuple[Any, Array]:
+    """The rows and labels that a pipeline would hand on. A sampler changes both, and a target
+    encoder's `fit_transform` keeps each row's own label out."""
     with _global_seed(seed):
-        if hasattr(copy, "fit_transform"):
-            return copy.fit_transform(inputs, labels)
-        copy.fit(inputs, labels)
-        return copy.transform(inputs)
+        for step in [step for _, step in copy.steps] if resamples(copy) else [copy]:
+            if is_sampler(step):
+                inputs, labels = step.fit_resample(inputs, labels)
+            elif hasattr(step, "fit_transform"):
+                inputs = step.fit_transform(inputs, labels)
+            elif step not in (None, "passthrough"):
+                step.fit(inputs, labels)
+                inputs = step.transform(inputs)
+    return inputs, labels
 
 
 def blank_like(fitted: Any, seed: int) -> tuple[Any, dict[str, Any]]:
@@ -105,6 +155,9 @@ def blank_like(fitted: Any, seed: int) -> tuple[Any, dict[str, Any]]:
                 (name, part, chosen[name] if callable(columns) else columns)
                 for name, part, columns in new.transformers
             ]
+        elif is_sampler(new) and hasattr(old, "categorical_features_"):
+            # SMOTENC's "auto" goes by dtype too.
+            new.set_params(categorical_features=old.categorical_features_.tolist())
         elif is_lightgbm(new):
             # Early stopping and categories were arguments of `fit`.
             if old.best_iteration_:
@@ -143,11 +196,16 @@ def _counterparts(old: Any, new: Any, route: str | None) -> Iterator[tuple[Any, 
 
 
 @contextmanager
-def _global_seed(seed: int) -> Iterator[None]:
-    """A shuffling splitter, or an estimator in a search's grid, draws on numpy's global state."""
-    state = np.random.get_state()  # noqa: NPY002
-    np.random.seed(seed)  # noqa: NPY002
-    try:
+def _global_seed(seed: int, *, torch: bool = False) -> Iterator[None]:
+    """A shuffling splitter, or an estimator in a search's grid, draws on numpy's global state.
+    A skorch network draws on torch's."""
+    with ExitStack() as stack:
+        stack.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+        np.random.seed(seed)  # noqa: NPY002
+        if torch:
+            library = sys.modules["torch"]
+            stack.enter_context(library.random.fork_rng(devices=[]))
+            stack.callback(library.set_num_threads, library.get_num_threads())
+            library.set_num_threads(1)
+            library.default_generator.manual_seed(seed)
         yield
-    finally:
-        np.random.set_state(state)  # noqa: NPY002

@@ -1,5 +1,8 @@
 """scikit-learn's trees, ensembles, linear classifiers and networks."""
 
+from collections.abc import Callable
+from copy import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -29,6 +32,7 @@ from ldpaudit.models.structure import (
     one_output,
 )
 
+_NUMERIC_SPLIT, _BITSET_SPLIT = 0, 1
 _TREES = (tree.DecisionTreeClassifier, tree.ExtraTreeClassifier)
 _FORESTS = (ensemble.RandomForestClassifier, ensemble.ExtraTreesClassifier)
 _LOGISTIC = (
@@ -64,13 +68,23 @@ def read(model: Any, sample: Any) -> ScoreFunction | None:
     two_class_svc = kind is svm.SVC and model.kernel == "linear" and len(model.classes_) == 2
     if kind in _LINEAR or two_class_svc:
         weights = model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_
-        is_logistic = kind in _LOGISTIC or getattr(model, "loss", None) == "log_loss"
         return LinearHead(
             weights=np.atleast_2d(weights).astype(float),
             scores=lambda rows: by_row(foreign(model.decision_function, rows)),
-            probabilities=logistic() if is_logistic else None,
+            probabilities=logistic() if kind in _LOGISTIC else _sgd_link(model),
         )
     return None
+
+
+def _sgd_link(model: Any) -> Callable[[Floats], Floats] | None:
+    """Its `predict_proba` depends on the loss, and reads nothing but the scores."""
+    if type(model) is not linear_model.SGDClassifier or not hasattr(model, "predict_proba"):
+        return None
+    stand_in = copy(model)
+    stand_in.decision_function = lambda scores: np.array(
+        scores[:, 0] if scores.shape[1] == 1 else scores
+    )
+    return partial(foreign, stand_in.predict_proba)
 
 
 def _network(model: Any, sample: Any) -> Network:
@@ -100,12 +114,44 @@ def _nodes(fitted: Any, values: Array, features: Array | None = None) -> Nodes:
         right=fitted.children_right,
         missing_left=fitted.missing_go_to_left,
         values=values,
+        sets=_left_categories(fitted),
     )
 
 
+def _left_categories(fitted: Any) -> dict[int, Ints]:
+    """The codes that go left, by node. Trees split on categories since version 1.10."""
+    kinds = np.asarray(getattr(fitted, "split_kind", []))
+    sets = {}
+    for node in map(int, np.flatnonzero(kinds > _NUMERIC_SPLIT)):
+        words = fitted._left_cat_bitset[node]
+        if kinds[node] == _BITSET_SPLIT:
+            sets[node] = bits_set(words)
+            continue
+        # An extra tree keeps only a seed, and sends a code left where its lowbias32 hash is odd.
+        mixed = np.arange(fitted._n_categories[fitted.feature[node]], dtype=np.uint32) ^ words[0]
+        for shift, factor in ((16, 0x7FEB352D), (15, 0x846CA68B), (16, 1)):
+            mixed = (mixed ^ (mixed >> shift)) * np.uint32(factor)
+        sets[node] = np.flatnonzero(mixed & 1)
+    return sets
+
+
+def _has_categories(model: Any) -> bool:
+    return getattr(model, "is_categorical_", None) is not None
+
+
+def _with_codes(model: Any, rows: Any) -> Any:
+    return foreign(model._preprocess_X, rows, reset=False) if _has_categories(model) else rows
+
+
 def _voting(model: Any, members: list[Any], features: list[Array] | None = None) -> TreeEnsemble:
+    """`features` are those that each bagged tree was given."""
     classes, count = len(model.classes_), len(members)
     scored = slice(1, None) if classes == 2 else slice(None)
+    # Bagged trees each encode their own categories, so each gets a block of features to itself.
+    in_blocks = bool(features) and any(map(_has_categories, members))
+    numbers = features
+    if features and in_blocks:
+        numbers = list(np.arange(count * len(features[0])).reshape(count, -1))
     trees = []
     for position, member in enumerate(members):
         shares = np.zeros((member.tree_.node_count, classes))
@@ -113,15 +159,21 @@ def _voting(model: Any, members: list[Any], features: list[Array] | None = None)
         seen = member.classes_.astype(int) if features else slice(None)
         shares[:, seen] = member.tree_.value[:, 0]
         trees.append(
-            _nodes(member.tree_, shares[:, scored], features[position] if features else None)
+            _nodes(member.tree_, shares[:, scored], numbers[position] if numbers else None)
         )
+
+    def encode(prepared: Any, chosen: Ints) -> Floats:
+        if features and in_blocks:
+            cells, pairs = np.asarray(prepared), zip(members, features, strict=True)
+            prepared = np.hstack([_with_codes(tree, cells[:, given]) for tree, given in pairs])
+        return _single_precision(_with_codes(model, prepared), chosen)
 
     def probabilities(scores: Floats) -> Floats:
         return np.hstack([count - scores, scores] if classes == 2 else [scores]) / count
 
     return TreeEnsemble(
         nodes=Nodes.joined(trees),
-        encode=_single_precision,
+        encode=encode,
         scores=lambda rows: foreign(model.predict_proba, rows)[:, scored] * count,
         probabilities=probabilities,
         threshold=count / 2,

@@ -13,9 +13,9 @@ from sklearn import decomposition, impute, preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.feature_selection import SelectorMixin
 from sklearn.frozen import FrozenEstimator
-from sklearn.pipeline import FeatureUnion, Pipeline
+from sklearn.pipeline import FeatureUnion
 
-from ldpaudit.models.sklearn.parts import selected
+from ldpaudit.models.sklearn.parts import active_steps, is_library_pipeline, selected
 from ldpaudit.models.structure import Unreadable, library_insides
 
 
@@ -88,15 +88,6 @@ def effect(step: Any) -> Effect | None:
     return Effect.MONOTONE if found is Effect.AFFINE and getattr(step, "clip", False) else found
 
 
-def active_steps(steps: Sequence[tuple[str, Any]]) -> tuple[Any, ...]:
-    """Resamplers act in training only."""
-    return tuple(
-        step
-        for _, step in steps
-        if step not in (None, "passthrough") and not hasattr(step, "fit_resample")
-    )
-
-
 def chain(step: Any) -> tuple[Any, ...] | None:
     """The steps that a container applies one after another."""
     if isinstance(step, tuple):
@@ -105,7 +96,7 @@ def chain(step: Any) -> tuple[Any, ...] | None:
         return ()
     if type(step) is FrozenEstimator:
         return (step.estimator,)
-    return active_steps(step.steps) if type(step) is Pipeline else None
+    return active_steps(step.steps) if is_library_pipeline(step) else None
 
 
 @library_insides()

@@ -1,19 +1,21 @@
 """Reading a model's structure through scikit-learn's pipelines, searches and other wrappers."""
 
 from collections.abc import Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier, TunedThresholdClassifierCV
-from sklearn.pipeline import Pipeline
+from sklearn.utils.metaestimators import available_if
 
 from ldpaudit.arrays import Floats
 from ldpaudit.models.catboost.structure import read as read_catboost
 from ldpaudit.models.lightgbm.structure import read as read_lightgbm
+from ldpaudit.models.sklearn.parts import active_steps, is_library_pipeline
 from ldpaudit.models.sklearn.structure import read as read_sklearn
-from ldpaudit.models.sklearn.transformers import active_steps
 from ldpaudit.models.structure import (
     Link,
     Structure,
@@ -42,7 +44,7 @@ def read_structure(model: Any, sample: Any) -> Structure:
 def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, dict[str, Link]]:
     """With its `predict_proba` and `decision_function`, where they are understood."""
     kind = type(model)
-    if isinstance(model, Pipeline) and kind.__module__.startswith(("sklearn.", "imblearn.")):
+    if is_library_pipeline(model):
         return _read(model.steps[-1][1], sample, steps + active_steps(model.steps[:-1]))
     if kind is FrozenEstimator:
         return _read(model.estimator, sample, steps)
@@ -73,33 +75,48 @@ def _response(model: Any, responses: dict[str, Link], methods: Sequence[str]) ->
     return method, responses[method]
 
 
+class _FromScores(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
+    """Answers as `model` does, but from its scores in the place of its rows."""
+
+    def __init__(self, model: Any, responses: dict[str, Link], dtype: Any) -> None:
+        self.model, self.responses, self.dtype = model, responses, dtype
+        self.classes_ = model.classes_
+
+    def _answer(self, method: str, scores: Floats) -> Floats:
+        return _response(self.model, self.responses, [method])[1]([scores])
+
+    @available_if(lambda self: hasattr(self.model, "predict_proba"))  # type: ignore[untyped-decorator]
+    def predict_proba(self, scores: Floats) -> Floats:
+        return self._answer("predict_proba", scores).astype(self.dtype, copy=False)
+
+    @available_if(lambda self: hasattr(self.model, "decision_function"))  # type: ignore[untyped-decorator]
+    def decision_function(self, scores: Floats) -> Floats:
+        values = self._answer("decision_function", scores)
+        return values[:, 0] if values.shape[1] == 1 else values
+
+
 def _calibrated(model: Any, sample: Any, steps: tuple[Any, ...]) -> Structure:
-    classes, parts, members = list(model.classes_), [], []
-    for fold in model.calibrated_classifiers_:
-        inside, responses = _read(fold.estimator, sample, steps)
-        if list(fold.estimator.classes_) != classes or not inside.plain:
+    """Versions differ in which response they calibrate, and on what scale. So each fold's own
+    `predict_proba` does the work, around a stand-in for its estimator."""
+    rows, folds, members = apply(steps, sample), [], []
+    for fold in map(copy, model.calibrated_classifiers_):
+        inner = fold.estimator
+        inside, responses = _read(inner, sample, steps)
+        if list(inner.classes_) != list(model.classes_) or not inside.plain:
             raise Unreadable("a calibrated model lacks a class, or is itself a wrapper")
-        _, response = _response(fold.estimator, responses, ["decision_function", "predict_proba"])
-        parts.append((fold, response))
-        members.append(inside.members[0])
+        # Probabilities are clipped to their own precision before they become log-odds.
+        dtype = foreign(inner.predict_proba, rows).dtype if "predict_proba" in responses else float
+        fold.estimator = _FromScores(inner, responses, dtype)
+        folds.append(fold)
+        members.append(member := inside.members[0])
+        # A response that is not understood shows now, and not in the middle of the analysis.
+        fold.predict_proba(member.scorer.scores(apply(member.steps, sample)))
     if len({type(member.scorer) for member in members}) > 1:
         raise Unreadable("the calibrated models are of different kinds")
 
-    def calibrate(fold: Any, values: Floats) -> Floats:
-        if fold.method == "temperature":
-            return foreign(fold.calibrators[0].predict, values)
-        if len(classes) == 2:
-            second = foreign(fold.calibrators[0].predict, values[:, -1])
-            return np.column_stack([1 - second, second])
-        each = np.column_stack(
-            [foreign(c.predict, values[:, i]) for i, c in enumerate(fold.calibrators)]
-        )
-        total = each.sum(axis=1, keepdims=True)
-        return np.divide(each, total, out=np.full_like(each, 1 / len(classes)), where=total != 0)
-
     def probabilities(scores: Sequence[Floats]) -> Floats:
-        folds = zip(parts, scores, strict=True)
-        return np.mean([calibrate(fold, link([own])) for (fold, link), own in folds], axis=0)
+        pairs = zip(folds, scores, strict=True)
+        return np.mean([foreign(fold.predict_proba, values) for fold, values in pairs], axis=0)
 
     return Structure(tuple(members), probabilities)
 

@@ -92,5 +92,7 @@ def model_errors(data: TrainingSet) -> Iterator[None]:
             raise
         raise InputError(
             f"A copy of the model could not be fitted on {data.description} ({describe(error)}). "
-            "Give a model whose `fit` needs only features and labels, or turn training off."
+            "Its `fit` gets the features and the labels alone, and a CSV file has no `category` "
+            "dtype. Give a `recipe` that needs no other argument and names its categorical "
+            "columns, or turn training off."
         ) from error

@@ -12,6 +12,7 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline
 
+from ldpaudit.models.sklearn.logistic import solver_of
 from ldpaudit.stages.training.forward_models import is_plain_lightgbm
 
 _NEVER_DRAW = (
@@ -57,7 +58,7 @@ def ignores_seed(estimator: Any, rows: int) -> bool:
         by_code = any(callable(columns) for *_, columns in estimator.transformers)
         return not by_code and all(ignores_seed(step, rows) for step in steps)
     if kind is LogisticRegression:
-        return estimator.solver in _FULL_BATCH_SOLVERS
+        return solver_of(estimator) in _FULL_BATCH_SOLVERS
     if kind is SimpleImputer:
         return isinstance(estimator.strategy, str)
     if is_plain_lightgbm(estimator):

@@ -16,6 +16,7 @@ from sklearn.utils import check_array
 from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.models.lightgbm.adapter import BoosterSettings
+from ldpaudit.models.sklearn.logistic import has_l1_penalty, penalty_strength
 from ldpaudit.models.sklearn.parts import is_lightgbm
 from ldpaudit.stages.training.forward import binary_slopes, class_logits, forward_loss, prior_scores
 
@@ -41,9 +42,7 @@ def why_no_forward(estimator: Any) -> str | None:
         kinds = {settings.get("boosting_type"), settings.get("boosting")}
         plain = settings.get("objective") in _OBJECTIVES and not kinds & {"rf", "random_forest"}
         return None if plain else "its objective or boosting type cannot be replaced"
-    if settings.get("penalty") in ("l1", "elasticnet") or settings.get("l1_ratio"):
-        return "it has an L1 penalty"
-    return None
+    return "it has an L1 penalty" if has_l1_penalty(estimator) else None
 
 
 class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
@@ -71,7 +70,7 @@ class ForwardLogistic(_Forward):
         x = check_array(features, accept_sparse="csr", dtype=float)
         weights = np.ones(len(labels)) if sample_weight is None else sample_weight
         settings, noise = self.estimator.get_params(), self.noise
-        penalty = 0.0 if settings.get("penalty", "l2") is None else 1 / settings["C"]
+        penalty = penalty_strength(self.estimator)
         prior = prior_scores(labels, noise, weights)
         start = np.vstack([np.zeros((x.shape[1], len(prior))), prior * settings["fit_intercept"]])
         # The loss flattens as the square of the signal, and the solver would stop at once.

@@ -4,6 +4,7 @@ scikit-learn's L-BFGS stops short of the optimum, at some point where no slope e
 row is classified here only if every such point gives it the same class.
 """
 
+import math
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any, Self
@@ -13,6 +14,7 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from ldpaudit.arrays import Bools, Floats
+from ldpaudit.models.sklearn.logistic import has_l1_penalty, penalty_strength, solver_of
 
 # With more, the estimator's overhead matters less, and some test row is nearly always too close.
 _MOST_COLUMNS, _MOST_PATTERNS = 20, 200
@@ -59,21 +61,18 @@ class Newton:
         is_small = len(test) <= _MOST_PATTERNS and test.shape[1] <= _MOST_COLUMNS
         if type(estimator) is not LogisticRegression or classes != 2 or not is_small:
             return None
-        settings = estimator.get_params()
-        penalty = settings.get("penalty", "l2")
+        settings, strength = estimator.get_params(), penalty_strength(estimator)
         is_same = (
-            settings["solver"] == "lbfgs"
-            and penalty in ("l2", "deprecated", None)
-            and not settings["l1_ratio"]
+            solver_of(estimator) == "lbfgs"
+            and not has_l1_penalty(estimator)
             and settings["class_weight"] is None
             and settings.get("multi_class") != "multinomial"  # That halves the penalty.
-            and all(isinstance(settings[key], Real) for key in ("C", "tol", "max_iter"))
-            and settings["C"] > 0
+            and all(isinstance(settings[key], Real) for key in ("tol", "max_iter"))
+            and 0 <= strength < math.inf
             and settings["max_iter"] >= _LEAST_ITERATIONS
         )
         if not is_same:
             return None
-        strength = 1 / settings["C"] if penalty else 0.0
         return cls(strength, settings["fit_intercept"], settings["tol"], settings["max_iter"])
 
     def design(self, features: Floats) -> Floats:

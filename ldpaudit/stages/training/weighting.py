@@ -13,9 +13,11 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeClassifier
 
+from ldpaudit.models.sklearn.logistic import solver_of
+
 # Each with the settings that must keep their defaults.
 _CLASSIFIERS: dict[type, tuple[str, ...]] = {
-    LogisticRegression: ("solver", "class_weight"),
+    LogisticRegression: ("class_weight",),
     naive_bayes.BernoulliNB: (),
     naive_bayes.CategoricalNB: (),
     naive_bayes.GaussianNB: ("var_smoothing",),
@@ -27,6 +29,7 @@ _CLASSIFIERS: dict[type, tuple[str, ...]] = {
         "splitter",
         "max_features",
         "monotonic_cst",
+        "categorical_features",
     ),
 }
 # These learn only which values occur.
@@ -41,8 +44,10 @@ _BLIND_TO_COUNTS: dict[type, tuple[str, ...]] = {
 def _is_among(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
     if type(step) not in kinds:
         return False
-    default = type(step)()
-    return all(np.array_equal(getattr(step, k), getattr(default, k)) for k in kinds[type(step)])
+    if type(step) is LogisticRegression and solver_of(step) != "lbfgs":
+        return False
+    given, default = step.get_params(), type(step)().get_params()
+    return all(np.array_equal(given.get(key), default.get(key)) for key in kinds[type(step)])
 
 
 def _is_blind(step: Any) -> bool:

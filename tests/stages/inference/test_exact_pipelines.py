@@ -98,7 +98,7 @@ WRAPPERS = {
     ),
     "tuned threshold": lambda model: TunedThresholdClassifierCV(model, cv=2),
     "threshold on calibration": lambda model: FixedThresholdClassifier(
-        CalibratedClassifierCV(model, cv=2), threshold=0.4
+        CalibratedClassifierCV(model, cv=2), threshold=0.55
     ),
 }
 

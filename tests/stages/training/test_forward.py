@@ -61,12 +61,20 @@ def test_only_the_forward_loss_recovers_the_clean_probabilities(estimator, class
     assert np.abs(estimator.fit(x, noisy).predict_proba(grid) - truth).max() > 0.15
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning", "ignore:Setting penalty")
 @pytest.mark.parametrize("classes", [2, 3])
-def test_without_noise_forward_logistic_regression_is_scikit_learns(classes):
+@pytest.mark.parametrize(
+    "penalty",
+    [{}, {"C": 0.1}, {"C": np.inf}, {"alpha": 10}, {"alpha": 0}, {"penalty": None, "C": 0.1}],
+    ids=str,
+)
+def test_without_noise_forward_logistic_regression_is_scikit_learns(classes, penalty):
+    if not penalty.keys() <= LogisticRegression().get_params().keys():
+        pytest.skip("this version of scikit-learn names the penalty in another way")
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 3))
     labels = (x[:, :classes] + rng.gumbel(size=(300, classes))).argmax(axis=1)
-    plain = LogisticRegression(C=0.1, tol=1e-8).fit(x, labels)
+    plain = LogisticRegression(**penalty, tol=1e-8).fit(x, labels)
     forward = with_forward_loss(plain, RandomizedResponse(size=classes, epsilon=50)).fit(x, labels)
     assert pytest.approx(plain.coef_, abs=1e-4) == forward.coef_.T
 

@@ -86,7 +86,7 @@ def test_newton_answers_only_as_scikit_learn_does_and_only_where_it_converges():
     [
         {"solver": "liblinear"},
         {"solver": "saga"},
-        {"l1_ratio": 1},
+        {"l1_ratio": 1} if LogisticRegression().l1_ratio == 0 else {"penalty": "l1"},
         {"class_weight": "balanced"},
         {"max_iter": 5},
         {"C": 0},
@@ -184,3 +184,9 @@ def test_kept_bins_give_the_same_model_as_new_ones(classes):
 )
 def test_a_model_that_may_draw_is_fitted_for_each_seed(model):
     assert not ignores_seed(clone(model), len(TABLE))
+
+
+@pytest.mark.parametrize("settings", [{}, {"solver": "lbfgs"}], ids=str)
+def test_the_default_solver_gets_every_shortcut_under_any_name(settings, fits):
+    audit(LogisticRegression(tol=2e-4, **settings), runs=4, correction="none")
+    assert len(fits) == 1

@@ -1,6 +1,7 @@
 """The trainer for torch modules."""
 
 import math
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch import nn
 from ldpaudit.arrays import Ints
 from ldpaudit.errors import InputError, describe, listing
 from ldpaudit.models.preprocessing import PreprocessedModel
+from ldpaudit.models.sklearn.parts import resamples
 from ldpaudit.models.torch.adapter import TorchModel
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.settings import Training
@@ -55,6 +57,8 @@ class TorchTrainer:
                     f"The model cannot be retrained: {reason}. Give a function in its place, or "
                     "set `enabled` to false for training."
                 )
+            if resamples(model.reader.original):
+                self.why_no_forward = "its sampler changes the shares of the noisy labels"
             self._front, (model, sample) = model, model.prepared(sample)
         assert isinstance(model, TorchModel)
         self._original, self._options = model.original, options
@@ -94,22 +98,23 @@ class TorchTrainer:
 
     def fit(self, data: TrainingSet, seed: int) -> Fitted:
         with model_errors(data):
-            front, inputs = self._training_inputs(data, seed)
-            module = self._fastest(data, inputs, seed)
+            front, inputs, labels = self._training_inputs(data, seed)
+            module = self._fastest(replace(data, labels=labels), inputs, seed)
         predict = partial(self._predict, module, front, data, seed)
         # Every later run reports a fallback too, so it does not matter which worker met it.
         return Fitted(predict, self._fallbacks, self._precision)
 
     def _training_inputs(
         self, data: TrainingSet, seed: int
-    ) -> tuple[PreprocessedModel | None, Inputs | None]:
-        """The run's own `preprocess`, and its lines where those are not the clean training rows."""
+    ) -> tuple[PreprocessedModel | None, Inputs | None, Ints]:
+        """The run's `preprocess`, its inputs where those are not the clean training rows, and
+        their labels, which a sampler changes."""
         if not (self._front or data.replaced):
-            return None, None
+            return None, None, data.labels
         frame = self._train.inputs(data.rows, data.replaced)
         if not self._front:
-            return None, self._inputs(frame)
-        front, rows = self._front.afresh(frame, data.labels, seed)
+            return None, self._inputs(frame), data.labels
+        front, rows, labels = self._front.afresh(frame, data.labels, seed)
         _, frame = front.handed_over(rows)
         if frame.shape[1] != math.prod(self._shape):
             raise InputError(
@@ -118,7 +123,7 @@ class TorchTrainer:
                 "category in the encoder's `categories`, or keep the transformer as it is with "
                 "scikit-learn's FrozenEstimator."
             )
-        return front, self._inputs(frame)
+        return front, self._inputs(frame), labels
 
     @property
     def _precision(self) -> str | None:
