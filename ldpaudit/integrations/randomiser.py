@@ -146,8 +146,10 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
             seed = int(state)
         else:
             seed = int(check_random_state(state).randint(2**62, dtype=np.int64))
-        index = replace(table, frame=table.frame.index.to_frame(index=False))
-        return stream(seed, "randomiser", table_hash(table), table_hash(index))
+        index = table.frame.index
+        repeats = {"allow_duplicates": True} if isinstance(index, pd.MultiIndex) else {}
+        levels = replace(table, frame=index.to_frame(index=False, **repeats))
+        return stream(seed, "randomiser", table_hash(table), table_hash(levels))
 
     def _drawn(self, table: Table, rng: np.random.Generator) -> dict[str, pd.Series]:
         frame = table.frame[list(by_input(self.domains_))].reset_index(drop=True)

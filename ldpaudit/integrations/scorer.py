@@ -145,27 +145,38 @@ class Scorer:
     def _subject(self, estimator: Any, X: Any, y: Any, sample_weight: Any) -> Subject:
         model, _ = open_model(estimator, hashed=False)
         private, options = self.noise.private, self.settings.data
-        more = {_LABEL: y} | ({} if sample_weight is None else {_WEIGHTS: sample_weight})
-        more = {name: np.asarray(values) for name, values in more.items()}
         context = ReadContext("X", [], ReadOptions())
         if isinstance(X, np.ndarray) or (frame := from_memory(X, context)) is None:
-            inputs = _arrays(X, whole=list(private) == ["x"])
-            table, features = inputs | more, list(inputs)
+            table: Any = _arrays(X, whole=list(private) == ["x"])
+            features = list(table)
         else:
-            table, features = frame.copy(deep=False), [str(name) for name in frame.columns]
+            features = [str(name) for name in frame.columns]
+            table = frame.set_axis(features, axis=1)
             labels = dict(zip(features, frame.columns, strict=True))
-            model = model.labelled({n: own for n, own in labels.items() if n != own})
-            for name, values in more.items():
-                table[name] = values
+            model = model.labelled({n: label for n, label in labels.items() if n != label})
+        rows = len(table[features[0]])
+        table[_LABEL] = _one_column("y", y, rows)
+        if sample_weight is not None:
+            table[_WEIGHTS] = _one_column("sample_weight", sample_weight, rows)
         settled = {
             "features": None if model.input_names(features) else tuple(features),
-            "weights": _WEIGHTS if _WEIGHTS in more else None,
+            "weights": None if sample_weight is None else _WEIGHTS,
         }
         problems = Problems()
         options = options.model_copy(update=settled)
         data = load_data(table, None, options, features, options.groups, problems)
         data = replace(data, tables=[replace(data.tables[0], name="X")])
         return attach(model, data, private, problems, inspected=False)
+
+
+def _one_column(name: str, values: Any, rows: int) -> Any:
+    """Like scikit-learn, this takes a table with a single column for that column."""
+    array = np.asarray(values)
+    if array.shape not in ((rows,), (rows, 1)):
+        raise InputError(
+            f"{name} has the shape {array.shape}. Give one value for each of X's {rows:,} rows."
+        )
+    return array.ravel()
 
 
 def _arrays(X: Any, *, whole: bool) -> dict[str, Any]:

@@ -188,3 +188,11 @@ def test_an_audit_refuses_to_add_noise_twice(people):
             ldpaudit.Auditor(model, table, label="old", private=AGE)
     served = ldpaudit.Auditor(first[1:], table, label="old", private=AGE)
     assert set(served.utility("piecewise", 2).basis) == {"exact"}
+
+
+@pytest.mark.parametrize("names", [["id", "id"], [None, 0], ["age", "age"]], ids=str)
+def test_an_index_whose_levels_share_a_name_stays(people, names):
+    table = people.set_axis(pd.MultiIndex.from_arrays([people.index, people.town], names=names))
+    noisy = Randomiser(AGE, epsilon=1, random_state=0).fit_transform(table)
+    pd.testing.assert_frame_equal(noisy.drop(columns="age"), table.drop(columns="age"))
+    assert (noisy.age.to_numpy() != table.age.to_numpy()).mean() > 0.9

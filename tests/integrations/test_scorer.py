@@ -161,3 +161,19 @@ def test_groups_too_small_give_no_score(model):
 def test_the_manuals_search_runs(capsys):
     exec(block("docs/python.md", "python", "GridSearchCV"), {})
     assert "max_depth': 3" in capsys.readouterr().out
+
+
+def test_labels_and_weights_may_be_tables_of_one_column(model):
+    scorer, weights = make_scorer("accuracy", **NOISE), np.arange(400) % 3
+    expected = np.average(chance_of_right(model[-1]), weights=weights)
+    assert scorer(model, X, y.to_frame(), weights[:, None]) == pytest.approx(expected)
+    for wrong in (NUMBERS, y[:5], None):
+        with pytest.raises(ldpaudit.InputError, match="one value for each"):
+            scorer(model, X, wrong)
+
+
+def test_columns_may_have_two_levels_of_names():
+    table = pd.concat({"person": NUMBERS}, axis=1)
+    head = LogisticRegression().fit(table, y)
+    scorer = make_scorer("accuracy", {str(("person", "age")): AGE["age"]}, "laplace", 2)
+    assert scorer(head, table, y) == pytest.approx(chance_of_right(head).mean())
