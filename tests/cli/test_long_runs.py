@@ -12,7 +12,6 @@ from contextlib import contextmanager, suppress
 import psutil
 import pytest
 import tomlkit
-import torch
 from distributed import Client, LocalCluster
 
 from ldpaudit.cli.terminal import Forecast
@@ -174,6 +173,8 @@ def test_a_second_command_is_refused_and_a_killed_worker_is_told(sweep):
 
 
 def test_a_factorys_module_trains_on_two_workers(project, monkeypatch):
+    import torch
+
     monkeypatch.setattr(
         "ldpaudit.parallel.pieces._SECONDS_PER_BATCH", 0
     )  # Else one batch stays here.

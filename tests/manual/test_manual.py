@@ -12,7 +12,6 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
@@ -65,6 +64,8 @@ def run_config(*tables):
 
 
 def small_network():
+    import torch
+
     return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
 
 
@@ -141,6 +142,8 @@ def test_the_recipe_runs(demo):
 
 
 def test_the_array_snippet_runs(pictures):
+    import torch
+
     images, digits = pictures
     names = {"ldpaudit": ldpaudit, "network": small_network(), "images": images, "digits": digits}
     names["network"](torch.from_numpy(images))
@@ -158,6 +161,8 @@ def test_the_npz_config_runs(pictures):
 
 
 def test_the_image_files_config_runs(pictures):
+    import torch
+
     Path("faces").mkdir()
     images, labels = pictures
     files = [f"{number}.png" for number in range(8)]
@@ -173,6 +178,8 @@ def test_the_image_files_config_runs(pictures):
 
 
 def test_the_torch_snippets_run(pictures):
+    import torch
+
     images, labels = pictures
     colours = np.arange(len(labels)) % 2
     names = {"ldpaudit": ldpaudit, "torch": torch, "network": small_network()}

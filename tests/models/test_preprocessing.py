@@ -8,10 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import skops.io
-import torch
 import xgboost
-from onnxruntime import InferenceSession
-from skl2onnx import to_onnx
 from sklearn.base import clone
 from sklearn.compose import make_column_transformer
 from sklearn.frozen import FrozenEstimator
@@ -49,6 +46,8 @@ def accuracies(result):
 
 
 def as_module(head):
+    import torch
+
     layer = torch.nn.Linear(head.coef_.shape[1], 1).double()
     layer.weight.data, layer.bias.data = torch.tensor(head.coef_), torch.tensor(head.intercept_)
     return layer
@@ -96,6 +95,9 @@ def test_a_booster_is_read_and_retrained(correction):
 
 
 def test_exact_analysis_sees_through_to_an_onnx_graph():
+    from onnxruntime import InferenceSession
+    from skl2onnx import to_onnx
+
     graph = to_onnx(HEAD, PREPARED[:1].astype(np.float32)).SerializeToString()
     found = utility(InferenceSession(graph), preprocess=PREPROCESS)
     assert set(found.basis) <= {"exact", "bounded"}
@@ -140,6 +142,8 @@ def test_a_torch_module_is_retrained_behind_a_transformer_fitted_afresh():
 
 
 def test_a_function_may_give_a_module_images():
+    import torch
+
     images = np.random.default_rng(0).integers(256, size=(40, 2, 2))
     module = torch.nn.Sequential(torch.nn.Conv2d(1, 2, 2), torch.nn.Flatten())
     labels = module(torch.tensor(images[:, None] / 255 - 0.5).float()).argmax(1).numpy()

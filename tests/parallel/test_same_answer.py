@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-import torch
 from joblib import cpu_count
 from lightgbm import LGBMClassifier
 from sklearn import config_context, get_config
@@ -118,6 +117,8 @@ def test_a_worker_with_another_version_is_refused(monkeypatch):
 
 
 def test_workers_get_the_callers_state_and_end_with_the_audit(tmp_path, monkeypatch, request):
+    import torch
+
     def state(*_):
         return os.getpid(), (
             get_config()["transform_output"],

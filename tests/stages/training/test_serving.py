@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from lightgbm import LGBMClassifier
 from sklearn.base import clone
 from sklearn.linear_model import LogisticRegression
@@ -75,6 +74,8 @@ def with_estimator(blank):
 
 
 def with_torch():
+    import torch
+
     def fit(table, columns):
         torch.manual_seed(0)
         module = torch.nn.Linear(len(columns), 2)

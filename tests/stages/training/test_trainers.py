@@ -1,7 +1,6 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.ensemble import RandomForestClassifier
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
@@ -29,10 +28,12 @@ def auditor_of(model):
         (LogisticRegression(), {}),
         (make_pipeline(StandardScaler(), LogisticRegression()), {}),
         (RandomForestClassifier(3), {}),
-        (torch.nn.Linear(1, 2), {"epochs": 30, "learning_rate": 0.1}),
+        ("torch", {"epochs": 30, "learning_rate": 0.1}),
     ],
 )
 def test_a_fitted_copy_predicts_clean_and_replaced_rows(model, keys):
+    if model == "torch":
+        model = pytest.importorskip("torch").nn.Linear(1, 2)
     trainer = trainer_for(auditor_of(model)._evaluator.subject, Training(**keys))
     fitted = trainer.fit(TrainingSet(np.arange(len(X)), {}, TABLE.y.to_numpy()), 0)
     served = np.random.default_rng(0).permutation(X)
