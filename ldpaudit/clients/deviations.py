@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -22,8 +22,11 @@ ALPHA = 0.05
 _MOST_COUNTS = 2_000_000
 
 
-def count_table(rows: Ints, columns: Ints, shape: tuple[int, int]) -> Ints:
-    return np.bincount(rows * shape[1] + columns, minlength=shape[0] * shape[1]).reshape(shape)
+def count_table(
+    rows: Ints, columns: Ints, shape: tuple[int, int], repeats: Ints | None = None
+) -> Ints:
+    counts = np.bincount(rows * shape[1] + columns, repeats, minlength=shape[0] * shape[1])
+    return counts.astype(np.intp, copy=False).reshape(shape)
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,15 @@ class Draws:
         return self.cell_of_leaf[self.leaves]
 
     @cached_property
+    def outcomes(self) -> Ints:
+        """One number for each pair of a cell and a response."""
+        return self.cells * len(self.part.responses) + self.responses
+
+    @property
+    def outcome_count(self) -> int:
+        return len(self.part.weights) * len(self.part.responses)
+
+    @cached_property
     def _favoured(self) -> Bools:
         """By cell, the responses that point to it. Too little noise shows as too many of them."""
         chances = self.part.chances
@@ -74,6 +86,40 @@ class Draws:
 
 
 @dataclass(frozen=True)
+class _Tally:
+    """The draws of a part, with one row standing for all that a test cannot tell from it.
+
+    Every part is tested against every other, so each pair must cost only one pass over the rows.
+    """
+
+    rows: Ints
+    counts: Ints
+
+    @classmethod
+    def of(cls, draws: Draws, codes: Ints, code_count: int) -> Self:
+        """Rows are alike if they have the same code, cell and response."""
+        keys, rows = codes * draws.outcome_count + draws.outcomes, np.arange(len(codes))
+        if code_count * draws.outcome_count > len(keys):  # Too few would be alike.
+            return cls(rows, np.ones_like(rows))
+        counts = np.bincount(keys)
+        examples = np.empty_like(counts)
+        examples[keys] = rows
+        return cls(examples[counts > 0], counts[counts > 0])
+
+
+@dataclass(frozen=True)
+class _Grouping:
+    """Groups that tell nothing more of an honest draw than its cell."""
+
+    kind: str
+    tally: _Tally
+    groups: Ints
+    """For each row of the tally."""
+    name: Callable[[int], str]
+    """A row's group in words."""
+
+
+@dataclass(frozen=True)
 class _Tested:
     tests: int
     least_p: float
@@ -88,9 +134,13 @@ def deviations(parts: Sequence[Draws], samples: Samples) -> list[str]:
     parts = [draws for draws in parts if len(draws.part.responses) > 1]
     tests: Counter[str] = Counter()
     clearest: dict[str, _Tested] = {}
+    records = _joined(*samples.inputs.values())
     for draws in parts:
-        for kind, groups, name in _groupings(draws, parts, samples):
-            if tested := _test(draws, groups, name):
+        for batch in _batches(
+            draws, itertools.starmap(_Grouping, _groupings(draws, parts, samples, records))
+        ):
+            if tested := _test(draws, batch):
+                kind = batch[0].kind
                 tests[kind] += tested.tests
                 clearest[kind] = min(clearest.get(kind, tested), tested, key=lambda t: t.least_p)
     found = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= ALPHA)
@@ -98,15 +148,20 @@ def deviations(parts: Sequence[Draws], samples: Samples) -> list[str]:
 
 
 def _joined(first: Ints, *others: Ints) -> Ints:
+    """A small number for each combination of codes. They are renumbered only before an overflow."""
+    size = int(first.max(initial=0)) + 1
     for codes in others:
-        first = pd.factorize(first * (codes.max(initial=0) + 1) + codes)[0]
-    return first
+        width = int(codes.max(initial=0)) + 1
+        if size * width >= 2**62:
+            first, size = pd.factorize(first)[0], len(first)
+        first, size = first * width + codes, size * width
+    return pd.factorize(first)[0] if size > len(first) else first
 
 
 def _groupings(
-    draws: Draws, parts: Sequence[Draws], samples: Samples
-) -> Iterator[tuple[str, Ints, Callable[[int], str]]]:
-    """Groups that tell nothing more of an honest draw than its cell, with a row's in words."""
+    draws: Draws, parts: Sequence[Draws], samples: Samples, records: Ints
+) -> Iterator[tuple[str, _Tally, Ints, Callable[[int], str]]]:
+    """The fields of each `_Grouping`. `records` numbers the distinct records."""
     own, every, cells = draws.part.columns, list(samples.inputs), draws.cells
 
     def record(names: Sequence[str]) -> Callable[[int], str]:
@@ -119,54 +174,87 @@ def _groupings(
             + f" for {samples.shown(row, every)}"
         )
 
-    yield "pooled", np.zeros_like(cells), lambda _: "over all cells"
-    yield "cell", cells, lambda row: f"in cell {cells[row]}"
+    def by(codes: Ints) -> tuple[_Tally, Ints]:
+        tally = _Tally.of(draws, codes, int(codes.max(initial=0)) + 1)
+        return tally, codes[tally.rows]
+
+    yield "pooled", *by(np.zeros_like(cells)), lambda _: "over all cells"
+    yield "cell", *by(cells), lambda row: f"in cell {cells[row]}"
     if len(draws.cell_of_leaf) > len(draws.part.weights):
-        yield "leaf", draws.leaves, lambda row: f"in the leaf of {samples.shown(row, own)}"
-    yield "input", _joined(*(samples.inputs[name] for name in own)), record(own)
+        yield "leaf", *by(draws.leaves), lambda row: f"in the leaf of {samples.shown(row, own)}"
+    yield "input", *by(_joined(*(samples.inputs[name] for name in own))), record(own)
     if len(every) > len(own):
-        yield "input", _joined(*samples.inputs.values()), record(every)
+        yield "input", *by(records), record(every)
     if len(every) > 1:  # Among real records, few share all their values.
         for name in every:
-            yield "input", samples.inputs[name], record([name])
+            yield "input", *by(samples.inputs[name]), record([name])
     # Parts that share their randomness can each look right, and together give a record away.
     earlier = [other for other in parts if other.number < draws.number]
     for other in earlier:
-        yield "parts", other.responses, beside(other)
-        yield "parts", other.favoured, beside(other)
-        yield "parts", _joined(cells, other.cells, other.responses), beside(other)
+        tally = _Tally.of(draws, other.outcomes, other.outcome_count)
+        rows = tally.rows
+        yield "parts", tally, other.responses[rows], beside(other)
+        yield "parts", tally, other.favoured[rows], beside(other)
+        yield "parts", tally, _joined(cells[rows], other.outcomes[rows]), beside(other)
     if len(earlier) > 1:
-        yield "parts", _joined(*(other.responses for other in earlier)), beside(*earlier)
-        yield "parts", _joined(*(other.favoured for other in earlier)), beside(*earlier)
+        yield "parts", *by(_joined(*(other.responses for other in earlier))), beside(*earlier)
+        yield "parts", *by(_joined(*(other.favoured for other in earlier))), beside(*earlier)
 
 
-def _test(draws: Draws, groups: Ints, name: Callable[[int], str]) -> _Tested | None:
+def _batches(draws: Draws, groupings: Iterable[_Grouping]) -> Iterator[list[_Grouping]]:
+    """Small groupings of one kind are tested in one go, as many parts have thousands of them."""
+    batch: list[_Grouping] = []
+    rows, most = 0, _MOST_COUNTS // draws.chances.shape[1]
+    for grouping in groupings:
+        if batch and (grouping.kind != batch[0].kind or rows + len(grouping.groups) > most):
+            yield batch
+            batch, rows = [], 0
+        batch.append(grouping)
+        rows += len(grouping.groups)
+    yield batch
+
+
+def _test(draws: Draws, batch: Sequence[_Grouping]) -> _Tested | None:
     cell_count, events = draws.chances.shape
-    sizes = np.bincount(groups)
+    starts = np.cumsum([0, *(grouping.groups.max(initial=0) + 1 for grouping in batch)])
+    groups = np.concatenate([grouping.groups + starts[at] for at, grouping in enumerate(batch)])
+    rows = np.concatenate([grouping.tally.rows for grouping in batch])
+    repeats = np.concatenate([grouping.tally.counts for grouping in batch])
+    sizes = np.bincount(groups, repeats).astype(np.intp)
     largest = np.argsort(-sizes, kind="stable")[: min((sizes > 1).sum(), _MOST_COUNTS // events)]
     if not (count := len(largest)):
         return None
-    places = np.full(len(sizes), count)  # One more row takes the groups that are not tested.
-    places[largest] = np.arange(count)
-    rows, trials = places[groups], sizes[largest, None]
-    hits = count_table(rows, draws.responses, (count + 1, events))[:count]
-    hits[:, -1] = np.bincount(rows, draws.favoured)[:count]
-    by_cell = csr_array((np.ones(len(rows)), (rows, draws.cells)), (count + 1, cell_count))
+    place_of = np.full(len(sizes), count)  # One more place takes the groups that are not tested.
+    place_of[largest] = np.arange(count)
+    places, trials = place_of[groups], sizes[largest, None]
+    hits = count_table(places, draws.responses[rows], (count + 1, events), repeats)[:count]
+    hits[:, -1] = np.bincount(places, draws.favoured[rows] * repeats)[:count]
+    by_cell = csr_array((repeats, (places, draws.cells[rows])), (count + 1, cell_count))
     chances = np.minimum((by_cell @ draws.chances)[:count] / trials, 1)
     p = _two_sided(hits, trials, chances)
     # Fisher's combination finds small deviations that many groups have, in either direction.
-    combined = chdtrc(2 * count, -2 * np.log(np.maximum(p, 1e-300)).sum(axis=0))
+    grouping_of = np.searchsorted(starts, largest, side="right") - 1
+    members = csr_array((np.ones(count), (grouping_of, np.arange(count))), (len(batch), count))
+    counts = np.bincount(grouping_of, minlength=len(batch))
+    combined = chdtrc(2 * counts[:, None], -2 * (members @ np.log(np.maximum(p, 1e-300))))
+    least = np.where(counts > 0, combined.min(axis=1), np.inf)
+    np.minimum.at(least, grouping_of, p.min(axis=1))
+
+    clearest = int(least.argmin())
+    p_of_clearest = np.where((grouping_of == clearest)[:, None], p, np.inf)
     surprise = np.abs(hits - trials * chances) / np.sqrt(trials * chances * (1 - chances) + 1)
-    group, event = np.unravel_index(np.where(p == p.min(), surprise, -1).argmax(), p.shape)
+    is_least = p_of_clearest == p_of_clearest.min()
+    group, event = np.unravel_index(np.where(is_least, surprise, -1).argmax(), p.shape)
     what = f"response {event}" if event < events - 1 else "a response that points to the true cell"
+    where = batch[clearest].name(int(rows[places == group].min()))
     words = (
-        f"In part {draws.number}, {name(int((rows == group).argmax()))}, {what} came in "
+        f"In part {draws.number}, {where}, {what} came in "
         f"{100 * hits[group, event] / trials[group, 0]:.4g}% of {trials[group, 0]:,} draws, where "
         f"the plan gives {100 * chances[group, event]:.4g}%."
     )
-    if combined.min() < p.min() and count > 1:
+    if least[clearest] < p_of_clearest.min() and counts[clearest] > 1:
         words += " Other groups like it differ too."
-    return _Tested(p.size + events, float(min(p.min(), combined.min())), words)
+    return _Tested(p.size + events * int(np.count_nonzero(counts)), float(least.min()), words)
 
 
 def _two_sided(hits: Array, trials: Array, chances: Floats) -> Floats:

@@ -1,6 +1,5 @@
 """Made-up records that reach every leaf of a plan, and both sides of every cut."""
 
-import itertools
 import math
 import sys
 from collections import defaultdict
@@ -90,22 +89,26 @@ def _written(value: Value) -> str:
 def _spellings(column: Column) -> dict[int, list[str]]:
     """The cells that stand for each category's position, and at -1 for a missing value."""
     categories = column.categories or ()
-    found: dict[int, list[str]] = defaultdict(list)
+    wanted = [(code, text) for code, category in enumerate(categories) for text in _cells(category)]
+    wanted += [(-1, text) for text in ("", *_unknown(categories))]
+    found: dict[int, list[str]] = {code: [] for code in range(-1, len(categories))}
+    read_as = read_categories([text for _, text in wanted], categories)
+    for (code, text), read in zip(wanted, read_as, strict=True):
+        if read == code:
+            found[code].append(text)
     for code, category in enumerate(categories):
-        text = _written(category)
-        # A client trims the spaces. They stop a spreadsheet from seeing a formula, and pandas
-        # from seeing a missing value.
-        is_formula = text.startswith(("=", "+", "-", "@")) and math.isnan(read_number(text))
-        wanted = [" " + text] if is_formula else [text]
-        wanted += [wanted[0] + " "] * (text.lower() in _LIKE_MISSING)
-        codes = read_categories(wanted, categories)
-        found[code] = [t for t, own in zip(wanted, codes, strict=True) if own == code]
         if not found[code]:  # Another category is spelled so, as "1" may be beside 1.
-            found[code] = [text if isinstance(category, str) else f"{category:.16e}"]
-    missing = ["", *_unknown(categories)]
-    codes = read_categories(missing, categories)
-    found[-1] = [text for text, code in zip(missing, codes, strict=True) if code < 0]
+            found[code] = [category if isinstance(category, str) else f"{category:.16e}"]
     return found
+
+
+def _cells(category: Value) -> list[str]:
+    """A client trims the spaces. They stop a spreadsheet from seeing a formula, and pandas from
+    seeing a missing value."""
+    text = _written(category)
+    is_formula = text.startswith(("=", "+", "-", "@")) and math.isnan(read_number(text))
+    cell = " " + text if is_formula else text
+    return [cell, cell + " "] if text.lower() in _LIKE_MISSING else [cell]
 
 
 def _unknown(categories: tuple[Value, ...]) -> list[str]:
@@ -113,5 +116,5 @@ def _unknown(categories: tuple[Value, ...]) -> list[str]:
     if all(isinstance(category, bool) for category in categories):
         return []
     prefix = "unknown " * any(isinstance(category, str) for category in categories)
-    texts = (f"{prefix}{number}" for number in itertools.count(999))
-    return [next(text for text in texts if read_categories([text], categories) == [-1])]
+    texts = [f"{prefix}{999 + number}" for number in range(len(categories) + 1)]
+    return [texts[read_categories(texts, categories).index(-1)]]

@@ -21,8 +21,15 @@ _QUANTILES = expit(np.linspace(-7, 7, 43))
 
 def as_frame(outputs: Iterable[Any]) -> pd.DataFrame:
     """A row for each output, and a column for each element."""
-    rows = list(map(_elements, outputs))
-    return pd.DataFrame(dict(enumerate(map(list, zip_longest(*rows)))), range(len(rows)))
+    rows = [output.flatten() if _is_numeric(output) else _elements(output) for output in outputs]
+    if all(type(row) is np.ndarray and len(row) == len(rows[0]) for row in rows):
+        return pd.DataFrame(np.array(rows))
+    lists = (row if isinstance(row, list) else row.tolist() for row in rows)
+    return pd.DataFrame(dict(enumerate(map(list, zip_longest(*lists)))), range(len(rows)))
+
+
+def _is_numeric(output: Any) -> bool:
+    return type(output) is np.ndarray and output.dtype.kind in "biuf"
 
 
 def _elements(output: Any) -> list[Any]:

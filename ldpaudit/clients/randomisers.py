@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import reduce
 from itertools import permutations
 from numbers import Integral
 from typing import Any
@@ -14,6 +15,7 @@ from scipy.special import expit
 
 from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.binomial import lower_limit, upper_limit
+from ldpaudit.clients.deviations import count_table
 from ldpaudit.clients.outputs import as_frame, coded, numbers_in
 from ldpaudit.errors import Problems
 from ldpaudit.mechanisms.base import is_finite_number
@@ -77,8 +79,7 @@ def verify(
     """
     values = list(inputs) if isinstance(inputs, Iterable) else []
     _check(randomise, values, epsilon, delta, draws)
-    each = [as_frame(randomise(deepcopy(value)) for _ in range(draws)) for value in values]
-    outputs = pd.concat(each, ignore_index=True)
+    outputs = as_frame(randomise(deepcopy(value)) for value in values for _ in range(draws))
     rows = np.arange(len(values) * draws).reshape(len(values), draws)
     # Within the first half too, a score is fitted and then tried on other draws.
     fitting, choosing, bounding = np.split(rows, [draws // 4, draws // 2], axis=1)
@@ -128,8 +129,10 @@ def _scores(outputs: pd.DataFrame, fitting: Ints) -> Iterator[tuple[int, int, Sc
     # By its elements as if independent, which suits long vectors, and as a whole.
     views = [columns] if columns else []
     if len(columns) > 1:
-        whole = pd.DataFrame(dict(enumerate(columns))).groupby(list(range(len(columns)))).ngroup()
-        views.append([coded(whole.astype(str), fitting.ravel())])
+        whole = pd.factorize(np.array([row.tobytes() for row in np.column_stack(columns)], object))[
+            0
+        ]
+        views.append([coded(pd.Series(whole).astype(str), fitting.ravel())])
     for view in views:
         yield from _likelihood_ratios(view, fitting)
     if len(columns) == 1:  # A number's size needs no fitting, which counts in the far tails.
@@ -141,21 +144,23 @@ def _scores(outputs: pd.DataFrame, fitting: Ints) -> Iterator[tuple[int, int, Sc
 
 
 def _likelihood_ratios(columns: list[Ints], fitting: Ints) -> Iterator[tuple[int, int, Score]]:
-    logs = []
-    for codes in columns:
-        size = int(codes.max()) + 1
-        logs.append(
-            np.log([np.bincount(codes[own], minlength=size) + _SMOOTHING for own in fitting])
+    inputs, fitted = np.arange(len(fitting)).repeat(fitting.shape[1]), fitting.ravel()
+    logs = [
+        np.log(
+            count_table(inputs, codes[fitted], (len(fitting), int(codes.max()) + 1)) + _SMOOTHING
         )
+        for codes in columns
+    ]
 
     def score(first: int, second: int) -> Score:
         ratios = [
             (codes, own[first] - own[second]) for codes, own in zip(columns, logs, strict=True)
         ]
-        return lambda rows: np.sum([ratio[codes[rows]] for codes, ratio in ratios], axis=0)
+        return lambda rows: sum((ratio[codes[rows]] for codes, ratio in ratios), np.zeros(()))
 
-    promise = [sum((own[a] - own).max(axis=1) for own in logs) for a in range(len(fitting))]
-    table = np.array(promise)
+    table = np.zeros((len(fitting), len(fitting)))  # How well each pair could be told apart.
+    for by_input in logs:
+        table += reduce(np.maximum, (np.subtract.outer(code, code) for code in by_input.T))
     pairs = sorted(permutations(range(len(fitting)), 2), key=lambda pair: -table[pair])
     for first, second in pairs[:_MOST_PAIRS]:
         yield first, second, score(first, second)

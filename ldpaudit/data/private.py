@@ -1,6 +1,7 @@
 """Private columns, between the model's dtypes and the numbers that channels work on."""
 
 import datetime
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 from ldpaudit.arrays import Array, Bools
 from ldpaudit.data.columns import Vocabulary, is_missing_word
 from ldpaudit.data.ranges import outward_range
-from ldpaudit.data.sizes import LONGEST_USUAL_LIST, MOST_CATEGORIES, refuse_identifier
+from ldpaudit.data.sizes import LONGEST_USUAL_LIST, refuse_identifier
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import (
     MISSING,
@@ -27,7 +28,7 @@ from ldpaudit.data.values import (
 )
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import indicators_in
+from ldpaudit.mechanisms.domains import MOST_CATEGORIES, indicators_in
 from ldpaudit.mechanisms.one_hot import UNCLEAR, codes_of, indicators_of
 
 _BIT = Categorical((0, 1))
@@ -114,8 +115,9 @@ def read_private(
             "the data."
         )
     present = distinct_values(column)
-    found = list(match(np.array(present, dtype=object), domain.categories))
-    if twice := [value for value, at in zip(present, found, strict=True) if found.count(at) > 1]:
+    found = match(np.array(present, dtype=object), domain.categories).tolist()
+    spellings = Counter(found)
+    if twice := [value for value, at in zip(present, found, strict=True) if spellings[at] > 1]:
         raise InputError(
             f"{table.name}: the private column {name!r} spells one category in several ways "
             f"({listing(twice)}), which a model may tell apart. Keep one, or declare each."

@@ -7,7 +7,6 @@ from ldpaudit.errors import InputError
 FEW_PEOPLE = 5
 """What fewer rows than this have in common describes individuals."""
 MOST_GROUPS = 10_000
-MOST_CATEGORIES = 10_000
 
 # Fewer values than this may be a real list, such as of countries, even in a short table.
 LONGEST_USUAL_LIST = 250

@@ -12,8 +12,11 @@ from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms.base import check_levels, is_finite_number
 from ldpaudit.mechanisms.one_hot import OneHot, checked_one_hot
 
+MOST_CATEGORIES = 10_000
 INFERENCE_LEVELS = 100
 TRAINING_LEVELS = 10
+FEW_WHOLE_NUMBERS = 32
+"""A column with up to this many whole numbers has a level for each, even in training."""
 
 
 def check_share(share: float) -> None:
@@ -33,7 +36,8 @@ class Numeric:
     """A range of numbers. Values outside it are clipped before they are randomised.
 
     `levels` is the grid of `rr` and `exponential`: 100 points in inference and 10 in training
-    unless set. `integer` rounds the output. `share` weighs the column in a total budget.
+    unless set. `integer` rounds the output, and gives each whole number one point if there are at
+    most 100 (32 in training). `share` weighs the column in a total budget.
     With `collect` false, the column is not collected: the model gets the constant `fill`, or
     else a random value, at ε = 0.
 
@@ -83,6 +87,11 @@ class Numeric:
     @property
     def span(self) -> float:
         return self.high - self.low
+
+    def grid_levels(self, default: int) -> int:
+        """More points than whole numbers would add noise and protect nothing more."""
+        is_few = self.integer and self.span < max(default, FEW_WHOLE_NUMBERS)
+        return self.levels or (int(self.span) + 1 if is_few else default)
 
     def to_unit(self, values: Floats) -> Floats:
         return (np.clip(values, self.low, self.high) - self.low) / self.span

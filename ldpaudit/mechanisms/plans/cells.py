@@ -32,8 +32,9 @@ class Split(Frozen):
 
     def codes(self, column: Column) -> frozenset[int]:
         """The positions of the categories that answer yes."""
-        among = set(column.categories or () if self.among is None else self.among)
-        return frozenset(i for i, own in enumerate(column.categories or ()) if own in among)
+        if self.among is None:
+            return column.codes
+        return frozenset(column.positions[category] for category in self.among)
 
     def answers(self, values: Array, column: Column) -> Bools:
         if column.categories is not None:
@@ -107,10 +108,10 @@ def leaves(
     if len(path) >= MOST_DEPTH:
         raise ValueError(f"its cells are over {MOST_DEPTH} questions deep")
     categories = column.categories
-    strange = set(node.among or ()) - set(categories or ())
+    strange = any(category not in column.positions for category in node.among or ())
     if strange or (node.among if categories is None else node.at_most) is not None:
         raise ValueError(f"a question about {name!r} does not fit that column's domain")
-    everything = Values(codes=None if categories is None else frozenset(range(len(categories))))
+    everything = Values(codes=None if categories is None else column.codes)
     parts = dict(path).get(name, everything).parted(node, column)
     for child, values in zip((node.yes, node.no), parts, strict=True):
         if not (values.missing or values.any_present):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
+from functools import cached_property
 from numbers import Real
 from typing import Annotated, Any, Self
 
@@ -23,7 +24,7 @@ from pydantic import (
 
 from ldpaudit.arrays import Array
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
+from ldpaudit.mechanisms.domains import MOST_CATEGORIES, Categorical, Domain, Numeric
 from ldpaudit.mechanisms.one_hot import MISSING, codes_of
 
 Number = Annotated[float, Field(strict=True)]
@@ -100,12 +101,23 @@ class Column(Frozen):
     def indicators(self) -> list[str]:
         return list(filter(None, self.one_hot or ()))
 
+    @cached_property
+    def positions(self) -> dict[Value, int]:
+        return {category: position for position, category in enumerate(self.categories or ())}
+
+    @cached_property
+    def codes(self) -> frozenset[int]:
+        """The positions of all categories."""
+        return frozenset(self.positions.values())
+
     @model_validator(mode="after")
     def _is_one_domain(self) -> Self:
         if (self.range is None) == (self.categories is None) or (self.integer and not self.range):
             raise ValueError("a column has a `range`, perhaps with `integer`, or `categories`")
         if self.range and self.one_hot is not None:
             raise ValueError("`one_hot` needs `categories`")
+        if (count := len(self.categories or ())) > MOST_CATEGORIES:
+            raise ValueError(f"it has {count:,} categories, over the limit of {MOST_CATEGORIES:,}")
         domain = self.domain
         if isinstance(domain, Categorical):
             found = read_categories(domain.categories, domain.categories)
@@ -115,7 +127,7 @@ class Column(Frozen):
 
     def holds(self, value: Any) -> bool:
         if self.range is None:
-            return value in (self.categories or ())
+            return value in self.positions
         low, high = self.range
         is_number = type(value) in (int, float)
         return is_number and low <= value <= high and not (self.integer and value % 1)
