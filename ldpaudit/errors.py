@@ -1,8 +1,24 @@
 """The errors that ldpaudit raises, and a way to report many problems at once."""
 
+import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from traceback import walk_tb
+from typing import Any
+
+_DATA_TYPES = (
+    ("pandas", "DataFrame"),
+    ("pandas", "Series"),
+    ("numpy", "ndarray"),
+    ("torch", "Tensor"),
+)
+_HIDDEN = "<data>"
+_SHOWN_OF_A_CELL = 40
+"""pandas cuts a longer cell short when it prints one."""
+_NUMBER = r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?(?!\w|\.\d)"
+_COUNTED = re.compile(r" (?:feature|column|input|dimension|channel|positional)")
 
 
 class AuditError(Exception):
@@ -80,6 +96,60 @@ def suggestion(name: object, known: Iterable[object]) -> str:
     return f"Choose from {listing(by_folded.values(), most=20)}."
 
 
-def describe(error: BaseException) -> str:
-    """Another library's error as one short line."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}".rstrip(". :")
+def describe(error: BaseException, *, cells: int = 1) -> str:
+    """Another library's error as one short line, with no rows of data in it.
+
+    Libraries and users' code often print the rows that they fail on. If the text has more than
+    `cells` values that may come from the data, they are all hidden. The end of a long text is kept,
+    because the cause often comes last.
+    """
+    text = " ".join(str(error).split())
+    spans = _data_in(text, error)
+    if len({text[start:end] for start, end in spans}) > cells:
+        starts, ends = zip(*spans, strict=True)
+        text = _HIDDEN.join(text[a:b] for a, b in zip((0, *ends), (*starts, None), strict=True))
+        text = re.sub(rf"{_HIDDEN}(?:(?:[^\w<]|\d|NaN|nan|None)*{_HIDDEN})+", _HIDDEN, text)
+    if len(text) > 400:
+        text = f"{text[:200]} ... {text[-200:]}"
+    return f"{type(error).__name__}: {text}".rstrip(". :")
+
+
+def _data_in(text: str, error: BaseException) -> list[tuple[int, int]]:
+    """Where the text has a number or a text cell, if the code that failed was holding data.
+
+    Sizes, the names of columns and the words that the failing code itself spells out are not data.
+    """
+    frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    held = [value for frame in frames for value in frame.f_locals.values()]
+    held += [item for value in held if isinstance(value, dict) for item in value.values()]
+    kinds = tuple(getattr(sys.modules[m], name) for m, name in _DATA_TYPES if sys.modules.get(m))
+    tables: list[Any] = list({id(item): item for item in held if isinstance(item, kinds)}.values())
+    if not tables:
+        return []
+    literals = (c for c in frames[-1].f_code.co_consts if isinstance(c, str) and " " in c)
+    wording = " ".join(literal for literal in literals if " ".join(literal.split()) in text)
+    harmless = set(re.findall(r"\w+(?:\.\d+)?", wording))
+    values: set[str] = set()
+    for table in tables:
+        harmless.update(map(str, (*table.shape, *getattr(table, "columns", ()))))
+        values.update(_text_cells(table))
+    patterns, folded = [], text.lower()
+    for value in sorted(values, key=len, reverse=True):
+        for shown in (" ".join(value.split()), repr(value)[1:-1]):
+            if shown and (start := shown[:_SHOWN_OF_A_CELL]).lower() in folded:
+                patterns += [re.escape(shown), re.escape(start) + r".{0,10}?\.\.\."]
+    found = re.finditer(rf"(?<!\w)(?:{'|'.join(patterns) or '(?!)'})(?!\w)|{_NUMBER}", text, re.I)
+    return [
+        value.span()
+        for value in found
+        if value[0].rstrip(".") not in harmless and not _COUNTED.match(text, value.end())
+    ]
+
+
+def _text_cells(table: Any) -> Iterator[str]:
+    """Of a table, an array or a tensor. A table's index may hold names too."""
+    if hasattr(table, "index") and hasattr(table, "to_numpy"):
+        yield from _text_cells(table.index.to_numpy())
+        table = (table.select_dtypes(exclude="number") if table.ndim == 2 else table).to_numpy()
+    if getattr(table.dtype, "kind", None) in ("O", "U", "T"):
+        yield from (str(cell) for cell in table.flat if isinstance(cell, str | bool))

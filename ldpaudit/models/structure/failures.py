@@ -17,7 +17,7 @@ class ReadFailure(Unreadable):
     """A model of a kind that is understood failed when it was taken apart."""
 
     def __init__(self, error: Exception) -> None:
-        super().__init__(f"the model could not be read ({describe(error)})")
+        super().__init__(f"the model could not be read ({describe(error, cells=0)})")
 
 
 def foreign(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:

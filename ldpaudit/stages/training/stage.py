@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ldpaudit.arrays import Ints
-from ldpaudit.errors import InputError
+from ldpaudit.errors import InputError, describe
 from ldpaudit.figures import intervals
 from ldpaudit.figures.sums import Sums
 from ldpaudit.figures.tally import CORRECT, Predictions
@@ -101,7 +101,7 @@ class TrainingStage(Stage):
         try:
             return attempt(constant=True)
         except InputError as error:
-            findings.append(RANDOM_WITHOUT(error=str(error.__cause__ or error)))
+            findings.append(RANDOM_WITHOUT(error=describe(error.__cause__ or error, cells=0)))
         return attempt(constant=False)
 
     def _both_ends(
