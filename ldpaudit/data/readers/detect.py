@@ -13,6 +13,7 @@ from ldpaudit.data.readers.text import as_utf8
 from ldpaudit.errors import InputError
 
 _LAYERS = 3
+_ARFF = re.compile(rb"(?i)(?:\s|%[^\r\n]*+)*+@relation\s")
 _OTHER_KINDS = {
     rb"\x80[\x02-\x05]": "a pickle, which is never loaded as data",
     rb"%PDF-": "a PDF document",
@@ -59,5 +60,12 @@ def read_table(content: bytes, context: ReadContext) -> tuple[pd.DataFrame, bool
     content = as_utf8(content, context)
     if not content or content.isspace():
         return pd.DataFrame(), True
+    if _ARFF.match(content):
+        raise InputError(
+            f"{context.source} is in the ARFF format, which the audit does not read. Export it as "
+            "CSV, or convert it with pandas: "
+            "`DataFrame(scipy.io.arff.loadarff(path)[0]).map(lambda cell: cell.decode() if "
+            "isinstance(cell, bytes) else cell).to_csv('data.csv', index=False)`."
+        )
     grid = (read_json_lines if is_json(content) else read_delimited)(content, context)
     return to_frame(grid, context), True
