@@ -1,7 +1,7 @@
 """Pick the model that stands up to the noise, design a plan for it, log its audit to MLflow, and
-catch a worse model. It needs the extra `mlflow`, and writes to reports/selection."""
+catch a worse model. It needs the extra `mlflow`, and writes to reports/selection and to MLflow's
+store, which by default is in the working folder."""
 
-import os
 from pathlib import Path
 
 import mlflow
@@ -14,9 +14,6 @@ from sklearn.tree import DecisionTreeClassifier
 import ldpaudit
 
 out = Path("reports/selection").absolute()
-if "MLFLOW_TRACKING_URI" not in os.environ:
-    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"  # A plain folder needs no database.
-    mlflow.set_tracking_uri((out / "mlruns").as_uri())
 
 # Made-up loan applicants.
 rng, n = np.random.default_rng(0), 6000

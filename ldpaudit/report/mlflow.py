@@ -15,7 +15,8 @@ def log_to_mlflow(audit: Audit, formats: str | Iterable[str]) -> None:
         import mlflow
     except ModuleNotFoundError as error:
         raise MissingDependencyError(
-            f"Logging needs MLflow ({error}). Install it: pip install mlflow-skinny"
+            f"Logging needs MLflow ({error}). Install the extra ldpaudit[mlflow]: in the clone, "
+            "pip install '.[mlflow]'"
         ) from None
 
     with TemporaryDirectory() as folder:

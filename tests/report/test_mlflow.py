@@ -1,4 +1,4 @@
-"""Flat metrics, and a real MLflow store in a folder."""
+"""Flat metrics, and MLflow's default store."""
 
 import math
 import runpy
@@ -14,12 +14,17 @@ from tests.released.test_results import VERDICTS, unpack
 NAMES = ("a b", "a_b", "a/b", "..", "<=50K", "東京", "é" * 300, "é" * 301, "a.b", "a--b")
 
 
+@pytest.fixture(scope="module")
+def working_folder(tmp_path_factory):
+    """One for all tests, since MLflow takes seconds to set up its database there."""
+    return tmp_path_factory.mktemp("mlflow")
+
+
 @pytest.fixture
-def mlflow(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def mlflow(working_folder, monkeypatch):
+    monkeypatch.chdir(working_folder)
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
-    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", (tmp_path / "mlruns").as_uri())
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     import mlflow
 
     return mlflow
@@ -65,7 +70,7 @@ def test_a_real_store_takes_awkward_names_and_the_files(mlflow):
 
 def test_without_mlflow_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(ldpaudit.AuditError, match="pip install mlflow"):
+    with pytest.raises(ldpaudit.AuditError, match=r"ldpaudit\[mlflow\]"):
         usual().log_mlflow()
 
 
