@@ -12,6 +12,7 @@ import numpy as np
 from ldpaudit.data.values import as_text
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.mechanisms.plans.plan import Origin
+from ldpaudit.models import Model
 from ldpaudit.models.sklearn.parts import parts
 from ldpaudit.schema.settings import Settings, Training
 from ldpaudit.schema.setup import PrivateColumn, Provenance, Setup
@@ -42,7 +43,9 @@ def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Pr
     return Provenance(versions=versions, seed=seed, hashes=hashes, time=time)
 
 
-def origin(method: str, hashes: Mapping[str, str | None], **design: Any) -> Origin:
+def origin(method: str, model: Model, hashes: Mapping[str, str | None], **design: Any) -> Origin:
+    """A fingerprint is the same whether the model came as a file or as the loaded object."""
+    design["loaded_model"] = model.fingerprint()
     return Origin(made_by=f"ldpaudit {__version__}", method=method, model=hashes["model"], **design)
 
 

@@ -8,6 +8,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.models.adapters import adapt
 from ldpaudit.models.base import Model
 from ldpaudit.models.files import ModelFile, open_session, open_transformer
+from ldpaudit.models.formats.pickled import unpickled_versions
 from ldpaudit.models.loaded import LoadedModel, load_model
 from ldpaudit.models.onnx.session import is_session
 from ldpaudit.models.preprocessing import PreprocessedModel, joint_hash
@@ -32,7 +33,9 @@ def open_model(
             path = Path(preprocess).expanduser()
             file = Source(path, False, path.parent, None, role="preprocess", in_python=True)
             preprocess, file_hash = open_transformer(file), file.digest.hexdigest()
-            model = model.noting(file.findings)
+            model = model.noting(file.all_findings())
+        else:
+            model = model.noting(unpickled_versions(preprocess))
         model = PreprocessedModel(preprocess, model)
         model_hash = joint_hash(model_hash, file_hash or model.reader.fingerprint())
     return model if recipe is None else with_recipe(model, recipe), model_hash
@@ -47,5 +50,5 @@ def _open(source: Any, hashed: bool) -> tuple[Model, str | None]:
         return source.open()
     if is_session(source):
         return open_session(source)
-    model = adapt(source)
+    model = adapt(source).noting(unpickled_versions(source))
     return model, model.fingerprint() if hashed else None

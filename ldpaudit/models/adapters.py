@@ -5,6 +5,7 @@ from typing import Any
 from ldpaudit.errors import InputError
 from ldpaudit.models.base import Model
 from ldpaudit.models.catboost.adapter import CatBoostModel
+from ldpaudit.models.formats.pyfunc import PyfuncModel
 from ldpaudit.models.function import FunctionModel
 from ldpaudit.models.lightgbm.adapter import BoosterModel
 from ldpaudit.models.sklearn.adapter import EstimatorModel
@@ -17,6 +18,7 @@ _ADAPTERS = (
     BoosterModel,
     XGBoostBoosterModel,
     CatBoostModel,
+    PyfuncModel,
     EstimatorModel,
     FunctionModel,
 )

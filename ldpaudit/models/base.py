@@ -1,8 +1,6 @@
 """What the audit needs from a model, whatever its library."""
 
 import copy
-import hashlib
-import pickle
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -13,12 +11,14 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 import pandas as pd
+from joblib.hashing import NumpyHasher
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.conversions import InputValues
 from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
+from ldpaudit.models.source import confirmed
 from ldpaudit.models.structure import Structure, Unreadable
 from ldpaudit.models.user_code import importable
 from ldpaudit.schema.findings import Finding
@@ -46,6 +46,20 @@ def in_order(answer: Any, index: pd.Index) -> Any:
         return answer
     same_rows = len(answer) == len(index) and index.isin(answer.index).all()
     return answer.loc[index] if same_rows else answer
+
+
+class _Hasher(NumpyHasher):  # type: ignore[misc]
+    def save(self, item: Any) -> None:
+        if type(item) is dict and "_stop_words_id" in item:  # A text vectoriser notes an address.
+            item = {key: value for key, value in item.items() if key != "_stop_words_id"}
+        elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # So does its pickle.
+            item = item.detach().cpu().double().numpy()
+        super().save(item)
+
+
+def content_hash(item: Any) -> str:
+    """Unlike the hash of a pickle, it is the same for equal objects in every process."""
+    return str(_Hasher(hash_name="sha256").hash(item))
 
 
 class TrainingRecipe(Protocol):
@@ -93,6 +107,12 @@ class Model(ABC):
         adapter.findings = [*self.findings, *findings]
         return adapter
 
+    def confirmed(self) -> Self:
+        """This adapter, for an audit that stops unless it finds the user's `expected_accuracy`."""
+        adapter = copy.copy(self)
+        adapter.findings = [confirmed(finding) for finding in self.findings]
+        return adapter
+
     def taking_rows_as_given(self) -> Self:
         """For a transformer's output, whose form matters: to XGBoost, a sparse 0 is missing."""
         adapter = copy.copy(self)
@@ -128,7 +148,7 @@ class Model(ABC):
     def fingerprint(self) -> str | None:
         """A SHA-256 of the model as it is in memory, where it can be serialised."""
         try:
-            return hashlib.sha256(pickle.dumps(self.original)).hexdigest()
+            return content_hash(self.original)
         except Exception:  # An object's own `__reduce__` may refuse with any error.
             return None
 

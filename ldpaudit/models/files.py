@@ -21,7 +21,8 @@ from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.models.adapters import adapt
 from ldpaudit.models.base import Model
 from ldpaudit.models.catboost import file as catboost_file
-from ldpaudit.models.formats import mlflow_folder, pickled, skops_file
+from ldpaudit.models.formats import mlflow_folder, pickled, pyfunc, skops_file
+from ldpaudit.models.formats.pickled import unpickled_versions
 from ldpaudit.models.lightgbm import file as lightgbm_file
 from ldpaudit.models.onnx import file as onnx_file
 from ldpaudit.models.onnx.session import SessionModel, origin_of
@@ -85,7 +86,7 @@ class ModelFile:
         if names and model.input_names(names) is None and model.input_count in (None, len(names)):
             model.signature = names
         model.code_folders = source.code_folders
-        model = model.noting([*dict.fromkeys(source.findings)])
+        model = model.noting(source.all_findings())
         model_hash: str | None = source.digest.hexdigest()
         if code.preprocess is not None:
             model, own_hash = self._behind(code.preprocess, code.folder, model)
@@ -100,12 +101,12 @@ class ModelFile:
             path = folder / Path(name).expanduser()
             file = Source(path, self.trusted, folder, None, role="preprocess")
             transformer = open_transformer(file)
-            whole = PreprocessedModel(transformer, model.noting(file.findings))
+            whole = PreprocessedModel(transformer, model.noting(file.all_findings()))
             return whole, file.digest.hexdigest()
         module, found = find(name, folder, "preprocess")
         if inspect.isfunction(found) and not inspect.signature(found).parameters:
             found = call(name, folder, "preprocess")
-        whole = PreprocessedModel(found, model)
+        whole = PreprocessedModel(found, model.noting(unpickled_versions(found)))
         if hasattr(found, "transform"):
             return whole, whole.reader.fingerprint()
         if not (own := getattr(module, "__file__", None)):
@@ -143,14 +144,15 @@ def _noticing_versions(load: Callable[[Source], Any], source: Source) -> Any:
         loaded = load(source)
     for warning in caught:
         if isinstance(warning.message, InconsistentVersionWarning):
+            source.is_pickle = True
             source.saved_by("scikit-learn", warning.message.original_sklearn_version)
-        elif "older version of XGBoost" in " ".join(str(warning.message).split()):
-            source.saved_by("xgboost", "of another version")
     return loaded
 
 
 def _load(source: Source) -> Any:
     """The model as its library has it, or its adapter."""
+    if source.path.is_dir() and (source.path / "MLmodel").is_file():
+        return _load_as(pyfunc, source)
     content = source.content
     if not content.strip():
         raise InputError(f"The model file {source.path} is empty. Save or copy it again.")

@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import io
+import re
 import zipfile
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -18,12 +19,51 @@ from ldpaudit.schema.findings import Finding, FindingKind
 MOST_UNPACKED_BYTES = 8 * 2**30
 _VERSION = FindingKind(
     "model_version",
-    "Another version of the library saved the model. Not known for ONNX, for pickled LightGBM, or"
-    " for torch files other than `.pt2`, unless MLflow recorded it",
-    "warning",
-    "The model was saved by {library} {saved} and is audited with {installed}, which may predict "
-    "differently. Audit it with the version that will serve it.",
+    "[Another version](models.md#library-versions) of the library saved the model. It is serious "
+    "for a pickle from another minor version and for a file from a newer one, unless "
+    "`expected_accuracy` confirms the reading",
+    lambda risky, confirmed, **_: "serious" if risky and not confirmed else "warning",
+    lambda library, saved, installed, confirmed, **_: (
+        f"The model was saved by {library} {saved} and is audited with {installed}, which may "
+        "predict differently. "
+        + (
+            "Its accuracy matches `expected_accuracy`."
+            if confirmed
+            else f"Install {library} {saved} beside ldpaudit, or set `expected_accuracy` to the "
+            "accuracy that you measured with that version."
+        )
+    ),
 )
+_MODULES = {"scikit-learn": "sklearn"}
+_XGBOOST_VERSION = re.compile(rb"\x07version\[#L\x00{7}\x03[iU](.)[iU](.)[iU](.)", re.DOTALL)
+_CATBOOST_VERSION = re.compile(rb"Branch: tags/v([\d.]+\d)")
+_LIGHTGBM_FORMAT = re.compile(rb"tree\r?\nversion=v(\d+)")
+_KNOWN_LIGHTGBM_FORMAT = 4
+
+
+def release(version: str) -> tuple[int, ...]:
+    """The major and the minor number."""
+    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def version_finding(library: str, saved: str, *, pickled: bool) -> list[Finding]:
+    """Libraries read their own older files, but promise nothing for newer ones or for pickles."""
+    try:
+        installed = str(importlib.import_module(_MODULES.get(library, library)).__version__)
+    except ImportError:
+        return []  # The loader names the extra.
+    saved, installed = saved.partition("+")[0], installed.partition("+")[0]
+    if saved == installed:
+        return []
+    risky = release(saved) != release(installed) if pickled else release(saved) > release(installed)
+    versions = {"library": library, "saved": saved, "installed": installed}
+    return [_VERSION(**versions, risky=risky, confirmed=False)]
+
+
+def confirmed(finding: Finding) -> Finding:
+    """The finding as it stands once the model's accuracy is known to be the expected one."""
+    is_version = finding.code == _VERSION.code
+    return _VERSION(**finding.fields | {"confirmed": True}) if is_version else finding
 
 
 class Source:
@@ -44,6 +84,10 @@ class Source:
         self.class_names: Array | None = None
         """Where the file names classes that the loaded estimator knows only by position."""
         self.findings: list[Finding] = []
+        self.versions: list[tuple[str, str]] = []
+        """Each library that is known to have saved a part of it, with its version."""
+        self.is_pickle = False
+        """Whether it holds the insides of Python objects, as pickles and skops files do."""
         self.digest = hashlib.sha256()
         """Of every file that was read, in order."""
 
@@ -86,13 +130,26 @@ class Source:
             raise self.refusal(f"needs {module}, which cannot be imported. {remedy}") from None
 
     def saved_by(self, library: str, version: object) -> None:
-        module = {"scikit-learn": "sklearn", "pytorch": "torch"}.get(library, library)
-        try:
-            installed = str(importlib.import_module(module).__version__).partition("+")[0]
-        except ImportError:
-            return  # The loader names the extra.
-        if version and (saved := str(version).partition("+")[0]) != installed:
-            self.findings.append(_VERSION(library=library, saved=saved, installed=installed))
+        if version:
+            self.versions.append((library, str(version)))
+
+    def note_boosters(self, content: bytes) -> None:
+        """Boosted trees record their library's version in bytes that a pickle holds unchanged."""
+        for numbers in set(_XGBOOST_VERSION.findall(content)):
+            self.saved_by("xgboost", ".".join(str(ord(number)) for number in numbers))
+        for version in set(_CATBOOST_VERSION.findall(content)):
+            self.saved_by("catboost", version.decode())
+        if any(int(n) > _KNOWN_LIGHTGBM_FORMAT for n in _LIGHTGBM_FORMAT.findall(content)):
+            raise self.refusal(
+                f"is in a LightGBM format after v{_KNOWN_LIGHTGBM_FORMAT}, which the audit cannot "
+                "be sure to read rightly. Give a function that loads it and returns its labels."
+            )
+
+    def all_findings(self) -> list[Finding]:
+        """Once the file is loaded, and it is known whether it is a pickle."""
+        versions = sorted(set(self.versions))
+        found = [f for pair in versions for f in version_finding(*pair, pickled=self.is_pickle)]
+        return [*dict.fromkeys([*found, *self.findings])]
 
 
 def zip_members(content: bytes) -> list[str]:

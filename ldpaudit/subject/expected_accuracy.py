@@ -19,5 +19,6 @@ def check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
             f"expected_accuracy is {expected!r}, but the model's accuracy on the test rows is "
             f"{right / total:.{decimals + 1}f}. Check that these are the rows, the labels and the "
             "model that you measured. If so, the model gets other values here than it was trained "
-            "on: give the very DataFrame, or a Parquet file of it."
+            "on, or another version of its library reads it: give the very DataFrame or a Parquet "
+            "file of it, and install the versions that the model was saved with."
         )

@@ -60,6 +60,8 @@ def open_subject(
 ) -> Attached:
     """Raises all of `problems`. `model` is None where it was refused, and `groups` is as given."""
     private, options = dict(settings.private), settings.data
+    if model is not None and options.expected_accuracy is not None:
+        model = model.confirmed()
     own_names = model.input_names([]) if model else None
     # The model's input, where the form of the data leaves no doubt about it.
     is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)

@@ -148,3 +148,33 @@ def test_a_model_from_train_predicts_classes_and_other_kinds_are_refused():
     ]:
         with pytest.raises(ldpaudit.InputError, match=message):
             open_model(other)
+
+
+@pytest.mark.parametrize("seen", [[0, 1, 2], [0, 1, 3], [1, 3, 3]])
+def test_classes_that_training_never_saw_are_never_predicted(seen):
+    train, test = (t.assign(y=np.take(seen, t.y + (t.age > 65))) for t in (TRAIN, TEST))
+    test.iloc[:4, -1] = range(4)
+    model = catboost(classes_count=4, loss_function="MultiClass").fit(train[NUMBERS], train.y)
+    laplace = ldpaudit.Inference(mechanisms=["laplace"], epsilons=[2], regions=False)
+    private = {"age": ldpaudit.Numeric(18, 80, integer=False)}
+    found = ldpaudit.Auditor(model, test, label="y", private=private).run(laplace).inference[0]
+    assert found.method == "trees"
+    assert found.accuracy.clean == np.mean(model.predict(test[NUMBERS]).ravel() == test.y)
+    rows = test[NUMBERS].iloc[np.tile(np.arange(len(test)), 500)]
+    noisy = np.clip(rows.age + np.random.default_rng(0).laplace(0, 31, len(rows)), 18, 80)
+    kept = np.mean(model.predict(rows.assign(age=noisy)) == model.predict(rows))
+    assert found.utility.average.value == pytest.approx(kept, abs=0.01)
+    retrained = both_stages(model, test, train).training[0]
+    assert retrained.accuracy.clean == pytest.approx(found.accuracy.clean, abs=0.1)
+
+
+@pytest.mark.parametrize("categories", [[], CATEGORIES])
+def test_the_json_format_is_named_and_its_advice_works(categories, tmp_path):
+    columns = ["age", *categories]
+    model = catboost(cat_features=categories).fit(TRAIN[columns], TRAIN.y)
+    model.save_model(path := str(tmp_path / "m.json"), format="json")
+    with pytest.raises(ldpaudit.InputError, match=r"CatBoost's JSON format.*\.cbm"):
+        ldpaudit.load_model(path)
+    CatBoostClassifier().load_model(path, format="json").save_model(tmp_path / "m.cbm")
+    converted = ldpaudit.load_model(tmp_path / "m.cbm")
+    assert converted.predict(TEST[columns]).tolist() == model.predict(TEST[columns]).tolist()

@@ -1,5 +1,6 @@
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.compose import make_column_transformer
@@ -124,3 +125,36 @@ def test_regression_booster_is_refused():
     booster = lightgbm.train(SETTINGS, lightgbm.Dataset(TRAIN[NUMBERS], TRAIN.y), 2)
     with pytest.raises(ldpaudit.InputError, match="objective is 'regression'"):
         infer(booster, TEST)
+
+
+@pytest.mark.parametrize("reloaded", [False, True])
+@pytest.mark.parametrize("zones", [[1, 2, 3, 4], [2030, 2010, 2020, 2000], list("dacb")])
+def test_booster_from_a_saved_dataset_gets_category_codes(zones, reloaded, tmp_path):
+    train, test = (
+        frame.assign(zone=pd.Categorical.from_codes(frame.zone % 4, zones))[[*NUMBERS, "y"]]
+        for frame in (TRAIN, TEST)
+    )
+    lightgbm.Dataset(train[NUMBERS], train.y, params=SETTINGS).save_binary(tmp_path / "rows.bin")
+    data = lightgbm.Dataset(tmp_path / "rows.bin")
+    booster = lightgbm.train(SETTINGS | {"objective": "binary"}, data, 8)
+    if reloaded:
+        booster = lightgbm.Booster(model_str=booster.model_to_string())
+    private = {"zone": ldpaudit.Categorical(sorted(zones))}
+    predictions = booster.predict(test[NUMBERS]) > 0.5
+    assert_faithful(booster, predictions, test, train, tmp_path, private, forms=["frame"])
+
+    # Randomised response at ε = 1 keeps a zone with weight e, and gives each other one weight 1.
+    utility = 0
+    for zone in zones:
+        moved = test[NUMBERS].assign(zone=pd.Categorical([zone] * len(test), zones))
+        chance = np.where(test.zone == zone, np.e, 1) / (np.e + 3)
+        utility += np.mean(chance * ((booster.predict(moved) > 0.5) == predictions))
+    assert infer(booster, test, private).inference[0].utility.average.value == pytest.approx(
+        utility
+    )
+
+    test.to_csv(tmp_path / "test.csv", index=False)
+    with pytest.raises(ldpaudit.InputError, match="'zone' only by their codes"):
+        infer(booster, tmp_path / "test.csv")
+    coded = infer(booster, test.assign(zone=test.zone.cat.codes))
+    assert clean_accuracy(coded) == pytest.approx(np.mean(predictions == test.y))

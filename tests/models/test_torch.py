@@ -73,3 +73,23 @@ def test_logit_that_happens_to_lie_between_0_and_1_is_accepted():
 def test_module_without_parameters_cannot_be_retrained():
     with pytest.raises(ldpaudit.InputError, match=r"cannot be retrained.*leave `train` out"):
         both_stages(nn.Identity(), TEST, TEST)
+
+
+class WithoutCudnn(Then):
+    def forward(self, batch):
+        torch.get_float32_matmul_precision()
+        with torch.backends.cudnn.flags(enabled=False), torch.backends.mkldnn.flags(enabled=False):
+            return self.inner(batch)
+
+
+@pytest.mark.parametrize("precision", ["highest", "high"])
+def test_a_module_that_sets_backend_flags_is_audited_and_trained(precision, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision(precision)
+    module = WithoutCudnn(network(2), None).eval()
+    accuracy = np.mean(module(TENSOR).argmax(dim=1).numpy() == TEST.y)
+    result = both_stages(module, TEST, people(100, 1)[[*NUMBERS, "y"]])
+    assert clean_accuracy(result) == pytest.approx(accuracy)
+    assert result.training
+    assert torch.backends.cudnn.allow_tf32
+    assert torch.get_float32_matmul_precision() == precision

@@ -79,7 +79,11 @@ class PlanSearch:
         self._judges = Evaluator(rows.judging, audit.seed, audit.confidence, None)
         self._setup = provenance.setup(rows.judging, settings)
         self._origin = provenance.origin(
-            "design", hashes, design_rows=len(rows.designing.test), design_tables=rows.hashes
+            "design",
+            subject.model,
+            hashes,
+            design_rows=len(rows.designing.test),
+            design_tables=rows.hashes,
         )
         self._steering = gate
         progress(_STEP, 0, _STEPS)

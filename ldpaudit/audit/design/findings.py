@@ -33,4 +33,6 @@ def plan_findings(
         if tested & set(origin.design_tables):
             yield _SEEN_ROWS(rows=origin.design_rows or 0)
         if origin.model and origin.model != hashes["model"]:
-            yield _OTHER_MODEL(hash=origin.model[:12])
+            loaded = getattr(origin, "loaded_model", None)
+            if loaded is None or loaded != subject.model.fingerprint():
+                yield _OTHER_MODEL(hash=origin.model[:12])

@@ -12,13 +12,20 @@ NAME = "a CatBoost model"
 
 _TRIAL = Path(__file__).with_name("trial.py")
 _MOST_SECONDS = 600
+_JSON = re.compile(rb'\s*\{\s*"(ctr_data|features_info|model_info|oblivious_trees)"')
 
 
 def matches(content: bytes) -> bool:
-    return content.startswith(b"CBM1")
+    return content.startswith(b"CBM1") or bool(_JSON.match(content))
 
 
 def load(source: Source) -> Any:
+    if _JSON.match(source.content):
+        raise source.refusal(
+            "is in CatBoost's JSON format, which the audit does not read. Save the model as a .cbm "
+            "file, with `model.save_model('model.cbm')`. To convert this file, first load it with "
+            "`model = CatBoostClassifier().load_model(path, format='json')`."
+        )
     catboost = source.library("catboost", "catboost")
     trial = subprocess.run(
         [sys.executable, "-P", _TRIAL],
@@ -30,8 +37,5 @@ def load(source: Source) -> Any:
     if trial.returncode:
         lines = trial.stderr.decode(errors="replace").strip().splitlines()
         raise ValueError(lines[-1] if trial.returncode == 1 and lines else "it crashes CatBoost")
-    model = catboost.CatBoostClassifier().load_model(blob=source.content)
-    build = model.get_metadata().get("catboost_version_info", "")
-    if version := re.search(r"tags/v([\d.]+\d)", build):
-        source.saved_by("catboost", version[1])
-    return model
+    source.note_boosters(source.content)
+    return catboost.CatBoostClassifier().load_model(blob=source.content)

@@ -48,12 +48,23 @@ def read(model: Any, sample: Any) -> TreeEnsemble | None:
         raise Unreadable("CatBoost's text and embedding features are not understood")
     document = foreign(facts.exported, model)
     trees = _Trees(document)
-    nodes, features = build(trees.roots, trees.expand, trees.leaves, trees.categories.values())
+    leaves = trees.leaves
+    # With `classes_count`, a class that training never saw has no leaves and a score of -inf.
+    # Here it gets a finite score that is too low to win or to move a probability.
+    lowest = -100 - len(trees.roots) * np.abs(leaves).max(initial=0)
+    lowest -= np.abs(document["scale_and_bias"][1]).max()
+    if 1 < leaves.shape[1] < len(model.classes_):
+        leaves = np.zeros((len(leaves), len(model.classes_)))
+        leaves[:, document["model_info"]["class_params"]["class_to_label"]] = trees.leaves
+    nodes, features = build(trees.roots, trees.expand, leaves, trees.categories.values())
     encoder = _Encoder(features, trees.categories)
-    ensemble = boosted(
-        nodes, encoder.encode, lambda rows: model.predict(rows, prediction_type="RawFormulaVal")
-    )
-    if trees.leaves.shape[1] > 1:
+
+    def margins(rows: Any) -> Floats:
+        scores = model.predict(rows, prediction_type="RawFormulaVal")
+        return np.where(np.isneginf(scores), lowest, scores)
+
+    ensemble = boosted(nodes, encoder.encode, margins)
+    if leaves.shape[1] > 1:
         return ensemble
     if not 0 < (share := model.get_probability_threshold()) < 1:
         raise Unreadable(f"CatBoost's probability threshold is {share:g}")

@@ -1,6 +1,7 @@
 """skops archives. They need no trust as long as they hold only known types."""
 
 import io
+import json
 import zipfile
 from typing import Any
 
@@ -43,12 +44,24 @@ def matches(content: bytes) -> bool:
 
 
 def load(source: Source) -> Any:
-    members = zipfile.ZipFile(io.BytesIO(source.content)).infolist()
+    archive = zipfile.ZipFile(io.BytesIO(source.content))
+    members = archive.infolist()
     if sum(member.file_size for member in members) > MOST_UNPACKED_BYTES:
         raise source.refusal(
             f"unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB. Give a smaller model."
         )
     skops = source.library("skops.io", None)
+    schema = json.loads(archive.read("schema.json"))
+    # skops would read a protocol that it does not know as if it were its own.
+    current = json.loads(zipfile.ZipFile(io.BytesIO(skops.dumps(None))).read("schema.json"))
+    if schema["protocol"] > current["protocol"]:
+        raise source.refusal(
+            f"is in a newer format than skops {current['_skops_version']} reads. Run: pip install "
+            f"'skops>={schema['_skops_version']}'"
+        )
+    source.is_pickle = True
+    for member in members:
+        source.note_boosters(archive.read(member))
     types = skops.get_untrusted_types(data=source.content)
     if unknown := sorted(set(types) - _KNOWN):
         source.need_trust(f"holds types that may run code: {listing(unknown, most=20)}")

@@ -43,6 +43,7 @@ class BoosterModel(Model):
                 f"The LightGBM Booster's objective is {objective!r}, so its classes are unknown. "
                 "Give a binary or multiclass one, or a function from a DataFrame to labels."
             )
+        self._lacks_lists = facts.lacks_category_lists(original)
 
     @staticmethod
     def accepts(model: Any) -> bool:
@@ -67,7 +68,9 @@ class BoosterModel(Model):
 
     def inputs(self, frame: pd.DataFrame) -> Any:
         """Trained without `category` columns, a booster would take their codes for values."""
-        return frame if self.original.pandas_categorical else as_array(frame).astype(float)
+        has_categories = self._lacks_lists and any(kind == "category" for kind in frame.dtypes)
+        as_frame = self.original.pandas_categorical or has_categories
+        return frame if as_frame else as_array(frame).astype(float)
 
     def structure(self, frame: pd.DataFrame) -> Structure:
         return read_member({"lightgbm": read}, self.original, self.inputs(frame))

@@ -8,7 +8,7 @@ import pandas as pd
 
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.values import match
-from ldpaudit.errors import InputError
+from ldpaudit.errors import InputError, listing
 
 EARLY_STOPPING = (
     "early_stopping_round",
@@ -36,11 +36,61 @@ def input_names(booster: Any, columns: Sequence[str]) -> list[str] | None:
     return [name if name in columns else by_stored.get(name, name) for name in names]
 
 
+def _known_codes(booster: Any) -> dict[int, list[int]]:
+    """By position, the codes of each categorical input. A number has a `[low:high]` there."""
+    infos = sections(booster.model_to_string(num_iteration=1))[0]["feature_infos"].split()
+    listed = {at: info for at, info in enumerate(infos) if re.fullmatch(r"[-\d:]+", info)}
+    return {at: [int(code) for code in info.split(":")] for at, info in listed.items()}
+
+
 def categorical_inputs(booster: Any) -> list[int]:
-    """The positions of the inputs that were split as categories."""
+    """The positions of the inputs that were split as categories.
+
+    The parameters omit those of a saved `Dataset`, and the header omits those with one value.
+    """
     text = booster.model_to_string(num_iteration=1)
     found = re.search(r"^\[categorical_feature: ([\d,]+)\]$", text, re.MULTILINE)
-    return sorted(map(int, found[1].split(","))) if found else []
+    return sorted({*map(int, found[1].split(",") if found else []), *_known_codes(booster)})
+
+
+def lacks_category_lists(booster: Any) -> bool:
+    """Whether it may know `category` columns by their codes alone, as after `Dataset.save_binary`.
+
+    Its own `predict` then takes the codes of the frame that it is given. A booster from an array
+    with no names and no categories was trained on values.
+    """
+    is_plain_array = input_names(booster, []) is None and not categorical_inputs(booster)
+    return booster.pandas_categorical is None and not is_plain_array
+
+
+def _categories_of_frame(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+    """For a booster that lacks the lists. Any other categorical input must hold the codes."""
+    typed = {name: frame[name].dtype for name in frame.select_dtypes("category")}
+    uncoded = [
+        frame.columns[at]
+        for at, codes in _known_codes(booster).items()
+        if frame.columns[at] not in typed and not _holds_codes(frame.iloc[:, at].dropna(), codes)
+    ]
+    if uncoded:
+        raise InputError(
+            f"The LightGBM model knows the categories of {listing(uncoded)} only by their codes, "
+            "and the data holds other values. Give a DataFrame with the `category` dtypes of "
+            "training, or set the Booster's `pandas_categorical` to a list of the categories of "
+            "each such column, in order, and save it again."
+        )
+    return {
+        name: Vocabulary(list(kind.categories), category_dtype=True, ordered=bool(kind.ordered))
+        for name, kind in typed.items()
+    }
+
+
+def _holds_codes(column: pd.Series, codes: list[int]) -> bool:
+    """Rare categories may be unknown. But pandas' codes run from 0 without gaps."""
+    known = column.isin(codes)
+    if known.all() or 0 not in codes:
+        return True
+    seen = column[known].nunique()
+    return bool((column == 0).any() and (known.mean() > 0.9 or seen > len(codes) / 2))
 
 
 def category_lists(booster: Any) -> Iterator[Vocabulary]:
@@ -56,6 +106,8 @@ def category_lists(booster: Any) -> Iterator[Vocabulary]:
 
 def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
     """The booster keeps one list per `category` column, in order, but not the columns' names."""
+    if lacks_category_lists(booster):
+        return _categories_of_frame(booster, frame)
     lists = booster.pandas_categorical or []
     if not lists:
         return {}

@@ -40,6 +40,7 @@ def load(source: Source) -> Any:
     _, ended, tail = text.partition("\nend of trees\n")[2].partition("\nend of parameters\n")
     if not ended:
         raise ValueError("its end is missing")
+    source.note_boosters(source.content)
     header, *blocks = facts.sections(text)
     if len(header["tree_sizes"].split()) != len(blocks):
         raise ValueError("some trees are missing")
@@ -54,9 +55,6 @@ def load(source: Source) -> Any:
     booster.params = {k: v for k, v in booster.params.items() if not _PLACES.fullmatch(k)}
     if not tail and facts.categorical_inputs(booster):
         source.findings.append(_CODES())
-    saved = header.get("version")
-    if saved != facts.sections(booster.model_to_string(1))[0]["version"]:
-        source.saved_by("lightgbm", f"with file format {saved}")
     source.findings.append(_NO_WEIGHTS())
     return booster
 

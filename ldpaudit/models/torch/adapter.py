@@ -57,6 +57,8 @@ class TorchModel(Model):
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256(repr(self.original).encode())
+        if is_instance(self.original, "ldpaudit.models.torch.programs", "_Saved"):
+            digest.update(self.original.content)  # Its `repr` need not show its graph.
         for tensor in (*self.original.parameters(), *self.original.buffers()):
             digest.update(tensor.detach().cpu().double().numpy().tobytes())
         return digest.hexdigest()

@@ -53,6 +53,7 @@ def load(source: Source) -> Any:
     if kind == "safetensors":
         return _built(source, source.library("safetensors.torch", "torch").load(content))
     if kind == "pickle":
+        source.is_pickle = True
         saved = torch.load(io.BytesIO(content), map_location="cpu", weights_only=False)
         if isinstance(saved, Mapping):
             return _built(source, saved)
@@ -73,7 +74,7 @@ def load(source: Source) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(content))
     program = next(name for name in archive.namelist() if name.endswith(_PROGRAMS))
     graph = archive.read(program)
-    source.saved_by("pytorch", json.loads(graph).get("torch_version"))
+    source.saved_by("torch", json.loads(graph).get("torch_version"))
     if _ON_GPU.search(graph) and not torch.cuda.is_available():
         raise source.refusal(
             "was exported on a GPU, and torch loads it only where there is one. Call the module's "

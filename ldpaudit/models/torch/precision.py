@@ -1,7 +1,7 @@
 """Keeping torch from computing in less than a module's own precision."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
@@ -10,23 +10,32 @@ _ROUNDED = ("tf32", "bf16")
 
 @contextmanager
 def own_precision() -> Iterator[None]:
-    """No autocast and no TF32, whatever the process has set. TF32 rounds 2049 to 2048."""
-    backends = torch.backends
+    """No autocast and no TF32, whatever the process has set. TF32 rounds 2049 to 2048.
+
+    From torch 2.9 there are two sets of switches. Reading an older one, as `cudnn.flags` does,
+    raises unless the two sets agree, so both are set.
+    """
+    backends, cudnn = torch.backends, torch.backends.cudnn
+    switches = []
+    if hasattr(backends, "fp32_precision"):
+        mkldnn = backends.mkldnn
+        switches += [backends, cudnn, backends.cuda.matmul, cudnn.conv, cudnn.rnn]
+        switches += [mkldnn.matmul, mkldnn.conv, mkldnn.rnn]
     with ExitStack() as stack:
         for device in ("cpu", "cuda"):
             stack.enter_context(torch.autocast(device, enabled=False))
-        if hasattr(backends, "fp32_precision"):  # From torch 2.9, the older switches may raise.
-            cudnn, mkldnn = backends.cudnn, backends.mkldnn
-            gpu = (backends.cuda.matmul, cudnn.conv, cudnn.rnn)
-            for kernels in (*gpu, mkldnn.matmul, mkldnn.conv, mkldnn.rnn):
-                if kernels.fp32_precision in _ROUNDED:
-                    stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
-                    kernels.fp32_precision = "ieee"
-        else:
+        for kernels in switches:
+            stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
+        rounded = [kernels for kernels in switches if kernels.fp32_precision in _ROUNDED]
+        # Where the caller has left the two sets at odds, the newer one decides.
+        with suppress(RuntimeError):
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-            stack.callback(setattr, backends.cudnn, "allow_tf32", backends.cudnn.allow_tf32)
             torch.set_float32_matmul_precision("highest")
-            backends.cudnn.allow_tf32 = False
+        with suppress(RuntimeError):
+            stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+            cudnn.allow_tf32 = False
+        for kernels in rounded:
+            kernels.fp32_precision = "ieee"
         yield
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ldpaudit.models.source import Source, check_tree
+from ldpaudit.models.source import Source, check_tree, release
 from ldpaudit.models.xgboost import ubjson
 from ldpaudit.schema.findings import FindingKind
 
@@ -38,6 +38,13 @@ def load(source: Source) -> Any:
     learner = document["learner"]
     _check(learner)
     source.saved_by("xgboost", ".".join(map(str, document["version"])))
+    trees = learner["gradient_booster"]
+    is_newer = tuple(document["version"][:2]) > release(xgboost.__version__)
+    if is_newer and "weight_drop" in trees.get("model", {}):
+        # Older versions look for DART's weights beside the trees, and ignore them in here.
+        weights = trees["model"].pop("weight_drop")
+        learner["gradient_booster"] = {"name": "dart", "gbtree": trees, "weight_drop": weights}
+        content = json.dumps(document, ensure_ascii=False).encode()
     attributes = learner.get("attributes", {})
     if "scikit_learn" not in attributes:
         booster = xgboost.Booster(model_file=bytearray(content))
