@@ -73,7 +73,9 @@ class _Private(Options):
         'category\'s column, or `""` for one that was dropped.',
     )
     levels: Levels | None = key(
-        None, "The grid of `rr` and `exponential`.", unset="100 in inference, 10 in training"
+        None,
+        "The grid of `rr` and `exponential`.",
+        unset="100 in inference, 10 in training, or [one for each whole number](mechanisms.md)",
     )
     integer: bool = key(
         False, "Round the output. Otherwise the model gets a float, even in an integer column."

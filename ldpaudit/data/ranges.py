@@ -1,5 +1,6 @@
 """A range for a column that was declared without one."""
 
+import math
 from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, localcontext
 
 import numpy as np
@@ -7,12 +8,15 @@ import numpy as np
 from ldpaudit.arrays import Floats
 from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.mechanisms import Numeric
+from ldpaudit.mechanisms.domains import FEW_WHOLE_NUMBERS
 
 _BRIGHTEST_PIXEL = 255
 
 
 def outward_range(values: Floats) -> Numeric:
     """Rounded outward, so that the ends are not two people's own values.
+
+    A column of a few whole numbers gets a grid with one point for each.
 
     >>> salaries = outward_range(np.array([23_456.0, 51_000.0, 187_654.0]))
     >>> salaries.low, salaries.high
@@ -28,7 +32,11 @@ def outward_range(values: Floats) -> Numeric:
         bottom, top = -_above(-lowest, step, few_low), _above(highest, step, few_high)
     if high == _BRIGHTEST_PIXEL and (low == 0 or not few_high):  # A byte's end is nobody's.
         top = highest
-    return Numeric(float(bottom) + 0.0, float(top) + 0.0)
+    low, high = float(bottom) + 0.0, float(top) + 0.0
+    if (values % 1 == 0).all() and 0 < math.ceil(high) - math.floor(low) < FEW_WHOLE_NUMBERS:
+        first, last = math.floor(low), math.ceil(high)
+        return Numeric(first, last, levels=last - first + 1)
+    return Numeric(low, high)
 
 
 def _above(end: Decimal, step: Decimal, strictly: bool) -> Decimal:

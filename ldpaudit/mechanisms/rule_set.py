@@ -89,7 +89,8 @@ def make_rule_set(
         own = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
         if isinstance(domain, Categorical):
             return CategoricalRule(name, columns[name], domain, _response(domain, own))
-        levels = domain.levels or default_levels
+        has_grid = mechanism.support is not Mechanism.support
+        levels = domain.grid_levels(default_levels) if has_grid else domain.levels or default_levels
         if domain.fill is not None:
             point = float(domain.to_unit(np.array(domain.fill)))
             drawn: Mechanism = OneNumber(epsilon=0.0, levels=levels, point=point)
