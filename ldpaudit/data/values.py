@@ -4,7 +4,8 @@ import datetime
 import math
 import re
 import unicodedata
-from collections.abc import Hashable, Sequence
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -92,6 +93,20 @@ def match(values: Any, known: Sequence[Any]) -> Ints:
     codes, distinct = pd.factorize(np.asarray(values) if isinstance(values, list) else values)
     found = [exact.get(plain(v), by_meaning.get(parsed(plain(v)), UNKNOWN)) for v in distinct]
     return np.array([*found, MISSING], dtype=np.intp)[codes]
+
+
+def meanings(known: Iterable[Any]) -> frozenset[Hashable]:
+    return frozenset(parsed(plain(value)) for value in known)
+
+
+def shares_in(column: pd.Series, lists: Iterable[frozenset[Hashable]]) -> list[float]:
+    """The share of the cells that each list of `meanings` holds. The column is read only once."""
+    codes, distinct = pd.factorize(column)
+    counts: Counter[Hashable] = Counter()
+    for value, count in zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True):
+        counts[parsed(plain(value))] += count
+    present = frozenset(counts)
+    return [sum(counts[key] for key in present & keys) / max(len(column), 1) for keys in lists]
 
 
 def position_of(value: Any, known: Sequence[Any]) -> int:

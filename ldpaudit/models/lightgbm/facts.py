@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.values import match
+from ldpaudit.data.values import match, meanings, shares_in
 from ldpaudit.errors import InputError, listing
 
 EARLY_STOPPING = (
@@ -115,11 +115,8 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
     typed = [name for name in columns if isinstance(frame[name].dtype, pd.CategoricalDtype)]
     split = [columns[position] for position in categorical_inputs(booster)]
     # Ordered categories are split as numbers, so only their values can tell which they were.
-    fitting = [
-        name
-        for name in columns
-        if any((match(frame[name], values) >= 0).mean() > 0.5 for values in lists)
-    ]
+    known = list(map(meanings, lists))
+    fitting = [name for name in columns if max(shares_in(frame[name], known)) > 0.5]
     textual = [n for n in fitting if n in split or not pd.api.types.is_numeric_dtype(frame[n])]
     for names in (typed, split, textual, fitting):
         if len(names) == len(lists) and all(
