@@ -90,7 +90,8 @@ def lightgbm():
         trees(train[INPUTS], train["income"]),
         test,
         **INCOME,
-        private={"age": AGE, "sex": SEX},
+        # The release's grid, where the default is now a point for each of the 74 ages.
+        private={"age": Numeric(17, 90, integer=True, levels=100), "sex": SEX},
         groups=["sex", "race", ["sex", "race"]],
     )
     gate = Gate(mechanism="piecewise", min_utility=0.85, min_selection_ratio=0.4)

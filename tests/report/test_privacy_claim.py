@@ -39,7 +39,7 @@ def claim(result):
 
 def test_rr_sends_most_whole_ages_as_they_are():
     result = audited({"age": AGE}, "rr", 8)
-    assert claim(result)[0] == f"age: {math.exp(8) / (99 + math.exp(8)):.1%}" == "age: 96.8%"
+    assert claim(result)[0] == f"age: {math.exp(8) / (73 + math.exp(8)):.1%}" == "age: 97.6%"
     assert "blurred" not in Page(result).text
 
 
