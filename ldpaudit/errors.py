@@ -15,6 +15,8 @@ _DATA_TYPES = (
     ("torch", "Tensor"),
 )
 _HIDDEN = "<data>"
+_SEARCHED = 2000
+"""Characters at each end of a text, which may be a whole table."""
 _SHOWN_OF_A_CELL = 40
 """pandas cuts a longer cell short when it prints one."""
 _NUMBER = r"(?<![\w.])-?\d+(?:\.\d*)?(?:e[-+]?\d+)?(?!\w|\.\d)"
@@ -104,7 +106,11 @@ def describe(error: BaseException, *, cells: int = 1) -> str:
     because the cause often comes last.
     """
     text = " ".join(str(error).split())
+    if is_long := len(text) > 2 * _SEARCHED:
+        text = f"{text[:_SEARCHED]} {text[-_SEARCHED:]}"
     spans = _data_in(text, error)
+    if is_long and spans:  # All between the first value and the last goes, with any that was cut.
+        spans, cells = [(min(spans[0][0], _SEARCHED), max(spans[-1][1], _SEARCHED))], 0
     if len({text[start:end] for start, end in spans}) > cells:
         starts, ends = zip(*spans, strict=True)
         text = _HIDDEN.join(text[a:b] for a, b in zip((0, *ends), (*starts, None), strict=True))

@@ -52,7 +52,9 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
     def save(self, item: Any) -> None:
         if type(item) is dict and "_stop_words_id" in item:  # A text vectoriser notes an address.
             item = {key: value for key, value in item.items() if key != "_stop_words_id"}
-        elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # So does its pickle.
+        elif isinstance(item, np.ndarray) and item.dtype.names:  # The gaps in a tree's nodes vary.
+            item = {name: np.ascontiguousarray(item[name]) for name in item.dtype.names}
+        elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # It pickles its address.
             item = item.detach().cpu().double().numpy()
         super().save(item)
 

@@ -139,9 +139,11 @@ def open_session(session: Any) -> tuple[Model, str]:
 
 def _noticing_versions(load: Callable[[Source], Any], source: Source) -> Any:
     importlib.invalidate_caches()
+    shown = dict(pickled.shown_warnings())
     with warnings.catch_warnings(record=True) as caught, importable(source.code_folders):
         warnings.simplefilter("always")
         loaded = load(source)
+    pickled.shown_warnings().update(shown)  # A warning under other filters has cleared them.
     for warning in caught:
         if isinstance(warning.message, InconsistentVersionWarning):
             source.is_pickle = True
@@ -201,6 +203,12 @@ def _why_not_loaded(error: BaseException, source: Source) -> str:
         return f"needs {name!r}, which {module} does not have. {_SAME_VERSION.format(top)}"
     if "on a CUDA device" in str(error):
         return "holds tensors on a GPU that is not here. Call the module's `cpu()`, and save it."
+    for finding in source.all_findings():
+        if (versions := finding.fields).get("risky"):
+            return (
+                f"cannot be loaded with {versions['library']} {versions['installed']} "
+                f"({describe(error)}). Install version {versions['saved']}, which saved it."
+            )
     return (
         f"cannot be loaded ({describe(error)}). If it is cut short or damaged, save or copy it "
         "again; else install the versions of the libraries that it was made with."

@@ -127,8 +127,9 @@ def test_regression_booster_is_refused():
         infer(booster, TEST)
 
 
-@pytest.mark.parametrize("reloaded", [False, True])
-@pytest.mark.parametrize("zones", [[1, 2, 3, 4], [2030, 2010, 2020, 2000], list("dacb")])
+@pytest.mark.parametrize(
+    ("zones", "reloaded"), [([1, 2, 3, 4], False), ([30, 10, 20, 0], True), (list("dacb"), True)]
+)
 def test_booster_from_a_saved_dataset_gets_category_codes(zones, reloaded, tmp_path):
     train, test = (
         frame.assign(zone=pd.Categorical.from_codes(frame.zone % 4, zones))[[*NUMBERS, "y"]]

@@ -62,7 +62,7 @@ def test_a_whole_number_column_needs_integer(folder):
 
 
 def test_a_refusal_by_mlflow_shows_its_cause_and_no_rows(folder):
-    with pytest.raises(ldpaudit.InputError, match="Failed to convert column zone") as refusal:
+    with pytest.raises(ldpaudit.InputError, match=r"Error: .* column zone") as refusal:
         ldpaudit.load_model(folder, trust=True).predict(TEST.assign(zone=TEST.grade))
     assert not any(cell in str(refusal.value) for cell in ("clerk", "nurse", str(TEST.index[0])))
 

@@ -23,6 +23,7 @@ PRINTERS = {
     "array": lambda frame: frame.to_numpy(),
     "numbers": lambda frame: frame[["lab", "patient"]].to_numpy(),
     "csv": lambda frame: frame.to_csv(),
+    "long csv": lambda frame: pd.concat([frame] * 50).to_csv(),
     "index": lambda frame: frame.set_index("name").lab,
     "sentence": lambda frame: f"{frame.name.iloc[0].upper()} has {frame.lab.iloc[0]:.1f}",
 }

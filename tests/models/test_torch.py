@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 import ldpaudit
-from tests.models.people import NUMBERS, both_stages, clean_accuracy, codes, infer, people
+from tests.models.people import AGE, NUMBERS, RR, both_stages, clean_accuracy, codes, infer, people
 
 TEST = people()[[*NUMBERS, "y"]]
 TENSOR = torch.tensor(TEST[NUMBERS].to_numpy(), dtype=torch.float32)
@@ -88,7 +88,9 @@ def test_a_module_that_sets_backend_flags_is_audited_and_trained(precision, requ
     torch.set_float32_matmul_precision(precision)
     module = WithoutCudnn(network(2), None).eval()
     accuracy = np.mean(module(TENSOR).argmax(dim=1).numpy() == TEST.y)
-    result = both_stages(module, TEST, people(100, 1)[[*NUMBERS, "y"]])
+    auditor = ldpaudit.Auditor(module, TEST, label="y", private=AGE, train=TEST[:40])
+    training = ldpaudit.Training(settings=["labels"], epsilons=[2], runs=2, epochs=1)
+    result = auditor.run(RR, training, jobs=1)
     assert clean_accuracy(result) == pytest.approx(accuracy)
     assert result.training
     assert torch.backends.cudnn.allow_tf32

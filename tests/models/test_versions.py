@@ -90,6 +90,7 @@ def test_an_object_that_the_user_unpickled_is_recognised(tmp_path, monkeypatch):
     with warnings.catch_warnings(record=True):
         warnings.simplefilter("default")
         scaler = joblib.load(path)
+    assert of_file(saved_by(version(sklearn, -1), CALIBRATED, tmp_path / "other", monkeypatch))
     last = LogisticRegression().fit(scaler.transform(X), TRAIN.y)
     for model, _ in (open_model(make_pipeline(scaler, last)), open_model(last, preprocess=scaler)):
         assert severities(model.findings) == {("scikit-learn", "serious")}
@@ -134,6 +135,15 @@ def test_dart_keeps_its_weights_wherever_the_file_has_them(minor, severity, tmp_
     result = infer(loaded, TEST)
     assert clean_accuracy(result) == model.score(TEST[NUMBERS], TEST.y)
     assert severities(result.findings) == {("xgboost", severity)}
+
+
+def test_a_newer_file_that_cannot_be_loaded_names_the_version_to_install(tmp_path):
+    xgboost.XGBClassifier(n_estimators=2).fit(X, TRAIN.y).save_model(path := tmp_path / "m.json")
+    document = json.loads(path.read_text()) | {"version": [99, 1, 0]}
+    del document["learner"]["objective"]
+    path.write_text(json.dumps(document))
+    with pytest.raises(ldpaudit.InputError, match=r"Install version 99\.1\.0"):
+        ldpaudit.load_model(path)
 
 
 def test_newer_formats_of_lightgbm_and_skops_are_refused(tmp_path):

@@ -61,14 +61,18 @@ def load(source: Source) -> Any:
     return joblib.load(io.BytesIO(source.content))
 
 
+def shown_warnings() -> dict[Any, Any]:
+    """Python's record of the warnings of scikit-learn's unpickling. A key starts with the text."""
+    return vars(sklearn.base).setdefault("__warningregistry__", {})
+
+
 def unpickled_versions(model: Any) -> list[Finding]:
     """Findings for an object that the user has unpickled from another version of scikit-learn.
 
     The object keeps no trace of that version. Python does keep the warnings that it has shown, and
     scikit-learn's names the class and the version.
     """
-    shown = getattr(sklearn.base, "__warningregistry__", {})
-    warned = [found for key in list(shown) if (found := _WARNING.match(str(key[0])))]
+    warned = [found for key in list(shown_warnings()) if (found := _WARNING.match(str(key[0])))]
     if not warned:
         return []
     held = io.BytesIO()

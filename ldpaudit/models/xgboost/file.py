@@ -36,8 +36,8 @@ def load(source: Source) -> Any:
     else:
         document = ubjson.loads(content)
     learner = document["learner"]
-    _check(learner)
     source.saved_by("xgboost", ".".join(map(str, document["version"])))
+    _check(learner)
     trees = learner["gradient_booster"]
     is_newer = tuple(document["version"][:2]) > release(xgboost.__version__)
     if is_newer and "weight_drop" in trees.get("model", {}):
