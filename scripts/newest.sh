@@ -6,6 +6,8 @@ uv=$1
 version=${2:-}
 env=build/newest
 python=$env/bin/python
+# Else every test process would compile all the libraries again.
+unset PYTHONDONTWRITEBYTECODE
 
 # uv exits with 1 where no version fits, and with 2 on other errors, such as a lost connection.
 install() { "$uv" pip install --quiet --python "$python" --upgrade --only-binary :all: "$@"; }
