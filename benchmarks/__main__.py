@@ -11,6 +11,7 @@ NAMES = [
     "tree_cost",
     "network_cost",
     "cliffs",
+    "growth",
     "adaptive_sampling",
     "tabular_training",
     "boosted_training",
