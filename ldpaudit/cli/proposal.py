@@ -71,7 +71,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
                 own.require(name, "an input of the model")
     problems.raise_if_any()
     proposal.features = None if model.input_names(list(table.frame.columns)) else names
-    model = with_input_values(model, table, names, {})
+    model = with_input_values(model, [table], names, {})
     values = model.input_values or InputValues()
     known = dict(values.vocabularies)
     frames = [model_features(in_known_form(own, values, {}), names, known, {}) for own in tables]

@@ -53,7 +53,7 @@ def attach(
     if model is not None and complete and inspected:
         complete = False
         with problems.collect():
-            model = with_input_values(model, tables[0], flat, declared)
+            model = with_input_values(model, tables, flat, declared)
             complete = True
     elif model is not None and complete:
         rows = model_features(tables[0], flat, {}, {})

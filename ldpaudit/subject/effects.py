@@ -1,18 +1,17 @@
 """Inputs that say nothing: those that are blank, and those that the model never responds to."""
 
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype
 
-from ldpaudit.arrays import Array, Ints
+from ldpaudit.arrays import Array, Bools, Ints
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Numeric
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.subject.core import Subject
-from ldpaudit.subject.probe import UNKNOWN_WORD, alike, ask
+from ldpaudit.subject.probe import UNKNOWN_WORD, Changed, replacing, responding
 
 _TRIES = (32, 4096)
 _MOST_VALUES = 4_000_000
@@ -45,7 +44,7 @@ BLANK = FindingKind(
     counts=("rows", "table_rows"),
 )
 
-Change = Callable[[Ints, np.random.Generator], pd.DataFrame]
+Change = Callable[[Subject, list[str], Ints, np.random.Generator], Changed]
 
 
 def blank_inputs(subject: Subject) -> Iterator[Finding]:
@@ -74,56 +73,72 @@ def refuse_blank_private(findings: Iterable[Finding], private: Iterable[str]) ->
 
 def inputs_without_effect(subject: Subject, dropped: set[str]) -> Iterator[Finding]:
     """The `dropped` inputs are known to have none."""
-    features = subject.test.features
-    moves = partial(_moves, subject, {})
-    for name, columns in subject.layout.gather(subject.domains).items():
-        if not dropped.issuperset(columns) and not moves(partial(_noisy, subject, columns)):
-            yield NO_EFFECT(column=name, private=True)
-    for name in [] if subject.layout else features.select_dtypes(exclude=["number", "bool"]):
-        is_text = infer_dtype(features[name]) in ("string", "categorical")
-        is_open = is_text and name not in dropped and name in subject.unprotected
-        if is_open and not moves(partial(_swapped, subject, name)):
-            yield NO_EFFECT(column=name, private=False)
+    features, columns = subject.test.features, subject.layout.gather(subject.domains)
+    private = [name for name in columns if not dropped.issuperset(columns[name])]
+    yield from (NO_EFFECT(column=name, private=True) for name in _idle(subject, private, _noisy))
+    unprotected = set(subject.unprotected) - dropped
+    texts = [
+        name
+        for name in ([] if subject.layout else features.select_dtypes(exclude=["number", "bool"]))
+        if name in unprotected and infer_dtype(features[name]) in ("string", "categorical")
+    ]
+    yield from (NO_EFFECT(column=name, private=False) for name in _idle(subject, texts, _swapped))
 
 
-def _moves(subject: Subject, unchanged: dict[bytes, Array | InputError], change: Change) -> bool:
-    """A model that refuses a value has looked at it. `unchanged` keeps its answers, by rows."""
+def _idle(subject: Subject, names: list[str], change: Change) -> list[str]:
+    """The inputs that never move the output. A model that refuses a value has looked at it."""
     rng, test = np.random.default_rng(0), subject.test
     for size in _TRIES:
+        if not names:
+            break
         size = min(size, max(_TRIES[0], _MOST_VALUES // test.features.shape[1]))
-        rows = rng.integers(len(test), size=size)
-        if (key := rows.tobytes()) not in unchanged:
-            unchanged[key] = ask(subject.model, test.inputs(rows, {}))
-        before, after = unchanged[key], ask(subject.model, change(rows, rng))
-        if (
-            isinstance(before, InputError)
-            or isinstance(after, InputError)
-            or not alike(before, after)
-        ):
-            return True
-    return False
+        changed = change(subject, names, rng.integers(len(test), size=size), rng)
+        groups, used = [names], set[str]()
+        while groups:
+            found, is_complete = responding(subject.model, group := groups.pop(), size, changed)
+            used |= found
+            rest = [] if is_complete else [name for name in group if name not in found]
+            if len(group) == 1:
+                used.update(rest)
+            elif rest:  # Halving finds the inputs whose values were refused.
+                groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
+        names = [name for name in names if name not in used]
+    return names
 
 
-def _noisy(
-    subject: Subject, columns: list[str], rows: Ints, rng: np.random.Generator
-) -> pd.DataFrame:
-    domain, shape = subject.domains[columns[0]], (len(columns), len(rows))
-    values: Array
-    if isinstance(domain, Numeric):
-        values = domain.from_unit(np.clip(rng.uniform(-0.1, 1.1, shape), 0, 1))
-    else:
-        values = rng.integers(len(domain.categories), size=shape)
-    return subject.test.inputs(rows, dict(zip(columns, values, strict=True)))
+def _noisy(subject: Subject, names: list[str], sample: Ints, rng: np.random.Generator) -> Changed:
+    columns, new = subject.layout.gather(subject.domains), dict[str, Array]()
+    for name in names:
+        domain, shape = subject.domains[columns[name][0]], (len(columns[name]), len(sample))
+        values: Array
+        if isinstance(domain, Numeric):
+            values = domain.from_unit(np.clip(rng.uniform(-0.1, 1.1, shape), 0, 1))
+        else:
+            values = rng.integers(len(domain.categories), size=shape)
+        new.update(zip(columns[name], values, strict=True))
+
+    def changed(rows: Ints, masks: Mapping[str, Bools]) -> pd.DataFrame:
+        private, test_rows = subject.test.private, sample[rows]
+        replaced = {
+            column: np.where(mask, new[column][rows], private[column].values[test_rows])
+            for name, mask in masks.items()
+            for column in columns[name]
+        }
+        return subject.test.inputs(test_rows, replaced)
+
+    return changed
 
 
-def _swapped(subject: Subject, name: str, rows: Ints, rng: np.random.Generator) -> pd.DataFrame:
-    frame, column = subject.test.inputs(rows, {}), subject.test.features[name]
-    if isinstance(column.dtype, pd.CategoricalDtype):
-        values = pd.Series(column.cat.categories, dtype=column.dtype)
-    else:
-        values = column.drop_duplicates()
-        if len(values) == 1:
-            values = pd.Series([UNKNOWN_WORD], dtype=column.dtype)
-    if len(values):
-        frame[name] = values.take(rng.integers(len(values), size=len(rows))).reset_index(drop=True)
-    return frame
+def _swapped(subject: Subject, names: list[str], sample: Ints, rng: np.random.Generator) -> Changed:
+    frame, new = subject.test.inputs(sample, {}), {}
+    for name in names:
+        column = subject.test.features[name]
+        if isinstance(column.dtype, pd.CategoricalDtype):
+            values = pd.Series(column.cat.categories, dtype=column.dtype)
+        else:
+            values = column.drop_duplicates()
+            if len(values) == 1:
+                values = pd.Series([UNKNOWN_WORD], dtype=column.dtype)
+        values = values if len(values) else frame[name]
+        new[name] = values.take(rng.integers(len(values), size=len(sample)))
+    return replacing(frame, new)

@@ -1,6 +1,6 @@
 """The forms in which one column could be given to a model, and the one that it responds to."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -14,7 +14,7 @@ from ldpaudit.data.columns import Vocabulary, is_missing_word
 from ldpaudit.data.spelling import respelled
 from ldpaudit.data.tables import Table
 from ldpaudit.data.typed import model_features
-from ldpaudit.data.values import MISSING, match, value_codes
+from ldpaudit.data.values import parsed, shares_in, value_codes
 from ldpaudit.mechanisms import Categorical, Domain
 from ldpaudit.subject.probe import UNKNOWN_WORD, Probe, alike
 
@@ -52,7 +52,7 @@ class InputColumn:
         default: pd.Series,
         rows: Ints,
         domain: Domain | None,
-        lists: Sequence[Vocabulary],
+        lists: Sequence[tuple[Vocabulary, frozenset[Hashable]]],
     ) -> None:
         self.name = name = str(default.name)
         cells = table.as_typed(name)
@@ -83,13 +83,36 @@ class InputColumn:
     @cached_property
     def listed(self) -> list[Form]:
         """In the spelling of each of the model's lists of categories that holds most of it."""
-        cells, shares = self._table.frame[self.name], []
+        cells = self._table.frame[self.name]
         cells = cells[cells.notna() & ~cells.isin([""])]
-        for vocabulary in self._lists if len(cells) else ():
-            found = match(cells, vocabulary.values)
-            shares.append((np.mean(found > MISSING), -len(vocabulary.values), vocabulary))
-        best = sorted(shares, key=lambda own: own[:2], reverse=True)[:_MOST_LISTS]
-        return [self._spelled(vocabulary) for share, _, vocabulary in best if share > 0.5]
+        shares = shares_in(cells, (keys for _, keys in self._lists)) if self._lists else []
+        fitting = [(share, self._lists[at][0]) for at, share in enumerate(shares) if share > 0.5]
+        best = sorted(fitting, key=lambda pair: (-pair[0], len(pair[1].values)))[:_MOST_LISTS]
+        return [self._spelled(vocabulary) for _, vocabulary in best]
+
+    @cached_property
+    def only_reading(self) -> Form | None:
+        """The form to expect, if every reader and every fitting list spells its cells alike."""
+        if self.is_plain and not self.listed:
+            return self.default
+        words = self.default.values.iloc[self._filled]
+        if not all(isinstance(word, str) and isinstance(parsed(word), str) for word in words):
+            return None
+        if any(form.cells != self.default.cells for form in self.listed):
+            return None
+        if not self.is_plain and self.converted(conversions.LITERAL):
+            return None
+        form = self.listed[0] if self.listed else self.default
+        return None if form.vocabulary and not words.isin(form.vocabulary.values).all() else form
+
+    @property
+    def may_be_empty_text(self) -> bool:
+        return self._has_blank and self._table.untyped
+
+    def drawn(self, form: Form, count: int, rng: np.random.Generator) -> pd.Series:
+        """Random ones of its commonest cells."""
+        rows = rng.integers(self._filled.start, self._filled.stop, count)
+        return form.values.take(rows).reset_index(drop=True)
 
     def _spelled(self, vocabulary: Vocabulary) -> Form:
         name = self.name
@@ -116,7 +139,7 @@ class InputColumn:
     def choose(self, probe: Probe) -> Choice | None:
         """The form with the most values that the model tells apart; None if it takes none."""
         trial = _Trial(probe, self.name, self._filled)
-        empty = self._has_blank and self._table.untyped and trial.knows("")
+        empty = self.may_be_empty_text and trial.knows("")
         if empty:
             trial = _Trial(probe, self.name, slice(self._filled.start, None))
         listed = [form for own in self.listed if (form := self._confirmed(own, trial))]

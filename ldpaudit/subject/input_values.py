@@ -20,12 +20,14 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.conversions import CONVERSIONS, LITERAL, InputValues, conversion_behind
 from ldpaudit.data.tables import Table
 from ldpaudit.data.typed import in_known_form, model_features
+from ldpaudit.data.values import meanings
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Domain
 from ldpaudit.models import Model
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.subject.input_forms import Choice, Form, InputColumn
 from ldpaudit.subject.probe import Probe, ask, some_rows
+from ldpaudit.subject.screening import settled_together
 
 _ROWS = 512
 _MOST_NUMBER_COLUMNS = 100
@@ -50,9 +52,13 @@ Forms = dict[InputColumn, Form]
 
 
 def with_input_values(
-    model: Model, table: Table, names: Sequence[str], private: Mapping[str, Domain | None]
+    model: Model,
+    tables: Sequence[Table],
+    names: Sequence[str],
+    private: Mapping[str, Domain | None],
 ) -> Model:
     """The adapter with its `input_values`. What an earlier file of a folder has settled stays."""
+    table = tables[0]
     frame = model_features(table, names, {}, {})
     known = model.input_values or InputValues(model.vocabularies(frame))
     if table.layout:
@@ -62,7 +68,8 @@ def with_input_values(
     for name, column in model_features(spelled, changed, known.vocabularies, private).items():
         frame[name] = column
 
-    rows, lists = _fullest_rows(frame), model.category_lists()
+    rows = _fullest_rows(frame)
+    lists = [(vocabulary, meanings(vocabulary.values)) for vocabulary in model.category_lists()]
     sample = frame.take(rows).reset_index(drop=True)
     columns = [
         InputColumn(table, frame[name], rows, private.get(name), lists)
@@ -74,7 +81,7 @@ def with_input_values(
     if (start := _first_taken(model, sample, columns)) is None:
         return model.knowing(known, [])  # Predicting the test rows then says what is wrong.
     model, forms = start
-    choices = _choices(model, sample, {column: forms[column] for column in columns})
+    choices = _choices(model, sample, {column: forms[column] for column in columns}, tables)
     return model.knowing(*_settled(known, choices, had_type=not table.untyped))
 
 
@@ -131,10 +138,11 @@ def _first_taken(
         answer = ask(adapter, _in_forms(sample, forms))
         if not isinstance(answer, InputError):
             return adapter, forms
-        if str(answer) not in errors:
-            errors.add(str(answer))
+        # The library's own text is never shown. It names the cells that the audit's message hides.
+        if (cause := str(answer.__cause__ or answer)[:300]) not in errors:
+            errors.add(cause)
             others = _other_forms(columns) if others is None else others
-            named = [(c, f) for c, f in others if _is_named(c, forms[c], str(answer))]
+            named = [(c, f) for c, f in others if _is_named(c, forms[c], cause)]
             tries.extend((adapter, forms | {c: f}) for c, f in others if f is not forms[c])
             tries.extendleft(
                 (adapter, forms | {c: f}) for c, f in reversed(named) if forms[c] is c.default
@@ -178,22 +186,31 @@ def _own_labels(names: list[str]) -> dict[str, Any]:
     return labels
 
 
-def _choices(model: Model, sample: pd.DataFrame, forms: Forms) -> dict[InputColumn, Choice]:
+def _choices(
+    model: Model, sample: pd.DataFrame, forms: Forms, tables: Sequence[Table]
+) -> dict[InputColumn, Choice]:
     choices = {column: Choice(form) for column, form in forms.items()}
-    plain = [c for c in forms if c.is_plain and forms[c] is c.default and not c.listed]
-    moving = Probe(model, _in_forms(sample, forms)).moving([column.name for column in plain])
-    if moving is None:  # A model that answers at random responds to anything.
+    probe = Probe(model, _in_forms(sample, forms))
+    if not probe.is_repeatable():  # A model that answers at random responds to anything.
         return choices
+    plain = [c for c in forms if c.is_plain and forms[c] is c.default and not c.listed]
+    moving = probe.moving([column.name for column in plain])
     doubtful = [column for column in forms if column.name not in moving]
     # While one column is misread, the labels may not respond to another: so look twice.
     for _ in range(2):
         changed = []
+        settled = settled_together(probe, {column: forms[column] for column in doubtful}, tables)
         for column in doubtful:
-            if choice := column.choose(Probe(model, _in_forms(sample, forms))):
+            if choice := Choice(settled[column]) if column in settled else column.choose(probe):
                 if choice.form.cells != forms[column].cells:
                     changed.append(column)
                 choices[column], forms[column] = choice, choice.form
-        doubtful = doubtful[: doubtful.index(changed[-1])] if changed else []
+                if column not in settled:
+                    rows = probe.rows.copy(deep=False)
+                    rows[column.name] = choice.form.values.head(len(rows))
+                    probe = Probe(model, rows)
+        earlier = doubtful[: doubtful.index(changed[-1])] if changed else []
+        doubtful = list(dict.fromkeys([*earlier, *settled])) if changed else []
     return choices
 
 

@@ -1,13 +1,14 @@
 """Asking a model how it answers a few rows when a column is given other values."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
-from ldpaudit.arrays import Array, Ints
+from ldpaudit.arrays import Array, Bools, Ints
+from ldpaudit.data.rows import with_values
 from ldpaudit.data.values import meaning
 from ldpaudit.errors import InputError
 from ldpaudit.models import Model
@@ -16,6 +17,9 @@ UNKNOWN_WORD = "no such category"
 """A model that looks text up answers every value that it does not know as it answers this one."""
 _ROWS_PER_CALL = 1024
 _FEW_ROWS = 64
+
+Changed = Callable[[Ints, Mapping[str, Bools]], pd.DataFrame]
+"""Gives some rows of a sample, with new values in each named input where its mask is set."""
 
 
 def some_rows(count: int, most: int) -> Ints:
@@ -33,15 +37,78 @@ def ask(model: Model, frame: pd.DataFrame) -> Array | InputError:
             return error
 
 
-def alike(first: Array, second: Array) -> bool:
+def _same(first: Array, second: Array) -> Bools:
     if first.dtype.kind == second.dtype.kind == "f":
         # A row's last digits may depend on its place in the batch.
         tolerance = 1e-11 if first.dtype.itemsize > 4 else 1e-6
-        return np.allclose(first, second, rtol=tolerance, atol=tolerance, equal_nan=True)
+        return np.isclose(first, second, rtol=tolerance, atol=tolerance, equal_nan=True)
     if first.dtype.kind in "biuf" and second.dtype.kind in "biuf":
-        return np.array_equal(first, second)
-    keys = [[None if pd.isna(v) else meaning(v) for v in own.ravel()] for own in (first, second)]
-    return keys[0] == keys[1]
+        return np.equal(first, second)
+    keys = ([None if pd.isna(v) else meaning(v) for v in own.ravel()] for own in (first, second))
+    return np.reshape([one == other for one, other in zip(*keys, strict=True)], first.shape)
+
+
+def alike(first: Array, second: Array) -> bool:
+    return first.shape == second.shape and bool(_same(first, second).all())
+
+
+def _moved_rows(before: Array | InputError, after: Array | InputError) -> Ints | None:
+    if isinstance(before, InputError) or isinstance(after, InputError):
+        return None
+    is_comparable = before.shape == after.shape
+    return np.flatnonzero(~_same(before, after).all(axis=1)) if is_comparable else None
+
+
+def responding(
+    model: Model, names: Sequence[str], size: int, changed: Changed
+) -> tuple[set[str], bool]:
+    """The inputs whose change alone moves the model's answer, in a sample of `size` rows, and
+    whether that is all of them: the search stops if the model refuses a change.
+
+    A call for each input would make the cost quadratic, as a call's own cost grows with the inputs.
+    So all are changed at once. If no row moves, none of them matters. Otherwise some rows that
+    moved are changed one input at a time, and the search goes on without the inputs that moved one.
+    """
+
+    def answers(rows: Ints, counts: Ints) -> Array | InputError:
+        """Each row has the first `counts` of the inputs that are left changed."""
+        masks = {name: counts > place for place, name in enumerate(left)}
+        return ask(model, changed(rows, dict.fromkeys(names, np.zeros(len(rows), bool)) | masks))
+
+    left, sample, found = list(names), np.arange(size), set[str]()
+    if not left:
+        return found, True
+    unchanged, rng = answers(sample, np.zeros(size, int)), np.random.default_rng(0)
+    while left:
+        if (moved := _moved_rows(unchanged, answers(sample, np.full(size, len(left))))) is None:
+            return found, False
+        if not moved.size:
+            break
+        if len(left) == 1:
+            return found | set(left), True
+        rows = rng.permutation(moved)[: max(1, _ROWS_PER_CALL // len(left))]
+        rows, steps = rows.repeat(len(left)), np.tile(np.arange(len(left)), len(rows))
+        moved = _moved_rows(answers(rows, steps), answers(rows, steps + 1))
+        if moved is None or not moved.size:
+            return found, False
+        found.update(left[step] for step in steps[moved])
+        left = [name for name in left if name not in found]
+    return found, True
+
+
+def replacing(sample: pd.DataFrame, new: Mapping[str, pd.Series]) -> Changed:
+    """`new` has a value for each row of the sample."""
+    both = {name: pd.concat([sample[name], values]).array for name, values in new.items()}
+
+    def changed(rows: Ints, masks: Mapping[str, Bools]) -> pd.DataFrame:
+        columns = {}
+        for name, mask in masks.items():
+            if mask.any():  # With its dtype, or pandas would infer another for text.
+                values = both[name].take(rows + len(sample) * mask)
+                columns[name] = pd.Series(values, dtype=sample[name].dtype)
+        return with_values(sample, rows, columns)
+
+    return changed
 
 
 @dataclass(frozen=True)
@@ -61,18 +128,14 @@ class Probe:
         found = ask(self.model, frame)
         return None if isinstance(found, InputError) else found.reshape(len(values), count, -1)
 
-    def moving(self, names: Sequence[str]) -> set[str] | None:
-        """The columns that are seen to matter when a few rows swap them; None if answers vary."""
+    def is_repeatable(self) -> bool:
+        """Whether rows that come twice in a call get the same answers. A refusal shows nothing."""
         rows = self.rows.head(_FEW_ROWS)
-        own = np.tile(np.arange(len(rows)), (len(names) + 2, 1))
-        frame = rows.take(own.ravel()).reset_index(drop=True)
-        for block, name in enumerate(names):
-            swapped = own.copy()
-            swapped[block] = np.roll(own[block], 1)
-            frame[name] = rows[name].take(swapped.ravel()).reset_index(drop=True)
-        if isinstance(found := ask(self.model, frame), InputError):
-            return set()
-        *each, plain, again = found.reshape(*own.shape, -1)
-        if not alike(plain, again):
-            return None
-        return {name for name, own in zip(names, each, strict=True) if not alike(own, plain)}
+        found = ask(self.model, pd.concat([rows, rows]))
+        return isinstance(found, InputError) or alike(*np.split(found, 2))
+
+    def moving(self, names: Sequence[str]) -> set[str]:
+        """The columns that are seen to matter when the rows swap them."""
+        others = np.roll(np.arange(len(self.rows)), 1)
+        changed = replacing(self.rows, {name: self.rows[name].take(others) for name in names})
+        return responding(self.model, names, len(self.rows), changed)[0]
