@@ -5,8 +5,6 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import torch
 
-_ROUNDED = ("tf32", "bf16")
-
 
 @contextmanager
 def own_precision() -> Iterator[None]:
@@ -26,7 +24,7 @@ def own_precision() -> Iterator[None]:
             stack.enter_context(torch.autocast(device, enabled=False))
         for kernels in switches:
             stack.callback(setattr, kernels, "fp32_precision", kernels.fp32_precision)
-        rounded = [kernels for kernels in switches if kernels.fp32_precision in _ROUNDED]
+        chosen = [kernels for kernels in switches if kernels.fp32_precision != "none"]
         # Where the caller has left the two sets at odds, the newer one decides.
         with suppress(RuntimeError):
             stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
@@ -34,7 +32,7 @@ def own_precision() -> Iterator[None]:
         with suppress(RuntimeError):
             stack.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
             cudnn.allow_tf32 = False
-        for kernels in rounded:
+        for kernels in chosen:
             kernels.fp32_precision = "ieee"
         yield
 
