@@ -174,6 +174,7 @@ def test_only_one_module_writes_files():
     }
     into_memory = {
         ("demo/__init__.py", "dump"),
+        ("models/formats/pickled.py", "dump"),
         ("parallel/code_hash.py", "dump"),
         ("parallel/codec.py", "savez"),
         ("report/charts.py", "savefig"),
