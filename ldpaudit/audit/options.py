@@ -15,17 +15,24 @@ TARGET_KEYS = ", ".join(figure.key for figure in TARGETS)
 
 
 def binding(checks: Sequence[Check]) -> list[Check]:
-    """The targets, and whatever else fails."""
-    return [c for c in checks if FIGURES[c.figure].is_target or c.verdict == "fail"]
+    """The required checks of the targets, what fails, and advisory checks that block a pass."""
+    return [
+        check
+        for check in checks
+        if check.verdict == "fail"
+        or (check.verdict != "pass" if check.advisory else FIGURES[check.figure].is_target)
+    ]
 
 
 def option_of(candidate: InferenceCandidate, gate: Gate, setup: Setup, toml: str) -> Option:
     judged = judge(gate.unselective(), setup, [candidate])
+    findings = [finding for finding in judged["findings"] if finding.blocks]
     return Option(
         **dict(candidate),
         verdict=judged["verdict"],
-        meets_targets=all(check.verdict == "pass" for check in binding(judged["checks"])),
+        meets_targets=not findings and all(c.verdict == "pass" for c in binding(judged["checks"])),
         checks=judged["checks"],
+        findings=findings,
         toml=toml,
     )
 
@@ -34,7 +41,10 @@ def obstacle(closest: Option, most: float, held_out: int) -> str:
     """Why nothing was found."""
     opening = f"Nothing was found that meets the targets, up to a total ε of {most:g}."
     nearest = f"The closest was {closest.series} at a total ε of {closest.epsilon_total:g}"
-    if not (blocking := [check for check in binding(closest.checks) if check.verdict != "pass"]):
+    blocking = [check for check in binding(closest.checks) if check.verdict != "pass"]
+    if closest.findings and not blocking:
+        return f"{opening} {nearest}. {closest.findings[0].message}"
+    if not blocking:
         return (
             f"{opening} {nearest}. It meets them on all rows, but some of those chose it, and the "
             f"other {held_out:,} do not confirm it. Add test rows."
@@ -51,4 +61,4 @@ def obstacle(closest: Option, most: float, held_out: int) -> str:
 
 
 def has_target(gate: Gate | None) -> bool:
-    return gate is not None and any(figure.is_target for figure in gate.figures())
+    return gate is not None and bool(gate.targets())

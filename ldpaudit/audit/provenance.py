@@ -80,6 +80,7 @@ def setup(subject: Subject, settings: Settings) -> Setup:
         budget=settings.audit.budget,
         weights=settings.data.weights,
         already_randomised={name: own.epsilon for name, own in subject.collected.items()},
+        collections=settings.audit.collections or 1,
         confidence=settings.audit.confidence,
         min_group_size=settings.data.min_group_size,
     )

@@ -9,11 +9,12 @@ from typing import Any, Self
 import pandas as pd
 from pydantic import ValidationError
 
+from ldpaudit.audit.migration import migrated
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, VerdictError
 from ldpaudit.figures.registry import FIGURES
 from ldpaudit.gate.consistency import contradictions
-from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict, rejudge
 from ldpaudit.report import wording
@@ -49,7 +50,6 @@ class Result(Audit):
         return pd.DataFrame([self._row(c) for c in self.candidates])
 
     def _row(self, candidate: Candidate) -> dict[str, Any]:
-        checks = self.checks_of(candidate)
         row: dict[str, Any] = {
             "stage": candidate.stage,
             "mechanism": candidate.mechanism,
@@ -59,7 +59,7 @@ class Result(Audit):
             "epsilon": candidate.epsilon,
             "epsilon_total": candidate.epsilon_total,
             "delta_total": candidate.delta_total,
-            "verdict": worst_verdict(checks) if checks else None,
+            "verdict": verdict_of(candidate, self),
             "accuracy_clean": candidate.accuracy.clean,
         }
         figures: dict[str, Estimate | None] = {}
@@ -126,7 +126,7 @@ class Result(Audit):
         lines += [f"- {wording.describe_check(c, self)}" for c in deciding[:_MOST_CHECKS]]
         if self.verdict != "pass" and (rest := len(deciding) - _MOST_CHECKS) > 0:
             lines.append(f"- And {rest:,} more with this verdict.")
-        lines += [f"{f.severity.capitalize()}: {f.message}" for f in beside_verdict(self.findings)]
+        lines += [wording.describe_finding(f) for f in beside_verdict(self.findings)]
         if self.recommendation:
             lines.append(f"Recommendation: {describe_recommendation(self)[0]}")
             lines += cautions(self.recommendation, self)
@@ -161,7 +161,7 @@ def load(path: str | os.PathLike[str]) -> Result:
     if version > FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version}. Upgrade ldpaudit to open it.")
     try:
-        result = Result.model_validate(stored)
+        result = Result.model_validate(migrated(stored))
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))

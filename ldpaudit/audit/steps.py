@@ -10,18 +10,17 @@ from ldpaudit.audit.design.findings import plan_findings
 from ldpaudit.audit.options import has_target
 from ldpaudit.audit.recommendation.recommending import advise
 from ldpaudit.audit.result import Result
-from ldpaudit.errors import AuditError, Problems, describe
+from ldpaudit.errors import AuditError, Problems, describe, suggestion
 from ldpaudit.gate.findings import group_findings
-from ldpaudit.gate.harms import serious_harms
 from ldpaudit.gate.judging import judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import Scope, check_gate, settle_stages
-from ldpaudit.gate.single_runs import single_run_findings, with_shares
+from ldpaudit.gate.single_runs import with_shares
 from ldpaudit.gate.training_advice import training_advice
 from ldpaudit.parallel.code_hash import code_hash
 from ldpaudit.parallel.pieces import Work
 from ldpaudit.schema.advice import Advice
-from ldpaudit.schema.findings import most_severe_first
+from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.stages.base import Stage, StageResult
 from ldpaudit.stages.inference.chunks import Evaluator
@@ -72,6 +71,8 @@ class PlannedAudit:
                 confidence=settings.audit.confidence,
             )
             check_gate(self._gate, scope)
+        for code in self._gate.accept.keys() - KINDS.keys():
+            problems.add(f"accept: no finding has the code {code!r}. {suggestion(code, KINDS)}")
         problems.raise_if_any()
         given = (settings.audit, settings.data, subject.private, inference, self._gate)
         self._hashes = {**hashes, "config": provenance.settings_hash(training, *given)}
@@ -140,8 +141,6 @@ class PlannedAudit:
         untrue = MISSING_VALUES.code if all(c.plan for c in candidates) else None
         findings = [
             *(finding for finding in found.findings if finding.code != untrue),
-            *serious_harms(candidates, gate, options.collections),
-            *single_run_findings(trained, gate),
             *group_findings(candidates),
             *plan_findings(candidates, subject, self._hashes),
             *about_proxies(exposure),
@@ -162,9 +161,8 @@ class PlannedAudit:
                 }
             ),
             exposure=exposure,
-            findings=most_severe_first(findings),
             **fields,
-            **judge(gate, setup, candidates),
+            **judge(gate, setup, candidates, findings),
         )
         if fault is not None:
             vars(fault)["audit_result"] = result

@@ -6,6 +6,7 @@ from typing import Any
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.gate.consistency import later_keys, stored_gate
 from ldpaudit.gate.limits import Gate
+from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Audit
 
 _SELECTORS = [key for key, field in Gate.model_fields.items() if field.default is None]
@@ -19,9 +20,14 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
             "judge this result again."
         )
     keys, problems = stored_gate(audit).model_dump(mode="json"), Problems()
-    for key in clear:
-        if key in _SELECTORS:
-            keys[key] = None
+    if audit.gate_version == 1:
+        # These limits had no "auto" then, so being off was nobody's choice.
+        defaults = Gate()
+        automatic = [figure.key for figure in defaults.figures() if defaults.is_advisory(figure)]
+        keys |= {key: "auto" for key in automatic if keys[key] is False}
+    for key in dict.fromkeys(clear):
+        if key in (*_SELECTORS, "accept"):
+            del keys[key]
         else:
             problems.add(f"--clear: {key!r} is not a selector. {suggestion(key, _SELECTORS)}")
     for key, typed in flags.items():
@@ -30,6 +36,8 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
         with problems.collect():
             if key == "epsilon":
                 keys[key] = _epsilon(typed, keys.get(key))
+            elif key == "accept":
+                keys[key] = keys.get(key, {}) | dict(_accepted(typed, audit))
             elif key == "groups":
                 keys[key] = list(_groups(typed, audit.candidates[0].groupings))
             else:
@@ -63,6 +71,17 @@ def _epsilon(typed: str, stored: float | dict[str, float] | None) -> object:
     if isinstance(stored, int | float):
         stored = {"inference": stored, "training": stored}
     return {**(stored or {}), **given}
+
+
+def _accepted(typed: Sequence[str], audit: Audit) -> Iterator[tuple[str, str]]:
+    """Each code with its reason. The code is one that this result has, or that a gate can raise."""
+    codes = dict.fromkeys([*(finding.code for finding in audit.findings), *KINDS])
+    for code, _, reason in (value.partition("=") for value in typed):
+        if code.strip() not in codes:
+            raise InputError(
+                f"accept: this result has no finding {code!r}. {suggestion(code, codes)}"
+            )
+        yield code.strip(), reason.strip()
 
 
 def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | list[str]]:

@@ -21,6 +21,8 @@ def _flag(key: str, schema: dict[str, Any]) -> inspect.Parameter:
     kind: Any = list[str] if "array" in types else str
     if schema.get("type") == "boolean":
         kind, metavar, panel = bool, None, "Switches"
+    elif schema.get("type") == "object":
+        kind, metavar, panel = list[str], "CODE=REASON", "Limits"
     elif "default" in schema:
         metavar, panel = "|".join(["X", *(str(word).lower() for word in words)]), "Limits"
     else:

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ldpaudit.cli.terminal import say, write
 from ldpaudit.figures.catalogue.utility import UTILITY
-from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import wording
 from ldpaudit.report.advice_words import describe_recommendation
@@ -63,8 +63,9 @@ def _table(audit: Audit) -> Table:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Verdict", no_wrap=True)
     for checks in shown:
-        candidate, verdict = audit.candidate_of(checks[0]), worst_verdict(checks)
-        assert candidate is not None
+        candidate = audit.candidate_of(checks[0])
+        verdict = verdict_of(candidate, audit) if candidate else None
+        assert candidate is not None and verdict is not None  # noqa: PT018
         name, utility = f"{candidate.stage}, {candidate.series}", UTILITY.read(candidate)
         disparities = [
             c.estimate.value

@@ -4,8 +4,8 @@ import pandas as pd
 
 from ldpaudit.errors import InputError
 
-FEW_PEOPLE = 5
-"""What fewer rows than this have in common describes individuals."""
+FEW_PEOPLE = 10
+"""No output describes fewer people than this, since that would describe individuals."""
 MOST_GROUPS = 10_000
 
 # Fewer values than this may be a real list, such as of countries, even in a short table.

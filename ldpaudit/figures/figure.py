@@ -33,7 +33,7 @@ class GroupMeasure(Protocol):
         """Over the full-size groups."""
 
     def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
-        """What the small groups show beyond sampling error."""
+        """Over the small groups too, where one of them is behind the figure."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,8 +68,11 @@ class Figure:
     key: str = ""
     """Empty for a figure with no limit of its own."""
     comparison: Comparison
-    default: float | bool = False
-    """Off for any new figure, so that an old config keeps its set of checks."""
+    default: float | bool | Literal["auto"] = False
+    auto_limit: float | None = None
+    """The limit of the advisory check that the key's value "auto" stands for."""
+    per_collection: bool = False
+    """Whether it adds up over a person's collections, in which case the limit is on the sum."""
     limit_type: Any = ShareLimit
     threshold: Callable[[Any, Setup, Candidate], float] = lambda limit, *_: limit
     """From the key's value to the number that the figure is compared with."""
@@ -96,6 +99,14 @@ class Figure:
 
     def judged_by(self, limit: Any, candidate: Candidate) -> "Figure":
         return self.stand_in(limit, candidate) or self
+
+    def judged_estimate(self, record: Record, setup: Setup) -> Estimate | None:
+        """The estimate that is held against the limit, from a candidate or a grouping."""
+        estimate = self.read(record)
+        if estimate and self.per_collection:
+            # Rounded, so that three collections at 0.1 meet a limit of 0.3.
+            return Estimate.exact(round(estimate.value * setup.collections, 10))
+        return estimate
 
     def applies_to(self, stage: str) -> bool:
         return self.stages is None or stage in self.stages

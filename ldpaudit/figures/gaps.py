@@ -11,12 +11,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from ldpaudit.arrays import Bools, Floats
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.figure import Evidence
 from ldpaudit.figures.intervals import Intervals
 from ldpaudit.figures.sums import Sums
 from ldpaudit.figures.tally import Breakdown, Classes, Score
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.groups import SmallGroupGap
+from ldpaudit.schema.groups import ClassRecall, SmallGroupGap
 
 Interval = Callable[[Sums, float], Intervals]
 
@@ -72,14 +73,6 @@ def lowest(sums: Sums, interval: Interval, alpha: float) -> Estimate:
     return Estimate.between(_known(each, sums).min(), each.lower.min(), together.upper.min())
 
 
-def firmest_pair(groups: Intervals) -> tuple[list[int], Intervals] | None:
-    """The two groups whose intervals lie farthest apart, lower first; None if all overlap."""
-    pair = [int(groups.upper.argmin()), int(groups.lower.argmax())]
-    if groups.upper[pair[0]] >= groups.lower[pair[1]]:
-        return None
-    return pair, Intervals(groups.value[pair], groups.lower[pair], groups.upper[pair])
-
-
 def run_disparities(changes: Floats) -> list[float]:
     """From accuracy changes by run and group."""
     return np.ptp(np.abs(changes), axis=1).tolist()
@@ -114,16 +107,21 @@ class Gap:
         return found
 
     def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
-        own = sums.by_group(self.score, self.classes)
-        small, defined = own.rows < evidence.min_group_size, self.is_defined(own)
-        if defined.sum() < 2 or not small.any():
+        groups = sums.by_group(self.score, self.classes)
+        judged = (groups.rows >= FEW_PEOPLE) & self.is_defined(groups) & ~groups.swamped
+        small = groups.rows[judged] < evidence.min_group_size
+        if len(small) < 2 or not small.any():
             return None
-        if (found := firmest_pair(self._together(own, defined, evidence.alpha))) is None:
+        each = self.by_group(groups.only(judged), evidence.alpha)
+        together = self._together(groups, judged, evidence.alpha)
+        pair = [each.value.argmin(), each.value.argmax()]
+        if not small[pair].any() and together.upper.min() < together.lower.max():
+            pair = [together.upper.argmin(), together.lower.argmax()]
+        if pair[0] == pair[1] or not small[pair].any():
             return None
-        pair, estimate = np.flatnonzero(defined)[found[0]], self.combine(found[1], found[1])
-        if estimate is None or not small[pair].any():
-            return None
-        return SmallGroupGap(groups=[sums.names[group] for group in pair], estimate=estimate)
+        names = [sums.names[group] for group in np.flatnonzero(judged)[pair]]
+        estimate = self.combine(each, together)
+        return SmallGroupGap(groups=names, estimate=estimate) if estimate else None
 
 
 @dataclass(frozen=True)
@@ -141,14 +139,21 @@ class HighestCell:
 
     def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
         cells = sums.by_cell(self.score)
-        rare = np.flatnonzero((cells.rows > 0) & (cells.rows < evidence.min_group_size))
-        if not rare.size:
+        judged = (cells.rows >= FEW_PEOPLE) & ~cells.swamped
+        if not (places := np.flatnonzero(judged & (cells.rows < evidence.min_group_size))).size:
             return None
-        together = self.by_cell(cells.only(rare), evidence.alpha / np.count_nonzero(cells.rows))
-        if together.lower[firmest := int(together.lower.argmax())] <= 0:
-            return None
-        group, label = divmod(rare[firmest], len(sums.classes))
-        estimate = together.estimate(firmest)
+        rare = cells.only(places)
+        each = self.by_cell(rare, evidence.alpha)
+        together = self.by_cell(rare, evidence.alpha / judged.sum())
+        worst = each.value.argmax()
+        group, label = divmod(places[worst], len(sums.classes))
         return SmallGroupGap(
-            groups=[sums.names[group]], label=sums.classes[label], estimate=estimate
+            groups=[sums.names[group]],
+            label=sums.classes[label],
+            recall=ClassRecall(
+                rows=rare.size[worst],
+                clean=rare.clean_mean[worst],
+                private=rare.private_mean[worst],
+            ),
+            estimate=Estimate.between(each.value[worst], together.lower.max(), each.upper.max()),
         )

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, create_model
 
 from ldpaudit.errors import suggestion
+from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.figures.figure import Figure
 from ldpaudit.figures.registry import LIMITED
 from ldpaudit.mechanisms.base import check_epsilon
@@ -21,6 +22,7 @@ from ldpaudit.schema.options import (
     key,
     plain_value,
 )
+from ldpaudit.schema.setup import Setup
 
 SELECTORS = {"inference": ("mechanism",), "training": ("setting", "training_mechanism", "serve")}
 """For each stage, the keys that select among its candidates, beside `epsilon`."""
@@ -42,6 +44,15 @@ GateEpsilon = Annotated[
 ]
 
 
+def _reasons(accepted: Any) -> dict[str, str]:
+    if not isinstance(accepted, Mapping):
+        raise ValueError('give each code with its reason: { proxy = "why this is acceptable" }.')
+    for code, reason in accepted.items():
+        if not isinstance(reason, str) or not any(map(str.isalnum, reason)):
+            raise ValueError(f"{code!r} has no reason. Say in words why the finding is acceptable.")
+    return dict(accepted)
+
+
 def _limit(figure: Figure) -> tuple[Any, Any]:
     needs = ["`positive`"] * figure.needs_positive + list(figure.stages or [])
     description = figure.definition + (f" Needs {' and '.join(needs)}." if needs else "")
@@ -56,7 +67,11 @@ _Limits = create_model("Limits", __base__=Options, **_keys)
 
 @describing()
 class Gate(_Limits):
-    """The limits, and which candidates they judge. `False` turns a limit off.
+    """The limits, which candidates they judge, and which serious findings are accepted.
+
+    A number makes a check required: it passes only when its whole interval meets the limit.
+    `"auto"` is an advisory check, which counts only where its estimate breaks the limit. `False`
+    turns a limit off.
 
     >>> gate = Gate(mechanism="piecewise", epsilon=2, min_utility=0.95)
     >>> gate.min_utility, gate.max_disparity, gate.min_worst_utility
@@ -83,6 +98,13 @@ class Gate(_Limits):
         unset="the single columns; with crossings alone, those",
         typed="'sex,sex & race'",
     )
+    accept: Annotated[dict[str, str], BeforeValidator(_reasons)] = key(
+        {},
+        "The [serious findings](gate.md#serious-findings) that may stand, by code, each with the "
+        "reason that page one prints.",
+        unset="none",
+        typed="'proxy=Postcodes are public'",
+    )
     allow_inconclusive: bool = key(False, "Exit 0 when inconclusive. The verdict stays as it is.")
 
     if TYPE_CHECKING:
@@ -93,6 +115,23 @@ class Gate(_Limits):
         """Those with a limit in force; given a stage, those that it has."""
         limited = [f for f in LIMITED if getattr(self, f.key) is not False]
         return [figure for figure in limited if stage is None or figure.applies_to(stage)]
+
+    def is_advisory(self, figure: Figure) -> bool:
+        """Whether the figure's limit is "auto", which makes all its checks advisory."""
+        return getattr(self, figure.key) == "auto"
+
+    def limit(self, figure: Figure) -> Any:
+        """The value of the figure's key, with "auto" replaced by its number."""
+        return figure.auto_limit if self.is_advisory(figure) else getattr(self, figure.key)
+
+    def targets(self) -> list[Figure]:
+        """The figures that a search for the least ε aims at: those whose limit the user wrote."""
+        return [f for f in self.figures() if f.is_target and not self.is_advisory(f)]
+
+    def most_epsilon(self, setup: Setup) -> float:
+        """The largest total ε that one collection may spend."""
+        limit = self.limit(TOTAL_EPSILON)
+        return math.inf if limit is False else limit / setup.collections
 
     def selects(self, stage: str, choices: Mapping[str, str], epsilon: float) -> bool:
         wanted = self.selectors(stage)

@@ -1,16 +1,32 @@
 """The sentences beside a check that is not settled."""
 
 from ldpaudit.figures.figure import Figure
+from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.checks import Verdict
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.groups import Grouping
+from ldpaudit.schema.groups import Grouping, SmallGroupGap
 
 
-def why_undefined(figure: Figure, grouping: Grouping | None, min_group_size: int) -> str:
+def why_undefined(figure: Figure, record: Candidate | Grouping, min_group_size: int) -> str:
+    grouping = record if isinstance(record, Grouping) else None
     if grouping is None and not figure.of_candidates:
         return "No groups were given to judge. Name them in `groups`, or turn this check off."
+    if not figure.is_stored_in(record):
+        return "This result does not hold the figure. Run the audit again."
     if grouping and not figure.by_class and sum(not group.small for group in grouping.groups) < 2:
         return f"Under two groups have {min_group_size} rows or more. Add test rows."
     return figure.if_undefined
+
+
+def about_small_group(gap: SmallGroupGap, verdict: Verdict) -> str:
+    """Name the small group or rare class behind an advisory check."""
+    note = f"The gap is {gap.where}, of which at least one has few rows."
+    if recall := gap.recall:
+        note = (
+            f"Recall goes from {recall.clean:.3f} to {recall.private:.3f} {gap.where}, which has "
+            f"{recall.rows:,} people."
+        )
+    return note + " Add test rows of theirs to settle it." * (verdict == "inconclusive")
 
 
 def about_noise(figure: Figure, grouping: Grouping | None, estimate: Estimate | None) -> str | None:

@@ -12,15 +12,17 @@ from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
 from ldpaudit.gate.scope import Scope, check_gate
 from ldpaudit.gate.training_advice import training_advice
 from ldpaudit.schema.advice import Advice
-from ldpaudit.schema.findings import Finding, FindingKind, most_severe_first
-from ldpaudit.schema.result import Audit
+from ldpaudit.schema.findings import Finding, FindingKind
+from ldpaudit.schema.result import GATE_VERSION, Audit
 from ldpaudit.text import as_typed
 
 AnyAudit = TypeVar("AnyAudit", bound=Audit)
 
 # The search for the least ε does not read these keys.
-_NOT_LIMITS = {*SELECTOR_KEYS, "allow_inconclusive"}
-_OF_THE_GATE = {*single_runs.CODES, *harms.CODES}
+_NOT_LIMITS = {*SELECTOR_KEYS, "allow_inconclusive", "accept"}
+# Findings that depend on the gate. The last two are stored by results of the first rules, and
+# are checks now.
+_OF_THE_GATE = {*single_runs.CODES, *harms.CODES, "recall_lost", "weak_privacy"}
 _JUDGED_AGAIN = FindingKind(
     "judged_again",
     "The gate was changed after the figures were known",
@@ -70,7 +72,8 @@ def _check_figures(audit: Audit, gate: Gate) -> None:
         "earlier release made it. Run the audit again."
         for candidate in audit.candidates
         for figure in gate.figures(candidate.stage)
-        if not figure.judged_by(getattr(gate, figure.key), candidate).is_stored_for(candidate)
+        if not gate.is_advisory(figure)
+        and not figure.judged_by(gate.limit(figure), candidate).is_stored_for(candidate)
     }
     if lacking:
         raise InputError(*lacking.values())
@@ -87,11 +90,20 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
     findings = [
         _JUDGED_AGAIN(verdict=audit.verdict, changes=changes),
         *(finding for finding in audit.findings if finding.code not in _OF_THE_GATE),
-        *single_runs.single_run_findings(training, gate),
-        *harms.serious_harms(audit.candidates, gate, audit.collections),
     ]
+    setup = audit.setup.model_copy(
+        update={"collections": max(audit.setup.collections, audit.collections or 1)}
+    )
     recommendation, design, advice = audit.recommendation, audit.design, audit.advice
-    if audit.inference and changes.keys() - _NOT_LIMITS:
+    # A default limit or an acceptance leaves the search's answers, if they keep their verdicts.
+    automatic = {
+        f.key for f in gate.figures() if gate.is_advisory(f) and audit.gate[f.key] is False
+    }
+    still_hold = all(
+        judge(gate.unselective(), setup, [option])["verdict"] == option.verdict
+        for option in filter(None, [recommendation, design])
+    )
+    if audit.inference and (changes.keys() - _NOT_LIMITS - automatic or not still_hold):
         recommendation, design, advice = None, None, Advice(note=_SEARCH_AGAIN)
     return audit.model_copy(
         update={
@@ -99,12 +111,13 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
             # The stored command would give the earlier verdict.
             "provenance": audit.provenance.model_copy(update={"command": None}),
             "training": training,
-            "findings": most_severe_first(findings),
+            "gate_version": GATE_VERSION,
+            "setup": setup,
             "recommendation": recommendation,
             "design": design,
             "advice": advice.model_copy(
-                update={"training": training_advice(gate, audit.setup, training)}
+                update={"training": training_advice(gate, setup, training)}
             ),
-            **judge(gate, audit.setup, [*audit.inference, *training]),
+            **judge(gate, setup, [*audit.inference, *training], findings),
         }
     )

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ldpaudit.binomial import lower_limit, upper_limit
 from ldpaudit.gate.limits import Gate
-from ldpaudit.schema.candidates import TrainingCandidate
+from ldpaudit.schema.candidates import Candidate, TrainingCandidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding, FindingKind, serious_if_judged
 from ldpaudit.schema.groups import Grouping
@@ -53,12 +53,15 @@ def with_shares(candidate: TrainingCandidate, gate: Gate, confidence: float) -> 
     return candidate.model_copy(update={"groupings": groupings})
 
 
-def single_run_findings(candidates: Sequence[TrainingCandidate], gate: Gate) -> Iterator[Finding]:
-    for candidate in candidates:
+def single_run_findings(
+    candidates: Sequence[Candidate], gate: Gate, required: set[frozenset[str]]
+) -> Iterator[Finding]:
+    """`required` holds the columns of each grouping that must pass."""
+    for candidate in (c for c in candidates if isinstance(c, TrainingCandidate)):
         judged = gate.judges(candidate)
-        facts = {"candidate": candidate.name, "judged": judged, "runs": candidate.runs}
-        if candidate.collapsed_runs:
-            yield _COLLAPSED(**facts, collapsed=candidate.collapsed_runs)
+        facts = {"candidate": candidate.name, "runs": candidate.runs}
+        if collapsed := candidate.collapsed_runs:
+            yield _COLLAPSED(**facts, judged=judged, collapsed=collapsed).about(candidate.key)
         for name, grouping in candidate.groupings.items():
             share, mean = grouping.runs_over_limit, grouping.disparity
             if share and share.value and mean and mean.value <= gate.max_disparity:
@@ -66,4 +69,8 @@ def single_run_findings(candidates: Sequence[TrainingCandidate], gate: Gate) -> 
                     round(share.value * candidate.runs),
                     max(grouping.run_disparities or [0]),
                 )
-                yield _OVER_LIMIT(**facts, grouping=name, over=over, largest=largest)
+                # Where max_runs_over_limit is set, its check says how many such runs are too many.
+                counts = frozenset(grouping.columns) in required and not gate.max_runs_over_limit
+                yield _OVER_LIMIT(
+                    **facts, judged=judged and counts, grouping=name, over=over, largest=largest
+                ).about(candidate.key)

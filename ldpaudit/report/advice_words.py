@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from ldpaudit.gate.harms import harms_among
-from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.gate.judging import verdict_of
 from ldpaudit.report.rounding import delta_after
 from ldpaudit.schema.advice import Option, TrainingAdvice
 from ldpaudit.schema.candidates import collected_by, served
@@ -47,9 +46,7 @@ def describe_design(audit: Audit) -> list[str]:
 
 def _is_outdone(option: Option, audit: Audit) -> bool:
     """Whether a plan passes with less ε."""
-    plans = [
-        own for own in audit.inference if own.plan and worst_verdict(audit.checks_of(own)) == "pass"
-    ]
+    plans = [c for c in audit.inference if c.plan and verdict_of(c, audit) == "pass"]
     plans += [audit.design] if audit.design and audit.design.verdict == "pass" else []
     return any(plan.epsilon_total < option.epsilon_total for plan in plans)
 
@@ -77,10 +74,10 @@ def _describe_option(option: Option, *, outdone: bool = False) -> str:
 
 
 def cautions(option: Option, audit: Audit) -> list[str]:
-    """What an option's pass does not show. The search spends all the room that the limits leave."""
-    lines = [
-        harm.message for harm in harms_among([option], audit.collections, called="this choice")
-    ]
+    """The serious findings that would block an audit which adopts the option."""
+    lines = [finding.message for finding in option.findings]
+    if codes := dict.fromkeys(f.code for f in audit.blocking_findings if not f.candidates):
+        lines.append(f"Until they are resolved, these findings block it too: {', '.join(codes)}.")
     facts = [f.fields for f in audit.findings if f.code == "missing_private_values"]
     with_gaps = [own["column"] for own in facts if own.get("table") == "test"]
     # A model that reads only whether a value is missing keeps its utility at any ε.

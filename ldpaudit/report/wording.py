@@ -9,6 +9,7 @@ from ldpaudit.report.rounding import delta_after, format_estimate, format_limit
 from ldpaudit.report.small_groups import concerns_small_group, public_note, tiny_groups
 from ldpaudit.schema.advice import Option
 from ldpaudit.schema.checks import Check
+from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted, shortened, stopped
 
@@ -51,6 +52,19 @@ def describe_check(check: Check, audit: Audit, option: Option | None = None) -> 
     return f"{sentence} {stopped(note)}" if note.strip() else sentence
 
 
+def finding_text(finding: Finding) -> str:
+    """A finding's message, with what it does to the verdict and the code that `accept` takes."""
+    if finding.accepted:
+        return f"{finding.message} Accepted: {stopped(finding.accepted)}"
+    effects = {"fail": "fails the audit", "inconclusive": "blocks a pass"}
+    effect = f" [{finding.code}: {effects[finding.blocks]}]" if finding.blocks else ""
+    return finding.message + effect
+
+
+def describe_finding(finding: Finding) -> str:
+    return f"{finding.severity.capitalize()}: {finding_text(finding)}"
+
+
 def worst_first(check: Check) -> tuple[int, float]:
     """A sort key: by verdict, then by how far the figure is on the wrong side of its limit."""
     estimate = check.estimate
@@ -74,12 +88,10 @@ def verdict_lines(audit: Audit) -> list[str]:
     lines = [_tally(audit)]
     lines += [f"The {s.stage} stage did not run: {stopped(s.reason)}" for s in audit.skipped]
     if audit.advisory:
-        lines.append(
-            f"Advisory, so able to fail the gate but not required to pass it: {_advisory(audit)}."
-        )
+        lines.append(f"Too few rows or not required to pass, so advisory: {_advisory(audit)}.")
     if audit.unsettled:
         count = len(audit.unsettled)
-        verbs = "is inconclusive and does" if count == 1 else "are inconclusive and do"
+        verbs = "is not settled and does" if count == 1 else "are not settled and do"
         lines.append(f"{counted(count, 'advisory check')} {verbs} not count.")
     if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
         lines.append(
@@ -98,8 +110,8 @@ def _advisory(audit: Audit) -> str:
 
 
 def _tally(audit: Audit) -> str:
-    if not audit.checks:
-        return "There were no checks that count, so nothing has been shown to pass."
+    if all(check.advisory and check.verdict == "pass" for check in audit.checks):
+        return "There were no required checks, so nothing has been shown to pass."
     counts = Counter(check.verdict for check in audit.checks)
     judged = len({check.candidate_key for check in audit.checks})
     audited = len({candidate.key for candidate in audit.candidates})

@@ -5,6 +5,7 @@ from typing import Literal
 from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.checks import Check, Verdict
 from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.record import Record
 
 
@@ -13,8 +14,10 @@ class Option(InferenceCandidate):
 
     verdict: Verdict
     meets_targets: bool
-    """Whether the targets pass, and no other check fails."""
+    """Whether the targets pass, no other check fails, and no advisory check or finding blocks."""
     checks: list[Check]
+    findings: list[Finding] = []
+    """The serious findings about this option's own figures."""
     toml: str
     """The lines of `audit.toml` that adopt it."""
 

@@ -21,6 +21,16 @@ class Finding(Record):
     message: str
     fields: dict[str, Any] = Field(default_factory=dict)
     """The facts behind the message. Their names depend on the code."""
+    blocks: Literal["fail", "inconclusive"] | None = None
+    """The best verdict that this finding allows. Null unless it is serious and not accepted."""
+    accepted: str | None = None
+    """For a serious finding that the gate accepts, the reason that was given."""
+    candidates: list[str] = []
+    """The ids of the candidates that it is about. Empty where it is about the whole audit."""
+
+    def about(self, *candidate_keys: str) -> "Finding":
+        """The same finding, held against these candidates alone."""
+        return self.model_copy(update={"candidates": list(candidate_keys)})
 
     def __hash__(self) -> int:
         return hash((self.code, self.severity, self.message))
@@ -28,7 +38,11 @@ class Finding(Record):
 
 @dataclass(frozen=True)
 class FindingKind:
-    """Calling it with the fields gives a finding."""
+    """One kind of finding. Calling it with the fields gives a finding.
+
+    A serious finding blocks a pass unless the gate accepts its code, so make a kind serious where
+    it leaves the verdict in doubt, and only where that is worth stopping for.
+    """
 
     code: str
     meaning: str

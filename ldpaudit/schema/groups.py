@@ -59,11 +59,13 @@ class Group(Record):
 
 
 class SmallGroupGap(Record):
-    """The pair of groups, one of them small, that gives the firmest evidence of a gap."""
+    """A figure with the small groups or rare classes counted, where one of them is behind it."""
 
     groups: list[str]
     label: str | None = None
     """Set where the figure is that of one class in one group."""
+    recall: ClassRecall | None = None
+    """The recall of that class in that group."""
     estimate: Estimate
 
     @property
@@ -84,7 +86,7 @@ class Grouping(Record):
     runs_over_limit: Estimate | None = None
     """The share of those over the gate's `max_disparity`."""
     small_group_gaps: dict[str, SmallGroupGap] = {}
-    """By figure, only where a small group's gap is beyond sampling error."""
+    """By figure, what the advisory check of the small groups and rare classes judges."""
     corrected: bool = False
     """Whether its figures and its groups' rows are estimated from randomised responses."""
     groups: list[Group]

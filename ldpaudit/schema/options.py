@@ -183,6 +183,10 @@ ShareLimit = Annotated[Limit[Share], give("a number from 0 to 1, or false for of
 ShareOrMajority = Annotated[
     Limit[Share | Literal["majority"]], give('a number from 0 to 1, "majority", or false for off')
 ]
-EpsilonLimit = Annotated[
-    Limit[Annotated[Real, Field(ge=0)]], give("a number, 0 or more, or false for off")
+ShareOrAuto = Annotated[
+    Limit[Share | Literal["auto"]], give('a number from 0 to 1, "auto", or false for off')
+]
+EpsilonOrAuto = Annotated[
+    Limit[Annotated[Real, Field(ge=0)] | Literal["auto"]],
+    give('a number, 0 or more, "auto", or false for off'),
 ]

@@ -10,9 +10,12 @@ from ldpaudit.schema.record import Record
 from ldpaudit.schema.setup import Provenance, Setup, Skipped
 
 FORMAT_VERSION = 1
+GATE_VERSION = 2
 MOST_PROXIES_TRIED = 100
 PROXY = 0.3
-"""The score from which other inputs are said to give a private one away."""
+"""The score from which other inputs are said to partly give a private one away."""
+SURE_PROXY = 0.8
+"""The score from which they give it away, so that its ε promises nothing."""
 
 
 class RegionSummary(Record):
@@ -79,6 +82,9 @@ class Audit(Record):
     setup: Setup
     gate: dict[str, Any]
     """The gate's keys as they were in force."""
+    gate_version: int = GATE_VERSION
+    """The rules that gave the verdict. Under version 1, findings did not count, and an advisory
+    check counted only when it failed."""
     provenance: Provenance
     skipped: list[Skipped]
     regions: RegionSummary | None
@@ -87,11 +93,11 @@ class Audit(Record):
     without: TrainingCandidate | None = None
     """The model refitted with the private columns not collected. The gate does not judge it."""
     checks: list[Check]
-    """The checks that count: the verdict is the worst of them."""
+    """The checks that count. The verdict is the worst of them and of the findings' `blocks`."""
     unsettled: list[Check]
-    """Advisory checks that came out inconclusive, which never hold the verdict."""
+    """Advisory checks that do not count: the estimate meets the limit, but not surely."""
     advisory: list[str]
-    """The small groups and the crossings that can fail the gate but never hold it."""
+    """The groupings, small groups and rare classes that have advisory checks only."""
     findings: list[Finding]
     recommendation: Recommendation | None = None
     design: DesignedOption | None = None
@@ -102,6 +108,12 @@ class Audit(Record):
     @property
     def candidates(self) -> list[Candidate]:
         return [*self.inference, *self.training]
+
+    @property
+    def blocking_findings(self) -> list[Finding]:
+        """The findings that stand in the way of a pass, with those that fail the audit first."""
+        blocking = [finding for finding in self.findings if finding.blocks]
+        return sorted(blocking, key=lambda finding: finding.blocks != "fail")
 
     def candidates_of(self, stage: str) -> list[Candidate]:
         return [candidate for candidate in self.candidates if candidate.stage == stage]

@@ -94,7 +94,7 @@ class AuditOptions(Options):
     collections: Count | None = key(
         None,
         "How many times one person is asked afresh. [ε adds up](report.md#the-impact-assessment) "
-        "over them, but `max_total_epsilon` is for one.",
+        "over them, and `max_total_epsilon` judges the sum.",
     )
     epsilon_rationale: str | None = key(None, "Why this ε was chosen, for the report.")
     seed: Seed = key(0, "The same seed gives the same result.")

@@ -51,6 +51,8 @@ class Setup(Record):
     """The column that weighs the test rows."""
     already_randomised: dict[str, float] = {}
     """The ε of each test column that was collected by randomized response."""
+    collections: int = 1
+    """How many collections from one person the check of the total ε counts."""
     confidence: float
     min_group_size: int
 

@@ -16,7 +16,7 @@ from ldpaudit.arrays import Array, Bools, Floats, Ints
 from ldpaudit.data.values import value_codes
 from ldpaudit.parallel.seeds import stream
 from ldpaudit.schema.findings import Finding, FindingKind
-from ldpaudit.schema.result import MOST_PROXIES_TRIED, PROXY, Exposure, Proxy
+from ldpaudit.schema.result import MOST_PROXIES_TRIED, PROXY, SURE_PROXY, Exposure, Proxy
 from ldpaudit.subject import Subject
 from ldpaudit.subject.lookup import lookup_score
 
@@ -148,7 +148,7 @@ def _words(column: str, score: float, proxies: dict[str, float]) -> str:
 _PROXY = FindingKind(
     "proxy",
     "The other inputs [give a private one away](data.md#proxies)",
-    lambda score, **_: "serious" if score >= 0.8 else "warning",
+    lambda score, **_: "serious" if score >= SURE_PROXY else "warning",
     _words,
 )
 

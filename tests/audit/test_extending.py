@@ -102,7 +102,7 @@ def extended(tmp_path):
 
 
 def test_a_figure_reaches_the_gate_the_result_and_the_report(extended, tmp_path):
-    gate = '[gate]\nmechanism = "laplace"\nmax_first_class_gap = 0.1\n'
+    gate = '[gate]\nmechanism = "laplace"\nmax_first_class_gap = 0.1\nmax_recall_loss = false\n'
     stored, page = extended("figures/catalogue/first_class.py", FIGURE, gate)
     (laplace,) = (c for c in stored["inference"] if c["mechanism"] == "laplace")
     # Noise of scale 1 / ln 3 crosses the middle with the chance exp(-ln 3 / 2) / 2.

@@ -16,7 +16,7 @@ def audit(**gate):
 
 @pytest.fixture(scope="module")
 def failed():
-    return audit(min_utility=1)
+    return audit(min_utility=1, max_recall_loss=False)
 
 
 def test_saved_result_is_strict_json_and_loads_the_same(failed, tmp_path):

@@ -101,6 +101,7 @@ def test_every_gate_key_has_a_flag():
         "epsilon": {"inference": 1, "training": 2},
         "groups": ["region"],
         "better_than_chance": False,
+        "accept": {},
         "allow_inconclusive": True,
     }
 

@@ -13,6 +13,7 @@ import pandas as pd
 from ldpaudit import Auditor, Categorical, Design, Gate, Inference
 
 EPSILON = math.log(3)
+PLANTED = dict.fromkeys(["proxy", "input_without_effect"], "It is planted.")
 
 
 def model(frame):
@@ -35,9 +36,15 @@ def auditor(*parts, model=model, **options):
     return Auditor(model, table, label="y", private={"bit": Categorical([0, 1])}, **options)
 
 
+def planted_gate(**keys):
+    """A gate that allows for what is planted on purpose: the public copy, rows that ignore the
+    private bit, and a loss of recall."""
+    return Gate(**{"accept": PLANTED, "max_recall_loss": False} | keys)
+
+
 def audit(*parts, gate=None, epsilons=EPSILON, designs=False, **options):
     inference = Inference(epsilons=epsilons, regions=False)
-    gate, design = Gate(**gate or {}), Design(enabled=designs)
+    gate, design = planted_gate(**gate or {}), Design(enabled=designs)
     return auditor(*parts, **options).run(inference, gate=gate, design=design)
 
 

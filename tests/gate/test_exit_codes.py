@@ -29,6 +29,8 @@ categories = [0, 1]
 [inference]
 epsilons = [{math.log(1.5)}]
 [gate]
+max_recall_loss = false
+accept = {{ proxy = "The public copy is planted." }}
 """
 
 

@@ -12,7 +12,9 @@ from tests.figures.planted import audit, group, verdicts
 FAIR = group("A", 2000, exposed=0.4), group("B", 2000, exposed=0.4)
 # Disparity 0.1, accuracy ratio 0.9, loss 0.05, utility 0.95 on average and 0.75 at worst.
 UNEVEN = group("A", 4000, exposed=0.4), group("B", 4000)
-NOTHING = {"max_disparity": False, "min_accuracy_ratio": False, "better_than_chance": False}
+NOTHING = dict.fromkeys(
+    ["max_disparity", "min_accuracy_ratio", "better_than_chance", "max_total_epsilon"], False
+)
 
 
 @pytest.mark.parametrize(
@@ -62,8 +64,14 @@ def test_unequal_selection_is_shown_and_fails_only_when_asked():
 
 
 def test_the_default_limits():
-    limits = {check.name: check.limit for check in audit(*FAIR).checks}
-    assert limits == {"max_disparity": 0.2, "min_accuracy_ratio": 0.8, "better_than_chance": 0.5}
+    checks = audit(*FAIR, epsilons=8).judged(Gate()).checks
+    assert {check.name: (check.limit, check.advisory) for check in checks} == {
+        "max_disparity": (0.2, False),
+        "min_accuracy_ratio": (0.8, False),
+        "better_than_chance": (0.5, False),
+        "max_recall_loss": (0.1, True),
+        "max_total_epsilon": (10, True),
+    }
 
 
 def test_a_model_that_is_always_wrong_fails():
@@ -76,22 +84,37 @@ def test_a_model_that_is_always_wrong_fails():
     ("parts", "options"),
     [
         (FAIR, {"gate": NOTHING}),
+        (FAIR, {"gate": NOTHING | {"max_total_epsilon": "auto"}}),
         (FAIR, {"groups": None}),
         (FAIR, {"gate": {"groups": []}}),
         ((FAIR[0], group("B", 29)), {}),
         ([part.assign(y=1, bit=1, copy=1) for part in FAIR], {}),
     ],
-    ids=["no checks", "no groups", "no judged groups", "one full group", "one class"],
+    ids=[
+        "no checks",
+        "advisory only",
+        "no groups",
+        "no judged groups",
+        "one full group",
+        "one class",
+    ],
 )
 def test_what_cannot_be_judged_does_not_pass(parts, options):
     assert audit(*parts, **options).verdict == "inconclusive"
 
 
 def test_a_small_group_shows_its_count_and_does_not_hold_the_gate():
-    result = audit(*FAIR, group("C", 5, exposed=1))
+    result = audit(*FAIR, group("C", 12, exposed=0.5))
     small = result.inference[0].groupings["g"].groups[2]
-    assert small.model_dump(exclude_defaults=True) == {"values": ["C"], "rows": 5, "small": True}
+    assert small.model_dump(exclude_defaults=True) == {"values": ["C"], "rows": 12, "small": True}
     assert (result.verdict, result.advisory) == ("pass", ["g = C"])
+
+
+def test_a_small_group_whose_estimate_breaks_a_limit_is_inconclusive():
+    result = audit(group("A", 2000), group("B", 2000), group("C", 12, exposed=1))
+    found = {c.name: c.estimate.value for c in result.checks if c.verdict == "inconclusive"}
+    assert found == pytest.approx({"max_disparity": 0.25, "min_accuracy_ratio": 0.75})
+    assert (result.verdict, result.exit_code) == ("inconclusive", 3)
 
 
 def test_a_small_group_fails_the_gate_when_its_gap_is_certain():
@@ -108,12 +131,18 @@ def crossed(rows, exposed):
 
 
 def test_a_crossing_holds_the_gate_only_when_it_is_named():
-    parts, groups = crossed(1000, 0.8), ["g", "h", ["g", "h"]]
+    parts, groups = crossed(150, 0.76), ["g", "h", ["g", "h"]]
     result = audit(*parts, groups=groups)
     assert (result.verdict, result.advisory) == ("pass", ["g & h"])
     assert {check.grouping for check in result.unsettled} == {"g & h"}
     for named in (["g", "h"], ["h", "g"], "g & h"):
         assert audit(*parts, groups=groups, gate={"groups": [named]}).verdict == "inconclusive"
+
+
+def test_a_crossing_whose_estimate_breaks_a_limit_is_inconclusive():
+    result = audit(*crossed(1000, 0.84), groups=["g", "h", ["g", "h"]])
+    assert result.verdict == "inconclusive"
+    assert {check.grouping for check in result.checks if check.verdict != "pass"} == {"g & h"}
 
 
 def test_an_advisory_crossing_can_fail_the_gate():
@@ -184,7 +213,7 @@ def test_the_runs_that_the_error_asks_for_are_enough():
 
 
 def test_one_run_settles_nothing_and_says_why():
-    result = both_stages({}, runs=1, inference=False)
+    result = both_stages({"max_total_epsilon": False}, runs=1, inference=False)
     assert {check.verdict for check in result.checks} == {"inconclusive"}
     assert all("Raise `runs`" in check.note for check in result.checks)
 

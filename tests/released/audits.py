@@ -194,8 +194,15 @@ AUDITS = {
 }
 
 
+def as_released(gate=None):
+    """The gate with the later defaults off, so that its checks and its search are as they were."""
+    harms = dict.fromkeys(["below_majority", "selection_ratio_fell"], "The release let it pass.")
+    later = {"max_recall_loss": False, "max_total_epsilon": False, "accept": harms}
+    return (gate or Gate()).model_copy(update=later)
+
+
 @cache
 def audited(name):
     """The auditor and its result, which tests share and must not change."""
     auditor, arguments = AUDITS[name]()
-    return auditor, auditor.run(**arguments, jobs=1)
+    return auditor, auditor.run(**arguments | {"gate": as_released(arguments.get("gate"))}, jobs=1)

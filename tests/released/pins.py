@@ -125,6 +125,7 @@ def outline(result):
     checks = {
         (check["name"], check["candidate"], check["grouping"] or "", check["limit"])
         for check in whole["checks"] + whole["unsettled"]
+        if whole["gate"][check["name"]] != "auto"
     }
     return {
         **{key: whole[key] for key in ("title", "owner", "purpose", "version", "gate")},

@@ -141,7 +141,7 @@ def test_the_schema_lists_every_key(table):
     assert set(KEYS[table]) <= {key for node in nodes for key in node.get("properties", ())}
 
 
-@pytest.mark.parametrize("name", ["init", "demo"])
+@pytest.mark.parametrize("name", ["init", "demo", "init-5ad2230"])
 def test_a_stored_config_keeps_its_candidates_and_checks(name, tmp_path):
     write_files(tmp_path)
     config = shutil.copy(STORED / f"configs/{name}.toml", tmp_path)

@@ -21,7 +21,7 @@ from ldpaudit import (
     Training,
     VerdictError,
 )
-from tests.released.audits import OneBit, audited
+from tests.released.audits import OneBit, as_released, audited
 from tests.released.pins import differences
 
 NAMES = """AuditError Auditor Categorical Estimate Gate Inference InputError Mechanism Numeric
@@ -270,7 +270,7 @@ def test_a_result_says_its_verdict():
     assert "fail" in failed._repr_html_().lower()
     with pytest.raises(VerdictError):
         failed.raise_for_verdict()
-    passed = result.judged(Gate(max_disparity=False, min_accuracy_ratio=False))
+    passed = result.judged(as_released(Gate(max_disparity=False, min_accuracy_ratio=False)))
     assert (passed.verdict, passed.exit_code, passed.raise_for_verdict()) == ("pass", 0, None)
 
 

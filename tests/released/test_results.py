@@ -1,4 +1,4 @@
-"""Results that release 1c42546 wrote open whole, render, and keep their verdicts."""
+"""Results that releases 1c42546 and 5ad2230 wrote open whole, render, and keep their verdicts."""
 
 import gzip
 import json
@@ -20,6 +20,7 @@ VERDICTS = {
     "one_name_twice": ("fail", 1),
     "judged_again": ("pass", 0),
     "no_groups": ("inconclusive", 3),
+    **dict.fromkeys(["serious_harms", "repeated", "proxy", "tiny_group", "plan"], ("pass", 0)),
 }
 each_result = pytest.mark.parametrize("name", VERDICTS)
 
@@ -87,6 +88,21 @@ def test_it_takes_every_limit_that_its_figures_can_answer(tmp_path):
     assert [check.estimate for check in judged.checks if check.name == "min_utility"] == [average]
     judged.save(tmp_path / "again", ["json", "html"])
     assert ldpaudit.load(tmp_path / "again") == judged
+
+
+@pytest.mark.parametrize(
+    ("name", "code"), [("serious_harms", 1), ("repeated", 1), ("proxy", 1), ("plan", 0)]
+)
+def test_a_changed_gate_judges_it_by_todays_rules(name, code, tmp_path):
+    out = "--out", tmp_path / "out", "--format", "json"
+    ran = command("gate", unpack(name, tmp_path), "--max-disparity", 0.19, *out)
+    assert ran.exit_code == code, ran.output
+    assert ldpaudit.load(tmp_path / "out").exit_code == code
+
+
+def test_a_limit_that_the_stored_gate_lacks_is_off_whatever_its_default(tmp_path):
+    gate = ldpaudit.load(unpack("fail", tmp_path)).gate
+    assert (gate["max_recall_loss"], gate["max_total_epsilon"]) == (False, False)
 
 
 def test_templates_copied_from_the_release_still_render(tmp_path):

@@ -11,13 +11,12 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
-from ldpaudit.report.advice_words import cautions
 from ldpaudit.report.sections.assessment import assessment_section
 from ldpaudit.report.sections.privacy import privacy_section
 from ldpaudit.schema.findings import Finding
 from tests.figures import planted
 from tests.released.pins import command
-from tests.report.audits import around, audit, check, inference, option, training
+from tests.report.audits import around, audit, check, inference, training
 from tests.report.formats.test_html import Page
 
 PEOPLE = pd.DataFrame({"age": np.arange(20, 80), "y": (np.arange(60) > 30) * 1})
@@ -33,10 +32,6 @@ def run(epsilon=2, **answers):
 def checked(result):
     rows = assessment_section(result).hazards.rows
     return {row[1].text: row[3].text for row in rows if row[2].text == "Checked here"}
-
-
-def weak(result):
-    return [finding for finding in result.findings if finding.code == "weak_privacy"]
 
 
 def test_the_answers_are_stored_and_shown_as_text(tmp_path):
@@ -75,29 +70,23 @@ def test_the_total_is_that_of_the_dearest_judged_candidate():
     assert [(r[-1].text, r[-1].detail) for r in table.rows] == [("48", ""), ("36", "δ = 0.00024")]
 
 
-def test_weak_privacy_counts_every_collection_and_the_limit_only_one():
-    assert not weak(run(collections=5))
-    result = run(collections=6)
-    limited = result.judged(Gate(max_total_epsilon=2))
-    for (finding,) in (weak(result), weak(limited)):
-        assert finding.fields["total"] == 12
-        assert "12 per person after 6 collections at 2 each" in finding.message
-    assert checked(limited)[LARGE_EPSILON] == (
-        "At most 2 in one collection: pass. The repeated total has no limit."
-    )
-    assert "ε is 18 per person" in " ".join(cautions(option({"age": 3}), result))
+def test_the_limit_on_epsilon_counts_every_collection():
+    limited = run(collections=6).judged(Gate(max_total_epsilon=2))
+    assert checked(limited)[LARGE_EPSILON] == "At most 2 in 6 collections: fail."
 
 
 def test_only_what_was_judged_is_marked_as_checked():
     result = planted.audit(planted.group("A", 500, exposed=1), planted.group("B", 500))
-    assert checked(result).keys() == {DELTA, BIAS}
+    assert checked(result).keys() == {LARGE_EPSILON, DELTA, BIAS}
     no_groups = {"max_disparity": False, "min_accuracy_ratio": False}
-    strict = checked(result.judged(Gate(**no_groups, max_total_epsilon=0.01, min_accuracy=0.1)))
+    strict = checked(
+        result.judged(planted.planted_gate(**no_groups, max_total_epsilon=0.01, min_accuracy=0.1))
+    )
     assert strict.keys() == {DELTA, LARGE_EPSILON, LOSS}
     assert strict[LARGE_EPSILON].endswith(": fail.")
     assert strict[LOSS].endswith(": pass.")
     assert checked(result.judged(Gate(max_disparity=0.001)))[BIAS] == "For the groups of g: fail."
-    assert checked(run()).keys() == {DELTA}
+    assert checked(run().judged(Gate(max_total_epsilon=False))).keys() == {DELTA}
 
 
 def test_a_limit_must_cover_every_judged_candidate():

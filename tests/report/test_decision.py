@@ -6,7 +6,6 @@ import pandas as pd
 import pytest
 from pypdf import PdfReader
 
-from ldpaudit import Gate
 from ldpaudit.cli.summary import print_summary
 from ldpaudit.report.decision import cost
 from ldpaudit.report.decision.page_one import decide
@@ -14,7 +13,7 @@ from ldpaudit.report.formats.markdown import render_markdown
 from ldpaudit.report.formats.pdf import render_pdf
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.setup import DroppedRows
-from tests.figures.planted import audit, group
+from tests.figures.planted import PLANTED, audit, group, planted_gate
 from tests.report import audits
 
 
@@ -22,7 +21,7 @@ from tests.report import audits
 def harmful():
     """A quarter of the answers for B's class 1 flip. Nobody else is touched."""
     b = group("B", 2000)
-    parts = group("A", 6000), b.assign(exposed=b["y"]), group("C", 3)
+    parts = group("A", 6000), b.assign(exposed=b["y"]), group("C", 12)
     return audit(*parts, gate={"max_recall_loss": 0.1}, designs=True, positive=1)
 
 
@@ -34,27 +33,30 @@ def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
     said = topics(harmful)
     assert "bit randomised by rr, at a total ε of 1.099 per person" in said["What was judged"]
     assert "loss of recall by g is 0.250" in said["Why"]
-    assert "75.0% sure" in said["What is sent"] or "75.1% sure" in said["What is sent"]
-    assert "They partly give away bit." in said["Not protected"]
+    assert "No odds are promised for bit." in said["What is sent"]
+    assert "They give away bit." in said["Not protected"]
     assert "1,000 get the right answer without privacy and 969 with it" in said["What it costs"]
     assert (
         "g B and y 1: 100 in 100 get the right answer without privacy, and 75 with it"
         in said["Who loses most"]
     )
-    assert "1 group had too few rows" in said["Who loses most"]
+    assert "Too few rows to judge surely: g C." in said["Who loses most"]
     assert said["What to do next"].startswith("Do not deploy this.")
     assert "passes the same limits" in decide(harmful).better.text
 
 
 def test_only_a_pass_may_be_approved(harmful):
-    passed, unsettled = (harmful.judged(Gate(max_recall_loss=limit)) for limit in (0.5, 0.25))
+    accept = PLANTED | {"selection_ratio_fell": "It is planted."}
+    passed, unsettled = (
+        harmful.judged(planted_gate(max_recall_loss=limit, accept=accept)) for limit in (0.5, 0.25)
+    )
     assert (passed.verdict, unsettled.verdict) == ("pass", "inconclusive")
     assert ["What may be approved" in topics(own) for own in (passed, unsettled, harmful)] == [
         True,
         False,
         False,
     ]
-    assert topics(passed)["What to do next"].startswith("Weigh the serious findings")
+    assert topics(passed)["What to do next"].startswith("Weigh the findings")
     assert "The gate was changed" in topics(passed)["Serious findings"]
     assert topics(unsettled)["What to do next"].startswith("Do not approve it yet.")
 
@@ -150,7 +152,7 @@ def test_those_who_lose_most_are_sought_under_every_judged_candidate(harmful):
 
 def test_a_class_too_rare_for_any_group_can_lose_most():
     parts = [group(name, 600) for name in "ABC"]
-    parts = [own.assign(exposed=1 * (own.index < 15), y=1 * (own.index < 15)) for own in parts]
+    parts = [own.assign(exposed=1 * (own.index < 8), y=1 * (own.index < 8)) for own in parts]
     said = topics(audit(*(own.assign(bit=own["y"], copy=own["y"]) for own in parts)))
     assert "People with y 1: 100 in 100" in said["Who loses most"]
     assert "and 75 with it" in said["Who loses most"]
@@ -160,3 +162,4 @@ def test_inputs_that_give_a_column_away_only_together_are_named(harmful):
     together = harmful.exposure[0].model_copy(update={"score": 0.77, "proxies": []})
     said = topics(harmful.model_copy(update={"exposure": [together]}))
     assert "They partly give away bit." in said["Not protected"]
+    assert "75.0% sure" in said["What is sent"] or "75.1% sure" in said["What is sent"]

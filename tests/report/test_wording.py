@@ -40,15 +40,15 @@ def test_the_verdict_names_what_it_leaves_out():
     assert verdict_lines(result) == [
         "1 check over 1 of the 2 audited candidates: 1 passed, 0 failed, 0 inconclusive.",
         "The training stage did not run: no training set.",
-        "Advisory, so able to fail the gate but not required to pass it: a; b; c; d; and 2 more.",
-        "1 advisory check is inconclusive and does not count.",
+        "Too few rows or not required to pass, so advisory: a; b; c; d; and 2 more.",
+        "1 advisory check is not settled and does not count.",
     ]
 
 
 def test_allow_inconclusive_is_named_only_where_it_changes_the_outcome():
     gate = {"allow_inconclusive": True}
     unchecked = " ".join(verdict_lines(audit(checks=[], gate=gate)))
-    assert "no checks" in unchecked
+    assert "no required checks" in unchecked
     assert "allow_inconclusive" in unchecked
     assert "allow_inconclusive" not in " ".join(verdict_lines(audit(gate=gate)))
 

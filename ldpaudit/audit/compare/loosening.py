@@ -54,7 +54,9 @@ def _limits(old: Audit, new: Audit) -> Iterator[Difference]:
         was, now = getattr(before, figure.key), getattr(after, figure.key)
         if now is False:
             yield _failed(figure.key, f"The check {figure.key} = {as_typed(was)} was dropped.")
-        elif _is_looser(figure, was, now, old, new):
+        elif _is_looser(figure, before.limit(figure), after.limit(figure), old, new) or (
+            after.is_advisory(figure) and not before.is_advisory(figure)
+        ):
             yield _loosened(figure.key, was, now)
         if figure.needs_positive and now is not False and old.setup.positive != new.setup.positive:
             classes = f"the class {new.setup.positive} in place of {old.setup.positive}"

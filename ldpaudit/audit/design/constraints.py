@@ -13,7 +13,10 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from ldpaudit.arrays import Array, Bools, Floats, Ints
+from ldpaudit.data.sizes import FEW_PEOPLE
+from ldpaudit.figures.catalogue.recall import RECALL_LOSS
 from ldpaudit.figures.figure import Evidence
+from ldpaudit.gate.harms import BELOW_MAJORITY
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.subject import Subject
@@ -51,7 +54,7 @@ class Constraints:
         utility = self._mean(self._everyone)
         self.average = Constraint("survived", _row(utility), 0.0, 0.01)
         """The one target where the gate has none, and otherwise what settles ties."""
-        others = list(self._others(gate)) if gate else []
+        others = [*self._others(gate), *self._advisory(gate)] if gate else []
         self.all = [*(targets or [self.average]), *others]
         self.count_of_targets = len(targets) or 1
         self.bounds, self.widths, self.penalties = (
@@ -107,8 +110,8 @@ class Constraints:
     def _of_each(self, codes: Ints, within: Bools) -> list[Bools]:
         return [within & (codes == code) for code in np.unique(codes[within])]
 
-    def _full_size(self, groups: list[Bools]) -> list[Bools]:
-        least = self._evidence.min_group_size / self._judged_per_row
+    def _full_size(self, groups: list[Bools], judging_rows: int | None = None) -> list[Bools]:
+        least = (judging_rows or self._evidence.min_group_size) / self._judged_per_row
         return [
             rows
             for rows in groups
@@ -140,7 +143,7 @@ class Constraints:
             yield self._target(
                 "correct", everyone, majority if least == "majority" else least, accuracy
             )
-        if gate.max_recall_loss is not False:
+        if RECALL_LOSS in gate.targets():
             groups = [rows for grouping in self._groupings(gate) for rows in grouping]
             cells = self._full_size([own for rows in groups for own in self._of_each(labels, rows)])
             for rows in (*self._of_each(labels, everyone), *cells):
@@ -159,6 +162,28 @@ class Constraints:
         yield Constraint(score, _row(weights), bound - reach / 2, reach, _MUST)
         if reach < room:
             yield Constraint(score, _row(weights), bound + reach, reach, _SHOULD)
+
+    def _advisory(self, gate: Gate) -> Iterator[Constraint]:
+        """The limits that are judged on estimates: recall wherever no check requires it, and the
+        accuracy of the majority class. Half a reach allows for the judging rows being others."""
+        subject, everyone = self._subject, self._everyone
+        labels, bounds = subject.test.labels, []
+        if (limit := gate.limit(RECALL_LOSS)) is not False:
+            groups = [
+                partition.codes == code
+                for partition in subject.partitions
+                for code in np.argsort(-np.bincount(partition.codes), kind="stable")[:_MOST_GROUPS]
+            ]
+            cells = [cell for rows in (everyone, *groups) for cell in self._of_each(labels, rows)]
+            judged = self._full_size(cells, FEW_PEOPLE)
+            bounds = [(rows, self._accuracy(rows) - limit) for rows in judged]
+        majority = np.bincount(labels, self._mean(everyone)).max()
+        if BELOW_MAJORITY.code not in gate.accept and self._accuracy(everyone) > majority:
+            bounds.append((everyone, majority))
+        for rows, bound in bounds:
+            mean, room = self._mean(rows), max(self._accuracy(rows) - bound, 0.002)
+            reach = min(self._reach(mean, 0.5 * min(room, 0.25)), 0.7 * room)
+            yield Constraint("correct", _row(mean), bound + reach / 2, reach, _MUST)
 
     def _others(self, gate: Gate) -> Iterator[Constraint]:
         subject = self._subject

@@ -19,6 +19,7 @@ from ldpaudit.audit.design.rows import design_rows
 from ldpaudit.audit.options import TARGET_KEYS, binding, has_target, obstacle, option_of
 from ldpaudit.audit.recommendation.adoption import plan_lines
 from ldpaudit.errors import InputError
+from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.gate.judging import margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms.plans.columns import columns_of
@@ -72,12 +73,13 @@ class PlanSearch:
             options,
             progress,
         )
-        limit = self._gate.max_total_epsilon
-        self._most = min(options.epsilon or math.inf, math.inf if limit is False else limit)
         self._columns, self._done = columns_of(subject.domains), 0
         self._rows = rows = design_rows(evaluator, hashes, audit.seed, judged=gate is not None)
         self._judges = Evaluator(rows.judging, audit.seed, audit.confidence, None)
         self._setup = provenance.setup(rows.judging, settings)
+        self._most = min(options.epsilon or math.inf, self._gate.most_epsilon(self._setup))
+        if options.epsilon and self._gate.is_advisory(TOTAL_EPSILON):
+            self._most = options.epsilon  # A default never overrules the total that was asked for.
         self._origin = provenance.origin(
             "design",
             subject.model,
@@ -139,9 +141,8 @@ class PlanSearch:
 
     @property
     def _has_target_on_labels(self) -> bool:
-        gate = self._gate
-        limits = gate.max_accuracy_loss, gate.min_accuracy, gate.max_recall_loss
-        return any(limit is not False for limit in limits)
+        keys = {figure.key for figure in self._gate.targets()}
+        return bool(keys & {"max_accuracy_loss", "min_accuracy", "max_recall_loss"})
 
     def _search(self, subject: Subject) -> tuple[list[Option], Option | None]:
         designer = self._designer(subject)

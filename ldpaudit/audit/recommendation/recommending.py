@@ -21,6 +21,7 @@ from ldpaudit.audit.recommendation.constants import likely_fills
 from ldpaudit.audit.recommendation.search import STEP, Choice, Search
 from ldpaudit.audit.recommendation.sequences import cheapest, safest_first
 from ldpaudit.audit.recommendation.trials import Trials
+from ldpaudit.gate.judging import breaks_limit
 from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
@@ -81,7 +82,7 @@ class _Recommender:
         self._is_exact = all(candidate.utility.average.basis == "exact" for candidate in audited)
         self._names = list(self._subject.private)
         totals = [MOST_PER_COLUMN * len(self._subject.domains), *(c.epsilon_total for c in audited)]
-        cap = math.inf if gate.max_total_epsilon is False else gate.max_total_epsilon
+        cap = gate.most_epsilon(setup)
         self._totals = [max(STEP, min(total, cap)) for total in totals if total]
         self._figures = [figure for figure in gate.figures("inference") if figure.is_target]
         named = "mechanisms" in stage.options.model_fields_set
@@ -95,7 +96,7 @@ class _Recommender:
         progress(_STEP_NAME, 0, 2)
         found = self._search()
         closest, searched = None, self._settle(found.best, found.nothing)
-        if searched and not searched.meets_targets and searched.verdict == "fail":
+        if searched and not searched.meets_targets and any(map(breaks_limit, searched.checks)):
             # The other checks cost more to judge, so they join only if they turn out to bind.
             closest, self._figures = searched, self._gate.figures("inference")
             found = self._search()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -9,8 +10,9 @@ from scipy.special import ndtr, ndtri
 from ldpaudit.arrays import Ints
 from ldpaudit.figures.catalogue.utility import WORST_UTILITY
 from ldpaudit.figures.figure import Evidence, Figure
-from ldpaudit.figures.tally import Population, Predictions, Tally
-from ldpaudit.gate.judging import compare, margin
+from ldpaudit.figures.tally import CORRECT, Population, Predictions, Tally
+from ldpaudit.gate.harms import guards_majority
+from ldpaudit.gate.judging import compare, margin, meets
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.mechanisms.rule_set import RuleSet
@@ -25,6 +27,8 @@ from ldpaudit.stages.inference.stage import InferenceStage
 
 # Candidates are analysed together, and each holds a probability per row and class.
 _AT_ONCE = 32
+
+_Rule = Literal["must pass", "must not fail", "advisory"]
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,8 @@ class Trials:
     def margins(
         self, rule_sets: Sequence[RuleSet], figures: Sequence[Figure], *parts: Part
     ) -> list[list[float]]:
-        """By rule set and part. A target must pass, and another figure must not fail."""
+        """By rule set and part. A target must pass, another required figure must not fail, and an
+        advisory one must have an estimate that meets its limit."""
         found: dict[int, list[float]] = {}
         # Most trials are for the choosing rows alone, which cost a third.
         alone = parts[0] is self.choosing and len(parts) == 1 and WORST_UTILITY not in figures
@@ -95,31 +100,40 @@ class Trials:
             None if bound is None else bound[rows],
         )
         sizes = np.bincount(people.labels, people.weights)
-        accuracy = self._like.accuracy.model_copy(update={"majority": sizes.max() / sizes.sum()})
+        majority = sizes.max() / sizes.sum()
+        accuracy = self._like.accuracy.model_copy(update={"majority": majority})
         like = self._like.model_copy(update={"accuracy": accuracy})
-        judged = {own: own.judged_by(getattr(self._gate, own.key), like) for own in figures}
+        gate = self._gate
+        judged = {figure: figure.judged_by(gate.limit(figure), like) for figure in figures}
         if not any(figure.by_groups for figure in figures):
             people = replace(people, partitions=())
-        tally = Tally.of(people, predictions, {figure.score for figure in judged.values()})
-        for own, figure in judged.items():
-            limit = figure.threshold(getattr(self._gate, own.key), self._setup, like)
+        scores = {CORRECT, *(figure.score for figure in judged.values())}
+        tally = Tally.of(people, predictions, scores)
+        for limited, figure in judged.items():
+            limit = figure.threshold(gate.limit(limited), self._setup, like)
+            rule: _Rule = "must pass" if limited.is_target else "must not fail"
+            rule = "advisory" if gate.is_advisory(limited) else rule
             if figure.overall:
-                yield _margin(
-                    figure.overall(tally.everyone, part.evidence), figure, limit, own.is_target
-                )
+                yield _margin(figure.overall(tally.everyone, part.evidence), figure, limit, rule)
             elif figure is WORST_UTILITY:  # It is about these very rows, so none are held out.
-                yield _margin(outcome.worst, figure, limit, True)
+                yield _margin(outcome.worst, figure, limit, rule)
             for sums in tally.groupings if figure.by_groups else ():
                 assert figure.by_groups is not None
-                estimate = figure.by_groups(sums, part.evidence)
                 # A part may have too few rows of a group. The audit of all rows then judges it.
-                binds = own.is_target and frozenset(sums.columns) in self._binding
-                yield _margin(estimate, figure, limit, binds and estimate is not None)
+                if estimate := figure.by_groups(sums, part.evidence):
+                    binds = frozenset(sums.columns) in self._binding
+                    yield _margin(estimate, figure, limit, rule if binds else "advisory")
+        correct = tally.everyone.by_group(CORRECT)
+        clean, private = correct.clean_mean[0], correct.private_mean[0]
+        if guards_majority(gate, self._like.accuracy) and private < majority < clean:
+            yield private - majority
 
 
-def _margin(estimate: Estimate | None, figure: Figure, limit: float, must_pass: bool) -> float:
-    if must_pass:
+def _margin(estimate: Estimate | None, figure: Figure, limit: float, rule: _Rule) -> float:
+    if rule == "must pass":
         return margin(estimate, figure.comparison, limit)
-    if estimate is None or compare(estimate, figure.comparison, limit) != "fail":
+    if estimate is None or meets(estimate.value, figure.comparison, limit):
+        return np.inf
+    if rule == "must not fail" and compare(estimate, figure.comparison, limit) != "fail":
         return np.inf
     return -abs(estimate.value - limit)

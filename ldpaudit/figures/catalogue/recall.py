@@ -12,6 +12,7 @@ from ldpaudit.figures.tally import CORRECT, SELECTED, Breakdown
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.groups import ClassRecall, Grouping
+from ldpaudit.schema.options import ShareOrAuto
 
 
 def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimate:
@@ -56,12 +57,15 @@ RECALL_LOSS = Figure(
     heading="Largest loss of recall",
     detail="of any class",
     definition="The largest fall in any class's recall, clean minus private: overall, and in each "
-    "group.",
+    'group. "auto" is an advisory check at 0.1.',
     overall=_largest_loss,
     by_groups=HighestCell(CORRECT, intervals.fall),
     by_class=True,
     key="max_recall_loss",
     comparison="at most",
+    default="auto",
+    auto_limit=0.1,
+    limit_type=ShareOrAuto,
     is_target=True,
     behind=_behind_groups,
     behind_overall=_behind_overall,

@@ -1,19 +1,26 @@
 """Why the verdict is as it is, and what to do about it."""
 
 from collections.abc import Sequence
+from itertools import groupby
 
+from ldpaudit.gate.consistency import stored_gate
+from ldpaudit.gate.judging import meets, verdict_of
+from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report.advice_words import cautions
 from ldpaudit.report.decision.privacy import total_words
-from ldpaudit.report.decision.topic import Topic, brief
+from ldpaudit.report.decision.topic import Topic, brief, first_sentence, some
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.small_groups import concerns_small_group, public_note
 from ldpaudit.report.wording import deciding_checks, figure_name, limit_words
 from ldpaudit.schema.advice import Option
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.checks import Check
+from ldpaudit.schema.data_settings import DataOptions
+from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Audit
-from ldpaudit.text import counted
+from ldpaudit.schema.settings import AuditOptions
+from ldpaudit.text import as_typed, counted, shortened
 
 
 def _missed(check: Check, audit: Audit) -> str:
@@ -29,8 +36,11 @@ def _missed(check: Check, audit: Audit) -> str:
 
 
 def reasons(audit: Audit) -> Topic | None:
-    if audit.verdict == "pass" or not (deciding := deciding_checks(audit, len(audit.checks))):
+    """The check, or else the serious finding, that decided an audit which did not pass."""
+    if audit.verdict == "pass":
         return None
+    if not (deciding := deciding_checks(audit, len(audit.checks))):
+        return Topic("Why", ["A serious finding blocks it."]) if audit.blocking_findings else None
     first, *others = deciding
     outcome = "failed" if audit.verdict == "fail" else "stayed unsettled"
     rest = [f"Besides, {counted(len(others), 'more check')} {outcome}."]
@@ -38,16 +48,74 @@ def reasons(audit: Audit) -> Topic | None:
 
 
 def serious(audit: Audit) -> Topic:
-    if not (found := beside_verdict(audit.findings)):
-        return Topic("Serious findings", ["None."])
-    first, *others = (finding.message for finding in found)
+    """The findings that are not accepted, with those that decide the verdict first."""
+    found = [f for f in beside_verdict(audit.findings) if not f.accepted]
+    found.sort(key=lambda finding: (finding.severity == "serious", finding.blocks != "fail"))
+    first, *others = [finding.message for finding in found] or ["None."]
     return Topic("Serious findings", [first], others)
+
+
+def accepted(audit: Audit) -> Topic | None:
+    """Every accepted finding that the audit raised, with the reason that was given."""
+    by_reason: dict[tuple[str, str], list[str]] = {}
+    for finding in audit.findings:
+        if finding.accepted:
+            openings = by_reason.setdefault((finding.code, finding.accepted), [])
+            openings.append(first_sentence(finding.message))
+    sentences = [
+        f"{code}: {' '.join(openings)} Reason: “{reason}”"
+        for (code, reason), openings in by_reason.items()
+    ]
+    return Topic("Accepted findings", sentences) if sentences else None
+
+
+def loosened(audit: Audit) -> Topic | None:
+    """Every default of the gate that was loosened or turned off."""
+    gate, defaults, setup = stored_gate(audit), Gate(), audit.setup
+    changes = []
+    for figure in defaults.figures():
+        limit, default = gate.limit(figure), defaults.limit(figure)
+        if limit is False:
+            changes.append(f"{figure.key} is off")
+        elif limit is not True and not meets(limit, figure.comparison, default):
+            changes.append(f"{figure.key} is {limit:g}, not {default:g}")
+    if setup.confidence < (usual := AuditOptions.model_fields["confidence"].default):
+        changes.append(f"confidence is {setup.confidence:g}, not {usual:g}")
+    if setup.min_group_size > (usual := DataOptions.model_fields["min_group_size"].default):
+        changes.append(f"min_group_size is {setup.min_group_size:,}, not {usual}")
+    changes += ["allow_inconclusive is on"] * gate.allow_inconclusive
+    return Topic("Loosened limits", [f"{'; '.join(changes)}."]) if changes else None
+
+
+def passing(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
+    """Where a stage has several judged candidates: which of them pass, and how to select one."""
+    sentences, selectors = [], []
+    for stage, of_stage in groupby(judged, lambda candidate: candidate.stage):
+        if len(candidates := list(of_stage)) == 1:
+            continue
+        passed = [c for c in candidates if verdict_of(c, audit) == "pass"]
+        passed.sort(key=lambda candidate: candidate.epsilon_total)
+        series: dict[str, list[str]] = {}
+        for candidate in passed:
+            series.setdefault(brief(candidate.series), []).append(f"{candidate.epsilon:.4g}")
+        names = [f"{name} at ε = {', '.join(epsilons)}" for name, epsilons in series.items()]
+        count = f"In {stage}, {len(passed) or 'none'} of {len(candidates)}"
+        some_only = 0 < len(passed) < len(candidates)
+        sentences.append(f"{count}: {shortened(names, 3)}." if some_only else f"{count}.")
+        if passed:
+            keys = passed[0].choices | {f"epsilon.{stage}": passed[0].epsilon}
+            selectors += [f"{key} = {as_typed(value)}" for key, value in keys.items()]
+    if selectors:
+        sentences.append(f"To judge one alone, set in [gate]: {', '.join(selectors)}.")
+    return Topic("Which candidates pass", sentences) if sentences else None
 
 
 def better_option(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
     """One that passes, where what was judged does not, or does with more ε."""
     inferring = [own for own in judged if own.stage == "inference"]
     holds = all(check.verdict == "pass" for check in audit.checks if check.stage == "inference")
+    blamed = {key for finding in audit.blocking_findings for key in finding.candidates}
+    holds = holds and not any(candidate.key in blamed for candidate in inferring)
     spent = min((own.epsilon_total for own in inferring), default=0.0)
     options: list[Option] = [own for own in (audit.design, audit.recommendation) if own]
     options = [
@@ -64,7 +132,7 @@ def better_option(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
     sentence = f"{what} passes the same limits at {total_words(best)}."
     if not best.epsilon_total:
         sentence = "Collecting no private column at all passes the same limits."
-    warning = ["It has serious findings of its own."] if cautions(best, audit) else []
+    warning = ["Serious findings would still block it."] if cautions(best, audit) else []
     # What was judged may yet pass, and then it is the more private.
     is_dearer = audit.verdict == "inconclusive" and best.epsilon_total > spent
     return Topic(
@@ -75,15 +143,19 @@ def better_option(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
 
 def next_step(audit: Audit, judged: Sequence[Candidate], has_better: bool) -> Topic:
     if audit.verdict == "pass":
-        first = (
-            "Weigh the serious findings, then sign" if beside_verdict(audit.findings) else "Sign"
-        )
+        first = "Weigh the findings above, then sign" if beside_verdict(audit.findings) else "Sign"
         deploy = "Deploy exactly the rules in this report, with secure randomness."
         if any(own.plan for own in judged):
             deploy = "Check the plan's exported client with ldpaudit verify, then ship it." + (
                 "" if all(own.plan for own in judged) else " Elsewhere follow this report's rules."
             )
         sentences = [f"{first} on the last page if you accept this.", deploy]
+    elif blocking := [f for f in audit.blocking_findings if _decides(f, audit, has_better)]:
+        codes = some(list(dict.fromkeys(finding.code for finding in blocking)))
+        sentences = [
+            "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet.",
+            f"Resolve {codes}, or give a reason under accept in [gate], and audit again.",
+        ]
     elif audit.verdict == "fail":
         remedy = (
             "Consider the better option."
@@ -92,10 +164,18 @@ def next_step(audit: Audit, judged: Sequence[Candidate], has_better: bool) -> To
         )
         sentences = ["Do not deploy this.", remedy]
     else:
-        undefined = not audit.checks or any(check.estimate is None for check in audit.checks)
+        required = [check for check in audit.checks if not check.advisory]
+        undefined = not required or any(check.estimate is None for check in required)
         data = "test rows" + " or training runs" * any(own.stage == "training" for own in judged)
         remedy = "Supply what the checks lack" if undefined else f"Add {data}, or raise ε"
         sentences = [f"Do not approve it yet. {remedy}, and audit again."]
-        if audit.gate.get("allow_inconclusive"):
-            sentences.append("This result does not stop a pipeline, as allow_inconclusive is on.")
+    if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
+        sentences.append("This result does not stop a pipeline, as allow_inconclusive is on.")
     return Topic("What to do next", sentences)
+
+
+def _decides(finding: Finding, audit: Audit, has_better: bool) -> bool:
+    """Whether dealing with this finding is the next step, rather than changing the candidate."""
+    if finding.blocks != audit.verdict:
+        return False
+    return not finding.candidates or not (has_better or deciding_checks(audit, 1))

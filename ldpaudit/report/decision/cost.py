@@ -7,7 +7,7 @@ from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.report.decision.topic import Topic, brief
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate
 from ldpaudit.schema.result import Audit
-from ldpaudit.text import counted
+from ldpaudit.text import counted, shortened
 
 _MOST_BARS = 3
 
@@ -66,19 +66,23 @@ def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
 def by_loss(candidate: Candidate, audit: Audit) -> list[People]:
     """Each class of each group that can be named, from the largest loss down."""
     found, label = [], brief(audit.setup.label)
-    failed = {check.grouping for check in audit.checks if check.verdict == "fail"}
+    failed = {check.grouping for check in audit.checks if check.verdict != "pass"}
     for name, grouping in candidate.groupings.items():
         # A crossing's many small groups would else always hold the largest loss, by chance.
         if len(grouping.columns) > 1 and name in audit.advisory and name not in failed:
             continue
         for group in (g for g in grouping.groups if not g.small and g.rows >= FEW_PEOPLE):
             who = f"{brief(name)} {brief(group.name)}"
-            for value, recall in (group.classes or {}).items():
-                found.append(People(who, f"{label} {brief(value)}", recall.clean, recall.private))
+            for value, rates in (group.classes or {}).items():
+                found.append(People(who, f"{label} {brief(value)}", rates.clean, rates.private))
             if not group.classes and None not in (
                 both := (group.accuracy_clean, group.accuracy_private)
             ):
                 found.append(People(who, None, *both))  # type: ignore[arg-type]
+        for gap in grouping.small_group_gaps.values():
+            if (recall := gap.recall) and gap.label is not None:
+                who, value = f"{brief(name)} {brief(gap.groups[0])}", brief(gap.label)
+                found.append(People(who, f"{label} {value}", recall.clean, recall.private))
     # A rare class can be too small to name in every group, or in those where it loses most.
     for value, own in candidate.classes.items():
         whole = People("", f"{label} {brief(value)}", own.clean, own.private)
@@ -107,10 +111,26 @@ def losers(candidate: Candidate, people: list[People], judged: Sequence[Candidat
         sentences.append("Of those measured, none lose as much as 1 right answer in 100.")
     if not candidate.groupings:
         sentences.append("No groups were named, so nothing is known about them.")
-    small = sum(g.small for own in candidate.groupings.values() for g in own.groups)
-    if small:
-        sentences.append(f"{counted(small, 'group')} had too few rows to judge.")
+    if thin := _too_few_rows(candidate):
+        sentences.append(f"Too few rows to judge surely: {shortened(thin, 2)}.")
     return Topic("Who loses most", sentences or ["This is not known."])
+
+
+def _too_few_rows(candidate: Candidate) -> list[str]:
+    """The small groups, then the rare classes of the other groups. Single columns come first."""
+    groupings = sorted(candidate.groupings.items(), key=lambda item: len(item[1].columns))
+    groups = [
+        (f"{brief(name)} {brief(group.name)}", group)
+        for name, grouping in groupings
+        for group in grouping.groups
+        if not (group.swamped or group.has_under(FEW_PEOPLE))
+    ]
+    return [name for name, group in groups if group.small] + [
+        f"{name}, class {brief(label)}"
+        for name, group in groups
+        for label in candidate.classes
+        if not group.small and label not in {*(group.classes or {}), *group.swamped_classes}
+    ]
 
 
 def bars(candidate: Candidate, people: list[People]) -> list[People]:

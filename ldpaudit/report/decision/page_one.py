@@ -4,20 +4,20 @@ from dataclasses import dataclass, replace
 
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report.decision import advice, cost, privacy
-from ldpaudit.report.decision.topic import Topic, brief
+from ldpaudit.report.decision.topic import Topic, brief, first_sentence
 from ldpaudit.report.sections.scope import split_by_gate
+from ldpaudit.report.wording import finding_text
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted
 
 _MOST_WORDS = 345
 _FRAME_WORDS = 52
 """Those of the template and the page's foot."""
-_SHORT_FINDING = 30
 _MOST_FINDINGS = 8
 
 MEANINGS = {
-    "pass": "Every required check meets the limit set for this audit.",
-    "fail": "At least one check breaks its limit.",
+    "pass": "Every required check meets its limit, and nothing blocks a pass.",
+    "fail": "A check breaks its limit, or a serious finding shows harm.",
     "inconclusive": "The evidence does not show that the limits are met. This is not a pass.",
 }
 
@@ -43,12 +43,14 @@ class Decision:
 def decide(audit: Audit) -> Decision:
     judged, bars = split_by_gate(audit)[0], []
     topics = [privacy.covered(audit, judged), advice.reasons(audit)]
+    topics.append(advice.passing(audit, judged))
     if judged:
         harshest, people = cost.harshest(audit, judged)
         bars = cost.bars(harshest, people)
         topics += [privacy.sent(audit, judged), privacy.unprotected(audit, judged)]
         topics += [cost.cost(audit, judged), cost.losers(harshest, people, judged)]
     better = advice.better_option(audit, judged)
+    topics += [advice.loosened(audit), advice.accepted(audit)]
     topics += [advice.serious(audit), advice.next_step(audit, judged, better is not None)]
     title, meaning = brief(audit.title, 120), MEANINGS[audit.verdict]
     return _fitted(Decision(title, meaning, list(filter(None, topics)), bars, better))
@@ -57,8 +59,8 @@ def decide(audit: Audit) -> Decision:
 def told_in_full(audit: Audit) -> list[Topic]:
     """Page one's topics for a log, which has room for a line on each serious finding."""
     *before, serious, last = (decision := decide(audit)).topics
-    found = beside_verdict(audit.findings)
-    each = [Topic(own.severity.capitalize(), [own.message]) for own in found[:_MOST_FINDINGS]]
+    found = [f for f in beside_verdict(audit.findings) if not f.accepted]
+    each = [Topic(f.severity.capitalize(), [finding_text(f)]) for f in found[:_MOST_FINDINGS]]
     if rest := len(found[_MOST_FINDINGS:]):
         each.append(Topic("Serious", [f"And {rest:,} more, in the report."]))
     return [*before, *(each or [serious]), last, *filter(None, [decision.better])]
@@ -69,7 +71,7 @@ def _fitted(decision: Decision) -> Decision:
     place = len(decision.topics) - 2
     serious = decision.topics[place]
     messages = [*serious.sentences, *serious.more]
-    for shown in (*(messages[:n] for n in (3, 2, 1)), [_opening(messages[0])]):
+    for shown in (*(messages[:n] for n in (3, 2, 1)), [first_sentence(messages[0])]):
         rest = len(messages) - len(shown)
         count = [f"See Findings for {counted(rest, 'more serious finding')}."] if rest else []
         decision = decision.with_topic(place, Topic(serious.heading, shown + count))
@@ -85,8 +87,3 @@ def _fitted(decision: Decision) -> Decision:
             ).words <= _MOST_WORDS:
                 decision = fuller
     return decision
-
-
-def _opening(message: str) -> str:
-    words = message.partition(". ")[0].removesuffix(".").split()
-    return " ".join(words[:_SHORT_FINDING]) + ("…" if len(words) > _SHORT_FINDING else ".")

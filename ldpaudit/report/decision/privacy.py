@@ -9,7 +9,7 @@ from ldpaudit.report.plan_words import sent_words
 from ldpaudit.report.rounding import delta_after
 from ldpaudit.report.sections.privacy import observer_odds
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
-from ldpaudit.schema.result import PROXY, Audit
+from ldpaudit.schema.result import PROXY, SURE_PROXY, Audit
 from ldpaudit.text import counted
 
 
@@ -80,10 +80,16 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         others = [name for name in names if name not in plan.columns]
         what = sent_words(plan, some) + (f", and a randomised {some(others)}" if others else "")
     sentences = [f"A person's device sends {what}."]
-    if names:
+    # ε bounds what the response tells, and nothing that the other inputs tell.
+    exposed = [e.column for e in audit.exposure if e.score >= SURE_PROXY and e.column in names]
+    if kept := [name for name in names if name not in exposed]:
+        about = f"For {some(kept)}, an" if exposed else "An"
         sentences.append(
-            f"An observer's odds between two people move by at most {odds.text}: {odds.detail}."
+            f"{about} observer's odds between two people move by at most {odds.text}: "
+            f"{odds.detail}."
         )
+    if exposed:
+        sentences.append(f"No odds are promised for {some(exposed)}.")
     if names and (times := audit.collections or 1) > 1:
         total = times * dearest.epsilon_total
         sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
@@ -98,8 +104,9 @@ def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     grouped = {name for own in judged[0].groupings.values() for name in own.columns}
     if others := sorted(setup.unprotected, key=lambda name: name not in grouped):
         sentences.append(f"The model's {counted(len(others), 'other input')}: {some(others, 3)}.")
-    if exposed := [own.column for own in audit.exposure if own.score >= PROXY]:
-        sentences.append(f"They partly give away {some(exposed, 3)}.")
+    for verb, low, high in (("give", SURE_PROXY, math.inf), ("partly give", PROXY, SURE_PROXY)):
+        if exposed := [e.column for e in audit.exposure if low <= e.score < high]:
+            sentences.append(f"They {verb} away {some(exposed, 3)}.")
     trained = [own for own in judged if own.stage == "training"]
     used = [*setup.private, setup.label]
     if bare := [n for n in used if any(n not in own.epsilon_by_column for own in trained)]:

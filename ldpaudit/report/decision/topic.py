@@ -22,6 +22,11 @@ def brief(name: str, width: int = 40) -> str:
     return short[: width - 1] + "…" if len(short) > width or short != name else name
 
 
+def first_sentence(message: str, most_words: int = 30) -> str:
+    words = message.partition(". ")[0].removesuffix(".").split()
+    return " ".join(words[:most_words]) + ("…" if len(words) > most_words else ".")
+
+
 def some(names: Sequence[str], most: int = 4) -> str:
     shown = list(map(brief, names if len(names) <= most else names[: most - 1]))
     shown += [f"{len(names) - len(shown):,} more"] * (len(shown) < len(names))

@@ -1,4 +1,4 @@
-"""`junit.xml`: a case for each check, of which only a check that passed shows as passed."""
+"""`junit.xml`: a case for each check and serious finding. Only a pass shows as passed."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -62,14 +62,20 @@ def _counts(cases: Sequence[Case]) -> dict[str, str]:
 
 
 def _cases(audit: Audit) -> Iterator[Case]:
+    outcomes: dict[str, tuple[Outcome, str]] = {
+        "pass": ("passed", ""),
+        "fail": ("failure", ""),
+        "inconclusive": ("skipped", "Inconclusive, which the gate allows. ")
+        if audit.gate.get("allow_inconclusive")
+        else ("error", "Inconclusive. "),
+    }
     for check in audit.checks:
-        if check.verdict != "inconclusive":
-            yield _of_check(check, audit, "passed" if check.verdict == "pass" else "failure")
-        elif audit.gate.get("allow_inconclusive"):
-            yield _of_check(check, audit, "skipped", "Inconclusive, which the gate allows. ")
-        else:
-            yield _of_check(check, audit, "error", "Inconclusive. ")
-    if not audit.checks:
+        yield _of_check(check, audit, *outcomes[check.verdict])
+    for finding in (finding for finding in audit.findings if finding.blocks or finding.accepted):
+        outcome, opening = outcomes[finding.blocks] if finding.blocks else ("skipped", "")
+        message = opening + wording.describe_finding(finding)
+        yield Case("findings", finding.code, outcome, finding.blocks or "", message)
+    if all(check.advisory for check in audit.checks):
         yield Case("gate", "has checks", "error", "inconclusive", wording.verdict_lines(audit)[0])
     for check in audit.unsettled:
         yield _of_check(check, audit, "skipped", "Inconclusive, but advisory. ")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from html import escape
 
-from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import wording
 from ldpaudit.report.advice_words import describe_recommendation
@@ -39,7 +39,7 @@ def render_notebook(audit: Audit) -> str:
     if audit.verdict != "pass":
         deciding = wording.deciding_checks(audit, _MOST_CHECKS)
         notes += [wording.describe_check(check, audit) for check in deciding]
-    notes += [finding.message for finding in beside_verdict(audit.findings)]
+    notes += [wording.describe_finding(f) for f in beside_verdict(audit.findings)]
     rest = len(rows) - _MOST_ROWS
     parts = [
         '<div class="tex2jax_ignore mathjax_ignore">',
@@ -56,7 +56,6 @@ def render_notebook(audit: Audit) -> str:
 
 
 def _row(candidate: Candidate, audit: Audit) -> list[str]:
-    checks = audit.checks_of(candidate)
     gaps = [(g.disparity, name) for name, g in candidate.groupings.items() if g.disparity]
     largest = max(gaps, key=lambda gap: gap[0].value, default=None)
     utility = candidate.utility.average if isinstance(candidate, InferenceCandidate) else None
@@ -67,5 +66,5 @@ def _row(candidate: Candidate, audit: Audit) -> list[str]:
         format_number(candidate.accuracy.clean),
         format_estimate(candidate.accuracy.private),
         f"{format_estimate(largest[0])} by {largest[1]}" if largest else "-",
-        worst_verdict(checks) if checks else _NOT_JUDGED,
+        verdict_of(candidate, audit) or _NOT_JUDGED,
     ]

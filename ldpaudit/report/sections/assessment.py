@@ -94,12 +94,12 @@ def _cover(checks: list[Check], judged: list[Candidate]) -> bool:
 
 def _epsilon(audit: Audit, judged: list[Candidate]) -> _Status:
     checks = [check for check in audit.checks if check.name == TOTAL_EPSILON.key]
-    if not _cover(checks, judged):
+    if not checks:
         return False, "No limit on ε was checked."
-    note = f"At most {checks[0].limit:g} in one collection: {worst_verdict(checks)}."
-    if (audit.collections or 1) > 1:
-        note += " The repeated total has no limit."
-    return True, note
+    verdict = "fail" if any(check.verdict == "fail" for check in checks) else "pass"
+    counted_in = counted(audit.setup.collections, "collection")
+    note = f"At most {checks[0].limit:g} in {counted_in}: {verdict}."
+    return True, note + " That is the default limit." * checks[0].advisory
 
 
 def _delta(audit: Audit, judged: list[Candidate]) -> _Status:

@@ -84,14 +84,11 @@ def _sentences(grouping: Grouping, groups: list[Group]) -> list[str]:
     if swamped := [f"“{group.name}”" for group in groups if group.swamped]:
         sentences.append(f"The noise of the randomised responses swamps {shortened(swamped, 8)}.")
     for figure, gap in grouping.small_group_gaps.items():
-        # No figure is given: with the other group's, it would give away the small group's.
-        names = " and ".join(f"“{name}”" for name in gap.groups)
-        sentences.append(
-            f"The {figure_name(figure)} shows a gap beyond sampling error between {names}, "
-            "of which at least one has few rows."
-            if gap.label is None
-            else f"Recall surely falls in the class {gap.label} of {names}, which has few rows."
-        )
+        if gap.recall:
+            sentences.append(
+                f"Counting classes with few rows, the {figure_name(figure)} among them is "
+                f"{format_number(gap.estimate.value)}, {gap.where}."
+            )
     if runs := grouping.run_disparities:
         sentences.append(
             f"Over {counted(len(runs), 'training run')}, a single run's disparity ranged from "

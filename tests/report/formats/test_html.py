@@ -149,7 +149,7 @@ UNDEFINED = grouping(
 @pytest.mark.parametrize(
     ("candidates", "expected"),
     [
-        ([], "There were no checks"),
+        ([], "There were no required checks"),
         ([training(groups={})], "No groups were named"),
         ([inference(groups={"sex": ["A"]}, region_mass=None)], "cannot be compared"),
         ([training(groupings={"sex": UNDEFINED}, balanced_accuracy=None)], "0.010 to 0.310"),
