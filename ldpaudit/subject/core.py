@@ -72,6 +72,8 @@ class Subject:
     """The test columns that were already randomised."""
     copies: Copies | None = None
     """Where the model takes such a column, a person has a test row for each of its values."""
+    persons: Ints | None = None
+    """Each test row's person, as a code from 0. None where the rows are independent."""
 
     @property
     def people(self) -> int:
@@ -149,6 +151,7 @@ class Subject:
             partitions=[replace(own, codes=own.codes[rows]) for own in self.partitions],
             clean=self.clean[rows],
             copies=self.copies and self.copies.only(rows),
+            persons=None if self.persons is None else self.persons[rows],
         )
 
     def without_missing(self, columns: Iterable[str]) -> "Subject":
