@@ -21,6 +21,7 @@ _SETUP = {
     "inference_budget",
     "weights",
     "already_randomised",
+    "collections",
     "confidence",
     "min_group_size",
 }
@@ -57,7 +58,7 @@ def other_changes(old: Audit, new: Audit, matching: Matching, said: set[str]) ->
         if was != now:
             yield f"The total ε of the {words} went from {was} to {now}."
     serious = [[f.code for f in a.findings if f.severity == "serious"] for a in (old, new)]
-    yield from _lists("Serious findings", *serious)
+    yield from _lists("Serious findings", serious[0], [c for c in serious[1] if c in serious[0]])
     if old.candidates[0].id is None:
         yield "An earlier release wrote the old result, and only the figures it has are compared."
     yield from _keys(_versions(old), _versions(new), set())

@@ -12,7 +12,7 @@ from ldpaudit.audit.compare import outputs
 from ldpaudit.audit.compare.changes import other_changes
 from ldpaudit.audit.compare.differences import Difference, Differences
 from ldpaudit.audit.compare.figures import readings
-from ldpaudit.audit.compare.loosening import loosened_checks
+from ldpaudit.audit.compare.loosening import loosened_checks, new_findings
 from ldpaudit.audit.compare.matching import match, require_related
 from ldpaudit.audit.compare.privacy import budgets, protection
 from ldpaudit.audit.compare.worsening import judge_figures
@@ -36,8 +36,8 @@ class Comparison(Differences):
 
     @property
     def exit_code(self) -> int:
-        """0 for a pass and 1 for a fail."""
-        return int(self.verdict == "fail")
+        """0 for a pass, 1 for a fail, and 3 when inconclusive."""
+        return {"pass": 0, "fail": 1, "inconclusive": 3}[self.verdict]
 
     def to_frame(self) -> pd.DataFrame:
         """One row for each thing compared, with the regressions first."""
@@ -51,7 +51,7 @@ class Comparison(Differences):
         return outputs.write(self, Path(folder), formats)
 
     def raise_for_verdict(self) -> None:
-        """Raise `VerdictError` on a fail."""
+        """Raise `VerdictError` unless the comparison passed."""
         __tracebackhide__ = True
         if self.exit_code:
             raise VerdictError(str(self))
@@ -66,8 +66,10 @@ class Comparison(Differences):
 def compare(old: Source, new: Source, tolerance: float = 0.01) -> Comparison:
     """Whether `new` is worse than `old`. Each is a result, or the path of a stored one.
 
-    It fails where a figure is surely worse by more than `tolerance`, ε has risen, or a check was
-    dropped or loosened. Results with nothing in common raise `InputError`.
+    It fails where a figure is surely worse by more than `tolerance`, ε or `collections` has risen,
+    a check was dropped or loosened, or a serious finding or its acceptance is new. It is
+    inconclusive where a figure is worse by over 0.1, but not surely. Results with nothing in common
+    raise `InputError`.
 
     >>> compare(result, result).verdict
     'pass'
@@ -106,10 +108,12 @@ def _compared(old: Audit, new: Audit, tolerance: float) -> Comparison:
         *protection(old, new),
         *(row for pair in matching.pairs for row in budgets(pair)),
         *loosened_checks(old, new, matching),
+        *new_findings(old, new),
         *sorted(judge_figures(figures, confidences, tolerance), key=_firmest_first),
     ]
-    rows.sort(key=lambda row: ("fail", "inconclusive", "pass").index(row.verdict))
-    said = {row.name for row in rows if row.kind == "check" and row.grouping is None}
+    order = "fail", "inconclusive", "pass"
+    rows.sort(key=lambda row: (order.index(row.verdict), not row.is_large_but_unsure))
+    said = {row.name for row in rows if row.kind != "figure" and row.grouping is None}
     return Comparison(
         title=new.title,
         tolerance=tolerance,

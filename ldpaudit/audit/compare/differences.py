@@ -5,7 +5,9 @@ from typing import Literal
 
 from ldpaudit.schema.checks import Verdict
 
-Kind = Literal["figure", "privacy", "check"]
+Kind = Literal["figure", "privacy", "check", "finding"]
+LARGE_FALL = 0.1
+"""A figure that is worse by more than this blocks a pass, even where that may be chance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -13,7 +15,7 @@ class Difference:
     """A row of `Comparison.to_frame`."""
 
     verdict: Verdict
-    """Inconclusive where it may be a regression. Only a fail counts."""
+    """Inconclusive where it may be a regression."""
     kind: Kind
     candidate: str | None = None
     name: str
@@ -29,6 +31,10 @@ class Difference:
     worse_by_lower: float | None = None
     worse_by_upper: float | None = None
     message: str
+
+    @property
+    def is_large_but_unsure(self) -> bool:
+        return self.verdict == "inconclusive" and (self.worse_by or 0) > LARGE_FALL
 
     @property
     def title(self) -> str:
@@ -59,5 +65,7 @@ class Differences:
         return [row for row in self.rows if row.verdict == "inconclusive"]
 
     @property
-    def verdict(self) -> Literal["pass", "fail"]:
-        return "fail" if self.regressions else "pass"
+    def verdict(self) -> Verdict:
+        if self.regressions:
+            return "fail"
+        return "inconclusive" if any(row.is_large_but_unsure for row in self.rows) else "pass"

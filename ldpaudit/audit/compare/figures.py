@@ -56,6 +56,7 @@ def readings(pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
     for groupings in shared_groupings(pair):
         yield from (_gap(f, groupings, pair, old, new) for f in figures if f.of_groupings)
         yield from _by_group(groupings, pair, old, new)
+        yield from _small_groups(figures, groupings, pair, old)
 
 
 def _reading(figure: Figure, pair: Pair, was: Estimate | None, now: Estimate | None) -> Reading:
@@ -94,6 +95,23 @@ def _gap(figure: Figure, groupings: GroupingPair, pair: Pair, old: Audit, new: A
     )
 
 
+def _small_groups(
+    figures: list[Figure], groupings: GroupingPair, pair: Pair, old: Audit
+) -> Iterator[Reading]:
+    """The figures that count small groups and rare classes, where one of those is behind them."""
+    for figure in figures if old.gate_version > 1 else ():  # Earlier results kept sure gaps only.
+        was, now = (g.small_group_gaps.get(figure.name) for g in (groupings.old, groupings.new))
+        if now:
+            before = was.estimate if was else figure.read(groupings.old)
+            yield replace(
+                _reading(figure, pair, before, now.estimate),
+                name=f"{figure.name} with small groups",
+                words=f"{figure.words} by {groupings.name}, counting small groups",
+                grouping=groupings.name,
+                behind=f"It is {now.where}.",
+            )
+
+
 def _recalls(
     was: dict[str, ClassRecall], now: dict[str, ClassRecall], pair: Pair, old: Audit, new: Audit
 ) -> Iterator[Reading]:
@@ -111,7 +129,7 @@ def _recalls(
 
 def _by_group(groupings: GroupingPair, pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
     for was, now in groupings.groups():
-        if now is None or not has_figures(now) or min(was.rows, now.rows) < FEW_PEOPLE:
+        if now is None or not has_figures(now):
             continue
         accuracy = _reading(
             ACCURACY,

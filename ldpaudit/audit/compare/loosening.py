@@ -19,11 +19,10 @@ from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.figure import Figure
 from ldpaudit.gate.consistency import later_keys, stored_gate
 from ldpaudit.gate.scope import binding_groupings
-from ldpaudit.report.small_groups import concerns_small_group
-from ldpaudit.report.wording import figure_name
+from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.groups import Group
 from ldpaudit.schema.result import Audit
-from ldpaudit.text import as_typed, counted
+from ldpaudit.text import as_typed, stopped
 
 
 def _failed(name: str, message: str, **place: Any) -> Difference:
@@ -45,7 +44,6 @@ def loosened_checks(old: Audit, new: Audit, matching: Matching) -> Iterator[Diff
     # All candidates of a result have the same groups.
     for groupings in shared_groupings(Pair(old.candidates[0], new.candidates[0])):
         yield from _lost_groups(groupings, old, new)
-    yield from _small_groups(old, new)
 
 
 def _limits(old: Audit, new: Audit) -> Iterator[Difference]:
@@ -127,9 +125,9 @@ def _lost_groups(groupings: GroupingPair, old: Audit, new: Audit) -> Iterator[Di
     for was, now in groupings.groups():
         if has_figures(now):
             continue
-        is_unnamed = any(group.has_under(FEW_PEOPLE) for group in (was, now) if group)
+        is_unnamed = now is not None and now.rows < FEW_PEOPLE
         who = "A group" if is_unnamed else f"The group {was.name}"
-        state = "is gone" if now is None else "has too few rows to judge"
+        state = "is gone or pooled" if now is None else "has too few rows to judge"
         yield Difference(
             verdict="fail" if is_no_chance(was) and not were_cut_anew else "inconclusive",
             kind="check",
@@ -140,22 +138,23 @@ def _lost_groups(groupings: GroupingPair, old: Audit, new: Audit) -> Iterator[Di
         )
 
 
-def _small_groups(old: Audit, new: Audit) -> Iterator[Difference]:
-    """A small group has no figures to compare, but it can fail the gate."""
+def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
+    """Serious findings and acceptances that the old result did not have.
 
-    def failing(audit: Audit) -> list[tuple[str, str | None]]:
-        checks = (c for c in audit.checks if c.verdict == "fail")
-        return [
-            (c.figure, c.grouping) for c in checks if concerns_small_group(c, audit.candidate_of(c))
-        ]
+    A known finding about another column is new, since one acceptance covers them all.
+    """
 
-    before, after = failing(old), failing(new)
-    for figure, grouping in dict.fromkeys(key for key in after if key not in before):
-        yield Difference(
-            verdict="inconclusive",
-            kind="check",
-            name=f"{figure} of a small group",
-            grouping=grouping,
-            message=f"A small group of {grouping} now fails the limit on the "
-            f"{figure_name(figure)}, for {counted(after.count((figure, grouping)), 'candidate')}.",
-        )
+    def serious(audit: Audit) -> dict[tuple[str, str], Finding]:
+        findings = (finding for finding in audit.findings if finding.severity == "serious")
+        return {(f.code, str(f.fields.get("column"))): f for f in findings}
+
+    known = serious(old)
+    # The first release stored no fields, so its findings stand for every column.
+    any_column = {finding.code for finding in known.values() if not finding.fields}
+    for key, finding in serious(new).items():
+        if key not in known and finding.code not in any_column:
+            message = f"The serious finding {finding.code} is new. {finding.message}"
+            yield Difference(verdict="fail", kind="finding", name=finding.code, message=message)
+    for code, reason in stored_gate(new).accept.items():
+        if code not in stored_gate(old).accept:
+            yield _failed("accept", f"The finding {code} is newly accepted: {stopped(reason)}")

@@ -127,12 +127,12 @@ class GroupingPair:
         return [(g, now.get(key(self.old, g))) for g in self.old.groups if has_figures(g)]
 
     def names_few_people(self, text: str) -> bool:
-        groups = (*self.old.groups, *self.new.groups)
-        return any(group.has_under(FEW_PEOPLE) and group.name in text for group in groups)
+        """Only a result of an earlier release can hold such a group."""
+        return any(group.rows < FEW_PEOPLE and group.name in text for group in self.new.groups)
 
 
 def has_figures(group: Group | None) -> bool:
-    return group is not None and not (group.small or group.swamped)
+    return group is not None and not (group.small or group.swamped or group.rows < FEW_PEOPLE)
 
 
 def shared_groupings(pair: Pair) -> list[GroupingPair]:

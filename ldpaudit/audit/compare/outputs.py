@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
-from ldpaudit.audit.compare.differences import Difference, Differences
+from ldpaudit.audit.compare.differences import LARGE_FALL, Difference, Differences
 from ldpaudit.errors import InputError
 from ldpaudit.keeping import write_files, writing_to
 from ldpaudit.report.folder import chosen_formats
@@ -24,10 +24,16 @@ def _summary(found: Differences) -> list[str]:
     scope = f"Compared {figures} of {counted(found.candidates, 'judged candidate')}."
     if found.regressions:
         return [f"{counted(len(found.regressions), 'regression')} against the old result.", scope]
+    if large := sum(row.is_large_but_unsure for row in found.rows):
+        return [
+            f"{counted(large, 'figure')} became worse by over {LARGE_FALL:g}, though not surely. "
+            "This is not a pass: add test rows, or approve the new result after a look at them.",
+            scope,
+        ]
     return [
-        f"No figure is surely worse by more than {found.tolerance:g}, ε has not risen, and no "
-        "check was dropped or loosened.",
-        f"{scope} A fall within their sampling error would pass too.",
+        f"No figure is surely worse by more than {found.tolerance:g}, ε has not risen, no "
+        "check was dropped or loosened, and no serious finding is new.",
+        f"{scope} A fall of up to {LARGE_FALL:g} within their sampling error would pass too.",
     ]
 
 
@@ -77,10 +83,10 @@ def render_html(found: Differences) -> str:
 
 
 def render_junit(found: Differences) -> bytes:
-    cases = [
-        Case(row.candidate or "audit", row.title, _OUTCOMES[row.verdict], row.kind, row.message)
-        for row in found.rows
-    ]
+    cases = []
+    for row in found.rows:
+        outcome = "error" if row.is_large_but_unsure else _OUTCOMES[row.verdict]
+        cases.append(Case(row.candidate or "audit", row.title, outcome, row.kind, row.message))
     return junit_file(f"Comparison: {found.title}", found.verdict, cases)
 
 
@@ -91,7 +97,7 @@ _FILES: dict[str, tuple[str, Callable[[Differences], bytes]]] = {
 }
 FORMATS = tuple(_FILES)
 _OURS = re.compile(
-    rb'^## Comparison (PASS|FAIL):|name="generator" content="ldpaudit"|name="ldpaudit"'
+    rb'^## Comparison (PASS|FAIL|INCONCLUSIVE):|name="generator" content="ldpaudit"|name="ldpaudit"'
 )
 
 

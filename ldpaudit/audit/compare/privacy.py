@@ -44,7 +44,11 @@ def budgets(pair: Pair) -> Iterator[Difference]:
 
 
 def protection(old: Audit, new: Audit) -> Iterator[Difference]:
-    """A column that is no longer private lowers the total, and has no bound on its ε."""
+    """What a candidate's own total does not show: more collections, a column that is no longer
+    private, and a column that was collected with more ε."""
+    before, after = (max(a.setup.collections, a.collections or 1) for a in (old, new))
+    if after > before:
+        yield _spent("collections", "number of collections", before, after, True, None)
     exposed = set(new.setup.unprotected)
     for name, column in old.setup.private.items():
         if exposed & {name, *(column.one_hot or ())}:

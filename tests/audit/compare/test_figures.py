@@ -41,8 +41,9 @@ def test_the_frame_has_the_fall_and_the_tolerance_decides(worse):
     assert first.worse_by == pytest.approx(was.recall_private - now.recall_private)
     assert compare(usual(), worse, first.worse_by_lower - 0.001).verdict == "fail"
     tolerant = compare(usual(), worse, first.worse_by_lower + 0.001)
-    assert tolerant.verdict == "pass"
+    assert (tolerant.verdict, tolerant.regressions) == ("inconclusive", [])
     assert "south" in messages(tolerant.unsettled)
+    assert compare(usual(), worse, first.worse_by + 0.001).verdict == "pass"
 
 
 def test_a_result_is_no_worse_than_itself():
@@ -56,10 +57,10 @@ def test_a_rare_class_of_a_group_and_weighted_rows_are_compared():
     rare = compare(audit(table), audit(table, missed=1))
     assert ("south", "1") in {(row.group, row.label) for row in rare.regressions}
 
-    # A few rows hold nearly all the weight, so the same fall shows nothing.
+    # A few rows hold nearly all the weight, so the same fall is not sure.
     table = people().assign(w=lambda rows: np.where(rows.index % 100, 0.001, 1))
     weighted = compare(audit(table, weights="w"), audit(table, weights="w", missed=0.3))
-    assert weighted.verdict == "pass"
+    assert weighted.verdict == "inconclusive"
 
 
 def test_a_judged_loss_fails_when_the_noise_does_more_harm():
@@ -82,8 +83,8 @@ def test_audits_that_differ_only_in_their_seed_rarely_fail():
 
     results = [run(seed) for seed in range(8)]
     assert len({result.training[0].accuracy.private.value for result in results}) == 8
-    verdicts = [compare(a, b).verdict for a in results for b in results if a is not b]
-    assert verdicts.count("fail") <= 0.05 * len(verdicts)
+    found = [compare(a, b).regressions for a in results for b in results if a is not b]
+    assert sum(any(row.kind == "figure" for row in rows) for rows in found) <= 0.05 * len(found)
 
 
 def test_one_model_on_fresh_rows_rarely_fails():
@@ -91,7 +92,7 @@ def test_one_model_on_fresh_rows_rarely_fails():
     results = [audit(people(900, seed), groups=groups) for seed in range(6)]
     found = [compare(a, b, tolerance=0) for a in results for b in results if a is not b]
     assert all(comparison.unsettled for comparison in found)
-    assert sum(comparison.exit_code for comparison in found) <= 0.05 * len(found)
+    assert sum(comparison.verdict == "fail" for comparison in found) <= 0.05 * len(found)
 
 
 def normal_readings(values, error, confidence=0.95):
