@@ -1,6 +1,7 @@
 """The entry point: attach to a model and its data, then call the steps in order."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -12,6 +13,7 @@ from ldpaudit.audit import provenance
 from ldpaudit.audit.design.designing import PlanSearch
 from ldpaudit.audit.result import Result
 from ldpaudit.audit.steps import PlannedAudit
+from ldpaudit.audit.without_noise import WithoutNoise, warn_of_broken_limits
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import check_limits
@@ -254,7 +256,9 @@ class Auditor:
         """A plan for this model: the least total ε that the gate accepts, or the best at `epsilon`.
 
         It is designed on the training rows, or else on half of the test rows, and judged on the
-        others. Where none is accepted, an `AuditError` says how near it came.
+        others. Where only a lack of rows is in the way, it is the plan whose estimates meet the
+        limits, with a warning that names the rows needed. Otherwise, where none is accepted, an
+        `AuditError` says how near it came.
 
         >>> plan = auditor.design(epsilon=2)
         >>> print(len(plan.parts[0].responses), f"{plan.parts[0].chances.max():.3f}")
@@ -266,12 +270,19 @@ class Auditor:
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
             check_limits(gate, groupings, has_positive=subject.positive is not None)
+            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
         search = PlanSearch(
             self._evaluator, self._settings, self._hashes, gate, options, progress or silent
         )
         if (found := search.run()).option is None:
             raise AuditError(found.note)
+        if found.note:
+            warnings.warn(found.note, stacklevel=2)
         return Plan.model_validate(found.option.plan)
+
+    def _without_noise(self) -> WithoutNoise:
+        """For `init`, which proposes only limits that the model can meet."""
+        return WithoutNoise(self._evaluator.subject, self._settings)
 
     def _require_private(self) -> None:
         if not self._evaluator.subject.domains:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ldpaudit.figures.registry import FIGURES, TARGETS
-from ldpaudit.gate.judging import judge, margin
+from ldpaudit.gate.judging import breaks_limit, judge, margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.report.rounding import format_estimate, format_limit
 from ldpaudit.schema.advice import Option
@@ -53,11 +53,21 @@ def obstacle(closest: Option, most: float, held_out: int) -> str:
         blocking, key=lambda c: (c.verdict != "fail", margin(c.estimate, c.comparison, c.limit))
     )
     where = f" by {check.grouping}" if check.grouping else ""
+    remedy = f" {check.note}" if check.verdict == "inconclusive" else ""
     return (
         f"{opening} The limit in the way is {check.name} = {format_limit(check.limit)}. {nearest}, "
         f"where the {FIGURES[check.figure].words}{where} is "
-        f"{format_estimate(check.estimate, limit=check.limit)}."
+        f"{format_estimate(check.estimate, limit=check.limit)}.{remedy}"
     )
+
+
+def unsettled_targets(option: Option) -> list[Check] | None:
+    """The checks that keep an option from meeting the targets only for lack of rows.
+
+    None where an estimate breaks a limit or a finding blocks, which more rows would not mend.
+    """
+    blocking = [check for check in binding(option.checks) if check.verdict != "pass"]
+    return None if option.findings or any(map(breaks_limit, blocking)) else blocking
 
 
 def has_target(gate: Gate | None) -> bool:

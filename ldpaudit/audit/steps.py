@@ -10,6 +10,7 @@ from ldpaudit.audit.design.findings import plan_findings
 from ldpaudit.audit.options import has_target
 from ldpaudit.audit.recommendation.recommending import advise
 from ldpaudit.audit.result import Result
+from ldpaudit.audit.without_noise import warn_of_broken_limits
 from ldpaudit.errors import AuditError, Problems, describe, suggestion
 from ldpaudit.gate.findings import group_findings
 from ldpaudit.gate.judging import judge
@@ -43,7 +44,8 @@ class PlannedAudit:
     ) -> None:
         """Raises every problem that the settings have, before any work."""
         subject, problems = evaluator.subject, Problems()
-        self._subject, self._settings, self._gate = subject, settings, gate or Gate()
+        self._subject, self._settings = subject, settings
+        self._gate = (gate or Gate()).for_stage(inference)
         self._evaluator, self._design = evaluator, design or Design()
         self._is_given_a_plan = any(own and own.plan for own in (inference, training))
         inference, training, self._skipped = settle_stages(
@@ -116,6 +118,8 @@ class PlannedAudit:
 
     def perform(self, work: Work) -> Result:
         subject, gate, options = self._subject, self._gate, self._settings.audit
+        if "inference" in self._stages:
+            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
         found = StageResult(
             {"inference": [], "training": [], "regions": None},
             list(subject.findings),

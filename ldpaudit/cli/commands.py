@@ -128,4 +128,4 @@ def _check_stages(config: Config, problems: Problems) -> None:
                 has_positive=settings.data.positive is not None,
                 confidence=settings.audit.confidence,
             )
-            check_gate(config.gate, scope)
+            check_gate(config.gate.for_stage(inference), scope)

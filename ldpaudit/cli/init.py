@@ -9,7 +9,9 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from ldpaudit.audit.auditor import Auditor
+from ldpaudit.audit.without_noise import WithoutNoise
 from ldpaudit.cli.proposal import Proposal, propose
+from ldpaudit.cli.proposed_gate import proposed_gate
 from ldpaudit.cli.reading_flags import listed_names
 from ldpaudit.cli.terminal import say
 from ldpaudit.data.tables import Table, as_table
@@ -21,20 +23,6 @@ from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
 
-_LIMITS = {
-    "max_recall_loss": (
-        0.1,
-        "the share of any class, in any group, that you can afford to miss anew",
-    ),
-    "min_accuracy": (
-        "majority",
-        "to beat always answering the commonest class; or what the product needs",
-    ),
-    "max_total_epsilon": (
-        10,
-        "the total per person in one collection. Over 10 promises next to nothing",
-    ),
-}
 _ASSESSMENT = """\
 # For an impact assessment. The report says "not given" for each that is left out.
 # lawful_basis = ""  # on what ground the data is collected
@@ -78,7 +66,7 @@ def write_config(
 
     proposal = propose(adapter, tables, label, listed)
     keys = reading.model_dump(exclude_none=True)
-    Auditor(  # Whatever would stop the audit is said now.
+    auditor = Auditor(  # Whatever would stop the audit is said now.
         ModelFile(model, trusted),
         test,
         train=train,
@@ -93,7 +81,7 @@ def write_config(
         **keys,
     )
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
-    text = _config_text(proposal, located, label, keys)
+    text = _config_text(proposal, auditor._without_noise(), located, label, keys)
     with staged(out.parent, {out.name: text.encode()}):
         _refuse_existing(out)  # It may have appeared while the model was being checked.
     for table in tables:
@@ -142,7 +130,11 @@ def _inline(values: dict[Any, Any]) -> InlineTable:
 
 
 def _config_text(
-    proposal: Proposal, paths: dict[str, str], label: str, reading: dict[str, Any]
+    proposal: Proposal,
+    model: WithoutNoise,
+    paths: dict[str, str],
+    label: str,
+    reading: dict[str, Any],
 ) -> str:
     data = tomlkit.table().add("test", paths["test"])
     if "train" in paths:
@@ -190,20 +182,15 @@ def _config_text(
                 column["one_hot"] = [indicator or "" for indicator in domain.one_hot]
 
     any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
-    gate = tomlkit.table()
-    gate.add(tomlkit.comment("REVIEW: the gate judges the one candidate that you mean to deploy."))
-    gate["mechanism"] = "piecewise" if any_numeric else "rr"
-    gate.update({"setting": "both"} if "train" in paths else {})
-    gate.update(epsilon=2, max_disparity=0.2, min_accuracy_ratio=0.8, max_accuracy_loss=0.05)
-    for key, (limit, advice) in _LIMITS.items():
-        gate.add(tomlkit.comment(f"REVIEW: {advice}")).add(key, limit)
+    selectors: dict[str, Any] = {"mechanism": "piecewise" if any_numeric else "rr"}
+    selectors |= ({"setting": "both"} if "train" in paths else {}) | {"epsilon": 2}
     config = {
         "title": f"Audit of {Path(paths['model']).name}",
         "model": {"path": paths["model"]},
         "data": data,
         "private": private,
         "inference": {"epsilons": tomlkit.item([0.5, 1, 2, 4, 8]).comment("per column")},
-        "gate": gate,
+        "gate": proposed_gate(model, proposal.groups, selectors),
     }
     heading = "# Paths are relative to this file. Lines marked REVIEW are guesses.\n"
     return heading + f"\n{_ASSESSMENT}\n" + printable_toml(tomlkit.dumps(config))

@@ -53,6 +53,8 @@ class Figure:
     by_groups: GroupMeasure | None = None
     without_privacy: GroupMeasure | None = None
     """Stored and shown beside `by_groups`, as `clean` and `private`."""
+    clean_overall: Callable[[Candidate], float | None] = lambda _: None
+    """A candidate's figure with no noise, where the model alone can break a limit on it."""
     by_class: bool = False
     """Whether a class that is rare in a group is left out, and so advisory."""
     given_for: Literal["candidate", "grouping"] | None = None
@@ -107,6 +109,13 @@ class Figure:
             # Rounded, so that three collections at 0.1 meet a limit of 0.3.
             return Estimate.exact(round(estimate.value * setup.collections, 10))
         return estimate
+
+    def without_noise(self, record: Candidate | Grouping) -> float | None:
+        """Its value for the clean model. None for a figure that only measures what noise does."""
+        if isinstance(record, Candidate):
+            return self.clean_overall(record)
+        clean = self.read(record, clean=True) if self.without_privacy else None
+        return clean.value if clean else None
 
     def applies_to(self, stage: str) -> bool:
         return self.stages is None or stage in self.stages

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypedDict
 
 from ldpaudit.figures.figure import Figure
+from ldpaudit.figures.registry import FIGURES
 from ldpaudit.gate import harms, notes
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
@@ -97,6 +98,7 @@ def judge(
         *findings,
         *harms.serious_harms(judged),
         *single_run_findings(candidates, gate, binding),
+        *_broken_without_noise(checks, gate, judged),
     )
     findings = most_severe_first(_with_effect(finding, gate) for finding in found)
     advisory = [name for name, g in groupings.items() if frozenset(g.columns) not in binding]
@@ -114,6 +116,26 @@ def judge(
         advisory=advisory,
         findings=findings,
     )
+
+
+def _broken_without_noise(
+    checks: Sequence[Check], gate: Gate, judged: Sequence[Candidate]
+) -> Iterator[Finding]:
+    """The limits that the model itself breaks, so that raising ε is no way out."""
+    by_key = {candidate.key: candidate for candidate in judged}
+    for check in filter(breaks_limit, checks):
+        candidate, figure = by_key[check.candidate_key], FIGURES[check.figure]
+        record = candidate.groupings[check.grouping] if check.grouping else candidate
+        clean = figure.judged_by(gate.limit(figure), candidate).without_noise(record)
+        if clean is not None and not meets(clean, check.comparison, check.limit):
+            yield notes.BROKEN_WITHOUT_NOISE(
+                model="model" if candidate.stage == "inference" else "retrained model",
+                key=check.name,
+                grouping=check.grouping,
+                clean=clean,
+                comparison=check.comparison,
+                limit=check.limit,
+            )
 
 
 def _with_effect(finding: Finding, gate: Gate) -> Finding:
@@ -147,6 +169,7 @@ def _checks(
             if verdict == "inconclusive":
                 runs = getattr(candidate, "runs", None)
                 note += " " + notes.what_would_settle(judged, estimate, limit, runs)
+                note += notes.thinnest(judged, grouping or candidate, estimate, limit)
         is_optional = grouping is not None and frozenset(grouping.columns) not in binding
         return Check(
             name=figure.key,

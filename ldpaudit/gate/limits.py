@@ -11,6 +11,8 @@ from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.figures.figure import Figure
 from ldpaudit.figures.registry import LIMITED
 from ldpaudit.mechanisms.base import check_epsilon
+from ldpaudit.mechanisms.plans.rule import PLAN
+from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.schema.candidates import Candidate, Stage
 from ldpaudit.schema.options import (
     Epsilon,
@@ -22,6 +24,7 @@ from ldpaudit.schema.options import (
     key,
     plain_value,
 )
+from ldpaudit.schema.settings import Inference
 from ldpaudit.schema.setup import Setup
 
 SELECTORS = {"inference": ("mechanism",), "training": ("setting", "training_mechanism", "serve")}
@@ -145,6 +148,18 @@ class Gate(_Limits):
     def selectors(self, stage: str) -> dict[str, Any]:
         epsilon = self.epsilon.get(stage) if isinstance(self.epsilon, dict) else self.epsilon
         return {key: getattr(self, key) for key in SELECTORS[stage]} | {"epsilon": epsilon}
+
+    def for_stage(self, inference: Inference | None) -> "Gate":
+        """Where a plan has replaced the standard mechanisms, select it in their place.
+
+        The gate's `mechanism` and its ε for inference then name a candidate that is gone.
+        """
+        is_plan_alone = inference and inference.plan and not inference.audited(any_numeric=True)
+        if not is_plan_alone or self.mechanism not in MECHANISMS:
+            return self
+        training = self.selectors("training")["epsilon"]
+        epsilon = {"training": training} if training else None
+        return self.model_copy(update={"mechanism": PLAN, "epsilon": epsilon})
 
     def unselective(self) -> "Gate":
         """The same limits, for whichever candidate they are given."""

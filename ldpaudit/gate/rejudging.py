@@ -9,6 +9,7 @@ from ldpaudit.gate import harms, single_runs
 from ldpaudit.gate.consistency import stored_gate
 from ldpaudit.gate.judging import judge
 from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
+from ldpaudit.gate.notes import BROKEN_WITHOUT_NOISE
 from ldpaudit.gate.scope import Scope, check_gate
 from ldpaudit.gate.training_advice import training_advice
 from ldpaudit.schema.advice import Advice
@@ -22,7 +23,13 @@ AnyAudit = TypeVar("AnyAudit", bound=Audit)
 _NOT_LIMITS = {*SELECTOR_KEYS, "allow_inconclusive", "accept"}
 # Findings that depend on the gate. The last two are stored by results of the first rules, and
 # are checks now.
-_OF_THE_GATE = {*single_runs.CODES, *harms.CODES, "recall_lost", "weak_privacy"}
+_OF_THE_GATE = {
+    *single_runs.CODES,
+    *harms.CODES,
+    BROKEN_WITHOUT_NOISE.code,
+    "recall_lost",
+    "weak_privacy",
+}
 _JUDGED_AGAIN = FindingKind(
     "judged_again",
     "The gate was changed after the figures were known",

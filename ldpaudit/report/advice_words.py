@@ -33,13 +33,13 @@ def describe_design(audit: Audit) -> list[str]:
         return [f"No plan was designed. {stopped(note)}"] if note else []
     outcome = {
         "pass": "passes every check",
-        "inconclusive": f"{'meets' if design.meets_targets else 'does not settle'} the targets, "
-        "but is inconclusive",
+        "inconclusive": "meets the targets, but " * design.meets_targets + "is inconclusive",
         "fail": "fails",
     }[design.verdict]
     return [
         f"A plan designed for this model, plan.json, has a total ε of {design.epsilon_total:.4g}. "
         f"On {counted(design.held_out_rows, 'test row')} that it never saw, it {outcome}.",
+        *filter(None, [audit.advice.design_note]),
         *cautions(design, audit),
     ]
 

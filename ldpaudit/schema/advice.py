@@ -79,6 +79,6 @@ class Advice(Record):
     recommended ε for the other columns."""
     training: list[TrainingAdvice] = []
     design_note: str | None = None
-    """Why there is no design."""
+    """Why there is no design, or which rows it lacks to be confirmed."""
     plans: list[PlanPoint] = []
     """By rising ε, from collecting nothing."""

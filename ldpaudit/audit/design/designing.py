@@ -16,12 +16,20 @@ from ldpaudit.audit.design.constraints import Constraints
 from ldpaudit.audit.design.designer import Designer
 from ldpaudit.audit.design.joint import JointDesigner
 from ldpaudit.audit.design.rows import design_rows
-from ldpaudit.audit.options import TARGET_KEYS, binding, has_target, obstacle, option_of
+from ldpaudit.audit.options import (
+    TARGET_KEYS,
+    binding,
+    has_target,
+    obstacle,
+    option_of,
+    unsettled_targets,
+)
 from ldpaudit.audit.recommendation.adoption import plan_lines
 from ldpaudit.errors import InputError
 from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.gate.judging import margin
 from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.notes import times_the_rows
 from ldpaudit.mechanisms.plans.columns import columns_of
 from ldpaudit.mechanisms.plans.part import Part
 from ldpaudit.mechanisms.plans.plan import Plan
@@ -31,6 +39,7 @@ from ldpaudit.parallel.pool import one_thread
 from ldpaudit.parallel.progress import Progress
 from ldpaudit.parallel.seeds import stream
 from ldpaudit.schema.advice import DesignedOption, Option, PlanPoint
+from ldpaudit.schema.checks import Check
 from ldpaudit.schema.settings import Design, Settings
 from ldpaudit.stages.base import evidence_of
 from ldpaudit.stages.inference.chunks import Evaluator
@@ -40,14 +49,29 @@ from ldpaudit.subject import Subject
 
 _STEP, _STEPS = "Designing a plan", 8
 _FEW_CELLS = 10
+_TIMES_THE_ROWS = 10
+_UNCONFIRMED = {"meets_targets": False, "verdict": "inconclusive"}
 
 
 @dataclass(frozen=True)
 class Designed:
     option: DesignedOption | None
     note: str | None
-    """Why there is none."""
+    """Why there is none, or which rows the plan lacks to be confirmed."""
     tried: list[PlanPoint]
+
+
+def _times_the_rows(check: Check) -> float:
+    return times_the_rows(check.estimate, check.limit) if check.estimate else math.inf
+
+
+def _rows_needed(chosen: Option, first: Option) -> str:
+    check = max(unsettled_targets(chosen) or unsettled_targets(first) or (), key=_times_the_rows)
+    where = f" by {check.grouping}" if check.grouping else ""
+    return (
+        "The plan's estimates meet the limits, but there are too few test rows to confirm "
+        f"{check.name}{where}, so it is inconclusive. {check.note}"
+    )
 
 
 class PlanSearch:
@@ -120,7 +144,8 @@ class PlanSearch:
                 again, other = self._search(
                     replace(rows, test=replace(rows.test, labels=rows.clean))
                 )
-                tried, chosen = (again, other) if other and other.meets_targets else (tried, chosen)
+                if other and (other.meets_targets or not chosen):
+                    tried, chosen = again, other
         self._progress(_STEP, _STEPS, _STEPS)
         by_total = {own.epsilon_total: own for own in tried}
         points = [
@@ -137,7 +162,8 @@ class PlanSearch:
             designed_on=self._rows.source,
             held_out_rows=self._rows.judging.people,
         )
-        return Designed(option, None, points)
+        is_confirmed = chosen.meets_targets or self._options.epsilon
+        return Designed(option, None if is_confirmed else _rows_needed(chosen, tried[0]), points)
 
     @property
     def _has_target_on_labels(self) -> bool:
@@ -155,14 +181,30 @@ class PlanSearch:
 
     def _descend(self, designer: Designer) -> tuple[list[Option], Option | None]:
         """All that were tried, and the answer. Those after the first miss fill in the curve."""
-        tried = [self._judged(designer.dearest(self._most))]
-        accepted = [own for own in tried if own.meets_targets]
+        tried = [first := self._judged(designer.dearest(self._most))]
+        # A check that even the first plan cannot settle lacks rows. It is held to its estimate,
+        # with room enough for a larger test set to settle it.
+        patience = {
+            (check.name, check.grouping): max(_TIMES_THE_ROWS, _times_the_rows(check))
+            for check in unsettled_targets(first) or ()
+        }
+
+        def is_acceptable(option: Option) -> bool:
+            return (unsettled := unsettled_targets(option)) is not None and all(
+                _times_the_rows(check) <= patience.get((check.name, check.grouping), 0)
+                for check in unsettled
+            )
+
+        accepted = [first] if is_acceptable(first) else []
         while tried[-1].epsilon_total:
             unbroken = len(accepted) == len(tried)
             tried.append(self._judged(designer.cheaper(finely=unbroken)))
-            accepted += tried[-1:] if unbroken and tried[-1].meets_targets else []
+            accepted += tried[-1:] if unbroken and is_acceptable(tried[-1]) else []
             if len(tried) % 10 == 0:
                 self._advance()
+        if accepted and not first.meets_targets:
+            # The fixed sequence stopped at its first plan, so it confirms none of the later ones.
+            return tried, accepted[-1].model_copy(update=_UNCONFIRMED)
         return tried, accepted[-1] if accepted else None
 
     def _how_near(self, tried: list[Option]) -> str:

@@ -7,6 +7,7 @@ import numpy as np
 from ldpaudit.figures import gaps, intervals
 from ldpaudit.figures.figure import Evidence, Figure
 from ldpaudit.figures.tally import CORRECT, Breakdown
+from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.options import ShareOrMajority
 
@@ -41,6 +42,11 @@ def _balanced(sums: Breakdown, evidence: Evidence) -> Estimate | None:
     return intervals.mean_of_levels(present, evidence.alpha) if len(present.rows) > 1 else None
 
 
+def _clean_balanced(candidate: Candidate) -> float | None:
+    recalls = [recall.clean for recall in candidate.classes.values()]
+    return float(np.mean(recalls)) if len(recalls) > 1 else None
+
+
 AGAINST_MAJORITY = Figure(
     name="accuracy_against_majority",
     words="accuracy under privacy",
@@ -48,6 +54,7 @@ AGAINST_MAJORITY = Figure(
     definition="Private accuracy, with the interval of its distance from always answering the "
     "commonest class.",
     overall=_against_majority,
+    clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.against_majority",
     section=None,
     comparison="above",
@@ -63,6 +70,7 @@ ACCURACY = Figure(
     definition='Private accuracy, over all rows. "majority" means above always answering the '
     "commonest class.",
     overall=_private,
+    clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.private",
     key="min_accuracy",
     comparison="at least",
@@ -91,6 +99,7 @@ BALANCED_ACCURACY = Figure(
     definition="The mean recall of the k classes in the test set. It must exceed 1/k, because a "
     "coin flip has no disparity.",
     overall=_balanced,
+    clean_overall=_clean_balanced,
     key="better_than_chance",
     comparison="above",
     default=True,

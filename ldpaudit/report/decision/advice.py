@@ -6,6 +6,7 @@ from itertools import groupby
 from ldpaudit.gate.consistency import stored_gate
 from ldpaudit.gate.judging import meets, verdict_of
 from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.notes import BROKEN_WITHOUT_NOISE
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report.advice_words import cautions
 from ldpaudit.report.decision.privacy import total_words
@@ -155,6 +156,12 @@ def next_step(audit: Audit, judged: Sequence[Candidate], has_better: bool) -> To
         sentences = [
             "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet.",
             f"Resolve {codes}, or give a reason under accept in [gate], and audit again.",
+        ]
+    elif broken := [f for f in audit.findings if f.code == BROKEN_WITHOUT_NOISE.code]:
+        keys = some(list(dict.fromkeys(finding.fields["key"] for finding in broken)))
+        sentences = [
+            "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet.",
+            f"The model breaks {keys} with no noise at all, so change the model or that limit.",
         ]
     elif audit.verdict == "fail":
         remedy = (
