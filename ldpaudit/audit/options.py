@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ldpaudit.figures.registry import FIGURES, TARGETS
-from ldpaudit.gate.judging import breaks_limit, judge, margin
+from ldpaudit.gate.judging import judge, margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.report.rounding import format_estimate, format_limit
 from ldpaudit.schema.advice import Option
@@ -50,7 +50,8 @@ def obstacle(closest: Option, most: float, held_out: int) -> str:
             f"other {held_out:,} do not confirm it. Add test rows."
         )
     check = min(
-        blocking, key=lambda c: (c.verdict != "fail", margin(c.estimate, c.comparison, c.limit))
+        blocking,
+        key=lambda c: (c.advisory, c.verdict != "fail", margin(c.estimate, c.comparison, c.limit)),
     )
     where = f" by {check.grouping}" if check.grouping else ""
     remedy = f" {check.note}" if check.verdict == "inconclusive" else ""
@@ -61,13 +62,14 @@ def obstacle(closest: Option, most: float, held_out: int) -> str:
     )
 
 
-def unsettled_targets(option: Option) -> list[Check] | None:
-    """The checks that keep an option from meeting the targets only for lack of rows.
+def unmet_targets(option: Option) -> list[Check]:
+    """The required checks that keep an option from meeting the targets."""
+    return [c for c in binding(option.checks) if c.verdict != "pass" and not c.advisory]
 
-    None where an estimate breaks a limit or a finding blocks, which more rows would not mend.
-    """
-    blocking = [check for check in binding(option.checks) if check.verdict != "pass"]
-    return None if option.findings or any(map(breaks_limit, blocking)) else blocking
+
+def is_blocked(option: Option) -> bool:
+    """Whether an advisory check or a finding stands in its way."""
+    return bool(option.findings) or any(c.advisory and c.verdict != "pass" for c in option.checks)
 
 
 def has_target(gate: Gate | None) -> bool:

@@ -202,7 +202,12 @@ def test_a_plan_is_judged_on_other_people_even_if_they_are_the_training_set(tabl
 
 def test_a_person_chooses_or_judges_but_not_both(tables):
     own = auditor(tables[1].iloc[:900], ["sex"], already_randomised={"sex": SEX}, groups="sex")
-    result = own.run(INFERENCE, gate=(gate := Gate(min_utility=0.8)), design=NO_DESIGN, jobs=1)
+    result = own.run(
+        INFERENCE,
+        gate=(gate := Gate(min_utility=0.8, max_recall_loss=False)),
+        design=NO_DESIGN,
+        jobs=1,
+    )
     assert result.recommendation.held_out_rows in (None, 600)
     stage = InferenceStage(own._evaluator, own._settings, INFERENCE)
     trials = Trials(stage, gate, result.setup, result.inference[0])

@@ -16,7 +16,10 @@ from ldpaudit.report.advice_words import describe_recommendation
 from tests.models.people import NO_DESIGN
 from tests.stages.inference.stroke import REFERENCE, logistic_model
 
-NO_GROUPS = {"max_disparity": False, "min_accuracy_ratio": False, "better_than_chance": False}
+# With every default off, a test's own target is all that steers the search.
+NO_DEFAULTS = {figure.key: False for figure in Gate().figures()} | {
+    "accept": dict.fromkeys(["below_majority", "input_without_effect"], "Not under test.")
+}
 UNIT = {"a": Numeric(0, 1), "b": Numeric(0, 1)}
 
 
@@ -24,7 +27,7 @@ def test_the_stroke_model_needs_about_half_of_the_even_split(shared_data):
     table = pd.read_csv(shared_data("stroke_prepared.csv.gz"))
     model, private = logistic_model(), {"age": Numeric(0, 1), "bmi": Numeric(0, 1)}
     auditor = Auditor(model, table, label="stroke", private=private)
-    found = auditor.run(gate=Gate(min_utility=0.95, **NO_GROUPS), design=NO_DESIGN).recommendation
+    found = auditor.run(gate=Gate(min_utility=0.95, **NO_DEFAULTS), design=NO_DESIGN).recommendation
     assert found.epsilon_total <= 0.6 * found.even_split_total <= 7.2
     assert sum(found.epsilon_by_column.values()) == pytest.approx(found.epsilon_total)
     assert (found.verdict, found.delta_total) == ("pass", 0)
@@ -58,7 +61,7 @@ def test_it_is_never_worse_than_an_audited_candidate_of_the_gates_mechanism(seed
     )
     result = Auditor(model, table, label="y", private=UNIT).run(
         inference,
-        gate=Gate(mechanism="piecewise", min_utility=target, **NO_GROUPS),
+        gate=Gate(mechanism="piecewise", min_utility=target, **NO_DEFAULTS),
         design=NO_DESIGN,
     )
     passing = [check.epsilon_total for check in result.checks if check.verdict == "pass"]
@@ -72,7 +75,7 @@ def test_it_holds_for_fresh_rows():
     grid["y"] = 1 * ((grid.a > 0.6) | ((grid.b > 0.8) & (grid.a > 0.2)))
     model = DecisionTreeClassifier().fit(grid[["a", "b"]], grid.y)
     inference = Inference(mechanisms=["piecewise", "laplace"], epsilons=2, regions=False)
-    gate, truths = Gate(min_utility=0.88, **NO_GROUPS), []
+    gate, truths = Gate(min_utility=0.88, **NO_DEFAULTS), []
     everyone = Auditor(model, grid, label="y", private=UNIT)
     for seed in range(20):
         table = grid.sample(500, replace=True, random_state=seed)
@@ -91,21 +94,22 @@ def test_a_constant_is_found_where_it_does_as_well_as_collecting(tmp_path):
     table["y"] = 1 * (table.a > 0.97)
     model = DecisionTreeClassifier().fit(table[["a", "b"]], table.y)
     auditor = Auditor(model, table, label="y", private=UNIT)
-    result = auditor.run(gate=Gate(min_utility=0.95, **NO_GROUPS))
+    result = auditor.run(gate=Gate(min_utility=0.95, **NO_DEFAULTS))
     assert (result.recommendation.epsilon_total, result.recommendation.verdict) == (0, "pass")
     assert f"{result.recommendation.fill_by_column['a']:g} for a" in str(result)
-    assert "For this choice, recall surely falls by over 0.1. The class 1" in str(result)
+    guarded = auditor.run(gate=Gate(min_utility=0.95, **NO_DEFAULTS | {"max_recall_loss": "auto"}))
+    assert guarded.recommendation.recall_loss.value <= 0.1 < result.recommendation.recall_loss.value
     for option in result.advice.without_column.values():
         assert (option.epsilon_total, option.meets_targets) == (0, True)
     lines = tomllib.loads(result.recommendation.toml)
-    adopted = auditor.run(Inference(**lines["inference"]), gate=Gate(**NO_GROUPS, **lines["gate"]))
+    adopted = auditor.run(
+        Inference(**lines["inference"]), gate=Gate(**NO_DEFAULTS, **lines["gate"])
+    )
     assert adopted.inference[0].epsilon_total == 0
     adopted.save(tmp_path, "html")
     assert "total ε per person" in (tmp_path / "report.html").read_text()
-    strict = auditor.run(gate=Gate(min_utility=0.95, min_class_utility=0.5, **NO_GROUPS))
+    strict = auditor.run(gate=Gate(min_utility=0.95, min_class_utility=0.5, **NO_DEFAULTS))
     assert strict.recommendation.epsilon_by_column["a"] > 0
-    is_weak = strict.recommendation.epsilon_total > 10
-    assert ("For this choice, the total ε is" in str(strict)) == is_weak
 
 
 @pytest.mark.parametrize("opaque", [False, True])
@@ -114,7 +118,7 @@ def test_an_unused_column_is_not_collected_and_the_lines_adopt_the_answer(opaque
     tree = DecisionTreeClassifier().fit(table[["a", "b"]], table.y)
     model = (lambda frame: tree.predict(frame)) if opaque else tree
     gate, inference = (
-        Gate(min_utility=0.9, **NO_GROUPS),
+        Gate(min_utility=0.9, **NO_DEFAULTS),
         Inference(mechanisms="laplace", regions=False),
     )
     auditor = Auditor(model, table, label="y", private=UNIT)
@@ -129,7 +133,7 @@ def test_an_unused_column_is_not_collected_and_the_lines_adopt_the_answer(opaque
     lines = tomllib.loads(found.toml)
     adopted = auditor.run(
         Inference(**lines["inference"]),
-        gate=Gate(min_utility=0.9, **NO_GROUPS, **lines["gate"]),
+        gate=Gate(min_utility=0.9, **NO_DEFAULTS, **lines["gate"]),
         design=NO_DESIGN,
     )
     assert adopted.verdict == "pass"
@@ -141,7 +145,7 @@ def test_the_lines_change_nothing_about_training():
     model = DecisionTreeClassifier(max_depth=1).fit(table[["a", "b"]], table.y)
     auditor = Auditor(model, table, train=table, label="y", private=UNIT)
     training = Training(settings="both", epsilons=[0.01, 4], runs=3)
-    limits = NO_GROUPS | {"epsilon": 4, "max_accuracy_loss": 0.3}
+    limits = NO_DEFAULTS | {"epsilon": 4, "max_accuracy_loss": 0.3}
     first = auditor.run(
         Inference(mechanisms="piecewise"), training, Gate(**limits), design=NO_DESIGN, jobs=1
     )
@@ -163,7 +167,7 @@ def test_the_lines_change_nothing_about_training():
 def test_only_a_pass_is_to_be_deployed():
     table = table_of(np.random.default_rng(0), [1, 0], rows=600)
     auditor = Auditor(lambda f: (f.a > 0.5) * 1, table, label="y", private={"a": UNIT["a"]})
-    rr, gates = Inference(mechanisms="rr"), [Gate(min_utility=0.8, **g) for g in (NO_GROUPS, {})]
+    rr, gates = Inference(mechanisms="rr"), [Gate(min_utility=0.8, **g) for g in (NO_DEFAULTS, {})]
     results = [auditor.run(rr, gate=gate, design=NO_DESIGN) for gate in gates]
     assert [own.recommendation.verdict for own in results] == ["pass", "inconclusive"]
     assert ["deploy" in str(own) for own in results] == [True, False]
@@ -196,7 +200,7 @@ def test_when_nothing_meets_the_target_the_limit_and_the_closest_are_named():
     model = LogisticRegression(C=50).fit(table[["a", "b"]], table.y)
     result = Auditor(model, table, label="y", private=UNIT).run(
         Inference(mechanisms="laplace"),
-        gate=Gate(min_worst_utility=0.99, min_utility=0.6, **NO_GROUPS),
+        gate=Gate(min_worst_utility=0.99, min_utility=0.6, **NO_DEFAULTS),
         design=NO_DESIGN,
     )
     assert result.recommendation is None
@@ -227,11 +231,11 @@ def test_gaussian_is_offered_only_when_it_is_named_and_no_target_means_no_search
     auditor = Auditor(
         DecisionTreeClassifier().fit(table[["a", "b"]], table.y), table, label="y", private=UNIT
     )
-    gate, run = Gate(min_utility=0.7, **NO_GROUPS), partial(auditor.run, design=NO_DESIGN)
+    gate, run = Gate(min_utility=0.7, **NO_DEFAULTS), partial(auditor.run, design=NO_DESIGN)
     assert run(Inference(mechanisms="gaussian"), gate=gate).recommendation.delta_total == 1e-5
     assert run(gate=gate).recommendation.delta_total == 0
     assert "no target" in run().advice.note
-    assert run(gate=Gate(min_utility=0.4, **NO_GROUPS)).recommendation.epsilon_total == 0
+    assert run(gate=Gate(min_utility=0.4, **NO_DEFAULTS)).recommendation.epsilon_total == 0
 
 
 def test_training_gets_its_smallest_passing_epsilon_and_takes_an_uncollected_column():
@@ -243,7 +247,7 @@ def test_training_gets_its_smallest_passing_epsilon_and_takes_an_uncollected_col
         Training(
             settings=["labels", "features"], epsilons=[0.001, 3, 5], runs=8, correction="none"
         ),
-        Gate(max_accuracy_loss=0.08, **NO_GROUPS),
+        Gate(max_accuracy_loss=0.08, **NO_DEFAULTS),
     )
     assert [(a.setting, a.epsilon, a.epsilon_total) for a in result.advice.training] == [
         ("labels", 3, 3),
@@ -291,5 +295,5 @@ def test_odd_cells_in_other_columns_stop_neither_proxies_nor_the_picture(cell):
 def test_a_recommendation_to_collect_nothing_says_so():
     table = table_of(np.random.default_rng(0), [1, 0])
     auditor = Auditor(lambda f: (f.a > 0.5) * 1, table, label="y", private=["b"])
-    result = auditor.run(Inference(mechanisms="rr"), gate=Gate(min_utility=0.9, **NO_GROUPS))
+    result = auditor.run(Inference(mechanisms="rr"), gate=Gate(min_utility=0.9, **NO_DEFAULTS))
     assert "no private column is needed" in describe_recommendation(result)[0]

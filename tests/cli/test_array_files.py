@@ -29,6 +29,9 @@ regions = false
 settings = ["both"]
 epsilons = [8]
 runs = 10
+
+[gate]
+max_total_epsilon = 80
 """
 
 

@@ -141,7 +141,7 @@ def test_demo_goes_from_a_fail_to_a_plan_that_passes_and_never_overwrites_an_edi
     assert result.inference[0].accuracy.clean == pytest.approx(own)
     first, plan = ldpaudit.load(out / "standard"), ldpaudit.load_plan(out)
     assert (first.verdict, result.verdict) == ("fail", "pass")
-    assert "recall_lost" in {finding.code for finding in first.findings}
+    assert "max_recall_loss" in {check.name for check in first.checks if check.verdict == "fail"}
     assert plan.epsilon_total < 0.5 * first.recommendation.epsilon_total
     assert {check.epsilon_total for check in result.checks} == {plan.epsilon_total}
     assert (out / "client" / "plan.mjs").is_file()

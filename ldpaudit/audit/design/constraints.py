@@ -54,7 +54,9 @@ class Constraints:
         utility = self._mean(self._everyone)
         self.average = Constraint("survived", _row(utility), 0.0, 0.01)
         """The one target where the gate has none, and otherwise what settles ties."""
-        others = [*self._others(gate), *self._advisory(gate)] if gate else []
+        others = list(self._others(gate)) if gate else []
+        # A plan for a given ε has no targets, and then the average alone steers it.
+        targets += self._advisory(gate) if gate and targets else ()
         self.all = [*(targets or [self.average]), *others]
         self.count_of_targets = len(targets) or 1
         self.bounds, self.widths, self.penalties = (
@@ -183,7 +185,7 @@ class Constraints:
         for rows, bound in bounds:
             mean, room = self._mean(rows), max(self._accuracy(rows) - bound, 0.002)
             reach = min(self._reach(mean, 0.5 * min(room, 0.25)), 0.7 * room)
-            yield Constraint("correct", _row(mean), bound + reach / 2, reach, _MUST)
+            yield Constraint("correct", _row(mean), bound + reach / 2, reach)
 
     def _others(self, gate: Gate) -> Iterator[Constraint]:
         subject = self._subject

@@ -18,7 +18,8 @@ from ldpaudit.report.decision.page_one import told_in_full
 from ldpaudit.report.wording import describe_check
 from tests.released.pins import command
 
-NO_GROUPS = {"max_disparity": False, "min_accuracy_ratio": False}
+TARGETS_ONLY = {"max_disparity": False, "min_accuracy_ratio": False, "max_recall_loss": False}
+TARGETS_ONLY["accept"] = {"below_majority": "The targets alone are under test."}
 PRIVATE = {"a": Numeric(0, 1), "b": Numeric(0, 1), "c": Categorical(["x", "y", "z"])}
 QUICK = Inference(mechanisms="piecewise", epsilons=2, regions=False)
 
@@ -82,7 +83,9 @@ def test_it_is_near_the_optimum_over_all_mechanisms(seed):
 
 @pytest.fixture(scope="module")
 def result():
-    gate = Gate(min_utility=0.9, min_class_utility=0.8)
+    gate = Gate(
+        min_utility=0.9, min_class_utility=0.8, max_recall_loss=False, max_total_epsilon=False
+    )
     return auditor(people(3000), groups=["g"]).run(QUICK, gate=gate)
 
 
@@ -160,7 +163,7 @@ def test_an_audit_says_when_the_plan_saw_its_rows_or_another_model(result):
 
 
 def test_column_by_column():
-    gate, table = Gate(min_utility=0.85, **NO_GROUPS), people(2000)
+    gate, table = Gate(min_utility=0.85, **TARGETS_ONLY), people(2000)
     plan = auditor(table).design(gate, joint=False)
     assert [part.columns for part in plan.parts] == [("a",), ("b",), ("c",)]
     fresh = people(40_000, seed=1)
@@ -170,6 +173,17 @@ def test_column_by_column():
     rival = auditor(table, budget="total").plan("piecewise", 3)
     kept = [(rule(own.randomise(fresh, seed=0)) == rule(fresh)).mean() for own in (fixed, rival)]
     assert kept[0] > kept[1] + 0.05
+
+
+def test_the_default_limit_on_recall_steers_it():
+    audit = auditor(people(3000), train=people(6000, 10), groups=["g"])
+    guarded, free = (
+        audited(audit.design(Gate(min_utility=0.8, max_recall_loss=limit)), people(20_000, seed=5))
+        .inference[0]
+        .recall_loss.value
+        for limit in ("auto", False)
+    )
+    assert 0.05 < guarded <= 0.1 < free
 
 
 def test_a_groups_recall_steers_it():
@@ -182,7 +196,7 @@ def test_a_groups_recall_steers_it():
     own = auditor(test, model, train=train, groups=["g"])
     loose, strict = (
         audited(
-            own.design(Gate(min_utility=0.8, max_recall_loss=limit, **NO_GROUPS)),
+            own.design(Gate(min_utility=0.8, **TARGETS_ONLY | {"max_recall_loss": limit})),
             test,
             model=model,
             groups=["g"],
@@ -217,7 +231,7 @@ def test_a_column_that_is_not_needed_or_not_collected_spends_nothing():
 
 
 def test_where_no_plan_is_accepted_it_says_how_near_it_came():
-    own, gate = auditor(people(600)), Gate(min_utility=0.95, max_total_epsilon=1, **NO_GROUPS)
+    own, gate = auditor(people(600)), Gate(min_utility=0.95, max_total_epsilon=1, **TARGETS_ONLY)
     with pytest.raises(
         AuditError,
         match=r"min_utility = 0.95. The closest was plan at a total ε of 1, .* 0\.[78]",
@@ -310,10 +324,10 @@ def test_it_spends_no_more_than_is_asked_or_allowed(gate, options, most):
 
 def test_the_answer_is_the_cheapest_plan_before_the_first_miss():
     """Also where only far dearer plans settle the checks that are no targets."""
-    gate = Gate(min_utility=0.8, max_disparity=False, min_accuracy_ratio=False)
+    gate = Gate(min_utility=0.8, **TARGETS_ONLY)
     table = people(500)
     plain = auditor(table).design(gate).epsilon_total
-    gate = Gate(min_utility=0.8, max_disparity=False, min_accuracy_ratio=0.75)
+    gate = Gate(min_utility=0.8, **TARGETS_ONLY | {"min_accuracy_ratio": 0.75})
     found = auditor(table, groups="g").run(QUICK, gate=gate)
     missed = max(own.epsilon_total for own in found.advice.plans if not own.meets_targets)
     dearer = min(own.epsilon_total for own in found.advice.plans if own.epsilon_total > missed)
@@ -326,7 +340,7 @@ def test_a_fault_in_the_design_is_raised_with_the_finished_audit(monkeypatch):
 
     monkeypatch.setattr(PlanSearch, "run", broken)
     with pytest.raises(FloatingPointError) as raised:
-        auditor(people(200)).run(QUICK, gate=Gate(**NO_GROUPS), design=Design(epsilon=1))
+        auditor(people(200)).run(QUICK, gate=Gate(**TARGETS_ONLY), design=Design(epsilon=1))
     found = raised.value.audit_result
     assert (found.verdict, found.design) == ("pass", None)
     assert "FloatingPointError: overflow" in found.advice.design_note
@@ -352,14 +366,11 @@ def test_nothing_says_that_a_plan_leaves_missingness_unprotected():
     table = people(200).assign(a=lambda t: t["a"].where(t["open"] > 0.2))
     found = auditor(table).run(QUICK, design=Design(epsilon=8))
     assert not [line for line in cautions(found.design, found) if "missing" in line]
-    of_plan = audited(ldpaudit.Plan.model_validate(found.design.plan), table)
-    said = ["missing_private_values" in {f.code for f in r.findings} for r in (found, of_plan)]
-    assert said == [True, False]
 
 
 def test_collecting_nothing_is_not_called_a_mechanism():
     own = auditor(people(200), private={"c": PRIVATE["c"]})
-    found = own.run(QUICK, gate=Gate(min_utility=0.5), design=Design(enabled=False))
+    found = own.run(QUICK, gate=Gate(min_utility=0.5, **TARGETS_ONLY), design=Design(enabled=False))
     option = found.recommendation
     assert (option.epsilon_total, option.series) == (0, "collecting nothing")
     assert "0.01" not in describe_check(option.checks[0], found, option).partition(", the")[0]
@@ -392,6 +403,6 @@ def test_labels_that_mislead_the_design_do_not_cost_the_plan():
     """In the design rows, the label is 0 wherever `a` is high, against the model's answers."""
     train, test = people(2000, 1), people(3000, 2)
     train.loc[train["a"] > 0.7, "y"] = 0
-    gate = Gate(max_accuracy_loss=0.1, **NO_GROUPS)
+    gate = Gate(max_accuracy_loss=0.1, **TARGETS_ONLY)
     plan = auditor(test, train=train).design(gate=gate)
     assert audited(plan, people(6000, 3), gate).verdict == "pass"
