@@ -23,6 +23,7 @@ from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
 from ldpaudit.report.formats.notebook import render_notebook
 from ldpaudit.report.metrics import flat_metrics
 from ldpaudit.report.mlflow import log_to_mlflow
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import FORMAT_VERSION, Audit
@@ -121,8 +122,9 @@ class Result(Audit):
             raise VerdictError(str(self))
 
     def __str__(self) -> str:
-        lines = [f"{self.title}: {self.verdict.upper()}", *wording.verdict_lines(self)]
-        deciding = wording.deciding_checks(self, most=len(self.checks))
+        shown = without_tiny_groups(self)
+        lines = [f"{self.title}: {self.verdict.upper()}", *wording.verdict_lines(shown)]
+        deciding = wording.deciding_checks(shown, most=len(self.checks))
         lines += [f"- {wording.describe_check(c, self)}" for c in deciding[:_MOST_CHECKS]]
         if self.verdict != "pass" and (rest := len(deciding) - _MOST_CHECKS) > 0:
             lines.append(f"- And {rest:,} more with this verdict.")

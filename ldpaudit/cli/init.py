@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ import tomlkit
 from tomlkit.items import InlineTable
 
 from ldpaudit.audit.auditor import Auditor
-from ldpaudit.audit.without_noise import WithoutNoise
 from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.proposed_gate import proposed_gate
 from ldpaudit.cli.reading_flags import listed_names
@@ -78,10 +78,14 @@ def write_config(
         label_map=proposal.label_map,
         positive=proposal.positive,
         drop_unlabelled=bool(proposal.unlabelled),
+        person=proposal.person,
         **keys,
     )
+    for stray in proposal.stray_labels:
+        del proposal.label_map[stray]
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
-    text = _config_text(proposal, auditor._without_noise(), located, label, keys)
+    gate = proposed_gate(auditor._without_noise(), proposal.groups, _selectors(proposal, train))
+    text = _config_text(proposal, located, label, keys, gate)
     with staged(out.parent, {out.name: text.encode()}):
         _refuse_existing(out)  # It may have appeared while the model was being checked.
     for table in tables:
@@ -129,12 +133,18 @@ def _inline(values: dict[Any, Any]) -> InlineTable:
     return table
 
 
+def _selectors(proposal: Proposal, train: Path | None) -> dict[str, Any]:
+    any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
+    setting = {"setting": "both"} if train else {}
+    return {"mechanism": "piecewise" if any_numeric else "rr", **setting, "epsilon": 2}
+
+
 def _config_text(
     proposal: Proposal,
-    model: WithoutNoise,
     paths: dict[str, str],
     label: str,
     reading: dict[str, Any],
+    gate: Mapping[str, Any],
 ) -> str:
     data = tomlkit.table().add("test", paths["test"])
     if "train" in paths:
@@ -153,8 +163,13 @@ def _config_text(
         review("features", proposal.features, question)
     if proposal.label_map:
         review("label_map", _inline(proposal.label_map), "the model's class for each label")
+    if proposal.stray_labels:
+        data.add(tomlkit.comment("REVIEW: it leaves out labels of under ten rows. Add them."))
     if proposal.unlabelled:
         review("drop_unlabelled", True, f"{proposal.unlabelled:,} rows have no label")
+    if proposal.person:
+        question = "is this who each row is about? Its values repeat. If not, write false."
+        review("person", proposal.person, question)
     if proposal.positive is not None:
         review("positive", proposal.positive, "the class that counts as being selected")
     question = "whose accuracy is compared. With no groups, the audit is inconclusive."
@@ -173,6 +188,9 @@ def _config_text(
             column["range"] = [domain.low, domain.high]
             if domain.levels:  # Only a column of a few whole numbers is proposed with any.
                 column["integer"] = True
+        elif name in proposal.unlisted:
+            column.add(tomlkit.comment("REVIEW: add its `categories`. They are not listed here,"))
+            column.add(tomlkit.comment("because one of them would describe under ten people."))
         else:
             column["categories"] = domain.categories
             if domain.one_hot:
@@ -181,16 +199,13 @@ def _config_text(
                     column.add(tomlkit.comment('"" is for the rows that have none of them set.'))
                 column["one_hot"] = [indicator or "" for indicator in domain.one_hot]
 
-    any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
-    selectors: dict[str, Any] = {"mechanism": "piecewise" if any_numeric else "rr"}
-    selectors |= ({"setting": "both"} if "train" in paths else {}) | {"epsilon": 2}
     config = {
         "title": f"Audit of {Path(paths['model']).name}",
         "model": {"path": paths["model"]},
         "data": data,
         "private": private,
         "inference": {"epsilons": tomlkit.item([0.5, 1, 2, 4, 8]).comment("per column")},
-        "gate": proposed_gate(model, proposal.groups, selectors),
+        "gate": gate,
     }
     heading = "# Paths are relative to this file. Lines marked REVIEW are guesses.\n"
     return heading + f"\n{_ASSESSMENT}\n" + printable_toml(tomlkit.dumps(config))

@@ -1,7 +1,6 @@
 """A first guess at an audit's settings, from the model and the data."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +12,9 @@ from pandas.api.types import is_bool_dtype, is_numeric_dtype
 from ldpaudit.cli.one_hot import one_hot_answers
 from ldpaudit.data.columns import Vocabulary, typed_column
 from ldpaudit.data.conversions import InputValues
+from ldpaudit.data.people import name_words
 from ldpaudit.data.ranges import outward_range
-from ldpaudit.data.sizes import is_identifier
+from ldpaudit.data.sizes import FEW_PEOPLE, is_identifier
 from ldpaudit.data.tables import Table
 from ldpaudit.data.typed import in_known_form, model_features
 from ldpaudit.data.values import UNKNOWN, as_category, distinct_values, match
@@ -25,6 +25,7 @@ from ldpaudit.models import Model
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.subject.input_values import with_input_values
 from ldpaudit.subject.inputs import choose_features
+from ldpaudit.subject.people import repeated_identifiers
 
 # Words of column names, the US census's codes among them.
 _AGE = {"age", "agep"}
@@ -46,10 +47,15 @@ class Proposal:
     label_map: dict[Any, Any] = field(default_factory=dict)
     positive: Any = None
     unlabelled: int = 0
+    person: str | None = None
+    unlisted: list[str] = field(default_factory=list)
+    """The private columns whose categories are not to be written, as under ten people hold one."""
+    stray_labels: list[Any] = field(default_factory=list)
+    """Likewise the keys of `label_map` that are rare spellings of a class."""
 
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower()))
+    return set(name_words(name))
 
 
 def propose(model: Model, tables: list[Table], label: str, features: list[str] | None) -> Proposal:
@@ -60,6 +66,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
         cells = table.frame[table.layout.columns([name])].to_numpy(dtype=float)
         proposal.private[name] = outward_range(cells)
         proposal.features = features
+        proposal.person = _likely_person(model, table, label, features or [name])
         return proposal
 
     features = features or _likely_features(model, table, label)
@@ -78,8 +85,29 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
     answers = one_hot_answers(pd.concat(frames), [*names, label])
     proposal.private = _private(frames, known, model.dropped_inputs(names), answers)
     _propose_groups(proposal, table, label)
+    person = _likely_person(model, table, label, names)
+    proposal.person = None if person in [*proposal.private, *proposal.groups] else person
     _propose_labels(proposal, model, table, label, frames[0])
+    persons = table.frame[proposal.person].to_numpy() if proposal.person else None
+    proposal.unlisted = [n for n in proposal.private if _has_rare_text(n, frames, persons)]
     return proposal
+
+
+def _has_rare_text(name: str, frames: list[pd.DataFrame], persons: Any) -> bool:
+    """Whether under ten people hold a category of text. Codes are listed, or would be a range."""
+    if name not in frames[0] or is_numeric_dtype(frames[0][name].astype(object).infer_objects()):
+        return False
+    people = pd.concat([frame[name].astype(object) for frame in frames]).value_counts()
+    if persons is not None:
+        by_value = pd.Series(persons).groupby(frames[0][name].to_numpy(object)).nunique()
+        people = by_value.reindex(people.index, fill_value=0)
+    return len(people) > 1 and bool(people.min() < FEW_PEOPLE)
+
+
+def _likely_person(model: Model, table: Table, label: str, features: list[str]) -> str | None:
+    """A column with gaps cannot be `person`. The audit's finding then says what to do."""
+    found = repeated_identifiers(model, features, table, DataOptions(label=label))
+    return next((name for name, counts in found if counts["rows"] == len(table.frame)), None)
 
 
 def _likely_features(model: Model, table: Table, label: str) -> list[str] | None:
@@ -171,10 +199,18 @@ def _propose_labels(
         if maps:
             best = max(maps, key=agreement)
             proposal.label_map = {own: classes[at] for own, at in zip(labels, best, strict=True)}
+            rows = np.bincount(found[found >= 0], minlength=len(labels))
+            common = {at for at, count in zip(best, rows, strict=True) if count >= FEW_PEOPLE}
+            proposal.stray_labels = [
+                value
+                for value, at, count in zip(labels, best, rows, strict=True)
+                if count < FEW_PEOPLE and at in common
+            ]
     if len(classes or labels) == 2:
         proposal.positive = (classes or labels)[1]
         # `positive` is spelled as a label, and passes through the map like one.
         mapped = [own for own, to in proposal.label_map.items() if to == proposal.positive]
+        mapped = [value for value in mapped if value not in proposal.stray_labels]
         proposal.positive = mapped[0] if mapped else proposal.positive
 
 

@@ -15,7 +15,7 @@ from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import wording
 from ldpaudit.report.advice_words import describe_recommendation
 from ldpaudit.report.decision.page_one import told_in_full
-from ldpaudit.report.small_groups import concerns_small_group
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.checks import Check
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted, one_line
@@ -25,6 +25,7 @@ _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def print_summary(audit: Audit) -> None:
+    audit = without_tiny_groups(audit)
     console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
     with console.capture() as captured:
         console.print()
@@ -67,11 +68,7 @@ def _table(audit: Audit) -> Table:
         verdict = verdict_of(candidate, audit) if candidate else None
         assert candidate is not None and verdict is not None  # noqa: PT018
         name, utility = f"{candidate.stage}, {candidate.series}", UTILITY.read(candidate)
-        disparities = [
-            c.estimate.value
-            for c in checks
-            if c.figure == "disparity" and c.estimate and not concerns_small_group(c, candidate)
-        ]
+        disparities = [c.estimate.value for c in checks if c.figure == "disparity" and c.estimate]
         table.add_row(
             Text(one_line(name)),
             f"{candidate.epsilon:g}",

@@ -10,7 +10,7 @@ import pandas as pd
 
 from ldpaudit.data.tables import Table
 from ldpaudit.data.values import folded
-from ldpaudit.errors import listing
+from ldpaudit.text import counted
 
 
 def _by_folded(values: Iterable[Any]) -> dict[str, list[str]]:
@@ -59,7 +59,7 @@ def _respelled(table: Table, name: str, known: Iterable[Any], merge: bool) -> Ta
     frame = table.frame.copy(deep=False)
     frame[name] = pd.Series(values, index=frame.index, dtype=dtype)
     guess = (
-        f"In the column {name}, {listing(changes, most=4)} were read as "
-        f"{listing(changes.values(), most=4)}, from which they differ only in case or spaces."
+        f"In the column {name}, {counted(int(counts[list(changes)].sum()), 'cell')} differed from "
+        "a category only in case or spaces, and counted as that category."
     )
     return replace(table, frame=frame, guesses=(*table.guesses, guess))

@@ -73,6 +73,26 @@ def lowest(sums: Sums, interval: Interval, alpha: float) -> Estimate:
     return Estimate.between(_known(each, sums).min(), each.lower.min(), together.upper.min())
 
 
+def over_classes(
+    extreme: Callable[[Sums, Interval, float], Estimate],
+    classes: Sums,
+    interval: Interval,
+    alpha: float,
+) -> Estimate | None:
+    """The `highest` or `lowest` of everyone's classes, among those with ten people.
+
+    A rarer class has no figure, so the interval then reaches the worst that a share can be.
+    """
+    if not (shown := classes.rows >= FEW_PEOPLE).any():
+        return None
+    found = extreme(classes.only(shown), interval, alpha)
+    if not classes.rows[~shown].any():
+        return found
+    assert found.lower is not None and found.upper is not None  # noqa: PT018
+    ends = (found.lower, 1.0) if extreme is highest else (0.0, found.upper)
+    return Estimate.between(found.value, *ends)
+
+
 def run_disparities(changes: Floats) -> list[float]:
     """From accuracy changes by run and group."""
     return np.ptp(np.abs(changes), axis=1).tolist()

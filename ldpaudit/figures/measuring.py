@@ -1,9 +1,14 @@
 """From a tally to the figures of a candidate's record."""
 
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
+from ldpaudit.data.groups import Partition
+from ldpaudit.data.pooling import Values, pooled
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures import gaps, intervals
 from ldpaudit.figures.figure import Evidence, Figure
 from ldpaudit.figures.intervals import Intervals
@@ -21,10 +26,15 @@ def measure(tally: Tally, stage: str, evidence: Evidence, given: Fields) -> Fiel
     correct = everyone.by_group(CORRECT)
     majority = everyone.by_cell(CORRECT).weight.max() / correct.weight[0]
     fields = given | {"accuracy": {"clean": correct.clean_mean[0], "majority": majority}}
-    fields["classes"] = _classes(everyone, 0, 1, evidence.alpha)
+    fields["classes"] = _classes(everyone, 0, FEW_PEOPLE, evidence.alpha)
+    fields["rare_classes"] = [
+        label
+        for label, people in zip(everyone.classes, everyone.by_cell(CORRECT).rows, strict=True)
+        if 0 < people < FEW_PEOPLE
+    ]
     if everyone.has(SURVIVED):
         predicted = everyone.by_cell(SURVIVED)
-        labels = np.flatnonzero(predicted.rows)
+        labels = np.flatnonzero(predicted.rows >= FEW_PEOPLE)
         fields["utility_by_class"] = {
             everyone.classes[label]: utility
             for label, utility in zip(labels, predicted.only(labels).private_mean, strict=True)
@@ -33,8 +43,42 @@ def measure(tally: Tally, stage: str, evidence: Evidence, given: Fields) -> Fiel
         if figure.overall:
             value = figure.overall(everyone, evidence) if everyone.has(figure.score) else None
             _put(fields, figure.path(), value)
-    groupings = {" & ".join(s.columns): _grouping(s, figures, evidence) for s in tally.groupings}
+    groupings = {
+        " & ".join(sums.columns): _grouping(sums, figures, evidence)
+        for sums in _with_pools(tally.groupings, evidence)
+    }
     return fields | {"groupings": groupings}
+
+
+def _with_pools(groupings: list[Breakdown], evidence: Evidence) -> list[Breakdown]:
+    """A table's groups are pooled as it is attached. This pools those whose sizes only the sums
+    show: in a folder that was read file by file, and in columns that were already randomised."""
+    counted = []
+    for sums in groupings:
+        correct = sums.by_group(CORRECT)
+        is_unknown = correct.swamped & (correct.rows >= evidence.min_group_size)
+        sizes = np.where(is_unknown, correct.rows, correct.size)
+        counted.append((sums.columns, tuple(sums.groups), tuple(sizes.tolist())))
+    if all(min(sizes) >= FEW_PEOPLE for *_, sizes in counted):
+        return groupings
+    merged = []
+    for sums, partition in zip(groupings, _pools(tuple(counted)), strict=True):
+        width = len(sums.classes)
+        places = np.add.outer(partition.codes * width, np.arange(width)).ravel()
+        size = len(partition.values) * width
+        by_score = {score: cells.placed(places, size) for score, cells in sums.sums.items()}
+        merged.append(replace(sums, groups=partition.values, sums=by_score))
+    return merged
+
+
+@lru_cache(maxsize=1)  # An audit's candidates all have the same groups.
+def _pools(
+    counted: tuple[tuple[Values, tuple[Values, ...], tuple[int, ...]], ...],
+) -> list[Partition]:
+    partitions = [
+        Partition(columns, list(groups), np.arange(len(groups))) for columns, groups, _ in counted
+    ]
+    return pooled(partitions, sizes=[np.array(sizes) for *_, sizes in counted])
 
 
 def _cells(sums: Breakdown, group: int) -> Sums:
@@ -127,6 +171,6 @@ def _group_figures(
         own = sums.only(np.array([group]))
         if own.rows[0] < evidence.min_group_size:
             fields["rare_rates"].append(name)
-        if own.rows[0] and not own.swamped[0]:
+        if own.rows[0] >= FEW_PEOPLE and not own.swamped[0]:
             fields |= {f"{name}_clean": own.clean_mean[0], f"{name}_private": own.private_mean[0]}
     return fields

@@ -1,8 +1,10 @@
 """What the figures show that no check does."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
+from ldpaudit.data.pooling import is_pool
 from ldpaudit.data.sizes import FEW_PEOPLE
+from ldpaudit.errors import listing
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.groups import Grouping
@@ -10,12 +12,21 @@ from ldpaudit.schema.groups import Grouping
 _NOTABLE_GAP = 0.05
 _FOUR_FIFTHS = 0.8
 
+
+def _about_small_groups(grouping: str, small: int, groups: int, pools: list[str], **_: bool) -> str:
+    advisory = (
+        f"{small} of the {groups} groups of {grouping} have too few rows for a required check, "
+        "so their checks are advisory."
+    )
+    pooled = f"By {grouping}, groups of under {FEW_PEOPLE} people are pooled in {listing(pools)}."
+    return " ".join([advisory] * bool(small) + [pooled] * bool(pools))
+
+
 _SMALL_GROUPS = FindingKind(
     "small_groups",
-    "Groups are too small to judge",
-    lambda crossing, **_: "info" if crossing else "warning",
-    "{small} of the {groups} groups of {grouping} have too few rows to judge. A pass says "
-    "nothing about them.",
+    "Groups are too small for a required check, or were [pooled](gate.md#advisory-groups)",
+    lambda crossing, small, **_: "warning" if small and not crossing else "info",
+    _about_small_groups,
 )
 _SWAMPED_GROUPS = FindingKind(
     "swamped_groups",
@@ -23,17 +34,6 @@ _SWAMPED_GROUPS = FindingKind(
     lambda crossing, **_: "info" if crossing else "warning",
     "The noise of the randomised responses swamps {swamped} of the {groups} groups of {grouping}, "
     "so no check of that grouping can pass.",
-)
-_FEW_PEOPLE = FindingKind(
-    "few_people",
-    f"A group has under {FEW_PEOPLE} rows, so exact figures can disclose its people's labels",
-    "warning",
-    lambda groupings: (
-        f"Groups of under {FEW_PEOPLE} rows occur by {'; '.join(groupings)}. The figures in the "
-        "report and in result.json have no noise: taking the other groups' from the whole can show "
-        "what the model predicts for those few people and whether it is right, and so their "
-        "labels. Share these files as you would the data, or merge such groups with others."
-    ),
 )
 _ACCURACY_GAP = FindingKind(
     "clean_accuracy_gap",
@@ -60,31 +60,19 @@ def group_findings(candidates: Sequence[Candidate]) -> Iterator[Finding]:
         crossing = len(grouping.columns) > 1
         if not crossing:
             yield from _before_privacy(name, grouping, model)
-        if small := sum(group.small for group in grouping.groups):
+        small, count = sum(group.small for group in grouping.groups), len(grouping.groups)
+        pools = [group.name for group in grouping.groups if is_pool(group.values)]
+        if small or pools:
             yield _SMALL_GROUPS(
-                grouping=name, crossing=crossing, small=small, groups=len(grouping.groups)
+                grouping=name, crossing=crossing, small=small, groups=count, pools=pools
             )
         if swamped := sum(group.swamped for group in grouping.groups):
-            yield _SWAMPED_GROUPS(
-                grouping=name, crossing=crossing, swamped=swamped, groups=len(grouping.groups)
-            )
-    yield from few_people(first.groupings)
-
-
-def few_people(groupings: Mapping[str, Grouping]) -> Iterator[Finding]:
-    if names := [
-        name
-        for name, grouping in groupings.items()
-        if any(group.has_under(FEW_PEOPLE) for group in grouping.groups)
-    ]:
-        yield _FEW_PEOPLE(groupings=names)
+            yield _SWAMPED_GROUPS(grouping=name, crossing=crossing, swamped=swamped, groups=count)
 
 
 def _before_privacy(name: str, grouping: Grouping, model: str) -> Iterator[Finding]:
     accuracies = [
-        (g.accuracy_clean, g.name)
-        for g in grouping.groups
-        if g.accuracy_clean is not None and g.rows >= FEW_PEOPLE
+        (g.accuracy_clean, g.name) for g in grouping.groups if g.accuracy_clean is not None
     ]
     if accuracies and max(accuracies)[0] - min(accuracies)[0] >= _NOTABLE_GAP:
         (low, lowest), (high, highest) = min(accuracies), max(accuracies)

@@ -25,7 +25,7 @@ from ldpaudit.schema.setup import Setup
 
 _COPIED = {"mechanism", "epsilon", "epsilon_total", "setting", "correction", "serve"}
 
-FAILING_FINDINGS = {*harms.CODES, "proxy"}
+FAILING_FINDINGS = {*harms.CODES, "collections_understated", "proxy"}
 """The serious findings that show harm or an untrue privacy claim, and so fail the audit. Every
 other one leaves the figures in doubt, and makes the audit inconclusive."""
 
@@ -108,6 +108,7 @@ def judge(
         for group in grouping.groups
         if group.small
     ]
+    advisory += [f"class {label}" for label in candidates[0].rare_classes]
     advisory += _rare_classes(gate, candidates[0])
     return Judgement(
         verdict=worst_verdict(checks, findings),

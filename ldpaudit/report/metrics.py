@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.registry import FIGURES
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
 from ldpaudit.schema.groups import ClassRecall, Grouping
 from ldpaudit.schema.record import Record
@@ -45,7 +46,8 @@ def _under(prefix: str, metrics: Metrics) -> Metrics:
 
 def flat_metrics(audit: Audit) -> dict[str, float]:
     """Undefined figures are left out."""
-    return {name: float(value) for name, value in _audit(audit) if value is not None}
+    metrics = _audit(without_tiny_groups(audit))
+    return {name: float(value) for name, value in metrics if value is not None}
 
 
 def _audit(audit: Audit) -> Metrics:
@@ -113,6 +115,5 @@ def _candidate(candidate: Candidate, *, by_group: bool) -> Metrics:
 
 def _groups(grouping: Grouping) -> Metrics:
     for part, group in zip(_parts(g.values for g in grouping.groups), grouping.groups, strict=True):
-        if not group.has_under(FEW_PEOPLE):
-            for name in (f"{rate}_{side}" for rate in _RATES for side in ("clean", "private")):
-                yield f"group_{part}/{name}", getattr(group, name)
+        for name in (f"{rate}_{side}" for rate in _RATES for side in ("clean", "private")):
+            yield f"group_{part}/{name}", getattr(group, name)

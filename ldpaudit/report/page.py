@@ -16,7 +16,7 @@ from ldpaudit.report.sections.recommendation import recommendation_section
 from ldpaudit.report.sections.stages import stages_section
 from ldpaudit.report.sections.surface import surface_picture
 from ldpaudit.report.sections.utility import utility_section
-from ldpaudit.report.small_groups import findings_of
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.report.templating import fill
 from ldpaudit.schema.findings import SEVERITIES
 from ldpaudit.schema.result import Audit
@@ -24,6 +24,7 @@ from ldpaudit.schema.result import Audit
 
 def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = None) -> str:
     """The whole report. Paper cannot unfold anything, so the PDF leaves out the `folded_parts`."""
+    audit = without_tiny_groups(audit)
     judged, not_judged = scope.split_by_gate(audit)
     sections = [accuracy_section("inference", audit), accuracy_section("training", audit)]
     context = {
@@ -39,7 +40,7 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
         "detailed": scope.detailed_keys(audit),
         "judged": judged,
         "not_judged": not_judged,
-        "findings": sorted(findings_of(audit), key=lambda f: SEVERITIES.index(f.severity)),
+        "findings": sorted(audit.findings, key=lambda f: SEVERITIES.index(f.severity)),
         "recommendation_lines": describe_recommendation(audit),
         "recommendation": recommendation_section(audit),
         "privacy": privacy_section(audit),

@@ -1,83 +1,61 @@
-"""What is left unsaid about small groups. Logs and pull requests are read by many."""
+"""The guard for results of earlier releases, which can hold groups of under ten people.
 
-from collections import Counter
+Today's audits pool such groups, so the guard leaves their results as they are.
+"""
+
+import re
 
 from ldpaudit.data.sizes import FEW_PEOPLE
-from ldpaudit.gate.findings import few_people
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.checks import Check
-from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.groups import Group, Grouping
 from ldpaudit.schema.result import Audit
 
-_UNNAMED = f"A group behind it has under {FEW_PEOPLE} rows, so only the report names the groups."
-_UNTRUE = "They show their count only, and a pass"
+_UNNAMED = f"a group of under {FEW_PEOPLE} people"
+_NOT_SHOWN = f"It concerns {_UNNAMED}, so only result.json has the details."
 
 
-def _grouping_of(check: Check, candidate: Candidate | None) -> Grouping | None:
-    return candidate.groupings.get(check.grouping or "") if candidate else None
+def without_tiny_groups(audit: Audit) -> Audit:
+    """A copy to render, with the same verdicts, and no name or figure of such a group."""
+    groupings = audit.candidates[0].groupings if audit.candidates else {}
+    tiny = {
+        name: {group.name for group in grouping.groups if group.has_under(FEW_PEOPLE)}
+        for name, grouping in groupings.items()
+    }
+    if not (names := sorted(set().union(*tiny.values()), key=len, reverse=True)):
+        return audit
+    mention = re.compile(rf"(?<![\w.])({'|'.join(map(re.escape, names))})(?!\w|\.\d)")
 
+    def candidate_to_show(candidate: Candidate) -> Candidate:
+        shown = {}
+        for name, grouping in candidate.groupings.items():
+            groups = [group for group in grouping.groups if group.name not in tiny[name]]
+            gaps = grouping.small_group_gaps.items()
+            kept = {figure: gap for figure, gap in gaps if tiny[name].isdisjoint(gap.groups)}
+            shown[name] = grouping.model_copy(update={"groups": groups, "small_group_gaps": kept})
+        return candidate.model_copy(update={"groupings": shown})
 
-def concerns_small_group(check: Check, candidate: Candidate | None) -> bool:
-    """Such a check's figure, with the other group's, would give away the small group's."""
-    grouping = _grouping_of(check, candidate)
-    gap = grouping.small_group_gaps.get(check.figure) if grouping else None
-    return gap is not None and gap.estimate == check.estimate
+    def check_to_show(check: Check) -> Check:
+        candidate, name = audit.candidate_of(check), check.grouping
+        if candidate is None or name is None or not tiny[name]:
+            return check
+        gap = candidate.groupings[name].small_group_gaps.get(check.figure)
+        is_tiny_gap = gap and gap.estimate == check.estimate and tiny[name] & set(gap.groups)
+        if is_tiny_gap or mention.search(check.note):
+            return check.model_copy(update={"estimate": None, "note": _NOT_SHOWN})
+        return check
 
-
-def _groupings(audit: Audit) -> dict[str, Grouping]:
-    """All candidates have the same groups."""
-    return audit.candidates[0].groupings if audit.candidates else {}
-
-
-def tiny_groups(audit: Audit) -> list[tuple[str, Group]]:
-    """Each with the name of its grouping."""
-    return [
-        (name, group)
-        for name, grouping in _groupings(audit).items()
-        for group in grouping.groups
-        if group.has_under(FEW_PEOPLE)
-    ]
-
-
-def public_note(check: Check, candidate: Candidate | None) -> str:
-    """The check's note, unless it names a group of very few people."""
-    grouping = _grouping_of(check, candidate)
-    if grouping is None:
-        return check.note
-    tiny = [group for group in grouping.groups if group.has_under(FEW_PEOPLE)]
-    if concerns_small_group(check, candidate):
-        named = any(group.name in grouping.small_group_gaps[check.figure].groups for group in tiny)
-    else:
-        named = any(not group.small and group.name in check.note for group in tiny)
-    return _UNNAMED if named else check.note
-
-
-def lists_tiny_group(audit: Audit) -> bool:
-    """Whether the categories of a private column name a group of very few people."""
-    for grouping in _groupings(audit).values():
-        if any(group.swamped for group in grouping.groups):  # Their sizes are not known.
-            continue
-        rows: Counter[tuple[str, str]] = Counter()
-        for group in grouping.groups:
-            rows.update(
-                dict.fromkeys(zip(grouping.columns, group.values, strict=False), group.rows)
-            )
-        for (name, value), count in rows.items():
-            column = audit.setup.private.get(name)
-            if count < FEW_PEOPLE and column and value in (column.categories or []):
-                return True
-    return False
-
-
-def findings_of(audit: Audit) -> list[Finding]:
-    """Older results promise that small groups show only a count, which subtraction defeats."""
-    findings = [
-        f.model_copy(update={"message": f.message.replace(_UNTRUE, "A pass")})
-        if f.code == "small_groups"
-        else f
-        for f in audit.findings
-    ]
-    if any(finding.code == "few_people" for finding in findings):
-        return findings
-    return [*findings, *few_people(_groupings(audit))]
+    labels = {f"{name} = {group}" for name, groups in tiny.items() for group in groups}
+    advisory = [name for name in audit.advisory if name.partition(", class ")[0] not in labels]
+    recommendation = audit.recommendation
+    if recommendation and any(name in recommendation.toml for name in names):
+        recommendation = recommendation.model_copy(update={"toml": f"# {_NOT_SHOWN}"})
+    return audit.model_copy(
+        update={
+            "inference": list(map(candidate_to_show, audit.inference)),
+            "training": list(map(candidate_to_show, audit.training)),
+            "checks": list(map(check_to_show, audit.checks)),
+            "unsettled": list(map(check_to_show, audit.unsettled)),
+            "advisory": advisory + [_UNNAMED] * (advisory != audit.advisory),
+            "recommendation": recommendation,
+        }
+    )

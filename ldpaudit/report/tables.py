@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ldpaudit.report.rounding import delta_after, estimate_parts
-from ldpaudit.report.small_groups import concerns_small_group
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.checks import Check, Verdict
 from ldpaudit.schema.estimate import Estimate
@@ -74,9 +73,7 @@ def estimate_cell(
     return Cell(value, f"({qualifier})" if qualifier else "", verdict)
 
 
-def check_cell(check: Check, candidate: Candidate | None) -> Cell:
-    if concerns_small_group(check, candidate):
-        return Cell("withheld", "(small group)", check.verdict)
+def check_cell(check: Check) -> Cell:
     return estimate_cell(check.estimate, limit=check.limit, verdict=check.verdict)
 
 

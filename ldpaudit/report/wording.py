@@ -3,10 +3,8 @@
 import math
 from collections import Counter
 
-from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.registry import FIGURES
 from ldpaudit.report.rounding import delta_after, format_estimate, format_limit
-from ldpaudit.report.small_groups import concerns_small_group, public_note, tiny_groups
 from ldpaudit.schema.advice import Option
 from ldpaudit.schema.checks import Check
 from ldpaudit.schema.findings import Finding
@@ -42,14 +40,9 @@ def describe_check(check: Check, audit: Audit, option: Option | None = None) -> 
     name = option.name if option else check.candidate
     opening = f"For {name} ({budget} per person), the {figure_name(check.figure)}{where}"
     outcome = f"{_OUTCOMES[check.verdict]} {limit_words(check)}."
-    if concerns_small_group(check, candidate):
-        sentence = f"{opening} {outcome} The figure is withheld, as it concerns a small group."
-    else:
-        figure = format_estimate(check.estimate, limit=check.limit)
-        sentence = f"{opening} is {figure}, which {outcome}"
+    sentence = f"{opening} is {format_estimate(check.estimate, limit=check.limit)}, which {outcome}"
     # The note may open with a group's name, so its case is left alone.
-    note = public_note(check, candidate)
-    return f"{sentence} {stopped(note)}" if note.strip() else sentence
+    return f"{sentence} {stopped(check.note)}" if check.note.strip() else sentence
 
 
 def finding_text(finding: Finding) -> str:
@@ -88,7 +81,8 @@ def verdict_lines(audit: Audit) -> list[str]:
     lines = [_tally(audit)]
     lines += [f"The {s.stage} stage did not run: {stopped(s.reason)}" for s in audit.skipped]
     if audit.advisory:
-        lines.append(f"Too few rows or not required to pass, so advisory: {_advisory(audit)}.")
+        names = shortened(audit.advisory, most=4)
+        lines.append(f"Too few rows or not required to pass, so advisory: {names}.")
     if audit.unsettled:
         count = len(audit.unsettled)
         verbs = "is not settled and does" if count == 1 else "are not settled and do"
@@ -98,15 +92,6 @@ def verdict_lines(audit: Audit) -> list[str]:
             "allow_inconclusive is on, so this result does not stop a pipeline. It is not a pass."
         )
     return lines
-
-
-def _advisory(audit: Audit) -> str:
-    tiny = {f"{name} = {group.name}" for name, group in tiny_groups(audit)}
-    named = [name for name in audit.advisory if name.partition(", class ")[0] not in tiny]
-    parts = [shortened(named, most=4)] if named else []
-    if unnamed := len(audit.advisory) - len(named):
-        parts.append(f"{counted(unnamed, 'group')} of under {FEW_PEOPLE} rows")
-    return "; ".join(parts)
 
 
 def _tally(audit: Audit) -> str:

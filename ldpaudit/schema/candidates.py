@@ -38,13 +38,15 @@ class Candidate(Record):
     formulas: dict[str, str]
     """For each randomised column, the rule to deploy."""
     rules: list[dict[str, Any]] = []
-    """The same rules as data: each column's mechanism, ε, δ, domain, levels and share."""
+    """The same rules as data: each column's mechanism, ε, δ, domain, levels, share and `fill`."""
     plan: dict[str, Any] | None = None
     """The contents of `plan.json`, where the candidate is a plan."""
     accuracy: Accuracy
     accuracy_loss: Estimate
     balanced_accuracy: Estimate | None
     classes: dict[str, ClassRecall] = {}
+    rare_classes: list[str] = []
+    """The classes that under ten test people have. They have no figures."""
     groupings: dict[str, Grouping]
 
     @property

@@ -21,7 +21,7 @@ class ClassRecall(Record):
 
 
 class Group(Record):
-    """One group's figures. A small group's are null, though subtraction can give them."""
+    """One group's figures. A small group's are null, as are those of a class with under ten people."""
 
     values: list[str]
     rows: int

@@ -7,7 +7,6 @@ from ldpaudit.report.sections.privacy import odds_bound, privacy_section
 from ldpaudit.report.sections.stages import stages_section
 from ldpaudit.report.sections.surface import surface_picture
 from ldpaudit.schema.advice import Advice
-from ldpaudit.schema.groups import Group, SmallGroupGap
 from ldpaudit.schema.result import Surface, SurfaceAxis
 from ldpaudit.schema.setup import PrivateColumn
 from tests.report import audits
@@ -98,16 +97,6 @@ def test_single_runs_stay_on_their_side_of_the_limit():
     runs = grouping([group("A"), group("B")], run_disparities=[0.01, 0.8 - 0.6, 0.2004])
     (row,) = stages_section(audit([training(groupings={"sex": runs})])).runs.rows
     assert texts(row)[2:6] == ["3", "0.010", "0.200", "0.2004"]
-
-
-def test_a_small_groups_gap_fails_without_its_figure():
-    gap = SmallGroupGap(groups=["Few", "A"], estimate=around(0.6543))
-    groups = [group("A"), group("B"), Group(values=["Few"], rows=7, small=True)]
-    candidate = inference(groupings={"sex": grouping(groups, small_group_gaps={"disparity": gap})})
-    text = Page(audit([candidate], [check(candidate, gap.estimate, advisory=True)])).text
-    assert "breaks the limit of at most 0.2. The figure is withheld" in text
-    assert "fail withheld" in text
-    assert "0.654" not in text
 
 
 def test_the_picture_puts_cells_box_and_point_in_their_places():

@@ -93,6 +93,8 @@ def plain_numbers(
         before = marked[names[0]]
         changed = before.filter(pc.not_equal(before, _plain(before, decimal, thousands)))[:1]
         if len(changed) and not (given and thousands is not None):
+            # The example has the cell's form and other digits, as the cell is someone's value.
+            changed = pc.replace_substring_regex(changed, r"\d", "9")
             context.guesses.append(
                 f"Numbers in {listing(names)} were read with a decimal {_NAME[decimal]}, so that "
                 f"{changed[0].as_py()!r} is {_plain(changed, decimal, thousands)[0].as_py()}; "

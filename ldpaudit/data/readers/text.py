@@ -24,7 +24,6 @@ _TELLING = re.compile(rb"[^%b\x8c\x9c\xef\xf1].|[\x80-\xff]{2}" % re.escape(_ALI
 _UTF8_ACCENT = re.compile(rb"\xc3[\x80-\xbf]|\A\xef\xbb\xbf")
 # A letter that both code pages share would not show the reader a wrong choice.
 _TO_CHECK = re.compile(f"[^{re.escape(_ALIKE.decode('cp1252', 'replace'))}]")
-_CELL_END = re.compile(r'[,;|"\t\r\n]')
 
 
 def as_utf8(content: bytes, context: ReadContext) -> bytes:
@@ -84,9 +83,7 @@ def _detected(content: bytes, context: ReadContext) -> str:
             "Save all of it as UTF-8, or set `encoding`."
         )
     elif accent := _TO_CHECK.search(text) or re.search(r"[^\x00-\x7f]", text):
-        before = _CELL_END.split(text[max(0, accent.start() - 30) : accent.start()])[-1]
-        cell = before + _CELL_END.split(text[accent.start() : accent.end() + 30])[0]
-        name += f", so that a cell holds {cell!r}"
+        name += f", so that it holds the character {accent[0]!r}"
     context.guesses.append(f"The text was read as {name}; `encoding` overrides this.")
     return text
 

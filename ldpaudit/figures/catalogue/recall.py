@@ -5,6 +5,7 @@ The two gaps are equal opportunity and, together, equalised odds (Hardt, Price a
 
 from collections.abc import Callable
 
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures import gaps, intervals
 from ldpaudit.figures.figure import Evidence, Figure
 from ldpaudit.figures.gaps import Gap, HighestCell
@@ -15,9 +16,9 @@ from ldpaudit.schema.groups import ClassRecall, Grouping
 from ldpaudit.schema.options import ShareOrAuto
 
 
-def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimate:
+def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimate | None:
     classes = sums.by_cell(CORRECT)
-    return gaps.highest(classes.only(classes.rows > 0), intervals.fall, evidence.alpha)
+    return gaps.over_classes(gaps.highest, classes, intervals.fall, evidence.alpha)
 
 
 def _moves(recall: ClassRecall) -> str:
@@ -27,10 +28,10 @@ def _moves(recall: ClassRecall) -> str:
 def _behind_overall(candidate: Candidate) -> str:
     label, recall = max(candidate.classes.items(), key=lambda item: item[1].loss)
     rarest, fewest = min(candidate.classes.items(), key=lambda item: item[1].rows)
-    return (
-        f"The class {label} fares worst: its recall goes {_moves(recall)}. The rarest class, "
-        f"{rarest}, has {fewest.rows:,} of the rows."
-    )
+    note = f"The class {label} fares worst: its recall goes {_moves(recall)}."
+    if rare := candidate.rare_classes:
+        return f"{note} The class {rare[0]} has under {FEW_PEOPLE} people, so it may fare worse."
+    return f"{note} The rarest class, {rarest}, has {fewest.rows:,} of the rows."
 
 
 def _behind_groups(grouping: Grouping) -> str:

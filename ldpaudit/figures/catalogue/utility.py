@@ -4,6 +4,7 @@ The inference stage bounds the average and the worst case for its own rows. The 
 the people whom those rows stand for.
 """
 
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures import gaps, intervals
 from ldpaudit.figures.figure import Evidence, Figure
 from ldpaudit.figures.tally import SURVIVED, Breakdown
@@ -17,14 +18,17 @@ def _population(sums: Breakdown, evidence: Evidence) -> Estimate:
     return intervals.level(sums.by_group(SURVIVED), evidence.alpha).estimate()
 
 
-def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimate:
+def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimate | None:
     classes = sums.by_cell(SURVIVED)
-    return gaps.lowest(classes.only(classes.rows > 0), intervals.level, evidence.alpha)
+    return gaps.over_classes(gaps.lowest, classes, intervals.level, evidence.alpha)
 
 
 def _behind_worst_class(candidate: InferenceCandidate) -> str:
     label = min(candidate.utility_by_class.items(), key=lambda item: item[1])[0]
-    return f"Predictions of the class {label} survive least often."
+    note = f"Predictions of the class {label} survive least often."
+    if (estimate := WORST_CLASS_UTILITY.read(candidate)) and estimate.lower == 0:
+        note += f" A class that is predicted for under {FEW_PEOPLE} people could be worse."
+    return note
 
 
 POPULATION_UTILITY = Figure(

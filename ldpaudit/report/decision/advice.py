@@ -12,7 +12,6 @@ from ldpaudit.report.advice_words import cautions
 from ldpaudit.report.decision.privacy import total_words
 from ldpaudit.report.decision.topic import Topic, brief, first_sentence, some
 from ldpaudit.report.rounding import format_estimate
-from ldpaudit.report.small_groups import concerns_small_group, public_note
 from ldpaudit.report.wording import deciding_checks, figure_name, limit_words
 from ldpaudit.schema.advice import Option
 from ldpaudit.schema.candidates import Candidate
@@ -24,14 +23,11 @@ from ldpaudit.schema.settings import AuditOptions
 from ldpaudit.text import as_typed, counted, shortened
 
 
-def _missed(check: Check, audit: Audit) -> str:
-    candidate = audit.candidate_of(check)
+def _missed(check: Check) -> str:
     figure = figure_name(check.figure) + (f" by {brief(check.grouping)}" if check.grouping else "")
     limit = limit_words(check)
-    if concerns_small_group(check, candidate):
-        return f"For a small group, the {figure} is not {limit}."
     if check.estimate is None:
-        return f"The {figure} cannot be measured. {public_note(check, candidate)}"
+        return f"The {figure} cannot be measured. {check.note}"
     found = format_estimate(check.estimate, limit=check.limit)
     return f"The {figure} is {found}, and must be {limit}."
 
@@ -45,7 +41,7 @@ def reasons(audit: Audit) -> Topic | None:
     first, *others = deciding
     outcome = "failed" if audit.verdict == "fail" else "stayed unsettled"
     rest = [f"Besides, {counted(len(others), 'more check')} {outcome}."]
-    return Topic("Why", [_missed(first, audit), *rest * bool(others)])
+    return Topic("Why", [_missed(first), *rest * bool(others)])
 
 
 def serious(audit: Audit) -> Topic:

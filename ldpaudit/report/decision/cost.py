@@ -71,7 +71,7 @@ def by_loss(candidate: Candidate, audit: Audit) -> list[People]:
         # A crossing's many small groups would else always hold the largest loss, by chance.
         if len(grouping.columns) > 1 and name in audit.advisory and name not in failed:
             continue
-        for group in (g for g in grouping.groups if not g.small and g.rows >= FEW_PEOPLE):
+        for group in (g for g in grouping.groups if not g.small):
             who = f"{brief(name)} {brief(group.name)}"
             for value, rates in (group.classes or {}).items():
                 found.append(People(who, f"{label} {brief(value)}", rates.clean, rates.private))
@@ -117,20 +117,25 @@ def losers(candidate: Candidate, people: list[People], judged: Sequence[Candidat
 
 
 def _too_few_rows(candidate: Candidate) -> list[str]:
-    """The small groups, then the rare classes of the other groups. Single columns come first."""
+    """Rare classes, small groups, and the other groups' rare classes. Single columns go first."""
     groupings = sorted(candidate.groupings.items(), key=lambda item: len(item[1].columns))
     groups = [
         (f"{brief(name)} {brief(group.name)}", group)
         for name, grouping in groupings
         for group in grouping.groups
-        if not (group.swamped or group.has_under(FEW_PEOPLE))
+        if not group.swamped
     ]
-    return [name for name, group in groups if group.small] + [
-        f"{name}, class {brief(label)}"
-        for name, group in groups
-        for label in candidate.classes
-        if not group.small and label not in {*(group.classes or {}), *group.swamped_classes}
-    ]
+    rare = [f"class {brief(label)}" for label in candidate.rare_classes]
+    return (
+        rare
+        + [name for name, group in groups if group.small]
+        + [
+            f"{name}, class {brief(label)}"
+            for name, group in groups
+            for label in candidate.classes
+            if not group.small and label not in {*(group.classes or {}), *group.swamped_classes}
+        ]
+    )
 
 
 def bars(candidate: Candidate, people: list[People]) -> list[People]:

@@ -7,6 +7,7 @@ from typing import Literal
 from xml.etree import ElementTree
 
 from ldpaudit.report import wording
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.checks import Check
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import one_line
@@ -24,7 +25,7 @@ class Case:
 
 
 def render_junit(audit: Audit) -> bytes:
-    return junit_file(audit.title, audit.verdict, list(_cases(audit)))
+    return junit_file(audit.title, audit.verdict, list(_cases(without_tiny_groups(audit))))
 
 
 def junit_file(title: str, verdict: str, cases: Sequence[Case]) -> bytes:

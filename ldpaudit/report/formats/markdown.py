@@ -8,7 +8,7 @@ from ldpaudit.report.advice_words import describe_recommendation
 from ldpaudit.report.decision.page_one import told_in_full
 from ldpaudit.report.formats.markdown_text import as_markdown as _text
 from ldpaudit.report.rounding import delta_after, format_estimate
-from ldpaudit.report.small_groups import concerns_small_group, lists_tiny_group, public_note
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.checks import Check
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import printable_toml
@@ -28,6 +28,7 @@ def _items(lines: Sequence[str]) -> str:
 
 
 def render_markdown(audit: Audit) -> str:
+    audit = without_tiny_groups(audit)
     blocks = [
         f"## {audit.verdict.upper()}: {_text(audit.title, _NAME_BYTES)}",
         "\n".join(f"- **{t.heading}:** {_text(t.text)}" for t in told_in_full(audit)),
@@ -58,16 +59,13 @@ def _row(check: Check, audit: Audit) -> str:
     budget = f"total ε = {check.epsilon_total:g}"
     if candidate := audit.candidate_of(check):
         budget += delta_after(", ", candidate.delta_total)
-    withheld = concerns_small_group(check, candidate)
     cells = [
         check.verdict,
         _text(name, _NAME_BYTES),
         f"{_text(check.candidate, _NAME_BYTES)} ({budget})",
-        "withheld (small group)"
-        if withheld
-        else format_estimate(check.estimate, limit=check.limit),
+        format_estimate(check.estimate, limit=check.limit),
         wording.limit_words(check),
-        _text(public_note(check, candidate)),
+        _text(check.note),
     ]
     return f"| {' | '.join(cells)} |"
 
@@ -81,7 +79,7 @@ def _recommendation(audit: Audit) -> Iterator[str]:
     toml = printable_toml(audit.recommendation.toml).strip()
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", toml))])
     block = f"{fence}toml\n{toml}\n{fence}"
-    if len(block.encode()) <= _TOML_BYTES and not lists_tiny_group(audit):
+    if len(block.encode()) <= _TOML_BYTES:
         yield "To adopt it, set these in `audit.toml`:"
         yield block
     else:

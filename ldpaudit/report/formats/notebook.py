@@ -8,6 +8,7 @@ from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import wording
 from ldpaudit.report.advice_words import describe_recommendation
 from ldpaudit.report.rounding import delta_after, format_estimate, format_number
+from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import one_line
@@ -34,6 +35,7 @@ def _tags(tag: str, texts: Iterable[str]) -> str:
 
 
 def render_notebook(audit: Audit) -> str:
+    audit = without_tiny_groups(audit)
     rows = sorted((_row(c, audit) for c in audit.candidates), key=lambda r: _ORDER.index(r[-1]))
     notes = wording.verdict_lines(audit)
     if audit.verdict != "pass":

@@ -80,7 +80,7 @@ def _with_notes(counting: list[Check], unsettled: list[Check], audit: Audit) -> 
             [
                 Cell(candidate_title(candidate) if candidate else total),
                 Cell(f"{_figure(check)}, {_scope(check)}", limit_words(check) + aside),
-                check_cell(check, candidate),
+                check_cell(check),
                 Cell(check.note),
             ]
         )
@@ -121,10 +121,7 @@ def _grid(stage: Stage, columns: list[tuple[Column, list[Check]]], audit: Audit)
         table.rows.append(
             [
                 Cell(series, f"ε = {check.epsilon:g} ({total})"),
-                *(
-                    check_cell(found[name], candidate) if name in found else Cell("–")
-                    for found in lookups
-                ),
+                *(check_cell(found[name]) if name in found else Cell("–") for found in lookups),
             ]
         )
     return table

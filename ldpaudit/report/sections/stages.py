@@ -7,7 +7,6 @@ from statistics import median
 from ldpaudit.report.limits import limit_of
 from ldpaudit.report.rounding import format_estimate, format_figure, format_limit
 from ldpaudit.report.sections.scope import split_by_gate
-from ldpaudit.report.small_groups import concerns_small_group
 from ldpaudit.report.tables import (
     Bar,
     Cell,
@@ -77,8 +76,7 @@ def _worst(
         candidate = audit.candidate_of(check)
         title = _title(candidate) if candidate else check.candidate
         aside = "" if check in audit.checks else "; does not count"
-        shown = None if concerns_small_group(check, candidate) else check.estimate
-        return _titled(check_cell(check, candidate), title + aside), shown
+        return _titled(check_cell(check), title + aside), check.estimate
     figures = [(g.disparity, c) for c in candidates if (g := c.groupings.get(name)) and g.disparity]
     if not figures:
         return Cell("groups cannot be compared"), None

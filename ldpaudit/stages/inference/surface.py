@@ -49,7 +49,12 @@ def decision_surface(subject: Subject) -> Surface | None:
 def _crowds(subject: Subject) -> Iterator[Ints]:
     """The middle of fewer rows would say too much about one of them."""
     crowds = [np.flatnonzero(subject.clean == label) for label in np.unique(subject.clean)[:4]]
-    return (rows for rows in (np.arange(len(subject.test)), *crowds) if len(rows) >= _FEWEST_ROWS)
+    for rows in (np.arange(len(subject.test)), *crowds):
+        if (
+            len(rows if subject.persons is None else np.unique(subject.persons[rows]))
+            >= _FEWEST_ROWS
+        ):
+            yield rows
 
 
 def _middle(column: pd.Series) -> int:

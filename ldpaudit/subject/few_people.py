@@ -1,0 +1,58 @@
+"""Keeping the groups and the inferred categories of under ten people out of every output."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ldpaudit.data.pooling import pooled
+from ldpaudit.data.sizes import FEW_PEOPLE
+from ldpaudit.mechanisms import Categorical
+from ldpaudit.subject.core import Subject
+
+
+def with_pooled_groups(subject: Subject) -> Subject:
+    """Groups of randomised responses are left to `measure`, which has their estimated sizes."""
+    if any(column in subject.collected for p in subject.partitions for column in p.columns):
+        return subject
+    persons = subject.persons
+    if persons is None and subject.copies:
+        persons = subject.copies.person
+    return replace(
+        subject,
+        partitions=pooled(subject.partitions, persons),
+        train_partitions=pooled(subject.train_partitions),
+    )
+
+
+def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
+    """A result's JSON, with stand-ins for the categories at these positions of each column."""
+
+    def masked(name: str, column: dict[str, Any]) -> dict[str, Any]:
+        stand_ins = {at: f"(rare category {n})" for n, at in enumerate(rare[name], start=1)}
+        names = [stand_ins.get(at, text) for at, text in enumerate(column["categories"])]
+        return column | {"categories": names}
+
+    if isinstance(stored, list):
+        return [without_rare_names(item, rare) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    # A plan must list its categories, since its clients read values by them.
+    found = {k: v if k == "plan" else without_rare_names(v, rare) for k, v in stored.items()}
+    if setup := found.get("setup"):
+        setup["private"] |= {name: masked(name, setup["private"][name]) for name in rare}
+    is_rule = "categories" in found and "mechanism" in found and found.get("name") in rare
+    return masked(found["name"], found) if is_rule else found
+
+
+def rare_categories(subject: Subject, name: str) -> list[int]:
+    """The positions of the categories that were inferred and that under ten test people hold."""
+    domain = subject.private[name]
+    if name not in subject.inferred or not isinstance(domain, Categorical):
+        return []
+    rows, count = np.flatnonzero(subject.reported), len(domain.categories)
+    persons = rows if subject.persons is None else subject.persons[rows]
+    codes = np.array([subject.test.private[c].values[rows] for c in subject.layout.columns([name])])
+    held = np.unique((persons * count + codes)[codes >= 0]) % count
+    return np.flatnonzero(np.bincount(held, minlength=count) < FEW_PEOPLE).tolist()
