@@ -87,7 +87,10 @@ class _Private(Options):
         "at ε = 0.",
     )
     fill: Any = key(
-        None, "What the model gets where the column is not collected.", unset="a random value"
+        None,
+        "What [replaces a missing value](mechanisms.md#missing-values) before the noise. Where the "
+        "column is not collected, the model gets it for everyone.",
+        unset="the rounded median or the commonest category; a random value if not collected",
     )
 
     def domain(self) -> Domain | None:

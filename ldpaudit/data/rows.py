@@ -1,7 +1,7 @@
 """A labelled table in the form that the model takes."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +65,12 @@ class Rows:
         for name, values in replaced.items():
             new |= self.private[name].inputs(name, values)
         return with_values(self.features, rows, new)
+
+    def with_private(self, values: Mapping[str, Array]) -> "Rows":
+        """All the rows, with other true values in some private columns."""
+        changed = {name: replace(self.private[name], values=values[name]) for name in values}
+        features = self.inputs(np.arange(len(self)), values)
+        return replace(self, features=features, private={**self.private, **changed})
 
     def patterns(self, without: list[str], *extra: Array) -> tuple[Ints, Ints]:
         """Sort rows into those that agree on all columns but `without`, and on `extra`.

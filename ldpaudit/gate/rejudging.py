@@ -11,6 +11,7 @@ from ldpaudit.gate.judging import judge
 from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
 from ldpaudit.gate.notes import BROKEN_WITHOUT_NOISE
 from ldpaudit.gate.scope import Scope, check_gate
+from ldpaudit.gate.stored_gaps import GAPS_UNPROTECTED, gap_findings
 from ldpaudit.gate.training_advice import training_advice
 from ldpaudit.schema.advice import Advice
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -27,6 +28,7 @@ _OF_THE_GATE = {
     *single_runs.CODES,
     *harms.CODES,
     BROKEN_WITHOUT_NOISE.code,
+    GAPS_UNPROTECTED.code,
     "recall_lost",
     "weak_privacy",
 }
@@ -97,6 +99,7 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
     findings = [
         _JUDGED_AGAIN(verdict=audit.verdict, changes=changes),
         *(finding for finding in audit.findings if finding.code not in _OF_THE_GATE),
+        *gap_findings(audit, filter(gate.judges, audit.candidates)),
     ]
     setup = audit.setup.model_copy(
         update={"collections": max(audit.setup.collections, audit.collections or 1)}
@@ -107,7 +110,8 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         f.key for f in gate.figures() if gate.is_advisory(f) and audit.gate[f.key] is False
     }
     still_hold = all(
-        judge(gate.unselective(), setup, [option])["verdict"] == option.verdict
+        judge(gate.unselective(), setup, [option], gap_findings(audit, [option]))["verdict"]
+        == option.verdict
         for option in filter(None, [recommendation, design])
     )
     if audit.inference and (changes.keys() - _NOT_LIMITS - automatic or not still_hold):

@@ -51,7 +51,10 @@ class Noise:
         return noise
 
     def rules(
-        self, domains: Mapping[str, Domain], arrays: Mapping[str, Sequence[str]] | None = None
+        self,
+        domains: Mapping[str, Domain],
+        fills: Mapping[str, Any] | None = None,
+        arrays: Mapping[str, Sequence[str]] | None = None,
     ) -> RuleSet:
         choice = self.choice
         if choice.plan:
@@ -60,7 +63,13 @@ class Noise:
         def under(kind: type[Mechanism]) -> RuleSet:
             assert choice.epsilon is not None
             return make_rule_set(
-                kind, choice.epsilon, domains, choice.budget, arrays=arrays, delta=choice.delta
+                kind,
+                choice.epsilon,
+                domains,
+                choice.budget,
+                arrays=arrays,
+                fills=fills,
+                delta=choice.delta,
             )
 
         kind = find_for_training(choice.mechanism)

@@ -13,8 +13,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ldpaudit.data.columns import Vocabulary
+from ldpaudit.data.fills import fill_of
 from ldpaudit.data.hashes import table_hash
-from ldpaudit.data.private import infer_domain, private_columns
+from ldpaudit.data.private import PrivateValues, infer_domain, private_columns
 from ldpaudit.data.readers.context import ReadContext
 from ldpaudit.data.readers.frames import from_memory
 from ldpaudit.data.tables import Table
@@ -53,6 +54,8 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
 
     Attributes:
         domains_: The private columns' domains, with those that `fit` inferred.
+        fills_: What replaces each private column's missing values before the noise: its `fill`,
+            or else the rounded median or the commonest category that `fit` saw. Empty for a plan.
         epsilon_total_: What one row spends.
     """
 
@@ -77,7 +80,7 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
         return tags
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        """Checks the settings, and learns the columns and how the table spells its categories."""
+        """Checks the settings, and learns the columns, their fills and how categories are spelt."""
         keys = ("mechanism", "epsilon", "plan", "budget", "delta")
         frame = _by_text(given := self._checked(X, reset=True))
         self._takes_frame = isinstance(given, pd.DataFrame)
@@ -90,14 +93,16 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
             name: domain or infer_domain(name, frame[name].infer_objects())
             for name, domain in private.items()
         }
-        self._rules = noise.rules(self.domains_)
-        self.epsilon_total_ = self._rules.epsilon_total
         # A later batch may lack a category, and must still spell it as the model has learnt it.
         self._spellings = {
             name: Vocabulary(distinct_values(frame[name]))
             for name, domain in by_input(self.domains_).items()
             if name in frame and not isinstance(domain, Numeric)
         }
+        columns = {} if self._plan else self._read(Table(frame, "X"))
+        self.fills_ = {name: fill_of([column], fewest=1) for name, column in columns.items()}
+        self._rules = noise.rules(self.domains_, self.fills_)
+        self.epsilon_total_ = self._rules.epsilon_total
         return self
 
     def transform(self, X: Any) -> Any:
@@ -151,13 +156,20 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
         levels = replace(table, frame=index.to_frame(index=False, **repeats))
         return stream(seed, "randomiser", table_hash(table), table_hash(levels))
 
-    def _drawn(self, table: Table, rng: np.random.Generator) -> dict[str, pd.Series]:
-        frame = table.frame[list(by_input(self.domains_))].reset_index(drop=True)
-        if self._plan:  # It reads values as its clients do, unknown ones included.
-            return dict(self._plan.randomise(frame, int(rng.integers(2**62))).items())
-        problems = Problems()
+    def _private_part(self, table: Table) -> pd.DataFrame:
+        return table.frame[list(by_input(self.domains_))].reset_index(drop=True)
+
+    def _read(self, table: Table) -> dict[str, PrivateValues]:
+        frame, problems = self._private_part(table), Problems()
         (columns,) = private_columns([table], [frame], self.domains_, self._spellings, problems)
         problems.raise_if_any()
+        return columns
+
+    def _drawn(self, table: Table, rng: np.random.Generator) -> dict[str, pd.Series]:
+        if self._plan:  # It reads values as its clients do, unknown ones included.
+            seed = int(rng.integers(2**62))
+            return dict(self._plan.randomise(self._private_part(table), seed).items())
+        columns = self._read(table)
         drawn = self._rules.sample({name: own.values for name, own in columns.items()}, rng)
         return {
             column: pd.Series(values)

@@ -108,10 +108,12 @@ class Scorer:
 
     def __call__(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
         figure, audit = FIGURES[self.figure], self.settings.audit
-        subject = self._subject(self._as_served(estimator), X, y, sample_weight)
+        model, randomiser = self._as_served(estimator)
+        subject = self._subject(model, X, y, sample_weight)
+        subject = replace(subject, fills={**subject.fills, **_learnt_fills(randomiser, subject)})
         if self.noise.choice.plan:
             refuse_arrays(subject)
-        rules = self.noise.rules(subject.private, subject.layout.wide)
+        rules = self.noise.rules(subject.private, subject.fills, subject.layout.wide)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         (candidate,), _ = audit_rules(
             evaluator, self.settings, [rules], Work(), worst=figure is WORST_UTILITY
@@ -129,18 +131,18 @@ class Scorer:
         sign = -1 if figure.comparison == "at most" else 1
         return min(sign * float(estimate.value) for estimate in found if estimate)
 
-    def _as_served(self, estimator: Any) -> Any:
+    def _as_served(self, estimator: Any) -> tuple[Any, Randomiser | None]:
         """A leading `Randomiser` has done its work in training. Here it would double the noise."""
         estimator = getattr(estimator, "best_estimator_", estimator)
         if not isinstance(estimator, Pipeline) or not isinstance(first := estimator[0], Randomiser):
-            return estimator
+            return estimator, None
         covered = by_input(self.noise.private)
         if others := [n for n in by_input(getattr(first, "domains_", {})) if n not in covered]:
             raise InputError(
                 f"The pipeline's Randomiser also randomises {listing(others)}, which the scorer "
                 "would leave clean. Give both the same private columns."
             )
-        return estimator[1:]
+        return estimator[1:], first
 
     def _subject(self, estimator: Any, X: Any, y: Any, sample_weight: Any) -> Subject:
         model, _ = open_model(estimator, hashed=False)
@@ -167,6 +169,17 @@ class Scorer:
         data = load_data(table, None, options, features, options.groups, problems)
         data = replace(data, tables=[replace(data.tables[0], name="X")])
         return attach(model, data, private, problems, inspected=False)
+
+
+def _learnt_fills(randomiser: Randomiser | None, subject: Subject) -> dict[str, Any]:
+    """The fills that the model was trained with, for the columns whose domain is the same here."""
+    if randomiser is None:
+        return {}
+    return {
+        name: fill
+        for name, fill in getattr(randomiser, "fills_", {}).items()
+        if replace(randomiser.domains_[name], fill=None) == subject.private.get(name)
+    }
 
 
 def _one_column(name: str, values: Any, rows: int) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ldpaudit.arrays import Floats
+from ldpaudit.arrays import Floats, Ints
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms.base import check_levels, is_finite_number
 from ldpaudit.mechanisms.one_hot import OneHot, checked_one_hot
@@ -24,13 +24,6 @@ def check_share(share: float) -> None:
         raise InputError(f"share is {share!r}. Give a number above 0.")
 
 
-def _check_uncollected(fill: Any, collect: bool) -> None:
-    if collect:
-        raise InputError(
-            f"fill is {fill!r}, but the column is collected. Set `collect` to false, or drop it."
-        )
-
-
 @dataclass(frozen=True)
 class Numeric:
     """A range of numbers. Values outside it are clipped before they are randomised.
@@ -38,7 +31,8 @@ class Numeric:
     `levels` is the grid of `rr` and `exponential`: 100 points in inference and 10 in training
     unless set. `integer` rounds the output, and gives each whole number one point if there are at
     most 100 (32 in training). `share` weighs the column in a total budget.
-    With `collect` false, the column is not collected: the model gets the constant `fill`, or
+    `fill` replaces a missing value before the noise; unless set, it is the rounded median.
+    With `collect` false, the column is not collected: the model gets `fill` for everyone, or
     else a random value, at ε = 0.
 
     >>> Numeric(20, 70, integer=True).to_unit(np.array([18, 45, 70]))
@@ -71,7 +65,6 @@ class Numeric:
             check_share(self.share)
         problems.raise_if_any()
         if (fill := self.fill) is not None:
-            _check_uncollected(fill, self.collect)
             inside = is_finite_number(fill) and self.low <= fill <= self.high
             if not inside or (self.integer and fill != round(fill)):
                 raise InputError(
@@ -81,8 +74,13 @@ class Numeric:
             object.__setattr__(self, "fill", float(fill))
 
     def with_share(self, share: float, fill: Any = None) -> "Numeric":
-        """A share of 0 is not collected, and only then does `fill` count."""
-        return replace(self, share=share or 1.0, collect=share > 0, fill=None if share else fill)
+        """A share of 0 is not collected. A collected column keeps its fill unless given another."""
+        fill = self.fill if share and fill is None else fill
+        return replace(self, share=share or 1.0, collect=share > 0, fill=fill)
+
+    def filled(self, values: Floats) -> Floats:
+        """The values with `fill`, or else the range's low end, in place of each missing one."""
+        return np.where(np.isnan(values), self.low if self.fill is None else self.fill, values)
 
     @property
     def span(self) -> float:
@@ -117,6 +115,8 @@ class Numeric:
 @dataclass(frozen=True, init=False)
 class Categorical:
     """A set of values, randomised by randomized response. The keywords are `Numeric`'s.
+
+    Unless it is set, `fill` is the commonest category.
 
     With `one_hot`, it is one answer that the model takes as these indicator columns, in the
     categories' order, and its own name is no column. None stands for a column that was dropped.
@@ -154,7 +154,7 @@ class Categorical:
         if not all(isinstance(value, str | bool) or is_finite_number(value) for value in values):
             raise InputError(
                 f"categories are {listing(values)}. Give text, finite numbers or booleans; a "
-                "missing value stays missing and is not a category."
+                "missing value is not a category, and is replaced by `fill`."
             )
         if len(values) < 2 or len(set(values)) < len(values):
             raise InputError(
@@ -162,7 +162,6 @@ class Categorical:
             )
         check_share(share)
         if fill is not None:
-            _check_uncollected(fill, collect)
             if not np.isscalar(fill) or fill not in values:
                 raise InputError(f"fill is {fill!r}. Give one of {listing(values)}.")
             fill = values[values.index(fill)]
@@ -174,7 +173,13 @@ class Categorical:
         object.__setattr__(self, "collect", collect)
 
     def with_share(self, share: float, fill: Any = None) -> "Categorical":
-        return replace(self, share=share or 1.0, collect=share > 0, fill=None if share else fill)
+        fill = self.fill if share and fill is None else fill
+        return replace(self, share=share or 1.0, collect=share > 0, fill=fill)
+
+    def filled(self, codes: Ints) -> Ints:
+        """The codes with that of `fill`, or else the first, in place of each missing one."""
+        code = 0 if self.fill is None else self.categories.index(self.fill)
+        return np.where(codes < 0, code, codes)
 
     @property
     def indicators(self) -> tuple[str, ...]:

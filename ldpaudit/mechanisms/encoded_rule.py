@@ -10,9 +10,8 @@ from ldpaudit.arrays import Array
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms.domains import Categorical
 from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.one_hot import MISSING
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.mechanisms.rules import CategoricalRule, Rule
+from ldpaudit.mechanisms.rules import CategoricalRule, Rule, fill_formula
 
 
 @dataclass(frozen=True)
@@ -29,15 +28,14 @@ class EncodedRule(Rule):
         return self.epsilon
 
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        """By row and category, 1 where the response supports it. A missing answer stays so."""
-        codes = values[self.name]
-        supported = self.encoding.sample(codes, rng).astype(np.int8)
-        supported[codes < 0] = MISSING
-        return {self.name: supported}
+        """By row and category, 1 where the response supports it."""
+        codes = self.domain.filled(values[self.name])
+        return {self.name: self.encoding.sample(codes, rng).astype(np.int8)}
 
     @property
     def formula(self) -> str:
-        return f"{self.encoding.formula}. The model gets 1 for each value that this supports."
+        sent = f"{self.encoding.formula}. The model gets 1 for each value that this supports."
+        return sent + fill_formula(self.domain)
 
     @property
     def parameters(self) -> dict[str, Any]:
@@ -50,6 +48,7 @@ class EncodedRule(Rule):
             "categories": list(self.domain.categories),
             "share": float(self.domain.share),
             "collect": True,
+            "fill": self.domain.fill,
         }
 
 

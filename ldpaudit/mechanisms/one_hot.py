@@ -70,5 +70,5 @@ def indicators_of(codes: Array, one_hot: OneHot, *, blank: bool) -> dict[str, In
     In the place of a code, a row may have 1 for each of several categories.
     """
     marks = codes == 1 if codes.ndim == 2 else codes[:, None] == np.arange(len(one_hot))
-    gaps = ((codes[:, 0] if codes.ndim == 2 else codes) == MISSING) & blank
+    gaps = codes == MISSING if blank and codes.ndim == 1 else False
     return {name: np.where(gaps, MISSING, marks[:, at]) for at, name in enumerate(one_hot) if name}

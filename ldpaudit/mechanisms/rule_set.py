@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -39,9 +39,10 @@ class RuleSet:
     def categorical(self) -> dict[str, CategoricalRule]:
         return {c: rule for c, rule in self.by_column.items() if isinstance(rule, CategoricalRule)}
 
-    @property
-    def uncollected(self) -> frozenset[str]:
-        return frozenset(column for column, rule in self.by_column.items() if not rule.epsilon)
+    @cached_property
+    def fills(self) -> dict[str, Any]:
+        """By name, what replaces a collected column's missing value or a column not collected."""
+        return {rule["name"]: rule["fill"] for rule in self.parameters["rules"] if "fill" in rule}
 
     @property
     def epsilon_total(self) -> float:
@@ -53,7 +54,7 @@ class RuleSet:
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """As JSON. Rule sets with the same parameters are the same candidate."""
+        """As JSON."""
         rules = [rule.parameters for rule in self.rules]
         return {"mechanism": self.mechanism, "epsilon": self.epsilon, "rules": rules}
 
@@ -63,11 +64,11 @@ class RuleSet:
 
 def _response(domain: Categorical, epsilon: float) -> RandomizedResponse:
     size = len(domain.categories)
-    if domain.fill is not None:
-        return OneCategory(size=size, epsilon=0.0, code=domain.categories.index(domain.fill))
-    if not domain.collect:
+    if domain.collect:
+        return RandomizedResponse(size=size, epsilon=epsilon)
+    if domain.fill is None:
         return AnyCategory(size=size, epsilon=0.0)
-    return RandomizedResponse(size=size, epsilon=epsilon)
+    return OneCategory(size=size, epsilon=0.0, code=domain.categories.index(domain.fill))
 
 
 def make_rule_set(
@@ -77,25 +78,31 @@ def make_rule_set(
     budget: Budget,
     *,
     arrays: Mapping[str, Sequence[str]] | None = None,
+    fills: Mapping[str, Any] | None = None,
     delta: float = 1e-5,
     default_levels: int = INFERENCE_LEVELS,
 ) -> RuleSet:
-    """`arrays` has the elements of those names in `domains` that are no single column."""
+    """`arrays` has the elements of those names in `domains` that are no single column.
+
+    `fills` has the fill of each collected column whose domain declares none.
+    """
     epsilon = check_epsilon(epsilon)
     columns = {name: tuple((arrays or {}).get(name, [name])) for name in domains}
     shares = math.fsum(d.share for name, d in domains.items() if d.collect for _ in columns[name])
 
     def rule(name: str, domain: Domain) -> Rule:
         own = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
+        if fills and domain.collect and domain.fill is None:
+            domain = replace(domain, fill=fills.get(name))
         if isinstance(domain, Categorical):
             return CategoricalRule(name, columns[name], domain, _response(domain, own))
         has_grid = mechanism.support is not Mechanism.support
         levels = domain.grid_levels(default_levels) if has_grid else domain.levels or default_levels
-        if domain.fill is not None:
-            point = float(domain.to_unit(np.array(domain.fill)))
-            drawn: Mechanism = OneNumber(epsilon=0.0, levels=levels, point=point)
-        elif domain.collect:
+        if domain.collect:
             drawn = mechanism(epsilon=own, delta=delta, levels=levels)
+        elif domain.fill is not None:
+            point = float(domain.to_unit(np.array(domain.fill)))
+            drawn = OneNumber(epsilon=0.0, levels=levels, point=point)
         else:
             drawn = AnyNumber(epsilon=0.0, levels=levels)
         return NumericRule(name, columns[name], domain, drawn)

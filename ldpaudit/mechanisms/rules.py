@@ -1,8 +1,8 @@
 """Rules: how a private column or array is randomised, in its own units.
 
 A numeric value is a float, NaN when missing. A categorical value is its position among the
-declared categories, -1 when missing. A missing value stays missing, unless its column is not
-collected: then the model learns nothing of it, not even that.
+declared categories, -1 when missing. A missing value is replaced by the column's `fill` before the
+noise, so it is as private as any other value.
 """
 
 import hashlib
@@ -17,7 +17,7 @@ import numpy as np
 
 from ldpaudit.arrays import Array, Bools, Floats, Ints
 from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism
-from ldpaudit.mechanisms.domains import Categorical, Numeric
+from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.response import RandomizedResponse
 
@@ -25,6 +25,14 @@ from ldpaudit.mechanisms.response import RandomizedResponse
 def tidy_sum(parts: Iterable[float]) -> float:
     """Three times 0.1 is 0.3, not 0.30000000000000004."""
     return float(f"{math.fsum(parts):.15g}")
+
+
+def fill_formula(domain: Domain) -> str:
+    """The sentence that ends a collected column's formula. A label has no fill, and gets none."""
+    if domain.fill is None:
+        return ""
+    value = f"{domain.fill:.12g}" if isinstance(domain, Numeric) else repr(domain.fill)
+    return f" A missing value is first replaced by {value}."
 
 
 @dataclass(frozen=True)
@@ -57,14 +65,14 @@ class Rule(ABC):
         return self.delta * len(self.columns)
 
     @property
-    def fill(self) -> Any:
+    def constant(self) -> Any:
         """The constant that stands for a column that is not collected."""
         return None
 
     @property
     def fills(self) -> dict[str, Any]:
         """Such constants by name. None among them is a missing value."""
-        return {} if self.fill is None else {self.name: self.fill}
+        return {} if self.constant is None else {self.name: self.constant}
 
     @abstractmethod
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
@@ -136,34 +144,30 @@ class NumericRule(ColumnRule):
         return self.mechanism.delta if self.mechanism.uses_delta else 0.0
 
     @property
-    def fill(self) -> float | None:
-        return self.domain.fill
+    def constant(self) -> float | None:
+        return None if self.domain.collect else self.domain.fill
 
     @cached_property
     def grid(self) -> Floats | None:
         """The mechanism's support as the model sees it; None for continuous outputs."""
-        if self.fill is not None:
-            return np.array([self.fill])
+        if self.constant is not None:
+            return np.array([self.constant])
         support = self.mechanism.support
         return None if support is None else self.domain.from_grid(np.asarray(support, float))
 
-    def _unit(self, values: Floats) -> Floats:
-        return np.nan_to_num(self.domain.to_unit(values))
-
     def sample(self, values: Floats, rng: np.random.Generator) -> Floats:
-        if self.fill is not None:
-            return np.full(np.shape(values), self.fill)
-        t = self._unit(values)
+        if self.constant is not None:
+            return np.full(np.shape(values), self.constant)
+        domain, values = self.domain, self.domain.filled(values)
+        t = domain.to_unit(values)
         drawn = self.mechanism.sample(t, rng)
         if self.grid is not None:
-            outputs = self.domain.from_grid(drawn)
-        else:
-            outputs = self.domain.from_unit(drawn)
-            if not self.domain.integer:
-                # Scaling there and back must not move a value that the noise left alone.
-                kept = np.clip(values, self.domain.low, self.domain.high)
-                outputs = np.where(drawn == t, kept, outputs)
-        return np.where(np.isnan(values) & self.domain.collect, np.nan, outputs)
+            return domain.from_grid(drawn)
+        if domain.integer:
+            return domain.from_unit(drawn)
+        # Scaling there and back must not move a value that the noise left alone.
+        kept = np.clip(values, domain.low, domain.high)
+        return np.where(drawn == t, kept, domain.from_unit(drawn))
 
     def _locate(self, limits: Floats) -> tuple[Floats, Bools, Bools]:
         """The limits in unit scale, and which of them lie below every output, or above."""
@@ -176,18 +180,18 @@ class NumericRule(ColumnRule):
         return np.minimum(x, BELOW_ONE), limits < domain.low, limits >= domain.high
 
     def cdf(self, values: Floats, limits: Floats) -> Floats:
-        """P[output <= limit], broadcast. A missing value is given the range's low end."""
-        return next(self.cdfs([self], values, limits))
+        """P[output <= limit], broadcast."""
+        return next(self.cdfs([self], self.domain.filled(values), limits))
 
     def mass(self, values: Floats, low: Floats, high: Floats) -> Floats:
-        """P[low <= output <= high]; 1 for a missing value."""
+        """P[low <= output <= high]."""
         mass = self.cdf(values, high) - self.cdf(values, np.nextafter(low, -np.inf))
-        return np.where(np.isnan(values), 1.0, np.maximum(mass, 0.0))
+        return np.maximum(mass, 0.0)
 
     @classmethod
     def cdfs(cls, rules: Sequence[Self], values: Floats, limits: Floats) -> Iterator[Floats]:
-        """`cdf` for several rules of one column, which share what work they can."""
-        t, located = rules[0]._unit(values), {}
+        """`cdf` for several rules of one column, which share their work. No value is missing."""
+        t, located = rules[0].domain.to_unit(values), {}
         for rule in rules:
             key = (
                 None
@@ -213,7 +217,7 @@ class NumericRule(ColumnRule):
             "levels": int(mechanism.levels),
             "share": float(domain.share),
             "collect": bool(domain.collect),
-            **({} if self.fill is None else {"fill": self.fill}),
+            **({} if domain.fill is None else {"fill": domain.fill}),
         }
         if domain.collect and mechanism.name not in MECHANISMS:
             # A user's class cannot be stored, and its name may be another's too.
@@ -225,8 +229,8 @@ class NumericRule(ColumnRule):
     @property
     def _formula(self) -> str:
         domain = self.domain
-        if self.fill is not None:
-            return f"Not collected: use {self.fill:.12g} for everyone."
+        if self.constant is not None:
+            return f"Not collected: use {self.constant:.12g} for everyone."
         if not self.epsilon:
             rounded = ", rounded" if domain.integer else ""
             ends = f"[{domain.low:.12g}, {domain.high:.12g}]"
@@ -234,6 +238,7 @@ class NumericRule(ColumnRule):
         return (
             f"Clip to [{domain.low:.12g}, {domain.high:.12g}] and scale to t in [0, 1]; "
             f"{self.mechanism.formula}; scale back{' and round' if domain.integer else ''}."
+            + fill_formula(domain)
         )
 
 
@@ -247,15 +252,15 @@ class CategoricalRule(ColumnRule):
         return self.response.epsilon
 
     @property
-    def fill(self) -> Any:
-        return self.domain.fill
+    def constant(self) -> Any:
+        return None if self.domain.collect else self.domain.fill
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
-        return np.where((codes < 0) & self.domain.collect, -1, self.response.sample(codes, rng))
+        return self.response.sample(self.domain.filled(codes), rng)
 
     def probabilities(self, codes: Ints) -> Floats:
-        """A row per value, summing to 1. A missing value is given the first category's."""
-        return self.response.probabilities(np.maximum(codes, 0))
+        """A row per value, summing to 1."""
+        return self.response.probabilities(self.domain.filled(codes))
 
     @property
     def _parameters(self) -> dict[str, Any]:
@@ -265,13 +270,13 @@ class CategoricalRule(ColumnRule):
             "categories": list(domain.categories),
             "share": float(domain.share),
             "collect": bool(domain.collect),
-            **({} if self.fill is None else {"fill": self.fill}),
+            **({} if domain.fill is None else {"fill": domain.fill}),
         }
 
     @property
     def _formula(self) -> str:
-        if self.fill is not None:
-            return f"Not collected: use {self.fill!r} for everyone."
+        if self.constant is not None:
+            return f"Not collected: use {self.constant!r} for everyone."
         if not self.epsilon:
             return f"Not collected: use one of the {self.response.size} values, drawn evenly."
-        return f"Randomized response: {self.response.formula}."
+        return f"Randomized response: {self.response.formula}.{fill_formula(self.domain)}"

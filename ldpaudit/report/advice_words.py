@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from ldpaudit.gate.judging import verdict_of
+from ldpaudit.gate.stored_gaps import gap_findings
 from ldpaudit.report.rounding import delta_after
 from ldpaudit.schema.advice import Option, TrainingAdvice
 from ldpaudit.schema.candidates import collected_by, served
@@ -78,16 +79,7 @@ def cautions(option: Option, audit: Audit) -> list[str]:
     lines = [finding.message for finding in option.findings]
     if codes := dict.fromkeys(f.code for f in audit.blocking_findings if not f.candidates):
         lines.append(f"Until they are resolved, these findings block it too: {', '.join(codes)}.")
-    facts = [f.fields for f in audit.findings if f.code == "missing_private_values"]
-    with_gaps = [own["column"] for own in facts if own.get("table") == "test"]
-    # A model that reads only whether a value is missing keeps its utility at any ε.
-    names = [name for name in with_gaps if option.epsilon_by_column.get(name)]
-    if names and not option.plan:
-        lines.append(
-            f"Its ε does not cover whether a value is missing in {shortened(names, most=8)}. The "
-            "model gets that as it is, and may owe its figures to it."
-        )
-    return lines
+    return lines + [finding.message for finding in gap_findings(audit, [option])]
 
 
 def fill_words(option: Option, column: str) -> str:

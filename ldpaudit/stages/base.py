@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.data.values import as_text
 from ldpaudit.figures.figure import Evidence
 from ldpaudit.figures.measuring import measure
@@ -50,8 +51,9 @@ def population_of(subject: Subject) -> Population:
         classes,
         subject.positive,
         subject.partitions,
-        subject.weights,
+        subject.weights if subject.copies or (subject.weights != 1).any() else None,
         subject.copies,
+        subject.persons,
     )
 
 
@@ -60,12 +62,19 @@ def tally_of(subject: Subject, predictions: Predictions) -> Tally:
 
 
 def evidence_of(settings: Settings) -> Evidence:
-    return Evidence(1 - settings.audit.confidence, settings.data.min_group_size)
+    return Evidence(1 - settings.audit.confidence, max(settings.data.min_group_size, FEW_PEOPLE))
 
 
 def candidate_id(stage: str, rule_set: RuleSet, **choices: str) -> str:
-    """`choices` are what else sets the stage's candidates apart."""
-    content = json.dumps([stage, rule_set.parameters, choices], sort_keys=True)
+    """`choices` are what else sets the stage's candidates apart.
+
+    A collected column's fill may follow the data, so it is left out: two audits' ids still match.
+    """
+    rules = [
+        {key: value for key, value in rule.items() if key != "fill" or not rule["collect"]}
+        for rule in rule_set.parameters["rules"]
+    ]
+    content = json.dumps([stage, rule_set.parameters | {"rules": rules}, choices], sort_keys=True)
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 

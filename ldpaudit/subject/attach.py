@@ -8,6 +8,7 @@ import pandas as pd
 
 from ldpaudit.arrays import Array
 from ldpaudit.data.conversions import InputValues
+from ldpaudit.data.fills import fill_of
 from ldpaudit.data.loading import LoadedData
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
@@ -17,6 +18,7 @@ from ldpaudit.mechanisms import Domain
 from ldpaudit.mechanisms.domains import by_input, indicators_in
 from ldpaudit.models import Model
 from ldpaudit.parallel.seeds import stream
+from ldpaudit.schema.findings import confirmed
 from ldpaudit.subject import inputs, inspection, labels
 from ldpaudit.subject.bad_cells import bad_cells
 from ldpaudit.subject.core import Classes, Subject
@@ -99,6 +101,11 @@ def attach(
         inferred=frozenset(name for name, domain in private.items() if domain is None),
         findings=[],
         dropped=data.dropped,
+        persons=data.persons[0] if data.persons else None,
+        fills={
+            name: fill_of([test.private[column] for column in columns])
+            for name, columns in model.layout.gather(test.private).items()
+        },
         bad_training_cells=tuple(bad_cells(model, tables[1], frames[1]) if train else ()),
     )
     subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
@@ -112,6 +119,8 @@ def attach(
     ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
     if model.reads_by_position and not ordered:
         findings.append(inspection.ASSUMED_ORDER(inputs=usable))
+    if options.expected_accuracy is not None:  # The audit stops unless the accuracy matches it.
+        findings = list(map(confirmed, findings))
     return corrected(replace(subject, findings=findings), options)
 
 

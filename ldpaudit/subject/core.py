@@ -1,6 +1,6 @@
 """A model and its data, checked and ready for both stages."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -68,26 +68,34 @@ class Subject:
     train_partitions: list[Partition] = field(default_factory=list)
     bad_training_cells: tuple[str, ...] = ()
     """Those that the model refuses, in words. They matter only if a copy cannot be fitted."""
+    fills: Mapping[str, Any] = field(default_factory=dict)
+    """For each private column or array, the value that replaces a missing one before the noise."""
     collected: Mapping[str, Collected] = field(default_factory=dict)
     """The test columns that were already randomised."""
     copies: Copies | None = None
-    """Where the model takes such a column, a person has a test row for each of its values."""
+    """Where the model takes such a column, each row has a copy for each of its values."""
     persons: Ints | None = None
-    """Each test row's person, as a code from 0. None where the rows are independent."""
+    """Each test row's person, numbered from 0 with no gaps. None where the rows are independent."""
 
     @property
-    def people(self) -> int:
+    def row_count(self) -> int:
         """The number of rows in the user's test table."""
         return int(self.reported.sum())
 
     @property
+    def people(self) -> int:
+        """The number of people in it. Without `persons`, each row is one."""
+        return self.row_count if self.persons is None else int(self.persons.max(initial=-1)) + 1
+
+    @property
     def reported(self) -> Bools:
-        """Marks the test rows that are as the user gave them: one for each person."""
+        """Marks the test rows that are as the user gave them, and are not copies."""
         return self.copies.reported if self.copies else np.ones(len(self.test), dtype=bool)
 
     def rows_of(self, people: Ints) -> Ints:
         """All test rows of some of the `people`. A split or a sample must not part them."""
-        return np.flatnonzero(np.isin(self.copies.person, people)) if self.copies else people
+        persons = self.copies.person if self.copies and self.persons is None else self.persons
+        return people if persons is None else np.flatnonzero(np.isin(persons, people))
 
     def as_reported(self) -> "Subject":
         """With the responses in the place of their copies, for what describes single rows."""
@@ -131,8 +139,7 @@ class Subject:
     @cached_property
     def patterns(self) -> tuple[Ints, Ints]:
         """Test rows that are alike once randomised: each set's first row, and each row's set."""
-        missing = [column.missing for column in self.test.private.values()]
-        return self.test.patterns(list(self.domains), *missing)
+        return self.test.patterns(list(self.domains))
 
     def only(self, rows: Ints) -> "Subject":
         """Some of the test rows, for inference. For figures, pick them with `rows_of`."""
@@ -151,27 +158,22 @@ class Subject:
             partitions=[replace(own, codes=own.codes[rows]) for own in self.partitions],
             clean=self.clean[rows],
             copies=self.copies and self.copies.only(rows),
-            persons=None if self.persons is None else self.persons[rows],
+            persons=None if self.persons is None else pd.factorize(self.persons[rows])[0],
         )
 
-    def without_missing(self, columns: Iterable[str]) -> "Subject":
-        """With some value of its domain in the place of each missing one in these columns."""
-        test, values = self.test, {}
-        for name in columns:
-            own = test.private[name]
-            stand_in = own.domain.low if isinstance(own.domain, Numeric) else 0
-            values[name] = np.where(own.missing, stand_in, own.values)
-        return self.with_values(values)
+    def filled(self, fills: Mapping[str, Any]) -> "Subject":
+        """With the gaps of these private columns filled. `clean` has still seen the gaps."""
+        values: dict[str, Array] = {}
+        for name, fill in fills.items():
+            domain = replace(self.private[name], fill=fill)
+            for column in self.layout.columns([name]):
+                values[column] = domain.filled(self.test.private[column].values)
+        return replace(self, test=self.test.with_private(values))
 
     def with_values(self, values: Mapping[str, Array]) -> "Subject":
         """With other true values in some private columns of the test rows."""
-        test, rows = self.test, np.arange(len(self.test))
-        private = {
-            **test.private,
-            **{n: replace(test.private[n], values=values[n]) for n in values},
-        }
-        test = replace(test, features=test.inputs(rows, values), private=private)
-        return replace(self, test=test, clean=self.predict(rows, values))
+        clean = self.predict(np.arange(len(self.test)), values)
+        return replace(self, test=self.test.with_private(values), clean=clean)
 
     def pattern_batches(self, size: int) -> Iterator[tuple[Ints, Ints, Ints]]:
         """A few patterns at a time: their first rows, all their rows, and those rows' patterns."""

@@ -20,6 +20,8 @@ from ldpaudit.schema.settings import Settings
 from ldpaudit.subject import Subject, attach
 from ldpaudit.subject.effects import refuse_blank_private
 from ldpaudit.subject.expected_accuracy import check_accuracy
+from ldpaudit.subject.few_people import with_pooled_groups
+from ldpaudit.subject.people import people_findings
 
 SAMPLE_ROWS = 20_000
 
@@ -48,7 +50,7 @@ class Attached:
     subject: Subject
     """With `parts`, it holds a sample of the rows of all of them."""
     settings: Settings
-    """As they were given, with the groups and the features settled."""
+    """As they were given, with the groups, the features and `collections` settled."""
     hashes: dict[str, str | None]
     parts: Parts | None = None
     whole: Callable[[], Subject] | None = None
@@ -60,8 +62,6 @@ def open_subject(
 ) -> Attached:
     """Raises all of `problems`. `model` is None where it was refused, and `groups` is as given."""
     private, options = dict(settings.private), settings.data
-    if model is not None and options.expected_accuracy is not None:
-        model = model.confirmed()
     own_names = model.input_names([]) if model else None
     # The model's input, where the form of the data leaves no doubt about it.
     is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)
@@ -70,12 +70,20 @@ def open_subject(
         options = options.model_copy(update={"features": (implied,)})
     inputs, folder = names_in([by_input(private), own_names, options.images]), None
 
-    # Training, inferred domains and groups given row by row all need the table in one piece.
+    shown = [options.label, options.weights, *by_input(private), *group_columns(groups)]
+    if options.person and options.person in shown:
+        problems.add(
+            f"person: {options.person!r} is also the label, the weights, a private column or in "
+            "`groups`, so the report could name people. Take it out there."
+        )
+        raise problems.as_error()
+
+    # Training, `person`, inferred domains and groups given row by row need the whole table.
     no_groups = groups is None or (isinstance(groups, list | tuple) and not groups)
     declared = private and all(private.values()) and (no_groups or group_columns(groups))
     if not all(own.categories or n in private for n, own in options.already_randomised.items()):
         declared = False
-    if declared and train is None and not (options.split or options.images):
+    if declared and train is None and not (options.split or options.images or options.person):
         with suppress(InputError):  # Loading it whole then says what is wrong.
             folder = ParquetFolder.at(test)
 
@@ -94,13 +102,18 @@ def open_subject(
             if len(data.tables[0].frame):
                 attach(model, data, private, own)
         raise
-    settings = replace(settings, data=data.options)
+    audit = settings.audit
+    about_people = people_findings(subject, data, audit.collections, folder)
+    subject = replace(subject, findings=[*subject.findings, *about_people])
+    if data.persons and audit.collections is None:
+        audit = audit.model_copy(update={"collections": data.most_rows})
+    settings = replace(settings, audit=audit, data=data.options)
     refuse_blank_private(subject.findings, by_input(private))
     parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
     if (expected := options.expected_accuracy) is not None:
         check_accuracy(expected, _each(subject, parts) if parts else [subject])
-    whole = partial(_whole, subject.model, parts, private) if parts else None
-    return Attached(subject, settings, data.hashes, parts, whole)
+    whole = partial(_whole, subject, parts, private) if parts else None
+    return Attached(with_pooled_groups(subject), settings, data.hashes, parts, whole)
 
 
 def _each(like: Subject, parts: Parts) -> Iterator[Subject]:
@@ -110,6 +123,7 @@ def _each(like: Subject, parts: Parts) -> Iterator[Subject]:
             yield attach(like.model, data, like.domains, problems)
 
 
-def _whole(model: Model | None, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
+def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
     problems = Problems()
-    return attach(model, parts.load(None, problems), private, problems)
+    whole = attach(sample.model, parts.load(None, problems), private, problems)
+    return replace(with_pooled_groups(whole), fills=sample.fills)

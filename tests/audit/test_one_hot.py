@@ -86,16 +86,16 @@ def test_utility_beside_a_number_is_exact(model, one_hot, dtype):
     assert all(RACES[own] in box for own, box in zip(race, regions.race_values, strict=True))
 
 
-def test_a_missing_answer_stays_missing_and_the_rest_are_enumerated():
+def test_a_missing_answer_is_enumerated_from_the_fill():
     frame, race = people()
     frame.loc[:19, COLUMNS] = 0
     model = fitted(frame)
-    private = {"race": Categorical(RACES, one_hot=COLUMNS)}
+    private, race[:20] = {"race": Categorical(RACES, one_hot=COLUMNS, fill=RACES[1])}, 1
     found = Auditor(model.predict, frame, label="y", private=private).utility("rr", 1)
     clean = model.predict(frame.drop(columns="y"))
     same = [model.predict(as_race(frame, code, COLUMNS)) == clean for code in range(3)]
     expected = sum(chances(race, code) * same[code] for code in range(3))
-    assert found.value.tolist() == pytest.approx([1] * 20 + list(expected[20:]))
+    assert found.value.tolist() == pytest.approx(list(expected))
 
 
 @pytest.mark.parametrize("form", ["frame", "csv", "folder", "arrays"])

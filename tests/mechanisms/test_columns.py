@@ -47,21 +47,20 @@ def test_rounding_gives_each_integer_the_mass_within_a_half():
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
-def test_values_are_clipped_first_and_missing_ones_stay_missing(name):
-    rule = rule_of(name, Numeric(0, 10))
+def test_values_are_clipped_and_filled_first(name):
+    rule = rule_of(name, Numeric(0, 10, fill=4))
     outside, ends = (
         rule.sample(np.array(values), np.random.default_rng(0))
-        for values in ([-5, np.inf, np.nan], [0, 10, np.nan])
+        for values in ([-5, np.inf, np.nan], [0, 10, 4])
     )
     np.testing.assert_array_equal(outside, ends)
-    assert np.isnan(outside).tolist() == [False, False, True]
-    assert rule.mass(np.array(np.nan), np.array(4.0), np.array(5.0)) == 1
+    of_gap, of_fill = rule.mass(np.array([np.nan, 4]), np.array(4.0), np.array(5.0))
+    assert of_gap == of_fill < 1
 
 
-def test_a_missing_category_stays_missing():
-    rule = rule_of("laplace", Categorical(["a", "b", "c"]), 0.01)
-    drawn = rule.sample(np.tile([-1, 0], 100), np.random.default_rng(0))
-    assert (set(drawn[::2]), set(drawn[1::2])) == ({-1}, {0, 1, 2})
+def test_a_missing_category_has_the_chances_of_the_fill():
+    rule = rule_of("laplace", Categorical(["a", "b", "c"], fill="b"), math.log(2))
+    assert rule.probabilities(np.array([-1]))[0] == pytest.approx([0.25, 0.5, 0.25])
 
 
 def test_grid_points_reach_the_model_as_round_numbers():

@@ -73,8 +73,7 @@ def test_dropping_the_lab_value_is_not_recommended():
     result = auditor.run(Inference(mechanisms="laplace"), gate=Gate(min_utility=0.9, **NO_GROUPS))
     without = result.advice.without_column["lab"]
     assert (without.meets_targets, without.utility.average.value < 0.7) == (False, True)
-    assert result.recommendation.epsilon_by_column["lab"] > 0
-    assert "does not cover whether a value is missing in lab." in str(result)
+    assert result.recommendation is None
 
 
 @pytest.mark.parametrize("fills", [(None, None), (1.5, 2)])
@@ -105,7 +104,7 @@ def test_training_learns_nothing_from_the_gaps(fills):
 @pytest.mark.parametrize(
     ("make", "words"),
     [
-        (lambda: Numeric(0, 1, fill=0.5), "is collected"),
+        (lambda: Numeric(0, 1, fill=1.5), "number from 0 to 1"),
         (lambda: Numeric(0, 1, collect=False, fill=2), "number from 0 to 1"),
         (lambda: Numeric(0, 1, collect=False, fill="a"), "number from 0 to 1"),
         (lambda: Numeric(0, 9, integer=True, collect=False, fill=0.5), "whole number"),

@@ -27,7 +27,7 @@ def adoption_lines(rule_set: RuleSet, domains: Mapping[str, Domain], gate: Gate)
     inference.update(mechanisms=[mechanism], epsilons=[total], budget="total")
     inference["shares"] = _inline({name: float(d.share * d.collect) for name, d in domains.items()})
     # Written even when empty, so that it replaces constants that are already there.
-    inference["fill"] = _inline({name: domain.fill for name, domain in domains.items()})
+    inference["fill"] = _inline(rule_set.fills)
     if delta := max(rule.delta for rule in rule_set.rules):
         inference["delta"] = delta
     return _lines(inference, gate, mechanism, total)

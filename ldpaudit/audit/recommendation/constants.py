@@ -1,13 +1,14 @@
 """What to give the model in the place of a column that is not collected."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from ldpaudit.arrays import Ints
+from ldpaudit.data.fills import rounded_in_range
 from ldpaudit.mechanisms import Categorical
 from ldpaudit.subject import Subject
+from ldpaudit.subject.few_people import rare_categories
 
 _QUANTILES = (0.5, 0.25, 0.75, 0.1, 0.9)
 _MOST_CATEGORIES = 4
@@ -22,11 +23,10 @@ def likely_fills(subject: Subject, name: str, rows: Ints) -> list[Any]:
     fills = [] if domain.fill is None else [domain.fill]
     if isinstance(domain, Categorical):
         counts = np.bincount(values, minlength=len(domain.categories))
+        rare = rare_categories(subject, name)  # A fill is published.
         commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
-        fills += [domain.categories[code] for code in commonest]
+        fills += [domain.categories[code] for code in commonest if code not in rare]
     elif values.size:
-        digits = 2 - math.floor(math.log10(domain.span))
         points = np.quantile(np.clip(values, domain.low, domain.high), _QUANTILES)
-        points = points.round(min(0, digits) if domain.integer else digits)
-        fills += np.clip(points, domain.low, domain.high).tolist()
+        fills += rounded_in_range(points, domain).tolist()
     return list(dict.fromkeys([*fills, None]))

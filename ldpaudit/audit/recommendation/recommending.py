@@ -224,8 +224,12 @@ class _Recommender:
         return self._audit(choice).model_copy(update={"meets_targets": False})
 
     def _domains(self, choice: Choice) -> dict[str, Domain]:
-        each = zip(self._subject.private.items(), choice.shares, choice.fills, strict=True)
-        return {name: domain.with_share(share, fill) for (name, domain), share, fill in each}
+        each = zip(self._stage.domains.items(), choice.shares, choice.fills, strict=True)
+        # A column that is collected keeps the stage's fill for its missing values.
+        return {
+            name: domain.with_share(share, None if share else fill)
+            for (name, domain), share, fill in each
+        }
 
     def _rules(self, choice: Choice) -> RuleSet:
         delta, domains = self._stage.options.delta, self._domains(choice)

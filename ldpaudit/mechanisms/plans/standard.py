@@ -49,9 +49,12 @@ def _part(rule: NumericRule | CategoricalRule) -> Part:
     if isinstance(rule, CategoricalRule):
         values, cuts = list(rule.domain.categories), None
         chances = rule.probabilities(np.arange(len(values)))
+        fill_cell = rule.domain.filled(np.array(-1))
     else:
         inputs, outputs = _grid(rule)
-        values, cuts = outputs.tolist(), (inputs[1:] + inputs[:-1]) / 2
+        values = outputs.tolist()
+        cuts = [float(f"{cut:.15g}") for cut in (inputs[1:] + inputs[:-1]) / 2]
+        fill_cell = np.searchsorted(cuts, rule.domain.filled(np.array(np.nan)))
         below = rule.cdf(inputs[:, None], (outputs[1:] + outputs[:-1]) / 2)
         chances = np.maximum(np.diff(below, prepend=0.0, append=1.0), 0)
 
@@ -64,14 +67,12 @@ def _part(rule: NumericRule | CategoricalRule) -> Part:
             return Split(
                 column=name, among=tuple(values[first:middle]), missing="no", yes=yes, no=no
             )
-        return Split(
-            column=name, at_most=float(f"{cuts[middle - 1]:.15g}"), missing="no", yes=yes, no=no
-        )
+        return Split(column=name, at_most=cuts[middle - 1], missing="no", yes=yes, no=no)
 
     cells = Split(column=name, missing="no", yes=tree(0, len(chances)), no=Leaf(cell=len(chances)))
     used = chances.max(axis=0) > 0
-    # A missing value answers like a value drawn evenly, which spends nothing more.
-    chances = np.vstack([chances, chances.mean(axis=0)])[:, used]
+    # A missing value answers as the column's fill does.
+    chances = np.vstack([chances, chances[fill_cell]])[:, used]
     # With a δ, the grid's own ε stands in the place of the declared one.
     pure = math.log((chances.max(axis=0) / np.maximum(chances.min(axis=0), 1e-12)).max())
     weights = whole_weights(chances, pure + 1e-6 if rule.delta else rule.epsilon)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ldpaudit.gate.stored_gaps import unprotected_gaps
 from ldpaudit.mechanisms.plans.plan import Plan
 from ldpaudit.report.decision.topic import Topic, brief, some
 from ldpaudit.report.plan_words import sent_words
@@ -111,7 +112,7 @@ def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     used = [*setup.private, setup.label]
     if bare := [n for n in used if any(n not in own.epsilon_by_column for own in trained)]:
         sentences.append(f"In {'some ' * (len(trained) > 1)}training, also {some(bare, 3)}.")
-    gaps = any(_collected(own) and not own.plan for own in judged)
+    gaps = any(unprotected_gaps(candidate, setup) for candidate in judged)
     sentences.append(f"Who took part{', and which values are missing' * gaps}.")
     if len(trained) < len(judged):
         more.append("What the model has already learnt.")

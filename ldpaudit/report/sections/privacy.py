@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ldpaudit.gate.stored_gaps import unprotected_gaps
 from ldpaudit.mechanisms.response import RandomizedResponse
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.report.rounding import format_number
@@ -29,8 +30,8 @@ class PrivacySection:
     """Budgets with no row. None has a larger total ε than those shown."""
     has_delta: bool
     has_numbers: bool
-    keeps_missing: bool
-    """Results without `rules` let the model see the gaps of a column that is not collected."""
+    open_gaps: list[str]
+    """The columns in which an earlier release's rules leave a missing value missing."""
     own_mechanisms: list[str]
     inferred: list[str]
     unprotected: list[str]
@@ -73,7 +74,7 @@ def privacy_section(audit: Audit) -> PrivacySection:
         left_out=max(0, len(alike) - _MOST_ROWS),
         has_delta=any(candidate.delta_total for candidate in candidates),
         has_numbers=any(numeric_rules(candidate, setup) for candidate in candidates),
-        keeps_missing=any(0 in c.epsilon_by_column.values() and not c.rules for c in candidates),
+        open_gaps=list(dict.fromkeys(n for c in candidates for n in unprotected_gaps(c, setup))),
         own_mechanisms=[f.message for f in audit.findings if f.code == "own_mechanism"],
         inferred=[name for name, column in setup.private.items() if column.inferred],
         unprotected=unprotected,

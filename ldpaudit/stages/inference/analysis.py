@@ -2,10 +2,10 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -40,7 +40,6 @@ METHODS: list[Callable[[Subject, Structure | None], Method | None]] = [
 
 _DRAWS_PER_ROW_ALONE = 20_000
 _EXACT = 5e-7
-_MOST_KEPT = 8
 _RANDOM = "the model's predictions are random"
 _MISMATCH = FindingKind(
     "self_check_failed",
@@ -82,7 +81,7 @@ class Analysis:
         """Why methods are out of use for every candidate."""
         self._proved: Regions | None = None
         self._sampled: dict[int, Regions] = {}
-        self._filled: dict[frozenset[str], Analysis] = {}
+        self._filled: dict[tuple[Any, ...], Analysis] = {}
 
     def outcomes(
         self,
@@ -129,8 +128,14 @@ class Analysis:
         return self._utility(found)
 
     def regions(self, most_sampled: int = SAMPLED_ROWS, progress: Progress = silent) -> Regions:
-        """Proved regions for every row where that can be done, else sampled ones for some."""
+        """Proved regions for every row where that can be done, else sampled ones for some.
+
+        A row with a gap has its box around the fill, and the box keeps the class that the row gets
+        with the gap. It is empty where the fill alone changes that class.
+        """
         subject = self._subject
+        if self._with_gaps:
+            return self._without_gaps(subject.fills).regions(most_sampled, progress)
         if not subject.repeatable:
             raise InputError(
                 "The model's predictions are random, so it has no robustness regions. Fix its "
@@ -140,7 +145,7 @@ class Analysis:
             self._proved = self._proved or self._attempt(partial(method.regions, progress), method)
         if self._proved is not None:
             return self._proved
-        size = min(most_sampled, subject.people)
+        size = max(1, min(most_sampled, subject.row_count) * subject.people // subject.row_count)
         if size not in self._sampled:
             rng = stream(self._seed, "regions")
             rows = subject.rows_of(np.sort(rng.choice(subject.people, size, replace=False)))
@@ -182,34 +187,41 @@ class Analysis:
     def _solve(
         self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int
     ) -> Iterator[tuple[int, str, ClassProbabilities | str]]:
-        """Each candidate's position, with a method's name and answer, or the reason to sample.
-
-        The methods keep a missing value missing, which a column that is not collected does not.
-        """
-        gappy = {name for name, own in self._subject.test.private.items() if own.missing.any()}
+        """Each candidate's position, with a method's name and answer, or the reason to sample."""
         positions = defaultdict(list)
         for position, rule_set in enumerate(rule_sets):
             if not (parts := parts_of(rule_set)):
-                positions[rule_set.uncollected & gappy].append(position)
+                # What a column that is not collected starts from makes no difference.
+                fills = {r.name: rule_set.fills[r.name] for r in rule_set.rules if r.epsilon}
+                positions[self._without_gaps({**self._subject.fills, **fills})].append(position)
             elif self._subject.repeatable:
                 yield position, responses.NAME, self._responses.solve(parts, progress, draws)
             else:
                 yield position, "", _RANDOM
-        for columns, own in positions.items():
-            analysis = self._without_missing(columns) if columns else self
-            for i, name, answer in analysis._by_methods(
-                [rule_sets[i] for i in own], progress, draws
-            ):
-                yield own[i], name, answer
-            self.findings += [found for found in analysis.findings if found not in self.findings]
+        for analysis, alike in positions.items():
+            answers = analysis._by_methods([rule_sets[i] for i in alike], progress, draws)
+            for i, name, answer in answers:
+                yield alike[i], name, answer
 
-    def _without_missing(self, columns: frozenset[str]) -> "Analysis":
-        """A search asks for many sets of columns, so only the latest are kept."""
-        found = self._filled.pop(columns, None) or Analysis(
-            self._subject.without_missing(columns), self._seed, self._confidence
-        )
-        self._filled = dict([*self._filled.items(), (columns, found)][-_MOST_KEPT:])
-        return found
+    @cached_property
+    def _with_gaps(self) -> list[str]:
+        """The private columns and arrays that some test row lacks."""
+        subject = self._subject
+        return [
+            name
+            for name, columns in subject.layout.gather(subject.domains).items()
+            if any(subject.test.private[column].missing.any() for column in columns)
+        ]
+
+    def _without_gaps(self, fills: Mapping[str, Any]) -> "Analysis":
+        """The analysis of the rows as a standard mechanism gets them. No method meets a gap."""
+        if not self._with_gaps:
+            return self
+        fills = {name: fills[name] for name in self._with_gaps}
+        if (key := tuple(fills.values())) not in self._filled:
+            self._filled[key] = Analysis(self._subject.filled(fills), self._seed, self._confidence)
+            self._filled[key].findings = self.findings
+        return self._filled[key]
 
     def _by_methods(
         self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int

@@ -27,10 +27,9 @@ def categories(subject: Subject) -> dict[str, int]:
 
 
 def combination_of(subject: Subject, values: Mapping[str, Array], size: int) -> Ints:
-    """A missing category counts as the first: its row's table is the same for all of them."""
     combination = np.zeros(size, dtype=np.intp)
     for name, count in categories(subject).items():
-        combination = combination * count + np.maximum(values[name], 0)
+        combination = combination * count + values[name]
     return combination
 
 

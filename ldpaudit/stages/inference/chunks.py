@@ -53,7 +53,7 @@ def _summarise_part(shared: tuple[Subject, Parts, Query], number: int) -> Summar
     data = parts.load(number, problems)
     if len(data.tables[0].frame) == 0:  # None of its rows has a label.
         return Summary(0, [], dropped_findings(data.dropped), np.empty(0), dropped=data.dropped)
-    subject = attach(like.model, data, like.domains, problems)
+    subject = replace(attach(like.model, data, like.domains, problems), fills=like.fills)
     query, chunks = query.share(number, len(parts.folder.parts)), chunks_of(subject)
     each = (
         summarise(subject.only(rows), query.share(i, len(chunks))) for i, rows in enumerate(chunks)

@@ -27,6 +27,7 @@ from ldpaudit.stages.mechanism_checks import (
     refuse_arrays,
 )
 from ldpaudit.subject import Subject
+from ldpaudit.subject.people import REPEATED_PEOPLE
 
 _DEPLOYED_NOT_AUDITED = FindingKind(
     "deployed_not_audited",
@@ -34,6 +35,14 @@ _DEPLOYED_NOT_AUDITED = FindingKind(
     "warning",
     "The deployed system collects {column} at ε = {epsilon:g}, and no candidate does. Add that to "
     "the inference stage's `epsilons`.",
+)
+_DEPLOYED_WITH_GAPS = FindingKind(
+    "deployed_with_gaps",
+    "An input that was already randomised has missing values, which no candidate would send",
+    "serious",
+    "The deployed system left {column} missing in some test rows, so its ε does not cover whether "
+    "a value is missing. Every candidate replaces such a value by `fill` before the noise, so none "
+    "is that system. Make the deployed system do so too.",
 )
 
 
@@ -46,21 +55,20 @@ def inference_rules(
     domains: Mapping[str, Domain] | None = None,
 ) -> RuleSet:
     """For the subject's private columns, or for those with other shares."""
-    arrays = subject.layout.wide
+    domains, arrays = domains or subject.private, subject.layout.wide
     return make_rule_set(
-        mechanism, epsilon, domains or subject.private, budget, arrays=arrays, delta=delta
+        mechanism, epsilon, domains, budget, arrays=arrays, fills=subject.fills, delta=delta
     )
 
 
 def _with_shares(domains: Mapping[str, Domain], options: Inference) -> dict[str, Domain]:
     """The domains under the stage's own `shares` and `fill`."""
     problems, changed = Problems(), dict(domains)
-    for name in options.fill.keys() - options.shares.keys():
-        problems.add(f"fill: {name!r} is not in the inference stage's `shares`. Give it 0 there.")
-    for name, share in options.shares.items():
-        with problems.collect(f"shares: {name!r}: "):
+    for name in {**options.shares, **options.fill}:
+        with problems.collect(f"{'shares' if name in options.shares else 'fill'}: {name!r}: "):
             if name not in domains:
                 raise InputError(f"this is not a private column. {suggestion(name, domains)}")
+            share = options.shares.get(name, domains[name].share * domains[name].collect)
             changed[name] = domains[name].with_share(share, options.fill.get(name))
     problems.raise_if_any()
     return changed
@@ -77,6 +85,8 @@ def _not_audited(subject: Subject, candidates: Sequence[InferenceCandidate]) -> 
         spent = [c.epsilon_by_column.get(name, 0) for c in candidates if not c.plan]
         if name in subject.domains and not any(isclose(own, column.epsilon) for own in spent):
             yield _DEPLOYED_NOT_AUDITED(column=name, epsilon=column.epsilon)
+        if name in subject.domains and subject.test.private[name].missing.any():
+            yield _DEPLOYED_WITH_GAPS(column=name)
 
 
 def audit_rules(
@@ -153,7 +163,8 @@ class InferenceStage(Stage):
                 "classes_in_test": int((everyone.by_cell(CORRECT).rows > 0).sum()),
                 "dropped_rows": found.dropped,
             }
-            setup, findings = setup.model_copy(update=whole), []
+            setup = setup.model_copy(update=whole)
+            findings = [finding for finding in findings if finding.code == REPEATED_PEOPLE.code]
         findings += [OWN_MECHANISM(mechanism=name) for name in self._own]
         chosen = "mechanisms" in options.model_fields_set and options.mechanisms != ("rr",)
         findings += [ONLY_RR()] if chosen and not subject.numeric else []

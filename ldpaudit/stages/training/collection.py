@@ -20,21 +20,16 @@ from ldpaudit.stages.training.base import TrainingSet
 
 @dataclass(frozen=True)
 class RandomisedColumn:
-    """A randomised column as codes from 0, with -1 for a missing value."""
+    """A randomised column as codes from 0. A missing value has the code of the column's fill."""
 
     name: str
     response: RandomizedResponse
     codes: Ints
-    length: int
-    """The values, and one more place where some are missing."""
     grid: Array | None = None
     """What each code stands for, where that is not the category in its place."""
 
     def values(self, codes: Ints) -> Array:
-        if self.grid is None:
-            return codes
-        has_missing = self.length > self.response.size
-        return (np.append(self.grid, np.nan) if has_missing else self.grid)[codes]
+        return codes if self.grid is None else self.grid[codes]
 
 
 @dataclass(frozen=True)
@@ -65,7 +60,7 @@ def coded_columns(rule_set: RuleSet) -> list[str]:
 
 def _response(rule_set: RuleSet, column: str) -> RandomizedResponse:
     """A number is collected as one of its grid's points."""
-    if rule_set.by_column[column].fill is not None:
+    if rule_set.by_column[column].constant is not None:
         return AnyCategory(size=1, epsilon=0.0)
     if rule := rule_set.numeric.get(column):
         kind = RandomizedResponse if rule.epsilon else AnyCategory
@@ -91,18 +86,13 @@ class Collection:
             if rule := rule_set.numeric.get(name):
                 domain, levels = rule.domain, rule.mechanism.levels
                 grid = domain.from_grid(np.arange(levels) / (levels - 1))
-                nearest = nearest_level(np.nan_to_num(domain.to_unit(values)), levels)
-                values = np.where(np.isnan(values), -1, nearest)
-            if name in rule_set.uncollected:
-                values = np.maximum(values, 0)
-            if (own := rule_set.by_column[name]).fill is not None:
-                grid = own.draw(dict.fromkeys(own.columns, values[:1]), np.random.default_rng(0))[
-                    name
-                ]
-                values = values * 0
-            response = _response(rule_set, name)
-            length = response.size + bool((values < 0).any())
-            self.columns.append(RandomisedColumn(name, response, values, length, grid))
+                values = nearest_level(domain.to_unit(domain.filled(values)), levels)
+            else:
+                values = rule_set.categorical[name].domain.filled(values)
+            if (column_rule := rule_set.by_column[name]).constant is not None:
+                first = dict.fromkeys(column_rule.columns, values[:1])
+                grid, values = column_rule.draw(first, np.random.default_rng(0))[name], values * 0
+            self.columns.append(RandomisedColumn(name, _response(rule_set, name), values, grid))
 
     def under(self, rule_set: RuleSet) -> "Collection":
         """Another with the same coded columns, with what has been worked out so far."""
@@ -130,14 +120,14 @@ class Collection:
     @property
     def shape(self) -> tuple[int, ...]:
         """Of the table of counts: the patterns that occur, then each randomised column."""
-        return (len(self.patterns[0]), *(column.length for column in self.columns))
+        return (len(self.patterns[0]), *(column.response.size for column in self.columns))
 
     def has_rows_per_cell(self, least: int) -> bool:
         if self.drawn_rules:
             return False
         most_cells = len(self.train) / least
         # The first test spares a search for patterns among images.
-        cells_per_pattern = math.prod(column.length for column in self.columns)
+        cells_per_pattern = math.prod(column.response.size for column in self.columns)
         return cells_per_pattern <= most_cells and math.prod(self.shape) <= most_cells
 
     @property
@@ -146,18 +136,13 @@ class Collection:
         return self.has_rows_per_cell(4)
 
     def table(self, responses: Responses) -> Ints:
-        # Wrapping sends a missing value's -1 to the last place of its axis.
         places = [self.patterns[1][responses.rows], *responses.codes]
-        cells = np.ravel_multi_index(places, self.shape, mode="wrap")
+        cells = np.ravel_multi_index(places, self.shape)
         counts = np.bincount(cells, responses.counts, math.prod(self.shape))
         return counts.astype(np.int64).reshape(self.shape)
 
     def from_table(self, counts: Ints) -> Responses:
-        pattern, *places = cells = np.nonzero(counts)
-        codes = [
-            np.where(place < column.response.size, place, -1)
-            for column, place in zip(self.columns, places, strict=True)
-        ]
+        pattern, *codes = cells = np.nonzero(counts)
         return Responses(self.patterns[0][pattern], codes, counts[cells])
 
     @cached_property
@@ -169,16 +154,14 @@ class Collection:
     def collect(self, rng: np.random.Generator, *, as_counts: bool = True) -> Responses:
         """Randomise every person's values, once: as counts, where asked and the table is dense."""
         if not (as_counts and self.is_counted):
-            codes = [
-                np.where(a.codes < 0, -1, a.response.sample(a.codes, rng)) for a in self.columns
-            ]
+            codes = [column.response.sample(column.codes, rng) for column in self.columns]
             drawn = draw(self.drawn_rules, self.train, rng)
             return Responses(np.arange(len(self.train)), codes, drawn=drawn)
         # Each person keeps a value with the chance `signal`, and else picks any. Counts follow.
         counts = self._true_table.copy()
         for position, column in enumerate(self.columns, start=1):
             size = column.response.size
-            answered = counts.swapaxes(position, -1)[..., :size]
+            answered = counts.swapaxes(position, -1)
             kept = rng.binomial(answered, column.response.signal)
             answered[:] = kept + rng.multinomial((answered - kept).sum(axis=-1), [1 / size] * size)
         return self.from_table(counts)

@@ -25,8 +25,7 @@ def unbiased_counts(collection: Collection, responses: Responses) -> Floats:
     """
     counts = collection.table(responses).astype(float)
     for position, column in enumerate(collection.columns, start=1):
-        answered = counts.swapaxes(position, 0)[: column.response.size]
-        answered[:] = column.response.invert(answered, axis=0)
+        counts = column.response.invert(counts, axis=position)
     return counts
 
 

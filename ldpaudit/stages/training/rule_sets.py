@@ -41,6 +41,7 @@ def training_rules(
         domains,
         budget,
         arrays=subject.layout.wide,
+        fills=subject.fills,
         delta=delta,
         default_levels=TRAINING_LEVELS,
     )

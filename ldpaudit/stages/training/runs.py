@@ -73,10 +73,10 @@ class Run:
     precision: str | None = None
 
 
-def _layout(rule_set: RuleSet) -> list[tuple[str, bool, object]]:
+def _layout(rule_set: RuleSet) -> list[tuple[str, object, object]]:
     """All that a collection's codes depend on."""
-    rules, uncollected = rule_set.by_column, rule_set.uncollected
-    return [(name, name in uncollected, rules[name].fill) for name in coded_columns(rule_set)]
+    rules = [(name, rule_set.by_column[name]) for name in coded_columns(rule_set)]
+    return [(name, rule.constant, rule_set.fills.get(rule.name)) for name, rule in rules]
 
 
 class Runner:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -70,8 +71,6 @@ def unit(domain, values):
 
 def outputs(domain, value, edges):
     """Points that stand for all of a column's outputs, and their weights by candidate."""
-    if pd.isna(value):
-        return np.array([np.nan]), np.ones((len(CANDIDATES), 1))
     if isinstance(domain, Categorical):
         own = np.array([category == value for category in domain.categories])
         return np.array(domain.categories), np.array(
@@ -94,14 +93,27 @@ def outputs(domain, value, edges):
     return np.r_[points, grid], weights
 
 
+def fill_for(domain):
+    """Off the lattice of the models' cuts, like the test rows' own values."""
+    if isinstance(domain, Categorical):
+        return domain.categories[1]
+    fill = domain.low + 0.371 * domain.span
+    return round(fill) if domain.integer else fill
+
+
 class Case:
     """A model on a few test rows. `table` has the label `y`; `predict` takes the other columns."""
 
     def __init__(self, model, table, private, predict=None):
         self.table, self.private = table.reset_index(drop=True), private
         self.rows, self.predict = self.table.drop(columns="y"), predict or model.predict
-        self.auditor = Auditor(model, self.table, label="y", private=private)
+        fills = {name: fill_for(d) for name, d in private.items() if self.rows[name].hasnans}
+        declared = private | {name: replace(private[name], fill=fills[name]) for name in fills}
+        self.auditor = Auditor(model, self.table, label="y", private=declared)
+        # The clean prediction sees the gaps, and the mechanisms start from the fills.
         self.clean = np.asarray(self.predict(self.rows))
+        for name, fill in fills.items():
+            self.rows[name] = self.rows[name].where(self.rows[name].notna(), fill)
 
     def on_product(self, blocks):
         """For each (row, points by column), the predictions on every combination of the points."""
@@ -145,8 +157,7 @@ class Case:
         for steps in (601, 200, 200, 200):
             blocks = []
             for row, low, high in spans:
-                gaps = {n: np.array([v]) for n in others if pd.isna(v := self.rows[n][row])}
-                blocks.append((row, others | gaps | {name: np.linspace(low, high, steps)}))
+                blocks.append((row, others | {name: np.linspace(low, high, steps)}))
             spans = []
             for (row, points), labels in zip(
                 blocks, self.on_product(blocks) if blocks else [], strict=True
@@ -244,8 +255,6 @@ class Case:
         for name, domain in self.private.items():
             own = self.rows[name][row]
             centre[name] = box[name] = ball[name] = np.array([own])
-            if pd.isna(own):
-                continue
             if isinstance(domain, Categorical):
                 box[name] = np.array(region[f"{name}_values"])
                 beyond += [(name, [c]) for c in domain.categories if c not in box[name]]

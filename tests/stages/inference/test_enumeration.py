@@ -35,20 +35,20 @@ def table():
 def class_probabilities(row, epsilon):
     """Rounded Laplace noise on n and randomized response on colour, written out in full."""
     edges = np.r_[-np.inf, np.arange(5) + 0.5, np.inf]
-    numbers = [(np.nan, 1.0)]
-    if not np.isnan(row.n):
-        numbers = list(enumerate(np.diff(stats.laplace.cdf(edges, min(row.n, 5), 5 / epsilon))))
-    colours = [(None, 1.0)]
-    if not pd.isna(row.colour):
-        weights = np.array([math.exp(epsilon) if c == row.colour else 1 for c in COLOURS])
-        colours = list(zip(COLOURS, weights / weights.sum(), strict=True))
+    n, colour = 2 if np.isnan(row.n) else row.n, COLOURS[1] if pd.isna(row.colour) else row.colour
+    numbers = list(enumerate(np.diff(stats.laplace.cdf(edges, min(n, 5), 5 / epsilon))))
+    weights = np.array([math.exp(epsilon) if c == colour else 1 for c in COLOURS])
+    colours = list(zip(COLOURS, weights / weights.sum(), strict=True))
     cells = [(n, c, p * q) for (n, p), (c, q) in itertools.product(numbers, colours)]
     frame = pd.DataFrame(cells, columns=["n", "colour", "p"]).assign(other=row.other)
     return np.bincount(model(frame), frame.p, 3)
 
 
 def test_mixed_columns_with_gaps_equal_the_sum_over_all_outputs(table):
-    private = {"n": Numeric(0, 5, integer=True), "colour": Categorical(COLOURS)}
+    private = {
+        "n": Numeric(0, 5, integer=True, fill=2),
+        "colour": Categorical(COLOURS, fill=COLOURS[1]),
+    }
     auditor = Auditor(model, table, label="y", private=private)
     q = np.array([class_probabilities(row, 1.5) for row in table.itertuples()])
     utility = q[np.arange(40), model(table)]

@@ -92,14 +92,15 @@ def test_two_columns_of_whole_numbers_are_exact(classes):
     assert_safe_regions(case)
 
 
-def test_a_missing_value_leaves_the_other_column_exact():
+def test_rows_with_gaps_are_exact():
     train, y, test = tables(7, gaps=True)
     model = pipeline(train, y, 7)
+    one = Case(model, test, private("age", "flag"))
+    truth = one.by_scanning()[0, :, CANDIDATES.index(("laplace", 1.0))]
+    np.testing.assert_allclose(one.auditor.utility("laplace", 1.0).value, truth, rtol=0, atol=1e-6)
     both = Case(model, test, private("age", "debt"))
-    for row, other in ((2, "debt"), (4, "age")):
-        truth = Case(model, test[row : row + 1], private(other)).by_scanning()[0, 0]
-        found = both.auditor.utility("laplace", 1.0).value[row]
-        assert found == pytest.approx(truth[CANDIDATES.index(("laplace", 1.0))], abs=1e-6)
+    truth = both.by_cells(lambda row, name: [])[0, :, CANDIDATES.index(("rr", 1.0))]
+    np.testing.assert_allclose(both.auditor.utility("rr", 1.0).value, truth, rtol=0, atol=1e-6)
     assert_safe_regions(both)
 
 

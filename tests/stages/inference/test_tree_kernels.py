@@ -31,7 +31,7 @@ MODELS = {
 
 
 def whole(size):
-    return Numeric(0, size - 1, integer=True, levels=size)
+    return Numeric(0, size - 1, integer=True, levels=size, fill=0)
 
 
 def by_brute_force(model, features, sizes):
@@ -39,13 +39,14 @@ def by_brute_force(model, features, sizes):
     points = np.array(list(itertools.product(*map(range, sizes.values()))))
     frame = features.loc[features.index.repeat(len(points))].reset_index(drop=True)
     for name, values in zip(sizes, points.T, strict=True):
-        frame[name] = np.where(frame[name].isna(), np.nan, np.tile(values, len(features)))
+        frame[name] = np.tile(values, len(features)).astype(float)
     found = model.predict(frame).reshape(len(features), -1)
     return (found == model.predict(features)[:, None]).reshape(-1, *sizes.values())
 
 
 def assert_agrees(model, features, sizes, categorical=()):
-    private = {n: Categorical(range(k)) if n in categorical else whole(k) for n, k in sizes.items()}
+    private = {n: whole(k) for n, k in sizes.items()}
+    private |= {n: Categorical(range(sizes[n]), fill=0) for n in categorical}
     auditor = Auditor(model, features.assign(y=features.index % 2), label="y", private=private)
     stays, own = by_brute_force(model, features, sizes), features[list(sizes)].fillna(0).to_numpy()
     for epsilon in (0.5, 3):
@@ -59,13 +60,14 @@ def assert_agrees(model, features, sizes, categorical=()):
     assert candidate.method == "trees"
 
     for same, (row, box) in zip(stays, auditor.regions().iterrows(), strict=True):
+        if box["empty"]:  # The fill alone changes the prediction.
+            assert not same[tuple(own[row].astype(int))]
+            continue
         sides = [
-            range(size)
-            if pd.isna(features[name][row])
-            else box[f"{name}_values"]
+            box[f"{name}_values"]
             if name in categorical
             else range(int(box[f"{name}_lower"]), int(box[f"{name}_upper"]) + 1)
-            for name, size in sizes.items()
+            for name in sizes
         ]
         assert same[np.ix_(*sides)].all()
         for axis, (name, side) in enumerate(zip(sizes, sides, strict=True)):

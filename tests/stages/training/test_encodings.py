@@ -41,7 +41,7 @@ def test_the_model_gets_the_supported_indicators(name):
     for code in (1, 2):
         means = got[COLUMNS[code]].groupby(race == code).mean()
         assert [means[True], means[False]] == pytest.approx(CHANCES[name], abs=0.02)
-        assert (got[COLUMNS[code]].isna() == (race < 0)).all()
+        assert not got[COLUMNS[code]].hasnans
     assert set(got.age) == set(range(0, 100, 10))
     assert (candidate["mechanism"], candidate["epsilon_total"]) == (name, 2)
 

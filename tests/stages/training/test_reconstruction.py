@@ -4,7 +4,7 @@ import itertools
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import linalg, special
+from scipy import special
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
@@ -12,7 +12,7 @@ from ldpaudit.stages.training.collection import Collection
 from ldpaudit.stages.training.reconstruction import reconstruct, unbiased_counts
 from ldpaudit.stages.training.rule_sets import training_rules
 
-PRIVATE = {"a": Categorical([0, 1, 2], share=2), "x": Numeric(0, 30, levels=4)}
+PRIVATE = {"a": Categorical([0, 1, 2], share=2), "x": Numeric(0, 30, levels=4, fill=20)}
 
 
 def table_of(rows, missing=False):
@@ -42,8 +42,8 @@ def collection_of(table, setting, epsilon):
 
 
 def joint_counts(frame, values):
-    """Counts over every combination of `values`, last column fastest; -1 is missing."""
-    seen = frame[list(values)].fillna(-1).value_counts()
+    """Counts over every combination of `values`, last column fastest."""
+    seen = frame[list(values)].value_counts()
     return np.array([seen.get(cell, 0) for cell in itertools.product(*values.values())])
 
 
@@ -57,12 +57,11 @@ def materialised(collection, sample):
 def test_it_equals_the_explicit_kronecker_formula(missing):
     collection = collection_of(table_of(2000, missing), "both", 4)
     sample = collection.collect(np.random.default_rng(1))
-    gap, blocks = [-1] * missing, [np.eye(1)] * missing
-    values = {"other": [0, 1], "a": [0, 1, 2, *gap], "x": [0, 10, 20, 30, *gap], "y": [0, 1]}
+    values = {"other": [0, 1], "a": [0, 1, 2], "x": [0, 10, 20, 30], "y": [0, 1]}
     matrices = [
         np.eye(2),
-        linalg.block_diag(special.softmax(2 * np.eye(3), axis=0), *blocks),
-        linalg.block_diag(special.softmax(np.eye(4), axis=0), *blocks),
+        special.softmax(2 * np.eye(3), axis=0),
+        special.softmax(np.eye(4), axis=0),
         special.softmax(np.eye(2), axis=0),
     ]
     noisy = joint_counts(materialised(collection, sample), values)
@@ -83,8 +82,8 @@ def test_with_no_noise_the_rows_come_back_on_their_grid(setting):
     table = table_of(500, missing=True)
     collection, rng = collection_of(table, setting, 1000), np.random.default_rng(0)
     rebuilt = materialised(collection, reconstruct(collection, collection.collect(rng), rng)[0])
-    expected = table.assign(x=(table["x"] / 10).round() * 10)
-    assert sorted(rebuilt.fillna(-1).values.tolist()) == sorted(expected.fillna(-1).values.tolist())
+    expected = table.assign(x=(table["x"] / 10).round() * 10).fillna({"a": 0, "x": 20})
+    assert sorted(rebuilt.values.tolist()) == sorted(expected.values.tolist())
 
 
 def test_the_estimate_is_unbiased():

@@ -64,13 +64,11 @@ def _key(outputs: Outputs) -> bytes:
 
 
 def label_outputs(subject: Subject, outputs: Outputs, rows: Ints) -> Ints:
-    """For each row, the class of every combination of outputs. Missing values stay missing."""
-    size = count(outputs)
-    replaced = {}
-    for name, grid in zip(outputs, np.meshgrid(*outputs.values(), indexing="ij"), strict=True):
-        column = subject.test.private[name]
-        own = column.values[rows, None]
-        replaced[name] = np.where(column.missing[rows, None], own, grid.ravel()).ravel()
+    """For each row, the class of every combination of outputs."""
+    size, grids = count(outputs), np.meshgrid(*outputs.values(), indexing="ij")
+    replaced = {
+        name: np.tile(grid.ravel(), len(rows)) for name, grid in zip(outputs, grids, strict=True)
+    }
     labels = subject.predict(np.repeat(rows, size), replaced)
     return labels.reshape(len(rows), *(len(values) for values in outputs.values()))
 

@@ -8,7 +8,7 @@ from ldpaudit.arrays import Array, Ints
 from ldpaudit.parallel.seeds import stream
 from ldpaudit.stages.inference.boundaries import after
 from ldpaudit.stages.inference.cells import CellTables
-from ldpaudit.stages.inference.methods.traced_model import Mismatch, keep_missing, random_values
+from ldpaudit.stages.inference.methods.traced_model import Mismatch, random_values
 from ldpaudit.subject import Subject
 
 _PROBES = 6000
@@ -55,7 +55,7 @@ def _probes(
         cut = cuts[np.arange(count), place.astype(np.intp)]
         edge = np.where(rng.random(count) < 0.5, cut, after(cut, subject.numeric[name]))
         values[name] = np.where(np.isfinite(cut) & (rng.random(count) < 0.6), edge, values[name])
-    return rows, keep_missing(subject, rows, values), tables.labels_at(subject, table, values)
+    return rows, values, tables.labels_at(subject, table, values)
 
 
 def _at_own_values(tables: CellTables, subject: Subject) -> _Probes:

@@ -1,7 +1,6 @@
 """A model's structure, with the subject's private columns traced through it."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -83,7 +82,7 @@ class TracedModel:
         values: dict[str, Array] = {**self.codes(np.arange(len(repeated)) % self.combinations)}
         for name, domain in self.subject.numeric.items():
             values[name] = np.full(len(repeated), domain.low)
-        return repeated, keep_missing(self.subject, repeated, values)
+        return repeated, values
 
     def in_subject_order(self, table: Array) -> Array:
         """Split an axis of combinations, which follows the first axis, and order the columns."""
@@ -96,15 +95,6 @@ class TracedModel:
         )
 
 
-def keep_missing(subject: Subject, rows: Ints, values: Mapping[str, Array]) -> dict[str, Array]:
-    """The new values for the rows, except where a row's own is missing."""
-    private = subject.test.private
-    return {
-        name: np.where(private[name].missing[rows], private[name].values[rows], new)
-        for name, new in values.items()
-    }
-
-
 def random_values(subject: Subject, rows: Ints, rng: np.random.Generator) -> dict[str, Array]:
     """A point of the domain for each row; one coordinate in five is at an end of its range."""
     values: dict[str, Array] = {}
@@ -113,4 +103,4 @@ def random_values(subject: Subject, rows: Ints, rng: np.random.Generator) -> dic
             values[name] = rng.integers(len(domain.categories), size=len(rows))
         else:
             values[name] = domain.from_unit(np.clip(rng.uniform(-0.125, 1.125, len(rows)), 0, 1))
-    return keep_missing(subject, rows, values)
+    return values

@@ -61,9 +61,7 @@ class Regions:
             mass *= rule.mass(values[name], self.low[name], self.high[name])
         for name, response in rule_set.categorical.items():
             inside = (response.probabilities(values[name]) * self.allowed[name]).sum(axis=1)
-            mass *= np.where(values[name] < 0, 1.0, np.minimum(inside, 1.0))
-        for name in rule_set.uncollected:  # A box holds a missing value only while it stays so.
-            mass[subject.test.private[name].missing[self.rows]] = 0.0
+            mass *= np.minimum(inside, 1.0)
         return mass
 
     def mass_summary(self, subject: Subject, rule_set: RuleSet) -> AverageAndWorst:
@@ -79,13 +77,12 @@ class Regions:
             "empty": self.empty,
         }
         for name, domain in subject.domains.items():
-            blank = self.empty | subject.test.private[name].missing[self.rows]
             if isinstance(domain, Categorical):
                 table[f"{name}_values"] = [
                     tuple(domain.categories[i] for i in np.flatnonzero(allowed))
-                    for allowed in self.allowed[name] & ~blank[:, None]
+                    for allowed in self.allowed[name] & ~self.empty[:, None]
                 ]
             else:
-                table[f"{name}_lower"] = np.where(blank, np.nan, self.low[name])
-                table[f"{name}_upper"] = np.where(blank, np.nan, self.high[name])
+                table[f"{name}_lower"] = np.where(self.empty, np.nan, self.low[name])
+                table[f"{name}_upper"] = np.where(self.empty, np.nan, self.high[name])
         return pd.DataFrame(table, index=subject.index[self.rows])

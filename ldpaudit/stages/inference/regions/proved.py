@@ -118,8 +118,7 @@ def _radius(changes: _Changes, combination: Bools, distances: Sequence[Floats]) 
 
 def _distances(values: Floats, cuts: Floats, domain: Numeric) -> tuple[Ints, Floats]:
     """Each value's cell, and how far it can move, in unit scale, and keep out of each cell."""
-    values = np.clip(np.where(np.isnan(values), domain.low, values), domain.low, domain.high)
-    values = values[:, None]
+    values = np.clip(values, domain.low, domain.high)[:, None]
     is_below = cuts < (np.rint(values) if domain.integer else values)
     gaps = np.zeros((len(cuts), cuts.shape[1] + 1))
     gaps[:, :-1] = np.where(is_below, values - after(cuts, domain), 0.0)

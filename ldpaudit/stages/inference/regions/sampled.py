@@ -72,10 +72,10 @@ class _Search:
         self.own: dict[str, Bools] = {}
         for axis, (name, domain) in enumerate(subject.numeric.items()):
             values = subject.test.private[name].values[rows]
-            self.centre[:, axis] = np.nan_to_num(domain.to_unit(values))
+            self.centre[:, axis] = domain.to_unit(values)
         for name, column in subject.test.private.items():
             if name not in subject.numeric:
-                codes = np.maximum(column.values[rows], 0)
+                codes = column.values[rows]
                 self.own[name] = codes[:, None] == np.arange(len(column.domain.categories))  # type: ignore[union-attr]
 
     def fill(self, regions: Regions, part: slice) -> None:
@@ -128,9 +128,7 @@ class _Search:
         drawn: dict[str, Array] = dict(points.codes)
         for axis, (name, domain) in enumerate(subject.numeric.items()):
             drawn[name] = domain.from_unit(points.unit[:, :, axis])
-        for name, column in subject.test.private.items():
-            stays = column.missing[rows, None]
-            drawn[name] = np.where(stays, column.values[rows, None], drawn[name]).ravel()
+        drawn = {name: values.ravel() for name, values in drawn.items()}
         classes = subject.predict(np.repeat(rows, points.unit.shape[1]), drawn)
         return classes.reshape(points.unit.shape[:2]) != subject.clean[rows, None]
 

@@ -4,7 +4,7 @@ from functools import cached_property
 
 import numpy as np
 
-from ldpaudit.arrays import Bools, Floats, Ints
+from ldpaudit.arrays import Floats, Ints
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import Unreadable
 from ldpaudit.parallel.seeds import stream
@@ -46,12 +46,6 @@ class AdditiveScores:
         """The scores with every term at 0, by row, combination and score."""
         return self._offsets[self.subject.patterns[1][rows]]
 
-    def missing(self, rows: Ints) -> Bools:
-        """By row and term. A missing value adds nothing beyond the offset."""
-        return np.column_stack(
-            [self.subject.test.private[t.name].missing[rows] for t in self.terms]
-        )
-
     def combination_weights(self, rows: Ints, rule_set: RuleSet) -> Floats:
         weights: list[Floats] = [np.ones((len(rows), 1))]
         for name in self.traced.categories:
@@ -69,9 +63,7 @@ class AdditiveScores:
             combination = combination_of(subject, values, len(part))
             scores = self._offsets[subject.patterns[1][part], combination]
             for term in self.terms:
-                scores = scores + np.where(
-                    np.isnan(values[term.name])[:, None], 0, term.at(values[term.name])
-                )
+                scores = scores + term.at(values[term.name])
             allowed = 10 * (self.rounding + sum(term.error for term in self.terms))
             actual = self._trace.member.scorer.scores(self._trace.prepared(part, values))
             if cut := traced.cut:

@@ -66,8 +66,8 @@ class OneColumn(Tabulated):
         gap = self._clearance * domain.span + 16 * np.spacing(max(-domain.low, domain.high))
         low, high = regions.low[name], regions.high[name]
         firsts, lasts = cell_ends(self._breaks, domain)
-        low[:] = np.where(np.isin(low, firsts), low, np.fmin(low + gap, own))
-        high[:] = np.where(np.isin(high, lasts), high, np.fmax(high - gap, own))
+        low[:] = np.where(np.isin(low, firsts), low, np.minimum(low + gap, own))
+        high[:] = np.where(np.isin(high, lasts), high, np.maximum(high - gap, own))
         short = regions.radius < 1
         regions.radius[short] = np.maximum(regions.radius[short] - gap / domain.span, 0)
         return regions
@@ -88,7 +88,7 @@ class OneColumn(Tabulated):
 
         def classes(variant: Ints, points: Floats) -> Ints:
             own = {column: line[variant] for column, line in values.items()}
-            own[name] = np.where(np.isnan(own[name]), np.nan, points)
+            own[name] = points
             return subject.predict(variants[variant], own)
 
         interval, found = find_boundaries(

@@ -12,7 +12,7 @@ from ldpaudit.stages.inference.methods.linear import quadrature
 from ldpaudit.stages.inference.methods.linear.additive import AdditiveScores
 from ldpaudit.stages.inference.methods.linear.convolution import WIDTH, Convolver, usual_cost
 from ldpaudit.stages.inference.methods.linear.distributions import TermDistribution, distribution_of
-from ldpaudit.stages.inference.methods.traced_model import Cut, keep_missing
+from ldpaudit.stages.inference.methods.traced_model import Cut
 
 _NUMBERS_AT_ONCE = 100_000
 _NEAR = 1e8
@@ -36,33 +36,26 @@ def chance_above(
     for term in additive.terms:
         rule = rule_set.numeric[term.name]
         dists.append(distribution_of(term, rule, len(rows) * additive.traced.combinations))
-    lower, upper, convolver = np.empty(len(rows)), np.empty(len(rows)), Convolver(budget, advance)
-    gaps = additive.missing(rows)
-    kinds, kind_of = (
-        np.unique(gaps, axis=0, return_inverse=True) if gaps.any() else (gaps[:1], 0 * rows)
-    )
-    for kind, missing in enumerate(kinds):
-        own = rows[kind_of.ravel() == kind]
-        present = [dist for dist, gap in zip(dists, missing, strict=True) if not gap]
-        levels = cut.score - additive.offsets(own)[:, :, 0]
-        weights = additive.combination_weights(own, rule_set)
-        margin = additive.rounding + sum(dist.error for dist in present)
-        least = sum(dist.least for dist in present)
-        always = levels < least - margin
-        undecided = ~always & (levels <= least + sum(dist.spread for dist in present) + margin)
-        lower[own] = upper[own] = (weights * always).sum(axis=1)
-        if _integrates(present, undecided, budget * len(own) / len(rows)):
-            line, combination = np.nonzero(undecided)
-            bounds = _integrate(
-                additive, cut, present, own[line], combination, levels[undecided], margin, advance
-            )
-            for total, bound in zip((lower, upper), bounds, strict=True):
-                total[own] += np.bincount(line, weights[undecided] * bound, len(own))
-        else:
-            line = np.flatnonzero(undecided.any(axis=1))
-            values = _values(additive, present, own[line])
-            bounds = convolver.exceeds(present, values, levels[line], weights[line], margin)
-            lower[own[line]], upper[own[line]] = bounds
+    levels = cut.score - additive.offsets(rows)[:, :, 0]
+    weights = additive.combination_weights(rows, rule_set)
+    margin = additive.rounding + sum(dist.error for dist in dists)
+    least = sum(dist.least for dist in dists)
+    always = levels < least - margin
+    undecided = ~always & (levels <= least + sum(dist.spread for dist in dists) + margin)
+    lower = (weights * always).sum(axis=1)
+    upper = lower.copy()
+    if _integrates(dists, undecided, budget):
+        line, combination = np.nonzero(undecided)
+        bounds = _integrate(
+            additive, cut, dists, line, combination, levels[undecided], margin, advance
+        )
+        for total, bound in zip((lower, upper), bounds, strict=True):
+            total += np.bincount(line, weights[undecided] * bound, len(rows))
+    else:
+        line = np.flatnonzero(undecided.any(axis=1))
+        lower[line], upper[line] = Convolver(budget, advance).exceeds(
+            dists, _values(additive, dists, line), levels[line], weights[line], margin
+        )
     if np.abs(upper - lower).max() > WIDTH:
         raise Unreadable("too much mass lies on the decision boundary to bound it")
     return np.clip(np.minimum(lower, upper), 0, 1), np.clip(np.maximum(lower, upper), 0, 1)
@@ -139,7 +132,7 @@ def _ties(
     for dist, values, atom in zip(dists, _values(additive, dists, rows), atoms, strict=True):
         points[dist.term.name] = dist.points[atom]
         mass *= dist.masses(values)[line, atom]
-    classes = subject.predict(rows[line], keep_missing(subject, rows[line], points))
+    classes = subject.predict(rows[line], points)
     won = mass * (classes == cut.above)
     tied_by_row, won_by_row = (np.bincount(line, m, len(rows)).astype(float) for m in (mass, won))
     return tied_by_row, won_by_row

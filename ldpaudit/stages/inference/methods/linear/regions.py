@@ -12,7 +12,6 @@ from ldpaudit.arrays import Bools, Floats, Ints
 from ldpaudit.parallel.progress import Progress
 from ldpaudit.stages.inference.methods.linear.additive import AdditiveScores
 from ldpaudit.stages.inference.methods.linear.terms import Term
-from ldpaudit.stages.inference.methods.traced_model import keep_missing
 from ldpaudit.stages.inference.regions import Regions
 
 _BISECTIONS = 44
@@ -56,16 +55,13 @@ class _Growth:
         self._clean = subject.clean[rows]
         self._margin = 2 * (additive.rounding + sum(term.error for term in additive.terms))
         own = {name: column.values[rows] for name, column in subject.test.private.items()}
-        self._centre = {
-            n: np.clip(np.nan_to_num(own[n], nan=d.low), d.low, d.high)
-            for n, d in subject.numeric.items()
-        }
+        self._centre = {n: np.clip(own[n], d.low, d.high) for n, d in subject.numeric.items()}
         self._start = {
             n: np.rint(v) if subject.numeric[n].integer else v for n, v in self._centre.items()
         }
-        self._empty = subject.predict(rows, keep_missing(subject, rows, self._start)) != self._clean
+        self._empty = subject.predict(rows, self._start) != self._clean
         self._allowed = {
-            name: np.maximum(own[name], 0)[:, None] == np.arange(size)
+            name: own[name][:, None] == np.arange(size)
             for name, size in additive.traced.categories.items()
         }
         offsets = additive.offsets(rows)
@@ -88,13 +84,9 @@ class _Growth:
             first, last = (np.searchsorted(term.points[:-1], end)[:, None] for end in (low, high))
             steps = np.arange(len(term.points))
             leads = self._leads(np.broadcast_to(term.values, (len(low), *term.values.shape)))
-            least = np.where(((first <= steps) & (steps <= last))[..., None], leads, np.inf).min(
-                axis=1
-            )
-        else:
-            least = np.minimum(*(self._leads(term.at(end)[:, None])[:, 0] for end in (low, high)))
-        missing = self._additive.subject.test.private[term.name].missing[self._rows]
-        return np.where(missing[:, None], 0.0, least)
+            inside = (first <= steps) & (steps <= last)
+            return np.where(inside[..., None], leads, np.inf).min(axis=1)
+        return np.minimum(*(self._leads(term.at(end)[:, None])[:, 0] for end in (low, high)))
 
     def _least_offset(self, allowed: dict[str, Bools]) -> Floats:
         traced = self._additive.traced

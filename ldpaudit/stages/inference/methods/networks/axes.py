@@ -29,8 +29,7 @@ class Axis:
     error: float
 
     def position(self, values: Floats) -> Floats:
-        """A missing value is given the range's low end."""
-        return np.interp(np.fmax(values, self.domain.low), self.points, self.positions)
+        return np.interp(values, self.points, self.positions)
 
     def limit(self, positions: Floats) -> Floats:
         """The values that lie at or before each position are those up to its limit."""

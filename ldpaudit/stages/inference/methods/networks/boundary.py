@@ -71,7 +71,6 @@ class Tracer:
         segments, counts, tops, work = trace_squares(
             np.ascontiguousarray(starts.first),
             np.ascontiguousarray(np.pad(network.directions, ((idle, 0), (0, 0)))),
-            np.ascontiguousarray(np.pad(starts.present, ((0, 0), (idle, 0))), dtype=float),
             TIE_BREAK * starts.size,
             network.rounding * starts.size,
             *self._packed,

@@ -216,7 +216,6 @@ def _outline(
 def trace_squares(
     first: Floats,
     directions: Floats,
-    present: Floats,
     ties: Floats,
     margins: Floats,
     widths: Ints,
@@ -253,10 +252,7 @@ def trace_squares(
 
     for square in range(len(first)):
         for unit in range(widths[0]):
-            by_x, by_y = (
-                present[square, 0] * directions[0, unit],
-                present[square, 1] * directions[1, unit],
-            )
+            by_x, by_y = directions[0, unit], directions[1, unit]
             exact[0, 0, unit] = first[square, unit] + _SHIFT * (by_x + by_y / np.e)
             exact[0, 1, unit], exact[0, 2, unit] = by_x, by_y
         corners[:4] = LOW

@@ -35,7 +35,7 @@ class Propagation:
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
             own = (rows[part] - self._first_row) * network.cases + cases[part]
-            some = Starts(starts.first[own], starts.present[own], starts.size[own])
+            some = Starts(starts.first[own], starts.size[own])
             found[part] = self._holds(
                 some, network.subject.clean[rows[part]], low[part], high[part]
             )
@@ -43,8 +43,8 @@ class Propagation:
 
     def _holds(self, starts: Starts, clean: Ints, low: Floats, high: Floats) -> Bools:
         network, directions = self._network, self._network.directions
-        reach = starts.present * ((high - low) / 2 + [axis.error for axis in network.axes])
-        middle = starts.first + (starts.present * (low + high) / 2) @ directions
+        reach = (high - low) / 2 + [axis.error for axis in network.axes]
+        middle = starts.first + ((low + high) / 2) @ directions
         slopes, gaps = self._enclose(middle, reach)
 
         scores = np.eye(len(network.classes))

@@ -9,7 +9,6 @@ from ldpaudit.parallel.progress import Progress
 from ldpaudit.stages.inference.methods.networks.boundary import Boundary
 from ldpaudit.stages.inference.methods.networks.propagation import Propagation
 from ldpaudit.stages.inference.methods.networks.restricted import RestrictedNetwork
-from ldpaudit.stages.inference.methods.traced_model import keep_missing
 from ldpaudit.stages.inference.regions import Regions
 
 Test = Callable[[Ints, Ints, Floats, Floats], Bools]
@@ -73,13 +72,9 @@ class _Growth:
     def __init__(self, network: RestrictedNetwork, rows: Ints, test: Test) -> None:
         self._network, self._rows, self._test, subject = network, rows, test, network.subject
         own = {name: column.values[rows] for name, column in subject.test.private.items()}
-        centres = {
-            n: np.clip(np.fmax(own[n], d.low), None, d.high) for n, d in subject.numeric.items()
-        }
+        centres = {n: np.clip(own[n], d.low, d.high) for n, d in subject.numeric.items()}
         starts = {n: np.rint(v) if subject.numeric[n].integer else v for n, v in centres.items()}
-        self._empty = (
-            subject.predict(rows, keep_missing(subject, rows, starts)) != subject.clean[rows]
-        )
+        self._empty = subject.predict(rows, starts) != subject.clean[rows]
         self._names = [*(axis.name for axis in network.axes), *network.bins]
         self._domains = [subject.numeric[name] for name in self._names]
         self._centre, self._start = (
@@ -87,7 +82,7 @@ class _Growth:
             for values in (centres, starts)
         )
         self._allowed = {
-            name: np.maximum(own[name], 0)[:, None] == np.arange(size)
+            name: own[name][:, None] == np.arange(size)
             for name, size in network.listed.items()
             if name not in network.bins
         }

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ldpaudit.arrays import Array, Bools, Floats, Ints
+from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import Layer, Network, Unreadable, dense, forward
 from ldpaudit.parallel.seeds import stream
@@ -21,7 +21,6 @@ from ldpaudit.stages.inference.methods.traced_model import (
     MOST_COMBINATIONS,
     Mismatch,
     TracedModel,
-    keep_missing,
     random_values,
 )
 
@@ -41,8 +40,6 @@ class Starts:
 
     first: Floats
     """What the first layer's units get."""
-    present: Bools
-    """By axis. A missing value does not move."""
     size: Floats
     """Of the numbers that make up the scores, to which rounding is in proportion."""
 
@@ -85,11 +82,10 @@ class RestrictedNetwork:
         values = {n: np.full(len(rows), d.low) for n, d in self.subject.numeric.items()}
         for name, codes in self.codes(cases).items():
             values[name] = self.bins[name][codes] if name in self.bins else codes
-        return keep_missing(self.subject, rows, values | dict(along))
+        return values | dict(along)
 
     def own_values(self, axis: Axis, rows: Ints) -> Floats:
-        """A missing value does not move the scores, so any other can stand for it."""
-        return np.fmax(self.subject.test.private[axis.name].values[rows], axis.domain.low)
+        return self.subject.test.private[axis.name].values[rows]
 
     def chances(self, rows: Ints, rule_set: RuleSet) -> Floats:
         """By row and case."""
@@ -106,11 +102,7 @@ class RestrictedNetwork:
     def starts(self, rows: Ints, cases: Ints) -> Starts:
         features = dense(self._trace.prepared(rows, self.values(rows, cases, {})))
         first = features @ self.layers[0].weights + self.layers[0].bias
-        return Starts(first, self._present(rows), self._gain * self._reach(features))
-
-    def _present(self, rows: Ints) -> Bools:
-        missing = [self.subject.test.private[axis.name].missing[rows] for axis in self.axes]
-        return ~np.array(missing, dtype=bool).reshape(-1, len(rows)).T
+        return Starts(first, self._gain * self._reach(features))
 
     def _reach(self, features: Floats) -> Floats:
         """More than the features can add to any unit of the first layer."""
@@ -135,7 +127,7 @@ class RestrictedNetwork:
         for name, size in self.listed.items():
             own = values[name]
             code = np.searchsorted(self.bins[name][:-1], own) if name in self.bins else own
-            cases = cases * size + np.maximum(code, 0)
+            cases = cases * size + code
         starts = dense(self._trace.prepared(rows, self.values(rows, cases, {})))
         positions = np.reshape([a.position(values[a.name]) for a in self.axes], (-1, count)).T
         features = starts + positions @ self._moves

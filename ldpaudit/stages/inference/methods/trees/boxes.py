@@ -140,13 +140,13 @@ class Pieces:
 
 
 class Boxes:
-    """A forest's pieces for rows in which the `present` private columns are not missing.
+    """A forest's pieces.
 
-    `cuts` has those of them that are cut. They are the last axes, of which there are at least two.
+    `cuts` has the private columns that are cut. They are the last of at least two axes.
     """
 
     def __init__(
-        self, forest: Forest, cuts: Mapping[str, Floats], present: Mapping[str, Numeric]
+        self, forest: Forest, cuts: Mapping[str, Floats], domains: Mapping[str, Numeric]
     ) -> None:
         nodes = forest.nodes
         size = len(nodes.feature)
@@ -156,7 +156,7 @@ class Boxes:
         ]
         self.extent = np.array([1] * (2 - len(cuts)) + [len(own) + 1 for own in cuts.values()])
         for axis, name in enumerate(cuts, len(self.extent) - len(cuts)):
-            runs.append(forest.turns(name, cuts[name], present[name]))
+            runs.append(forest.turns(name, cuts[name], domains[name]))
             axis_of[runs[-1][0]] = axis
         fixed = np.flatnonzero((nodes.feature >= 0) & (axis_of < 0))
         # Any other split leaves the box whole, whichever way it goes.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise, starmap
 
 import numpy as np
@@ -12,7 +12,7 @@ from ldpaudit.models.structure import Unreadable
 from ldpaudit.stages.inference.cells import CellTables
 from ldpaudit.stages.inference.methods.base import Tabulated
 from ldpaudit.stages.inference.methods.self_check import checked
-from ldpaudit.stages.inference.methods.traced_model import TracedModel, keep_missing
+from ldpaudit.stages.inference.methods.traced_model import TracedModel
 from ldpaudit.stages.inference.methods.trees import costs
 from ldpaudit.stages.inference.methods.trees.boxes import Boxes, Forest, Pieces
 from ldpaudit.stages.inference.methods.trees.corners import find_corners
@@ -21,7 +21,7 @@ from ldpaudit.stages.inference.methods.trees.labelling import Labeller
 from ldpaudit.stages.inference.methods.trees.ties import settle
 from ldpaudit.stages.inference.methods.trees.walking import WORD, Walker, by_row
 
-MOST_COLUMNS = 60  # Which of them a row lacks is kept in one word.
+MOST_COLUMNS = 60
 MOST_TIE_PREDICTIONS = 20_000_000
 
 _NUMBERS_AT_ONCE = 4_000_000
@@ -33,7 +33,7 @@ _TRIAL_ROWS = 8
 
 @dataclass(frozen=True)
 class _Model:
-    """All members, for the rows that lack the same numeric private values."""
+    """All members together."""
 
     cuts: dict[str, Floats]
     """Of the last axes. Where there are under two, axes of one cell come before them."""
@@ -56,11 +56,7 @@ class Trees(Tabulated):
             for name, domain in subject.numeric.items()
         }
         self._labeller = Labeller(traced, self._forests)
-        self._models: dict[int, _Model] = {}
-        leaders, pattern_of = subject.patterns
-        self._gaps = np.zeros(len(leaders), dtype=np.int64)
-        for bit, name in enumerate(self._cuts):
-            self._gaps |= subject.test.private[name].missing[leaders].astype(np.int64) << bit
+        pattern_of = subject.patterns[1]
         self._rows, self._counts = np.argsort(pattern_of, kind="stable"), np.bincount(pattern_of)
         self._starts = np.cumsum(self._counts) - self._counts
         self._predictions = 0
@@ -72,20 +68,20 @@ class Trees(Tabulated):
         self._predictions = 0
         step, labeller = self._trial(), self._labeller
         at_once = _SCORES_AT_ONCE if labeller.in_kernel else _LINKED_SCORES_AT_ONCE
-        for patterns, model, grids in self._grids(np.arange(len(self._gaps)), step):
+        for patterns, grids in self._grids(np.arange(len(self._counts)), step):
             batch = grids.firsts[:-1] * labeller.layers // at_once
             bounds = np.flatnonzero(np.diff(batch, prepend=-1, append=-1))
             for first, stop in pairwise(bounds.tolist()):
-                yield self._tabulate(patterns[first:stop], model, grids.part(first, stop))
+                yield self._tabulate(patterns[first:stop], grids.part(first, stop))
 
     def _trial(self) -> int:
         """Estimate the cost from a few rows. Returns how many to take down the trees at once."""
         subject, labeller, combinations = self._subject, self._labeller, self._traced.combinations
-        patterns = np.unique(np.linspace(0, len(self._gaps) - 1, _TRIAL_ROWS).astype(np.intp))
+        patterns = np.unique(np.linspace(0, len(self._counts) - 1, _TRIAL_ROWS).astype(np.intp))
         tried = list(self._grids(patterns, max(1, WORD // combinations)))
         cost = cells = numbers = 0.0
-        for _, model, grids in tried:
-            words = len(grids.shapes) * combinations * len(model.pieces.value) / WORD
+        for _, grids in tried:
+            words = len(grids.shapes) * combinations * len(self._model.pieces.value) / WORD
             cost += words + costs.of_labelling(
                 grids, labeller.layers, linked=not labeller.in_kernel
             )
@@ -96,47 +92,40 @@ class Trees(Tabulated):
         costs.refuse_dear(cost / len(patterns), cells, subject, self._forests)
         return max(1, int(_NUMBERS_AT_ONCE * len(patterns) / numbers))
 
-    def _model(self, gaps: int) -> _Model:
-        if gaps not in self._models:
-            numeric = self._subject.numeric
-            present = {n: d for bit, (n, d) in enumerate(numeric.items()) if not gaps >> bit & 1}
-            cuts = {name: self._cuts[name] for name in present if self._cuts[name].size}
-            members = [Boxes(forest, cuts, present) for forest in self._forests]
-            offsets = np.cumsum([0, *(members[0].extent + 1)])
-            outputs = len(self._forests[0].start)
-            pieces = Pieces(
-                (np.concatenate([m.ends for m in members]) + offsets[:-1, None]).astype(np.uint32),
-                np.concatenate([m.output + i * outputs for i, m in enumerate(members)]),
-                self._labeller.fixed(np.concatenate([m.value for m in members])),
-            )
-            self._models[gaps] = _Model(cuts, offsets, pieces, [m.walker for m in members])
-        return self._models[gaps]
+    @cached_property
+    def _model(self) -> _Model:
+        cuts = {name: points for name, points in self._cuts.items() if points.size}
+        members = [Boxes(forest, cuts, self._subject.numeric) for forest in self._forests]
+        offsets = np.cumsum([0, *(members[0].extent + 1)])
+        outputs = len(self._forests[0].start)
+        pieces = Pieces(
+            (np.concatenate([m.ends for m in members]) + offsets[:-1, None]).astype(np.uint32),
+            np.concatenate([m.output + i * outputs for i, m in enumerate(members)]),
+            self._labeller.fixed(np.concatenate([m.value for m in members])),
+        )
+        return _Model(cuts, offsets, pieces, [m.walker for m in members])
 
-    def _grids(self, patterns: Ints, step: int) -> Iterator[tuple[Ints, _Model, Grids]]:
+    def _grids(self, patterns: Ints, step: int) -> Iterator[tuple[Ints, Grids]]:
         """Up to `step` patterns at a time."""
         subject, traced, combinations = self._subject, self._traced, self._traced.combinations
         # Transformers are slow to call, so they may get more rows at a time than the trees do.
         width = sum(int(forest.nodes.feature.max()) + 1 for forest in self._forests)
         most = max(1, min(subject.batch_rows // 8, _ENCODED_AT_ONCE // (width + 1)) // combinations)
         step = min(step, most)
-        block = most // step * step
-        patterns = patterns[np.argsort(self._gaps[patterns], kind="stable")]
-        for alike in np.split(patterns, np.flatnonzero(np.diff(self._gaps[patterns])) + 1):
-            model = self._model(int(self._gaps[alike[0]]))
-            for some in np.split(alike, range(block, len(alike), block)):
-                variants = traced.variants(subject.patterns[0][some])
-                encoded = [f.encode(f.trace.prepared(*variants)) for f in self._forests]
-                for start in range(0, len(some), step):
-                    parts = [
-                        e[start * combinations : (start + step) * combinations] for e in encoded
-                    ]
-                    reached = [w.reach(e) for w, e in zip(model.walkers, parts, strict=True)]
-                    listed = by_row(reached, len(parts[0]))
-                    grids = Grids.of(combinations, *listed, model.pieces.ends, model.offsets)
-                    costs.refuse_large_row(grids.cells.max() * self._labeller.layers)
-                    yield some[start : start + step], model, grids
+        block, model = most // step * step, self._model
+        for some in np.split(patterns, range(block, len(patterns), block)):
+            variants = traced.variants(subject.patterns[0][some])
+            encoded = [f.encode(f.trace.prepared(*variants)) for f in self._forests]
+            for start in range(0, len(some), step):
+                parts = [e[start * combinations : (start + step) * combinations] for e in encoded]
+                reached = [w.reach(e) for w, e in zip(model.walkers, parts, strict=True)]
+                listed = by_row(reached, len(parts[0]))
+                grids = Grids.of(combinations, *listed, model.pieces.ends, model.offsets)
+                costs.refuse_large_row(grids.cells.max() * self._labeller.layers)
+                yield some[start : start + step], grids
 
-    def _tabulate(self, patterns: Ints, model: _Model, grids: Grids) -> CellTables:
+    def _tabulate(self, patterns: Ints, grids: Grids) -> CellTables:
+        model = self._model
         labels, doubts = self._labeller.label(grids, model.pieces)
         if self._predictions + np.count_nonzero(doubts[:, 1] < 0) > MOST_TIE_PREDICTIONS:
             raise Unreadable("the classes are tied in too many cells")
@@ -165,4 +154,4 @@ class Trees(Tabulated):
             place = place_of.get(name, np.full(len(cells), -1))
             values[name] = np.append(self._cuts[name], domain.high)[place]
         rows = subject.patterns[0][patterns[row]]
-        return subject.predict(rows, keep_missing(subject, rows, values))
+        return subject.predict(rows, values)
