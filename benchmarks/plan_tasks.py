@@ -30,7 +30,8 @@ class Task:
     @property
     def gate(self) -> Gate:
         no_groups = {"max_disparity": False, "min_accuracy_ratio": False}
-        return Gate(min_utility=self.utility, min_class_utility=0.8, **no_groups)
+        targets_only = {"max_recall_loss": False, "max_total_epsilon": False}
+        return Gate(min_utility=self.utility, min_class_utility=0.8, **no_groups, **targets_only)
 
     def auditors(self, rows: int = AUDITED_ROWS) -> tuple[Auditor, Auditor]:
         """For the rows that choose, and for fresh ones. The model was trained on yet others."""

@@ -79,7 +79,11 @@ def main(arguments: list[str] | None = None) -> None:
         for model, count in runs.items():
             start = time.perf_counter()
             training = ldpaudit.Training(
-                settings=SETTINGS, epsilons=EPSILONS, runs=count, correction="reconstruct"
+                settings=SETTINGS,
+                epsilons=EPSILONS,
+                runs=count,
+                correction="reconstruct",
+                serve="clean",
             )
             result = task.auditor(table, model).run(training=training, jobs=options.jobs)
             lines += group_lines(result, task.title, model, task.group_names)

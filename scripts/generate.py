@@ -20,7 +20,7 @@ from ldpaudit.cli.json_schemas import schemas
 from ldpaudit.cli.schema_flags import SCHEMAS
 from ldpaudit.figures.figure import Figure
 from ldpaudit.figures.registry import LIMITED
-from ldpaudit.schema.findings import KINDS
+from ldpaudit.schema.findings import KINDS, FindingKind
 from ldpaudit.schema.options import Options
 from ldpaudit.schema.settings import TORCH_KEYS, AuditOptions
 
@@ -69,20 +69,27 @@ def figure_row(figure: Figure) -> list[str]:
     return [f"`{figure.name}`", " and ".join(owners) + stages, figure.definition, f"`{figure.key}`"]
 
 
-def meanings() -> dict[str, str]:
-    """By the finding's code."""
+def finding_row(kind: FindingKind) -> list[str]:
+    if isinstance(kind.severity, str):
+        serious = "always" if kind.severity == "serious" else ""
+    else:
+        serious = "sometimes" if "serious" in kind.severity.__code__.co_consts else ""
+    return [f"`{kind.code}`", serious, kind.meaning]
+
+
+def finding_kinds() -> list[FindingKind]:
+    """Those of the whole package, in the order of their codes."""
     for path in PACKAGE.rglob("*.py"):
         if "FindingKind" in path.read_text("utf-8"):
             parts = path.relative_to(ROOT).with_suffix("").parts
             import_module(".".join(parts).removesuffix(".__init__"))
-    return {code: kind.meaning for code, kind in KINDS.items()}
+    return [KINDS[code] for code in sorted(KINDS)]
 
 
 def generated() -> dict[Path, str]:
-    findings = ([f"`{code}`", meaning] for code, meaning in sorted(meanings().items()))
     tables = key_tables() | {
         "figures": table(["Figure", "Per", "Definition", "Key"], map(figure_row, LIMITED)),
-        "findings": table(["Code", "Meaning"], findings),
+        "findings": table(["Code", "Serious", "Meaning"], map(finding_row, finding_kinds())),
     }
     files = {SCHEMAS / name: json.dumps(one, indent=1) + "\n" for name, one in schemas().items()}
     for page in (ROOT / "docs").glob("*.md"):

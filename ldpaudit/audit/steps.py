@@ -27,7 +27,7 @@ from ldpaudit.stages.base import Stage, StageResult
 from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.stages.inference.stage import InferenceStage
 from ldpaudit.stages.training.stage import TrainingStage
-from ldpaudit.subject.inspection import MISSING_VALUES
+from ldpaudit.subject.few_people import rare_categories, without_rare_names
 from ldpaudit.subject.proxies import about_proxies, exposures
 
 
@@ -56,7 +56,9 @@ class PlannedAudit:
         )
         stages: dict[str, Callable[[], Stage]] = {
             "inference": lambda: InferenceStage(evaluator, settings, inference),
-            "training": lambda: TrainingStage(subject, settings, training),
+            "training": lambda: TrainingStage(
+                subject, settings, training, with_inference=inference.enabled
+            ),
         }
         self._stages: dict[str, Stage] = {}
         for name, plan in stages.items():
@@ -141,10 +143,8 @@ class PlannedAudit:
             note = f"The design stopped on an unexpected error ({describe(error)})."
             designed, fault = Designed(None, note, []), error
         exposure = exposures(subject.as_reported(), options.seed)
-        # A plan has a cell for missing values, so it protects them.
-        untrue = MISSING_VALUES.code if all(c.plan for c in candidates) else None
         findings = [
-            *(finding for finding in found.findings if finding.code != untrue),
+            *found.findings,
             *group_findings(candidates),
             *plan_findings(candidates, subject, self._hashes),
             *about_proxies(exposure),
@@ -168,6 +168,8 @@ class PlannedAudit:
             **fields,
             **judge(gate, setup, candidates, findings),
         )
+        if rare := {name: at for name in subject.private if (at := rare_categories(subject, name))}:
+            result = Result.model_validate(without_rare_names(result.to_dict(), rare))
         if fault is not None:
             vars(fault)["audit_result"] = result
             fault.add_note("Only the design failed. This error's `audit_result` holds the audit.")

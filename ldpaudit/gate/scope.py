@@ -50,7 +50,7 @@ def _check_labels_only(inference: Inference, training: Training) -> None:
             f"settings: no private column is named, so there is nothing for {listing(more)} to "
             "randomise beside the label. Declare one, or use `labels`."
         )
-    if training.enabled and (training.plan or "private" in training.serve):
+    if training.enabled and (training.plan or "private" in (training.serve or ())):
         problems.append(
             f"{'plan' if training.plan else 'serve'}: no private column is named, so no input is "
             "randomised. Declare one, or leave this key out."
@@ -66,14 +66,17 @@ def _inference_choices(options: Inference, any_numeric: bool) -> Iterator[_Choic
         yield {"mechanism": PLAN}, plan_epsilon(options.plan)
 
 
-def _training_choices(options: Training, any_numeric: bool) -> Iterator[_Choice]:
-    for setting, serve in product(options.settings, options.serve):
+def _training_choices(
+    options: Training, any_numeric: bool, with_inference: bool
+) -> Iterator[_Choice]:
+    for setting in options.settings:
+        served = options.served(setting, with_inference=with_inference)
         names = [kind.name for kind in options.audited(setting, any_numeric=any_numeric)]
         pairs = list(product(names, options.epsilons))
         if plan := options.plan_in(setting):
             epsilons = options.epsilons if setting == "both" else [plan_epsilon(plan)]
             pairs += product([PLAN], epsilons)
-        for name, epsilon in pairs:
+        for serve, (name, epsilon) in product(served, pairs):
             yield {"setting": setting, "training_mechanism": name, "serve": serve}, epsilon
 
 
@@ -107,7 +110,9 @@ class Scope:
         if inference.enabled:
             candidates["inference"] = list(_inference_choices(inference, any_numeric))
         if training.enabled:
-            candidates["training"] = list(_training_choices(training, any_numeric))
+            candidates["training"] = list(
+                _training_choices(training, any_numeric, inference.enabled)
+            )
         return cls(
             candidates=candidates,
             groupings=groupings,

@@ -18,7 +18,6 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.conversions import InputValues
 from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
-from ldpaudit.models.source import confirmed
 from ldpaudit.models.structure import Structure, Unreadable
 from ldpaudit.models.user_code import importable
 from ldpaudit.schema.findings import Finding
@@ -107,12 +106,6 @@ class Model(ABC):
     def noting(self, findings: list[Finding]) -> Self:
         adapter = copy.copy(self)
         adapter.findings = [*self.findings, *findings]
-        return adapter
-
-    def confirmed(self) -> Self:
-        """This adapter, for an audit that stops unless it finds the user's `expected_accuracy`."""
-        adapter = copy.copy(self)
-        adapter.findings = [confirmed(finding) for finding in self.findings]
         return adapter
 
     def taking_rows_as_given(self) -> Self:

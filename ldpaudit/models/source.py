@@ -60,12 +60,6 @@ def version_finding(library: str, saved: str, *, pickled: bool) -> list[Finding]
     return [_VERSION(**versions, risky=risky, confirmed=False)]
 
 
-def confirmed(finding: Finding) -> Finding:
-    """The finding as it stands once the model's accuracy is known to be the expected one."""
-    is_version = finding.code == _VERSION.code
-    return _VERSION(**finding.fields | {"confirmed": True}) if is_version else finding
-
-
 class Source:
     def __init__(
         self,

@@ -71,6 +71,23 @@ def serious_if_judged(judged: bool, **_: Any) -> Severity:
     return "serious" if judged else "warning"
 
 
+def confirmed(finding: Finding) -> Finding:
+    """The finding as it stands once `expected_accuracy` shows that the model is read rightly.
+
+    That bears on the kinds that have a field `confirmed`.
+    """
+    if "confirmed" not in finding.fields:
+        return finding
+    return KINDS[finding.code](**finding.fields | {"confirmed": True})
+
+
+def accuracy_advice(confirmed: bool) -> str:
+    """The last sentence of a finding that `expected_accuracy` settles."""
+    if confirmed:
+        return "The model's accuracy matches `expected_accuracy`."
+    return "To show that all is read rightly, set `expected_accuracy` to the one you measured."
+
+
 def merged(findings: Iterable[Finding]) -> list[Finding]:
     """One finding for all those that differ in their counts alone, which are added."""
     totals: dict[tuple[str, str], dict[str, Any]] = {}

@@ -95,6 +95,7 @@ class AuditOptions(Options):
         None,
         "How many times one person is asked afresh. [ε adds up](report.md#the-impact-assessment) "
         "over them, and `max_total_epsilon` judges the sum.",
+        unset="with `person`, the most rows that one person has",
     )
     epsilon_rationale: str | None = key(None, "Why this ε was chosen, for the report.")
     seed: Seed = key(0, "The same seed gives the same result.")
@@ -143,7 +144,7 @@ class Inference(Options):
         "`{ age = 1, sex = 0 }`.",
     )
     fill: dict[str, Any] = key(
-        {}, 'The constants for columns with 0 in `shares`: `{ sex = "Male" }`.'
+        {}, 'For this stage alone, columns\' `fill`: `{ age = 40, sex = "Male" }`.'
     )
 
     def audited(self, *, any_numeric: bool) -> list[type[Mechanism]]:
@@ -198,10 +199,11 @@ class Training(Options):
     correction: OneOrMore[Correction] = key(
         ("auto",), "A [correction](training.md#corrections), or a list to compare them."
     )
-    serve: OneOrMore[Serve] = key(
-        ("clean",),
+    serve: OneOrMore[Serve] | None = key(
+        None,
         'Score the refitted model on `"clean"` test rows, on `"private"` ones that are '
         "[randomised by the same rule](training.md#noise-at-both-ends), or on both.",
+        unset='both where inference runs too, and else `"clean"`',
     )
     mechanisms: OneOrMore[TrainingChoice] = key(
         ("rr",), "The [mechanisms](training.md#mechanisms-and-plans) that collect the features."
@@ -268,6 +270,11 @@ class Training(Options):
         choices = ["rr"] if setting == "labels" else self.mechanisms
         applied = (own if any_numeric or own in ENCODINGS else "rr" for own in choices)
         return list(dict.fromkeys(map(find_for_training, applied)))
+
+    def served(self, setting: Setting, *, with_inference: bool) -> tuple[Serve, ...]:
+        """Columns that both stages randomise are, by default, judged with noise at both ends."""
+        both_ends = with_inference and setting != "labels"
+        return self.serve or (("clean", "private") if both_ends else ("clean",))
 
     def plan_in(self, setting: Setting) -> Plan | None:
         is_named = setting == "both" and "settings" in self.model_fields_set

@@ -1,37 +1,48 @@
 """Inputs that say nothing: those that are blank, and those that the model never responds to."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype
+from pandas.api.types import infer_dtype, is_numeric_dtype
 
 from ldpaudit.arrays import Array, Bools, Ints
+from ldpaudit.data.rows import with_values
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Numeric
-from ldpaudit.schema.findings import Finding, FindingKind
+from ldpaudit.schema.findings import Finding, FindingKind, accuracy_advice
 from ldpaudit.subject.core import Subject
-from ldpaudit.subject.probe import UNKNOWN_WORD, Changed, replacing, responding
+from ldpaudit.subject.ignored import ignored_inputs
+from ldpaudit.subject.probe import UNKNOWN_WORD, Changed, replacing, responding, some_rows
 
 _TRIES = (32, 4096)
 _MOST_VALUES = 4_000_000
+_ROWS_FOR_PROOF = 1024
 
 NO_EFFECT = FindingKind(
     "input_without_effect",
-    "The model's output never moved when a text input or a private column was changed",
-    lambda private, **_: "serious" if private else "warning",
-    lambda column, private: (
-        f"The model's output never moved when {column} was changed in a sample of rows. Either it "
-        "hardly uses that input, or it was trained on other values than it gets here"
-        + (", and then noise on it only seems to cost nothing. " if private else ". ")
-        + "Set `expected_accuracy` to rule out the second."
+    "The model's output never moved when a text input or a private column was changed. It is "
+    "serious for a private column, unless `expected_accuracy` confirms the reading",
+    lambda private, confirmed, **_: "serious" if private and not confirmed else "warning",
+    lambda column, private, confirmed: (
+        f"The model's output never moved when {column} was changed in a sample of rows. "
+        + (
+            "Either it hardly uses that input, or it was trained on other values than it gets here"
+            + (", and then noise on it only seems to cost nothing. " if private else ". ")
+        )
+        * (not confirmed)
+        + accuracy_advice(confirmed)
     ),
 )
 BLANK = FindingKind(
     "blank_input",
-    "An input is blank throughout a table, or throughout a file of a folder",
-    lambda rows, table_rows, **_: "serious" if rows == table_rows else "warning",
-    lambda column, table, rows, table_rows: (
+    "An input is blank throughout a file of a folder, or throughout a table. The second is "
+    "serious, unless the model provably ignores the input",
+    lambda rows, table_rows, ignored, **_: (
+        "serious" if rows == table_rows and not ignored else "warning"
+    ),
+    lambda column, table, rows, table_rows, **_: (
         f"The input {column} is blank throughout "
         + (
             f"the {table} table"
@@ -47,7 +58,7 @@ BLANK = FindingKind(
 Change = Callable[[Subject, list[str], Ints, np.random.Generator], Changed]
 
 
-def blank_inputs(subject: Subject) -> Iterator[Finding]:
+def blank_inputs(subject: Subject, dropped: set[str]) -> Iterator[Finding]:
     for role, rows in (("test", subject.test), ("training", subject.train)):
         if rows is None:
             continue
@@ -55,34 +66,65 @@ def blank_inputs(subject: Subject) -> Iterator[Finding]:
         blank = {name for name in blank if rows.features[name].isna().all()}
         for name, columns in subject.layout.gather(rows.features.columns if blank else []).items():
             if blank.issuperset(columns):
-                yield BLANK(column=name, table=role, rows=len(rows), table_rows=len(rows))
+                ignored = dropped.issuperset(columns) or _ignores_numbers_in(subject, columns)
+                counts = {"rows": len(rows), "table_rows": len(rows)}
+                yield BLANK(column=name, table=role, ignored=ignored, **counts)
+
+
+def _rows_for_proof(subject: Subject) -> Ints:
+    most = max(_TRIES[0], _MOST_VALUES // subject.test.features.shape[1])
+    return np.resize(some_rows(len(subject.test), _ROWS_FOR_PROOF), min(most, _ROWS_FOR_PROOF))
+
+
+def _ignores_numbers_in(subject: Subject, columns: list[str]) -> bool:
+    """Whether the model provably ignores whatever numbers these columns might hold."""
+    features, sample = subject.test.features, _rows_for_proof(subject)
+    if not all(is_numeric_dtype(features[name]) for name in columns):
+        return False
+    numbers = dict.fromkeys(columns, np.arange(len(sample), dtype=float))
+    filled = {columns[0]: partial(with_values, features, sample, numbers)}
+    return bool(ignored_inputs(subject.model, subject.test.inputs(sample, {}), filled))
 
 
 def refuse_blank_private(findings: Iterable[Finding], private: Iterable[str]) -> None:
     """A missing value is not randomised, so such a column would pass any gate."""
-    blank = [f.fields for f in findings if f.code == BLANK.code and f.severity == "serious"]
+    blank = [f.fields for f in findings if f.code == BLANK.code]
     if problems := [
         f"The private column {own['column']!r} is blank throughout the {own['table']} table, so "
         "there is nothing to randomise. Fill it in; if it holds formulas, have the workbook "
         "calculate them, and save it again."
         for own in blank
-        if own["column"] in private
+        if own["column"] in private and own["rows"] == own["table_rows"]
     ]:
         raise InputError(*problems)
 
 
-def inputs_without_effect(subject: Subject, dropped: set[str]) -> Iterator[Finding]:
-    """The `dropped` inputs are known to have none."""
-    features, columns = subject.test.features, subject.layout.gather(subject.domains)
+def idle_private_columns(subject: Subject, dropped: set[str]) -> tuple[list[str], set[str]]:
+    """The private columns that never move the output: the names of those for which that is
+    unexplained, and the columns and elements that the model provably ignores."""
+    columns = subject.layout.gather(subject.domains)
     private = [name for name in columns if not dropped.issuperset(columns[name])]
-    yield from (NO_EFFECT(column=name, private=True) for name in _idle(subject, private, _noisy))
+    if not (idle := _idle(subject, private, _noisy)):
+        return [], set()
+    sample = _rows_for_proof(subject)
+    changed = _noisy(subject, idle, sample, np.random.default_rng(0))
+    rows, everywhere = np.arange(len(sample)), np.ones(len(sample), dtype=bool)
+    changes = {name: partial(changed, rows, {name: everywhere}) for name in idle}
+    ignored = ignored_inputs(subject.model, subject.test.inputs(sample, {}), changes)
+    unexplained = [name for name in idle if name not in ignored]
+    return unexplained, {column for name in ignored for column in columns[name]}
+
+
+def idle_text_inputs(subject: Subject, dropped: set[str]) -> list[str]:
+    """The text inputs that are not private and never move the output, apart from the `dropped`."""
+    features = subject.test.features
     unprotected = set(subject.unprotected) - dropped
     texts = [
         name
         for name in ([] if subject.layout else features.select_dtypes(exclude=["number", "bool"]))
         if name in unprotected and infer_dtype(features[name]) in ("string", "categorical")
     ]
-    yield from (NO_EFFECT(column=name, private=False) for name in _idle(subject, texts, _swapped))
+    return _idle(subject, texts, _swapped)
 
 
 def _idle(subject: Subject, names: list[str], change: Change) -> list[str]:

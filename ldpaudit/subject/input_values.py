@@ -24,7 +24,7 @@ from ldpaudit.data.values import meanings
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Domain
 from ldpaudit.models import Model
-from ldpaudit.schema.findings import Finding, FindingKind
+from ldpaudit.schema.findings import Finding, FindingKind, accuracy_advice
 from ldpaudit.subject.input_forms import Choice, Form, InputColumn
 from ldpaudit.subject.probe import Probe, ask, some_rows
 from ldpaudit.subject.screening import settled_together
@@ -41,11 +41,14 @@ _CONVERTED = FindingKind(
 )
 _UNCERTAIN = FindingKind(
     "input_uncertain",
-    "The model responds to two forms of an input, so it may have got the wrong one",
-    "serious",
-    "The model got {column} as {form}, but it also responds to {rival}, with other "
-    "answers. The audit cannot be sure which it was trained on. Give a DataFrame or Parquet file "
-    "with the training values, or set `expected_accuracy`.",
+    "The model responds to two forms of an input, so it may have got the wrong one. It is serious "
+    "unless `expected_accuracy` confirms the reading",
+    lambda confirmed, **_: "warning" if confirmed else "serious",
+    lambda column, form, rival, confirmed: (
+        f"The model got {column} as {form}, but it also responds to {rival}, with other answers. "
+        + "A DataFrame or Parquet file with the training values leaves no doubt. " * (not confirmed)
+        + accuracy_advice(confirmed)
+    ),
 )
 
 Forms = dict[InputColumn, Form]
@@ -229,7 +232,8 @@ def _settled(
         elif behind := conversion_behind(column.whole):
             types[name] = behind
         if choice.rival:
-            findings.append(_UNCERTAIN(column=name, form=_named(form), rival=_named(choice.rival)))
+            forms = {"form": _named(form), "rival": _named(choice.rival)}
+            findings.append(_UNCERTAIN(column=name, **forms, confirmed=False))
     return InputValues(vocabularies, conversions, types), findings
 
 

@@ -12,9 +12,10 @@ from ldpaudit.data.spelling import variants
 from ldpaudit.data.values import UNKNOWN, as_text, distinct_values
 from ldpaudit.errors import listing
 from ldpaudit.mechanisms import Numeric
-from ldpaudit.schema.findings import KINDS, Finding, FindingKind, merged
+from ldpaudit.schema.findings import KINDS, Finding, FindingKind, accuracy_advice, merged
 from ldpaudit.subject import effects
 from ldpaudit.subject.core import Subject
+from ldpaudit.subject.overlap import overlap_findings
 
 _PROBES = 2048
 
@@ -24,14 +25,15 @@ _RANDOM = FindingKind(
     "serious",
     "The model's predictions are random, or depend on the other rows of a batch: the same row got "
     "different answers. Utility is sampled and counts that randomness as a change of prediction, "
-    "and no robustness regions are given.",
+    "and no robustness regions are given. Give a model that answers each row by itself, with any "
+    "randomness turned off.",
 )
 _CONSTANT = FindingKind(
     "constant_predictions",
     "The model gives every test row one class",
     "serious",
     "The model predicts {label} for every test row, so high utility or low disparity says nothing "
-    "in its favour.",
+    "in its favour. Check that it gets its inputs in the form that it was trained on.",
 )
 ASSUMED_ORDER = FindingKind(
     "assumed_feature_order",
@@ -44,18 +46,26 @@ ASSUMED_ORDER = FindingKind(
 )
 _ABSENT_CLASS = FindingKind(
     "class_not_in_test",
-    "A class has no test row",
-    "warning",
-    lambda labels: (
-        f"No test row has the label {listing(labels)}. Balanced accuracy and its chance "
-        "level cover the other classes."
+    "A class has no test row. It is serious where only one class has any",
+    lambda labels, classes: "serious" if classes - len(labels) == 1 else "warning",
+    lambda labels, classes: (
+        f"No test row has the label {listing(labels)}, so nothing shows what noise costs such "
+        "people. Balanced accuracy and its chance level cover the other classes. Add test rows."
     ),
 )
 _UNSEEN = FindingKind(
     "unseen_category",
-    "The data holds categories that the model was not trained on",
-    lambda rows, table_rows, **_: "warning" if rows > 0.01 * table_rows else "info",
-    "In {rows} test rows, {column} holds a category that the model was not trained on.",
+    "The data holds categories that the model was not trained on. It is serious in over half of "
+    "the rows, unless `expected_accuracy` confirms the reading",
+    lambda rows, table_rows, confirmed, **_: (
+        "serious"
+        if rows > 0.5 * table_rows and not confirmed
+        else ("warning" if rows > 0.01 * table_rows else "info")
+    ),
+    lambda column, rows, table_rows, confirmed: (
+        f"In {rows} test rows, {column} holds a category that the model was not trained on."
+        + f" {accuracy_advice(confirmed)}" * (rows > 0.5 * table_rows)
+    ),
     counts=("rows", "table_rows"),
 )
 _MISSING_WORDS = FindingKind(
@@ -71,19 +81,17 @@ _MIXED_SPELLINGS = FindingKind(
     "mixed_spellings",
     "An input mixes spellings, and the model does not say which it knows",
     "warning",
-    lambda column, words: (
-        f"{column} holds {listing(words)}, which differ only in case or spaces. "
-        "The model does not list its categories, so it got them as they are."
-    ),
+    "{column} holds values that differ only in case or spaces. The model does not list its "
+    "categories, so it got them as they are.",
 )
 _PRIVATE_DROPPED = FindingKind(
     "private_column_dropped",
-    "The model's pipeline drops a private column, or elements of an array, so noise on it costs "
-    "nothing",
-    lambda dropped, elements, **_: "serious" if dropped == elements else "warning",
+    "The model provably ignores a private column, or elements of an array: its pipeline drops it, "
+    "no tree splits on it, or its weights are 0",
+    "warning",
     lambda column, dropped, elements: (
-        f"The model drops {column} before it predicts, so randomising "
-        "that column changes nothing, and the figures say nothing about it."
+        f"The model ignores {column}, so randomising that column changes nothing. It need not be "
+        "collected."
         if dropped == elements
         else f"The model drops {dropped} of the {elements} elements of {column} before it "
         "predicts. They count toward the total ε, and randomising them changes nothing."
@@ -96,20 +104,23 @@ _INFERRED = FindingKind(
     "The domain of {column} was inferred from the data. A deployment must fix it before collecting "
     "anything, or the domain itself gives values away.",
 )
-MISSING_VALUES = FindingKind(
+_MISSING_VALUES = FindingKind(
     "missing_private_values",
-    "Missingness is unprotected",
-    "warning",
-    "{what} is missing in {rows} of {table_rows} {table} rows. A missing value stays missing, so "
-    "missingness is unprotected.",
+    "A private column has [missing values](mechanisms.md#missing-values)",
+    "info",
+    "{what} is missing in {rows} of {table_rows} {table} rows. A standard mechanism replaces such "
+    "a value by the column's `fill` before the noise, and a plan has a cell for it.",
     counts=("rows", "table_rows"),
 )
 _CLIPPED = FindingKind(
     "values_clipped",
-    "Values lie outside a declared range",
-    lambda rows, table_rows, **_: "serious" if rows > 0.25 * table_rows else "warning",
+    "Values lie outside a declared range. It is serious in over a quarter of the rows, unless the "
+    "model provably ignores the column",
+    lambda rows, table_rows, ignored, **_: (
+        "serious" if rows > 0.25 * table_rows and not ignored else "warning"
+    ),
     "{what} lies outside its range [{low:g}, {high:g}] in {rows} of {table_rows} {table} rows, and "
-    "is clipped before it is randomised.",
+    "is clipped before it is randomised. Check the units, or widen the range.",
     counts=("rows", "table_rows"),
 )
 
@@ -133,21 +144,26 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
         yield _CONSTANT(label=as_text(subject.classes.values[subject.clean[0]]))
     tested = set(np.unique(subject.test.labels))
     if absent := [as_text(v) for i, v in enumerate(subject.classes.values) if i not in tested]:
-        yield _ABSENT_CLASS(labels=absent)
+        yield _ABSENT_CLASS(labels=absent, classes=len(subject.classes.values))
     dropped = subject.model.dropped_inputs(list(subject.test.features.columns))
     # A model that drops only some of an answer's indicators still takes the answer.
     dropped = dropped | {
         name for name in subject.domains if dropped.issuperset(subject.test.columns([name]))
     }
+    if subject.repeatable:
+        unexplained, ignored = effects.idle_private_columns(subject, dropped)
+        for name in [*unexplained, *effects.idle_text_inputs(subject, dropped)]:
+            yield effects.NO_EFFECT(column=name, private=name in unexplained, confirmed=False)
+        dropped |= ignored
     for name, columns in subject.layout.gather(subject.domains).items():
         yield from _inspect_private(subject, name, columns, dropped)
-    yield from effects.blank_inputs(subject)
-    if subject.repeatable:
-        yield from effects.inputs_without_effect(subject, dropped)
+    yield from effects.blank_inputs(subject, dropped)
+    if subject.train is not None:
+        yield from overlap_findings(subject.test, subject.train)
     for name, columns in subject.layout.gather(vocabularies).items():
         strange = [_is_unseen(subject.test.features[c], vocabularies[c]) for c in columns]
         if unseen := _rows_with(strange):
-            yield _UNSEEN(column=name, rows=unseen, table_rows=len(subject.test))
+            yield _UNSEEN(column=name, rows=unseen, table_rows=len(subject.test), confirmed=False)
 
 
 def _is_unseen(column: pd.Series, vocabulary: Vocabulary) -> Bools:
@@ -168,8 +184,8 @@ def inspect_text(
         if name in vocabularies or column.dtype.kind != "O":
             continue
         is_private, is_text = name in subject.domains, pd.api.types.infer_dtype(column) == "string"
-        if is_text and not is_private and (found := variants(column)):
-            yield _MIXED_SPELLINGS(column=name, words=found[0])
+        if is_text and not is_private and variants(column):
+            yield _MIXED_SPELLINGS(column=name)
         undeclared = from_text_file and (not is_private or name in subject.inferred)
         if undeclared and (words := list(filter(is_missing_word, distinct_values(column)))):
             yield _MISSING_WORDS(column=name, words=words)
@@ -191,11 +207,12 @@ def _inspect_private(
         where = {"column": name, "what": what, "table": role, "table_rows": len(rows)}
         parts = [rows.private[column] for column in columns]
         if missing := _rows_with(part.missing for part in parts):
-            yield MISSING_VALUES(rows=missing, **where)
+            yield _MISSING_VALUES(rows=missing, **where)
         if isinstance(domain, Numeric) and (
             outside := _rows_with((p.values < domain.low) | (p.values > domain.high) for p in parts)
         ):
-            yield _CLIPPED(rows=outside, low=domain.low, high=domain.high, **where)
+            ignored = lost == len(columns)
+            yield _CLIPPED(rows=outside, low=domain.low, high=domain.high, ignored=ignored, **where)
 
 
 def merged_over_parts(parts: Sequence[tuple[int, list[Finding]]]) -> list[Finding]:
@@ -219,6 +236,7 @@ def merged_over_parts(parts: Sequence[tuple[int, list[Finding]]]) -> list[Findin
         f.fields["labels"] if (f := own.get(_ABSENT_CLASS.code)) else [] for own in filled
     ]
     if labels := [label for label in absent[0] if all(label in own for own in absent)]:
-        found.append(_ABSENT_CLASS(labels=labels))
+        classes = max(part[_ABSENT_CLASS.code].fields["classes"] for part in filled)
+        found.append(_ABSENT_CLASS(labels=labels, classes=classes))
     settled = {_CONSTANT.code, _ABSENT_CLASS.code, *(f.code for f in [*counted, *idle])}
     return [*dict.fromkeys(f for f in every if f.code not in settled), *found]

@@ -155,11 +155,11 @@ def test_text_in_another_case_gets_the_models_spelling_and_a_finding(form, tmp_p
     assert "input_guess" in codes(result)
 
 
-def test_private_column_that_the_pipeline_drops_is_a_serious_finding():
+def test_private_column_that_the_pipeline_drops_is_a_warning():
     model = encoded(text=["job"]).fit(inputs(TRAIN), TRAIN.y)
     findings = infer(model, TEST, AGE | SEX).findings
     [found] = [f for f in findings if f.code == "private_column_dropped"]
-    assert (found.severity, "drops sex" in found.message) == ("serious", True)
+    assert (found.severity, found.fields["column"]) == ("warning", "sex")
 
 
 def test_unseeded_splitter_is_seeded_and_the_global_state_is_left_alone():

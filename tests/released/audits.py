@@ -196,7 +196,8 @@ AUDITS = {
 
 def as_released(gate=None):
     """The gate with the later defaults off, so that its checks and its search are as they were."""
-    harms = dict.fromkeys(["below_majority", "selection_ratio_fell"], "The release let it pass.")
+    codes = ["below_majority", "selection_ratio_fell", "proxy"]
+    harms = dict.fromkeys(codes, "The release let it pass.")
     later = {"max_recall_loss": False, "max_total_epsilon": False, "accept": harms}
     return (gate or Gate()).model_copy(update=later)
 

@@ -111,7 +111,10 @@ def figures(name):
 
 
 def outline(result):
-    """What a config asks for, whatever the figures turn out to be."""
+    """What a config asks for, whatever the figures turn out to be.
+
+    The candidates with noise at both ends are left out, as a later default added them.
+    """
     whole = result.to_dict()
     names = (
         "mechanism",
@@ -125,7 +128,7 @@ def outline(result):
     checks = {
         (check["name"], check["candidate"], check["grouping"] or "", check["limit"])
         for check in whole["checks"] + whole["unsettled"]
-        if whole["gate"][check["name"]] != "auto"
+        if whole["gate"][check["name"]] != "auto" and check["serve"] != "private"
     }
     return {
         **{key: whole[key] for key in ("title", "owner", "purpose", "version", "gate")},
@@ -133,6 +136,7 @@ def outline(result):
         "candidates": [
             {name: candidate[name] for name in names if name in candidate}
             for candidate in whole["inference"] + whole["training"]
+            if candidate.get("serve") != "private"
         ],
         "checks": sorted(map(list, checks)),
     }

@@ -147,5 +147,7 @@ def test_a_stored_config_keeps_its_candidates_and_checks(name, tmp_path):
     config = shutil.copy(STORED / f"configs/{name}.toml", tmp_path)
     ran = command("run", config, "--trust-model", "--format", "json", "--jobs", 1)
     assert ran.exit_code in (0, 1, 3), ran.output
-    now = outline(ldpaudit.load(tmp_path / "reports"))
+    result = ldpaudit.load(tmp_path / "reports")
+    assert {check.serve for check in result.checks} >= {"clean", "private"}
+    now = outline(result)
     assert differences(read(f"configs/{name}.json"), now, TOLERANCE) == []

@@ -197,6 +197,9 @@ def test_a_model_that_hashes_its_text_leaves_a_doubt(tmp_path):
     [doubt] = found(subject, "input_uncertain")
     assert (doubt.severity, doubt.fields["column"]) == ("serious", "c")
     assert predictions(subject_of(model, test)) == own_predictions(model, test)
+    accuracy = round(model.score(test[["age", "c"]], test.y), 2)
+    confirmed = subject_of(model, saved(test, "csv", tmp_path), expected_accuracy=accuracy)
+    assert [doubt.severity for doubt in found(confirmed, "input_uncertain")] == ["warning"]
 
 
 @pytest.mark.parametrize("form", ["frame", "csv"])

@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ldpaudit import Auditor, Numeric
+from ldpaudit import Auditor, Inference, Numeric
 from ldpaudit.subject.lookup import lookup_score
 from ldpaudit.subject.proxies import exposures
 
@@ -54,3 +54,46 @@ def test_a_code_that_explains_half_the_variance_scores_a_half():
     codes = rng.integers(2000, size=100_000)
     values = rng.normal(size=2000)[codes] + rng.normal(size=len(codes))
     assert lookup_score(codes, values, numeric=True)[0] == pytest.approx(0.5, abs=0.03)
+
+
+DERIVED = {
+    "birth year": lambda age, rng: {"birth_year": 2024 - age},
+    "band and square": lambda age, rng: {"age_band": age // 10, "age_sq": age**2},
+    "band as text": lambda age, rng: {"age_band": [f"{years // 15}x" for years in age]},
+    "far from linear": lambda age, rng: {"risk": np.exp(age / 2)},
+    "date": lambda age, rng: {
+        "born": pd.Timestamp("2024") - pd.to_timedelta(age * 365 + rng.random(len(age)), "D")
+    },
+}
+
+
+def audit_with(derive, rows):
+    rng = np.random.default_rng(rows)
+    age = rng.integers(18, 91, rows)
+    noise = {f"n{number}": rng.lognormal(size=rows) for number in range(6)}
+    table = pd.DataFrame({"age": age, **derive(age, rng), **noise, "y": age > 50})
+    auditor = Auditor(lambda f: f.age > 50, table, label="y", private={"age": Numeric(18, 90)})
+    return auditor.run(Inference(mechanisms="piecewise", epsilons=8, regions=False), jobs=1)
+
+
+@pytest.mark.parametrize("rows", [40, 120, 600])
+@pytest.mark.parametrize("kind", DERIVED)
+def test_an_input_that_is_computed_from_a_private_one_fails_the_audit(kind, rows):
+    result = audit_with(DERIVED[kind], rows)
+    [proxy] = [finding for finding in result.findings if finding.code == "proxy"]
+    assert (result.verdict, proxy.blocks) == ("fail", "fail")
+    assert "`preprocess`" in proxy.message
+
+
+def test_a_difference_of_two_inputs_fails_the_audit():
+    def derive(age, rng):
+        seen = rng.integers(1700, 2024, len(age))
+        return {"seen": seen, "born": seen - age}
+
+    assert audit_with(derive, 120).exposure[0].score > 0.95
+
+
+@pytest.mark.parametrize("rows", [40, 120, 600])
+def test_an_ordinary_correlation_does_not_block(rows):
+    result = audit_with(lambda age, rng: {"pay": age + rng.normal(0, 25, len(age))}, rows)
+    assert not [finding for finding in result.findings if finding.blocks]

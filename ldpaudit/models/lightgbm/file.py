@@ -6,7 +6,7 @@ from typing import Any
 
 from ldpaudit.models.lightgbm import facts
 from ldpaudit.models.source import Source, check_tree
-from ldpaudit.schema.findings import FindingKind
+from ldpaudit.schema.findings import FindingKind, accuracy_advice
 
 NAME = "a LightGBM text model"
 
@@ -16,10 +16,14 @@ _PLACES = re.compile(
 )
 _CODES = FindingKind(
     "category_codes",
-    "A LightGBM file does not list its categories, so values were taken as codes",
-    "warning",
-    "The LightGBM file splits on categories but does not list them, so the data's values were "
-    "taken as their codes. If it was trained from pandas, the file is cut short.",
+    "A LightGBM file does not list its categories, so values were taken as codes. It is serious "
+    "unless `expected_accuracy` confirms the reading",
+    lambda confirmed: "warning" if confirmed else "serious",
+    lambda confirmed: (
+        "The LightGBM file splits on categories but does not list them, so the data's values were "
+        "taken as their codes. If it was trained from pandas, the file is cut short. "
+        + accuracy_advice(confirmed)
+    ),
 )
 _NO_WEIGHTS = FindingKind(
     "weights_not_saved",
@@ -54,7 +58,7 @@ def load(source: Source) -> Any:
         booster.params = {}
     booster.params = {k: v for k, v in booster.params.items() if not _PLACES.fullmatch(k)}
     if not tail and facts.categorical_inputs(booster):
-        source.findings.append(_CODES())
+        source.findings.append(_CODES(confirmed=False))
     source.findings.append(_NO_WEIGHTS())
     return booster
 

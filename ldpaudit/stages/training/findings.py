@@ -4,25 +4,31 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from ldpaudit.figures import intervals
+from ldpaudit.figures.tally import CORRECT, Predictions
 from ldpaudit.mechanisms.encodings import ENCODINGS
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.schema.candidates import TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Training
+from ldpaudit.stages.base import tally_of
 from ldpaudit.stages.mechanism_checks import ONLY_RR, OWN_MECHANISM
 from ldpaudit.stages.training.runs import Condition, Run
 from ldpaudit.subject import Subject
 
 _FEW_RUNS = 10
 _SWAMPED = 0.25
+_ACCURACY_GAP = 0.02
 
 _BASELINE_DIFFERS = FindingKind(
     "baseline_differs",
-    "The retrained copy differs from your model by over 0.02 in accuracy, or on over 10% of rows",
-    lambda retrained, given, **_: "serious" if abs(retrained - given) > 0.05 else "warning",
+    f"The retrained copy differs from your model by over {_ACCURACY_GAP} in accuracy, or on over "
+    "10% of rows. It is serious where that gap in accuracy is sure",
+    lambda sure, **_: "serious" if sure else "warning",
     "A copy trained on the clean training set has accuracy {retrained:.3f}, the model handed in "
     "{given:.3f}, and they agree on {agreement:.1%} of test rows. The training figures describe "
-    "the copy. Check that the training set is the model's own.",
+    "the copy. Check that the training set is the model's own. If the model was fitted in another "
+    "way, as with sample weights, give a `recipe` that repeats it, or for a torch module `fit`.",
 )
 _TOO_FEW_RUNS = FindingKind(
     "few_runs",
@@ -54,9 +60,10 @@ _NOT_CONVERGED = FindingKind(
 _OWN_WEIGHTS = FindingKind(
     "own_weights",
     "Runs start from the module's own weights, and ε does not protect what those learnt",
-    "warning",
+    "serious",
     "Every run starts from the module's own weights. What they learnt from these people's true "
-    "data is not protected by ε, and makes the loss from randomising look smaller.",
+    "data is not protected by ε, and makes the loss from randomising look smaller. Set `weights` "
+    'to "fresh", or accept this finding if they were trained on other people.',
 )
 _OWN_FIT = FindingKind(
     "own_fit",
@@ -135,14 +142,19 @@ def option_findings(
         yield _OWN_FIT()
 
 
-def baseline_findings(subject: Subject, runs: Sequence[Run]) -> Iterator[Finding]:
-    predictions = np.array([run.predictions[subject.reported] for run in runs])
-    subject = subject.as_reported()
-    labels = subject.test.labels
-    retrained, given = (predictions == labels).mean(), (subject.clean == labels).mean()
-    agreement = (predictions == subject.clean).mean()
-    if abs(retrained - given) > 0.02 or agreement < 0.9:
-        yield _BASELINE_DIFFERS(retrained=retrained, given=given, agreement=agreement)
+def baseline_findings(subject: Subject, runs: Sequence[Run], alpha: float) -> Iterator[Finding]:
+    copies = np.array([run.predictions for run in runs])
+    paired = Predictions.of_runs(np.broadcast_to(subject.clean, copies.shape), copies)
+    correct = tally_of(subject, paired).everyone.by_group(CORRECT)
+    gap = intervals.change(correct, alpha).absolute()
+    agreement = (copies == subject.clean)[:, subject.reported].mean()
+    if gap.value[0] > _ACCURACY_GAP or agreement < 0.9:
+        yield _BASELINE_DIFFERS(
+            retrained=correct.private_mean[0],
+            given=correct.clean_mean[0],
+            agreement=agreement,
+            sure=gap.lower[0] >= _ACCURACY_GAP,
+        )
     if len(runs) < _FEW_RUNS:
         yield _TOO_FEW_RUNS(runs=len(runs), least=_FEW_RUNS)
     yield from run_findings("the clean baseline", runs)

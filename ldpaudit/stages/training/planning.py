@@ -24,18 +24,19 @@ NO_TRAINING_SET = (
 
 
 def plan_training(
-    subject: Subject, options: Training, budget: Budget
+    subject: Subject, options: Training, budget: Budget, *, with_inference: bool = False
 ) -> tuple[Trainer, list[Condition]]:
     if subject.train is None:
         raise InputError(NO_TRAINING_SET)
     trainer, problems, conditions = trainer_for(subject, options), Problems(), []
     for setting in options.settings:
+        served = options.served(setting, with_inference=with_inference)
         with problems.collect():
             for rule_sets in sweeps(subject, setting, options, budget):
                 collection = Collection(subject.train, subject.label, rule_sets[0])
                 # One fit serves both kinds of test rows, where they get the same correction.
                 serves: dict[str, dict[Serve, None]] = {}
-                for choice, serve in product(options.correction, options.serve):
+                for choice, serve in product(options.correction, served):
                     correction = _resolve(choice, collection, setting, serve, trainer)
                     serves.setdefault(correction, {})[serve] = None
                 conditions += [

@@ -48,9 +48,13 @@ def _predictions(runs: Sequence[Run], served_as: Condition | None = None) -> Int
 
 
 class TrainingStage(Stage):
-    def __init__(self, subject: Subject, settings: Settings, options: Training) -> None:
+    def __init__(
+        self, subject: Subject, settings: Settings, options: Training, *, with_inference: bool
+    ) -> None:
         self._subject, self._settings, self._options = subject, settings, options
-        self._trainer, self._conditions = plan_training(subject, options, settings.audit.budget)
+        self._trainer, self._conditions = plan_training(
+            subject, options, settings.audit.budget, with_inference=with_inference
+        )
         if options.fit:
             self.unhashed_code = "your `fit` function"
         elif own_mechanisms(self._conditions):
@@ -62,7 +66,7 @@ class TrainingStage(Stage):
         findings, without = list(so_far.findings), None
         runs_without: list[Run] = []
         try:
-            if "private" in options.serve:
+            if any("private" in condition.serve for condition in conditions):
                 without, runs_without = self._without(runner, work, findings)
             batches = sweep("Training runs", runner, [None, *conditions], options.runs, work)
             baseline, candidates = next(batches), []
@@ -70,7 +74,7 @@ class TrainingStage(Stage):
             if subject.bad_training_cells:
                 raise InputError(*subject.bad_training_cells) from error
             raise
-        findings += baseline_findings(subject, baseline)
+        findings += baseline_findings(subject, baseline, evidence_of(self._settings).alpha)
         for condition, runs in zip(conditions, batches, strict=True):
             for serve in condition.serve:
                 more = {}

@@ -50,7 +50,7 @@ def audit(model=None, gate=None, private=PRIVATE, data=None, **training):
 
 @cache
 def compared():
-    gate = Gate(serve="private", max_accuracy_loss=0.1)
+    gate = Gate(serve="private", max_accuracy_loss=0.1, max_total_epsilon=False)
     return audit(gate=gate, serve=["clean", "private"], epsilons=[0.05, 8])
 
 
