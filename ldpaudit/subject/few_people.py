@@ -42,6 +42,12 @@ def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
     found = {k: v if k == "plan" else without_rare_names(v, rare) for k, v in stored.items()}
     if setup := found.get("setup"):
         setup["private"] |= {name: masked(name, setup["private"][name]) for name in rare}
+    for was, rule in zip(stored.get("rules", ()), found.get("rules", ()), strict=True):
+        # Where every category is rare, so is the fill.
+        if rule != was and "fill" in rule and was["fill"] not in rule["categories"]:
+            name = rule["categories"][was["categories"].index(was["fill"])]
+            formula = found["formulas"][rule["name"]].replace(repr(was["fill"]), name)
+            rule["fill"], found["formulas"][rule["name"]] = name, formula
     is_rule = "categories" in found and "mechanism" in found and found.get("name") in rare
     return masked(found["name"], found) if is_rule else found
 

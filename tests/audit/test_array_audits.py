@@ -134,8 +134,8 @@ def test_an_array_is_one_entry_in_the_result_and_the_report(tmp_path):
     assert (result.setup.private["x"].elements, result.setup.private["x"].shape) == (8, [2, 4])
     about_x = [f.message for f in result.findings if "element of x" in f.message]
     assert len(about_x) == 2
-    assert "missing in 3 of 120" in about_x[0]
-    assert "in 2 of 120" in about_x[1]
+    assert "missing in 3 of 120" in about_x[1]
+    assert "in 2 of 120" in about_x[0]
 
     result.save(tmp_path, "json,html")
     page = (tmp_path / "report.html").read_text()

@@ -84,7 +84,7 @@ def test_names_index_and_dtypes_stay(people):
     pd.testing.assert_frame_equal(people, before)
     pd.testing.assert_series_equal(noisy.dtypes, people.dtypes)
     assert noisy.index.equals(people.index)
-    assert noisy.isna().equals(people.isna())
+    assert not noisy.isna().any(axis=None)
     assert (noisy.is_F != noisy.is_M).all()
     assert (noisy.is_F == people.is_F).mean() == pytest.approx(np.e / (1 + np.e), abs=0.025)
     assert set(noisy.town) == {"Ayr", "Ely", "Rye"}

@@ -101,6 +101,12 @@ def test_the_default_fill_is_nobodys_own_value(values, fill):
     assert laplace(lab_auditor(table)).inference[0].rules[0]["fill"] == fill
 
 
+def test_a_fill_does_not_name_a_rare_category_that_was_inferred():
+    table = patients(40)[["sex", "ill"]].assign(job=["Astronaut"] * 3 + ["Bishop"] + [None] * 36)
+    auditor = Auditor(lambda rows: rows["job"].isna() * 1, table, label="ill", private=["job"])
+    assert "Astronaut" not in str(laplace(auditor).to_dict())
+
+
 def test_a_lab_value_that_only_the_ill_have_does_not_pass_at_a_tiny_epsilon():
     auditor = lab_auditor(patients())
     inference = Inference(mechanisms="piecewise", epsilons=0.1)

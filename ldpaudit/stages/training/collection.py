@@ -143,7 +143,7 @@ class Collection:
 
     def from_table(self, counts: Ints) -> Responses:
         pattern, *codes = cells = np.nonzero(counts)
-        return Responses(self.patterns[0][pattern], codes, counts[cells])
+        return Responses(self.patterns[0][pattern], [*codes], counts[cells])
 
     @cached_property
     def _true_table(self) -> Ints:

@@ -108,8 +108,8 @@ class Case:
         self.table, self.private = table.reset_index(drop=True), private
         self.rows, self.predict = self.table.drop(columns="y"), predict or model.predict
         fills = {name: fill_for(d) for name, d in private.items() if self.rows[name].hasnans}
-        declared = private | {name: replace(private[name], fill=fills[name]) for name in fills}
-        self.auditor = Auditor(model, self.table, label="y", private=declared)
+        self.private = private | {name: replace(private[name], fill=fills[name]) for name in fills}
+        self.auditor = Auditor(model, self.table, label="y", private=self.private)
         # The clean prediction sees the gaps, and the mechanisms start from the fills.
         self.clean = np.asarray(self.predict(self.rows))
         for name, fill in fills.items():

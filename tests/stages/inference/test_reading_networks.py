@@ -74,7 +74,7 @@ def assert_exact(model, table, domains, predict, **options):
     case = Case(lambda frame: predict(frame), table, domains, predict)
     truth = case.by_scanning()[0]
     assert ((truth > 0.01) & (truth < 0.99)).any()
-    case.auditor = Auditor(model, table, label="y", private=domains, **options)
+    case.auditor = Auditor(model, table, label="y", private=case.private, **options)
     for found in case.audit(epsilons=[1.0, 6.0]).inference:
         assert (found.method, found.utility.worst.basis) == ("network", "exact"), found.method_note
         own = truth[:, CANDIDATES.index((found.mechanism, found.epsilon))]
