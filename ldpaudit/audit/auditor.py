@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import pandas as pd
 
@@ -87,6 +87,7 @@ class Auditor:
         label_map: Mapping[Any, Any] | None = None,
         bands: Mapping[str, Sequence[float]] | None = None,
         weights: str | None = None,
+        person: str | Literal[False] | None = None,
         already_randomised: Mapping[str, float | Mapping[str, Any]] | None = None,
         split: str | Mapping[str, Any] | None = None,
         drop_unlabelled: bool = False,
@@ -120,7 +121,7 @@ class Auditor:
         )
         # Only the table shows whether `groups` holds names or each row's group.
         keys = {key: given[key] for key in DataOptions.model_fields if key != "groups"}
-        keys |= {key: named_by_text(keys[key]) for key in ("label", "features")}
+        keys |= {key: named_by_text(keys[key]) for key in ("label", "features", "person")}
         data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
         domains = dict.fromkeys(names_in(private))
         with problems.collect():
@@ -154,7 +155,7 @@ class Auditor:
         attached = open_subject(adapter, test, train, settings, groups, problems)
         self._settings, self._read_whole = attached.settings, attached.whole
         self._hashes = {"model": model_hash, **attached.hashes}
-        audit = settings.audit
+        audit = self._settings.audit
         self._evaluator = Evaluator(attached.subject, audit.seed, audit.confidence, attached.parts)
 
     def _rules(self, mechanism: str | type[Mechanism], epsilon: float, delta: float) -> RuleSet:

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ldpaudit.arrays import Floats
+import numpy as np
+
+from ldpaudit.arrays import Floats, Ints
 from ldpaudit.data.groups import group_columns, per_row_groups
 from ldpaudit.data.hashes import table_hash
 from ldpaudit.data.images import with_images
+from ldpaudit.data.people import read_persons, rows_by_identifier
 from ldpaudit.data.selection import labelled_rows, split_table
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.data.weights import read_weights, weighing_rows
@@ -37,6 +40,10 @@ class LoadedData:
     weights: Floats | None = None
     folder_classes: Sequence[Any] = ()
     """For one file of a folder, the classes in the sample of all its files."""
+    persons: Sequence[Ints] = ()
+    """With `person`, each row's person in the test table and, if it says, in the training table."""
+    most_rows: int = 1
+    """The most rows that one person has in a table, with those that the audit leaves out."""
 
     @property
     def dropped(self) -> list[DroppedRows]:
@@ -59,12 +66,16 @@ def load_data(
     """
     split, tables = options.split, {}
     names = [options.label, *inputs, *(options.features or ()), *([split.column] if split else [])]
+    person = options.person or None
+    # A reader would otherwise take an identifier such as 1,234 for a number, and quote it.
+    verbatim = [person] if person and person not in names else []
+    names += verbatim
     with problems.collect():
         of_test = [*group_columns(groups), *([options.weights] if options.weights else [])]
-        tables["test"] = as_table(test, "test", names + of_test, options)
+        tables["test"] = as_table(test, "test", names + of_test, options, verbatim=verbatim)
     if train is not None:
         with problems.collect():
-            tables["train"] = as_table(train, "train", names, options)
+            tables["train"] = as_table(train, "train", names, options, verbatim=verbatim)
     if "test" not in tables:
         raise problems.as_error()
     hashes = {r: table_hash(tables[r]) if r in tables else None for r in ("test", "train")}
@@ -82,6 +93,7 @@ def load_data(
     elif split:
         with problems.collect():
             tables = split_table(tables["test"], split)
+    identifiers = [table.frame[person] for table in tables.values() if person in table.frame]
     for role, table in tables.items():
         if options.drop_unlabelled and options.label in table.frame:
             with problems.collect():
@@ -94,6 +106,13 @@ def load_data(
             weights = given[given > 0]
             if by_row and len(by_row.frame) == len(given):
                 by_row = replace(by_row, frame=by_row.frame[given > 0])
+    persons: list[Ints] = []
+    if person:
+        with problems.collect():
+            naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
+            persons = read_persons(naming, person)
+    rows_by_person = [*map(np.bincount, persons), *map(rows_by_identifier, identifiers)]
+    most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
 
     if column := options.images:
         if options.features != (column,):
@@ -107,4 +126,12 @@ def load_data(
         problems.raise_if_any()  # A model's failure on the paths would only mislead.
     elif options.image_size or options.image_channels:
         problems.add("`image_size` and `image_channels` need `images`. Name that column.")
-    return LoadedData(list(tables.values()), by_row, options, hashes, weights)
+    return LoadedData(
+        list(tables.values()),
+        by_row,
+        options,
+        hashes,
+        weights,
+        persons=persons,
+        most_rows=most_rows,
+    )

@@ -117,6 +117,20 @@ class ParquetFolder:
         ]
         return replace(self, parts=parts)
 
+    def has(self, name: str) -> bool:
+        return name in self.types or name in self.parts[0].keys
+
+    def column(self, name: str) -> pd.Series:
+        """One column of all the files, without reading the others."""
+
+        def of_part(part: Part) -> pd.Series:
+            if name in part.keys:
+                return pa.repeat(part.keys[name], part.rows).to_pandas()
+            with ParquetFile(part.file) as file:
+                return file.read([name])[name].to_pandas()
+
+        return pd.concat(map(of_part, self.parts), ignore_index=True)
+
     def read(self, context: ReadContext) -> pd.DataFrame:
         frames = []
         for part in self.parts:

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +34,8 @@ class Table:
     layout: Layout = field(default_factory=Layout)
     offered: Sequence[str] = ()
     """The names of all the source's arrays, read or not."""
+    unread: Mapping[str, Callable[[], pd.Series | None]] = field(default_factory=dict)
+    """For each array that was not needed, what reads it as a column."""
     guesses: tuple[str, ...] = ()
     """A sentence for each choice in reading it that was not the plain default."""
     dropped: tuple[DroppedRows, ...] = ()
@@ -176,7 +179,14 @@ def _of_arrays(arrays: Mapping[str, Any], role: str, context: ReadContext) -> Ta
     arrays = array_sources.Respelled(arrays, context)
     frame, layout = array_sources.flatten(arrays, context.names, role, context.source)
     offered = array_sources.offered_names(list(arrays), context.names, role)
-    return Table(frame, context.source, layout=layout, offered=offered)
+
+    def column(name: str) -> pd.Series | None:
+        with suppress(InputError):  # The audit does not need it, so it may be of any kind.
+            return array_sources.flatten(arrays, [context.names[0], name], role, "")[0].get(name)
+        return None
+
+    unread = {name: partial(column, name) for name in offered if name not in layout.shapes}
+    return Table(frame, context.source, layout=layout, offered=offered, unread=unread)
 
 
 def _read(path: Path, role: str, context: ReadContext) -> Table:

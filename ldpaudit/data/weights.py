@@ -10,8 +10,8 @@ from ldpaudit.data.columns import typed_column
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError, listing
 
-# The intervals square the weights, and then their sum.
-_LEAST, _MOST = 1e-100, 1e100
+# The intervals cube each person's total weight.
+_LEAST, _MOST = 1e-100, 1e90
 
 
 def read_weights(table: Table, name: str) -> Floats:

@@ -7,6 +7,9 @@ with itself. Two errors are combined as the root of their summed squares:
   moving just enough weight to the end of the range for the seen mean to lie z standard errors
   away. A group whose rows all agree therefore keeps a width of about z²/n. The error of sampled
   probabilities is independent between rows, so it is part of their variance.
+  A person's rows are one draw, with their total weight. Under skewed weights, a sample that lacks
+  its share of heavy rows also underrates its variance, so the weight that is moved comes in
+  heavier rows: see `Sums.weight_skew`.
   With signed weights the denominator is an estimate too, and a row can add more than the range
   of its score, so the limits are Fieller's, with Wilson's room for rows that were not seen.
 - Runs. They are often skewed, since a few collapse, and Student's t then misses six times too
@@ -48,10 +51,10 @@ class Intervals:
         return Intervals(np.abs(self.value), nearest, np.maximum(-self.lower, self.upper))
 
 
-def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float) -> Floats:
-    """The root x of n x² = z² (1 - x / room) (variance + x room)."""
+def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float, skew: Floats) -> Floats:
+    """The root x of n x² = z² (1 - x / room) (variance + skew x room)."""
     room = np.maximum(room, 1e-12)
-    slope, curve = z * z * (room - variance / room), n + z * z
+    slope, curve = z * z * (skew * room - variance / room), n + skew * z * z
     return (slope + np.sqrt(slope**2 + 4 * curve * z * z * variance)) / (2 * curve)
 
 
@@ -70,9 +73,10 @@ def _signed_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floa
     # At a true mean of mean + x, the variance is square - 2 x covariance + x².
     covariance, inside = a * p - b * c - mean, np.clip(mean, 0.0 - b, a)
     n, z = np.where(sums.swamped, 1 / _UNBOUNDED, sums.effective_rows), -ndtri(alpha / 2)
+    skew = sums.weight_skew
     below, above = (
-        _fieller_reach(slope, np.maximum(square, 0.0), n, z) + np.maximum(a, b) / (2 * n)
-        for slope in (inside + b + 2 * covariance, a - inside - 2 * covariance)
+        _fieller_reach(slope, np.maximum(square, 0.0), n, z) + skew * np.maximum(a, b) / (2 * n)
+        for slope in (skew * (inside + b) + 2 * covariance, skew * (a - inside) - 2 * covariance)
     )
     return inside, below, above
 
@@ -86,9 +90,10 @@ def _row_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floats,
     # The linearised variance of a weighted mean is this over n.
     square = b * b * cc - 2 * a * b * cp + a * a * pp - 2 * mean * (a * p - b * c) + mean**2
     variance, z = np.maximum(square, 0.0), -ndtri(alpha / 2)
-    half_a_row = np.maximum(a, b) / (2 * n)
+    skew = sums.weight_skew
+    half_a_row = skew * np.maximum(a, b) / (2 * n)
     below, above = (
-        _wilson_reach(room, variance, n, z) + half_a_row for room in (mean + b, a - mean)
+        _wilson_reach(room, variance, n, z, skew) + half_a_row for room in (mean + b, a - mean)
     )
     return mean, below, above
 
@@ -114,9 +119,9 @@ def _contrast(sums: Sums, a: Weight, b: Weight, alpha: float) -> Intervals:
 
 
 def _independent(sums: Sums) -> bool:
-    """Groups share their training runs and the copies of a row, and a bound's error may be against
-    both of a pair."""
-    shared = sums.trained or sums.signed
+    """Groups may share their training runs, the copies of a row or some people, and a bound's error
+    may be against both of a pair."""
+    shared = sums.trained or sums.signed or sums.share_people
     return not shared and bool((sums.error_bound <= _NEGLIGIBLE * sums.weight).all())
 
 
@@ -162,10 +167,12 @@ def kept(sums: Sums, alpha: float) -> Intervals:
 
 
 def mean_of_levels(sums: Sums, alpha: float) -> Estimate:
-    """The unweighted mean of the groups' private means, whose rows err independently."""
+    """The unweighted mean of the groups' private means. Their errors add in quadrature, unless
+    the groups share people: then they may all err the same way, and add in full."""
     mean, below, above = _row_errors(sums, 1.0, 0.0, alpha)
     by_run = (sums.private / sums.weight).mean(axis=1, keepdims=True)
     runs = _run_error(by_run, sums.trained, alpha)
     bound = (sums.error_bound / sums.weight).mean()
-    down, up = np.hypot(np.linalg.norm([below, above], axis=1) / len(mean), runs) + bound
+    rows = np.linalg.norm([below, above], 1 if sums.share_people else 2, axis=1) / len(mean)
+    down, up = np.hypot(rows, runs) + bound
     return Estimate.between(mean.mean(), max(mean.mean() - down, 0), min(mean.mean() + up, 1))

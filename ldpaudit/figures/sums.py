@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from scipy.sparse import csr_array
 
 from ldpaudit.arrays import Array, Bools, Floats, Ints
@@ -13,6 +14,8 @@ from ldpaudit.data.randomised import Copies
 
 # Under this many effective rows, a group's estimated size is within two standard errors of 0.
 _FEWEST_EFFECTIVE = 4
+# Set by simulation on log-normal weights whose heaviest rows err most.
+_TAIL_ALLOWANCE = 4
 
 
 @dataclass(frozen=True)
@@ -45,11 +48,16 @@ class Sums:
     """`clean` and `private` are weighted, and by run."""
     moments: Floats
     """Of 1, c, p, c², cp and p² under the squared weights, where c and p are a row's clean and
-    private score averaged over the runs."""
+    private score averaged over the runs. A person's rows count as one row with their mean scores
+    and their total weight."""
+    weight_powers: Floats
+    """Of people's sampling weights, their squares and their cubes, before any signed factor."""
     error_bound: Floats
     trained: bool
     signed: bool = False
     """Whether they are corrected for randomised columns, by weights of either sign."""
+    share_people: bool = False
+    """Whether someone has rows in several of the groups, which then do not err independently."""
 
     @classmethod
     def of(
@@ -59,7 +67,10 @@ class Sums:
         size: int,
         weights: Floats | None = None,
         copies: Copies | None = None,
-    ) -> Self:
+        persons: Ints | None = None,
+        unmixing: csr_array | None = None,
+    ) -> "Sums":
+        """Where `groups` are randomised responses, `unmixing` has a line for each true group."""
         w = np.ones(len(groups)) if weights is None else weights
 
         def total(lines: Iterable[Array | float], factor: Floats) -> Floats:
@@ -78,34 +89,43 @@ class Sums:
         (weight,), clean, private = total([1.0], w), by_run(scores.clean), by_run(scores.private)
         bound = scores.error_bound
         is_plain = copies is None and weights is None and scores.clean.dtype == bool
-        if is_plain and len(clean) == len(private) == 1:  # Four of the moments are at hand.
-            counts = np.array([weight] * 3)
+        if copies or persons is not None:
+            # A person's responses may differ, so they are unmixed before they are added up.
+            by_row = None if persons is None else unmixing
+            counts, moments, powers = _by_person(scores, groups, size, w, copies, persons, by_row)
+        elif is_plain and len(clean) == len(private) == 1:  # Four of the moments are at hand.
+            counts = powers = np.array([weight] * 3)
             moments = np.vstack([weight, clean, private, clean, total([c, p], p)])
-        elif copies is None:
+        else:
             counts = np.tile(np.bincount(groups, minlength=size).astype(float), (3, 1))
             moments = total([1.0, c, p, c * c, c * p, p * p], w * w)
-        else:  # A person's copies in a group are added up before they are squared.
-            pairs, pair_of = np.unique(copies.person * size + groups, return_inverse=True)
-            parts = copies.factor, w, w * c, w * p
-            f, u, c, p = np.array([np.bincount(pair_of, own) for own in parts], dtype=float)
-            lines = [np.ones(len(f)), f, f * f, u * u, u * c, u * p, c * c, c * p, p * p]
-            totals = np.array([np.bincount(pairs % size, own, size) for own in lines], dtype=float)
-            counts, moments = totals[:3], totals[3:]
+            powers = (
+                counts if weights is None else np.vstack([weight, moments[0], total([w * w], w)])
+            )
         error = np.zeros(size) if bound is None or not bound.any() else total([bound], abs(w))[0]
-        return cls(
-            counts, weight, clean, private, moments, error, scores.trained, copies is not None
+        sums = cls(
+            counts, weight, clean, private, moments, powers, error, scores.trained, bool(copies)
+        )
+        if unmixing is not None:
+            sums = sums._unmixed(unmixing)
+        if persons is None:
+            return sums
+        share_people = bool(counts[0].sum() > np.count_nonzero(np.bincount(persons)))
+        return replace(
+            sums, counts=counts, moments=moments, weight_powers=powers, share_people=share_people
         )
 
-    def unmixed(self, weights: csr_array) -> "Sums":
+    def _unmixed(self, weights: csr_array) -> "Sums":
         """From groups of responses to true ones. `weights` has a line for each true group."""
         people, size, squares = self.counts
-        squared = weights.power(2)
+        squared, involved = weights.power(2), weights != 0
         return Sums(
-            np.array([(weights != 0) @ people, weights @ size, squared @ squares]),
+            np.array([involved @ people, weights @ size, squared @ squares]),
             weights @ self.weight,
             (weights @ self.clean.T).T,
             (weights @ self.private.T).T,
             (squared @ self.moments.T).T,
+            (involved @ self.weight_powers.T).T,
             abs(weights) @ self.error_bound,
             self.trained,
             signed=True,
@@ -114,12 +134,14 @@ class Sums:
     def map(self, change: Callable[..., Array], *others: "Sums") -> "Sums":
         """Do the same to each array, or to it and its like in the others."""
         arrays = map(change, self._arrays, *(own._arrays for own in others))
-        fields: list[Any] = [*arrays, self.trained, self.signed]
+        share_people = any(sums.share_people for sums in (self, *others))
+        fields: list[Any] = [*arrays, self.trained, self.signed, share_people]
         return Sums(*fields)
 
     @property
     def _arrays(self) -> tuple[Floats, ...]:
-        return self.counts, self.weight, self.clean, self.private, self.moments, self.error_bound
+        totals = self.counts, self.weight, self.clean, self.private
+        return *totals, self.moments, self.weight_powers, self.error_bound
 
     def only(self, groups: Array) -> "Sums":
         return self.map(lambda array: array[..., groups])
@@ -174,8 +196,18 @@ class Sums:
 
     @cached_property
     def effective_rows(self) -> Floats:
-        """Kish's effective sample size. With equal weights it is the number of rows."""
+        """Kish's effective sample size. With equal weights it is the number of people."""
         return self.weight**2 / self.moments[0]
+
+    @cached_property
+    def weight_skew(self) -> Floats:
+        """How many times heavier than Kish's size assumes the people who were not drawn may be.
+
+        Those who make up the variance weigh Σw³/Σw², against Kish's Σw²/Σw. That ratio is 1 for
+        equal weights. A sample that lacks heavy rows understates it, so its logarithm is scaled up.
+        """
+        weights, squares, cubes = self.weight_powers
+        return 1 + _TAIL_ALLOWANCE * np.log((cubes / squares) * (weights / squares))
 
     @cached_property
     def clean_mean(self) -> Floats:
@@ -184,3 +216,41 @@ class Sums:
     @cached_property
     def private_mean(self) -> Floats:
         return self._share(self.private)
+
+
+def _by_person(
+    scores: Scores,
+    groups: Ints,
+    size: int,
+    weights: Floats,
+    copies: Copies | None,
+    persons: Ints | None,
+    unmixing: csr_array | None,
+) -> list[Floats]:
+    """The counts, moments and weight powers, where a person's rows and their copies in a group are
+    added up before they are squared."""
+    source = copies.person if copies else np.arange(len(groups))
+    factor = copies.factor if copies else np.ones(len(groups))
+    persons = source if persons is None else persons
+    clean, private = scores.means
+    lines = np.array([factor, weights, weights * clean, weights * private])
+    sampling_weights = weights / factor
+    if unmixing is not None:
+        entries = unmixing.T.tocsr()[groups].tocoo()
+        rows, groups, lines = entries.row, entries.col, lines[:, entries.row] * entries.data
+        source, persons, sampling_weights = source[rows], persons[rows], sampling_weights[rows]
+    pair_of, pairs = pd.factorize(persons * size + groups)
+    f, u, c, p = np.array([np.bincount(pair_of, line) for line in lines], dtype=float)
+    if copies:  # Several copies of one row may be in one group, and the row counts once.
+        first = ~pd.Index(source * size + groups).duplicated()
+        pair_of, sampling_weights = pair_of[first], sampling_weights[first]
+    f, v = f / np.bincount(pair_of), np.bincount(pair_of, sampling_weights)
+    group_of_pair = pairs % size
+    return [
+        np.array([np.bincount(group_of_pair, term, size) for term in terms], dtype=float)
+        for terms in (
+            [np.ones(len(f)), f, f * f],
+            [u * u, u * c, u * p, c * c, c * p, p * p],
+            [v, v * v, v * v * v],
+        )
+    ]

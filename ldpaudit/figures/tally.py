@@ -1,4 +1,4 @@
-"""A candidate's scores, summed by group and class. Tallies of separate rows add up."""
+"""A candidate's scores, summed by group and class. Tallies of separate people add up."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from ldpaudit.data.values import meaning
 from ldpaudit.figures.sums import Scores, Sums
 
 Classes = Literal["all", "positive", "negative"]
-_BY_LABEL = " by label"
+_WHOLE_PEOPLE = " with whole people"
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,32 @@ class Population:
     partitions: Sequence[Partition] = ()
     weights: Floats | None = None
     copies: Copies | None = None
+    persons: Ints | None = None
+    """Each row's person. None where the rows are independent."""
 
     @property
     def count(self) -> int:
-        """Copies of a row count once."""
+        """The number of rows. Copies of a row count once."""
         return int(self.copies.reported.sum()) if self.copies else len(self.labels)
 
     def only(self, rows: Ints) -> "Population":
         partitions = [replace(own, codes=own.codes[rows]) for own in self.partitions]
         weights = None if self.weights is None else self.weights[rows]
         copies = self.copies and self.copies.only(rows)
-        return replace(
-            self, labels=self.labels[rows], partitions=partitions, weights=weights, copies=copies
-        )
+        persons = None if self.persons is None else self.persons[rows]
+        labels = self.labels[rows]
+        return Population(labels, self.classes, self.positive, partitions, weights, copies, persons)
+
+    def merged_classes(self, score: "Score") -> dict[Classes, Ints]:
+        """Where one person may be in several classes, the classes' moments do not add up. Each set
+        of classes that is read together is then summed again, under the one class given here."""
+        merged: dict[Classes, Ints] = {}
+        if self.persons is not None or (self.copies and score.split_by != "label"):
+            merged["all"] = np.zeros_like(self.labels)
+        if self.persons is not None and self.positive is not None and len(self.classes) > 2:
+            negative = (self.positive + 1) % len(self.classes)
+            merged["negative"] = np.where(self.labels == self.positive, self.positive, negative)
+        return merged
 
 
 @dataclass(frozen=True)
@@ -106,11 +119,19 @@ class Breakdown:
             positive = np.array([name == self.positive for name in self.classes])
             wanted = {"all": slice(None), "positive": positive, "negative": ~positive}[classes]
             shape = len(self.groups), len(self.classes)
-            cells = self.sums.get(score.name + _BY_LABEL, self.by_cell(score))
-            self._by_group[key] = cells.map(
+            cells = self.sums.get(f"{score.name} of {classes}", self.by_cell(score))
+            groups = cells.map(
                 lambda array: array.reshape(*array.shape[:-1], *shape)[..., wanted].sum(axis=-1)
             )
+            # Someone who is in several classes of one group does not tie two groups together.
+            whole_groups = self.sums.get(f"{score.name} of all", cells)
+            self._by_group[key] = replace(groups, share_people=whole_groups.share_people)
         return self._by_group[key]
+
+    def products_with_whole_people(self) -> Floats:
+        """By class, the sum over people of their weight in that class times their whole weight,
+        and times their whole weighted chance of a right answer. For the sums of everyone."""
+        return self.sums.get(CORRECT.name + _WHOLE_PEOPLE, self.by_cell(CORRECT)).moments[[0, 2]]
 
     @cached_property
     def _by_group(self) -> dict[tuple[str, Classes], Sums]:
@@ -148,6 +169,13 @@ def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
     return keys
 
 
+def _products_with_whole_people(people: Population, persons: Ints, scores: Scores) -> Floats:
+    """Like the first three moments by class, but the second factor covers all a person's rows."""
+    weights = np.ones(len(persons)) if people.weights is None else people.weights
+    totals = (np.bincount(persons, weights * score)[persons] for score in (1.0, *scores.means))
+    return np.array([np.bincount(people.labels, weights * t, len(people.classes)) for t in totals])
+
+
 @dataclass(frozen=True)
 class Tally:
     everyone: Breakdown
@@ -162,21 +190,25 @@ class Tally:
                 classes = people.labels if score.split_by == "label" else predictions.clean[0]
                 own = Scores(clean, private, predictions.trained, predictions.error_bound)
                 by_row[score.name] = own, classes
-                # A person's copies may differ in prediction, and then cells' moments do not add up.
-                if people.copies and score.split_by != "label":
-                    by_row[score.name + _BY_LABEL] = own, people.labels
+                for name, merged in people.merged_classes(score).items():
+                    by_row[f"{score.name} of {name}"] = own, merged
         width = len(people.classes)
         positive = None if people.positive is None else people.classes[people.positive]
 
         def breakdown(partition: Partition) -> Breakdown:
             first, size = partition.codes * width, len(partition.values) * width
+            if (unmixing := partition.unmixing) is not None:
+                unmixing = csr_array(kron(unmixing, identity(width), format="csr"))
+            about_rows = people.weights, people.copies, people.persons, unmixing
             sums = {
-                name: Sums.of(own, first + c, size, people.weights, people.copies)
-                for name, (own, c) in by_row.items()
+                name: Sums.of(scores, first + classes, size, *about_rows)
+                for name, (scores, classes) in by_row.items()
             }
-            if partition.unmixing is not None:
-                by_cell = csr_array(kron(partition.unmixing, identity(width), format="csr"))
-                sums = {name: own.unmixed(by_cell) for name, own in sums.items()}
+            if people.persons is not None and not partition.columns and CORRECT.name in sums:
+                products = _products_with_whole_people(
+                    people, people.persons, by_row[CORRECT.name][0]
+                )
+                sums[CORRECT.name + _WHOLE_PEOPLE] = replace(sums[CORRECT.name], moments=products)
             return Breakdown(partition.columns, partition.values, people.classes, positive, sums)
 
         everyone = Partition((), [()], np.zeros(len(people.labels), dtype=np.intp))

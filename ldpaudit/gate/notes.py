@@ -31,7 +31,7 @@ def why_undefined(figure: Figure, record: Candidate | Grouping, min_group_size: 
     if not figure.is_stored_in(record):
         return "This result does not hold the figure. Run the audit again."
     if grouping and not figure.by_class and sum(not group.small for group in grouping.groups) < 2:
-        return f"Under two groups have {min_group_size} rows or more. Add test rows."
+        return f"Under two groups have {min_group_size} people or more. Add test rows."
     return figure.if_undefined
 
 

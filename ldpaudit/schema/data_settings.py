@@ -112,6 +112,15 @@ def _column_of_weights(given: Any) -> Any:
     return given
 
 
+def _column_of_people(given: Any) -> Any:
+    if not (given is None or given is False or (isinstance(given, str) and given)):
+        raise ValueError(
+            "this is not a column's name. Name the column that says who each row is about, or "
+            "give false if the rows are independent."
+        )
+    return given
+
+
 def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
     if not all(map(pd.api.types.is_scalar, label_map.values())):
         raise ValueError(f"{label_map!r} is not valid. Give one class for each label.")
@@ -156,6 +165,12 @@ class DataOptions(ReadOptions):
         "The column of the test rows' [sampling weights](gate.md#weights).",
         unset="all alike",
     )
+    person: Annotated[str | Literal[False] | None, BeforeValidator(_column_of_people)] = key(
+        None,
+        "The column that says [who each row is about](data.md#people-with-several-rows), or "
+        "`false` if the rows are independent.",
+        unset="independent, unless an identifier repeats",
+    )
     already_randomised: dict[str, _AlreadyRandomised] = key(
         {},
         "The test columns that were [collected by randomized "
@@ -189,7 +204,8 @@ class DataOptions(ReadOptions):
     )
     min_group_size: Count = key(
         30,
-        "Smaller groups are [advisory](gate.md#advisory-groups), and get no figures of their own.",
+        "Smaller groups are [advisory](gate.md#advisory-groups), and get no figures of their own. "
+        "Those of under ten people are pooled, whatever this is.",
     )
     images: str | None = key(
         None, "The column of [image files](data.md#image-files) that are the model's input."

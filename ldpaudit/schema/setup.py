@@ -42,6 +42,11 @@ class Setup(Record):
     positive: str | None
     test_rows: int
     train_rows: int | None
+    person: str | Literal[False] | None = None
+    """The column that says who each row is about; false where rows were declared independent."""
+    test_people: int | None = None
+    """With such a column, the people in the test rows. Every `rows` of a group or a class then
+    counts people too."""
     dropped_rows: list[DroppedRows] = []
     private: dict[str, PrivateColumn]
     budget: Literal["per_column", "total"]

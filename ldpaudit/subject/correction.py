@@ -73,7 +73,13 @@ def corrected(subject: Subject, options: DataOptions) -> Subject:
         clean = np.where(copies.reported, subject.clean[person], whole.clean)
         weights = whole.weights * copies.factor
         subject = replace(
-            subject, test=whole.test, index=whole.index, clean=clean, weights=weights, copies=copies
+            subject,
+            test=whole.test,
+            index=whole.index,
+            clean=clean,
+            weights=weights,
+            copies=copies,
+            persons=whole.persons,
         )
     return replace(subject, partitions=partitions, findings=findings, collected=columns)
 

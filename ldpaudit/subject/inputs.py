@@ -15,9 +15,10 @@ def choose_features(
     layout, label, features = table.layout, options.label, options.features
     not_inputs = [label, options.split.column] if options.split else [label]
     names = list(layout.shapes or table.frame.columns)
-    # A model that counts as many inputs as there are columns takes the weights too.
-    if options.weights and model.input_count != len(names) - len(not_inputs):
-        not_inputs.append(options.weights)
+    # A model that counts as many inputs as there are columns takes these too.
+    for name in (options.person, options.weights):
+        if name and name in names and model.input_count != len(names) - len(not_inputs):
+            not_inputs.append(name)
     named = model.input_names(table.offered or names)
     if named is not None and (wide := [n for n in features or private if n in layout.wide]):
         raise InputError(

@@ -122,7 +122,8 @@ def test_skewed_runs_are_covered_where_rows_leave_no_slack(name, runs):
     private, rows = 1 - draw(np.random.default_rng(0), (runs, trials)), np.full(trials, 1e8)
     mean, one = private.mean(axis=0), np.ones(trials)
     moments = rows * np.array([one, one, mean, one, mean, mean**2])
-    sums = Sums(rows, rows, np.tile(rows, (runs, 1)), rows * private, moments, 0 * one, True)
+    counts, clean = np.tile(rows, (3, 1)), np.tile(rows, (runs, 1))
+    sums = Sums(counts, rows, clean, rows * private, moments, counts, 0 * one, True)
     assert outside(intervals.change(sums, 0.05), -truth).mean() <= 0.05
     assert outside(intervals.kept(sums, 0.05), 1 - truth).mean() <= 0.05
 

@@ -45,7 +45,7 @@ def classes_of(
 
     `other` is the same group in the other result.
     """
-    is_counted = setup.weights is None and not grouping.corrected
+    is_counted = not (setup.weights or setup.person or grouping.corrected)
     classes = (_implied(group, other, setup) if is_counted else {}) | (group.classes or {})
     return {label: own for label, own in classes.items() if own.rows >= FEW_PEOPLE}
 

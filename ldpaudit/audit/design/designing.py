@@ -20,14 +20,15 @@ from ldpaudit.audit.options import (
     TARGET_KEYS,
     binding,
     has_target,
+    is_blocked,
     obstacle,
     option_of,
-    unsettled_targets,
+    unmet_targets,
 )
 from ldpaudit.audit.recommendation.adoption import plan_lines
 from ldpaudit.errors import InputError
 from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
-from ldpaudit.gate.judging import margin
+from ldpaudit.gate.judging import breaks_limit, margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.notes import times_the_rows
 from ldpaudit.mechanisms.plans.columns import columns_of
@@ -66,7 +67,7 @@ def _times_the_rows(check: Check) -> float:
 
 
 def _rows_needed(chosen: Option, first: Option) -> str:
-    check = max(unsettled_targets(chosen) or unsettled_targets(first) or (), key=_times_the_rows)
+    check = max(unmet_targets(chosen) or unmet_targets(first), key=_times_the_rows)
     where = f" by {check.grouping}" if check.grouping else ""
     return (
         "The plan's estimates meet the limits, but there are too few test rows to confirm "
@@ -160,7 +161,7 @@ class PlanSearch:
             **dict(chosen),
             design_rows=len(self._rows.designing.test),
             designed_on=self._rows.source,
-            held_out_rows=self._rows.judging.people,
+            held_out_rows=self._rows.judging.row_count,
         )
         is_confirmed = chosen.meets_targets or self._options.epsilon
         return Designed(option, None if is_confirmed else _rows_needed(chosen, tried[0]), points)
@@ -181,38 +182,42 @@ class PlanSearch:
 
     def _descend(self, designer: Designer) -> tuple[list[Option], Option | None]:
         """All that were tried, and the answer. Those after the first miss fill in the curve."""
-        tried = [first := self._judged(designer.dearest(self._most))]
+        tried = [self._judged(designer.dearest(self._most))]
         # A check that even the first plan cannot settle lacks rows. It is held to its estimate,
         # with room enough for a larger test set to settle it.
         patience = {
             (check.name, check.grouping): max(_TIMES_THE_ROWS, _times_the_rows(check))
-            for check in unsettled_targets(first) or ()
+            for check in unmet_targets(tried[0])
         }
 
-        def is_acceptable(option: Option) -> bool:
-            return (unsettled := unsettled_targets(option)) is not None and all(
-                _times_the_rows(check) <= patience.get((check.name, check.grouping), 0)
-                for check in unsettled
-            )
+        def holds(check: Check) -> bool:
+            most = patience.get((check.name, check.grouping), 0)
+            return not breaks_limit(check) and _times_the_rows(check) <= most
 
-        accepted = [first] if is_acceptable(first) else []
-        while tried[-1].epsilon_total:
-            unbroken = len(accepted) == len(tried)
+        chosen, unbroken = None, True
+        while True:
+            unbroken = unbroken and all(map(holds, unmet_targets(tried[-1])))
+            if unbroken and not is_blocked(tried[-1]):
+                chosen = tried[-1]
+            elif chosen:  # Advisory checks promise no error rate, so the first plans may miss them.
+                unbroken = False
+            if not tried[-1].epsilon_total:
+                break
             tried.append(self._judged(designer.cheaper(finely=unbroken)))
-            accepted += tried[-1:] if unbroken and is_acceptable(tried[-1]) else []
             if len(tried) % 10 == 0:
                 self._advance()
-        if accepted and not first.meets_targets:
-            # The fixed sequence stopped at its first plan, so it confirms none of the later ones.
-            return tried, accepted[-1].model_copy(update=_UNCONFIRMED)
-        return tried, accepted[-1] if accepted else None
+        # A fixed sequence that stops at its first plan confirms none of the later ones.
+        return tried, chosen.model_copy(update=_UNCONFIRMED) if chosen and patience else chosen
 
     def _how_near(self, tried: list[Option]) -> str:
-        def room(option: Option) -> float:
-            return min(margin(c.estimate, c.comparison, c.limit) for c in binding(option.checks))
+        def room(option: Option) -> list[float]:
+            """By how much it misses the required checks, and then the advisory ones."""
+            missed = [check for check in binding(option.checks) if check.verdict != "pass"]
+            rooms = [(c.advisory, margin(c.estimate, c.comparison, c.limit)) for c in missed]
+            return [min((r for a, r in rooms if a == kind), default=0) for kind in (False, True)]
 
         missed = [own for own in tried if not own.meets_targets]
-        note = obstacle(max(missed, key=room), tried[0].epsilon_total, self._rows.judging.people)
+        note = obstacle(max(missed, key=room), tried[0].epsilon_total, self._rows.judging.row_count)
         if (rows := len(self._rows.designing.test)) < _FEW_CELLS * FEWEST_ROWS:
             note += (
                 f" A cell needs {FEWEST_ROWS} design rows, and there are only {rows}. Add test "

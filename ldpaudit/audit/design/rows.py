@@ -14,6 +14,8 @@ from ldpaudit.errors import InputError
 from ldpaudit.parallel.seeds import stream
 from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.subject import Subject
+from ldpaudit.subject.few_people import with_pooled_groups
+from ldpaudit.subject.people import PEOPLE_IN_TRAINING
 
 _MOST_ROWS = 12_000
 
@@ -45,10 +47,11 @@ def design_rows(
     subject, tested, rng = evaluator.subject, evaluator.sample.subject, stream(seed, "design rows")
     train, test_hash = subject.train, content_hash(subject.as_reported().test)
     source: Literal["train", "test"] = "train"
-    # A training set that is the test set again would judge its own plan.
-    if train is None or (judged and content_hash(train) == test_hash):
-        order = rng.permutation(tested.people)
-        first, rest = map(np.sort, np.split(order, [min(len(order) // 2, _MOST_ROWS)]))
+    shares_people = any(finding.code == PEOPLE_IN_TRAINING.code for finding in subject.findings)
+    # A training set with the test set's rows or people would judge its own plan.
+    if train is None or (judged and (shares_people or content_hash(train) == test_hash)):
+        order, most = rng.permutation(tested.people), _MOST_ROWS * tested.people // tested.row_count
+        first, rest = map(np.sort, np.split(order, [min(len(order) // 2, max(1, most))]))
         designing, judging, source, own_hash = (
             tested.only(tested.rows_of(first)).as_reported(),
             tested.only(tested.rows_of(rest)),
@@ -65,6 +68,7 @@ def design_rows(
             partitions=subject.train_partitions,
             clean=train.labels,
             copies=None,
+            persons=None,
         )
         some = whole.only(np.sort(rng.permutation(count)[:_MOST_ROWS]))
         designing = replace(some, clean=some.predict(np.arange(len(some.test)), {}))
@@ -73,4 +77,6 @@ def design_rows(
             f"A design needs {FEWEST_ROWS} rows for each cell, and has {len(designing.test)} in "
             "all. Add test rows, or give a training set."
         )
-    return DesignRows(designing, judging, source, (own_hash, *filter(None, [hashes[source]])))
+    return DesignRows(
+        designing, with_pooled_groups(judging), source, (own_hash, *filter(None, [hashes[source]]))
+    )

@@ -24,10 +24,11 @@ def _against_majority(sums: Breakdown, evidence: Evidence) -> Estimate:
     """The majority's share comes from the same rows, so each row is paired with itself: a constant
     answer takes the place of the clean score, for each class in turn."""
     classes = sums.by_cell(CORRECT)
+    products = sums.products_with_whole_people()[:, classes.rows > 0]
     classes = classes.only(classes.rows > 0)
     everyone = sums.by_group(CORRECT).only(np.zeros(len(classes.rows), dtype=np.intp))
     moments = everyone.moments.copy()
-    moments[[1, 3, 4]] = classes.moments[[0, 0, 2]]
+    moments[[1, 4]], moments[3] = products, classes.moments[0]
     constant = np.broadcast_to(classes.weight, everyone.clean.shape)
     paired = replace(everyone, clean=constant, moments=moments)
     gain, majority = gaps.lowest(paired, intervals.change, evidence.alpha), paired.clean_mean.max()
@@ -44,7 +45,7 @@ def _balanced(sums: Breakdown, evidence: Evidence) -> Estimate | None:
 
 def _clean_balanced(candidate: Candidate) -> float | None:
     recalls = [recall.clean for recall in candidate.classes.values()]
-    return float(np.mean(recalls)) if len(recalls) > 1 else None
+    return float(np.mean(recalls)) if len(recalls) > 1 and not candidate.rare_classes else None
 
 
 AGAINST_MAJORITY = Figure(

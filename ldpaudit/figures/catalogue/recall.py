@@ -31,7 +31,7 @@ def _behind_overall(candidate: Candidate) -> str:
     note = f"The class {label} fares worst: its recall goes {_moves(recall)}."
     if rare := candidate.rare_classes:
         return f"{note} The class {rare[0]} has under {FEW_PEOPLE} people, so it may fare worse."
-    return f"{note} The rarest class, {rarest}, has {fewest.rows:,} of the rows."
+    return f"{note} The rarest class, {rarest}, has {fewest.rows:,} people."
 
 
 def _behind_groups(grouping: Grouping) -> str:

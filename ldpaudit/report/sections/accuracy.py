@@ -156,7 +156,12 @@ def _grouping(
     ranked = _most_telling_first(name, present, audit) if full_size else []
     judged = {check.candidate_key for check in (*audit.checks, *audit.unsettled)}
     shown = ranked[: 1 + folded_rows // max(1, full_size)]
-    details = [group_detail(candidate_title(c), c.groupings[name], c.key in judged) for c in shown]
+    details = [
+        group_detail(
+            candidate_title(c), c.groupings[name], c.key in judged, bool(audit.setup.person)
+        )
+        for c in shown
+    ]
     tables = _gaps(name, stage, present, audit) if full_size > 1 else []
     return GroupingSection(
         name=name,

@@ -23,15 +23,18 @@ class GroupDetail:
     table: Table
 
 
-def group_detail(title: str, grouping: Grouping, judged: bool) -> GroupDetail:
+def group_detail(title: str, grouping: Grouping, judged: bool, counts_people: bool) -> GroupDetail:
     """Full-size groups only: a small group's figures would describe individuals."""
     groups = [group for group in grouping.groups if not group.small]
     return GroupDetail(
-        title, judged, _sentences(grouping, groups), _table(groups, grouping.corrected)
+        title,
+        judged,
+        _sentences(grouping, groups),
+        _table(groups, grouping.corrected, "People" if counts_people else "Rows"),
     )
 
 
-def _table(groups: list[Group], corrected: bool) -> Table:
+def _table(groups: list[Group], corrected: bool, size: str) -> Table:
     changes = [span_of(group.accuracy_change) for group in groups if group.accuracy_change]
     reach = max((abs(end) for ends in changes for end in ends), default=0.0)
     scale = max(1, math.ceil(reach / _SCALE_STEP)) * _SCALE_STEP
@@ -42,7 +45,7 @@ def _table(groups: list[Group], corrected: bool) -> Table:
     table = Table(
         [
             Column("Group", 22),
-            Column("Rows", 10, "estimated") if corrected else Column("Rows", 8),
+            Column(size, 10, "estimated") if corrected else Column(size, 8),
             Column("Change in accuracy", 25, "private minus clean"),
             Column("Loss | gain", 18, f"-{scale:.2f} to +{scale:.2f}"),
             *(Column(head, 15, "clean / private") for head in pairs.values()),

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
+import pandas as pd
 
 from ldpaudit.arrays import Floats, Ints
 from ldpaudit.figures.sums import Sums
@@ -148,6 +149,8 @@ def chunks_of(subject: Subject) -> list[Ints]:
     """Rows in chunks of equal size, with those that share an analysis side by side."""
     count = min(math.ceil(len(subject.test) / CHUNK_ROWS), subject.people)
     people = np.argsort(subject.as_reported().patterns[1], kind="stable")
+    if subject.persons is not None:  # Sums add up only where no person is in two chunks.
+        people = pd.unique(subject.persons[subject.reported][people])
     return list(map(subject.rows_of, np.array_split(people, count)))
 
 
@@ -179,7 +182,7 @@ def summarise(
         )
         for position, rule_set in enumerate(query.rule_sets)
     ]
-    rows, weights = subject.people, subject.weights
+    rows, weights = subject.row_count, subject.weights
     whole = Summary(rows, candidates, list(analysis.findings), np.empty(0), weight=weights.sum())
     if regions is None:
         return whole
