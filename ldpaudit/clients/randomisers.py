@@ -67,8 +67,9 @@ def verify(
     """Look for a violation of (ε, δ) local differential privacy. This can never prove privacy.
 
     `randomise` maps one value to a category, a number or a vector, and is called `draws` times
-    for each of `inputs`. Half the draws choose two inputs and the set of outputs that best tells
-    them apart. The other half bound its chances (Clopper-Pearson), which gives `epsilon_lower`.
+    for each of `inputs`, or for each row of a table, as a dict. Half the draws choose two inputs
+    and the set of outputs that best tells them apart. The other half bound its chances
+    (Clopper-Pearson), which gives `epsilon_lower`.
 
     >>> rng = np.random.default_rng(0)
     >>> def mostly_true(bit):
@@ -77,7 +78,10 @@ def verify(
     >>> check.violated, round(check.epsilon_lower)
     (True, 2)
     """
-    values = list(inputs) if isinstance(inputs, Iterable) else []
+    given = inputs.to_pandas() if hasattr(inputs, "to_pandas") else inputs
+    if isinstance(given, pd.DataFrame):  # To iterate over it would give the columns' names.
+        given = given.to_dict("records")
+    values = list(given) if isinstance(given, Iterable) else []
     _check(randomise, values, epsilon, delta, draws)
     outputs = as_frame(randomise(deepcopy(value)) for value in values for _ in range(draws))
     rows = np.arange(len(values) * draws).reshape(len(values), draws)

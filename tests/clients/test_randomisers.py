@@ -2,6 +2,9 @@ import math
 import random
 
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import ldpaudit
@@ -82,3 +85,11 @@ def test_bad_arguments_are_listed():
         ldpaudit.verify(None, [0], epsilon=math.nan, delta=1, draws=0.5)
     with pytest.raises(ldpaudit.InputError, match="cannot be compared"):
         ldpaudit.verify(lambda _: object(), [0, 1], epsilon=1)
+
+
+@pytest.mark.parametrize("table", [pd.DataFrame, pl.DataFrame, pa.table])
+def test_the_inputs_of_a_table_are_its_rows(table):
+    rows = table({"age": [20, 80], "zone": [1, 1]})
+    check = ldpaudit.verify(lambda record: record["age"], rows, epsilon=1, draws=200)
+    assert check.violated
+    assert sorted(record["age"] for record in check.inputs) == [20, 80]

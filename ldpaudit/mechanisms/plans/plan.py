@@ -19,6 +19,7 @@ from ldpaudit.mechanisms.one_hot import check_apart
 from ldpaudit.mechanisms.plans.cells import find_cells, leaves
 from ldpaudit.mechanisms.plans.columns import Column, Frozen, Number
 from ldpaudit.mechanisms.plans.part import Part
+from ldpaudit.mechanisms.plans.responses import read_responses
 from ldpaudit.mechanisms.plans.tables import (
     as_frame,
     indicator_columns,
@@ -144,15 +145,20 @@ class Plan(Frozen):
         return np.column_stack([part.draw(cells, rng) for part, cells in each])
 
     def decode(self, responses: Any) -> pd.DataFrame:
-        """The private columns as the model gets them, from responses by row and part."""
+        """The private columns as the model gets them, from responses by row and part.
+
+        A table's columns `response_0`, `response_1` and so on are found by name, and its index is
+        kept. Without those names, the columns are the parts in order.
+        """
+        sizes = [len(part.responses) for part in self.parts]
+        numbers, index = read_responses(responses, sizes, self.columns)
         found: dict[str, pd.Series] = {}
-        for name, values in self._answers(responses).items():
+        for name, values in self._answers(numbers).items():
             column = self.columns[name]
             found |= indicator_columns(column, values) if column.one_hot else {name: values}
-        return pd.DataFrame(found)
+        return pd.DataFrame(found).set_axis(index)
 
-    def _answers(self, responses: Any) -> dict[str, pd.Series]:
-        numbers = _as_responses(responses, [len(part.responses) for part in self.parts])
+    def _answers(self, numbers: Ints) -> dict[str, pd.Series]:
         found = {}
         for part, own in zip(self.parts, numbers.T, strict=True):
             for name in part.columns:
@@ -184,16 +190,3 @@ class Plan(Frozen):
         return f"<Plan {self.hash[:16]}: {listing(self.columns)} at ε = {self.epsilon_total:g}>"
 
     __str__ = __repr__
-
-
-def _as_responses(responses: Any, sizes: list[int]) -> Ints:
-    numbers = np.asarray(responses)
-    if numbers.ndim == 1 and len(sizes) == 1:
-        numbers = numbers[:, None]
-    fits = numbers.ndim == 2 and numbers.shape[1] == len(sizes) and numbers.dtype.kind in "iuf"
-    if not (fits and ((numbers >= 0) & (numbers < sizes) & (numbers % 1 == 0)).all()):
-        raise InputError(
-            f"These are not responses to this plan. Give each row {len(sizes)} whole number(s) "
-            f"from 0, below {listing(sizes)}."
-        )
-    return numbers.astype(np.intp)
