@@ -24,7 +24,13 @@ Templates = Annotated[
     typer.Option(metavar="DIR", help="Report templates that replace those of the same name."),
 ]
 Stored = Annotated[Path, typer.Argument(metavar="result.json", help="A stored result.")]
-StoredPlan = Annotated[Path, typer.Argument(metavar="plan.json", help="A plan.")]
+StoredPlan = Annotated[
+    Path,
+    typer.Argument(
+        metavar="result.json",
+        help="The result of an audit that a plan passed. With a plan.json, no audit is checked.",
+    ),
+]
 TrustModel = Annotated[
     bool, typer.Option("--trust-model", help="Load a model file that can run code.")
 ]
@@ -220,7 +226,7 @@ def export(
         Path | None, typer.Option(metavar="DIR", help="Where to write. By default, beside it.")
     ] = None,
 ) -> None:
-    """Write a plan's clients, plan.py and plan.mjs, and test records, inputs.csv."""
+    """Write an approved plan's clients, plan.py and plan.mjs, and test records, inputs.csv."""
     with exit_codes():
         from ldpaudit.cli import clients
 

@@ -3,10 +3,10 @@
 import shlex
 from dataclasses import replace
 
+from ldpaudit.cli import clients
 from ldpaudit.cli.commands import Workers, run_unlocked
 from ldpaudit.cli.output import Output
-from ldpaudit.cli.terminal import list_files, say
-from ldpaudit.clients.export import export
+from ldpaudit.cli.terminal import say
 from ldpaudit.demo import write_demo, write_without_loss
 from ldpaudit.errors import AuditError, Problems
 from ldpaudit.keeping import writing_to
@@ -33,9 +33,9 @@ def demo(output: Output, jobs: int | None) -> None:
             write_without_loss(output.out, {folder.PLAN_FILE: plan.to_json().encode()})
 
         say("\n2. The plan that this audit designed, under the same limits.")
-        run_unlocked(approved, output, True, Workers(jobs))
-        say("\n3. The plan's clients.")
-        list_files(export(plan, output.out / "client")[0])
+        if run_unlocked(approved, output, True, Workers(jobs)).verdict == "pass":
+            say("\n3. The clients of the plan that passed.")
+            clients.export(output.out / "result.json", output.out / "client")
     say(
         "\nTo audit your own model, copy and edit the demo's settings, then:\n"
         f"  ldpaudit run {shlex.quote(str(standard))} --trust-model"
