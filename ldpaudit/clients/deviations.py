@@ -60,6 +60,10 @@ class Draws:
         return self.cell_of_leaf[self.leaves]
 
     @cached_property
+    def draws_by_leaf(self) -> Ints:
+        return np.bincount(self.leaves, minlength=len(self.cell_of_leaf))
+
+    @cached_property
     def outcomes(self) -> Ints:
         """One number for each pair of a cell and a response."""
         return self.cells * len(self.part.responses) + self.responses

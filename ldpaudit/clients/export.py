@@ -1,14 +1,12 @@
 """Writing a plan's clients and their test inputs."""
 
-import csv
-import io
 import json
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ldpaudit.clients.inputs import made_up_records
+from ldpaudit.clients.inputs import inputs_csv
 from ldpaudit.errors import InputError
 from ldpaudit.keeping import PREVIOUS, keep_in, staged, writing_to
 from ldpaudit.mechanisms.plans.cells import Leaf, Node
@@ -22,7 +20,7 @@ _OPENING = b"A client written by ldpaudit export"
 def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
     """The files written, and where those that they replace are kept: they may have been edited."""
     contents = {folder / name: _client(plan, name).encode() for name in _CLIENTS}
-    contents[folder / "inputs.csv"] = _inputs(plan).encode()
+    contents[folder / "inputs.csv"] = inputs_csv(plan).encode()
     with writing_to(folder):
         earlier = {path: path.read_bytes() for path in contents if path.exists()}
         ours = {path for path, content in earlier.items() if _OPENING in content[:1000]}
@@ -63,11 +61,3 @@ def _tree(node: Node, columns: Mapping[str, Column]) -> dict[str, Any]:
     elif node.at_most is not None:
         question["at_most"] = node.at_most
     return question | {"yes": _tree(node.yes, columns), "no": _tree(node.no, columns)}
-
-
-def _inputs(plan: Plan) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(plan.columns))
-    writer.writeheader()
-    writer.writerows(made_up_records(plan))
-    return text.getvalue()

@@ -12,9 +12,9 @@ from scipy.special import ndtri
 from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.binomial import lower_limit, upper_limit
 from ldpaudit.clients.deviations import ALPHA, Draws, count_table, deviations
-from ldpaudit.clients.inputs import made_up_records
+from ldpaudit.clients.inputs import made_up_records, record_in_leaf
 from ldpaudit.clients.samples import Samples
-from ldpaudit.errors import InputError, listing
+from ldpaudit.errors import InputError
 from ldpaudit.mechanisms.plans.plan import Plan
 
 _SIMULATED_WEIGHTS = 400_000
@@ -40,11 +40,7 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
     if found := deviations(parts, samples):
         return ClientCheck("fail", ["The client does not draw as the plan says.", *found])
     by_cell = [count_table(d.cells, d.responses, d.part.chances.shape) for d in parts]
-    reasons = [
-        f"In part {number}, no record falls in cell(s) {listing(unseen.tolist())}."
-        for number, counts in enumerate(by_cell)
-        if (unseen := np.flatnonzero(counts.sum(axis=1) == 0)).size
-    ]
+    reasons = [_unsampled(plan, draws) for draws in parts if not draws.draws_by_leaf.all()]
     allowed, limit = plan.epsilon_total + tolerance, math.inf if reasons else _limit(by_cell)
     if limit < math.inf:
         reasons.append(
@@ -57,8 +53,22 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
     if limit <= allowed:
         return ClientCheck("pass", reasons + _about_leaves(parts), limit)
     fewest = min(int(counts.sum(axis=1).min()) for counts in by_cell)
-    needed = _draws_needed(plan, allowed, 2 * fewest)
+    # Where leaves lack samples, other records are needed, and perhaps no more draws.
+    has_every_leaf = all(draws.draws_by_leaf.all() for draws in parts)
+    needed = _draws_needed(plan, allowed, 2 * fewest * has_every_leaf)
     return ClientCheck("inconclusive", [*reasons, _advice(plan, needed, fewest)], limit)
+
+
+def _unsampled(plan: Plan, draws: Draws) -> str:
+    unseen = np.flatnonzero(draws.draws_by_leaf == 0)
+    record = record_in_leaf(plan, draws.part, int(unseen[0]))
+    return (
+        f"In part {draws.number}, no sample reaches {len(unseen):,} of the "
+        f"{len(draws.cell_of_leaf):,} leaves, so the client is untested there. Add samples for "
+        "every row of the inputs.csv that ldpaudit export writes. One record that is lacking has "
+        + ", ".join(f"{name} = {text!r}" for name, text in record.items())
+        + "."
+    )
 
 
 def _up(epsilon: float) -> str:
@@ -104,12 +114,7 @@ def _about_leaves(parts: Sequence[Draws]) -> list[str]:
         for d in parts
     ]
     words = "The limit is for a client that treats all the records of a cell alike."
-    if unseen := sum(int((table.sum(axis=1) == 0).sum()) for table in tables):
-        words += (
-            f" No record reached {unseen:,} of the {sum(map(len, tables)):,} leaves, so those are "
-            "untested: inputs.csv reaches them all."
-        )
-    elif any(len(d.cell_of_leaf) > len(d.part.weights) for d in parts):
+    if any(len(d.cell_of_leaf) > len(d.part.weights) for d in parts):
         limit = _limit(tables)
         words += " Leaf by leaf, " + (
             f"it is {_up(limit)}." if limit < math.inf else "there are too few draws for a limit."
@@ -151,5 +156,6 @@ def _advice(plan: Plan, needed: int | None, fewest: int) -> str:
     repeats = math.ceil(needed / rarest)
     return (
         f"About {repeats * len(records):,} draws are needed: {repeats:,} for each row of "
-        f"inputs.csv. That gives every cell {needed:,}, where the fewest now is {fewest:,}."
+        f"inputs.csv. That gives every cell {needed:,}"
+        + (f", where the fewest now is {fewest:,}." if fewest < needed else ".")
     )

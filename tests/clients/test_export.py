@@ -197,7 +197,10 @@ def test_the_manuals_page_runs(plan, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     plan.save(Path())
-    exporting, verifying = commands("docs/plans.md")
+    exporting, verifying = (
+        [word.replace("reports/result.json", "plan.json") for word in words]
+        for words in commands("docs/plans.md")
+    )
     assert call(*exporting).exit_code == 0
     exec(block("docs/plans.md", "python", "client.plan"), {})
     exec(block("docs/plans.md", "python", "def coin").replace("100_000", "2000"), {})

@@ -24,7 +24,7 @@ def test_the_categories_are_indexed_a_few_times_however_many_there_are(monkeypat
     plan = ldpaudit.Plan.model_validate(stored(list(map(kind, range(2000)))))
     records = inputs.made_up_records(plan)
     codes = plan.columns["x"].read([record["x"] for record in records])
-    assert codes.tolist() == [*range(2000), -1, -1]
+    assert codes.tolist() == [*range(2000), -1]
     assert len(calls) <= 3
 
 

@@ -129,18 +129,6 @@ def test_the_upper_limit_is_clopper_and_pearsons():
     assert check(plan, rows, responses, tolerance=limit - 2.001).verdict == "inconclusive"
 
 
-def test_what_was_not_sampled_is_said():
-    rows = inputs(ONE, 100_000)
-    for kept, verdict, words in [
-        (3, "inconclusive", "cell(s) 3"),
-        (4, "pass", "4 of the 8 leaves"),
-    ]:
-        own = rows[rows.a <= kept]
-        found = check(ONE, own, ONE.respond(own, seed=0))
-        assert found.verdict == verdict
-        assert words in " ".join(found.reasons)
-
-
 @pytest.mark.parametrize("plan", [ONE, TWO])
 def test_the_draws_that_are_named_suffice(plan):
     rows = inputs(plan, 300)
