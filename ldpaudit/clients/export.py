@@ -39,6 +39,8 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
 def _client(plan: Plan, name: str) -> str:
     # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
     data = {
+        "key": f"ldpaudit:{plan.hash}",
+        "collections": plan.collections,
         "columns": [[own, column.categories] for own, column in plan.columns.items()],
         "parts": [
             {"cells": _tree(part.cells, plan.columns), "weights": part.weights}

@@ -166,7 +166,7 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
         return columns
 
     def _drawn(self, table: Table, rng: np.random.Generator) -> dict[str, pd.Series]:
-        if self._plan:  # It reads values as its clients do, unknown ones included.
+        if self._plan:  # It reads values as its clients do, and refuses the same ones.
             seed = int(rng.integers(2**62))
             return dict(self._plan.randomise(self._private_part(table), seed).items())
         columns = self._read(table)

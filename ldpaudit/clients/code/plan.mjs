@@ -1,23 +1,51 @@
 // A client written by ldpaudit export, for the plan @PLAN@.
 //
-// respond(record) takes an object or a Map of column names to values, and gives one integer for each part.
-// Keep a response and send it again when you are asked again: each new one spends epsilon again.
-// Blank, null, NaN, an absent key and an unknown category all mean missing.
+// respond(record, store) gives the integers to send, one for each part of the plan.
+// `record` is an object, Map, FormData or URLSearchParams. Blank, null and NaN mean missing.
+// `store` is a Storage or Map that lasts and belongs to this one person. The response is drawn once
+// and kept there, since each new one would spend epsilon again.
+// Show an error to the person, and never report it to the server: it says something about a value.
 
-const secure = globalThis.crypto ?? (await import("node:crypto")).webcrypto; // Node 18 has no global.
-const NUMBER = /^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(e[+-]?[0-9]+)?$/;
+const NUMBER = /^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?$/;
+const RAISED_OR_LOWERED = /[\xb2\xb3\xb9\u2070-\u209f]/;
+const SPACES = /^[\s\x85\u200b]+|[\s\x85\u200b]+$/g;
 
-export function respond(record) {
-  return cells(record).map((cell, part) => draw(PLAN.parts[part].weights[cell]));
+// Each new `period` draws again, up to the plan's `collections`. Then the last draw repeats.
+export function respond(record, store, period) {
+  if (!(store instanceof Map || (store?.getItem && store.setItem))) {
+    throw new TypeError(
+      "Call respond(record, store), with a Storage or Map that lasts for this person, such as " +
+        "localStorage. In a test, pass new Map().",
+    );
+  }
+  if (typeof (period ?? "") !== "string" && !Number.isInteger(period)) {
+    throw new TypeError('Give the period as text or a whole number, such as "2030-01".');
+  }
+  const name = String(period ?? "");
+  const kept = keptIn(store);
+  if (!new Map(kept).has(name) && kept.length < PLAN.collections) {
+    kept.push([name, cells(record).map((cell, part) => draw(PLAN.parts[part].weights[cell]))]);
+    store[store instanceof Map ? "set" : "setItem"](PLAN.key, JSON.stringify(kept));
+    if (JSON.stringify(keptIn(store)) !== JSON.stringify(kept)) {
+      throw new Error("The store did not keep the response. Pass one that can be written.");
+    }
+  }
+  return new Map(kept).get(name) ?? kept[kept.length - 1][1];
 }
 
 // The record's cell in each part. It is private: use it in tests, and never send it.
 export function cells(record) {
-  if (typeof record !== "object" || record === null || Array.isArray(record)) {
-    throw new TypeError("Give one record: an object or a Map of column names to values.");
+  if (typeof record !== "object" || record === null || Array.isArray(record) || record instanceof Promise) {
+    throw new TypeError("Give one record: an object, Map, FormData or URLSearchParams.");
   }
-  const given = (name) => (record instanceof Map ? record.get(name) : record[name]);
-  const values = new Map(PLAN.columns.map(([name, known]) => [name, read(given(name), known)]));
+  const values = new Map();
+  for (const [name, categories] of PLAN.columns) {
+    values.set(name, read(field(record, name), categories));
+    if (values.get(name) === undefined) {
+      const wanted = categories === null ? "a plain number" : "one of its categories";
+      throw new Error(`The value of '${name}' cannot be read. Give ${wanted}, or a blank.`);
+    }
+  }
   return PLAN.parts.map(({ cells: node }) => {
     while (node.cell === undefined) {
       const value = values.get(node.column);
@@ -28,38 +56,75 @@ export function cells(record) {
   });
 }
 
+function field(record, name) {
+  if (typeof record.getAll === "function") {
+    // A form leaves out a question that was not answered.
+    if (!PLAN.columns.some(([column]) => record.has(column))) {
+      throw new Error(`The form has none of the plan's columns, such as '${name}'. Name its fields so.`);
+    }
+    if (record.getAll(name).length > 1) throw new Error(`The form has '${name}' twice. Give it once.`);
+    return record.get(name);
+  }
+  if (!(record instanceof Map ? record.has(name) : name in record)) {
+    throw new Error(`The record has no '${name}'. Give every column, null if unanswered.`);
+  }
+  return record instanceof Map ? record.get(name) : record[name];
+}
+
+// The pairs of a period and its response. Damage is an error, and never a new draw.
+function keptIn(store) {
+  const text = store instanceof Map ? store.get(PLAN.key) : store.getItem(PLAN.key);
+  if (text === null || text === undefined) return [];
+  const fits = (n, part) => Number.isInteger(n) && n >= 0 && n < PLAN.parts[part].weights[0].length;
+  const isSound = ([period, response]) =>
+    typeof period === "string" && response.length === PLAN.parts.length && response.every(fits);
+  try {
+    const kept = JSON.parse(text);
+    if (kept.length && kept.every(isSound)) return kept;
+  } catch {}
+  throw new Error(`${PLAN.key} is damaged in the store. Restore it, or send nothing.`);
+}
+
 function draw(weights) {
   const total = weights.reduce((sum, weight) => sum + weight);
   const word = new Uint32Array(1);
   // Numbers past the last full round of the total would favour the first responses.
-  do secure.getRandomValues(word);
+  do globalThis.crypto.getRandomValues(word);
   while (word[0] >= 2 ** 32 - (2 ** 32 % total));
   let ticket = word[0] % total;
   return weights.findIndex((weight) => (ticket -= weight) < 0);
 }
 
-// The number or the category's position; NaN for a missing value.
+// The number or the category's position, NaN if it is missing, and undefined if it is unreadable.
 function read(value, categories) {
-  if (categories === null) return number(value);
-  if (typeof value === "string" && categories.includes(value)) return categories.indexOf(value);
-  for (const form of [trimmed, number]) {
-    const own = form(value);
-    const position = categories.findIndex((category) => form(category) === own);
-    if (position >= 0) return position;
+  if (value === null || Number.isNaN(value)) return NaN;
+  const text = folded(value);
+  // The first of these forms that matches decides, and it must match one category only.
+  for (const form of text === "" ? [exact] : [exact, folded, number]) {
+    const key = form(value);
+    const found = (categories ?? []).flatMap((category, at) => (form(category) === key ? [at] : []));
+    if (found.length && key !== undefined) return found.length === 1 ? found[0] : undefined;
   }
-  return NaN;
+  if (text === "" || text === "NAN") return NaN;
+  return categories === null ? number(value) : undefined;
 }
 
-function trimmed(value) {
-  return typeof value === "string" ? value.replace(/^[ \t\r\n]+|[ \t\r\n]+$/g, "") : NaN;
+function exact(value) {
+  return typeof value === "string" ? value : number(value);
+}
+
+// Text without its letter case, its Unicode form and the spaces around it.
+function folded(value) {
+  if (typeof value !== "string") return undefined;
+  const upper = value.normalize("NFKC").toLowerCase().toUpperCase();
+  return upper.normalize("NFKC").replace(/\u0130/g, "I").replace(SPACES, "");
 }
 
 function number(value) {
-  if (typeof value === "string") {
-    const text = trimmed(value).toLowerCase();
-    return NUMBER.test(text) ? Number(text) : text === "true" ? 1 : text === "false" ? 0 : NaN;
-  }
-  return ["number", "bigint", "boolean"].includes(typeof value) ? Number(value) : NaN;
+  if (["number", "bigint", "boolean"].includes(typeof value)) return Number(value);
+  const text = folded(value) ?? "";
+  if (NUMBER.test(text) && !RAISED_OR_LOWERED.test(value)) return Number(text);
+  return text === "TRUE" ? 1 : text === "FALSE" ? 0 : undefined;
 }
 
 // `among` holds positions in the column's categories.

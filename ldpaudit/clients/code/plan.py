@@ -1,8 +1,10 @@
 # A client written by ldpaudit export, for the plan @PLAN@.
-"""`respond(record)` takes a mapping of column names to values, and gives one integer for each part.
+"""`respond(record, store)` gives the integers to send, one for each part of the plan.
 
-Keep a response and send it again when you are asked again: each new one spends epsilon again.
-Blank, None, NaN, an absent key and an unknown category all mean missing.
+`record` maps every column's name to its value. Blank, None and NaN mean missing.
+`store` is a mutable mapping of text that lasts and belongs to this one person. The response is
+drawn once and kept there, since each new one would spend epsilon again.
+Show an error to the person, and never report it to the server: it says something about a value.
 """
 
 from __future__ import annotations
@@ -11,27 +13,57 @@ import json
 import math
 import re
 import secrets
+import unicodedata
 from bisect import bisect_right
-from collections.abc import Mapping
+from collections.abc import Mapping, MutableMapping
+from contextlib import suppress
 from datetime import date
 from decimal import Decimal
 from itertools import accumulate
 from numbers import Real
 from typing import Any
 
-_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_SPACES = " \t\r\n"
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?")
+_RAISED_OR_LOWERED = re.compile("[\xb2\xb3\xb9\u2070-\u209f]")
+_SPACES = " \t\n\v\f\r\x85\u1680\u200b\u2028\u2029\ufeff"  # NFKC turns the others into " ".
 
 
-def respond(record: Mapping[str, Any]) -> list[int]:
-    each = zip(_PLAN["parts"], cells(record))  # noqa: B905  (for Python before 3.10)
-    return [_draw(part["weights"][cell]) for part, cell in each]
+def respond(
+    record: Mapping[str, Any],
+    store: MutableMapping[str, str] | None = None,
+    period: str | int | None = None,
+) -> list[int]:
+    """Each new `period` draws again, up to the plan's `collections`. Then the last draw repeats."""
+    if store is None or not (hasattr(store, "get") and hasattr(store, "__setitem__")):
+        raise TypeError(
+            "Call respond(record, store), with a mutable mapping of text that lasts for this "
+            "person, such as shelve.open(path). In a test, pass {}."
+        )
+    if not (period is None or isinstance(period, str) or type(period) is int):
+        raise TypeError('Give the period as text or a whole number, such as "2030-01".')
+    period, kept = "" if period is None else str(period), _kept(store)
+    if period not in dict(kept) and len(kept) < _PLAN["collections"]:
+        each = zip(_PLAN["parts"], cells(record))  # noqa: B905  (for Python before 3.10)
+        kept.append([period, [_draw(part["weights"][cell]) for part, cell in each]])
+        store[_PLAN["key"]] = json.dumps(kept)
+        if _kept(store) != kept:
+            raise ValueError("The store did not keep the response. Pass one that can be written.")
+    response: list[int] = dict(kept).get(period, kept[-1][1])
+    return response
 
 
 def cells(record: Mapping[str, Any]) -> list[int]:
     """The record's cell in each part. It is private: use it in tests, and never send it."""
-    values = {name: _read(record.get(name), known) for name, known in _PLAN["columns"]}
-    found = []
+    if not hasattr(record, "keys"):
+        raise TypeError("Give one record: a mapping of column names to values.")
+    values, found = {}, []
+    for name, categories in _PLAN["columns"]:
+        if name not in record:
+            raise ValueError(f"The record has no {name!r}. Give every column, None if unanswered.")
+        if (value := _read(record[name], categories)) is None:
+            wanted = "a plain number" if categories is None else "one of its categories"
+            raise ValueError(f"The value of {name!r} cannot be read. Give {wanted}, or a blank.")
+        values[name] = value
     for part in _PLAN["parts"]:
         node = part["cells"]
         while "cell" not in node:
@@ -42,39 +74,67 @@ def cells(record: Mapping[str, Any]) -> list[int]:
     return found
 
 
+def _kept(store: Mapping[str, str]) -> list[Any]:
+    """The pairs of a period and its response. Damage is an error, and never a new draw."""
+    if (text := store.get(_PLAN["key"])) is None:
+        return []
+    with suppress(TypeError, ValueError):
+        kept = json.loads(text)
+        if isinstance(kept, list) and kept and all(_is_sound(*pair) for pair in kept):
+            return kept
+    raise ValueError(f"{_PLAN['key']} is damaged in the store. Restore it, or send nothing.")
+
+
+def _is_sound(period: Any, response: Any) -> bool:
+    sizes = [len(part["weights"][0]) for part in _PLAN["parts"]]
+    fits = [type(n) is int and 0 <= n < size for n, size in zip(response, sizes)]  # noqa: B905
+    return isinstance(period, str) and len(response) == len(sizes) and all(fits)
+
+
 def _draw(weights: list[int]) -> int:
     return bisect_right(list(accumulate(weights)), secrets.randbelow(sum(weights)))
 
 
-def _read(value: Any, categories: list[Any] | None) -> float:
-    """The number or the category's position; NaN for a missing value."""
-    if categories is None:
-        return _number(value)
+def _read(value: Any, categories: list[Any] | None) -> float | None:
+    """The number or the category's position, NaN if it is missing, and None if it is unreadable."""
+    if type(value).__name__ == "datetime64":
+        value = value.astype("datetime64[us]").item() if value == value else None
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):
+        return math.nan
     if isinstance(value, date) or type(value).__name__ == "Interval":
         value = str(value).removesuffix(" 00:00:00")
-    if isinstance(value, str) and value in categories:
-        return categories.index(value)
-    for form in (_trimmed, _number):
-        own = form(value)
-        for position, category in enumerate(categories):
-            if form(category) == own:
-                return position
-    return math.nan
+    text, number = _folded(value), _number(value)
+    # The first of these forms that matches decides, and it must match one category only.
+    for form in (_exact, _folded, _number) if text != "" else (_exact,):
+        if (key := form(value)) is None:
+            continue
+        if found := [at for at, category in enumerate(categories or ()) if form(category) == key]:
+            return found[0] if len(found) == 1 else None
+    if text in ("", "NAN") or (number is not None and math.isnan(number)):
+        return math.nan
+    return number if categories is None else None
 
 
-def _trimmed(value: Any) -> str | float:
-    return value.strip(_SPACES) if isinstance(value, str) else math.nan
+def _exact(value: Any) -> str | float | None:
+    return value if isinstance(value, str) else _number(value)
 
 
-def _number(value: Any) -> float:
-    if isinstance(value, str):
-        text = value.strip(_SPACES).lower()
-        words = {"true": 1, "false": 0}
-        return float(text) if _NUMBER.fullmatch(text) else words.get(text, math.nan)
+def _folded(value: Any) -> str | None:
+    """Text without its letter case, its Unicode form and the spaces around it."""
+    if not isinstance(value, str):
+        return None
+    upper = unicodedata.normalize("NFKC", value).lower().upper()
+    return unicodedata.normalize("NFKC", upper).replace("\u0130", "I").strip(_SPACES)
+
+
+def _number(value: Any) -> float | None:
+    if (text := _folded(value)) is not None:
+        is_plain = _NUMBER.fullmatch(text) and not _RAISED_OR_LOWERED.search(value)
+        return float(text) if is_plain else {"TRUE": 1, "FALSE": 0}.get(text)
     if isinstance(value, int) and value.bit_length() > 1023:
         return math.inf if value > 0 else -math.inf
     is_number = isinstance(value, (Real, Decimal)) or type(value).__name__ in ("bool", "bool_")
-    return float(value) if is_number else math.nan
+    return float(value) if is_number and type(value).__name__ != "timedelta64" else None
 
 
 # `among` holds positions in the column's categories.

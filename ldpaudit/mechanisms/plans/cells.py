@@ -26,7 +26,7 @@ class Split(Frozen):
     at_most: Number | None = None
     among: tuple[Value, ...] | None = None
     missing: Literal["yes", "no"]
-    """The answer for a value that is missing, or is no number, or is not among the categories."""
+    """The answer for a value that is missing."""
     yes: "Node"
     no: "Node"
 

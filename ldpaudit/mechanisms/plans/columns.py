@@ -2,7 +2,8 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from datetime import date
 from decimal import Decimal
 from functools import cached_property
@@ -22,17 +23,18 @@ from pydantic import (
     model_validator,
 )
 
-from ldpaudit.arrays import Array
+from ldpaudit.arrays import Array, Bools
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms.domains import MOST_CATEGORIES, Categorical, Domain, Numeric
-from ldpaudit.mechanisms.one_hot import MISSING, codes_of
+from ldpaudit.mechanisms.one_hot import MISSING, UNCLEAR, codes_of
 
 Number = Annotated[float, Field(strict=True)]
 Value = StrictStr | StrictBool | StrictInt | Number
 
-_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
-_SPACES = " \t\r\n"
-_BOOLEANS = {"true": 1.0, "false": 0.0}
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?")
+_RAISED_OR_LOWERED = re.compile("[\xb2\xb3\xb9\u2070-\u209f]")  # NFKC would make 102 of 10².
+_SPACES = " \t\n\v\f\r\x85\u1680\u200b\u2028\u2029\ufeff"  # NFKC turns the others into " ".
+_BOOLEANS = {"TRUE": 1.0, "FALSE": 0.0}
 
 
 class Frozen(BaseModel):
@@ -41,37 +43,88 @@ class Frozen(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
+def _folded(text: str) -> str:
+    """Without letter case, Unicode form and outer spaces.
+
+    JavaScript has no `casefold`. Lower case and then upper case is the same in both languages, and
+    joins ß with ss and the two small sigmas. The Turkish dotted and dotless i both become I.
+    """
+    upper = unicodedata.normalize("NFKC", text).lower().upper()
+    return unicodedata.normalize("NFKC", upper).replace("\u0130", "I").strip(_SPACES)
+
+
 def read_number(value: Any) -> float:
     """NaN for all but a number, a boolean, or the text of either."""
     if isinstance(value, str):
-        text = value.strip(_SPACES).lower()
-        return float(text) if _NUMBER.fullmatch(text) else _BOOLEANS.get(text, math.nan)
+        text = _folded(value)
+        is_plain = _NUMBER.fullmatch(text) and not _RAISED_OR_LOWERED.search(value)
+        return float(text) if is_plain else _BOOLEANS.get(text, math.nan)
     if isinstance(value, int) and value.bit_length() > 1023:
         return math.inf if value > 0 else -math.inf
-    return float(value) if isinstance(value, Real | Decimal | np.bool_) else math.nan
+    is_number = isinstance(value, Real | Decimal | np.bool_)
+    return float(value) if is_number and not isinstance(value, np.timedelta64) else math.nan
 
 
-def _read_numbers(cells: pd.Series) -> Array:
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return _folded(value) in ("", "NAN")
+    is_nan = isinstance(value, Real | Decimal | np.datetime64) and value != value
+    return bool(is_nan) or value is None or value is pd.NA or value is pd.NaT
+
+
+def _keys(value: Any) -> Iterator[tuple[str, Any]]:
+    """The forms in which a value is compared with categories, from the strictest."""
+    if isinstance(value, np.datetime64) and value == value:
+        value = value.astype("datetime64[us]").item()
+    if isinstance(value, pd.Interval | date) and value is not pd.NaT:
+        value = str(value).removesuffix(" 00:00:00")
+    if isinstance(value, str):
+        yield "exact", value
+        if text := _folded(value):
+            yield "folded", text
+    if not math.isnan(number := read_number(value)):
+        if not isinstance(value, str):
+            yield "exact", number
+        yield "number", number
+
+
+def read_categories(values: Iterable[Any], categories: Sequence[Any]) -> list[int]:
+    """Each value's position, or `MISSING`, or `UNCLEAR` where it names no category or several."""
+    positions: dict[tuple[str, Any], int] = {}
+    for position, category in enumerate(categories):
+        for key in _keys(category):
+            positions[key] = UNCLEAR if key in positions else position
+
+    def position_of(value: Any) -> int:
+        for key in _keys(value):
+            if key in positions:
+                return positions[key]
+        return MISSING if _is_missing(value) else UNCLEAR
+
+    return list(map(position_of, values))
+
+
+def try_read(values: Any, categories: Sequence[Any] | None) -> tuple[Array, Bools]:
+    """Numbers with NaN, or positions with -1, and marks for the values that a client refuses."""
+    cells = pd.Series(values, dtype=getattr(values, "dtype", object))
+    if categories is not None:
+        codes = np.array(read_categories(cells, categories), dtype=np.intp)
+        return np.maximum(codes, MISSING), codes == UNCLEAR
+    refused = np.zeros(len(cells), dtype=bool)
     if cells.dtype.kind in "biuf":
-        return cells.to_numpy(dtype=float, na_value=np.nan)
-    return np.array([read_number(cell) for cell in cells], dtype=float)
+        return cells.to_numpy(dtype=float, na_value=np.nan), refused
+    numbers = np.array([read_number(cell) for cell in cells], dtype=float)
+    refused[np.isnan(numbers)] = [not _is_missing(cell) for cell in cells[np.isnan(numbers)]]
+    return numbers, refused
 
 
-def read_categories(values: Sequence[Any], categories: Sequence[Any]) -> list[int]:
-    """Each value's position, or -1: the same text, else the same once trimmed, else the first
-    category that is the same number."""
-    texts = [(c, i) for i, c in enumerate(categories) if isinstance(c, str)][::-1]
-    exact, trimmed = dict(texts), {text.strip(_SPACES): i for text, i in texts}
-    numbers = {read_number(c): i for i, c in reversed(list(enumerate(categories)))}
-
-    def position(value: Any) -> int:
-        number = read_number(value)
-        by_number = -1 if math.isnan(number) else numbers.get(number, -1)
-        if isinstance(value, str):
-            return exact.get(value, trimmed.get(value.strip(_SPACES), by_number))
-        return by_number
-
-    return list(map(position, values))
+def _refuse(refused: Bools, name: str, wanted: str) -> None:
+    """The error leaves the value out, since it is private and errors are logged."""
+    if refused.any():
+        raise InputError(
+            f"The value of {name!r} cannot be read in {refused.sum():,} row(s), first at position "
+            f"{refused.argmax()}. Give {wanted}, or a blank."
+        )
 
 
 class Column(Frozen):
@@ -138,23 +191,20 @@ class Column(Frozen):
         return self.indicators if any(has) and (all(has) or name not in present) else [name]
 
     def read_from(self, frame: pd.DataFrame, name: str) -> Array:
-        """Like `read`. Indicators that name no single category are missing."""
+        """Like `read`, from the table's column of this name or from its indicators."""
         if self.sources(name, frame.columns) == [name]:
-            return self.read(frame[name])
-        cells = np.column_stack([_read_numbers(frame[column]) for column in self.indicators])
-        return np.maximum(codes_of(cells, self.one_hot or ()), MISSING)
+            return self.read(frame[name], name)
+        bits, refused = zip(*(try_read(frame[c], None) for c in self.indicators), strict=True)
+        codes = codes_of(np.column_stack(bits), self.one_hot or ())
+        wanted = "indicators of 0 and 1 that name one category"
+        _refuse((codes == UNCLEAR) | np.any(refused, axis=0), name, wanted)
+        return codes
 
-    def read(self, values: Any) -> Array:
-        """Floats with NaN, or positions with -1, for what is missing or unknown."""
-        cells = pd.Series(values, dtype=getattr(values, "dtype", object))
-        if self.categories is None:
-            return _read_numbers(cells)
-        # A band or a date is known by its text.
-        known = (
-            str(c).removesuffix(" 00:00:00") if isinstance(c, pd.Interval | date) else c
-            for c in cells
-        )
-        return np.array(read_categories(list(known), self.categories), dtype=np.intp)
+    def read(self, values: Any, name: str = "the column") -> Array:
+        """Floats with NaN, or positions with -1, for what is missing. Refuses as a client does."""
+        found, refused = try_read(values, self.categories)
+        _refuse(refused, name, "one of its categories" if self.categories else "a plain number")
+        return found
 
 
 def columns_of(domains: Mapping[str, Domain]) -> dict[str, Column]:

@@ -33,6 +33,17 @@ MOST_WEIGHTS = 1_000_000
 _ROUNDING = 2e-7
 
 
+class RowSplit(Frozen):
+    """How the test rows were split for a design. An audit of the plan repeats the split."""
+
+    key: Annotated[StrictInt, Field(ge=0, lt=2**63)]
+    """It comes from the seed, not from the data."""
+    design_share: Annotated[float, Field(gt=0, lt=1)]
+    columns: tuple[StrictStr, ...] = ()
+    """The inputs that are hashed with the label, where there is no `person`."""
+    person: StrictStr | None = None
+
+
 class Origin(Frozen):
     """Where a plan came from. A client ignores it."""
 
@@ -44,8 +55,10 @@ class Origin(Frozen):
     model: StrictStr | None = None
     """The hash of the model that it was made for."""
     design_rows: StrictInt | None = None
+    split: RowSplit | None = None
+    """Where the design rows were test rows."""
     design_tables: tuple[StrictStr, ...] = ()
-    """Hashes of the whole table that the design rows came from."""
+    """Only in plans of earlier releases: hashes of the table that the design rows came from."""
 
 
 class Plan(Frozen):
@@ -62,16 +75,25 @@ class Plan(Frozen):
     format_version: Literal[1]
     epsilon_total: Annotated[Number, Field(ge=0)]
     """The sum over the parts of the largest log ratio within a column of `weights`."""
+    collections: Annotated[StrictInt, Field(ge=1)] = 1
+    """How many responses a client draws for one person, each of which spends `epsilon_total`."""
     columns: Annotated[dict[str, Column], Field(min_length=1)]
     provenance: Origin = Origin()
     parts: tuple[Part, ...]
 
     @classmethod
-    def of(cls, columns: Mapping[str, Column], parts: list[Part], provenance: Origin) -> Self:
+    def of(
+        cls,
+        columns: Mapping[str, Column],
+        parts: list[Part],
+        provenance: Origin,
+        collections: int = 1,
+    ) -> Self:
         total = tidy_sum(part.epsilon for part in parts)
         return cls(
             format_version=1,
             epsilon_total=total,
+            collections=collections,
             columns=dict(columns),
             parts=tuple(parts),
             provenance=provenance,
@@ -114,7 +136,7 @@ class Plan(Frozen):
     def to_dict(self) -> dict[str, Any]:
         """The contents of `plan.json`."""
         return self.model_dump(mode="json", exclude_defaults=True) | {
-            "provenance": self.provenance.model_dump(mode="json")
+            "provenance": self.provenance.model_dump(mode="json", exclude_unset=True)
         }
 
     def to_json(self) -> str:
@@ -139,7 +161,10 @@ class Plan(Frozen):
         return np.column_stack([find_cells(p.cells, values, self.columns) for p in self.parts])
 
     def respond(self, frame: Any, seed: int | None = None) -> Ints:
-        """By row and part, the response's number. The draws are secure unless there is a `seed`."""
+        """By row and part, the response's number. The draws are secure unless there is a `seed`.
+
+        Every call draws afresh, as a simulation needs. To collect data, export a client.
+        """
         rng = None if seed is None else np.random.default_rng(seed)
         each = zip(self.parts, self.cells(frame).T, strict=True)
         return np.column_stack([part.draw(cells, rng) for part, cells in each])

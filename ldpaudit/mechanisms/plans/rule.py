@@ -10,7 +10,7 @@ import numpy as np
 from ldpaudit.arrays import Array, Ints
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms.domains import Categorical, Domain
-from ldpaudit.mechanisms.one_hot import NONE_SET
+from ldpaudit.mechanisms.one_hot import MISSING, NONE_SET
 from ldpaudit.mechanisms.plans.cells import find_cells
 from ldpaudit.mechanisms.plans.columns import Column, read_categories
 from ldpaudit.mechanisms.plans.part import Part
@@ -51,7 +51,7 @@ class PartRule(Rule):
         for name in self.columns:
             if isinstance(domain := self.domains[name], Categorical):
                 codes = read_categories(domain.categories, self.plan.columns[name].categories or ())
-                read[name] = np.array([*codes, -1])[values[name]]
+                read[name] = np.array([*codes, MISSING])[values[name]]
         return find_cells(self.part.cells, read, self.plan.columns)
 
     @cached_property
@@ -131,11 +131,11 @@ def plan_rules(plan: Plan, domains: Mapping[str, Domain]) -> RuleSet:
                     f"The plan gives the model {name!r} as other `one_hot` columns than the audit "
                     "does. Declare it as the plan does."
                 )
-            elif isinstance(domain, Categorical) and -1 in (
-                codes := read_categories(sent, domain.categories)
+            elif isinstance(domain, Categorical) and (
+                min(codes := read_categories(sent, domain.categories), default=0) < 0
             ):
                 problems.add(
-                    f"The plan gives the model {sent[codes.index(-1)]!r} for {name!r}. Add it "
+                    f"The plan gives the model {sent[codes.index(min(codes))]!r} for {name!r}. Add it "
                     "to that column's categories."
                 )
     problems.raise_if_any()

@@ -9,7 +9,7 @@ import pandas as pd
 from ldpaudit.arrays import Ints
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms.one_hot import indicators_of
-from ldpaudit.mechanisms.plans.columns import Column
+from ldpaudit.mechanisms.plans.columns import Column, try_read
 
 
 def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
@@ -18,9 +18,16 @@ def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
 
 def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
     frame = table.to_pandas() if hasattr(table, "to_pandas") else table
-    if isinstance(frame, list):  # Of records, in which an absent key is a missing value.
-        frame = pd.DataFrame(frame, dtype=object)
-        frame = frame.reindex(columns=list(dict.fromkeys([*frame, *_needed(frame, columns)])))
+    if isinstance(frame, list) and all(hasattr(record, "keys") for record in frame):
+        records, frame = frame, pd.DataFrame(frame, dtype=object)
+        needed = _needed(frame, columns)
+        for position, record in enumerate(records):
+            if absent := [name for name in needed if name not in record]:
+                raise InputError(
+                    f"The record at position {position} has no {listing(absent)}. Give every "
+                    "column, None if unanswered."
+                )
+        frame = frame if records else frame.reindex(columns=needed)
     if not isinstance(frame, pd.DataFrame):
         raise InputError(
             f"The rows are a {type(table).__name__}. Give a table, or a list of records."
@@ -54,10 +61,8 @@ def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.S
 def spelled_like(original: pd.Series, column: Column, codes: Ints) -> pd.Series:
     dtype = original.dtype
     is_categorical = isinstance(dtype, pd.CategoricalDtype)
-    # A cell such as a list is no category, and has no hash.
-    known = original[column.read(original) >= 0] if original.dtype == object else original.dropna()
-    seen = list(dtype.categories if is_categorical else known.unique())
-    spellings = dict(zip(column.read(seen), seen, strict=True))
+    seen = list(dtype.categories if is_categorical else original.dropna().unique())
+    spellings = dict(zip(try_read(seen, column.categories)[0], seen, strict=True))
     pool = [spellings.get(code, own) for code, own in enumerate(column.categories or ())]
     if is_categorical:
         new = [own for code, own in enumerate(pool) if code not in spellings and code in codes]
