@@ -231,7 +231,7 @@ def test_a_swamped_group_is_neither_small_nor_passed(takes, seed, tmp_path):
     assert {check.verdict for check in checks} == {"inconclusive"}
     assert all("swamps" in check.note for check in checks)
     assert not [name for name in result.advisory if "race = 2" in name]
-    assert codes(result) & {"swamped_groups", "few_people", "small_groups"} == {"swamped_groups"}
+    assert codes(result) & {"swamped_groups", "small_groups"} == {"swamped_groups"}
     result.save(tmp_path, formats=["html", "markdown", "json"])
     page = (tmp_path / "report.html").read_text(encoding="utf-8")
     assert "swamps “2”" in page
@@ -240,10 +240,10 @@ def test_a_swamped_group_is_neither_small_nor_passed(takes, seed, tmp_path):
 
 
 def test_a_group_that_is_surely_small_stays_advisory():
-    table = people(600).assign(race=[2] * 6 + [0, 1] * 297)
+    table = people(600).assign(race=[2] * 12 + [0, 1] * 294)
     own = auditor(table, [], groups="race", already_randomised={"race": 9})
     groups = own.run(INFERENCE, jobs=1).inference[0].groupings["race"].groups
-    assert [(group.rows, group.small) for group in groups] == [(297, False)] * 2 + [(6, True)]
+    assert [(group.rows, group.small) for group in groups] == [(294, False)] * 2 + [(12, True)]
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_files_keep_text_as_text_and_name_no_tiny_group(stored, tmp_path, monkey
     assert (tmp_path / "page").read_text("utf-8") == "\n" + markdown
     for text in (page, markdown, junit, done.output):
         assert "for region = " in text
-        assert not any(word in text for word in ("hamlet", "shrinks", "\x1b"))
+        assert not any(word in text for word in ("hamlet", "\x1b"))
     assert "\n# " not in markdown + done.output
     rendered = MarkdownIt("gfm-like", {"linkify": False}).render(markdown)
     for html in (page, rendered):

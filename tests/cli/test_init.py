@@ -78,7 +78,14 @@ def test_raw_files_go_from_init_to_a_report(ldpaudit, shared_data, file, label, 
         f"inference, {config['gate']['mechanism']}, ε = 2"
     }
     kept = table[table[label].notna()]
-    assert counts(result, group) == {str(k): n for k, n in kept[group].value_counts().items()}
+    sizes = {str(name): rows for name, rows in kept[group].value_counts().items()}
+    tiny = {name: sizes.pop(name) for name in list(sizes) if sizes[name] < 10}
+    if tiny:
+        smallest = min(sizes, key=sizes.get)
+        sizes[f"{smallest} and others"] = sizes.pop(smallest) + sum(tiny.values())
+    assert counts(result, group) == sizes
+    if file == "stroke":
+        assert "Other" not in json.dumps([config, result | {"design": None}])
     assert sum(d["rows"] for d in result["setup"]["dropped_rows"]) == len(table) - len(kept)
     expected = (model.predict(inputs.loc[kept.index]) == target[kept.index]).mean()
     assert result["inference"][0]["accuracy"]["clean"] == pytest.approx(expected)
@@ -92,6 +99,17 @@ def people(ldpaudit):
     table["paid"] = np.where(table.x + rng.normal(size=400) > 0, "yes", "no")
     table.to_csv("people.csv", index=False)
     return table
+
+
+def test_a_rare_spelling_of_a_label_is_left_for_the_user_to_add(ldpaudit, people):
+    joblib.dump(pipeline().fit(people.drop(columns="paid"), people.paid), "model.joblib")
+    people.loc[people.paid == "no", "paid"] = "unpaid"
+    people.loc[0, "paid"] = "ask Ann"
+    people.to_csv("people.csv", index=False)
+    ran = ldpaudit("init", "model.joblib", "people.csv", "--label", "paid", "--trust-model")
+    text = Path("audit.toml").read_text("utf-8")
+    assert tomllib.loads(text)["data"]["label_map"] == {"unpaid": "no", "yes": "yes"}
+    assert "Ann" not in text + ran.output
 
 
 def test_unnamed_inputs_and_text_labels_are_guessed_and_marked(ldpaudit, people):

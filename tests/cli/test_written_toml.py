@@ -39,9 +39,12 @@ def test_in_a_first_config(name):
         private={name: Categorical(ODD)},
         label_map={name: 0, 2.0: 1, False: 2},
         unlabelled=0,
+        person=None,
+        unlisted=[],
+        stray_labels=[],
         **keys,
     )
-    written = tomllib.loads(_config_text(proposal, {"model": name, "test": name}, name, {}))
+    written = tomllib.loads(_config_text(proposal, {"model": name, "test": name}, name, {}, {}))
     labels = {"label": name, "label_map": {name: 0, "2": 1, "false": 2}}
     assert written["data"] == keys | labels | {"test": name}
     assert written["private"] == {name: {"categories": ODD}}

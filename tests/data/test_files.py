@@ -47,20 +47,20 @@ def counts(result):
     ],
 )
 def test_groups_in_a_file(cells, expected, csv):
-    path = csv("x,g,y\n" + "".join(f"{i},{cell},{i % 2}\n" for i, cell in enumerate(cells)))
-    assert counts(infer(high, path, X, groups=["g"])) == expected
+    path = csv("x,g,y\n" + "".join(f"{i},{cell},{i % 2}\n" for i, cell in enumerate(cells)) * 10)
+    assert counts(infer(high, path, X, groups=["g"])) == {g: 10 * n for g, n in expected.items()}
 
 
 @pytest.mark.parametrize("kind", [list, np.array, pd.Categorical, pd.Series])
 def test_groups_row_by_row_even_when_one_is_named_like_a_column(kind):
-    test = pd.DataFrame({"x": [1, 2, 7, 8], "a": 0, "y": [0, 1, 1, 1]})
-    result = infer(high, test, X, groups=kind(["a", "a", "b", None]))
-    assert counts(result) == {"a": 2, "b": 1, "(missing)": 1}
+    test = pd.DataFrame({"x": [1, 2, 7, 8] * 10, "a": 0, "y": [0, 1, 1, 1] * 10})
+    result = infer(high, test, X, groups=kind(["a", "a", "b", None] * 10))
+    assert counts(result) == {"a": 20, "b": 10, "(missing)": 10}
 
 
 def test_series_of_groups_is_lined_up_by_index():
-    test = pd.DataFrame({"x": [1, 7, 8], "y": [1, 1, 0]}, index=[5, 6, 7])
-    groups = pd.Series({7: "wrong", 6: "right", 5: "wrong", 4: "absent"})
+    test = pd.DataFrame({"x": [1, 7, 8] * 10, "y": [1, 1, 0] * 10}, index=range(5, 35))
+    groups = pd.Series(["wrong", "right", "wrong"] * 10 + ["absent"], index=range(34, 3, -1))
     result = infer(high, test, X, groups=groups, min_group_size=1)
     found = result.inference[0].groupings["group"].groups
     assert {g.name: g.accuracy_clean for g in found} == {"right": 1, "wrong": 0}

@@ -54,8 +54,8 @@ def test_case_and_spaces_in_categories_give_the_clean_result(form, tmp_path):
     result = audit(table, groups=["sex", "town"])
     assert result.inference == audit(PEOPLE, groups=["sex", "town"]).inference
     guesses = " ".join(f.message for f in result.findings if f.code == "input_guess")
-    assert "'MALE'" in guesses
-    assert "'NEW TOWN'" in guesses
+    assert "column sex" in guesses
+    assert "column town" in guesses
 
 
 def test_a_function_gets_the_declared_spelling_from_a_file_and_a_finding_for_the_rest(tmp_path):
@@ -69,13 +69,13 @@ def test_a_function_gets_the_declared_spelling_from_a_file_and_a_finding_for_the
 
 
 def test_bands_put_an_edge_in_the_band_above_and_gaps_in_missing():
-    table = PEOPLE.assign(years=PEOPLE.age.where(PEOPLE.index >= 5))
+    table = PEOPLE.assign(years=PEOPLE.age.where(PEOPLE.index >= 40))
     result = audit(table, groups=["years", ["years", "sex"]], bands={"years": [40, 65]})
     assert counts(result, "years") == {
         "under 40": (table.years < 40).sum(),
         "40 to under 65": table.years.between(40, 64).sum(),
         "65 and over": (table.years >= 65).sum(),
-        "(missing)": 5,
+        "(missing)": 40,
     }
     older_men = ((table.years >= 65) & (table.sex == "Male")).sum()
     assert counts(result, "years & sex")["65 and over & Male"] == older_men

@@ -295,7 +295,8 @@ def test_random_tables_in_random_dialects(seed, file):
 def test_one_accent_in_windows_1252_is_read_and_quoted(word, file):
     table = read(file(f"age,town,y\n3,{word},1\n41,Paris,0\n".encode("cp1252")))
     assert table.frame.town[0] == word
-    assert repr(word) in table.guesses[0]
+    assert repr(max(word)) in table.guesses[0]
+    assert word not in table.guesses[0]
 
 
 @pytest.mark.parametrize(
@@ -322,12 +323,13 @@ def test_code_page_is_found_wherever_the_accents_start(encoding, towns, plain_ro
     text = "age;town;y\n" + "41;Paris;0\n" * plain_rows + "".join(f"3;{t};1\n" for t in towns)
     table = read(file(text.encode(encoding)))
     assert list(table.frame.town[plain_rows:]) == towns
-    assert any(repr(town) in table.guesses[0] for town in towns)
+    assert any(repr(letter) in table.guesses[0] for letter in "".join(towns))
+    assert not any(town in table.guesses[0] for town in towns if len(town) > 1)
 
 
-def test_quoted_cell_is_one_that_another_code_page_would_spell_otherwise(file):
+def test_quoted_character_is_one_that_another_code_page_would_spell_otherwise(file):
     table = read(file("town,y\nKraków,1\nŁódź,0\n".encode("cp1250")))
-    assert "Windows-1250, so that a cell holds 'Łódź'" in table.guesses[0]
+    assert "Windows-1250, so that it holds the character 'Ł'" in table.guesses[0]
 
 
 TWICE = pd.DataFrame([[1, 30, "a", 0], [2, 40, "b", 1]], columns=["score", "age", "score", "y"])

@@ -46,7 +46,9 @@ def test_clean_figures_are_fairlearns(adult):
         for g in grouping.groups:
             expected = frame.by_group.loc[tuple(g.values) if len(columns) > 1 else g.name]
             found = [g.rows, g.accuracy_clean, g.selection_rate_clean, g.recall_clean]
-            assert found == pytest.approx(expected.tolist())
+            positives = test["y"][(test[columns] == g.values).all(axis=1)].sum()
+            recall = expected["r"] if positives >= 10 else None
+            assert found == pytest.approx([*expected.tolist()[:3], recall])
         assert grouping.selection_ratio.clean.value == pytest.approx(frame.ratio()["s"])
 
 
@@ -78,7 +80,7 @@ def test_private_figures_match_a_hand_calculation():
 
 @pytest.mark.parametrize("form", ["list", "series", "file"])
 def test_rows_with_no_group_form_their_own(form, tmp_path):
-    names, table = ["a", "a", "b", None], group("x", 4)
+    names, table = ["a", "a", "b", None] * 10, group("x", 40)
     groups = {"list": names, "series": pd.Series(names), "file": ["g"]}[form]
     if form == "file":
         table.assign(g=names).to_csv(table := tmp_path / "test.csv", index=False)
@@ -90,7 +92,7 @@ def test_rows_with_no_group_form_their_own(form, tmp_path):
         private={"bit": Categorical([0, 1])},
     )
     (grouping,) = auditor.run(QUICK).inference[0].groupings.values()
-    assert {g.name: g.rows for g in grouping.groups} == {"a": 2, "b": 1, "(missing)": 1}
+    assert {g.name: g.rows for g in grouping.groups} == {"a": 20, "b": 10, "(missing)": 10}
 
 
 def test_a_constant_model_has_no_selection_ratio_and_does_not_pass():

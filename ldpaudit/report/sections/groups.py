@@ -24,7 +24,7 @@ class GroupDetail:
 
 
 def group_detail(title: str, grouping: Grouping, judged: bool, counts_people: bool) -> GroupDetail:
-    """Full-size groups only: a small group's figures would describe individuals."""
+    """The table has the full-size groups. The template names the small ones."""
     groups = [group for group in grouping.groups if not group.small]
     return GroupDetail(
         title,
@@ -68,6 +68,8 @@ def _table(groups: list[Group], corrected: bool, size: str) -> Table:
 
 def _clean_and_private(group: Group, field: str) -> Cell:
     figures = attrgetter(f"{field}_clean", f"{field}_private")(group)
+    if None in figures and field in group.rare_rates:
+        return Cell("too few people")
     return Cell(" / ".join(format_number(figure) for figure in figures))
 
 

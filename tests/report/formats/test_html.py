@@ -95,11 +95,11 @@ def test_the_text_names_the_group_with_the_lower_accuracy():
 
 
 def test_a_group_row_is_signed_and_a_small_group_has_no_figures():
-    small = group("Few", 0.8, 0.4321, rows=7, small=True)
+    small = group("Few", 0.8, 0.4321, rows=17, small=True)
     gain = group("A", 0.7, 0.85, accuracy_change=Estimate.between(0.15, 0.11, 0.19))
     text = Page(with_groups(gain, group("B"), small)).text
     assert "A 1,200 +0.150 (+0.110 to +0.190) 0.700 / 0.850" in text
-    assert "“Few” has 7" in text
+    assert "“Few” has 17" in text
     assert "0.432" not in text
 
 
