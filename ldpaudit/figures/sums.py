@@ -233,24 +233,26 @@ def _by_person(
     factor = copies.factor if copies else np.ones(len(groups))
     persons = source if persons is None else persons
     clean, private = scores.means
-    lines = np.array([factor, weights, weights * clean, weights * private])
+    lines = [factor, weights, weights * clean, weights * private]
     sampling_weights = weights / factor
     if unmixing is not None:
         entries = unmixing.T.tocsr()[groups].tocoo()
-        rows, groups, lines = entries.row, entries.col, lines[:, entries.row] * entries.data
+        rows, groups = entries.row, entries.col
+        lines = [line[rows] * entries.data for line in lines]
         source, persons, sampling_weights = source[rows], persons[rows], sampling_weights[rows]
-    pair_of, pairs = pd.factorize(persons * size + groups)
+    pairs, pair_of = np.unique(persons * size + groups, return_inverse=True)
     f, u, c, p = np.array([np.bincount(pair_of, line) for line in lines], dtype=float)
+    group_of_pair = pairs % size
+
+    def totals(*terms: Floats) -> Floats:
+        return np.array([np.bincount(group_of_pair, term, size) for term in terms], dtype=float)
+
+    moments = totals(u * u, u * c, u * p, c * c, c * p, p * p)
+    if persons is source and (sampling_weights == 1).all():  # Everyone has one row of weight 1.
+        counts = totals(np.ones(len(f)), f, f * f)
+        return [counts, moments, counts[[0, 0, 0]]]
     if copies:  # Several copies of one row may be in one group, and the row counts once.
         first = ~pd.Index(source * size + groups).duplicated()
         pair_of, sampling_weights = pair_of[first], sampling_weights[first]
-    f, v = f / np.bincount(pair_of), np.bincount(pair_of, sampling_weights)
-    group_of_pair = pairs % size
-    return [
-        np.array([np.bincount(group_of_pair, term, size) for term in terms], dtype=float)
-        for terms in (
-            [np.ones(len(f)), f, f * f],
-            [u * u, u * c, u * p, c * c, c * p, p * p],
-            [v, v * v, v * v * v],
-        )
-    ]
+    f, v = f / np.bincount(pair_of), np.bincount(pair_of, sampling_weights).astype(float)
+    return [totals(np.ones(len(f)), f, f * f), moments, totals(v, v * v, v * v * v)]
