@@ -42,6 +42,8 @@ class InputValues:
     conversions: Mapping[str, str] = field(default_factory=dict)
     types: Mapping[str, str] = field(default_factory=dict)
     """For columns that the model takes as the test table has them: how to type a file alike."""
+    responsive: tuple[str, ...] = ()
+    """The inputs that were seen to move the model's output, which need no second trial."""
 
     def __contains__(self, name: str) -> bool:
         return name in self.vocabularies or name in self.conversions or name in self.types

@@ -118,7 +118,8 @@ def idle_private_columns(subject: Subject, dropped: set[str]) -> tuple[list[str]
 def idle_text_inputs(subject: Subject, dropped: set[str]) -> list[str]:
     """The text inputs that are not private and never move the output, apart from the `dropped`."""
     features = subject.test.features
-    unprotected = set(subject.unprotected) - dropped
+    known = subject.model.input_values
+    unprotected = set(subject.unprotected) - dropped - set(known.responsive if known else ())
     texts = [
         name
         for name in ([] if subject.layout else features.select_dtypes(exclude=["number", "bool"]))

@@ -8,6 +8,7 @@ import ast
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice, product
 from typing import Any
 
@@ -84,8 +85,10 @@ def with_input_values(
     if (start := _first_taken(model, sample, columns)) is None:
         return model.knowing(known, [])  # Predicting the test rows then says what is wrong.
     model, forms = start
-    choices = _choices(model, sample, {column: forms[column] for column in columns}, tables)
-    return model.knowing(*_settled(known, choices, had_type=not table.untyped))
+    choices, moving = _choices(model, sample, {column: forms[column] for column in columns}, tables)
+    values, findings = _settled(known, choices, had_type=not table.untyped)
+    responsive = tuple(sorted({*known.responsive, *moving}))
+    return model.knowing(replace(values, responsive=responsive), findings)
 
 
 def _fullest_rows(frame: pd.DataFrame) -> Ints:
@@ -191,11 +194,12 @@ def _own_labels(names: list[str]) -> dict[str, Any]:
 
 def _choices(
     model: Model, sample: pd.DataFrame, forms: Forms, tables: Sequence[Table]
-) -> dict[InputColumn, Choice]:
+) -> tuple[dict[InputColumn, Choice], set[str]]:
+    """Each input's form, and the inputs that move the model's output as they are."""
     choices = {column: Choice(form) for column, form in forms.items()}
     probe = Probe(model, _in_forms(sample, forms))
     if not probe.is_repeatable():  # A model that answers at random responds to anything.
-        return choices
+        return choices, set()
     plain = [c for c in forms if c.is_plain and forms[c] is c.default and not c.listed]
     moving = probe.moving([column.name for column in plain])
     doubtful = [column for column in forms if column.name not in moving]
@@ -214,7 +218,7 @@ def _choices(
                     probe = Probe(model, rows)
         earlier = doubtful[: doubtful.index(changed[-1])] if changed else []
         doubtful = list(dict.fromkeys([*earlier, *settled])) if changed else []
-    return choices
+    return choices, moving
 
 
 def _settled(

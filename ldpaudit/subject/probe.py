@@ -17,6 +17,7 @@ UNKNOWN_WORD = "no such category"
 """A model that looks text up answers every value that it does not know as it answers this one."""
 _ROWS_PER_CALL = 1024
 _FEW_ROWS = 64
+_ROWS_FOR_LABELS = 16
 
 Changed = Callable[[Ints, Mapping[str, Bools]], pd.DataFrame]
 """Gives some rows of a sample, with new values in each named input where its mask is set."""
@@ -86,12 +87,17 @@ def responding(
             break
         if len(left) == 1:
             return found | set(left), True
-        rows = rng.permutation(moved)[: max(1, _ROWS_PER_CALL // len(left))]
-        rows, steps = rows.repeat(len(left)), np.tile(np.arange(len(left)), len(rows))
-        moved = _moved_rows(answers(rows, steps), answers(rows, steps + 1))
+        # Each row comes once for each count of changed inputs, and its neighbours differ in one.
+        # Scores show every input that matters in one row, and labels show few.
+        at_least = 1 if np.asarray(unchanged).dtype.kind == "f" else _ROWS_FOR_LABELS
+        rows = rng.permutation(moved)[: max(at_least, _ROWS_PER_CALL // len(left))]
+        counts = np.tile(np.arange(len(left) + 1), len(rows))
+        if isinstance(traced := answers(rows.repeat(len(left) + 1), counts), InputError):
+            return found, False
+        moved = _moved_rows(traced[counts < len(left)], traced[counts > 0])
         if moved is None or not moved.size:
             return found, False
-        found.update(left[step] for step in steps[moved])
+        found.update(left[step] for step in moved % len(left))
         left = [name for name in left if name not in found]
     return found, True
 
