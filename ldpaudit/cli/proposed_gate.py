@@ -30,7 +30,7 @@ def proposed_gate(model: WithoutNoise, groups: list[str], selectors: dict[str, A
     if recall_loss == "auto":
         question += '. Some class has too few rows to require it, so "auto" is advisory at 0.1'
     review("max_recall_loss", recall_loss, question)
-    checks = model.checks(Gate(min_accuracy="majority"))
+    checks = model.checks(Gate.model_validate({"min_accuracy": "majority"}))
     if all(check.verdict == "pass" for check in checks if check.name == "min_accuracy"):
         question = "to beat always answering the commonest class; or what the product needs"
         review("min_accuracy", "majority", question)
@@ -50,7 +50,7 @@ def _what_the_rows_settle(model: WithoutNoise, groups: list[str]) -> tuple[float
         ("auto", {"max_recall_loss": False}),
     ]
     for recall_loss, limits in choices:
-        checks = model.checks(Gate(**limits, better_than_chance=False))
+        checks = model.checks(Gate.model_validate(limits | {"better_than_chance": False}))
         unsettled = {check.grouping for check in checks if check.verdict != "pass"}
         required = [name for name in groups if name not in unsettled]
         if required and None not in unsettled:

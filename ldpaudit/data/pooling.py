@@ -39,6 +39,11 @@ def is_pool(values: Sequence[str]) -> bool:
     return any(value == OTHERS or value.endswith(_AND_OTHERS) for value in values)
 
 
+def unpooled(value: str) -> str:
+    """A group's value, without the mark that says that tiny groups have joined it."""
+    return value.removesuffix(_AND_OTHERS)
+
+
 def pooled(
     partitions: Sequence[Partition],
     persons: Ints | None = None,

@@ -17,7 +17,7 @@ from ldpaudit.figures.intervals import Intervals
 from ldpaudit.figures.sums import Sums
 from ldpaudit.figures.tally import Breakdown, Classes, Score
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.groups import ClassRecall, SmallGroupGap
+from ldpaudit.schema.groups import SmallGroupGap
 
 Interval = Callable[[Sums, float], Intervals]
 
@@ -170,10 +170,5 @@ class HighestCell:
         return SmallGroupGap(
             groups=[sums.names[group]],
             label=sums.classes[label],
-            recall=ClassRecall(
-                rows=rare.size[worst],
-                clean=rare.clean_mean[worst],
-                private=rare.private_mean[worst],
-            ),
             estimate=Estimate.between(each.value[worst], together.lower.max(), each.upper.max()),
         )

@@ -111,6 +111,15 @@ def _classes(sums: Breakdown, group: int, fewest_rows: int, alpha: float) -> dic
     }
 
 
+def _group_classes(sums: Breakdown, group: int, evidence: Evidence, *, is_full: bool) -> Fields:
+    """A group's `classes` and its `small_classes`."""
+    recalls = _classes(sums, group, FEW_PEOPLE, evidence.alpha)
+    rows = dict(zip(sums.classes, _cells(sums, group).rows, strict=True))
+    small = {c: recall for c, recall in recalls.items() if rows[c] < evidence.min_group_size}
+    full = {label: recall for label, recall in recalls.items() if label not in small}
+    return {"classes": full if is_full else None, "small_classes": small}
+
+
 def _put(fields: Fields, path: list[str], value: Any) -> None:
     for key in path[:-1]:
         fields = fields.setdefault(key, {})
@@ -152,7 +161,7 @@ def _grouping(sums: Breakdown, figures: list[Figure], evidence: Evidence) -> Gro
             small=not full[group],
             swamped=bool(swamped[group]),
             swamped_classes=_swamped_classes(sums, group, fewest) if correct.signed else [],
-            classes=_classes(sums, group, fewest, evidence.alpha) if shown[group] else None,
+            **_group_classes(sums, group, evidence, is_full=shown[group]),
             accuracy_private_limits=limits[group] if shown[group] else None,
             **(_group_figures(group, means, change, survived, evidence) if shown[group] else {}),
         )

@@ -161,8 +161,8 @@ def _checks(
             note = noise
         elif estimate is None:
             note = notes.why_undefined(judged, grouping or candidate, setup.min_group_size)
-        elif gap:
-            note = notes.about_small_group(gap, verdict)
+        elif gap and grouping:
+            note = notes.about_small_group(gap, grouping, verdict)
         elif judged.per_collection and setup.collections > 1:
             note = f"That is the sum over a person's {setup.collections:,} collections."
         else:

@@ -35,10 +35,12 @@ def why_undefined(figure: Figure, record: Candidate | Grouping, min_group_size: 
     return figure.if_undefined
 
 
-def about_small_group(gap: SmallGroupGap, verdict: Verdict) -> str:
+def about_small_group(gap: SmallGroupGap, grouping: Grouping, verdict: Verdict) -> str:
     """Name the small group or rare class behind an advisory check."""
     note = f"The gap is {gap.where}, of which at least one has few rows."
-    if recall := gap.recall:
+    if gap.label is not None:
+        note = f"The loss is {gap.where}, which has few rows."
+    if recall := grouping.recall_behind(gap):
         note = (
             f"Recall goes from {recall.clean:.3f} to {recall.private:.3f} {gap.where}, which has "
             f"{recall.rows:,} people."

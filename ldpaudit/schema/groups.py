@@ -21,7 +21,7 @@ class ClassRecall(Record):
 
 
 class Group(Record):
-    """One group's figures. A small group's are null, as are those of a class with under ten people."""
+    """One group's figures. A small group's are null, as are those of a class of under ten."""
 
     values: list[str]
     rows: int
@@ -45,7 +45,9 @@ class Group(Record):
     rare_rates: list[str] = []
     """Those of its rates that rest on too few rows to count in a gap."""
     classes: dict[str, ClassRecall] | None = None
-    """The classes of which the group has enough rows to judge."""
+    """The classes of which the group has enough rows for a required check."""
+    small_classes: dict[str, ClassRecall] = {}
+    """Its other classes of ten people or more, whose checks are advisory."""
     utility: float | None = None
     """The average over the group's rows; in inference only."""
 
@@ -64,8 +66,6 @@ class SmallGroupGap(Record):
     groups: list[str]
     label: str | None = None
     """Set where the figure is that of one class in one group."""
-    recall: ClassRecall | None = None
-    """The recall of that class in that group."""
     estimate: Estimate
 
     @property
@@ -90,6 +90,11 @@ class Grouping(Record):
     corrected: bool = False
     """Whether its figures and its groups' rows are estimated from randomised responses."""
     groups: list[Group]
+
+    def recall_behind(self, gap: SmallGroupGap) -> ClassRecall | None:
+        """The recall of the one class in one group that a gap is about, if it is about one."""
+        groups = (group for group in self.groups if group.name == gap.groups[0])
+        return next((group.small_classes.get(gap.label or "") for group in groups), None)
 
     def extremes(self, key: Callable[[Group], float]) -> tuple[Group, Group]:
         """The lowest and the highest of the full-size groups."""

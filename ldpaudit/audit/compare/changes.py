@@ -20,6 +20,7 @@ _SETUP = {
     "budget",
     "inference_budget",
     "weights",
+    "person",
     "already_randomised",
     "collections",
     "confidence",

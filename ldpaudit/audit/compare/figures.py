@@ -129,16 +129,18 @@ def _recalls(
 
 def _by_group(groupings: GroupingPair, pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
     for was, now in groupings.groups():
-        if now is None or not has_figures(now):
+        if now is None or min(was.rows, now.rows) < FEW_PEOPLE:
             continue
-        accuracy = _reading(
-            ACCURACY,
-            pair,
-            levels.accuracy_of(was, pair.old, old.setup),
-            levels.accuracy_of(now, pair.new, new.setup),
-        )
+        accuracies = [
+            _reading(
+                ACCURACY,
+                pair,
+                levels.accuracy_of(was, pair.old, old.setup),
+                levels.accuracy_of(now, pair.new, new.setup),
+            )
+        ] * has_figures(now)
         before = levels.classes_of(was, now, groupings.old, old.setup)
         after = levels.classes_of(now, was, groupings.new, new.setup)
-        for reading in (accuracy, *_recalls(before, after, pair, old, new)):
+        for reading in (*accuracies, *_recalls(before, after, pair, old, new)):
             words = f"{reading.words} for {groupings.name} = {now.name}"
             yield replace(reading, words=words, grouping=groupings.name, group=now.name)

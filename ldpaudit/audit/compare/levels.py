@@ -41,12 +41,13 @@ def recall_of(recall: ClassRecall, candidate: Candidate, setup: Setup) -> Estima
 def classes_of(
     group: Group, other: Group, grouping: Grouping, setup: Setup
 ) -> dict[str, ClassRecall]:
-    """With those that the group's rates imply: rare classes, and an older result's.
+    """A group's classes of ten people or more, with those that an older result's rates imply.
 
     `other` is the same group in the other result.
     """
     is_counted = not (setup.weights or setup.person or grouping.corrected)
     classes = (_implied(group, other, setup) if is_counted else {}) | (group.classes or {})
+    classes |= group.small_classes
     return {label: own for label, own in classes.items() if own.rows >= FEW_PEOPLE}
 
 

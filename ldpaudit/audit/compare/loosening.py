@@ -15,6 +15,7 @@ from ldpaudit.audit.compare.matching import (
     same_rows,
     shared_groupings,
 )
+from ldpaudit.data.pooling import is_pool
 from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.figure import Figure
 from ldpaudit.gate.consistency import later_keys, stored_gate
@@ -88,6 +89,8 @@ def _evidence(old: Audit, new: Audit) -> Iterator[Difference]:
     if now.min_group_size > was.min_group_size and old.candidates[0].groupings:
         sizes = was.min_group_size, now.min_group_size
         yield _loosened("min_group_size", *sizes, ", which judges fewer groups")
+    if was.person and not now.person:
+        yield _loosened("person", was.person, now.person, ", which takes each row for a person")
     if same_rows(old, new):
         for name in sorted(was.already_randomised.keys() - now.already_randomised.keys()):
             message = f"The randomised column {name} is now taken as true, which hides disparity."
@@ -122,10 +125,12 @@ def _lost_groups(groupings: GroupingPair, old: Audit, new: Audit) -> Iterator[Di
             group.rows
         )
 
+    has_pool = any(is_pool(group.values) for group in groupings.new.groups)
     for was, now in groupings.groups():
-        if has_figures(now):
+        if has_figures(now) or not has_figures(was):
             continue
-        is_unnamed = now is not None and now.rows < FEW_PEOPLE
+        # To name a group that was pooled would say that it has under ten people.
+        is_unnamed = now.rows < FEW_PEOPLE if now else has_pool
         who = "A group" if is_unnamed else f"The group {was.name}"
         state = "is gone or pooled" if now is None else "has too few rows to judge"
         yield Difference(

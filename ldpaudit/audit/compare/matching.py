@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
+from ldpaudit.data.pooling import unpooled
 from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.errors import InputError
 from ldpaudit.gate.consistency import stored_gate
@@ -118,13 +119,14 @@ class GroupingPair:
         return " & ".join(self.new.columns)
 
     def groups(self) -> list[tuple[Group, Group | None]]:
-        """Each old group that has figures, with the new one of the same values."""
+        """Each old group, with the new one of the same values. A few people who join a group, as
+        in "Male and others", do not make it another one."""
 
         def key(grouping: Grouping, group: Group) -> Hashable:
-            return frozenset(zip(grouping.columns, group.values, strict=True))
+            return frozenset(zip(grouping.columns, map(unpooled, group.values), strict=True))
 
         now = {key(self.new, group): group for group in self.new.groups}
-        return [(g, now.get(key(self.old, g))) for g in self.old.groups if has_figures(g)]
+        return [(g, now.get(key(self.old, g))) for g in self.old.groups]
 
     def names_few_people(self, text: str) -> bool:
         """Only a result of an earlier release can hold such a group."""

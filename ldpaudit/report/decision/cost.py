@@ -79,10 +79,11 @@ def by_loss(candidate: Candidate, audit: Audit) -> list[People]:
                 both := (group.accuracy_clean, group.accuracy_private)
             ):
                 found.append(People(who, None, *both))  # type: ignore[arg-type]
-        for gap in grouping.small_group_gaps.values():
-            if (recall := gap.recall) and gap.label is not None:
-                who, value = f"{brief(name)} {brief(gap.groups[0])}", brief(gap.label)
-                found.append(People(who, f"{label} {value}", recall.clean, recall.private))
+        found += [
+            People(f"{brief(name)} {brief(g.name)}", f"{label} {brief(c)}", r.clean, r.private)
+            for g in grouping.groups
+            for c, r in g.small_classes.items()
+        ]
     # A rare class can be too small to name in every group, or in those where it loses most.
     for value, own in candidate.classes.items():
         whole = People("", f"{label} {brief(value)}", own.clean, own.private)

@@ -89,7 +89,7 @@ def _sentences(grouping: Grouping, groups: list[Group]) -> list[str]:
     if swamped := [f"“{group.name}”" for group in groups if group.swamped]:
         sentences.append(f"The noise of the randomised responses swamps {shortened(swamped, 8)}.")
     for figure, gap in grouping.small_group_gaps.items():
-        if gap.recall:
+        if gap.label is not None:
             sentences.append(
                 f"Counting classes with few rows, the {figure_name(figure)} among them is "
                 f"{format_number(gap.estimate.value)}, {gap.where}."

@@ -6,16 +6,16 @@ import numpy as np
 import pytest
 
 from ldpaudit import VerdictError, compare
-from tests.audit.compare.audits import audit, usual
+from tests.audit.compare.audits import audit, people, usual
 from tests.figures import planted
 from tests.released.pins import command
 
 
-def with_recall(found, positives=38):
+def with_recall(found, positives=38, **options):
     """Group B has few positives, of which the model finds only so many."""
     b = planted.group("B", 1000, exposed=0.1)
     missed = b[b["y"] == 1][-positives:].assign(copy=1 * (np.arange(positives) < found))
-    return planted.audit(planted.group("A", 4000, exposed=0.1), b[b["y"] == 0], missed, positive=1)
+    return planted.audit(planted.group("A", 4000, exposed=0.1), b[b["y"] == 0], missed, **options)
 
 
 @pytest.mark.parametrize(("positives", "before", "after"), [(38, 34, 23), (19, 17, 12)])
@@ -44,6 +44,22 @@ def test_a_large_fall_that_is_not_sure_is_inconclusive(positives, before, after,
 def test_a_small_fall_that_is_not_sure_passes():
     comparison = compare(with_recall(34), with_recall(32))
     assert (comparison.exit_code, bool(comparison.unsettled)) == (0, True)
+
+
+def test_a_few_people_who_join_a_group_do_not_hide_it_from_the_comparison():
+    table = people()
+    joined = table.assign(region=table["region"].mask(table.index == 0, "hamlet"))
+    new = audit(joined)
+    assert any(g.name.endswith("and others") for g in new.inference[0].groupings["region"].groups)
+    comparison = compare(usual(), new)
+    assert (comparison.verdict, comparison.unsettled) == ("pass", [])
+    assert len(comparison.rows) == len(compare(usual(), usual()).rows)
+
+
+def test_taking_rows_for_people_is_a_regression():
+    table = people().assign(who=np.arange(2400) // 2)
+    old, new = (audit(table, person=person, collections=2) for person in ("who", False))
+    assert [row.name for row in compare(old, new).regressions] == ["person"]
 
 
 def test_more_collections_are_a_regression():
