@@ -99,7 +99,7 @@ def test_an_array_is_audited_like_a_table_of_its_elements(model):
         for data, names in ((arrays, "x"), (table, "abcdefgh"))
     )
     pd.testing.assert_frame_equal(by_array, by_table)
-    assert by_array["epsilon_total"].tolist() == [16, 2, 16, 18]
+    assert by_array["epsilon_total"].tolist() == [16, 2, 16, 16, 18, 18]
 
 
 def test_training_that_cannot_be_done_says_why():

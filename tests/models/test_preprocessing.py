@@ -122,7 +122,7 @@ def test_a_torch_module_is_retrained_behind_a_transformer_fitted_afresh():
         means.append(float(rows[:, 0].mean()))
         module.load_state_dict(as_module(HEAD).state_dict())
 
-    training = ldpaudit.Training(settings="features", epsilons=0.5, runs=2, fit=fit)
+    training = ldpaudit.Training(settings="features", epsilons=0.5, runs=2, fit=fit, serve="clean")
     young = TRAIN[TRAIN.age < 40]
     keywords = {"label": "y", "private": AGE, "train": young}
     result = Auditor(as_module(HEAD), TEST, preprocess=PREPROCESS, **keywords).run(RR, training)

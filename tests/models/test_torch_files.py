@@ -52,7 +52,8 @@ def test_file_predicts_as_its_module(kind, tmp_path):
     own = module.eval()(ROWS).argmax(1).tolist()
     assert len(set(own)) > 1
     assert pickle.loads(pickle.dumps(model)).predict(FRAME, "rows").tolist() == own
-    assert [f.code for f in model.findings] == ["exported_in_training"] * ("training" in kind)
+    found = [(finding.code, finding.severity) for finding in model.findings]
+    assert found == [("exported_in_training", "serious")] * ("training" in kind)
     if factory:
         with pytest.raises(ldpaudit.InputError, match="`factory`"):
             open_model(ModelFile(path, True))

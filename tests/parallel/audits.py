@@ -15,7 +15,7 @@ TABLE["y"] = (3 * TABLE.x + TABLE.z + TABLE.c + rng.logistic(size=1200) > 2).ast
 MODEL = LGBMClassifier(n_estimators=8, verbose=-1, n_jobs=1).fit(TABLE[["x", "z", "c"]], TABLE.y)
 PRIVATE = {"x": Numeric(0, 1), "c": Categorical([0, 1])}
 INFERENCE = Inference(mechanisms=["laplace", "rr"], epsilons=[1, 3])
-TRAINING = Training(settings="both", epsilons=[1, 2], runs=6)
+TRAINING = Training(settings="both", epsilons=[1, 2], runs=6, serve="clean")
 
 
 def auditor_of(model=MODEL, test=TABLE, **keys):

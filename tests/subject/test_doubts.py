@@ -104,6 +104,16 @@ def test_a_blank_input_that_no_tree_splits_on_is_no_doubt():
     assert (result.verdict, severities(result)["blank_input"]) == ("pass", "warning")
 
 
+def test_a_lightgbm_file_without_its_categories_is_a_doubt_until_confirmed(tmp_path):
+    table, path = TABLE.assign(c=pd.factorize(TABLE.c)[0]), tmp_path / "model.txt"
+    model = booster().fit(table[["x", "c"]], table.y, categorical_feature=["c"])
+    path.write_text(model.booster_.model_to_string().partition("pandas_categorical")[0])
+    private, accuracy = {"x": Numeric(0, 1)}, round(model.score(table[["x", "c"]], table.y), 3)
+    result = audit(path, private, table)
+    assert (result.exit_code, severities(result)["category_codes"]) == (3, "serious")
+    assert audit(path, private, table, expected_accuracy=accuracy).verdict == "pass"
+
+
 def test_a_test_set_of_one_class_is_a_doubt():
     model = stump().fit(TABLE[["x"]], TABLE.y)
     result = audit(model, {"x": Numeric(0, 1)}, TABLE.assign(y=1))

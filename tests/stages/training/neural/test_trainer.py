@@ -106,7 +106,8 @@ def test_frozen_layers_keep_their_weights_and_statistics():
     result = audit(module, weights="own", freeze=["0", "1"], fit=fit)
     changed = [k for k, v in module.state_dict().items() if not torch.equal(v, trained[1][k])]
     assert changed == ["3.weight", "3.bias"]
-    assert {"own_weights", "own_fit"} <= {finding.code for finding in result.findings}
+    blocks = {finding.code: finding.blocks for finding in result.findings}
+    assert (blocks["own_weights"], blocks["own_fit"]) == ("inconclusive", None)
 
 
 def test_divergence_stops_the_audit():
