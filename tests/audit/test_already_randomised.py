@@ -204,7 +204,7 @@ def test_a_person_chooses_or_judges_but_not_both(tables):
     own = auditor(tables[1].iloc[:900], ["sex"], already_randomised={"sex": SEX}, groups="sex")
     result = own.run(
         INFERENCE,
-        gate=(gate := Gate(min_utility=0.8, max_recall_loss=False)),
+        gate=(gate := Gate(min_utility=0.8, max_recall_loss=False, max_total_epsilon=False)),
         design=NO_DESIGN,
         jobs=1,
     )

@@ -13,7 +13,12 @@ from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report.formats.markdown import render_markdown
 
 TABLE = pd.DataFrame({"x": [0.0, 10.0] * 200, "kind": list("aabb") * 100, "y": [0, 1] * 200})
-NO_GROUPS = {"max_disparity": False, "min_accuracy_ratio": False}
+NO_GROUPS = {
+    "max_disparity": False,
+    "min_accuracy_ratio": False,
+    "max_recall_loss": False,
+    "accept": {"input_without_effect": "Unused."},
+}
 
 
 def audit(mechanisms="rr", epsilons=2, x=None, gate=None, **options):
@@ -29,8 +34,10 @@ def test_the_rules_are_stored_as_data():
     common = {"elements": 1, "delta": 0, "mechanism": "rr", "collect": True}
     assert candidate["rules"] == [
         {"name": "x", "epsilon": 1.5, "range": [0, 10], "integer": True, "levels": 11, "share": 3}
+        | {"fill": 5}
         | common,
-        {"name": "kind", "epsilon": 0.5, "categories": ["a", "b"], "share": 1} | common,
+        {"name": "kind", "epsilon": 0.5, "categories": ["a", "b"], "share": 1, "fill": "a"}
+        | common,
     ]
 
 

@@ -68,10 +68,11 @@ def test_series_of_groups_is_lined_up_by_index():
         infer(high, test, X, groups=groups.reset_index(drop=True), seed=-1)
 
 
-def test_missing_number_stays_missing_under_noise(csv):
+def test_missing_number_is_a_gap_that_only_the_clean_prediction_sees(csv):
     path = csv("x,y\nN/A,1\n3,0\n,1\n")
     result = infer(lambda frame: frame.x.isna(), path, X)
-    assert result.inference[0].accuracy.private.value == pytest.approx(1)
+    assert result.inference[0].accuracy.clean == 1
+    assert result.inference[0].accuracy.private.value == pytest.approx(1 / 3)
     assert any("missing in 2 of 3" in finding.message for finding in result.findings)
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from ldpaudit import Auditor, Categorical, Gate, Inference
+from ldpaudit import Auditor, Categorical, Inference
 from ldpaudit.data.groups import Partition
 from ldpaudit.figures import measuring
 from ldpaudit.figures.figure import Evidence
@@ -15,7 +15,7 @@ from ldpaudit.gate.judging import compare
 from ldpaudit.gate.single_runs import runs_over_limit
 from ldpaudit.schema.groups import Grouping
 from ldpaudit.schema.record import Record
-from tests.figures.planted import group, model
+from tests.figures.planted import group, model, planted_gate
 
 TRIALS, ROWS = 200, 600
 PEOPLE = np.array([[0.3, 0.15], [0.35, 0.2]])
@@ -150,6 +150,8 @@ def test_five_alike_groups_of_seventy_mostly_pass():
         table["y"] ^= rng.random(350) < 0.15
         private = {"bit": Categorical([0, 1])}
         auditor = Auditor(model, table, label="y", groups=["g"], private=private)
-        result = auditor.run(Inference(epsilons=2, regions=False), gate=Gate(max_disparity=False))
+        result = auditor.run(
+            Inference(epsilons=2, regions=False), gate=planted_gate(max_disparity=False)
+        )
         passes += result.verdict == "pass"
     assert passes > 0.5 * trials

@@ -61,7 +61,7 @@ def test_intervals_on_adult_are_narrow_enough_to_use(adult):
         jobs=1,
     )
     intervals = [candidate.groupings["sex"].disparity for candidate in result.candidates]
-    assert [0 < e.upper - e.lower < 0.05 for e in intervals] == [True, True]
+    assert [0 < e.upper - e.lower < 0.05 for e in intervals] == [True] * 3
 
 
 def test_private_figures_match_a_hand_calculation():

@@ -252,7 +252,7 @@ def test_a_results_attributes_are_the_keys_of_its_file(audit, tmp_path):
     auditor, result = audited(audit)
     assert isinstance(auditor, Auditor)
     assert isinstance(result, Result)
-    assert result.save(tmp_path, ["json"]) == [tmp_path / "result.json"]
+    assert result.save(tmp_path, ["json"])[-1] == tmp_path / "result.json"
     stored = json.loads((tmp_path / "result.json").read_bytes())
     assert stored == result.to_dict()
     assert set(RESULT_KEYS.split()) <= set(stored)

@@ -11,11 +11,12 @@ from typing import Any, cast
 import numpy as np
 
 from ldpaudit.arrays import Ints
+from ldpaudit.errors import InputError
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.parallel.interrupts import interrupts_kept
 from ldpaudit.parallel.seeds import stream
 from ldpaudit.schema.candidates import collected_by
-from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.stages.base import candidate_id
 from ldpaudit.stages.training.base import BlockTrainer, Fitted, Replaced, Trainer, TrainingSet
@@ -26,6 +27,15 @@ from ldpaudit.subject import Subject
 
 _BLOCK = 50
 _MOST_CELLS_IN_BLOCKS = 2000
+
+
+_SERVED_FILLED = FindingKind(
+    "served_with_fill",
+    "A copy that was trained on filled values refuses gaps, so the clean test rows were filled too",
+    "warning",
+    "A copy that is trained on randomised rows never sees a missing private value, and refuses "
+    "one. It was given the same fill in the clean test rows, and must get it when it is served.",
+)
 
 
 @dataclass(frozen=True)
@@ -146,6 +156,28 @@ class Runner:
         rng = stream(self._seed, "serving", rule_set.epsilon, number)
         return draw([rule for rule in rule_set.rules if rule.name != self._label], self._test, rng)
 
+    def _served_clean(
+        self, model: Fitted, condition: Condition | None
+    ) -> tuple[Ints, list[Finding]]:
+        """The copy's classes for the clean test rows.
+
+        A copy whose training rows were filled has never seen a gap. If it refuses one, its owner
+        would have to serve it the same fill, so the audit does.
+        """
+        try:
+            return model.predict({}), []
+        except InputError:
+            rule_set = condition.rule_set if condition else None
+            filled = {
+                name: replace(column.domain, fill=rule_set.fills[rule.name]).filled(column.values)
+                for name, column in self._test.private.items()
+                if rule_set and (rule := rule_set.by_column.get(name)) and column.missing.any()
+                if rule.name in rule_set.fills
+            }
+            if not filled:
+                raise
+        return model.predict(filled), [_SERVED_FILLED()]
+
     def _only_answer(self, condition: Condition | None, data: TrainingSet) -> int | None:
         """With one class, or with the same inputs for everyone, there is nothing to fit."""
         if (data.labels == data.labels[0]).all():
@@ -201,14 +233,18 @@ class Runner:
                 return replace(earlier, served=served)
             # A copy that never saw a private column may refuse its true values.
             is_blind = condition and condition.is_without
-            clean = next(iter(served.values())) if is_blind else model.predict({})
+            clean, findings = (
+                (next(iter(served.values())), [])
+                if is_blind
+                else self._served_clean(model, condition)
+            )
         converged = all(warning.category.__name__ != "ConvergenceWarning" for warning in caught)
         run = Run(
             clean.astype(self._dtype),
             served,
             negative_share=negative,
             converged=converged,
-            findings=tuple(model.findings),
+            findings=(*model.findings, *findings),
             seconds=time.perf_counter() - started,
             precision=model.precision,
         )
