@@ -13,7 +13,6 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from ldpaudit.arrays import Array, Bools, Floats, Ints
-from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.catalogue.recall import RECALL_LOSS
 from ldpaudit.figures.figure import Evidence
 from ldpaudit.gate.harms import BELOW_MAJORITY
@@ -26,6 +25,8 @@ Scores = dict[Score, Array]
 """By design row and response, the chance of the clean class, the true one, and the positive one."""
 
 _MOST_GROUPS = 10
+_FEWEST_TO_STEER = 100
+"""A plan steered by a smaller class of a group fits those rows, and does worse on others."""
 _MUST, _SHOULD = 20.0, 0.3
 
 
@@ -112,8 +113,8 @@ class Constraints:
     def _of_each(self, codes: Ints, within: Bools) -> list[Bools]:
         return [within & (codes == code) for code in np.unique(codes[within])]
 
-    def _full_size(self, groups: list[Bools], judging_rows: int | None = None) -> list[Bools]:
-        least = (judging_rows or self._evidence.min_group_size) / self._judged_per_row
+    def _full_size(self, groups: list[Bools]) -> list[Bools]:
+        least = self._evidence.min_group_size / self._judged_per_row
         return [
             rows
             for rows in groups
@@ -176,9 +177,12 @@ class Constraints:
                 for partition in subject.partitions
                 for code in np.argsort(-np.bincount(partition.codes), kind="stable")[:_MOST_GROUPS]
             ]
-            cells = [cell for rows in (everyone, *groups) for cell in self._of_each(labels, rows)]
-            judged = self._full_size(cells, FEW_PEOPLE)
-            bounds = [(rows, self._accuracy(rows) - limit) for rows in judged]
+            cells = [cell for rows in groups for cell in self._of_each(labels, rows)]
+            steering = [cell for cell in cells if cell.sum() >= _FEWEST_TO_STEER]
+            steering += self._of_each(labels, everyone)
+            bounds = [
+                (rows, self._accuracy(rows) - limit) for rows in steering if subject.weights @ rows
+            ]
         majority = np.bincount(labels, self._mean(everyone)).max()
         if BELOW_MAJORITY.code not in gate.accept and self._accuracy(everyone) > majority:
             bounds.append((everyone, majority))
