@@ -167,16 +167,13 @@ class Constraints:
             yield Constraint(score, _row(weights), bound + reach, reach, _SHOULD)
 
     def _advisory(self, gate: Gate) -> Iterator[Constraint]:
-        """The limits that are judged on estimates: recall wherever no check requires it, and the
-        accuracy of the majority class. Half a reach allows for the judging rows being others."""
+        """The limits that are judged on estimates: the default one on recall, and the accuracy of
+        the majority class. Half a reach allows for the judging rows being others."""
         subject, everyone = self._subject, self._everyone
         labels, bounds = subject.test.labels, []
-        if (limit := gate.limit(RECALL_LOSS)) is not False:
-            groups = [
-                partition.codes == code
-                for partition in subject.partitions
-                for code in np.argsort(-np.bincount(partition.codes), kind="stable")[:_MOST_GROUPS]
-            ]
+        if gate.is_advisory(RECALL_LOSS):
+            limit = gate.limit(RECALL_LOSS)
+            groups = [rows for grouping in self._groupings(gate) for rows in grouping]
             cells = [cell for rows in groups for cell in self._of_each(labels, rows)]
             steering = [cell for cell in cells if cell.sum() >= _FEWEST_TO_STEER]
             steering += self._of_each(labels, everyone)
