@@ -13,7 +13,6 @@ from scipy import sparse
 from scipy.special import ndtri
 
 from ldpaudit.arrays import Array, Bools, Floats, Ints
-from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.figures.catalogue.recall import RECALL_LOSS
 from ldpaudit.figures.figure import Evidence
 from ldpaudit.gate.harms import BELOW_MAJORITY
@@ -26,6 +25,8 @@ Scores = dict[Score, Array]
 """By design row and response, the chance of the clean class, the true one, and the positive one."""
 
 _MOST_GROUPS = 10
+_FEWEST_TO_STEER = 100
+"""A plan steered by a smaller class of a group fits those rows, and does worse on others."""
 _MUST, _SHOULD = 20.0, 0.3
 
 
@@ -112,8 +113,8 @@ class Constraints:
     def _of_each(self, codes: Ints, within: Bools) -> list[Bools]:
         return [within & (codes == code) for code in np.unique(codes[within])]
 
-    def _full_size(self, groups: list[Bools], judging_rows: int | None = None) -> list[Bools]:
-        least = (judging_rows or self._evidence.min_group_size) / self._judged_per_row
+    def _full_size(self, groups: list[Bools]) -> list[Bools]:
+        least = self._evidence.min_group_size / self._judged_per_row
         return [
             rows
             for rows in groups
@@ -166,19 +167,19 @@ class Constraints:
             yield Constraint(score, _row(weights), bound + reach, reach, _SHOULD)
 
     def _advisory(self, gate: Gate) -> Iterator[Constraint]:
-        """The limits that are judged on estimates: recall wherever no check requires it, and the
-        accuracy of the majority class. Half a reach allows for the judging rows being others."""
+        """The limits that are judged on estimates: the default one on recall, and the accuracy of
+        the majority class. Half a reach allows for the judging rows being others."""
         subject, everyone = self._subject, self._everyone
         labels, bounds = subject.test.labels, []
-        if (limit := gate.limit(RECALL_LOSS)) is not False:
-            groups = [
-                partition.codes == code
-                for partition in subject.partitions
-                for code in np.argsort(-np.bincount(partition.codes), kind="stable")[:_MOST_GROUPS]
+        if gate.is_advisory(RECALL_LOSS):
+            limit = gate.limit(RECALL_LOSS)
+            groups = [rows for grouping in self._groupings(gate) for rows in grouping]
+            cells = [cell for rows in groups for cell in self._of_each(labels, rows)]
+            steering = [cell for cell in cells if cell.sum() >= _FEWEST_TO_STEER]
+            steering += self._of_each(labels, everyone)
+            bounds = [
+                (rows, self._accuracy(rows) - limit) for rows in steering if subject.weights @ rows
             ]
-            cells = [cell for rows in (everyone, *groups) for cell in self._of_each(labels, rows)]
-            judged = self._full_size(cells, FEW_PEOPLE)
-            bounds = [(rows, self._accuracy(rows) - limit) for rows in judged]
         majority = np.bincount(labels, self._mean(everyone)).max()
         if BELOW_MAJORITY.code not in gate.accept and self._accuracy(everyone) > majority:
             bounds.append((everyone, majority))

@@ -24,7 +24,7 @@ class GroupDetail:
 
 
 def group_detail(title: str, grouping: Grouping, judged: bool, counts_people: bool) -> GroupDetail:
-    """Full-size groups only: a small group's figures would describe individuals."""
+    """The table has the full-size groups. The template names the small ones."""
     groups = [group for group in grouping.groups if not group.small]
     return GroupDetail(
         title,
@@ -68,6 +68,8 @@ def _table(groups: list[Group], corrected: bool, size: str) -> Table:
 
 def _clean_and_private(group: Group, field: str) -> Cell:
     figures = attrgetter(f"{field}_clean", f"{field}_private")(group)
+    if None in figures and field in group.rare_rates:
+        return Cell("too few people")
     return Cell(" / ".join(format_number(figure) for figure in figures))
 
 
@@ -87,7 +89,7 @@ def _sentences(grouping: Grouping, groups: list[Group]) -> list[str]:
     if swamped := [f"“{group.name}”" for group in groups if group.swamped]:
         sentences.append(f"The noise of the randomised responses swamps {shortened(swamped, 8)}.")
     for figure, gap in grouping.small_group_gaps.items():
-        if gap.recall:
+        if gap.label is not None:
             sentences.append(
                 f"Counting classes with few rows, the {figure_name(figure)} among them is "
                 f"{format_number(gap.estimate.value)}, {gap.where}."
