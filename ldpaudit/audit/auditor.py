@@ -36,6 +36,7 @@ from ldpaudit.stages.inference.regions import SAMPLED_ROWS
 from ldpaudit.stages.inference.stage import inference_rules
 from ldpaudit.stages.mechanism_checks import checked, refuse_arrays
 from ldpaudit.subject.arguments import named_by_text, names_in, private_domains
+from ldpaudit.subject.few_people import refuse_rare_categories
 from ldpaudit.subject.intake import open_subject
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
@@ -242,9 +243,11 @@ class Auditor:
         """
         self._require_private()
         refuse_arrays(self._evaluator.subject)
+        refuse_rare_categories(self._evaluator.subject)
         rule_set = self._rules(mechanism, epsilon, delta)
         model = self._evaluator.subject.model
-        return plan_of(rule_set, provenance.origin(rule_set.mechanism, model, self._hashes))
+        origin = provenance.origin(rule_set.mechanism, model, self._hashes)
+        return plan_of(rule_set, origin, self._settings.audit.collections or 1)
 
     def design(
         self,
@@ -256,8 +259,8 @@ class Auditor:
     ) -> Plan:
         """A plan for this model: the least total ε that the gate accepts, or the best at `epsilon`.
 
-        It is designed on the training rows, or else on half of the test rows, and judged on the
-        others. Where only a lack of rows is in the way, it is the plan whose estimates meet the
+        It is designed on the training rows, or else on about half of the test rows, and judged on
+        the others. Where only a lack of rows is in the way, it is the plan whose estimates meet the
         limits, with a warning that names the rows needed. Otherwise, where none is accepted, an
         `AuditError` says how near it came.
 
@@ -320,7 +323,14 @@ class Auditor:
             _check_kinds(inference=inference, training=training, gate=gate, design=design),
         )
         audit = PlannedAudit(
-            self._evaluator, self._settings, self._hashes, inference, training, gate, design
+            self._evaluator,
+            self._read_whole,
+            self._settings,
+            self._hashes,
+            inference,
+            training,
+            gate,
+            design,
         )
         key = audit.key() if checkpoints else None
         kept = Checkpoints(Path(checkpoints) if checkpoints and key else None, key or "")

@@ -3,10 +3,12 @@
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 
 from ldpaudit.audit import provenance
 from ldpaudit.audit.design.designing import Designed, PlanSearch
 from ldpaudit.audit.design.findings import plan_findings
+from ldpaudit.audit.design.rows import held_out_rows
 from ldpaudit.audit.options import has_target
 from ldpaudit.audit.recommendation.recommending import advise
 from ldpaudit.audit.result import Result
@@ -27,6 +29,7 @@ from ldpaudit.stages.base import Stage, StageResult
 from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.stages.inference.stage import InferenceStage
 from ldpaudit.stages.training.stage import TrainingStage
+from ldpaudit.subject import Subject
 from ldpaudit.subject.few_people import rare_categories, without_rare_names
 from ldpaudit.subject.proxies import about_proxies, exposures
 
@@ -35,6 +38,7 @@ class PlannedAudit:
     def __init__(
         self,
         evaluator: Evaluator,
+        read_whole: Callable[[], Subject] | None,
         settings: Settings,
         hashes: Mapping[str, str | None],
         inference: Inference | None,
@@ -42,11 +46,14 @@ class PlannedAudit:
         gate: Gate | None,
         design: Design | None,
     ) -> None:
-        """Raises every problem that the settings have, before any work."""
+        """Raises every problem that the settings have, before any work.
+
+        `read_whole` gives all the rows of a folder, of which the evaluator holds a sample.
+        """
         subject, problems = evaluator.subject, Problems()
-        self._subject, self._settings = subject, settings
+        self._all_rows, self._settings = subject, settings
         self._gate = (gate or Gate()).for_stage(inference)
-        self._evaluator, self._design = evaluator, design or Design()
+        self._design = design or Design()
         self._is_given_a_plan = any(own and own.plan for own in (inference, training))
         inference, training, self._skipped = settle_stages(
             inference,
@@ -54,6 +61,16 @@ class PlannedAudit:
             any_private=bool(subject.domains),
             has_train=subject.train is not None,
         )
+        plans = [stage.plan for stage in (inference, training) if stage.enabled and stage.plan]
+        most = max((plan.collections for plan in plans), default=1)
+        if most > (settings.audit.collections or 1):
+            audit = settings.audit.model_copy(update={"collections": most})
+            self._settings = settings = replace(settings, audit=audit)
+        if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
+            # Every candidate is judged on the same rows, so that their figures can be compared.
+            subject = held_out_rows(read_whole() if read_whole else subject, splits)
+            evaluator = Evaluator(subject, settings.audit.seed, settings.audit.confidence, None)
+        self._subject, self._evaluator = subject, evaluator
         stages: dict[str, Callable[[], Stage]] = {
             "inference": lambda: InferenceStage(evaluator, settings, inference),
             "training": lambda: TrainingStage(
@@ -146,7 +163,7 @@ class PlannedAudit:
         findings = [
             *found.findings,
             *group_findings(candidates),
-            *plan_findings(candidates, subject, self._hashes),
+            *plan_findings(candidates, self._all_rows, self._hashes),
             *about_proxies(exposure),
         ]
         result = Result(

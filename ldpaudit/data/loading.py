@@ -41,7 +41,7 @@ class LoadedData:
     folder_classes: Sequence[Any] = ()
     """For one file of a folder, the classes in the sample of all its files."""
     persons: Sequence[Ints] = ()
-    """With `person`, each row's person in the test table and, if it says, in the training table."""
+    """With `person`, its hash for each test row and, if that table says, each training row."""
     most_rows: int = 1
     """The most rows that one person has in a table, with those that the audit leaves out."""
 
@@ -111,7 +111,8 @@ def load_data(
         with problems.collect():
             naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
             persons = read_persons(naming, person)
-    rows_by_person = [*map(np.bincount, persons), *map(rows_by_identifier, identifiers)]
+    rows_by_person = [np.unique(people, return_counts=True)[1] for people in persons]
+    rows_by_person += map(rows_by_identifier, identifiers)
     most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
 
     if column := options.images:

@@ -82,9 +82,8 @@ def identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[st
 
 
 def read_persons(tables: Sequence[Table], name: str) -> list[Ints]:
-    """Each row's person, by table. The first table's are numbered from 0 with no gaps, and an
-    identifier has one number in all tables, whether it is stored as 17, 17.0 or "17"."""
-    numbers: dict[str, int] = {}
+    """A hash of each row's person, by table. An identifier has the same one in every table and
+    audit, whether it is stored as 17, 17.0 or "17"."""
     found: list[Ints] = []
     for table in tables:
         table.require(name, "named in `person`", single=True)
@@ -101,5 +100,5 @@ def read_persons(tables: Sequence[Table], name: str) -> list[Ints]:
                 f"{missing.sum():,} of the rows, such as {table.place(int(missing.argmax()))}. "
                 "Say who each row is about, or remove those rows."
             )
-        found.append(np.array([numbers.setdefault(t, len(numbers)) for t in texts], np.intp)[codes])
+        found.append(pd.util.hash_array(np.array(texts, dtype=object)).view(np.int64)[codes])
     return found

@@ -50,6 +50,8 @@ class Rows:
     private: Mapping[str, PrivateValues]
     pixels: frozenset[str] = frozenset()
     """The columns of images. Two images are taken to differ, without being compared."""
+    person_hashes: Ints | None = None
+    """With `person`, a hash of each row's identifier, which is the same in every audit."""
 
     def __len__(self) -> int:
         return len(self.features)

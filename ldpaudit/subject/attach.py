@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import zip_longest
 
 import numpy as np
 import pandas as pd
@@ -83,7 +84,10 @@ def attach(
 
     pixels = model.layout.pixels
     test, *train = (
-        Rows(*parts, pixels) for parts in zip(frames, codes, typed.private, strict=True)
+        Rows(*parts, pixels, persons)
+        for parts, persons in zip_longest(
+            zip(frames, codes, typed.private, strict=True), data.persons
+        )
     )
     subject = Subject(
         model=model,
@@ -101,7 +105,7 @@ def attach(
         inferred=frozenset(name for name, domain in private.items() if domain is None),
         findings=[],
         dropped=data.dropped,
-        persons=data.persons[0] if data.persons else None,
+        persons=pd.factorize(data.persons[0])[0] if data.persons else None,
         fills={
             name: fill_of([test.private[column] for column in columns])
             for name, columns in model.layout.gather(test.private).items()

@@ -148,9 +148,10 @@ class Subject:
         private = {
             name: replace(own, values=own.values[rows]) for name, own in test.private.items()
         }
+        hashes = None if test.person_hashes is None else test.person_hashes[rows]
         return replace(
             self,
-            test=replace(test, features=features, labels=test.labels[rows], private=private),
+            test=Rows(features, test.labels[rows], private, test.pixels, hashes),
             index=self.index[rows],
             weights=self.weights[rows],
             train=None,

@@ -8,6 +8,7 @@ import numpy as np
 
 from ldpaudit.data.pooling import pooled
 from ldpaudit.data.sizes import FEW_PEOPLE
+from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms import Categorical
 from ldpaudit.subject.core import Subject
 
@@ -50,6 +51,29 @@ def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
             rule["fill"], found["formulas"][rule["name"]] = name, formula
     is_rule = "categories" in found and "mechanism" in found and found.get("name") in rare
     return masked(found["name"], found) if is_rule else found
+
+
+def refuse_rare_categories(subject: Subject) -> None:
+    """A plan lists its categories, so it must not list one that only shows who is in the data."""
+    train = subject.train
+
+    def is_rare_in_training(name: str, category: int) -> bool:
+        if train is None or (subject.persons is not None and train.person_hashes is None):
+            return True
+        rows = np.flatnonzero(train.private[name].values == category)
+        people = rows if train.person_hashes is None else np.unique(train.person_hashes[rows])
+        return len(people) < FEW_PEOPLE
+
+    if names := [
+        name
+        for name in subject.private
+        if any(is_rare_in_training(name, category) for category in rare_categories(subject, name))
+    ]:
+        raise InputError(
+            f"The categories of {listing(names)} were inferred from the data, and under ten people "
+            "hold one of them. A plan would publish it, so declare the `categories` that your "
+            "question offers."
+        )
 
 
 def rare_categories(subject: Subject, name: str) -> list[int]:

@@ -21,7 +21,7 @@ from ldpaudit.subject import Subject, attach
 from ldpaudit.subject.effects import refuse_blank_private
 from ldpaudit.subject.expected_accuracy import check_accuracy
 from ldpaudit.subject.few_people import with_pooled_groups
-from ldpaudit.subject.people import people_findings
+from ldpaudit.subject.people import REPEATED_PEOPLE, people_findings
 
 SAMPLE_ROWS = 20_000
 
@@ -126,4 +126,6 @@ def _each(like: Subject, parts: Parts) -> Iterator[Subject]:
 def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
     problems = Problems()
     whole = attach(sample.model, parts.load(None, problems), private, problems)
-    return replace(with_pooled_groups(whole), fills=sample.fills)
+    repeated = [finding for finding in sample.findings if finding.code == REPEATED_PEOPLE.code]
+    findings = [*whole.findings, *repeated]
+    return replace(with_pooled_groups(whole), fills=sample.fills, findings=findings)

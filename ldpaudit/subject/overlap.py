@@ -14,7 +14,7 @@ _MOST_COLUMNS = 256
 _LEAST_EXCESS = 0.02
 _FALSE_ALARMS = 1e-3
 
-_OVERLAP = FindingKind(
+ROWS_IN_TRAINING = FindingKind(
     "test_rows_in_training",
     "More test rows [are training rows](data.md#test-rows-that-are-training-rows) than chance "
     "duplicates explain",
@@ -51,7 +51,7 @@ def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
     p_value = hypergeom.sf(matched - 1, len(test) + effective, matched + twins, len(test))
     share, identical = matched / len(test), np.array_equal(in_test, in_train)
     if identical or (share - by_chance >= _LEAST_EXCESS and p_value < _FALSE_ALARMS):
-        yield _OVERLAP(share=share, by_chance=by_chance, identical=identical)
+        yield ROWS_IN_TRAINING(share=share, by_chance=by_chance, identical=identical)
 
 
 def _patterns(test: Rows, train: Rows) -> Ints:

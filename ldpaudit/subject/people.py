@@ -86,4 +86,4 @@ def people_findings(
     test, *train = data.persons
     shared = len(np.intersect1d(test, train[0])) if train else None
     if len(data.tables) > 1 and shared != 0:
-        yield PEOPLE_IN_TRAINING(column=options.person, people=shared, test_people=test.max() + 1)
+        yield PEOPLE_IN_TRAINING(column=options.person, people=shared, test_people=subject.people)

@@ -9,7 +9,17 @@ import pandas as pd
 import pytest
 from sklearn.linear_model import LogisticRegression
 
-from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Numeric, Training, load
+from ldpaudit import (
+    Auditor,
+    Categorical,
+    Gate,
+    Inference,
+    InputError,
+    Numeric,
+    Plan,
+    Training,
+    load,
+)
 from ldpaudit.audit.recommendation.trials import Trials
 from ldpaudit.stages.inference import summary
 from ldpaudit.stages.inference.stage import InferenceStage
@@ -196,7 +206,11 @@ def test_a_plan_is_judged_on_other_people_even_if_they_are_the_training_set(tabl
     own = auditor(told, ["sex"], train=told, groups="sex", already_randomised={"sex": SEX})
     gate = Gate(min_utility=0.8)
     design = own.run(INFERENCE, Training(enabled=False), gate, jobs=1).design
-    assert (design.designed_on, design.design_rows, design.held_out_rows) == ("test", 600, 600)
+    assert (design.designed_on, design.design_rows + design.held_out_rows) == ("test", 1200)
+    plan = Plan.model_validate(design.plan)
+    adopted = own.run(Inference(plan=plan, regions=False), Training(enabled=False), jobs=1)
+    assert adopted.setup.test_rows == design.held_out_rows
+    assert adopted.inference[0].accuracy == design.accuracy
     assert design.groupings["sex"].corrected
 
 

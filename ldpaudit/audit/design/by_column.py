@@ -98,7 +98,7 @@ class ColumnDesigner(Designer):
         )
         scores = self._constraints.scores(labels.reshape(len(rows), -1))
         gains = self._constraints.gains(scores, self._prices)
-        _, cells = grow_cells({name: subject.test.private[name]}, gains, _LEAVES)
+        _, cells = grow_cells(subject, [name], gains, _LEAVES)
         program = Program(cells, scores, self._constraints)
         constant, best = program.constant(), program.simplest(_USUAL)
         worth = (np.bincount(cells) @ best.chances) * abs(best.objective - constant.objective)
@@ -128,7 +128,7 @@ class ColumnDesigner(Designer):
     def _regrow(self, name: str, epsilon: float) -> None:
         scores = self._scores_of(name)
         gains = self._constraints.gains(scores, self._prices)
-        tree, cells = grow_cells({name: self._rows.test.private[name]}, gains, _LEAVES)
+        tree, cells = grow_cells(self._rows, [name], gains, _LEAVES)
         solution = Program(cells, scores, self._constraints).best(epsilon)
         self._drafts[name], self._latest = (
             _Draft(self._values[name], tree, cells, solution),

@@ -1,6 +1,6 @@
 """Growing a plan's cells: a regression tree from the private columns to each response's gain."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import count
 from typing import Any
@@ -9,11 +9,13 @@ import numpy as np
 from sklearn.tree import DecisionTreeRegressor
 
 from ldpaudit.arrays import Floats, Ints
-from ldpaudit.audit.design.rounding import decimals_for
+from ldpaudit.audit.design.rounding import common_numbers, decimals_for, is_common
 from ldpaudit.data.private import PrivateValues
+from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.mechanisms.plans.cells import Leaf, Node, Split, find_cells
 from ldpaudit.mechanisms.plans.columns import Column
+from ldpaudit.subject import Subject
 
 FEWEST_ROWS = 20
 _MOST_DEPTH = 24
@@ -30,13 +32,14 @@ def _main_directions(table: Floats, most: int) -> Floats:
     return table @ np.linalg.eigh(table.T @ table)[1][:, ::-1][:, :most]
 
 
-def _of_number(name: str, column: PrivateValues, domain: Numeric) -> _Feature:
+def _of_number(name: str, column: PrivateValues, domain: Numeric, persons: Ints | None) -> _Feature:
     decimals, values = (
         decimals_for(column.values, domain),
         np.clip(column.values, domain.low, domain.high),
     )
-    nearest = np.round(values[~column.missing], decimals)
-    cuts = np.unique(np.round([nearest, nearest + 10.0**-decimals], decimals)) + 0.0
+    common = common_numbers(column.values, persons, domain)
+    # The next step up separates values that were rounded down from those above them.
+    cuts = np.unique(np.round([common, common + 10.0**-decimals], decimals)) + 0.0
     cuts = cuts[(cuts >= domain.low) & (cuts < domain.high)]
 
     def question(rank: float) -> dict[str, Any]:
@@ -46,16 +49,17 @@ def _of_number(name: str, column: PrivateValues, domain: Numeric) -> _Feature:
 
 
 def _of_category(
-    name: str, column: PrivateValues, domain: Categorical, gains: Floats
+    name: str, column: PrivateValues, domain: Categorical, gains: Floats, persons: Ints | None
 ) -> list[_Feature]:
     """Ordered by their mean gain, a threshold finds the best subset (Breiman et al. 1984).
 
-    Categories of few rows go together, in the middle, so that no question is about a few people.
+    Rare categories go together, in the middle, so that no question is about a few people.
     """
     size, codes = len(domain.categories), column.values[~column.missing]
     counts, sums = np.bincount(codes, minlength=size), np.zeros((size, gains.shape[1]))
     np.add.at(sums, codes, gains[~column.missing])
-    means = np.where(counts[:, None] >= FEWEST_ROWS / 4, sums / np.maximum(counts, 1)[:, None], 0.0)
+    common = np.isin(np.arange(size), column.values[is_common(column.values, persons)])
+    means = np.where(common[:, None], sums / np.maximum(counts, 1)[:, None], 0.0)
 
     def question(ranks: Ints, rank: float) -> dict[str, Any]:
         among = tuple(domain.categories[code] for code in np.flatnonzero(ranks <= rank))
@@ -71,25 +75,31 @@ def _of_category(
     ]
 
 
-def grow_cells(private: Mapping[str, PrivateValues], gains: Floats, most: int) -> tuple[Node, Ints]:
+def grow_cells(
+    subject: Subject, names: Sequence[str], gains: Floats, most: int
+) -> tuple[Node, Ints]:
     """The tree, with a cell for each leaf, and each row's cell. `gains` is by row and response."""
+    private, persons = {name: subject.test.private[name] for name in names}, subject.persons
     # Only the differences between a row's responses bear on the choice among them.
     gains = gains - gains.mean(axis=1, keepdims=True)
     gains = _main_directions(gains / (np.abs(gains).max() or 1.0), _DIRECTIONS)
     features: list[_Feature] = []
     for name, column in private.items():
         if isinstance(column.domain, Numeric):
-            features.append(_of_number(name, column, column.domain))
+            features.append(_of_number(name, column, column.domain, persons))
         else:
-            features += _of_category(name, column, column.domain, gains)
+            features += _of_category(name, column, column.domain, gains, persons)
+    # Each person weighs 1 in all, so that no cell is one person's many rows.
+    weights = np.ones(len(gains)) if persons is None else 1 / np.bincount(persons)[persons]
     grower = DecisionTreeRegressor(
         max_leaf_nodes=most,
         max_depth=_MOST_DEPTH,
         min_samples_leaf=FEWEST_ROWS,
+        min_weight_fraction_leaf=min(0.5, FEW_PEOPLE / subject.people),
         min_impurity_decrease=1e-12,
         random_state=0,
     )
-    tree = grower.fit(np.column_stack([ranks for _, ranks, _ in features]), gains).tree_
+    tree = grower.fit(np.column_stack([ranks for _, ranks, _ in features]), gains, weights).tree_
     columns, numbers = {name: Column.of(own.domain) for name, own in private.items()}, count()
 
     def node(place: int) -> Node:

@@ -1,7 +1,7 @@
 """What the two ways to design have in common."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import numpy as np
 
@@ -24,13 +24,15 @@ class Designer(ABC):
     def __init__(
         self,
         subject: Subject,
+        constant: Collection[str],
         steer: Callable[[Subject], Constraints],
         rng: np.random.Generator,
         advance: Callable[[], None],
     ) -> None:
-        """`steer` gives the constraints for some rows, and `advance` follows each long step."""
+        """The columns in `constant` have one value in all responses. `steer` gives the constraints
+        for some rows, and `advance` follows each long step."""
         self._subject, self._steer, self._rng, self._advance = subject, steer, rng, advance
-        self._responses = Responses(subject, rng)
+        self._responses = Responses(subject, constant, rng)
         self._collected = [name for name, domain in subject.domains.items() if domain.collect]
 
     @abstractmethod

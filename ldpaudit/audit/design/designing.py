@@ -2,11 +2,11 @@
 
 The designer's sequence of plans, from much ε to none, is fixed by the design rows. The last plan
 before the first miss is therefore wrongly accepted with half of the audit's error rate at most,
-which leaves room for a second sequence where the first gives no plan.
+which leaves the other half to be shared by the sequences that follow if the first gives no plan.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ldpaudit.audit import provenance
@@ -31,6 +31,7 @@ from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.gate.judging import breaks_limit, margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.notes import times_the_rows
+from ldpaudit.mechanisms import Categorical
 from ldpaudit.mechanisms.plans.columns import columns_of
 from ldpaudit.mechanisms.plans.part import Part
 from ldpaudit.mechanisms.plans.plan import Plan
@@ -47,6 +48,7 @@ from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.stages.inference.stage import audit_rules
 from ldpaudit.stages.mechanism_checks import refuse_arrays
 from ldpaudit.subject import Subject
+from ldpaudit.subject.few_people import refuse_rare_categories
 
 _STEP, _STEPS = "Designing a plan", 8
 _FEW_CELLS = 10
@@ -86,12 +88,13 @@ class PlanSearch:
         progress: Progress,
     ) -> None:
         """With no gate, a plan is steered by the average utility alone."""
-        subject, audit = evaluator.subject, settings.audit
+        subject = evaluator.subject
         if options.epsilon is None and not has_target(gate):
             raise InputError(f"A design needs `epsilon`, or a gate that sets one of {TARGET_KEYS}.")
         refuse_arrays(subject)
         if not any(domain.collect for domain in subject.domains.values()):
             raise InputError("No private column is collected, so there is nothing to design.")
+        refuse_rare_categories(subject)
         self._settings, self._gate, self._options, self._progress = (
             settings,
             gate or Gate(),
@@ -99,27 +102,29 @@ class PlanSearch:
             progress,
         )
         self._columns, self._done = columns_of(subject.domains), 0
-        self._rows = rows = design_rows(evaluator, hashes, audit.seed, judged=gate is not None)
-        self._judges = Evaluator(rows.judging, audit.seed, audit.confidence, None)
+        self._rows = rows = design_rows(subject, settings)
+        self._judges = [self._judge(settings.audit.confidence)]
         self._setup = provenance.setup(rows.judging, settings)
         self._most = min(options.epsilon or math.inf, self._gate.most_epsilon(self._setup))
         if options.epsilon and self._gate.is_advisory(TOTAL_EPSILON):
             self._most = options.epsilon  # A default never overrules the total that was asked for.
         self._origin = provenance.origin(
-            "design",
-            subject.model,
-            hashes,
-            design_rows=len(rows.designing.test),
-            design_tables=rows.hashes,
+            "design", subject.model, hashes, design_rows=len(rows.designing.test), split=rows.split
         )
         self._steering = gate
         progress(_STEP, 0, _STEPS)
 
-    def _designer(self, subject: Subject) -> Designer:
+    def _judge(self, confidence: float) -> tuple[Evaluator, Settings]:
+        audit = self._settings.audit.model_copy(update={"confidence": confidence})
+        evaluator = Evaluator(self._rows.judging, audit.seed, confidence, None)
+        return evaluator, replace(self._settings, audit=audit)
+
+    def _designer(self, subject: Subject, constant: Sequence[str]) -> Designer:
         together = self._options.joint or sum(d.collect for d in subject.domains.values()) == 1
         evidence, judging = evidence_of(self._settings), self._rows.judging.people
         return (JointDesigner if together else ColumnDesigner)(
             subject,
+            constant,
             lambda some: Constraints(some, self._steering, evidence, judging),
             stream(self._settings.audit.seed, "design"),
             self._advance,
@@ -130,23 +135,56 @@ class PlanSearch:
         self._progress(_STEP, self._done, _STEPS)
 
     def _judged(self, parts: list[Part]) -> Option:
-        plan = Plan.of(self._columns, parts, self._origin)
-        rule_set = plan_rules(plan, self._judges.subject.domains)
-        (candidate,), _ = audit_rules(self._judges, self._settings, [rule_set], Work())
-        return option_of(candidate, self._gate, self._setup, plan_lines(self._gate))
+        plan = Plan.of(self._columns, parts, self._origin, self._setup.collections)
+        rule_set, found = plan_rules(plan, self._rows.judging.domains), []
+        for evaluator, settings in self._judges:
+            (candidate,), _ = audit_rules(evaluator, settings, [rule_set], Work())
+            found.append(option_of(candidate, self._gate, self._setup, plan_lines(self._gate)))
+            if not found[-1].meets_targets:
+                break
+        if found[-1].meets_targets:
+            return found[0]
+        # The figures are those that an audit gives, also where a stricter judge refused the plan.
+        refusal = {key: getattr(found[-1], key) for key in (*_UNCONFIRMED, "checks", "findings")}
+        return found[0].model_copy(update=refusal)
+
+    def _attempts(self) -> list[tuple[Subject, list[str]]]:
+        """The rows of each sequence, with the columns that it holds constant."""
+        rows = self._rows.designing
+        # A plan can fit the chance in the labels, above all those that the model learnt by heart.
+        # One that keeps the model's answers cannot.
+        relabelled = replace(rows, test=replace(rows.test, labels=rows.clean))
+        subjects = [rows, relabelled] if self._has_target_on_labels else [rows]
+        # Where responses differ in a group's column, a high-risk answer can decode to one race.
+        grouped = {
+            name for partition in self._rows.judging.partitions for name in partition.columns
+        }
+        collected = {name: domain for name, domain in rows.domains.items() if domain.collect}
+        groups = [
+            name
+            for name, domain in collected.items()
+            if isinstance(domain, Categorical) and grouped & {name, *domain.indicators}
+        ]
+        constants = [groups, []] if 0 < len(groups) < len(collected) else [[]]
+        return [(subject, constant) for constant in constants for subject in subjects]
+
+    def _first_accepted(self) -> tuple[list[Option], Option | None]:
+        first, *later = self._attempts()
+        tried, chosen = self._search(*first)
+        if len(later) > 1:  # They share the half of the error rate that the first one leaves.
+            self._judges.append(self._judge(1 - (1 - self._settings.audit.confidence) / len(later)))
+        for attempt in later:
+            if chosen and chosen.meets_targets:
+                break
+            again, other = self._search(*attempt)
+            if other and (other.meets_targets or not chosen):
+                tried, chosen = again, other
+        return tried, chosen
 
     def run(self) -> Designed:
         # The last bits of a matrix product depend on the number of threads.
         with one_thread("blas"):
-            tried, chosen = self._search(rows := self._rows.designing)
-            if not (chosen and chosen.meets_targets) and self._has_target_on_labels:
-                # A plan can fit the chance in the labels, above all those that the model learnt by
-                # heart. One that keeps the model's own answers cannot.
-                again, other = self._search(
-                    replace(rows, test=replace(rows.test, labels=rows.clean))
-                )
-                if other and (other.meets_targets or not chosen):
-                    tried, chosen = again, other
+            tried, chosen = self._first_accepted()
         self._progress(_STEP, _STEPS, _STEPS)
         by_total = {own.epsilon_total: own for own in tried}
         points = [
@@ -160,7 +198,7 @@ class PlanSearch:
         option = DesignedOption(
             **dict(chosen),
             design_rows=len(self._rows.designing.test),
-            designed_on=self._rows.source,
+            designed_on="test" if self._rows.split else "train",
             held_out_rows=self._rows.judging.row_count,
         )
         is_confirmed = chosen.meets_targets or self._options.epsilon
@@ -171,8 +209,10 @@ class PlanSearch:
         keys = {figure.key for figure in self._gate.targets()}
         return bool(keys & {"max_accuracy_loss", "min_accuracy", "max_recall_loss"})
 
-    def _search(self, subject: Subject) -> tuple[list[Option], Option | None]:
-        designer = self._designer(subject)
+    def _search(
+        self, subject: Subject, constant: Sequence[str]
+    ) -> tuple[list[Option], Option | None]:
+        designer = self._designer(subject, constant)
         if not self._options.epsilon:
             return self._descend(designer)
         tried = [self._judged((designer.best if self._most else designer.dearest)(self._most))]

@@ -1,5 +1,6 @@
 """What an audit must say of a plan that it was given."""
 
+import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -7,23 +8,49 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array
-from ldpaudit.audit.design.rows import content_hash
+from ldpaudit.audit.design.split import obstacle_to
+from ldpaudit.data.rows import Rows
 from ldpaudit.mechanisms import Domain, Numeric
 from ldpaudit.mechanisms.plans.plan import Origin, Plan
 from ldpaudit.mechanisms.plans.rule import parts_of, plan_rules
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.subject import Subject
+from ldpaudit.subject.overlap import ROWS_IN_TRAINING
+from ldpaudit.subject.people import PEOPLE_IN_TRAINING
 
 _MOST_COVERAGE = 0.5
 _FALSE_ALARMS = 1e-6
 
+HELD_OUT = FindingKind(
+    "held_out_rows",
+    "The plan was designed on test rows, so the audit uses only [those that it holds "
+    "out](plans.md#which-rows-judge-a-plan)",
+    "info",
+    "Every figure is for the {rows:,} test rows that the plan holds out. The other {left_out:,} "
+    "may have designed it. A plan that is designed on a training set is judged on all test rows.",
+)
+_SPLIT_LOST = FindingKind(
+    "plan_split_lost",
+    "The audit cannot tell which test rows may have designed the plan",
+    "serious",
+    "The plan was designed on a test set, and its rows cannot be told from others here: {reason}. "
+    "The figures may be too good. Design the plan again with these settings, or accept this "
+    "finding if none of these people was in that test set.",
+)
+_UNCHECKED = FindingKind(
+    "design_rows_unchecked",
+    "The plan was designed on training rows, and the audit has none to compare the test rows with",
+    "warning",
+    "The plan was designed on {rows:,} training rows, and holds nothing by which to recognise "
+    "them. Give that training set as `train`, so that the audit can check that no test row is one.",
+)
 _SEEN_ROWS = FindingKind(
     "plan_saw_test_rows",
     "The plan was designed on rows of this test set, which flatter it",
     "serious",
-    "The plan was designed on {rows:,} rows of this test set, so its figures here may be too good. "
-    "Audit it on other rows, or design it on a training set.",
+    "The plan was designed on {rows:,} rows of a table that this test set overlaps, so its figures "
+    "here may be too good. Audit it on other rows, or design it again.",
 )
 _OTHER_MODEL = FindingKind(
     "plan_for_another_model",
@@ -43,20 +70,50 @@ _DECODED = FindingKind(
 )
 
 
+def tests_on_training_rows(subject: Subject) -> bool:
+    """Whether the test set has rows or people of the training set."""
+    codes = {ROWS_IN_TRAINING.code, PEOPLE_IN_TRAINING.code}
+    return any(finding.code in codes for finding in subject.findings)
+
+
+def _content_hash(rows: Rows) -> str:
+    """Of all labels and private values, as earlier releases wrote it into `design_tables`."""
+    table = pd.DataFrame(
+        {i: rows.private[name].values for i, name in enumerate(sorted(rows.private))}
+    )
+    with np.errstate(over="ignore"):  # Numbers near the largest float then count as infinite.
+        table = table.round(9)
+    each = pd.util.hash_pandas_object(table.assign(label=rows.labels), index=False)
+    return hashlib.sha256(np.sort(each.to_numpy()).tobytes()).hexdigest()
+
+
+def _about_design_rows(
+    origin: Origin, subject: Subject, test_hash: str | None
+) -> Iterator[Finding]:
+    if origin.split:
+        if reason := obstacle_to(origin.split, subject):
+            yield _SPLIT_LOST(reason=reason)
+    elif origin.design_tables:
+        if {test_hash, _content_hash(subject.as_reported().test)} & set(origin.design_tables):
+            yield _SEEN_ROWS(rows=origin.design_rows or 0)
+    elif origin.design_rows and subject.train is None:
+        yield _UNCHECKED(rows=origin.design_rows)
+    elif origin.design_rows and tests_on_training_rows(subject):
+        yield _SEEN_ROWS(rows=origin.design_rows)
+
+
 def plan_findings(
     candidates: Sequence[Candidate], subject: Subject, hashes: Mapping[str, str | None]
 ) -> Iterator[Finding]:
-    origins = [Origin(**c.plan.get("provenance", {})) for c in candidates if c.plan]
-    tested = {hashes["test"], content_hash(subject.as_reported().test)} if origins else set()
-    for origin in origins:
-        if tested & set(origin.design_tables):
-            yield _SEEN_ROWS(rows=origin.design_rows or 0)
+    """`subject` has all the test rows, also those that a plan does not hold out."""
+    stored = [candidate.plan for candidate in candidates if candidate.plan]
+    for plan in (Plan.model_validate(p) for i, p in enumerate(stored) if p not in stored[:i]):
+        origin = plan.provenance
+        yield from _about_design_rows(origin, subject, hashes["test"])
         if origin.model and origin.model != hashes["model"]:
             loaded = getattr(origin, "loaded_model", None)
             if loaded is None or loaded != subject.model.fingerprint():
                 yield _OTHER_MODEL(hash=origin.model[:12])
-    plans = [candidate.plan for candidate in candidates if candidate.plan]
-    for plan in (Plan.model_validate(p) for i, p in enumerate(plans) if p not in plans[:i]):
         if _rows_are_decoded(subject.as_reported(), plan):
             yield _DECODED(plan=plan.hash[:12])
 

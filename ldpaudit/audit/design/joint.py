@@ -76,9 +76,8 @@ class JointDesigner(Designer):
         leaves: int,
     ) -> Program:
         gains = constraints.gains(scores, prices)
-        private = {name: subject.test.private[name] for name in self._collected}
         focus = gains[:, like.responses] if like and len(like.responses) > 1 else gains
-        self._cells, rows = grow_cells(private, focus, leaves)
+        self._cells, rows = grow_cells(subject, self._collected, focus, leaves)
         return Program(rows, scores, constraints, like)
 
     def _at(self, epsilon: float) -> list[Part]:

@@ -1,21 +1,22 @@
-"""Which rows design a plan, and which judge it."""
+"""Which rows design a plan, and which judge it, in the design and in any later audit."""
 
-import hashlib
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
 
 import numpy as np
 import pandas as pd
 
 from ldpaudit.audit.design.cells import FEWEST_ROWS
-from ldpaudit.data.rows import Rows
+from ldpaudit.audit.design.findings import HELD_OUT, tests_on_training_rows
+from ldpaudit.audit.design.split import design_side, new_split, obstacle_to
 from ldpaudit.errors import InputError
+from ldpaudit.mechanisms.plans.plan import RowSplit
 from ldpaudit.parallel.seeds import stream
+from ldpaudit.schema.settings import Settings
+from ldpaudit.schema.setup import DroppedRows
 from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.subject import Subject
 from ldpaudit.subject.few_people import with_pooled_groups
-from ldpaudit.subject.people import PEOPLE_IN_TRAINING
 
 _MOST_ROWS = 12_000
 
@@ -24,59 +25,63 @@ _MOST_ROWS = 12_000
 class DesignRows:
     designing: Subject
     judging: Subject
-    source: Literal["train", "test"]
-    hashes: tuple[str, ...]
-    """Of the table that the design rows came from."""
+    split: RowSplit | None
+    """Of the test rows. None where the training rows design."""
 
 
-def content_hash(rows: Rows) -> str:
-    """Of all labels and private values together, whatever the file's format and the rows' order."""
-    table = pd.DataFrame(
-        {i: rows.private[name].values for i, name in enumerate(sorted(rows.private))}
-    )
-    with np.errstate(over="ignore"):  # Numbers near the largest float then count as infinite.
-        table = table.round(9)
-    each = pd.util.hash_pandas_object(table.assign(label=rows.labels), index=False)
-    return hashlib.sha256(np.sort(each.to_numpy()).tobytes()).hexdigest()
-
-
-def design_rows(
-    evaluator: Evaluator, hashes: Mapping[str, str | None], seed: int, *, judged: bool
-) -> DesignRows:
-    """The training rows if there are any, and else half of the test rows."""
-    subject, tested, rng = evaluator.subject, evaluator.sample.subject, stream(seed, "design rows")
-    train, test_hash = subject.train, content_hash(subject.as_reported().test)
-    source: Literal["train", "test"] = "train"
-    shares_people = any(finding.code == PEOPLE_IN_TRAINING.code for finding in subject.findings)
-    # A training set with the test set's rows or people would judge its own plan.
-    if train is None or (judged and (shares_people or content_hash(train) == test_hash)):
-        order, most = rng.permutation(tested.people), _MOST_ROWS * tested.people // tested.row_count
-        first, rest = map(np.sort, np.split(order, [min(len(order) // 2, max(1, most))]))
-        designing, judging, source, own_hash = (
-            tested.only(tested.rows_of(first)).as_reported(),
-            tested.only(tested.rows_of(rest)),
-            "test",
-            test_hash,
-        )
+def design_rows(subject: Subject, settings: Settings) -> DesignRows:
+    """The training rows if there are any, and else about half of the test rows."""
+    train, seed = subject.train, settings.audit.seed
+    if train is None or tests_on_training_rows(subject):
+        share = min(0.5, float(f"{_MOST_ROWS / subject.row_count:.1g}"))
+        split = new_split(subject, settings.data.person or None, share, seed)
+        designs = design_side(split, subject)
+        source = subject.only(np.flatnonzero(designs)).as_reported()
+        judging = subject.only(np.flatnonzero(~designs))
     else:
-        count, judging, own_hash = len(train), tested, content_hash(train)
-        whole = replace(
+        split, judging = None, subject
+        source = replace(
             subject,
             test=train,
-            index=pd.RangeIndex(count),
-            weights=np.ones(count),
+            index=pd.RangeIndex(len(train)),
+            weights=np.ones(len(train)),
             partitions=subject.train_partitions,
             clean=train.labels,
             copies=None,
-            persons=None,
+            persons=train.person_hashes,  # `only` numbers them.
         )
-        some = whole.only(np.sort(rng.permutation(count)[:_MOST_ROWS]))
-        designing = replace(some, clean=some.predict(np.arange(len(some.test)), {}))
-    if len(designing.test) < FEWEST_ROWS:
+    if len(source.test) < FEWEST_ROWS or not judging.row_count:
         raise InputError(
-            f"A design needs {FEWEST_ROWS} rows for each cell, and has {len(designing.test)} in "
-            "all. Add test rows, or give a training set."
+            f"A design needs {FEWEST_ROWS} rows for each cell and others to judge it, and has "
+            f"{len(source.test)} and {judging.row_count}. Add test rows, or give a training set."
         )
-    return DesignRows(
-        designing, with_pooled_groups(judging), source, (own_hash, *filter(None, [hashes[source]]))
+    chosen = stream(seed, "design rows").permutation(len(source.test))[:_MOST_ROWS]
+    designing = source.only(np.sort(chosen))
+    if split is None:
+        designing = replace(designing, clean=designing.predict(np.arange(len(chosen)), {}))
+    sample = Evaluator(judging, seed, settings.audit.confidence, None).sample.subject
+    return DesignRows(designing, with_pooled_groups(sample), split)
+
+
+def held_out_rows(subject: Subject, splits: Sequence[RowSplit]) -> Subject:
+    """Without the test rows that may have designed a plan. A split that cannot be found again is
+    left to `plan_findings`."""
+    sides = [design_side(split, subject) for split in splits if not obstacle_to(split, subject)]
+    if not np.any(sides):
+        return subject
+    kept = subject.only(np.flatnonzero(~np.any(sides, axis=0)))
+    if not kept.row_count:
+        raise InputError(
+            "The plan holds out none of these test rows: any of them may have designed it. Audit "
+            "it on more rows."
+        )
+    count = subject.row_count - kept.row_count
+    dropped = DroppedRows(table="test", rows=count, reason="they may have designed the plan")
+    kept = replace(
+        kept,
+        train=subject.train,
+        train_partitions=subject.train_partitions,
+        dropped=[*subject.dropped, dropped],
+        findings=[*subject.findings, HELD_OUT(rows=kept.row_count, left_out=count)],
     )
+    return with_pooled_groups(kept)

@@ -13,7 +13,7 @@ import pandas as pd
 from pydantic import ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from ldpaudit.arrays import Ints
-from ldpaudit.errors import InputError, listing
+from ldpaudit.errors import listing
 from ldpaudit.keeping import write_file
 from ldpaudit.mechanisms.one_hot import check_apart
 from ldpaudit.mechanisms.plans.cells import find_cells, leaves

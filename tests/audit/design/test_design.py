@@ -72,7 +72,7 @@ def test_it_is_near_the_optimum_over_all_mechanisms(seed):
         "model": lambda rows: answers[rows["c"], rows["open"]],
         "private": {"c": Categorical(range(size))},
     }
-    plan = auditor(table, train=table, **options).design(epsilon=epsilon)
+    plan = auditor(table[:200], train=table, **options).design(epsilon=epsilon)
     assert plan.epsilon_total <= epsilon
     assert (
         best - 0.005
@@ -91,7 +91,8 @@ def result():
 
 def test_it_needs_far_less_than_a_standard_mechanism_and_holds_for_fresh_rows(result):
     design, plan = result.design, ldpaudit.Plan.model_validate(result.design.plan)
-    assert (design.verdict, design.held_out_rows) == ("pass", 1500)
+    assert (design.verdict, design.design_rows + design.held_out_rows) == ("pass", 3000)
+    assert design.held_out_rows == pytest.approx(1500, abs=100)
     assert design.epsilon_total < 0.6 * result.recommendation.epsilon_total
     assert set(design.epsilon_by_column.values()) == {design.epsilon_total}
     fresh = people(60_000, seed=1)
@@ -142,16 +143,12 @@ def test_the_report_says_what_is_sent(result, tmp_path):
     assert "plan.json" in (tmp_path / "summary.md").read_text("utf-8")
 
 
-def test_an_audit_says_when_the_plan_saw_its_rows_or_another_model(result):
-    plan = ldpaudit.Plan.model_validate(result.design.plan)
-
+def test_an_audit_says_when_the_plan_is_for_another_model():
     def codes(table, **options):
         return {
             f.code for f in audited(plan, table, **options).findings if f.code.startswith("plan")
         }
 
-    assert codes(people(3000)[::-1]) == {"plan_saw_test_rows"}
-    assert codes(people(300, seed=1)) == set()
     model = LogisticRegression().fit(people(300)[["a", "b"]], people(300)["y"])
     options = {"private": {"a": PRIVATE["a"]}}
     plan = auditor(people(300), model, **options).plan("rr", 1)
@@ -391,7 +388,7 @@ def test_page_one_keeps_the_label_apart_from_the_plan():
 
 def test_too_few_design_rows_are_named_as_the_cause():
     with pytest.raises(AuditError, match="there are only 20"):
-        auditor(people(40)).design(Gate(min_utility=0.9))
+        auditor(people(40), train=people(20, 1)).design(Gate(min_utility=0.9))
 
 
 def test_weights_must_be_named():
