@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -34,6 +34,14 @@ from ldpaudit.mechanisms.one_hot import UNCLEAR, codes_of, indicators_of
 _BIT = Categorical((0, 1))
 
 
+class WrittenCell(NamedTuple):
+    cell: Any
+    """As the user's table has it."""
+    value: Any
+    """As the audit read it: a number, or a category's position."""
+    place: str
+
+
 @dataclass(frozen=True)
 class PrivateValues:
     """One table's private column: floats, or positions among the declared categories."""
@@ -48,6 +56,8 @@ class PrivateValues:
     """For a one-hot answer: how the model gets 0 and 1 in each column. They hold no rows."""
     blank: bool = False
     """Whether a missing answer leaves those columns blank, and not 0."""
+    written: Sequence[WrittenCell] = field(default=(), repr=False)
+    """The distinct cells of the whole table that a plan's client might read in another way."""
 
     @cached_property
     def missing(self) -> Bools:
@@ -107,7 +117,12 @@ def read_private(
     if len(domain.categories) > LONGEST_USUAL_LIST:
         _check_size(name, column, len(domain.categories))
     codes = match(column, domain.categories)
-    if (outside := codes == UNKNOWN).any():
+    outside = codes == UNKNOWN
+    blanks = [v for v in distinct_values(column[outside]) if isinstance(v, str) and not v.strip()]
+    if blanks:  # Blank text that is no category is missing, as an empty cell of a file is.
+        column = column.mask(column.isin(blanks))
+        return read_private(name, column, domain, vocabulary, table, unit=unit)
+    if outside.any():
         raise InputError(
             f"{table.name}: the private column {name!r} holds "
             f"{listing(distinct_values(column[outside]))} ({outside.sum()} {unit}), outside its "

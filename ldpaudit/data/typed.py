@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ldpaudit.data.as_written import with_written_cells
 from ldpaudit.data.columns import Vocabulary, is_code, text_column, typed_column, vocabulary_column
 from ldpaudit.data.conversions import NUMBERS, TRIMMED, WITH_MISSING_WORDS, InputValues, converted
 from ldpaudit.data.elements import Layout
@@ -63,6 +64,8 @@ def typed_data(
     domains = {column: d for name, d in declared.items() for column in layout.columns([name])}
     frames = [model_features(table, features, vocabularies, domains) for table in tables]
     columns = private_columns(tables, frames, private, vocabularies, problems)
+    for table, read in zip(data.tables, columns, strict=True):
+        read |= {n: with_written_cells(table, n, read[n]) for n in private if n in read}
 
     # Variants of one name are one group, unless the model or the domain tells them apart.
     known = _known_spellings(inputs, private)

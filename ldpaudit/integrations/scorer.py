@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 from sklearn.pipeline import Pipeline
 
+from ldpaudit.data.as_written import check_client_reading
 from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import load_data
 from ldpaudit.data.readers.context import ReadContext
@@ -114,6 +115,8 @@ class Scorer:
         if self.noise.choice.plan:
             refuse_arrays(subject)
         rules = self.noise.rules(subject.private, subject.fills, subject.layout.wide)
+        if plan := self.noise.choice.plan:
+            check_client_reading(plan, subject.test.private)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         (candidate,), _ = audit_rules(
             evaluator, self.settings, [rules], Work(), worst=figure is WORST_UTILITY

@@ -201,7 +201,8 @@ def test_a_plan_takes_either_form_and_gives_the_indicators(one_hot, tmp_path):
     answers = frame.drop(columns=columns).assign(race=np.array(RACES)[race])
     responses = plan.respond(frame, seed=1)
     assert (responses == plan.respond(answers.to_dict("records"), seed=1)).all()
-    assert (plan.cells([{}]) == plan.cells([dict.fromkeys(columns, 1)])).all()
+    with pytest.raises(ldpaudit.InputError, match="name one category"):
+        plan.cells([dict.fromkeys(columns, 1)])
     expected = pd.DataFrame({c: responses[:, 0] == one_hot.index(c) for c in columns})
     pd.testing.assert_frame_equal(plan.decode(responses), expected.astype(int))
     pd.testing.assert_frame_equal(plan.randomise(frame, seed=1), frame.assign(**expected))

@@ -1,5 +1,6 @@
 import csv
 import datetime
+import enum
 import json
 import math
 import os
@@ -37,7 +38,7 @@ const done = [];
 for (const [file, name, records, repeats] of JSON.parse(readFileSync(0, "utf8"), revive)) {
   const call = (await import(file))[name];
   const given = records.map((r, at) => (at % 3 ? r : new Map(Object.entries(r))));
-  done.push(Array.from({ length: repeats }, () => given.map((r) => call(r))).flat());
+  done.push(Array.from({ length: repeats }, () => given.map((r) => call(r, new Map()))).flat());
 }
 console.log(JSON.stringify(done));
 """
@@ -61,8 +62,11 @@ def run_node(jobs):
 
 
 def run_python(jobs):
-    calls = [(runpy.run_path(f / "plan.py")[name], rows * n) for f, name, rows, n in jobs]
-    return [list(map(call, rows)) for call, rows in calls]
+    calls = [(runpy.run_path(f / "plan.py"), name, rows * n) for f, name, rows, n in jobs]
+    return [
+        [client["respond"](row, {}) if name == "respond" else client[name](row) for row in rows]
+        for client, name, rows in calls
+    ]
 
 
 def inputs_in(folder):
@@ -114,8 +118,10 @@ def test_the_python_client_reads_the_values_of_numpy_and_pandas(tmp_path):
     export(plan := Plan.model_validate(plan_with(columns, part)), tmp_path)
     known = [np.True_, np.int8(1), np.float32(1), Decimal(1), pd.Interval(0, 1), np.str_("1")]
     known += [pd.Timestamp("2024-01-31"), datetime.date(2024, 1, 31)]
-    records = [{"a": value} for value in [*known, pd.NA, pd.NaT]]
-    expected = [[0]] * len(known) + [[1]] * 2
+    known += [np.datetime64("2024-01-31"), np.datetime64("2024-01-31", "ns")]
+    known += [enum.IntEnum("Code", "ONE").ONE, enum.StrEnum("Day", {"LAST": "2024-01-31"}).LAST]
+    records = [{"a": value} for value in [*known, pd.NA, pd.NaT, np.datetime64("NaT", "ns")]]
+    expected = [[0]] * len(known) + [[1]] * 3
     assert run_python([(tmp_path, "cells", records, 1)]) == [expected]
     assert plan.cells(records).tolist() == expected
 
@@ -135,10 +141,10 @@ def test_a_client_passes_verify(plan, tmp_path, run):
 def test_the_clients_are_short_and_need_nothing(exported):
     for name in ("plan.py", "plan.mjs"):
         code = (exported[0][1] / name).read_text("ascii")
-        assert len(code.splitlines()) < 90
-        assert "send it again" in code
+        assert len(code.splitlines()) < 150
     assert all("</" not in (folder / "plan.mjs").read_text() for _, folder in exported)
-    bare = [sys.executable, "-S", "-c", "import plan; print(len(plan.respond({})))"]
+    blank = ascii(dict.fromkeys(exported[0][0].columns))
+    bare = [sys.executable, "-S", "-c", f"import plan; print(len(plan.respond({blank}, {{}})))"]
     assert int(subprocess.check_output(bare, cwd=exported[0][1])) == len(exported[0][0].parts)
 
 

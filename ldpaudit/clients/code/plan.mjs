@@ -8,7 +8,7 @@
 
 const NUMBER = /^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?$/;
 const RAISED_OR_LOWERED = /[\xb2\xb3\xb9\u2070-\u209f]/;
-const SPACES = /^[\s\x85\u200b]+|[\s\x85\u200b]+$/g;
+const SPACES = /^\p{White_Space}+|\p{White_Space}+$/gu;
 
 // Each new `period` draws again, up to the plan's `collections`. Then the last draw repeats.
 export function respond(record, store, period) {
@@ -99,11 +99,11 @@ function draw(weights) {
 function read(value, categories) {
   if (value === null || Number.isNaN(value)) return NaN;
   const text = folded(value);
-  // The first of these forms that matches decides, and it must match one category only.
-  for (const form of text === "" ? [exact] : [exact, folded, number]) {
-    const key = form(value);
+  // The first of these comparisons that matches decides, and it must match one category only.
+  const steps = [[exact(value), exact], [text || undefined, folded], [number(value), exact], [number(value), number]];
+  for (const [key, form] of steps.filter(([key]) => key !== undefined)) {
     const found = (categories ?? []).flatMap((category, at) => (form(category) === key ? [at] : []));
-    if (found.length && key !== undefined) return found.length === 1 ? found[0] : undefined;
+    if (found.length) return found.length === 1 ? found[0] : undefined;
   }
   if (text === "" || text === "NAN") return NaN;
   return categories === null ? number(value) : undefined;
@@ -116,8 +116,8 @@ function exact(value) {
 // Text without its letter case, its Unicode form and the spaces around it.
 function folded(value) {
   if (typeof value !== "string") return undefined;
-  const upper = value.normalize("NFKC").toLowerCase().toUpperCase();
-  return upper.normalize("NFKC").replace(/\u0130/g, "I").replace(SPACES, "");
+  const pieces = value.normalize("NFKC").replace(SPACES, "").split("\u0131"); // A dotless i stays.
+  return pieces.map((piece) => piece.toLowerCase().toUpperCase()).join("\u0131");
 }
 
 function number(value) {

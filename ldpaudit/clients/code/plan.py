@@ -25,7 +25,7 @@ from typing import Any
 
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?")
 _RAISED_OR_LOWERED = re.compile("[\xb2\xb3\xb9\u2070-\u209f]")
-_SPACES = " \t\n\v\f\r\x85\u1680\u200b\u2028\u2029\ufeff"  # NFKC turns the others into " ".
+_SPACES = " \t\n\v\f\r\x85\u1680\u2028\u2029"  # NFKC turns the others into " ".
 
 
 def respond(
@@ -104,10 +104,9 @@ def _read(value: Any, categories: list[Any] | None) -> float | None:
     if isinstance(value, date) or type(value).__name__ == "Interval":
         value = str(value).removesuffix(" 00:00:00")
     text, number = _folded(value), _number(value)
-    # The first of these forms that matches decides, and it must match one category only.
-    for form in (_exact, _folded, _number) if text != "" else (_exact,):
-        if (key := form(value)) is None:
-            continue
+    # The first of these comparisons that matches decides, and it must match one category only.
+    steps = [(_exact(value), _exact), (text or None, _folded), (number, _exact), (number, _number)]
+    for key, form in (step for step in steps if step[0] is not None):
         if found := [at for at, category in enumerate(categories or ()) if form(category) == key]:
             return found[0] if len(found) == 1 else None
     if text in ("", "NAN") or (number is not None and math.isnan(number)):
@@ -123,8 +122,10 @@ def _folded(value: Any) -> str | None:
     """Text without its letter case, its Unicode form and the spaces around it."""
     if not isinstance(value, str):
         return None
-    upper = unicodedata.normalize("NFKC", value).lower().upper()
-    return unicodedata.normalize("NFKC", upper).replace("\u0130", "I").strip(_SPACES)
+    pieces = (
+        unicodedata.normalize("NFKC", value).strip(_SPACES).split("\u0131")
+    )  # A dotless i stays.
+    return "\u0131".join(piece.lower().upper() for piece in pieces)
 
 
 def _number(value: Any) -> float | None:

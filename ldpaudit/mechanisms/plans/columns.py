@@ -33,7 +33,7 @@ Value = StrictStr | StrictBool | StrictInt | Number
 
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?")
 _RAISED_OR_LOWERED = re.compile("[\xb2\xb3\xb9\u2070-\u209f]")  # NFKC would make 102 of 10².
-_SPACES = " \t\n\v\f\r\x85\u1680\u200b\u2028\u2029\ufeff"  # NFKC turns the others into " ".
+_SPACES = " \t\n\v\f\r\x85\u1680\u2028\u2029"  # NFKC turns the others into " ".
 _BOOLEANS = {"TRUE": 1.0, "FALSE": 0.0}
 
 
@@ -47,10 +47,10 @@ def _folded(text: str) -> str:
     """Without letter case, Unicode form and outer spaces.
 
     JavaScript has no `casefold`. Lower case and then upper case is the same in both languages, and
-    joins ß with ss and the two small sigmas. The Turkish dotted and dotless i both become I.
+    joins the same letters, such as ß and ss. It would also join the dotless i with i, which stays.
     """
-    upper = unicodedata.normalize("NFKC", text).lower().upper()
-    return unicodedata.normalize("NFKC", upper).replace("\u0130", "I").strip(_SPACES)
+    pieces = unicodedata.normalize("NFKC", text).strip(_SPACES).split("\u0131")
+    return "\u0131".join(piece.lower().upper() for piece in pieces)
 
 
 def read_number(value: Any) -> float:
@@ -96,9 +96,11 @@ def read_categories(values: Iterable[Any], categories: Sequence[Any]) -> list[in
             positions[key] = UNCLEAR if key in positions else position
 
     def position_of(value: Any) -> int:
-        for key in _keys(value):
-            if key in positions:
-                return positions[key]
+        for form, key in _keys(value):
+            if form == "number" and ("exact", key) in positions:  # 1 comes before "1" and "01".
+                return positions["exact", key]
+            if (form, key) in positions:
+                return positions[form, key]
         return MISSING if _is_missing(value) else UNCLEAR
 
     return list(map(position_of, values))

@@ -135,8 +135,8 @@ def plan_rules(plan: Plan, domains: Mapping[str, Domain]) -> RuleSet:
                 min(codes := read_categories(sent, domain.categories), default=0) < 0
             ):
                 problems.add(
-                    f"The plan gives the model {sent[codes.index(min(codes))]!r} for {name!r}. Add it "
-                    "to that column's categories."
+                    f"The plan gives the model {sent[codes.index(min(codes))]!r} for {name!r}. "
+                    "Add it to that column's categories."
                 )
     problems.raise_if_any()
     rules = (PartRule(" & ".join(p.columns), p.columns, plan, p, dict(domains)) for p in plan.parts)

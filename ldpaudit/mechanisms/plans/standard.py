@@ -17,7 +17,7 @@ from ldpaudit.mechanisms.rules import CategoricalRule, NumericRule
 _MOST_WHOLE_NUMBERS = 256
 
 
-def plan_of(rule_set: RuleSet, provenance: Origin) -> Plan:
+def plan_of(rule_set: RuleSet, provenance: Origin, collections: int) -> Plan:
     rules: dict[str, NumericRule | CategoricalRule] = {**rule_set.numeric, **rule_set.categorical}
     rules = {name: rules[name] for name in rule_set.by_column}
     sizes = (
@@ -30,7 +30,7 @@ def plan_of(rule_set: RuleSet, provenance: Origin) -> Plan:
             "`levels` or categories, or design a plan."
         )
     columns = columns_of({name: rule.domain for name, rule in rules.items()})
-    return Plan.of(columns, list(map(_part, rules.values())), provenance)
+    return Plan.of(columns, list(map(_part, rules.values())), provenance, collections)
 
 
 def _grid(rule: NumericRule) -> tuple[Floats, Floats]:

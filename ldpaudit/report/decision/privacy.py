@@ -91,12 +91,17 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         )
     if exposed:
         sentences.append(f"No odds are promised for {some(exposed)}.")
-    if names and (times := audit.collections or 1) > 1:
+    times, again = audit.collections or 1, "Each further collection spends that ε again."
+    if dearest.plan and not others:
+        again = (
+            f"The plan's client draws {counted(plan.collections, 'response')} for a person, and "
+            "then repeats the last. A lost store or another device spends that ε again."
+        )
+    if names and times > 1:
         total = times * dearest.epsilon_total
         sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
-        return Topic("What is sent", sentences)
-    again = ["Each further collection spends that ε again."]
-    return Topic("What is sent", sentences, again if names else [])
+        return Topic("What is sent", sentences, [again] if dearest.plan else [])
+    return Topic("What is sent", sentences, [again] if names else [])
 
 
 def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
@@ -113,7 +118,7 @@ def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     if bare := [n for n in used if any(n not in own.epsilon_by_column for own in trained)]:
         sentences.append(f"In {'some ' * (len(trained) > 1)}training, also {some(bare, 3)}.")
     gaps = any(unprotected_gaps(candidate, setup) for candidate in judged)
-    sentences.append(f"Who took part{', and which values are missing' * gaps}.")
+    sentences.append(f"Who answered and who did not{', and which values are missing' * gaps}.")
     if len(trained) < len(judged):
         more.append("What the model has already learnt.")
     return Topic("Not protected", sentences, more)

@@ -9,9 +9,11 @@ from operator import add
 import numpy as np
 
 from ldpaudit.arrays import Ints
+from ldpaudit.data.as_written import check_client_reading
 from ldpaudit.data.typed import dropped_findings
 from ldpaudit.data.values import folded
 from ldpaudit.errors import Problems
+from ldpaudit.mechanisms.plans.rule import parts_of
 from ldpaudit.models import Model
 from ldpaudit.parallel.pieces import Piece, Work
 from ldpaudit.parallel.pool import one_thread
@@ -54,6 +56,8 @@ def _summarise_part(shared: tuple[Subject, Parts, Query], number: int) -> Summar
     if len(data.tables[0].frame) == 0:  # None of its rows has a label.
         return Summary(0, [], dropped_findings(data.dropped), np.empty(0), dropped=data.dropped)
     subject = replace(attach(like.model, data, like.domains, problems), fills=like.fills)
+    for part in (part for rule_set in query.rule_sets for part in parts_of(rule_set)[:1]):
+        check_client_reading(part.plan, subject.test.private)
     query, chunks = query.share(number, len(parts.folder.parts)), chunks_of(subject)
     each = (
         summarise(subject.only(rows), query.share(i, len(chunks))) for i, rows in enumerate(chunks)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from math import isclose
 
+from ldpaudit.data.as_written import check_client_reading
 from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.figures.catalogue.utility import POPULATION_UTILITY
 from ldpaudit.figures.tally import CORRECT
@@ -141,6 +142,7 @@ class InferenceStage(Stage):
         if options.plan:
             refuse_arrays(subject)
             planned.append(plan_rules(options.plan, subject.domains))
+            check_client_reading(options.plan, subject.test.private)
         self._rule_sets = list({candidate_id("inference", own): own for own in planned}.values())
         self._own = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
         self.unhashed_code = "your own mechanism" if self._own else None

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ldpaudit.data.as_written import check_client_reading
 from ldpaudit.data.values import as_text
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Categorical, Domain, GridResponse, Mechanism, Numeric
@@ -65,6 +66,8 @@ def sweeps(
             if setting == "both"
             else [plan_rules(plan, subject.domains)]
         )
+        for rows in filter(None, (subject.train, subject.test)):
+            check_client_reading(plan, rows.private)
     return found
 
 

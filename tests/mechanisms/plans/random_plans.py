@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ldpaudit import Plan
+from ldpaudit.mechanisms.plans.columns import try_read
 
 NAMES = ["age", "__proto__", "constructor", "response_0", "größe 😀", "a\u2028b", 'x"); //', "n,m"]
 CATEGORIES = [
@@ -104,7 +105,8 @@ def questions(node):
         yield from questions(node["no"])
 
 
-def odd_records(plan, count=100):
+def odd_records(plan, count=100, readable=True):
+    """Unless they must be `readable`, some values are refused and some keys are absent."""
     rng, stored = np.random.default_rng(0), plan.to_dict()
     asked = [question for part in stored["parts"] for question in questions(part["cells"])]
     pools = {}
@@ -112,12 +114,21 @@ def odd_records(plan, count=100):
         cuts = [q["at_most"] for q in asked if q["column"] == name and "at_most" in q]
         own = [*column.get("categories", column.get("range")), *cuts]
         own += [math.nextafter(cut, math.inf) for cut in cuts]
-        pools[name] = (ODD, own + [f" {value}" for value in own])
+        both = (ODD, own + [f" {value}" for value in own])
+        refused = [try_read(pool, column.get("categories"))[1] for pool in both]
+        pools[name] = [
+            [
+                v
+                for v, no in zip(*pair, strict=True)
+                if not (no and (readable or rng.random() < 0.8))
+            ]
+            for pair in zip(both, refused, strict=True)
+        ]
     return [
         {
             name: (pool := both[rng.integers(2)])[rng.integers(len(pool))]
             for name, both in pools.items()
-            if rng.random() < 0.9
+            if readable or rng.random() < 0.97
         }
         for _ in range(count)
     ]

@@ -66,7 +66,7 @@ FIRST = ("parts", 0)
         (("columns", "c"), {"range": [0, 1]}, "'c' must be in `columns` and in exactly one part"),
         (("columns", "a"), {"range": [9, 0]}, "the lower one first"),
         (("columns", "a"), {}, "a column has a `range`"),
-        (("columns", "b", "categories"), ["1", 1], "could not tell"),
+        (("columns", "b", "categories"), [2**60, 2**60 + 1], "could not tell"),
         (("columns", "b", "categories"), ["x", "x"], "each once"),
         (("columns", "b", "categories"), ["x", 10**400], "finite numbers"),
         (("columns", "b", "categories"), ["x", "\ud800"], "surrogates"),

@@ -56,10 +56,10 @@ def test_every_record_falls_in_exactly_one_leaf():
                 (10**400, math.inf),
             ],
         ),
-        (Column(range=(0, 9)), [(v, math.nan) for v in ("", "inf", "1_0", "١", pd.NA, [1], None)]),
+        (Column(range=(0, 9)), [(v, math.nan) for v in ("", "\xa0", "NaN", pd.NA, None)]),
         (
             Column(categories=("01", "1", " a", "a", "NA", "2024-01-31", "(0, 1]")),
-            [("1", 1), (1, 0), (" 1", 1), (True, 0), ("a", 3), ("a ", 2), ("NA", 4), ("A", -1)],
+            [("1", 1), ("01 ", 0), (" 1", 1), ("a", 3), (" a", 2), ("NA", 4), ("na", 4), (" ", -1)],
         ),
         (
             Column(categories=("2024-01-31", "(0, 1]")),

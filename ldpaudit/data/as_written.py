@@ -1,0 +1,65 @@
+"""Comparing the audit's reading of private cells with the reading of a plan's client.
+
+The audit works out a file's number marks and its words for a missing value, and gives cells the
+form that the model knows. A client gets one value at a time, and does none of that.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.data.private import PrivateValues, WrittenCell
+from ldpaudit.data.tables import Table
+from ldpaudit.errors import Problems
+from ldpaudit.mechanisms import Categorical, Numeric
+from ldpaudit.mechanisms.plans.columns import try_read
+from ldpaudit.mechanisms.plans.plan import Plan
+
+
+def with_written_cells(table: Table, name: str, column: PrivateValues) -> PrivateValues:
+    """With the cells that `check_client_reading` needs. `table` is as it was read."""
+    domain, values = column.domain, column.values
+    if isinstance(domain, Categorical) and domain.one_hot:
+        cells = np.array([*domain.categories, None], dtype=object)[values]
+    elif isinstance(domain, Numeric) and table.frame[name].dtype.kind in "iuf":
+        return column
+    else:
+        cells = table.as_typed(name).to_numpy(dtype=object)
+    rows = np.flatnonzero(~pd.Series(cells, dtype=object).duplicated())
+    if isinstance(domain, Numeric):  # Every plan reads numbers alike, so one difference will do.
+        quickly = pd.to_numeric(pd.Series(cells[rows], dtype=object), errors="coerce")
+        rows = rows[(quickly.to_numpy(dtype=float) != values[rows]) | np.isinf(values[rows])]
+        numbers, refused = try_read(cells[rows], None)
+        same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
+        rows = rows[refused | ~same][:1]
+    written = [WrittenCell(cells[r], values[r], f"{table.name}: {table.place(r)}") for r in rows]
+    return replace(column, written=written)
+
+
+def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> None:
+    """Refuses rows that the plan's client would refuse, or would read as another value."""
+    problems = Problems()
+    for name, column in private.items():
+        if not column.written:
+            continue
+        cells, values, places = zip(*column.written, strict=True)
+        if isinstance(column.domain, Numeric):
+            problems.add(
+                f"{places[0]} has a value of {name!r} that the plan's client would not read as "
+                "the audit does. Write that column as a client must get it: plain numbers with a "
+                "decimal point and no thousands marks, and a blank for a missing value."
+            )
+            continue
+        categories = plan.columns[name].categories
+        audited = [column.domain.categories[code] if code >= 0 else None for code in values]
+        (found, refused), (expected, unknown) = (try_read(v, categories) for v in (cells, audited))
+        if (differs := refused | unknown | (found != expected)).any():
+            problems.add(
+                f"{places[differs.argmax()]} has a value of {name!r} that the plan's client would "
+                "not read as the audit does. Write that column as a client must get it: one of "
+                "the plan's categories, or a blank for a missing value. If the plan lacks a "
+                "category, make a plan that has it."
+            )
+    problems.raise_if_any()
