@@ -146,14 +146,16 @@ def _spellings(column: Column) -> dict[int, list[str]]:
     numbers = [number for number in map(read_number, categories) if not math.isnan(number)]
     if len(set(numbers)) < len(numbers):  # Keep pandas from reading both "01" and "1" as 1.
         wanted += [(code, text + _GUARD) for code, text in wanted]
-    found: dict[int, list[str]] = {-1: [""], **{code: [] for code in range(len(categories))}}
+    wanted += [(-1, text) for text in ("", " ", "NaN")]  # A blank may itself be a category.
+    found: dict[int, list[str]] = {code: [] for code in range(-1, len(categories))}
     read_as = read_categories([text for _, text in wanted], categories)
     for (code, text), read in zip(wanted, read_as, strict=True):
         if read == code:
             found[code].append(text)
+    found[-1] = found[-1][:1]
     for code, category in enumerate(categories):
-        if not found[code]:  # Another category is spelled so, as "1" may be beside 1.
-            found[code] = [category if isinstance(category, str) else f"{category:.16e}"]
+        if not found[code]:  # Text is left as it is. No text names the number 1 beside "1".
+            found[code] = [category if isinstance(category, str) else ""]
     return found
 
 

@@ -1,6 +1,5 @@
 """Reading `samples.csv`: records, and what a client answered to each."""
 
-import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,11 +9,13 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array, Floats, Ints
+from ldpaudit.data.readers.numbers import MISSING
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.data.values import value_codes
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms.plans.columns import Column, read_number
+from ldpaudit.mechanisms.plans.columns import Column, read_number, try_read
 from ldpaudit.mechanisms.plans.plan import Plan
+from ldpaudit.mechanisms.plans.responses import response_columns
 from ldpaudit.schema.data_settings import ReadOptions
 
 _INFINITE = re.compile(r"\s*[-+]?inf(inity)?\s*", re.IGNORECASE)
@@ -31,20 +32,15 @@ class Samples:
     notes: Sequence[str] = ()
 
     def values(self, name: str, column: Column) -> Array:
-        return column.read(list(self.written[name]))[self.inputs[name]]
+        """What is left of the values that a client refuses are a file's words for missing."""
+        return try_read(list(self.written[name]), column.categories)[0][self.inputs[name]]
 
     def shown(self, row: int, names: Sequence[str]) -> str:
         return ", ".join(f"{n} = {self.written[n][self.inputs[n][row]]!r}" for n in names)
 
 
 def response_names(plan: Plan) -> list[str]:
-    """Where a private column has the name, it is numbered as a repeated header is."""
-
-    def free(name: str) -> str:
-        names = (f"{name}.{n}" if n else name for n in itertools.count())
-        return next(own for own in names if own not in plan.columns)
-
-    return [free(f"response_{part}") for part in range(len(plan.parts))]
+    return response_columns(len(plan.parts), plan.columns)
 
 
 def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None) -> Samples:
@@ -66,15 +62,33 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
     kept = np.ones(len(responses), dtype=bool)
     for name, column in plan.columns.items():
         inputs[name], written[name] = _inputs(table, name, name in worded)
+        _check_readable(table, name, column, inputs[name], written[name])
         if column.range is not None:
             unclear = [isinstance(v, str) and bool(_INFINITE.fullmatch(v)) for v in written[name]]
             kept &= ~np.array(unclear)[inputs[name]]
     if not kept.all():
         notes.append(
             f"{(~kept).sum():,} row(s) with inf are left out: the file does not show whether the "
-            "client got a number or text, which is missing."
+            "client got a number or text."
         )
     return Samples({n: codes[kept] for n, codes in inputs.items()}, written, responses[kept], notes)
+
+
+def _check_readable(
+    table: Table, name: str, column: Column, codes: Ints, cells: Sequence[Any]
+) -> None:
+    """A client answers no value that it cannot read, so an answered NA stood for a missing one."""
+    refused = try_read(list(cells), column.categories)[1]
+    for at in np.flatnonzero(refused):
+        refused[at] = not (isinstance(cells[at], str) and re.match(MISSING, cells[at].strip()))
+    if (rows := np.flatnonzero(refused[codes])).size:
+        wanted = "one of its categories" if column.categories else "a plain number"
+        raise InputError(
+            f"{table.name}: {table.place(rows[0])} has a value for {name!r} that is not {wanted}, "
+            f"as {len(rows):,} row(s) do in all. A client must refuse such a value. Earlier "
+            "releases put some in inputs.csv, and their clients read them as missing: run "
+            "ldpaudit export again, and draw the samples anew from its client and inputs.csv."
+        )
 
 
 def _distinct(cells: pd.Series) -> tuple[Ints, Ints]:
