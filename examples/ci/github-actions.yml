@@ -1,8 +1,8 @@
 # Copy to .github/workflows/audit.yml, and fill in the two values under `env`. They are written
 # here, and not in repository variables, because a fork's pull request gets no variables.
 # It expects the result that you last accepted in approved/result.json on the main branch, the
-# deployed plan in plan.json, your copy of sample_client.py, and in requirements.txt the exact
-# versions of the libraries that saved the model.
+# plan that audit.toml names, the clients that you ship in client/, your copy of sample_client.py,
+# and in requirements.txt the exact versions of the libraries that saved the model.
 name: Privacy audit
 on: pull_request
 permissions:
@@ -41,12 +41,15 @@ jobs:
           git fetch --depth 1 origin "$MAIN"
           git show FETCH_HEAD:approved/result.json > main.json
           ldpaudit compare main.json reports/result.json --out reports
+      # Against the plan that passed this audit. sample_client.py tests the Python client that you
+      # ship, and cmp the JavaScript one: delete that line if you ship none.
       - name: Verify the client
         if: ${{ !cancelled() }}
         run: |
-          ldpaudit export plan.json --out exported
+          ldpaudit export reports/result.json --out exported
           python sample_client.py
-          ldpaudit verify plan.json samples.csv
+          ldpaudit verify reports/result.json samples.csv
+          cmp exported/plan.mjs client/plan.mjs
       - uses: actions/upload-artifact@v7
         if: always()
         with:

@@ -1,7 +1,7 @@
 # Add to .gitlab-ci.yml, and fill in the two values under `variables`.
 # It expects the result that you last accepted in approved/result.json on the main branch, the
-# deployed plan in plan.json, your copy of sample_client.py, and in requirements.txt the exact
-# versions of the libraries that saved the model.
+# plan that audit.toml names, the clients that you ship in client/, your copy of sample_client.py,
+# and in requirements.txt the exact versions of the libraries that saved the model.
 .ldpaudit:
   image: python:3.12 # The version that saved the model.
   variables: # ldpaudit is not on PyPI.
@@ -47,7 +47,11 @@ privacy-regressions:
 
 privacy-client:
   extends: .ldpaudit
+  needs: [privacy-audit]
   script:
-    - ldpaudit export plan.json --out exported
+    # The plan that passed this audit. With any other verdict, export stops the job.
+    - ldpaudit export reports/result.json --out exported
     - python sample_client.py
-    - ldpaudit verify plan.json samples.csv
+    - ldpaudit verify reports/result.json samples.csv
+    # That tested the Python client that you ship. Delete this line if you ship no JavaScript one.
+    - cmp exported/plan.mjs client/plan.mjs

@@ -2,7 +2,6 @@
 
 import re
 import shlex
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -72,7 +71,7 @@ def job_lines(name):
 
 
 @pytest.mark.parametrize("name", ["github-actions.yml", "gitlab-ci.yml"])
-def test_example_jobs_audit_compare_and_verify(project, monkeypatch, name):
+def test_example_jobs_audit_compare_and_verify_the_plan_that_passed(project, monkeypatch, name):
     def shell(line):
         line = re.sub("^python", shlex.quote(sys.executable), line)
         return subprocess.run(line, shell=True, capture_output=True).returncode
@@ -86,22 +85,31 @@ def test_example_jobs_audit_compare_and_verify(project, monkeypatch, name):
     monkeypatch.chdir(project.folder)
     for variable in ("MAIN", "CI_DEFAULT_BRANCH"):
         monkeypatch.setenv(variable, "main")
-    project.call("run", "audit.toml", "--trust-model", "--out", "approved", "--format", "json")
     private = {"age": ldpaudit.Numeric(18, 80, levels=2)}
     auditor = ldpaudit.Auditor(project.model, project.test, label="y", private=private)
-    auditor.plan("rr", 1).save("plan.json")
-    project.call("export", "plan.json", "--out", "client")
-    shutil.copy(EXAMPLES / "sample_client.py", ".")
+    auditor.plan("rr", 1).save("audited.json")
+    project.edit('mechanisms = ["rr"]\nepsilons = [8]', 'plan = "audited.json"')
+    project.edit("", "[gate]\nmax_disparity = 0.9\nmin_accuracy_ratio = 0.1\n")
+    project.call("run", "audit.toml", "--trust-model", "--out", "approved", "--format", "json")
+    # Seeded, since an honest client fails one verification in twenty.
+    seeded = "import random, secrets; secrets.randbelow = random.Random(0).randrange\n"
+    Path("sample_client.py").write_text(seeded + (EXAMPLES / "sample_client.py").read_text())
     commit = "git -c user.name=a -c user.email=a@example.org commit -m approved"
     assert not shell(f"git init -b main && git add approved && {commit} && git remote add origin .")
 
-    project.edit("epsilons = [8]", "epsilons = [9]")
+    auditor.plan("rr", 1.6).save("audited.json")
+    project.call("export", "audited.json", "--out", "client")
+    auditor.plan("rr", 6.9).save("plan.json")
     codes = {" ".join(line.split()[:2]): exit_code(line) for line in job_lines(name)}
     assert {"ldpaudit run", "ldpaudit verify"} <= codes.keys()
     assert {line: code for line, code in codes.items() if code} == {"ldpaudit compare": 1}
     kept = set(re.findall(r"reports/(\w+\.\w+)", (EXAMPLES / name).read_text()))
     assert kept | {"summary.md", "comparison.md"} <= set(project.files())
-    assert "total ε rose from 8 to 9" in project.files()["comparison.md"].decode()
+    assert "total ε rose from 1 to 1.6" in project.files()["comparison.md"].decode()
+
+    project.call("export", "plan.json", "--out", "client")
+    client_lines = [line for line in job_lines(name) if re.search("export|sample", line)]
+    assert [exit_code(line) for line in client_lines] == [0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["github-actions.yml", "gitlab-ci.yml"])
