@@ -79,15 +79,15 @@ def _check_readable(
 ) -> None:
     """A client answers no value that it cannot read, so an answered NA stood for a missing one."""
     refused = try_read(list(cells), column.categories)[1]
-    for at in np.flatnonzero(refused):
+    for at in np.flatnonzero(refused).tolist():
         refused[at] = not (isinstance(cells[at], str) and re.match(MISSING, cells[at].strip()))
     if (rows := np.flatnonzero(refused[codes])).size:
         wanted = "one of its categories" if column.categories else "a plain number"
         raise InputError(
             f"{table.name}: {table.place(rows[0])} has a value for {name!r} that is not {wanted}, "
-            f"as {len(rows):,} row(s) do in all. A client must refuse such a value. Earlier "
-            "releases put some in inputs.csv, and their clients read them as missing: run "
-            "ldpaudit export again, and draw the samples anew from its client and inputs.csv."
+            f"as {len(rows):,} row(s) do in all. A client refuses such a value, so write what it "
+            "really got. If it comes from an earlier release's inputs.csv, run ldpaudit export "
+            "again, and draw the samples anew with the new client and inputs.csv."
         )
 
 
