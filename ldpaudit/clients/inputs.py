@@ -154,8 +154,8 @@ def _spellings(column: Column) -> dict[int, list[str]]:
             found[code].append(text)
     found[-1] = found[-1][:1]
     for code, category in enumerate(categories):
-        if not found[code]:  # Text is left as it is. No text names the number 1 beside "1".
-            found[code] = [category if isinstance(category, str) else ""]
+        if not found[code]:  # Another category is spelled so, as "1" may be beside 1.
+            found[code] = [category if isinstance(category, str) else f"{category:.16e}"]
     return found
 
 

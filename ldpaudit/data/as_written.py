@@ -34,7 +34,10 @@ def with_written_cells(table: Table, name: str, column: PrivateValues) -> Privat
         numbers, refused = try_read(cells[rows], None)
         same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
         rows = rows[refused | ~same][:1]
-    written = [WrittenCell(cells[r], values[r], f"{table.name}: {table.place(r)}") for r in rows]
+    written = [
+        WrittenCell(cells[row], values[row], f"{table.name}: {table.place(row)}")
+        for row in rows.tolist()
+    ]
     return replace(column, written=written)
 
 

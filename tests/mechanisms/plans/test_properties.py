@@ -158,7 +158,7 @@ def test_randomise_is_respond_and_then_decode():
                 np.testing.assert_array_equal(read(noisy[name]), expected)
 
 
-@pytest.mark.parametrize("wrong", [-1, 99, 0.5, math.nan, "0"])
+@pytest.mark.parametrize("wrong", [-1, 99, 0.5, math.nan, "x"])
 def test_decode_refuses_what_is_no_response(wrong):
     with pytest.raises(ldpaudit.InputError, match="not responses"):
         PLANS[0].decode([[wrong] * len(PLANS[0].parts)])
