@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from ldpaudit.subject import Subject
 
 MOST_EPSILON = 16.0
 """Of a part. Its weights could hardly state more."""
+_MOST_COPIES, _MOST_MADE_UP_ROWS = 8, 12_000
 
 
 class Designer(ABC):
@@ -28,12 +30,33 @@ class Designer(ABC):
         steer: Callable[[Subject], Constraints],
         rng: np.random.Generator,
         advance: Callable[[], None],
+        *,
+        made_up: bool,
     ) -> None:
         """The columns in `constant` have one value in all responses. `steer` gives the constraints
         for some rows, and `advance` follows each long step."""
         self._subject, self._steer, self._rng, self._advance = subject, steer, rng, advance
         self._responses = Responses(subject, constant, rng)
         self._collected = [name for name, domain in subject.domains.items() if domain.collect]
+        if made_up:
+            self._subject = self._made_up_rows()
+
+    def _made_up_rows(self) -> Subject:
+        """The rows, and copies with other common values, all labelled by the model itself.
+
+        A plan can fit the chance in few rows and their labels, above all in labels that the model
+        learnt by heart. These rows show it more of the model, and none of that chance.
+        """
+        subject, count = self._subject, len(self._subject.test)
+        rows = np.tile(np.arange(count), np.clip(_MOST_MADE_UP_ROWS // count, 1, _MOST_COPIES))
+        persons = np.arange(count) if subject.persons is None else subject.persons
+        copies, values = replace(subject, persons=persons).only(rows), {}
+        for name, common in self._responses.common.items():
+            changed = (self._rng.random(len(rows)) < 0.5) & (np.arange(len(rows)) >= count)
+            others = self._rng.choice(common, len(rows))
+            values[name] = np.where(changed, others, copies.test.private[name].values)
+        copies = copies.with_values(values)
+        return replace(copies, test=replace(copies.test, labels=copies.clean))
 
     @abstractmethod
     def best(self, epsilon: float) -> list[Part]: ...

@@ -28,6 +28,7 @@ from ldpaudit.audit.options import (
 from ldpaudit.audit.recommendation.adoption import plan_lines
 from ldpaudit.errors import InputError
 from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
+from ldpaudit.figures.catalogue.recall import RECALL_LOSS
 from ldpaudit.gate.judging import breaks_limit, margin
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.notes import times_the_rows
@@ -47,7 +48,6 @@ from ldpaudit.stages.base import evidence_of
 from ldpaudit.stages.inference.chunks import Evaluator
 from ldpaudit.stages.inference.stage import audit_rules
 from ldpaudit.stages.mechanism_checks import refuse_arrays
-from ldpaudit.subject import Subject
 from ldpaudit.subject.few_people import refuse_rare_categories
 
 _STEP, _STEPS = "Designing a plan", 8
@@ -119,7 +119,8 @@ class PlanSearch:
         evaluator = Evaluator(self._rows.judging, audit.seed, confidence, None)
         return evaluator, replace(self._settings, audit=audit)
 
-    def _designer(self, subject: Subject, constant: Sequence[str]) -> Designer:
+    def _designer(self, constant: Sequence[str], made_up: bool) -> Designer:
+        subject = self._rows.designing
         together = self._options.joint or sum(d.collect for d in subject.domains.values()) == 1
         evidence, judging = evidence_of(self._settings), self._rows.judging.people
         return (JointDesigner if together else ColumnDesigner)(
@@ -128,6 +129,7 @@ class PlanSearch:
             lambda some: Constraints(some, self._steering, evidence, judging),
             stream(self._settings.audit.seed, "design"),
             self._advance,
+            made_up=made_up,
         )
 
     def _advance(self) -> None:
@@ -148,35 +150,36 @@ class PlanSearch:
         refusal = {key: getattr(found[-1], key) for key in (*_UNCONFIRMED, "checks", "findings")}
         return found[0].model_copy(update=refusal)
 
-    def _attempts(self) -> list[tuple[Subject, list[str]]]:
-        """The rows of each sequence, with the columns that it holds constant."""
-        rows = self._rows.designing
-        # A plan can fit the chance in the labels, above all those that the model learnt by heart.
-        # One that keeps the model's answers cannot.
-        relabelled = replace(rows, test=replace(rows.test, labels=rows.clean))
-        subjects = [rows, relabelled] if self._has_target_on_labels else [rows]
+    def _attempts(self) -> list[tuple[list[str], bool]]:
+        """For each sequence, the columns that it holds constant, and whether it makes up rows."""
+        limits_recall = self._gate.limit(RECALL_LOSS) is not False and not self._options.epsilon
+        kinds = [False, True] if self._has_target_on_labels or limits_recall else [False]
         # Where responses differ in a group's column, a high-risk answer can decode to one race.
         grouped = {
             name for partition in self._rows.judging.partitions for name in partition.columns
         }
-        collected = {name: domain for name, domain in rows.domains.items() if domain.collect}
+        collected = {
+            name: domain for name, domain in self._rows.judging.domains.items() if domain.collect
+        }
         groups = [
             name
             for name, domain in collected.items()
             if isinstance(domain, Categorical) and grouped & {name, *domain.indicators}
         ]
         constants = [groups, []] if 0 < len(groups) < len(collected) else [[]]
-        return [(subject, constant) for constant in constants for subject in subjects]
+        return [(constant, made_up) for constant in constants for made_up in kinds]
 
     def _first_accepted(self) -> tuple[list[Option], Option | None]:
         first, *later = self._attempts()
         tried, chosen = self._search(*first)
         if len(later) > 1:  # They share the half of the error rate that the first one leaves.
             self._judges.append(self._judge(1 - (1 - self._settings.audit.confidence) / len(later)))
-        for attempt in later:
+        for constant, made_up in later:
             if chosen and chosen.meets_targets:
                 break
-            again, other = self._search(*attempt)
+            if chosen and made_up and not self._has_target_on_labels:
+                continue  # That plan lacks only test rows.
+            again, other = self._search(constant, made_up)
             if other and (other.meets_targets or not chosen):
                 tried, chosen = again, other
         return tried, chosen
@@ -209,10 +212,8 @@ class PlanSearch:
         keys = {figure.key for figure in self._gate.targets()}
         return bool(keys & {"max_accuracy_loss", "min_accuracy", "max_recall_loss"})
 
-    def _search(
-        self, subject: Subject, constant: Sequence[str]
-    ) -> tuple[list[Option], Option | None]:
-        designer = self._designer(subject, constant)
+    def _search(self, constant: Sequence[str], made_up: bool) -> tuple[list[Option], Option | None]:
+        designer = self._designer(constant, made_up)
         if not self._options.epsilon:
             return self._descend(designer)
         tried = [self._judged((designer.best if self._most else designer.dearest)(self._most))]

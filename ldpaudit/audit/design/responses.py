@@ -80,7 +80,9 @@ class Responses:
         self._rng, persons = rng, subject.persons
         self.levels: Values = {}
         """For each column, some values from all over its domain."""
-        common: Values = {}
+        self.common: Values = {}
+        """For each collected column and row, the nearest value that many people share."""
+        sources: Values = {}
         records: Values = {}
         for name, column in subject.test.private.items():
             domain, values = column.domain, column.values
@@ -91,13 +93,15 @@ class Responses:
             else:
                 levels, usual, nearest = _of_categories(column, domain, persons)
             gaps = column.missing & is_common(column.missing, persons)
-            common[name] = np.where(gaps, values, np.where(column.missing, usual, nearest))
+            common = sources[name] = np.where(
+                gaps, values, np.where(column.missing, usual, nearest)
+            )
             self.levels[name] = np.concatenate([levels, values[gaps][:1]])
             if name in constant or not domain.collect:
-                self.levels[name], common[name] = np.array([usual]), np.full(len(values), usual)
+                self.levels[name], sources[name] = np.array([usual]), np.full(len(values), usual)
             if domain.collect:
-                records[name] = values
-        self._drawn = self._draw(common, subject)
+                records[name], self.common[name] = values, common
+        self._drawn = self._draw(sources, subject)
         self._collected, table = list(records), _table(records)
         self._rare = np.unique(table[~is_common(table, persons)], axis=0)
         # A likeness to somebody means nothing where the domain is small, or where nearly every

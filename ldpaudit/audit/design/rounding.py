@@ -9,7 +9,7 @@ from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.mechanisms import Numeric
 
 _FEWEST_STEPS = 20
-_COARSER_STEPS = [digit * 10**power for power in range(4) for digit in (1, 2, 5)]
+_COARSER_STEPS = [digit * 10**power for power in range(7) for digit in (1, 2, 5)]
 
 
 def decimals_for(values: Floats, domain: Numeric) -> int:

@@ -183,6 +183,14 @@ def test_the_default_limit_on_recall_steers_it():
     assert 0.05 < guarded <= 0.1 < free
 
 
+def test_made_up_rows_find_a_plan_where_the_design_rows_are_too_few():
+    plan = auditor(people(3000, 3), groups=["g"]).design(Gate(min_utility=0.8))
+    fresh = people(40_000, seed=9)
+    right = [rule(rows) == fresh["y"] for rows in (fresh, plan.randomise(fresh, seed=0))]
+    assert (1 * right[0] - right[1]).groupby([fresh["g"], fresh["y"]]).mean().max() < 0.12
+    assert plan.epsilon_total < 7
+
+
 def test_a_groups_recall_steers_it():
     """The small group's answers rest on `b`, which the average alone would give up first."""
 

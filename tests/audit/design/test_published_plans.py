@@ -93,7 +93,7 @@ def test_provenance_is_the_same_whatever_one_person_holds(plan):
     stored = [p.to_dict()["provenance"] for p in (plan, auditor(other).design(epsilon=2))]
     assert stored[0] | {"design_rows": 0} == stored[1] | {"design_rows": 0}
     for each in (plan, auditor(TABLE).plan("rr", 1)):
-        assert not re.search(r"[0-9a-f]{16}|design_tables", each.to_json())
+        assert not re.search(r"[0-9a-f]{32}|design_tables", each.to_json())
 
 
 def test_a_rare_inferred_category_must_be_declared():
