@@ -1,7 +1,8 @@
 """Comparing the audit's reading of private cells with the reading of a plan's client.
 
-The audit works out a file's number marks and its words for a missing value, and gives cells the
-form that the model knows. A client gets one value at a time, and does none of that.
+The audit works out a file's number marks, and gives cells the form that the model knows. A client
+gets one value at a time, and does neither. Two things belong to the file and never reach a client:
+its word for a missing value, such as `NA`, and the number marks that the user has declared.
 """
 
 from collections.abc import Mapping
@@ -16,14 +17,18 @@ from ldpaudit.errors import Problems
 from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.mechanisms.plans.columns import try_read
 from ldpaudit.mechanisms.plans.plan import Plan
+from ldpaudit.schema.data_settings import ReadOptions
 
 
-def with_written_cells(table: Table, name: str, column: PrivateValues) -> PrivateValues:
+def with_written_cells(
+    table: Table, name: str, column: PrivateValues, options: ReadOptions
+) -> PrivateValues:
     """With the cells that `check_client_reading` needs. `table` is as it was read."""
     domain, values = column.domain, column.values
+    has_marks = table.untyped and options.thousands is not None
     if isinstance(domain, Categorical) and domain.one_hot:
         cells = np.array([*domain.categories, None], dtype=object)[values]
-    elif isinstance(domain, Numeric) and table.frame[name].dtype.kind in "iuf":
+    elif isinstance(domain, Numeric) and (has_marks or table.frame[name].dtype.kind in "iuf"):
         return column
     else:
         cells = table.as_typed(name).to_numpy(dtype=object)
@@ -33,7 +38,8 @@ def with_written_cells(table: Table, name: str, column: PrivateValues) -> Privat
         rows = rows[(quickly.to_numpy(dtype=float) != values[rows]) | np.isinf(values[rows])]
         numbers, refused = try_read(cells[rows], None)
         same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
-        rows = rows[refused | ~same][:1]
+        is_the_files = table.untyped & (column.missing[rows] | (options.decimal == ","))
+        rows = rows[np.where(refused, ~is_the_files, ~same)][:1]
     written = [
         WrittenCell(cells[row], values[row], f"{table.name}: {table.place(row)}")
         for row in rows.tolist()
@@ -52,13 +58,15 @@ def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> No
             problems.add(
                 f"{places[0]} has a value of {name!r} that the plan's client would not read as "
                 "the audit does. Write that column as a client must get it: plain numbers with a "
-                "decimal point and no thousands marks, and a blank for a missing value."
+                "decimal point and no thousands marks, and a blank for a missing value. If only "
+                "the file writes numbers so, declare its `decimal` and `thousands`."
             )
             continue
         categories = plan.columns[name].categories
         audited = [column.domain.categories[code] if code >= 0 else None for code in values]
         (found, refused), (expected, unknown) = (try_read(v, categories) for v in (cells, audited))
-        if (differs := refused | unknown | (found != expected)).any():
+        is_gap = np.array(values) < 0
+        if (differs := np.where(refused, ~is_gap, unknown | (found != expected))).any():
             problems.add(
                 f"{places[differs.argmax()]} has a value of {name!r} that the plan's client would "
                 "not read as the audit does. Write that column as a client must get it: one of "

@@ -65,7 +65,9 @@ def typed_data(
     frames = [model_features(table, features, vocabularies, domains) for table in tables]
     columns = private_columns(tables, frames, private, vocabularies, problems)
     for table, read in zip(data.tables, columns, strict=True):
-        read |= {n: with_written_cells(table, n, read[n]) for n in private if n in read}
+        read |= {
+            n: with_written_cells(table, n, read[n], data.options) for n in private if n in read
+        }
 
     # Variants of one name are one group, unless the model or the domain tells them apart.
     known = _known_spellings(inputs, private)

@@ -26,9 +26,9 @@ USUAL = pd.DataFrame(
 STATUS_CELLS = {"MARIÉ": 0, "Marie\u0301": 0, "Marié\xa0": 0, "\u3000\uff2darié\x85": 0}
 STATUS_CELLS |= {"STRASSE": 1, "STRAẞE": 1, "ΟΔΌΣ": 2, "οδόσ": 2, "İZMIR": 3, "Kır": 4}
 STATUS_CELLS |= {"ab": 5, "AB": 6, "": 7, "\xa0": 7}
-STATUS_CELLS |= dict.fromkeys(["Ab", "izmir", "kir", "Marie", "Marié\x1f", "Marié\ufeff", "N/A"])
+STATUS_CELLS |= dict.fromkeys(["Ab", "izmir", "kir", "Marie", "Marié\x1f", "Marié\ufeff", "?"])
 INCOME_CELLS = {"76705.00": 1, " 5e4\xa0": 0, "\uff17\uff10\uff10\uff10\uff10": 1, "": 2, "NaN": 2}
-INCOME_CELLS |= dict.fromkeys(["76,705.00", "76 705", "N/A", "#DIV/0!", "10²", "٣", "0x10", "1_0"])
+INCOME_CELLS |= dict.fromkeys(["76,705.00", "76 705", "$5", "10²", "٣", "0x10", "1_0"])
 
 
 def model(rows):
@@ -90,6 +90,17 @@ def test_all_four_give_the_same_cell_or_all_refuse(tmp_path):
         cells = [STATUS_CELLS[record["status"]], INCOME_CELLS.get(record["income"], 0)]
         readings.append(audited_cell(record, tmp_path))
         assert cells_or_none(readings) == [None if None in cells else cells] * 4, record
+
+
+def test_a_files_word_for_missing_and_its_declared_marks_never_reach_a_client(tmp_path):
+    assert "cannot be read" in attempt(PLAN.cells, [{"status": "ab", "income": "N/A"}])
+    assert audited_cell({"status": "ab", "income": "N/A"}, tmp_path) == [5, 2]
+    USUAL.to_csv(file := tmp_path / "rows.csv", index=False, sep=";", decimal=",")
+    inference = ldpaudit.Inference(plan=PLAN, regions=False)
+    with pytest.raises(ldpaudit.InputError, match="declare its `decimal`"):
+        auditor_of(file).run(inference)
+    declared, plain = auditor_of(file, decimal=",").run(inference), auditor_of(USUAL).run(inference)
+    assert declared.inference[0].utility == plain.inference[0].utility
 
 
 def test_the_library_and_the_clients_agree_on_random_plans(tmp_path):
