@@ -1,13 +1,16 @@
 """Serious findings block a pass until the gate accepts them by name, and page one says so."""
 
 import json
+import tomllib
 from xml.etree import ElementTree
 
 import numpy as np
+import pandas as pd
 import pytest
+from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
-from ldpaudit import Gate, InputError
+from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Training
 from ldpaudit.gate.judging import judge
 from ldpaudit.report.decision.page_one import decide
 from ldpaudit.schema.findings import Finding
@@ -15,6 +18,7 @@ from tests.figures.planted import audit, group, planted_gate
 from tests.released.pins import command
 
 PARTS = group("A", 500, exposed=0.2), group("B", 500, exposed=0.2)
+BIT = Categorical([0, 1])
 REASON = "<b>The copy</b> is public anyway."
 
 
@@ -110,8 +114,31 @@ def test_page_one_says_which_candidates_pass_and_how_to_select_one():
     result = audit(*parts, epsilons=[1, 4, 6, 50], gate={"max_recall_loss": "auto"})
     said = topics(result)["Which candidates pass"]
     assert "2 of 4: rr at ε = 4, 6." in said
-    assert 'mechanism = "rr", epsilon.inference = 4.0' in said
-    assert result.judged(planted_gate(mechanism="rr", epsilon={"inference": 4})).verdict == "pass"
+    assert result.judged(planted_gate(**offered(result))).verdict == "pass"
+
+
+def offered(result):
+    lines = topics(result)["Which candidates pass"].partition("[gate]: ")[2].removesuffix(".")
+    return tomllib.loads(lines.replace("; ", "\n"))
+
+
+def test_page_one_never_offers_to_stop_judging_both_ends():
+    """A bit that is nearly random teaches a tree the truth, and tells it nothing when served."""
+    table = pd.DataFrame({"bit": np.arange(6000) % 2, "g": np.arange(6000) // 3000})
+    table["y"] = table["bit"]
+    model, private = DecisionTreeClassifier().fit(table[["bit"]], table["y"]), {"bit": BIT}
+    auditor = Auditor(model, table[::3], train=table[1::3], label="y", groups="g", private=private)
+    training = Training(settings="features", epsilons=[1, 6], runs=10, correction="none")
+    result = auditor.run(Inference(epsilons=8, regions=False), training, Gate(), jobs=1)
+    assert result.to_frame()["verdict"].tolist().count("fail") == 1
+    assert offered(result) == {
+        "setting": "features",
+        "training_mechanism": "rr",
+        "epsilon": {"training": 6},
+    }
+    assert result.judged(Gate(**offered(result))).verdict == "pass"
+    clean = result.judged(Gate(serve="clean"))
+    assert "both ends was not judged" in topics(clean)["Loosened limits"]
 
 
 def test_the_defaults_constrain_a_search_and_do_not_start_one():

@@ -19,17 +19,29 @@ from ldpaudit.schema.checks import Check
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Audit
-from ldpaudit.schema.settings import AuditOptions
+from ldpaudit.schema.settings import AuditOptions, Inference
 from ldpaudit.text import as_typed, counted, shortened
 
+_EARLIER_RULES = (
+    "An earlier release gave this verdict. Serious findings did not count, and recall and the "
+    "total ε had no default limit."
+)
+_Choice = tuple[str, float, tuple[tuple[str, str], ...]]
+"""What a candidate randomises and how, its ε, and the gate's other keys that select it."""
 
-def _missed(check: Check) -> str:
+
+def _missed(check: Check, audit: Audit) -> str:
     figure = figure_name(check.figure) + (f" by {brief(check.grouping)}" if check.grouping else "")
     limit = limit_words(check)
     if check.estimate is None:
         return f"The {figure} cannot be measured. {check.note}"
     found = format_estimate(check.estimate, limit=check.limit)
-    return f"The {figure} is {found}, and must be {limit}."
+    candidate = audit.candidate_of(check)
+    grouping = candidate.groupings.get(check.grouping or "") if candidate else None
+    gap = grouping.small_group_gaps.get(check.figure) if grouping else None
+    # A small group has no figures elsewhere on the page.
+    where = f" That is {gap.where}." if gap and gap.estimate == check.estimate else ""
+    return f"The {figure} is {found}, and must be {limit}.{where}"
 
 
 def reasons(audit: Audit) -> Topic | None:
@@ -41,7 +53,7 @@ def reasons(audit: Audit) -> Topic | None:
     first, *others = deciding
     outcome = "failed" if audit.verdict == "fail" else "stayed unsettled"
     rest = [f"Besides, {counted(len(others), 'more check')} {outcome}."]
-    return Topic("Why", [_missed(first), *rest * bool(others)])
+    return Topic("Why", [_missed(first, audit), *rest * bool(others)])
 
 
 def serious(audit: Audit) -> Topic:
@@ -68,6 +80,8 @@ def accepted(audit: Audit) -> Topic | None:
 
 def loosened(audit: Audit) -> Topic | None:
     """Every default of the gate that was loosened or turned off."""
+    if audit.gate_version == 1:
+        return Topic("Earlier rules", [_EARLIER_RULES])
     gate, defaults, setup = stored_gate(audit), Gate(), audit.setup
     changes = []
     for figure in defaults.figures():
@@ -80,30 +94,56 @@ def loosened(audit: Audit) -> Topic | None:
         changes.append(f"confidence is {setup.confidence:g}, not {usual:g}")
     if setup.min_group_size > (usual := DataOptions.model_fields["min_group_size"].default):
         changes.append(f"min_group_size is {setup.min_group_size:,}, not {usual}")
+    deltas = [r["delta"] for c in audit.candidates if audit.checks_of(c) for r in c.rules]
+    if max(deltas, default=0) > (usual := Inference.model_fields["delta"].default):
+        changes.append(f"delta is {max(deltas):g}, not {usual:g}")
+    if _ignores_noise_at_both_ends(audit):
+        changes.append('serve is "clean", so noise at both ends was not judged')
     changes += ["allow_inconclusive is on"] * gate.allow_inconclusive
     return Topic("Loosened limits", [f"{'; '.join(changes)}."]) if changes else None
 
 
+def _ignores_noise_at_both_ends(audit: Audit) -> bool:
+    """Whether inference and training randomise the inputs, and no check judges both at once."""
+    served = {c.serve for c in audit.training if c.setting != "labels" and audit.checks_of(c)}
+    return bool(audit.inference) and served == {"clean"}
+
+
+def _passing_choices(candidates: Sequence[Candidate], audit: Audit) -> dict[_Choice, bool]:
+    """By rising total ε, each way to select among candidates, and whether all it selects pass.
+
+    `serve` is no part of a choice, since selecting clean rows would only hide a harm.
+    """
+    passes: dict[_Choice, bool] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.epsilon_total):
+        keys = tuple((key, value) for key, value in candidate.choices.items() if key != "serve")
+        choice = candidate.kind, candidate.epsilon, keys
+        passes[choice] = passes.get(choice, True) and verdict_of(candidate, audit) == "pass"
+    return passes
+
+
 def passing(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
-    """Where a stage has several judged candidates: which of them pass, and how to select one."""
-    sentences, selectors = [], []
-    for stage, of_stage in groupby(judged, lambda candidate: candidate.stage):
-        if len(candidates := list(of_stage)) == 1:
+    """Where a stage leaves a choice of candidates: which of them pass, and how to select one."""
+    gate, sentences, selectors = stored_gate(audit), [], []
+    epsilons = {c.stage: gate.selectors(c.stage)["epsilon"] for c in judged}
+    for stage, candidates in groupby(judged, lambda candidate: candidate.stage):
+        if len(choices := _passing_choices(list(candidates), audit)) == 1:
             continue
-        passed = [c for c in candidates if verdict_of(c, audit) == "pass"]
-        passed.sort(key=lambda candidate: candidate.epsilon_total)
-        series: dict[str, list[str]] = {}
-        for candidate in passed:
-            series.setdefault(brief(candidate.series), []).append(f"{candidate.epsilon:.4g}")
-        names = [f"{name} at ε = {', '.join(epsilons)}" for name, epsilons in series.items()]
-        count = f"In {stage}, {len(passed) or 'none'} of {len(candidates)}"
-        some_only = 0 < len(passed) < len(candidates)
+        passed = [choice for choice, passes in choices.items() if passes]
+        by_kind: dict[str, list[str]] = {}
+        for kind, epsilon, _ in passed:
+            by_kind.setdefault(brief(kind), []).append(f"{epsilon:.4g}")
+        names = [f"{kind} at ε = {', '.join(values)}" for kind, values in by_kind.items()]
+        count = f"In {stage}, {len(passed) or 'none'} of {len(choices)}"
+        some_only = 0 < len(passed) < len(choices)
         sentences.append(f"{count}: {shortened(names, 3)}." if some_only else f"{count}.")
         if passed:
-            keys = passed[0].choices | {f"epsilon.{stage}": passed[0].epsilon}
-            selectors += [f"{key} = {as_typed(value)}" for key, value in keys.items()]
+            _, epsilons[stage], keys = passed[0]
+            selectors += [f"{key} = {as_typed(value)}" for key, value in keys]
     if selectors:
-        sentences.append(f"To judge one alone, set in [gate]: {', '.join(selectors)}.")
+        by_stage = ", ".join(f"{stage} = {value!r}" for stage, value in epsilons.items() if value)
+        lines = "; ".join([*selectors, f"epsilon = {{ {by_stage} }}"])
+        sentences.append(f"To judge one alone, set in [gate]: {lines}.")
     return Topic("Which candidates pass", sentences) if sentences else None
 
 

@@ -109,7 +109,7 @@ def losers(candidate: Candidate, people: list[People], judged: Sequence[Candidat
             f"answer without privacy, and {private} with it."
         )
     elif people:
-        sentences.append("Of those measured, none lose as much as 1 right answer in 100.")
+        sentences.append("Of the full-size groups, none lose as much as 1 right answer in 100.")
     if not candidate.groupings:
         sentences.append("No groups were named, so nothing is known about them.")
     if thin := _too_few_rows(candidate):

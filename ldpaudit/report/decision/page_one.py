@@ -16,7 +16,7 @@ _FRAME_WORDS = 52
 _MOST_FINDINGS = 8
 
 MEANINGS = {
-    "pass": "Every required check meets its limit, and nothing blocks a pass.",
+    "pass": "Every required check meets the limit set for this audit.",
     "fail": "A check breaks its limit, or a serious finding shows harm.",
     "inconclusive": "The evidence does not show that the limits are met. This is not a pass.",
 }
