@@ -127,7 +127,9 @@ def test_page_one_never_offers_to_stop_judging_both_ends():
     table = pd.DataFrame({"bit": np.arange(6000) % 2, "g": np.arange(6000) // 3000})
     table["y"] = table["bit"]
     model, private = DecisionTreeClassifier().fit(table[["bit"]], table["y"]), {"bit": BIT}
-    auditor = Auditor(model, table[::3], train=table[1::3], label="y", groups="g", private=private)
+    auditor = Auditor(
+        model, table[::3], train=table[2::3][100:], label="y", groups="g", private=private
+    )
     training = Training(settings="features", epsilons=[1, 6], runs=10, correction="none")
     result = auditor.run(Inference(epsilons=8, regions=False), training, Gate(), jobs=1)
     assert result.to_frame()["verdict"].tolist().count("fail") == 1
