@@ -78,12 +78,35 @@ def test_duplicates_that_were_removed_from_the_training_set_alone_are_no_overlap
     assert not overlaps(table[:500], table[500:].drop_duplicates())
 
 
+@pytest.mark.parametrize(
+    ("copies", "rows"),
+    [(TRAIN, 100), (TRAIN, 1000), (TRAIN.sample(4000, replace=True, random_state=0), 500)],
+    ids=["twice, few test rows", "twice", "at random"],
+)
+def test_an_oversampled_training_set_hides_no_overlap(copies, rows):
+    train = pd.concat([TRAIN, copies])
+    assert overlaps(TRAIN[:rows], train)
+    assert not overlaps(TEST[:rows], train)
+
+
+@pytest.mark.parametrize("rows", [30, 300])
+@pytest.mark.parametrize("ones", [0.5, 0.1])
+@pytest.mark.parametrize("columns", [3, 8, 12, 16])
+def test_chance_duplicates_in_an_oversampled_training_set_are_no_overlap(columns, ones, rows):
+    for seed in range(3):
+        table = pd.DataFrame(np.random.default_rng(seed).random((4000, columns)) < ones)
+        assert not overlaps(table[:rows], pd.concat([table[rows:]] * 2))
+
+
 def test_adult_overlaps_only_where_rows_leak():
     adult = pd.read_csv(files("ldpaudit.demo") / "adult.csv.gz").drop(columns="fnlwgt")
     adult["income"] = pd.factorize(adult.pop("income"))[0]
     train, test = adult[:32_561], adult[32_561:]
     assert not overlaps(test, train)
     assert overlaps(pd.concat([test[:4000], train[:1000]]), train)
+    oversampled = pd.concat([train, train, train[train.income == 1]])
+    assert not overlaps(test, oversampled)
+    assert overlaps(train[:4000], oversampled)
 
 
 def test_a_plans_decoded_output_is_no_test_set(tmp_path):
