@@ -11,7 +11,6 @@ from ldpaudit.schema.setup import Provenance, Setup, Skipped
 
 FORMAT_VERSION = 1
 GATE_VERSION = 2
-MOST_PROXIES_TRIED = 100
 PROXY = 0.3
 """The score from which other inputs are said to partly give a private one away."""
 SURE_PROXY = 0.8
@@ -43,6 +42,8 @@ class Exposure(Record):
     """Of all those inputs together."""
     proxies: list[Proxy]
     """The inputs that do best alone."""
+    inputs_tried: int = 100
+    """How many of the unprotected inputs were tried. Earlier releases stopped at the first 100."""
 
 
 class SurfaceAxis(Record):

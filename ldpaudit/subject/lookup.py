@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.arrays import Array, Floats, Ints
+from ldpaudit.data.sizes import FEW_PEOPLE
 
 # How many rows' worth of the overall mean a code's mean is mixed with. The best is taken.
 _SHRINKAGE = (1e-9, 1, 4, 16)
@@ -25,6 +26,21 @@ def lookup_score(codes: Ints, values: Array, *, numeric: bool) -> tuple[float, f
     # A recall's variance is at most 1/4n, and twice that where rows vouch for each other in pairs.
     error = math.sqrt((0.5 / sizes).sum()) * chance
     return float(recalls.mean() - chance) / (1 - chance), error / (1 - chance)
+
+
+def neighbour_score(classes: Ints) -> float:
+    """The score of the class that an input reveals best, from the classes sorted by that input.
+
+    How often a member is followed by another, rescaled from chance, estimates the variance
+    explained of being a member. A run's last member counts as a miss, so a small class scores high
+    only if it is all in one place.
+    """
+    sizes = np.bincount(classes)
+    followed = np.bincount(classes[1:], classes[1:] == classes[:-1], len(sizes))
+    is_scored = np.minimum(sizes, len(classes) - sizes) >= FEW_PEOPLE
+    sizes, followed = sizes[is_scored], followed[is_scored]
+    chance = (sizes - 1) / len(classes)
+    return round(float(((followed / sizes - chance) / (1 - chance)).max(initial=0)), 3)
 
 
 def _variance_explained(codes: Ints, values: Floats) -> float:

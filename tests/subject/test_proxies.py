@@ -1,10 +1,13 @@
+from importlib.resources import files
+
 import numpy as np
 import pandas as pd
 import pytest
 
-from ldpaudit import Auditor, Inference, Numeric
-from ldpaudit.subject.lookup import lookup_score
-from ldpaudit.subject.proxies import exposures
+from ldpaudit import Auditor, Categorical, Inference, Numeric
+from ldpaudit.report.sections.privacy import privacy_section
+from ldpaudit.subject.lookup import lookup_score, neighbour_score
+from ldpaudit.subject.proxies import about_proxies, exposures
 
 
 def exposed(rows, codes, spell=int):
@@ -97,3 +100,95 @@ def test_a_difference_of_two_inputs_fails_the_audit():
 def test_an_ordinary_correlation_does_not_block(rows):
     result = audit_with(lambda age, rng: {"pay": age + rng.normal(0, 25, len(age))}, rows)
     assert not [finding for finding in result.findings if finding.blocks]
+
+
+def failures(columns, private, **keywords):
+    """The findings that would fail an audit of a model that takes these columns."""
+    table = pd.DataFrame(columns).assign(y=lambda table: np.arange(len(table)) % 2)
+    auditor = Auditor(
+        lambda f: np.arange(len(f)) * 0, table, label="y", private=private, groups=[], **keywords
+    )
+    found = about_proxies(exposures(auditor._evaluator.subject, seed=0))
+    return [finding for finding in found if finding.severity == "serious"]
+
+
+@pytest.mark.parametrize(("rows", "ill"), [(60, 20), (1500, 450), (1500, 12), (1500, 1488)])
+@pytest.mark.parametrize("domain", [Numeric(0, 3), Categorical([0, 1, 2])])
+def test_an_input_that_says_whether_a_private_value_is_missing_gives_it_away(domain, rows, ill):
+    rng = np.random.default_rng(0)
+    lab = np.where(rng.permutation(rows) < ill, rng.integers(3, size=rows), np.nan)
+    [finding] = failures({"lab": lab, "lab_missing": np.isnan(lab)}, {"lab": domain})
+    assert list(finding.fields["proxies"]) == ["lab_missing"]
+    assert "whether lab is missing" in finding.message
+    assert not failures({"lab": lab, "other": rng.permutation(np.isnan(lab))}, {"lab": domain})
+
+
+def test_the_104th_input_is_tried_and_only_a_stored_result_says_that_some_were_not():
+    def derive(age, rng):
+        return {f"f{n}": rng.choice([0.3, 0.7], len(age)) for n in range(103)} | {
+            "born": 2024 - age
+        }
+
+    result = audit_with(derive, 120)
+    [exposure] = result.exposure
+    assert (result.verdict, exposure.proxies[0].column) == ("fail", "born")
+    assert privacy_section(result).unread == 0
+    stored = type(exposure).model_validate(exposure.model_dump(exclude={"inputs_tried"}))
+    assert privacy_section(result.model_copy(update={"exposure": [stored]})).unread == 10
+
+
+def test_late_inputs_count_together_and_the_best_of_many_noisy_ones_do_not():
+    rng = np.random.default_rng(0)
+    noise = {f"f{n}": rng.choice([0.3, 0.7], 400) for n in range(101)}
+    parts = {name: rng.random(400) for name in "ab"}
+    assert failures({"sum": sum(parts.values()), **noise, **parts}, {"sum": Numeric(0, 2)})
+    noise = {f"f{n}": rng.choice([0.3, 0.7], 40) for n in range(250)}
+    assert not failures({"sex": np.arange(40) // 20, **noise}, {"sex": Categorical([0, 1])})
+
+
+FLAGS = {
+    "flag": lambda has, rng: {"is_hiv": has * 1},
+    "text": lambda has, rng: {"ward": np.where(has, "h", rng.choice(list("abc"), len(has)))},
+    "number": lambda has, rng: {"load": has * rng.lognormal(size=len(has))},
+}
+
+
+@pytest.mark.parametrize(("rows", "people"), [(1500, 300), (1500, 10), (20_000, 10), (60, 12)])
+@pytest.mark.parametrize("kind", FLAGS)
+def test_an_input_that_reveals_one_category_gives_the_column_away(kind, rows, people):
+    rng = np.random.default_rng(0)
+    has = rng.permutation(rows) < people
+    diag = np.where(has, "ZQ", rng.choice(list("abcd"), rows))
+    [finding] = failures({"diag": diag, **FLAGS[kind](has, rng)}, {"diag": None})
+    assert "ZQ" not in finding.model_dump_json()
+    # The category is likelier with this sign, but far from certain.
+    sign = has | (rng.random(rows) < 0.3)
+    assert not failures({"diag": diag, **FLAGS[kind](sign, rng)}, {"diag": None})
+
+
+def test_a_category_is_revealed_when_it_is_coded_as_a_number_or_by_two_inputs():
+    rng = np.random.default_rng(0)
+    diag, coin = rng.integers(5, size=1000), rng.random(1000) < 0.5
+    assert failures({"diag": diag, "flag": diag == 2}, {"diag": Numeric(0, 4)})
+    drugs = {"a": (diag == 2) & coin, "b": (diag == 2) & ~coin}
+    assert failures({"diag": diag, **drugs}, {"diag": Categorical(range(5))})
+
+
+def test_the_rows_of_one_person_are_not_a_category_of_ten_people():
+    person = np.arange(1200) // 12
+    columns = {"id": person, "diag": np.where(person == 0, 2, person % 2), "flag": person == 0}
+    assert not failures(columns, {"diag": Categorical(range(3))}, person="id")
+
+
+def test_neighbours_estimate_the_variance_explained():
+    rng = np.random.default_rng(0)
+    chances = np.sort(rng.beta(0.2, 0.6, 100_000))
+    member = (rng.random(len(chances)) < chances) * 1
+    assert neighbour_score(member) == pytest.approx(chances.var() / member.var(), abs=0.01)
+
+
+@pytest.mark.parametrize("rows", [60, 300, 3000])
+def test_adult_without_its_recoded_columns_gives_nothing_away(rows):
+    adult = pd.read_csv(files("ldpaudit.demo") / "adult.csv.gz", nrows=rows)
+    private = dict.fromkeys(["age", "education-num", "marital-status", "race", "sex"])
+    assert not failures(adult.drop(columns=["education", "relationship", "income"]), private)

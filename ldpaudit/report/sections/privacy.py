@@ -13,7 +13,7 @@ from ldpaudit.report.stored_rules import encodings, numeric_rules
 from ldpaudit.report.tables import Cell, Column, Table
 from ldpaudit.report.truthful import truthful_share
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
-from ldpaudit.schema.result import MOST_PROXIES_TRIED, Audit
+from ldpaudit.schema.result import Audit
 from ldpaudit.schema.setup import Setup
 from ldpaudit.text import counted, shortened
 
@@ -37,7 +37,7 @@ class PrivacySection:
     unprotected: list[str]
     exposure: Table
     unread: int
-    """Unprotected inputs that were not tried as proxies."""
+    """Unprotected inputs that an earlier release did not try as proxies."""
 
 
 def privacy_section(audit: Audit) -> PrivacySection:
@@ -79,7 +79,7 @@ def privacy_section(audit: Audit) -> PrivacySection:
         inferred=[name for name, column in setup.private.items() if column.inferred],
         unprotected=unprotected,
         exposure=_exposure(audit),
-        unread=len(unprotected[MOST_PROXIES_TRIED:]),
+        unread=max((len(unprotected[found.inputs_tried :]) for found in audit.exposure), default=0),
     )
 
 
