@@ -14,6 +14,7 @@ from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.proposed_gate import proposed_gate
 from ldpaudit.cli.reading_flags import listed_names
 from ldpaudit.cli.terminal import say
+from ldpaudit.data.alike_groupings import AlikeGroupingsError
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.keeping import staged
@@ -66,21 +67,28 @@ def write_config(
 
     proposal = propose(adapter, tables, label, listed)
     keys = reading.model_dump(exclude_none=True)
-    auditor = Auditor(  # Whatever would stop the audit is said now.
-        ModelFile(model, trusted),
-        test,
-        train=train,
-        label=label,
-        private=proposal.private,
-        groups=proposal.groups,
-        bands=proposal.bands,
-        features=proposal.features,
-        label_map=proposal.label_map,
-        positive=proposal.positive,
-        drop_unlabelled=bool(proposal.unlabelled),
-        person=proposal.person,
-        **keys,
-    )
+    auditor, left_out = None, []
+    while auditor is None:
+        try:
+            auditor = Auditor(  # Whatever would stop the audit is said now.
+                ModelFile(model, trusted),
+                test,
+                train=train,
+                label=label,
+                private=proposal.private,
+                groups=proposal.groups,
+                bands=proposal.bands,
+                features=proposal.features,
+                label_map=proposal.label_map,
+                positive=proposal.positive,
+                drop_unlabelled=bool(proposal.unlabelled),
+                person=proposal.person,
+                **keys,
+            )
+        except AlikeGroupingsError as alike:
+            proposal.groups.remove(alike.later)
+            proposal.bands.pop(alike.later, None)
+            left_out.append(alike.later)
     for stray in proposal.stray_labels:
         del proposal.label_map[stray]
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
@@ -94,6 +102,8 @@ def write_config(
     say(f"Wrote {out}. These are guesses, so check each line marked REVIEW:")
     say(f"  private columns: {', '.join(proposal.private)}")
     say(f"  groups: {', '.join(proposal.groups) or 'none found, so the audit cannot pass yet'}")
+    if left_out:
+        say(f"  not in groups, as nearly the same as one that is: {', '.join(left_out)}")
     if proposal.label_map:
         say(f"  labels to classes: {_inline(proposal.label_map).as_string()}")
     say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * trusted}")

@@ -8,6 +8,7 @@ groups, smallest first, until every such part has ten people.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 
 import numpy as np
 from scipy import sparse
@@ -54,6 +55,15 @@ def pooled(
     `persons` is each row's person, or None where each row is one. Where the rows are not at hand,
     let each group be one row of its partition, and give the groups' numbers of people as `sizes`.
     """
+    given, partitions = partitions, list(partitions)
+    # Two crossings each add up to the columns that they share, so those count as published.
+    for (place, first), (_, second) in combinations(enumerate(given), 2):
+        shared = tuple(column for column in first.columns if column in second.columns)
+        if shared and all(set(shared) != set(other.columns) for other in partitions):
+            places = [first.columns.index(column) for column in shared]
+            groups, group_of = _distinct([tuple(v[at] for at in places) for v in first.values])
+            partitions.append(Partition(shared, groups, group_of[first.codes]))
+            sizes = sizes and [*sizes, sizes[place]]
     done: dict[int, _Pooling] = {}
     shapes = [(len(partition.columns), len(partition.values)) for partition in partitions]
     for place in sorted(range(len(partitions)), key=shapes.__getitem__):
@@ -66,7 +76,7 @@ def pooled(
         done[place] = _pooling(partition, margins, persons, sizes[place] if sizes else None)
     return [
         replace(partition, values=done[place].groups, codes=done[place].new_codes[partition.codes])
-        for place, partition in enumerate(partitions)
+        for place, partition in enumerate(given)
     ]
 
 

@@ -1,11 +1,14 @@
 """Keeping the groups and the inferred categories of under ten people out of every output."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ldpaudit.arrays import Ints
+from ldpaudit.data.alike_groupings import may_be_alike, refuse_alike
+from ldpaudit.data.groups import Partition
 from ldpaudit.data.pooling import pooled
 from ldpaudit.data.sizes import FEW_PEOPLE
 from ldpaudit.mechanisms import Categorical
@@ -16,14 +19,38 @@ def with_pooled_groups(subject: Subject) -> Subject:
     """Groups of randomised responses are left to `measure`, which has their estimated sizes."""
     if any(column in subject.collected for p in subject.partitions for column in p.columns):
         return subject
-    persons = subject.persons
-    if persons is None and subject.copies:
-        persons = subject.copies.person
     return replace(
         subject,
-        partitions=pooled(subject.partitions, persons),
+        partitions=pooled(subject.partitions, _persons(subject)),
         train_partitions=pooled(subject.train_partitions),
     )
+
+
+def refuse_alike_groupings(subject: Subject, files: Iterable[Subject] | None) -> None:
+    """With `files`, the subject is a sample of them, and they are read if it leaves a doubt."""
+    if files is None:
+        refuse_alike(_true_groupings(subject), _persons(subject))
+    elif may_be_alike(_true_groupings(subject)):
+        by_file = [_true_groupings(file.as_reported()) for file in files]
+        refuse_alike(list(map(_joined, zip(*by_file, strict=True))), None)
+
+
+def _persons(subject: Subject) -> Ints | None:
+    return subject.copies.person if subject.copies and subject.persons is None else subject.persons
+
+
+def _true_groupings(subject: Subject) -> list[Partition]:
+    return [p for p in subject.partitions if subject.collected.keys().isdisjoint(p.columns)]
+
+
+def _joined(by_file: Sequence[Partition]) -> Partition:
+    """One grouping over all files, which may spell a group's name in different ways."""
+    places: dict[tuple[str, ...], int] = {}
+    codes = []
+    for partition in by_file:
+        names = [tuple(value.strip().casefold() for value in group) for group in partition.values]
+        codes.append(np.array([places.setdefault(n, len(places)) for n in names])[partition.codes])
+    return Partition(by_file[0].columns, list(places), np.concatenate(codes))
 
 
 def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:

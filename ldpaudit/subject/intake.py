@@ -20,7 +20,7 @@ from ldpaudit.schema.settings import Settings
 from ldpaudit.subject import Subject, attach
 from ldpaudit.subject.effects import refuse_blank_private
 from ldpaudit.subject.expected_accuracy import check_accuracy
-from ldpaudit.subject.few_people import with_pooled_groups
+from ldpaudit.subject.few_people import refuse_alike_groupings, with_pooled_groups
 from ldpaudit.subject.people import people_findings
 
 SAMPLE_ROWS = 20_000
@@ -110,6 +110,7 @@ def open_subject(
     settings = replace(settings, audit=audit, data=data.options)
     refuse_blank_private(subject.findings, by_input(private))
     parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
+    refuse_alike_groupings(subject, _each(subject, parts) if parts else None)
     if (expected := options.expected_accuracy) is not None:
         check_accuracy(expected, _each(subject, parts) if parts else [subject])
     whole = partial(_whole, subject, parts, private) if parts else None

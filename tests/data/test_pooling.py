@@ -99,7 +99,7 @@ def test_no_subtraction_isolates_under_ten_people(shape, groupings):
         given = partitions(table, groupings)
         published = pooled(given)
         leaked_before += recoverable(table, given) is not None
-        # Columns that differ in only a few people are beyond pooling.
+        # Columns that differ in only a few people are refused instead.
         if recoverable(table, [p for p in published if len(p.columns) == 1]) is None:
             checked += 1
             assert recoverable(table, published) is None, counts
