@@ -31,8 +31,8 @@ def refuse_alike(partitions: Sequence[Partition], persons: Ints | None) -> None:
             earlier, later = (" & ".join(partition.columns) for partition in (first, second))
             error = AlikeGroupingsError(
                 f"groups: some groups of {earlier!r} and of {later!r} hold the same people but for "
-                "fewer than ten, so subtracting their figures would describe those few. Keep one "
-                "of the two in `groups`."
+                "fewer than ten, so subtracting their figures would describe those few. Correct "
+                "or leave out their rows, which a cross-tabulation of the two shows."
             )
             error.later = later
             raise error

@@ -34,7 +34,7 @@ def is_refused(*arguments, **keywords):
     try:
         auditor(*arguments, **keywords)
     except InputError as error:
-        if "Keep one" in str(error):
+        if "hold the same people" in str(error):
             return True
         raise
     return False
