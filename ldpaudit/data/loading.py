@@ -111,7 +111,7 @@ def load_data(
         with problems.collect():
             naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
             persons = read_persons(naming, person)
-    rows_by_person = [np.unique(people, return_counts=True)[1] for people in persons]
+    rows_by_person: list[Ints] = [np.unique(people, return_counts=True)[1] for people in persons]
     rows_by_person += map(rows_by_identifier, identifiers)
     most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
 

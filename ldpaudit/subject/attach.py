@@ -83,11 +83,10 @@ def attach(
     assert model is not None and classes is not None and predictions is not None  # noqa: PT018
 
     pixels = model.layout.pixels
+    each_table = zip(frames, codes, typed.private, strict=True)
     test, *train = (
-        Rows(*parts, pixels, persons)
-        for parts, persons in zip_longest(
-            zip(frames, codes, typed.private, strict=True), data.persons
-        )
+        Rows(frame, classes_of_rows, values, pixels, persons)
+        for (frame, classes_of_rows, values), persons in zip_longest(each_table, data.persons)
     )
     subject = Subject(
         model=model,

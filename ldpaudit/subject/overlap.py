@@ -46,7 +46,7 @@ def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
         _by_distinct_rows(matched, in_test, int((in_train > 0).sum())),
     ):
         if identical or (share - by_chance >= _LEAST_EXCESS and p_value < _FALSE_ALARMS):
-            yield _OVERLAP(share=share, by_chance=by_chance, identical=identical)
+            yield ROWS_IN_TRAINING(share=share, by_chance=by_chance, identical=identical)
             return
 
 

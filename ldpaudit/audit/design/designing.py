@@ -152,8 +152,13 @@ class PlanSearch:
 
     def _attempts(self) -> list[tuple[list[str], bool]]:
         """For each sequence, the columns that it holds constant, and whether it makes up rows."""
-        limits_recall = self._gate.limit(RECALL_LOSS) is not False and not self._options.epsilon
-        kinds = [False, True] if self._has_target_on_labels or limits_recall else [False]
+        if self._has_target_on_labels:
+            kinds = [False, True]
+        elif self._options.epsilon:
+            kinds = [False]
+        else:  # Made-up rows give the better cells, but only real labels can steer recall.
+            limits_recall = self._gate.limit(RECALL_LOSS) is not False
+            kinds = [False, True] if limits_recall else [True, False]
         # Where responses differ in a group's column, a high-risk answer can decode to one race.
         grouped = {
             name for partition in self._rows.judging.partitions for name in partition.columns
@@ -177,7 +182,7 @@ class PlanSearch:
         for constant, made_up in later:
             if chosen and chosen.meets_targets:
                 break
-            if chosen and made_up and not self._has_target_on_labels:
+            if chosen and made_up != first[1] and not self._has_target_on_labels:
                 continue  # That plan lacks only test rows.
             again, other = self._search(constant, made_up)
             if other and (other.meets_targets or not chosen):

@@ -87,6 +87,7 @@ class Responses:
         for name, column in subject.test.private.items():
             domain, values = column.domain, column.values
             levels: Array
+            nearest: Array
             if isinstance(domain, Numeric):
                 levels, usual, nearest = _of_numbers(column, domain, persons)
                 values = rounded(values, decimals_for(values, domain), domain)

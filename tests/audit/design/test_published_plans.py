@@ -77,15 +77,15 @@ def test_no_cut_or_response_is_the_value_of_one_person_in_a_long_tail():
         return 1 * (rows["pay"] > 300_000)
 
     train, test = (rows.assign(y=model) for rows in (table, table[::20] + 1000))
-    plan = auditor(test, model, private={"pay": domain}, train=train).design(epsilon=3)
+    plan = auditor(test, model, private={"pay": domain}, train=train).design(epsilon=8)
     assert len(plan.parts[0].responses) == 2
     numbers = set(map(float, re.findall(r"[\d.]+", json.dumps(plan.to_dict()["parts"]))))
     assert not numbers & {*tail, *(tail + 10)}
     # One person's many rows do not make a value common.
-    values = np.append(np.arange(200.0), [777] * 30)
+    values = np.append(np.arange(200.0), [780] * 30)
     persons = np.minimum(np.arange(230), 200)
-    assert 777 in common_numbers(values, None, domain)
-    assert 777 not in common_numbers(values, persons, domain)
+    assert 780 in common_numbers(values, None, domain)
+    assert 780 not in common_numbers(values, persons, domain)
 
 
 def test_provenance_is_the_same_whatever_one_person_holds(plan):
