@@ -123,7 +123,7 @@ def test_unnamed_inputs_and_text_labels_are_guessed_and_marked(ldpaudit, people)
     assert config["data"]["positive"] == "no"
     older = int((people["Person's age"] >= 40).sum())
     assert counts(result, "Person's age") == {"under 40": 400 - older, "40 and over": older}
-    assert len(result["training"]) == 12
+    assert len(result["training"]) == 20  # Two of the three settings are also served with noise.
 
 
 def test_init_overwrites_nothing_and_names_every_problem(ldpaudit, people):

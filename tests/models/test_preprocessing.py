@@ -90,7 +90,7 @@ def test_a_booster_is_read_and_retrained(correction):
     booster = lightgbm.train(settings, lightgbm.Dataset(PREPARED, TRAIN.y), 5)
     result = both_stages(booster, TEST, TRAIN, correction=correction, preprocess=PREPROCESS)
     own = ((booster.predict(PREPROCESS.transform(TEST)) > 0.5) == TEST.y).mean()
-    assert [clean for clean, _ in accuracies(result)] == pytest.approx([own, own])
+    assert [clean for clean, _ in accuracies(result)] == pytest.approx([own] * 3)
     assert result.inference[0].method == "trees"
 
 
