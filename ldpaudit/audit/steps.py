@@ -68,7 +68,9 @@ class PlannedAudit:
             self._settings = settings = replace(settings, audit=audit)
         if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
             # Every candidate is judged on the same rows, so that their figures can be compared.
-            subject = held_out_rows(read_whole() if read_whole else subject, splits)
+            subject = held_out_rows(
+                read_whole() if read_whole else subject, splits, settings.data.person or None
+            )
             evaluator = Evaluator(subject, settings.audit.seed, settings.audit.confidence, None)
         self._subject, self._evaluator = subject, evaluator
         stages: dict[str, Callable[[], Stage]] = {
@@ -163,7 +165,9 @@ class PlannedAudit:
         findings = [
             *found.findings,
             *group_findings(candidates),
-            *plan_findings(candidates, self._all_rows, self._hashes),
+            *plan_findings(
+                candidates, self._all_rows, self._hashes, self._settings.data.person or None
+            ),
             *about_proxies(exposure),
         ]
         result = Result(

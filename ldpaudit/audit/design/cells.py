@@ -41,6 +41,11 @@ def _of_number(name: str, column: PrivateValues, domain: Numeric, persons: Ints 
     # The next step up separates values that were rounded down from those above them.
     cuts = np.unique(np.round([common, common + 10.0**-decimals], decimals)) + 0.0
     cuts = cuts[(cuts >= domain.low) & (cuts < domain.high)]
+    # As a float32, 6.4 is 6.4000001. A client that gets "6.4" must find it on the same side.
+    is_straddled = np.isin(narrow := cuts.astype(np.float32).astype(float), values) & (
+        narrow > cuts
+    )
+    cuts = np.where(is_straddled, np.round(cuts + 10.0 ** -(decimals + 1), decimals + 1), cuts)
 
     def question(rank: float) -> dict[str, Any]:
         return {"at_most": float(cuts[int(rank)])} if rank < len(cuts) else {}

@@ -88,10 +88,10 @@ def _content_hash(rows: Rows) -> str:
 
 
 def _about_design_rows(
-    origin: Origin, subject: Subject, test_hash: str | None
+    origin: Origin, subject: Subject, test_hash: str | None, person: str | None
 ) -> Iterator[Finding]:
     if origin.split:
-        if reason := obstacle_to(origin.split, subject):
+        if reason := obstacle_to(origin.split, subject, person):
             yield _SPLIT_LOST(reason=reason)
     elif origin.design_tables:
         if {test_hash, _content_hash(subject.as_reported().test)} & set(origin.design_tables):
@@ -103,13 +103,16 @@ def _about_design_rows(
 
 
 def plan_findings(
-    candidates: Sequence[Candidate], subject: Subject, hashes: Mapping[str, str | None]
+    candidates: Sequence[Candidate],
+    subject: Subject,
+    hashes: Mapping[str, str | None],
+    person: str | None,
 ) -> Iterator[Finding]:
     """`subject` has all the test rows, also those that a plan does not hold out."""
     stored = [candidate.plan for candidate in candidates if candidate.plan]
     for plan in (Plan.model_validate(p) for i, p in enumerate(stored) if p not in stored[:i]):
         origin = plan.provenance
-        yield from _about_design_rows(origin, subject, hashes["test"])
+        yield from _about_design_rows(origin, subject, hashes["test"], person)
         if origin.model and origin.model != hashes["model"]:
             loaded = getattr(origin, "loaded_model", None)
             if loaded is None or loaded != subject.model.fingerprint():

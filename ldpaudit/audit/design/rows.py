@@ -63,10 +63,11 @@ def design_rows(subject: Subject, settings: Settings) -> DesignRows:
     return DesignRows(designing, with_pooled_groups(sample), split)
 
 
-def held_out_rows(subject: Subject, splits: Sequence[RowSplit]) -> Subject:
+def held_out_rows(subject: Subject, splits: Sequence[RowSplit], person: str | None) -> Subject:
     """Without the test rows that may have designed a plan. A split that cannot be found again is
     left to `plan_findings`."""
-    sides = [design_side(split, subject) for split in splits if not obstacle_to(split, subject)]
+    found_again = [split for split in splits if not obstacle_to(split, subject, person)]
+    sides = [design_side(split, subject) for split in found_again]
     if not np.any(sides):
         return subject
     kept = subject.only(np.flatnonzero(~np.any(sides, axis=0)))

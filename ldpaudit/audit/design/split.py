@@ -34,7 +34,9 @@ def _used_public_columns(subject: Subject, rng: np.random.Generator) -> list[str
     A spread of the columns is enough to tell wide rows apart."""
     names = subject.unprotected
     if len(names) > _MOST_PUBLIC_COLUMNS:
-        return names[:: len(names) // _MOST_PUBLIC_COLUMNS]
+        # These are too many to try, so what may be a row number is left out untried.
+        spread = subject.test.features[names[:: len(names) // _MOST_PUBLIC_COLUMNS]]
+        return [name for name in spread if not _may_number_rows(spread[name])]
     rows, others = rng.integers(len(subject.test), size=(2, _PROBED_ROWS))
     frame, other = (subject.test.inputs(some, {}) for some in (rows, others))
 
@@ -47,10 +49,14 @@ def _used_public_columns(subject: Subject, rng: np.random.Generator) -> list[str
     return list(filter(is_used, names))
 
 
-def obstacle_to(split: RowSplit, subject: Subject) -> str | None:
-    """Why the split cannot be found again in these rows, if it cannot."""
-    if split.person and subject.persons is None:
-        return f"it was split by {split.person!r}, and `person` is not set"
+def _may_number_rows(column: pd.Series) -> bool:
+    return column.is_unique and (column.dtype.kind != "f" or bool((column % 1 == 0).all()))
+
+
+def obstacle_to(split: RowSplit, subject: Subject, person: str | None) -> str | None:
+    """Why the split cannot be found again in these rows, if it cannot. `person` is the audit's."""
+    if split.person and split.person != person:
+        return f"it was split by {split.person!r}, and `person` does not name that column"
     if absent := [name for name in split.columns if name not in subject.test.features]:
         return f"it was split by the column {absent[0]!r}, which this model does not take"
     if not split.person and subject.people < subject.row_count:

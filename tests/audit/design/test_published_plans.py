@@ -190,9 +190,31 @@ def test_a_person_keeps_their_side_with_new_rows(plan):
     later = later[::-1].astype({"who": str})
     assert set(later["who"][held_out(by_person, later, person="who")].astype(int)) == judged
     assert audited(by_person, later, person="who").setup.test_people == len(judged)
-    for result in (audited(by_person, later), audited(plan, later, person="who")):
+    renamed = audited(by_person, later.assign(email=later["who"].astype(str) + "@"), person="email")
+    for result in (audited(by_person, later), audited(plan, later, person="who"), renamed):
         assert "plan_split_lost" in codes(result)
         assert result.verdict != "pass"
+
+
+def test_a_row_number_among_very_many_inputs_does_not_move_a_row():
+    noise = pd.DataFrame(np.random.default_rng(0).random((500, 66))).add_prefix("x")
+    table = TABLE[["number", "a", "b", "c", "open", "y"]].join(noise)
+    split = auditor(table).design(epsilon=2).provenance.split
+    assert ("number" in split.columns, "x1" in split.columns) == (False, True)
+
+
+def test_a_cut_reads_a_float32_as_a_client_reads_its_text():
+    values = np.clip(np.random.default_rng(0).normal(6.3, 1, 2000), 3, 12).round(1)
+    table = pd.DataFrame({"level": values.astype("float32"), "y": 1 * (values > 6.35)})
+    audit = auditor(
+        table, lambda rows: 1 * (rows["level"] > 6.35), private={"level": Numeric(3, 12)}
+    )
+    plan = audit.design(epsilon=6)
+    typed = pd.DataFrame({"level": [f"{value:.1f}" for value in values]})
+    assert (plan.cells(table) == plan.cells(typed)).all()
+    assert (
+        1 * (plan.decode(plan.respond(typed, seed=0))["level"] > 6.35) == table["y"]
+    ).mean() > 0.99
 
 
 def test_a_plan_in_training_is_judged_on_held_out_rows_too():
