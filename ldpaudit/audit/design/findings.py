@@ -45,6 +45,15 @@ _UNCHECKED = FindingKind(
     "The plan was designed on {rows:,} training rows, and holds nothing by which to recognise "
     "them. Give that training set as `train`, so that the audit can check that no test row is one.",
 )
+_BEATS_THE_MODEL = FindingKind(
+    "plan_beats_the_model",
+    "A plan from training rows makes the model surely more accurate than true values do, as it "
+    "would on the rows that designed it",
+    "serious",
+    "Under the plan, accuracy is {private:.3f}, and with the true values only {clean:.3f}. That "
+    "suggests that these test rows were among the training rows that designed the plan, and that "
+    "it fits their labels. Design it again, or accept this finding if none of them was.",
+)
 _SEEN_ROWS = FindingKind(
     "plan_saw_test_rows",
     "The plan was designed on rows of this test set, which flatter it",
@@ -102,6 +111,17 @@ def _about_design_rows(
         yield _SEEN_ROWS(rows=origin.design_rows)
 
 
+def _fits_these_labels(candidate: Candidate) -> bool:
+    """Whether a plan from training rows surely raises accuracy, and not merely by favouring the
+    commonest class. Such a plan has no split, so this is the only sign of its own design rows."""
+    if not candidate.plan or candidate.stage != "inference":
+        return False
+    origin = Origin(**candidate.plan.get("provenance", {}))
+    is_from_training_rows = bool(origin.design_rows) and not (origin.split or origin.design_tables)
+    raises_recall = sum(recall.loss for recall in candidate.classes.values()) < 0
+    return is_from_training_rows and (candidate.accuracy_loss.upper or 0) < 0 and raises_recall
+
+
 def plan_findings(
     candidates: Sequence[Candidate],
     subject: Subject,
@@ -109,6 +129,9 @@ def plan_findings(
     person: str | None,
 ) -> Iterator[Finding]:
     """`subject` has all the test rows, also those that a plan does not hold out."""
+    for candidate in filter(_fits_these_labels, candidates):
+        accuracy = candidate.accuracy
+        yield _BEATS_THE_MODEL(private=accuracy.private.value, clean=accuracy.clean)
     stored = [candidate.plan for candidate in candidates if candidate.plan]
     for plan in (Plan.model_validate(p) for i, p in enumerate(stored) if p not in stored[:i]):
         origin = plan.provenance

@@ -286,3 +286,27 @@ def test_coin_flip_labels_do_not_pass_on_the_rows_that_the_plan_came_from():
     passed, accuracies = zip(*map(coin_flip_trial, range(4)), strict=True)
     assert not any(passed)
     assert np.mean(accuracies) == pytest.approx(0.5, abs=0.03)
+
+
+def trial_on_training_rows(seed):
+    """Audits of a plan from coin-flip training rows: on most of those rows, and on fresh ones."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame(rng.integers(100, size=(2000, 3)), columns=list("abc"))
+    table["y"] = rng.integers(2, size=len(table))
+    train, test = table[:1500], table[1500:]
+    options = {
+        "model": lambda rows: 1 * (rows["a"] + rows["b"] + rows["c"] >= 149),
+        "private": dict.fromkeys("abc", Numeric(0, 99, integer=True)),
+    }
+    gate = Gate(min_accuracy="majority", **TARGETS_ONLY)
+    plan = auditor(test, train=train, **options).design(gate, epsilon=5)
+    seen = train.sample(frac=0.95, random_state=seed)
+    return [audited(plan, rows, gate, **options) for rows in (seen, test)]
+
+
+@pytest.mark.filterwarnings("ignore:The model breaks")
+def test_a_plan_that_fits_the_labels_of_its_training_rows_does_not_pass_on_them():
+    seen, fresh = trial_on_training_rows(0)
+    assert seen.inference[0].accuracy.private.value > 0.55
+    assert (seen.verdict, "plan_beats_the_model" in codes(seen)) == ("inconclusive", True)
+    assert "plan_beats_the_model" not in codes(fresh)
