@@ -101,9 +101,7 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         *(finding for finding in audit.findings if finding.code not in _OF_THE_GATE),
         *gap_findings(audit, filter(gate.judges, audit.candidates)),
     ]
-    setup = audit.setup.model_copy(
-        update={"collections": max(audit.setup.collections, audit.collections or 1)}
-    )
+    setup = audit.setup.model_copy(update={"collections": audit.collections_per_person})
     recommendation, design, advice = audit.recommendation, audit.design, audit.advice
     # A default limit or an acceptance leaves the search's answers, if they keep their verdicts.
     automatic = {

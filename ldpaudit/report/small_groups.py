@@ -38,8 +38,7 @@ def without_tiny_groups(audit: Audit) -> Audit:
         candidate, name = audit.candidate_of(check), check.grouping
         if candidate is None or name is None or not tiny[name]:
             return check
-        gap = candidate.groupings[name].small_group_gaps.get(check.figure)
-        is_tiny_gap = gap and gap.estimate == check.estimate and tiny[name] & set(gap.groups)
+        is_tiny_gap = (gap := audit.small_group_gap_of(check)) and tiny[name] & set(gap.groups)
         if is_tiny_gap or mention.search(check.note):
             return check.model_copy(update={"estimate": None, "note": _NOT_SHOWN})
         return check

@@ -6,6 +6,7 @@ from ldpaudit.schema.advice import Advice, DesignedOption, Recommendation
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
 from ldpaudit.schema.checks import Check, Verdict
 from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.groups import SmallGroupGap
 from ldpaudit.schema.record import Record
 from ldpaudit.schema.setup import Provenance, Setup, Skipped
 
@@ -111,6 +112,11 @@ class Audit(Record):
         return [*self.inference, *self.training]
 
     @property
+    def collections_per_person(self) -> int:
+        """How often one person is asked. Earlier releases' checks counted only one of them."""
+        return max(self.setup.collections, self.collections or 1)
+
+    @property
     def blocking_findings(self) -> list[Finding]:
         """The findings that stand in the way of a pass, with those that fail the audit first."""
         blocking = [finding for finding in self.findings if finding.blocks]
@@ -121,6 +127,13 @@ class Audit(Record):
 
     def candidate_of(self, check: Check) -> Candidate | None:
         return next((c for c in self.candidates if c.key == check.candidate_key), None)
+
+    def small_group_gap_of(self, check: Check) -> SmallGroupGap | None:
+        """What the check judges, where it is the advisory one of small groups or rare classes."""
+        candidate = self.candidate_of(check)
+        grouping = candidate.groupings.get(check.grouping or "") if candidate else None
+        gap = grouping.small_group_gaps.get(check.figure) if grouping else None
+        return gap if gap and gap.estimate == check.estimate else None
 
     def checks_of(self, candidate: Candidate) -> list[Check]:
         """Those that count. With none, the candidate was not judged."""

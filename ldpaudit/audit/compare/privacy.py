@@ -46,7 +46,7 @@ def budgets(pair: Pair) -> Iterator[Difference]:
 def protection(old: Audit, new: Audit) -> Iterator[Difference]:
     """What a candidate's own total does not show: more collections, a column that is no longer
     private, and a column that was collected with more ε."""
-    before, after = (max(a.setup.collections, a.collections or 1) for a in (old, new))
+    before, after = old.collections_per_person, new.collections_per_person
     if after > before:
         yield _spent("collections", "number of collections", before, after, True, None)
     exposed = set(new.setup.unprotected)

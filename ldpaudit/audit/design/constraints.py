@@ -104,11 +104,13 @@ class Constraints:
         rows, z = self._judged_per_row / (mean**2).sum(), -ndtri(self._evidence.alpha / 2)
         return float(z * np.sqrt(variance / rows) + (z * z + 1) / (2 * rows))
 
-    def _target(self, score: Score, rows: Bools, bound: float, best: float) -> Constraint:
-        """`best` is the figure with no privacy."""
+    def _target(
+        self, score: Score, rows: Bools, bound: float, best: float, reaches: float = 1
+    ) -> Constraint:
+        """`best` is the figure with no privacy. The bound is cleared by so many `reaches`."""
         mean, room = self._mean(rows), max(best - bound, 0.002)
         reach = min(self._reach(mean, 0.5 * min(room, 0.25)), 0.7 * room)
-        return Constraint(score, _row(mean), bound + reach, reach)
+        return Constraint(score, _row(mean), bound + reaches * reach, reach)
 
     def _of_each(self, codes: Ints, within: Bools) -> list[Bools]:
         return [within & (codes == code) for code in np.unique(codes[within])]
@@ -184,9 +186,7 @@ class Constraints:
         if BELOW_MAJORITY.code not in gate.accept and self._accuracy(everyone) > majority:
             bounds.append((everyone, majority))
         for rows, bound in bounds:
-            mean, room = self._mean(rows), max(self._accuracy(rows) - bound, 0.002)
-            reach = min(self._reach(mean, 0.5 * min(room, 0.25)), 0.7 * room)
-            yield Constraint("correct", _row(mean), bound + reach / 2, reach)
+            yield self._target("correct", rows, bound, self._accuracy(rows), reaches=0.5)
 
     def _others(self, gate: Gate) -> Iterator[Constraint]:
         subject = self._subject

@@ -36,11 +36,8 @@ def _missed(check: Check, audit: Audit) -> str:
     if check.estimate is None:
         return f"The {figure} cannot be measured. {check.note}"
     found = format_estimate(check.estimate, limit=check.limit)
-    candidate = audit.candidate_of(check)
-    grouping = candidate.groupings.get(check.grouping or "") if candidate else None
-    gap = grouping.small_group_gaps.get(check.figure) if grouping else None
     # A small group has no figures elsewhere on the page.
-    where = f" That is {gap.where}." if gap and gap.estimate == check.estimate else ""
+    where = f" That is {gap.where}." if (gap := audit.small_group_gap_of(check)) else ""
     return f"The {figure} is {found}, and must be {limit}.{where}"
 
 
