@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -15,6 +16,28 @@ def program(*names):
     if not (found := next(filter(None, map(shutil.which, names)), None)):
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not on PATH")
     return found
+
+
+def in_chromium(address, folder):
+    """The text that the page's script has put into its `<pre id="result">`."""
+    command = [
+        program("chromium", "chromium-browser"),
+        "--headless",
+        "--disable-gpu",
+        "--disable-dev-shm-usage",
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--no-proxy-server",
+        *(["--no-sandbox"] if os.name == "posix" and os.geteuid() == 0 else []),
+        f"--user-data-dir={folder / 'profile'}",
+        "--virtual-time-budget=5000",
+        "--dump-dom",
+        address,
+    ]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120)
+    shown = re.search(r'<pre id="result">(.+?)</pre>', done.stdout)
+    assert shown, done.stderr
+    return shown[1]
 
 
 def in_node(script, given=None):

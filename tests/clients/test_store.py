@@ -3,8 +3,6 @@
 import functools
 import http.server
 import json
-import os
-import re
 import runpy
 import subprocess
 import threading
@@ -14,7 +12,7 @@ import pytest
 import ldpaudit
 from ldpaudit.clients.export import export
 from ldpaudit.report.decision.privacy import sent, unprotected
-from tests.clients.running import attempt, in_node, program, survey
+from tests.clients.running import attempt, in_chromium, in_node, program, survey
 from tests.clients.test_reading import USUAL, auditor_of
 
 RECORD = {"status": "ab", "income": 1}
@@ -124,7 +122,7 @@ if (sessionStorage.first) {
 
 
 def test_a_bundled_page_sends_the_same_response_after_a_reload(tmp_path):
-    esbuild, chromium = program("esbuild"), program("chromium", "chromium-browser")
+    esbuild = program("esbuild")
     export(survey(), tmp_path)
     (tmp_path / "index.html").write_text(PAGE, encoding="utf-8")
     (tmp_path / "app.js").write_text(APP)
@@ -132,25 +130,9 @@ def test_a_bundled_page_sends_the_same_response_after_a_reload(tmp_path):
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        command = [
-            chromium,
-            "--headless",
-            "--disable-gpu",
-            "--disable-dev-shm-usage",
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--no-proxy-server",
-            *(["--no-sandbox"] if os.name == "posix" and os.geteuid() == 0 else []),
-            f"--user-data-dir={tmp_path / 'profile'}",
-            "--virtual-time-budget=5000",
-            "--dump-dom",
-            f"http://127.0.0.1:{server.server_port}/",
-        ]
         try:
-            done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120)
+            shown = in_chromium(f"http://127.0.0.1:{server.server_port}/", tmp_path)
         finally:
             server.shutdown()
-    shown = re.search(r'<pre id="result">(.+?)</pre>', done.stdout)
-    assert shown, done.stderr
-    first, again, cells, stored = json.loads(shown[1])
+    first, again, cells, stored = json.loads(shown)
     assert (len(first), again, cells, stored) == (2, first, [0, 0], 1)

@@ -38,14 +38,18 @@ def failed(result):
     return {check.name for check in result.checks if check.verdict == "fail"}
 
 
-def test_womens_recall_on_adult(init_limits):
+def adult():
     table = pd.read_csv(files("ldpaudit.demo") / "adult.csv.gz")
     inputs = ["age", "education-num", "hours-per-week", "marital-status", "occupation", "sex"]
     table = table.astype(dict.fromkeys(inputs[3:], "category"))
-    train, test = table[:32_561], table[32_561:]
+    return table[:32_561], table[32_561:], inputs
+
+
+def test_womens_recall_on_adult(init_limits):
+    train, test, inputs = adult()
     model = LGBMClassifier(n_estimators=15, learning_rate=0.3, verbose=-1, n_jobs=1)
     model.fit(train[inputs], train["income"])
-    private = {"marital-status": Categorical(table["marital-status"].cat.categories)}
+    private = {"marital-status": Categorical(train["marital-status"].cat.categories)}
     auditor = Auditor(model, test, train=train, label="income", groups=["sex"], private=private)
     training = Training(settings="features", epsilons=1, runs=10)
     result = auditor.run(Inference(enabled=False), training, jobs=1)
@@ -155,10 +159,7 @@ def test_a_class_of_under_ten_in_a_group_is_not_judged():
 
 
 def test_harmless_audits_of_adult_pass_the_default_gate():
-    table = pd.read_csv(files("ldpaudit.demo") / "adult.csv.gz")
-    inputs = ["age", "education-num", "hours-per-week", "marital-status", "occupation", "sex"]
-    table = table.astype(dict.fromkeys(inputs[3:], "category"))
-    train, test = table[:32_561], table[32_561:]
+    train, test, inputs = adult()
     model = LGBMClassifier(n_estimators=30, learning_rate=0.2, verbose=-1, n_jobs=1)
     model.fit(train[inputs], train["income"])
     passes = [

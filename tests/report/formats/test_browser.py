@@ -1,13 +1,8 @@
 import html
 import json
-import os
-import re
-import shutil
-import subprocess
-
-import pytest
 
 from ldpaudit.report.formats.html import render_html
+from tests.clients.running import in_chromium
 from tests.report import audits
 
 # The report runs no script, so a page around it measures it. Frames also give a phone's width,
@@ -31,35 +26,13 @@ onload = () => {
 </script>"""
 
 
-@pytest.fixture
-def chromium():
-    found = next(filter(None, map(shutil.which, ("chromium", "chromium-browser"))), None)
-    if found is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH")
-    return found
-
-
-def test_the_page_fits_a_phone_and_a_desktop(chromium, tmp_path):
+def test_the_page_fits_a_phone_and_a_desktop(tmp_path):
     result = audits.advised(audits.awkward_audit())
     source = html.escape(render_html(result))
     frames = [f'<iframe width={w} height=700 srcdoc="{source}"></iframe>' for w in (360, 1280)]
     page = tmp_path / "frames.html"
     page.write_text(f'<meta charset="utf-8">{"".join(frames)}{MEASURE}', encoding="utf-8")
-    command = [
-        chromium,
-        "--headless",
-        "--disable-gpu",
-        "--disable-dev-shm-usage",
-        "--disable-background-networking",
-        "--disable-component-update",
-        *(["--no-sandbox"] if os.name == "posix" and os.geteuid() == 0 else []),
-        f"--user-data-dir={tmp_path / 'profile'}",
-        "--dump-dom",
-        page.as_uri(),
-    ]
-    done = subprocess.run(command, capture_output=True, encoding="utf-8", timeout=120)
-    measured = re.search(r'<pre id="result">(.+?)</pre>', done.stdout)
-    assert measured, done.stderr
+    measured = in_chromium(page.as_uri(), tmp_path)
     expected = {
         "overflow": 0,
         "verdict": "Verdict: fail",
@@ -68,4 +41,4 @@ def test_the_page_fits_a_phone_and_a_desktop(chromium, tmp_path):
         "active": 0,
         "drawn": True,
     }
-    assert json.loads(html.unescape(measured[1])) == [expected, expected]
+    assert json.loads(html.unescape(measured)) == [expected, expected]
