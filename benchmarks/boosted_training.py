@@ -16,7 +16,7 @@ from sklearn.base import clone
 import ldpaudit
 from benchmarks.figure import Figure
 from ldpaudit.mechanisms import RandomizedResponse
-from ldpaudit.stages.training.forward import class_logits, forward_loss, prior_scores
+from ldpaudit.training.forward import class_logits, forward_loss, prior_scores
 
 _TRAINING_ROWS, _EPSILONS, _RUNS = 32_561, [1, 2], 10
 _SETTINGS = {"n_estimators": 60, "learning_rate": 0.15, "verbose": -1, "n_jobs": 1}

@@ -20,9 +20,9 @@ from sklearn.preprocessing import OneHotEncoder
 
 import ldpaudit
 from benchmarks.figure import Figure
+from ldpaudit.clients.deviations import read_samples, response_names
 from ldpaudit.clients.export import export
-from ldpaudit.clients.samples import read_samples, response_names
-from ldpaudit.clients.verdict import check_client
+from ldpaudit.clients.verification import check_client
 
 ROWS, DRAWS = 4000, 20_000
 Work = Callable[[], object]

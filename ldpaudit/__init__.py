@@ -8,16 +8,15 @@ from ldpaudit.version import __version__
 
 if TYPE_CHECKING:
     from ldpaudit.audit.auditor import Auditor
-    from ldpaudit.audit.compare.comparison import Comparison, compare
     from ldpaudit.audit.result import Result, load
-    from ldpaudit.clients.randomisers import verify
+    from ldpaudit.clients.black_box import verify
+    from ldpaudit.comparison.comparing import Comparison, compare
     from ldpaudit.gate.limits import Gate
     from ldpaudit.integrations.randomiser import Randomiser
     from ldpaudit.integrations.scorer import make_scorer
     from ldpaudit.mechanisms import Categorical, Mechanism, Numeric
-    from ldpaudit.mechanisms.plans.loading import load_plan
-    from ldpaudit.mechanisms.plans.plan import Plan
-    from ldpaudit.models.loaded import load_model
+    from ldpaudit.models.files import load_model
+    from ldpaudit.plans.plan import Plan, load_plan
     from ldpaudit.schema.estimate import Estimate
     from ldpaudit.schema.settings import Design, Inference, Training
 
@@ -50,18 +49,17 @@ __all__ = [
 # Loaded on first use, so that the command line starts without the numerical libraries.
 _HOMES = {
     "audit.auditor": ("Auditor",),
-    "audit.compare.comparison": ("Comparison", "compare"),
-    "schema.estimate": ("Estimate",),
-    "mechanisms": ("Categorical", "Mechanism", "Numeric"),
-    "mechanisms.plans.loading": ("load_plan",),
-    "mechanisms.plans.plan": ("Plan",),
-    "clients.randomisers": ("verify",),
+    "audit.result": ("Result", "load"),
+    "clients.black_box": ("verify",),
+    "comparison.comparing": ("Comparison", "compare"),
+    "gate.limits": ("Gate",),
     "integrations.randomiser": ("Randomiser",),
     "integrations.scorer": ("make_scorer",),
-    "models.loaded": ("load_model",),
-    "gate.limits": ("Gate",),
+    "mechanisms": ("Categorical", "Mechanism", "Numeric"),
+    "models.files": ("load_model",),
+    "plans.plan": ("Plan", "load_plan"),
+    "schema.estimate": ("Estimate",),
     "schema.settings": ("Design", "Inference", "Training"),
-    "audit.result": ("Result", "load"),
 }
 
 

@@ -36,7 +36,7 @@ def shortened(names: Sequence[str], most: int) -> str:
     return "; ".join(names[:most]) + rest
 
 
-def stopped(text: str) -> str:
+def end_with_period(text: str) -> str:
     text = text.strip()
     return text if text.endswith((".", "?", "!")) else f"{text}."
 

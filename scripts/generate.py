@@ -16,10 +16,10 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from ldpaudit.cli.config import SECTIONS
+from ldpaudit.cli.flags import SCHEMAS
 from ldpaudit.cli.json_schemas import schemas
-from ldpaudit.cli.schema_flags import SCHEMAS
-from ldpaudit.figures.figure import Figure
-from ldpaudit.figures.registry import LIMITED
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.schema.findings import KINDS, FindingKind
 from ldpaudit.schema.options import Options
 from ldpaudit.schema.settings import TORCH_KEYS, AuditOptions
@@ -63,7 +63,7 @@ def key_tables() -> dict[str, str]:
     }
 
 
-def figure_row(figure: Figure) -> list[str]:
+def figure_row(figure: Metric) -> list[str]:
     owners = ["candidate"] * figure.of_candidates + ["grouping"] * figure.of_groupings
     stages = f", in {' and '.join(figure.stages)}" if figure.stages else ""
     return [f"`{figure.name}`", " and ".join(owners) + stages, figure.definition, f"`{figure.key}`"]
@@ -88,7 +88,7 @@ def finding_kinds() -> list[FindingKind]:
 
 def generated() -> dict[Path, str]:
     tables = key_tables() | {
-        "figures": table(["Figure", "Per", "Definition", "Key"], map(figure_row, LIMITED)),
+        "figures": table(["Metric", "Per", "Definition", "Key"], map(figure_row, LIMITED)),
         "findings": table(["Code", "Serious", "Meaning"], map(finding_row, finding_kinds())),
     }
     files = {SCHEMAS / name: json.dumps(one, indent=1) + "\n" for name, one in schemas().items()}

@@ -55,5 +55,5 @@ sh scripts/system-libraries.sh "$python"
 "$env/bin/ldpaudit" demo --out "$env/demo"
 # Tests that start workers take longest, and `make test` runs them.
 "$python" -m pytest -n auto --maxprocesses 4 -k "not workers and not the_seed_alone" \
-    tests/models tests/stages/training tests/integrations \
-    tests/stages/inference/test_scikit_learn_versions.py
+    tests/models tests/training tests/integrations \
+    tests/inference/test_scikit_learn_versions.py

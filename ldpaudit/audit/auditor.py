@@ -9,35 +9,32 @@ from typing import Any, Literal, Self, TypeAlias
 
 import pandas as pd
 
-from ldpaudit.audit import provenance
-from ldpaudit.audit.design.designing import PlanSearch
+from ldpaudit.attach import provenance
+from ldpaudit.attach.attaching import named_by_text, names_in, open_subject, private_domains
+from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.audit.result import Result
-from ldpaudit.audit.steps import PlannedAudit
-from ldpaudit.audit.without_noise import WithoutNoise, warn_of_broken_limits
+from ldpaudit.audit.steps import PlannedAudit, WithoutNoise, warn_of_broken_limits
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import check_limits
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.regions import SAMPLED_ROWS
+from ldpaudit.inference.sampling import ROW_PRECISION
+from ldpaudit.inference.stage import inference_rules
 from ldpaudit.mechanisms import Domain, Mechanism
-from ldpaudit.mechanisms.plans.plan import Plan
-from ldpaudit.mechanisms.plans.standard import plan_of
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet
 from ldpaudit.models import open_model
-from ldpaudit.parallel.checkpoints import Checkpoints
-from ldpaudit.parallel.pieces import Work
+from ldpaudit.parallel.checkpoints import Checkpoints, Work
 from ldpaudit.parallel.pool import open_pool
-from ldpaudit.parallel.progress import Progress, silent
+from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.rule import plan_of
+from ldpaudit.progress import Progress, silent
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import describing
 from ldpaudit.schema.settings import AuditOptions, Design, Inference, Settings, Training
-from ldpaudit.stages.inference.chunks import Evaluator
-from ldpaudit.stages.inference.methods.sampling import ROW_PRECISION
-from ldpaudit.stages.inference.regions import SAMPLED_ROWS
-from ldpaudit.stages.inference.stage import inference_rules
-from ldpaudit.stages.mechanism_checks import checked, refuse_arrays
-from ldpaudit.subject.arguments import named_by_text, names_in, private_domains
-from ldpaudit.subject.few_people import refuse_rare_categories
-from ldpaudit.subject.intake import open_subject
+from ldpaudit.search.design import PlanSearch
+from ldpaudit.stage import checked, refuse_arrays
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 

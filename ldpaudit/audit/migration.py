@@ -5,7 +5,7 @@ It only adds keys, so the result opens whole and keeps its own verdict.
 
 from typing import Any
 
-from ldpaudit.figures.registry import LIMITED
+from ldpaudit.metrics.registry import LIMITED
 
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:

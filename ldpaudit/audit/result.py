@@ -12,17 +12,15 @@ from pydantic import ValidationError
 from ldpaudit.audit.migration import migrated
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, VerdictError
-from ldpaudit.figures.registry import FIGURES
-from ldpaudit.gate.consistency import contradictions
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.rejudging import beside_verdict, rejudge
+from ldpaudit.gate.rejudging import beside_verdict, contradictions, rejudge
+from ldpaudit.metrics.registry import METRICS
 from ldpaudit.report import wording
-from ldpaudit.report.advice_words import cautions, describe_design, describe_recommendation
+from ldpaudit.report.advice import cautions, describe_design, describe_recommendation
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
-from ldpaudit.report.formats.notebook import render_notebook
-from ldpaudit.report.metrics import flat_metrics
-from ldpaudit.report.mlflow import log_to_mlflow
+from ldpaudit.report.mlflow import flat_metrics, log_to_mlflow
+from ldpaudit.report.notebook import render_notebook
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
@@ -64,7 +62,7 @@ class Result(Audit):
             "accuracy_clean": candidate.accuracy.clean,
         }
         figures: dict[str, Estimate | None] = {}
-        own = [f for f in FIGURES.values() if f.section and f.applies_to(candidate.stage)]
+        own = [f for f in METRICS.values() if f.section and f.applies_to(candidate.stage)]
         own = [f for f in own if self.setup.positive is not None or not f.needs_positive]
         figures |= {f.name: f.read(candidate) for f in own if f.of_candidates}
         for name, grouping in candidate.groupings.items():

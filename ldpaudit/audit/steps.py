@@ -1,37 +1,77 @@
-"""An audit whose settings have been checked, and its steps in order."""
+"""An audit whose settings have been checked, and its steps in order.
+
+The model judged with no noise, which shows what no ε can achieve.
+
+An audit says so before its long work, and `init` proposes only limits that can be met.
+"""
 
 import hashlib
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 
-from ldpaudit.audit import provenance
-from ldpaudit.audit.design.designing import Designed, PlanSearch
-from ldpaudit.audit.design.findings import plan_findings
-from ldpaudit.audit.design.rows import held_out_rows
-from ldpaudit.audit.options import has_target
-from ldpaudit.audit.recommendation.recommending import advise
+import numpy as np
+
+from ldpaudit.attach import provenance
+from ldpaudit.attach.people import rare_categories, without_rare_names
+from ldpaudit.attach.proxies import about_proxies, exposures
+from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
-from ldpaudit.audit.without_noise import warn_of_broken_limits
 from ldpaudit.errors import AuditError, Problems, describe, suggestion
 from ldpaudit.gate.findings import group_findings
-from ldpaudit.gate.judging import judge
+from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.scope import Scope, check_gate, settle_stages
 from ldpaudit.gate.single_runs import with_shares
-from ldpaudit.gate.training_advice import training_advice
-from ldpaudit.parallel.code_hash import code_hash
-from ldpaudit.parallel.pieces import Work
-from ldpaudit.schema.advice import Advice
-from ldpaudit.schema.findings import KINDS
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import InferenceStage
+from ldpaudit.metrics.measuring import measure
+from ldpaudit.metrics.registry import SCORES
+from ldpaudit.metrics.tally import Predictions, Tally
+from ldpaudit.parallel.checkpoints import Work, code_hash
+from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.findings import KINDS, Finding
+from ldpaudit.schema.result import Advice, Check
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
-from ldpaudit.stages.base import Stage, StageResult
-from ldpaudit.stages.inference.chunks import Evaluator
-from ldpaudit.stages.inference.stage import InferenceStage
-from ldpaudit.stages.training.stage import TrainingStage
-from ldpaudit.subject import Subject
-from ldpaudit.subject.few_people import rare_categories, without_rare_names
-from ldpaudit.subject.proxies import about_proxies, exposures
+from ldpaudit.search.design import Designed, PlanSearch
+from ldpaudit.search.recommend import advise
+from ldpaudit.search.split import held_out_rows, plan_findings
+from ldpaudit.search.trials import has_target
+from ldpaudit.stage import Stage, StageResult, evidence_of, population_of
+from ldpaudit.training.stage import TrainingStage
+
+
+class _Unchanged(Candidate):
+    stage = "inference"
+
+
+class WithoutNoise:
+    """The figures of a candidate that changes no prediction, with the intervals of these rows."""
+
+    def __init__(self, subject: Subject, settings: Settings, *, by_groups: bool = True) -> None:
+        people, clean = population_of(subject), subject.clean
+        unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
+        tally = Tally.of(people if by_groups else replace(people, partitions=()), unchanged, SCORES)
+        spent = {"epsilon": 0, "epsilon_by_column": {}, "epsilon_total": 0, "delta_total": 0}
+        given = {"mechanism": "no noise", "formulas": {}, **spent}
+        self._candidate = _Unchanged(**measure(tally, "inference", evidence_of(settings), given))
+        self._setup = provenance.setup(subject, settings)
+
+    def checks(self, gate: Gate) -> list[Check]:
+        """The checks that count under the gate's limits."""
+        return judge(gate.unselective(), self._setup, [self._candidate]).checks
+
+    def broken_limits(self, gate: Gate) -> list[Finding]:
+        findings = judge(gate.unselective(), self._setup, [self._candidate]).findings
+        return [finding for finding in findings if finding.code == BROKEN_WITHOUT_NOISE.code]
+
+
+def warn_of_broken_limits(subject: Subject, settings: Settings, gate: Gate) -> None:
+    """Warn of each limit that the model breaks by itself. The audit's result says so too."""
+    by_groups = any(figure.without_privacy for figure in gate.figures("inference"))
+    for finding in WithoutNoise(subject, settings, by_groups=by_groups).broken_limits(gate):
+        warnings.warn(finding.message, stacklevel=4)
 
 
 class PlannedAudit:
@@ -141,17 +181,12 @@ class PlannedAudit:
         subject, gate, options = self._subject, self._gate, self._settings.audit
         if "inference" in self._stages:
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
-        found = StageResult(
-            {"inference": [], "training": [], "regions": None},
-            list(subject.findings),
-            provenance.setup(subject, self._settings),
-        )
+        found = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
         for stage in self._stages.values():
             found = stage.run(work, found)
-        setup, inferred = found.setup, found.fields["inference"]
-        trained = [with_shares(c, gate, options.confidence) for c in found.fields["training"]]
-        fields = found.fields | {"training": trained}
-        candidates = [candidate for name in self._stages for candidate in fields[name]]
+        setup, inferred = found.setup, found.inference
+        trained = [with_shares(c, gate, options.confidence) for c in found.training]
+        candidates = [*inferred, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):
             recommendation, advice = advise(inference, gate, setup, inferred, work)
@@ -186,8 +221,12 @@ class PlannedAudit:
                 }
             ),
             exposure=exposure,
-            **fields,
-            **judge(gate, setup, candidates, findings),
+            inference=inferred,
+            regions=found.regions,
+            surface=found.surface,
+            training=trained,
+            without=found.without,
+            **vars(judge(gate, setup, candidates, findings)),
         )
         if rare := {name: at for name in subject.private if (at := rare_categories(subject, name))}:
             result = Result.model_validate(without_rare_names(result.to_dict(), rare))

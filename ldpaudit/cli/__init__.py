@@ -6,9 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ldpaudit.cli.exiting import exit_codes
-from ldpaudit.cli.schema_flags import SELECTION, with_gate_flags
-from ldpaudit.cli.terminal import say
+from ldpaudit.cli.flags import SELECTION, with_gate_flags
+from ldpaudit.cli.terminal import exit_codes, say
 from ldpaudit.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
@@ -83,8 +82,8 @@ def demo(
 ) -> None:
     """Audit a LightGBM model on UCI Adult, and design its plan. Exits 0 whatever the verdict."""
     with exit_codes():
-        from ldpaudit.cli.demo import demo as run_demo
         from ldpaudit.cli.output import Output
+        from ldpaudit.cli.run import demo as run_demo
 
         run_demo(Output(out, formats, templates), jobs)
 
@@ -113,8 +112,8 @@ def init(
 ) -> None:
     """Look at a model and its data, and write an audit.toml to review and run."""
     with exit_codes():
+        from ldpaudit.cli.flags import naming_flags, read_options
         from ldpaudit.cli.init import write_config
-        from ldpaudit.cli.reading_flags import naming_flags, read_options
 
         with naming_flags():
             marks = {"separator": separator, "decimal": decimal, "thousands": thousands}
@@ -141,7 +140,7 @@ def run(
 ) -> None:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
     with exit_codes():
-        from ldpaudit.cli import commands
+        from ldpaudit.cli import run as commands
         from ldpaudit.cli.output import Output
 
         output = Output(out or config.parent / "reports", formats, templates)
@@ -213,7 +212,7 @@ def compare(
 ) -> None:
     """Look for regressions between two stored results. Exits 0 pass, 1 fail, 2 bad input."""
     with exit_codes():
-        from ldpaudit.cli import comparing
+        from ldpaudit.cli import stored as comparing
 
         code = comparing.run(old, new, tolerance, out, formats)
     raise typer.Exit(code)
@@ -228,7 +227,7 @@ def export(
 ) -> None:
     """Write an approved plan's clients, plan.py and plan.mjs, and test records, inputs.csv."""
     with exit_codes():
-        from ldpaudit.cli import clients
+        from ldpaudit.cli import stored as clients
 
         clients.export(plan, out or (plan if plan.is_dir() else plan.parent))
 
@@ -256,8 +255,8 @@ def verify(
 ) -> None:
     """Test whether a client runs a plan. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
     with exit_codes():
-        from ldpaudit.cli import clients
-        from ldpaudit.cli.reading_flags import naming_flags, read_options
+        from ldpaudit.cli import stored as clients
+        from ldpaudit.cli.flags import naming_flags, read_options
 
         with naming_flags():
             marks = {"separator": separator, "decimal": decimal, "thousands": thousands}

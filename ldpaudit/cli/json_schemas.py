@@ -9,11 +9,10 @@ from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
 from ldpaudit.cli.config import SECTIONS
-from ldpaudit.figures.figure import Figure
-from ldpaudit.figures.registry import FIGURES
-from ldpaudit.mechanisms.plans.plan import Plan
-from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.groups import Grouping
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import METRICS
+from ldpaudit.plans.plan import Plan
+from ldpaudit.schema.candidates import Candidate, Grouping
 from ldpaudit.schema.options import without_links
 from ldpaudit.schema.result import Audit
 from ldpaudit.schema.settings import AuditOptions
@@ -44,11 +43,11 @@ class _AsStored(_Untitled):
         for base in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
             for name, text in _docstrings(base).items():
                 record["properties"].get(name, {})["description"] = text
-        record["figures"] = [name for name, figure in FIGURES.items() if _holds(kind, figure)]
+        record["figures"] = [name for name, figure in METRICS.items() if _holds(kind, figure)]
         return record
 
 
-def _holds(kind: type, figure: Figure) -> bool:
+def _holds(kind: type, figure: Metric) -> bool:
     if issubclass(kind, Candidate):
         return figure.of_candidates and figure.applies_to(kind.stage)
     return kind is Grouping and figure.of_groupings
@@ -63,7 +62,7 @@ def _docstrings(kind: type) -> dict[str, str]:
     }
 
 
-def _add_figure(record: _Schema, figure: Figure) -> None:
+def _add_figure(record: _Schema, figure: Metric) -> None:
     for clean in {False, bool(figure.without_privacy)}:
         place = record
         for key in figure.path(clean=clean):
@@ -80,7 +79,7 @@ def _result_schema() -> _Schema:
         if "description" in record:
             record["description"] = record["description"].partition("\n\n>>>")[0]
         for name in record.pop("figures", []):
-            _add_figure(record, FIGURES[name])
+            _add_figure(record, METRICS[name])
     return result
 
 

@@ -1,7 +1,12 @@
-"""A first guess at an audit's settings, from the model and the data."""
+"""A first guess at an audit's settings, from the model and the data.
+
+Recognising the indicator columns that together hold one answer.
+"""
 
 import math
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,23 +14,84 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
-from ldpaudit.cli.one_hot import one_hot_answers
-from ldpaudit.data.columns import Vocabulary, typed_column
-from ldpaudit.data.conversions import InputValues
-from ldpaudit.data.people import name_words
-from ldpaudit.data.ranges import outward_range
-from ldpaudit.data.sizes import FEW_PEOPLE, is_identifier
+from ldpaudit.attach.attaching import choose_features
+from ldpaudit.attach.input_values import with_input_values
+from ldpaudit.attach.people import repeated_identifiers
+from ldpaudit.data.columns import (
+    UNKNOWN,
+    Vocabulary,
+    as_category,
+    distinct_values,
+    match,
+    typed_column,
+)
+from ldpaudit.data.groups import FEW_PEOPLE, is_identifier, name_words
+from ldpaudit.data.model_types import InputValues, in_known_form, model_features
+from ldpaudit.data.private import outward_range
 from ldpaudit.data.tables import Table
-from ldpaudit.data.typed import in_known_form, model_features
-from ldpaudit.data.values import UNKNOWN, as_category, distinct_values, match
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import indicators_in
+from ldpaudit.mechanisms.domains import UNCLEAR, codes_of, indicators_in
 from ldpaudit.models import Model
 from ldpaudit.schema.data_settings import DataOptions
-from ldpaudit.subject.input_values import with_input_values
-from ldpaudit.subject.inputs import choose_features
-from ldpaudit.subject.people import repeated_identifiers
+
+_SEPARATOR = re.compile(r"(?<=[^\W_])(_+|[=:.] ?| - | )")
+_SEXES = {"m", "f", "male", "female", "man", "woman"}
+# Rare flags such as has_cancer and has_asthma may exclude each other by chance.
+_FLAGS = {"is", "has", "had", "was", "flag"}
+
+
+def one_hot_answers(frame: pd.DataFrame, taken: Collection[str]) -> dict[str, Categorical]:
+    """Columns of 0 and 1 whose names start alike, and of which no row has two set.
+
+    An answer is named for that start, unless the name is `taken`.
+    """
+    bits: dict[str, np.ndarray] = {}
+    by_start: dict[str, list[str]] = defaultdict(list)
+    for name in frame.columns:
+        starts = [name[: cut.end()] for cut in _SEPARATOR.finditer(name) if cut.end() < len(name)]
+        if starts and (own := _bits(frame[name])) is not None:
+            bits[name] = own
+            for start in starts:
+                by_start[start].append(name)
+
+    answers = {}
+    # The most columns first, under the longest start that they all share.
+    for start, columns in sorted(by_start.items(), key=lambda p: (-len(p[1]), -len(p[0]))):
+        if not bits.keys() >= set(columns):
+            continue
+        name, values = start.rstrip("_=:.- "), [column[len(start) :] for column in columns]
+        cells = np.column_stack([bits[column] for column in columns])
+        codes = codes_of(cells, (None, *columns))
+        if (codes == UNCLEAR).any():
+            continue
+        is_whole = not (codes == 0).any() and len(columns) > 1
+        is_lone = len(columns) == 1 and values[0].casefold() not in _SEXES
+        if not is_whole and (is_lone or name.casefold() in _FLAGS):
+            continue
+        while name in taken or name in answers:
+            name += "_answer"
+        other = "other"
+        while other in map(str.casefold, values):
+            other = f"({other})"
+        answers[name] = (
+            Categorical(values, one_hot=columns)
+            if is_whole
+            else Categorical([other, *values], one_hot=[None, *columns])
+        )
+        for column in columns:
+            del bits[column]
+    return answers
+
+
+def _bits(column: pd.Series) -> np.ndarray | None:
+    """With NaN for a missing value; None where it holds anything else than 0 and 1."""
+    if pd.api.types.infer_dtype(column) in ("mixed", "unknown-array"):
+        return None
+    if UNKNOWN in match(column.head(100), (0, 1)) or UNKNOWN in (codes := match(column, (0, 1))):
+        return None
+    return np.where(codes < 0, np.nan, codes)
+
 
 # Words of column names, the US census's codes among them.
 _AGE = {"age", "agep"}

@@ -1,27 +1,169 @@
 """From what the user gave as `test` and `train` to the rows that are audited.
 
 Every step that can still run does, so that one error lists all the problems.
+
+A table's column of image files, read into an array under the column's name.
+
+Choosing a table's rows. Whatever is left out is counted.
+
+The test rows' weights.
 """
 
 import hashlib
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
-from ldpaudit.arrays import Floats, Ints
-from ldpaudit.data.groups import group_columns, per_row_groups
-from ldpaudit.data.hashes import table_hash
-from ldpaudit.data.images import with_images
-from ldpaudit.data.people import read_persons, rows_by_identifier
-from ldpaudit.data.selection import labelled_rows, split_table
-from ldpaudit.data.tables import Table, as_table
-from ldpaudit.data.weights import read_weights, weighing_rows
-from ldpaudit.errors import Problems
-from ldpaudit.schema.data_settings import DataOptions
+from ldpaudit.data.arrays import Layout, element_names
+from ldpaudit.data.columns import distinct_values, match, typed_column
+from ldpaudit.data.groups import group_columns, per_row_groups, read_persons, rows_by_identifier
+from ldpaudit.data.tables import Table, as_table, read_file, table_hash
+from ldpaudit.errors import InputError, Problems, describe, listing
+from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.schema.data_settings import DataOptions, Split
 from ldpaudit.schema.options import Groups, Options
-from ldpaudit.schema.setup import DroppedRows
+from ldpaudit.schema.result import DroppedRows
+
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_MOST_PROBLEMS = 5
+
+
+def with_images(
+    table: Table, column: str, size: tuple[int, int] | None, channels: int
+) -> tuple[Table, str]:
+    """The table with pixels in place of the paths, and a SHA-256 of the files, row by row."""
+    if table.layout.wide:
+        raise InputError(f"images: {table.name} holds arrays. Give a table, or leave `images` out.")
+    table.require(column, "named in `images`")
+    digest, problems = hashlib.sha256(), []
+    pixels: Array | None = None
+    for row, cell in enumerate(table.frame[column]):
+        try:
+            if not isinstance(cell, str | Path) or not str(cell).strip():
+                raise InputError(f"{column!r} holds {cell!r}. Give the path of an image.")
+            path = table.folder / str(cell).strip()
+            content = read_file(path, "image")
+            image = _decode(content, path, size, channels)
+            if pixels is None:
+                pixels = _room(len(table.frame), image)
+            if image.shape != pixels.shape[1:]:
+                raise InputError(
+                    f"{path} has the height and width {image.shape[1:]}, and the first image "
+                    f"{pixels.shape[2:]}. Set `image_size`."
+                )
+            pixels[row] = image
+            digest.update(hashlib.sha256(content).digest())
+        except InputError as error:
+            problems.append(f"{table.name}, data row {row + 1}: {error}")
+            if len(problems) == _MOST_PROBLEMS:
+                break
+    if problems or pixels is None:
+        raise InputError(*problems)
+    others, names = table.frame.drop(columns=column), element_names(column, pixels.shape[1:])
+    block = pd.DataFrame(pixels.reshape(len(pixels), -1), others.index, names, copy=False)
+    layout = Layout(dict.fromkeys(others.columns, ()) | {column: pixels.shape[1:]})
+    frame = pd.concat([others, block], axis=1)
+    return replace(table, frame=frame, layout=layout, offered=[*layout.shapes]), digest.hexdigest()
+
+
+def _room(rows: int, image: Array) -> Array:
+    try:
+        return np.empty((rows, *image.shape), np.float32)
+    except MemoryError:
+        raise InputError(
+            f"{rows:,} images of shape {image.shape} do not fit in memory. Lower `image_size`."
+        ) from None
+
+
+def _decode(content: bytes, path: Path, size: tuple[int, int] | None, channels: int) -> Array:
+    from PIL import Image
+
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.mode.startswith("I;16"):  # Pillow would clip these to 255.
+            image = Image.fromarray(np.asarray(image, np.float32) / np.float32(257))
+        elif image.mode in ("I", "F"):
+            raise ValueError("32-bit pixels have no fixed range")
+        else:
+            image = image.convert("RGB" if channels == 3 else "L")
+        if size is not None:
+            image = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    except Exception as error:  # Each decoder has errors of its own.
+        raise InputError(
+            f"{path} cannot be read as an image ({describe(error)}). Give an 8-bit or 16-bit file "
+            f"in one of the formats {', '.join(_FORMATS)}."
+        ) from None
+    cells = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / np.float32(255)
+    return np.broadcast_to(cells.clip(0, 1), (channels, *cells.shape[1:]))
+
+
+def split_table(table: Table, split: Split) -> dict[str, Table]:
+    """The test rows and, if any, the training rows: by default those marked `train`."""
+    table.require(split.column, "named in `split`", single=True)
+    column = typed_column(table, split.column, codes_as_text=True)
+    test = match(column, split.test) >= 0
+    train = match(column, split.train or ("train",)) >= 0
+    problems = [
+        f"{table.name}: no row has {listing(values)} in the column {split.column!r}, which holds "
+        f"{listing(distinct_values(column))}. Correct `{role}` in `split`."
+        for role, values, rows in (("test", split.test, test), ("train", split.train, train))
+        if values and not rows.any()
+    ]
+    if split.train is None:
+        train &= ~test
+    if (test & train).any():
+        problems.append("split: `test` and `train` share a value. Give each its own.")
+    if problems:
+        raise InputError(*problems)
+    parts = {"test": replace(table, frame=table.frame[test], name=f"{table.name} (test rows)")}
+    if train.any():
+        name = f"{table.name} (training rows)"
+        parts["train"] = replace(table, frame=table.frame[train], name=name, guesses=(), dropped=())
+    reason = f"their {split.column} marks them as neither test nor training rows"
+    return parts | {
+        "test": parts["test"].noting_dropped(int((~test & ~train).sum()), "test", reason)
+    }
+
+
+def labelled_rows(table: Table, label: str, role: str, *, may_be_empty: bool) -> Table:
+    unlabelled = np.asarray(typed_column(table, label, codes_as_text=True).isna())
+    if unlabelled.all() and not may_be_empty:
+        raise InputError(f"{table.name}: the label column {label!r} is empty. Name another.")
+    table = replace(table, frame=table.frame[~unlabelled])
+    return table.noting_dropped(int(unlabelled.sum()), role, "they have no label")
+
+
+# The intervals cube each person's total weight.
+_LEAST, _MOST = 1e-100, 1e90
+
+
+def read_weights(table: Table, name: str) -> Floats:
+    table.require(name, "the weights", single=True)
+    column = typed_column(table, name)
+    is_time = column.dtype.kind in "mM"
+    numbers = pd.to_numeric(column.astype(str) if is_time else column, errors="coerce")
+    weights = numbers.to_numpy(dtype=float, na_value=np.nan)
+    if (wrong := ~((weights == 0) | ((weights >= _LEAST) & (weights <= _MOST)))).any():
+        cells = table.frame[name][wrong].unique().tolist()
+        raise InputError(
+            f"{table.name}: the weights in {name!r} hold {listing(cells, most=4)} "
+            f"({wrong.sum():,} rows). Give each row a number from {_LEAST:g} to {_MOST:g}, or 0 "
+            "to leave it out."
+        )
+    return weights
+
+
+def weighing_rows(table: Table, weights: Floats, *, may_be_empty: bool) -> Table:
+    """A row of weight 0 stands for nobody, so it counts toward no group's size or worst case."""
+    if not weights.any() and not may_be_empty:
+        raise InputError(f"{table.name}: every row has the weight 0. Name another column.")
+    table = replace(table, frame=table.frame[weights > 0])
+    return table.noting_dropped(int((weights == 0).sum()), "test", "their weight is 0")
 
 
 class _GroupNames(Options):

@@ -1,11 +1,16 @@
-"""A folder of Parquet files that together make one table."""
+"""A folder of Parquet files that together make one table.
+
+What a folder's layout says about its Parquet files: hive keys, and the logs of table formats.
+"""
 
 import hashlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -13,12 +18,67 @@ import pyarrow as pa
 import pyarrow.dataset
 from pyarrow.parquet import ParquetFile
 
-from ldpaudit.arrays import Ints
-from ldpaudit.data import partitions
-from ldpaudit.data.readers import limits
-from ldpaudit.data.readers.context import ReadContext
-from ldpaudit.data.readers.frames import from_arrow
+from ldpaudit.data.readers import base as limits
+from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers.typed_formats import from_arrow
 from ldpaudit.errors import InputError, describe, listing
+from ldpaudit.numerics import Ints
+
+_LOGS = {
+    "_delta_log": "a Delta table",
+    "metadata/*.metadata.json*": "an Iceberg table",
+    ".hoodie*": "a Hudi table",
+    "_spark_metadata": "the output of a Spark stream",
+}
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_NO_NUMBER = {None, "NULL", "nan", "NaN"}
+# A leading zero marks a code, which pyarrow's own inference would turn into a number.
+_WHOLE = r"-?(0|[1-9]\d{0,17})"
+_TYPES = {
+    _WHOLE: pa.int64(),
+    rf"{_WHOLE}(\.\d+)?([eE][-+]?\d+)?": pa.float64(),
+    "true|false|True|False": pa.bool_(),
+}
+
+
+def refuse_logged_tables(path: Path, files: Iterable[Path]) -> None:
+    """These keep deleted and replaced rows in their files. `path` may be inside one, or above."""
+    inner = {path / own for file in files for own in file.relative_to(path).parents}
+    outer = [path.resolve()]
+    while "=" in outer[-1].name or outer[-1].name == "data":
+        outer.append(outer[-1].parent)
+    for folder in [*outer, *sorted(inner)]:
+        for pattern, kind in _LOGS.items():
+            if any(folder.glob(pattern)):
+                raise InputError(
+                    f"{folder} is {kind}: only its log says which rows are live, and its files "
+                    "may hold deleted ones. Read it with that format's own library, save the "
+                    "rows as plain Parquet somewhere else, and give that path."
+                )
+
+
+def hive_keys(file: Path, folder: Path) -> dict[str, str | None]:
+    """The values in the `name=value` folders between the two."""
+    pairs = (name.split("=", 1) for name in file.relative_to(folder).parts[:-1] if "=" in name)
+    return {unquote(name): None if text == _NO_VALUE else unquote(text) for name, text in pairs}
+
+
+def text_columns(schema: Any) -> set[str]:
+    """The columns that were text in pandas, which notes that even for those in folder names."""
+    columns = (schema.pandas_metadata or {}).get("columns", [])
+    kinds = {"unicode", "string", "str"}
+    return {c["name"] for c in columns if {c["pandas_type"], c["numpy_type"]} & kinds}
+
+
+def typed_keys(name: str, texts: Sequence[str | None], known_text: Collection[str]) -> Any:
+    """One key's value in each file, as a pyarrow array, so that all files give it one type."""
+    values = {text for text in texts if text not in _NO_NUMBER and text is not None}
+    for pattern, kind in _TYPES.items():
+        if values and name not in known_text and all(re.fullmatch(pattern, v) for v in values):
+            typed = pa.array([text if text in values else None for text in texts]).cast(kind)
+            if len(typed.drop_null().unique()) == len(values):  # 1.1 and 1.10 are two codes.
+                return typed
+    return pa.array(texts, pa.string())
 
 
 @dataclass(frozen=True)
@@ -73,14 +133,14 @@ class ParquetFolder:
             files = sorted(map(Path, pyarrow.dataset.dataset(path, pa.schema([]), "parquet").files))
         except OSError as error:
             raise InputError(f"{path} cannot be listed ({describe(error)}). Check it.") from None
-        partitions.refuse_logged_tables(path, files)
+        refuse_logged_tables(path, files)
         digest, parts = hashlib.sha256(), []
         types: dict[str, Any] = {}
         first: set[str] | None = None
         text: set[str] = set()
         for file in files:
             rows, schema, content_hash = _footer(file)
-            keys = partitions.hive_keys(file, path)
+            keys = hive_keys(file, path)
             keys = {name: keys[name] for name in keys if name not in schema.names}
             digest.update(content_hash + (repr(keys).encode() if keys else b""))
             columns = {name for name in [*schema.names, *keys] if not name.startswith("__index")}
@@ -92,7 +152,7 @@ class ParquetFolder:
             if rows:
                 parts.append(Part(file.resolve(), rows, keys))
                 types |= {own.name: own.type for own in schema if not pa.types.is_null(own.type)}
-                text |= partitions.text_columns(schema) if keys else set()
+                text |= text_columns(schema) if keys else set()
         if not parts:
             raise InputError(f"{path} is a folder with no Parquet rows in it. Give a data file.")
         return cls(path, _with_typed_keys(parts, text), types, digest.hexdigest())
@@ -157,7 +217,7 @@ def _footer(file: Path) -> tuple[int, Any, bytes]:
 
 def _with_typed_keys(parts: list[Part], text: set[str]) -> list[Part]:
     typed = {
-        name: partitions.typed_keys(name, [part.keys.get(name) for part in parts], text)
+        name: typed_keys(name, [part.keys.get(name) for part in parts], text)
         for name in {name for part in parts for name in part.keys}
     }
     return [

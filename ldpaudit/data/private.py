@@ -1,9 +1,16 @@
-"""Private columns, between the model's dtypes and the numbers that channels work on."""
+"""Private columns, between the model's dtypes and the numbers that channels work on.
+
+A range for a column that was declared without one.
+
+The constant that replaces a private column's missing values where none is declared.
+"""
 
 import datetime
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, Context, Decimal, localcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,25 +18,69 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
-from ldpaudit.arrays import Array, Bools
-from ldpaudit.data.columns import Vocabulary, is_missing_word
-from ldpaudit.data.ranges import outward_range
-from ldpaudit.data.sizes import LONGEST_USUAL_LIST, refuse_identifier
-from ldpaudit.data.tables import Table
-from ldpaudit.data.values import (
+from ldpaudit.data.columns import (
     MISSING,
     UNKNOWN,
+    Vocabulary,
     as_category,
     distinct_values,
+    is_missing_word,
     match,
     meaning,
     parsed,
     plain,
 )
+from ldpaudit.data.groups import FEW_PEOPLE, LONGEST_USUAL_LIST, refuse_identifier
+from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import MOST_CATEGORIES, indicators_in
-from ldpaudit.mechanisms.one_hot import UNCLEAR, codes_of, indicators_of
+from ldpaudit.mechanisms.domains import (
+    FEW_WHOLE_NUMBERS,
+    MOST_CATEGORIES,
+    UNCLEAR,
+    codes_of,
+    indicators_in,
+    indicators_of,
+)
+from ldpaudit.numerics import Array, Bools, Floats
+
+_BRIGHTEST_PIXEL = 255
+
+
+def outward_range(values: Floats) -> Numeric:
+    """Rounded outward, so that the ends are not two people's own values.
+
+    A column of a few whole numbers gets a grid with one point for each.
+
+    >>> salaries = outward_range(np.array([23_456.0, 51_000.0, 187_654.0]))
+    >>> salaries.low, salaries.high
+    (20000.0, 190000.0)
+    """
+    values = values[np.isfinite(values)]
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    few_low, few_high = ((values == end).sum() < FEW_PEOPLE for end in (low, high))
+    # Decimals, as 0.3 / 0.1 is under 3 in floats.
+    with localcontext(Context(prec=40)):
+        lowest, highest = Decimal(repr(float(low))), Decimal(repr(float(high)))
+        step = Decimal(1).scaleb((2 * (highest - lowest)).adjusted() - 1)
+        bottom, top = -_above(-lowest, step, few_low), _above(highest, step, few_high)
+    if high == _BRIGHTEST_PIXEL and (low == 0 or not few_high):  # A byte's end is nobody's.
+        top = highest
+    low, high = float(bottom) + 0.0, float(top) + 0.0
+    if (values % 1 == 0).all() and 0 < math.ceil(high) - math.floor(low) < FEW_WHOLE_NUMBERS:
+        first, last = math.floor(low), math.ceil(high)
+        return Numeric(first, last, levels=last - first + 1)
+    return Numeric(low, high)
+
+
+def _above(end: Decimal, step: Decimal, strictly: bool) -> Decimal:
+    """The next multiple of the step. It keeps the end's sign, since a model may take logarithms."""
+    if end < 0:
+        step = min(step, Decimal(1).scaleb(end.adjusted()))
+    if not strictly or end == 0:
+        return (end / step).to_integral_value(ROUND_CEILING) * step
+    return ((end / step).to_integral_value(ROUND_FLOOR) + 1) * step or end + step / 10
+
 
 _BIT = Categorical((0, 1))
 
@@ -283,3 +334,36 @@ def _in_a_line(frame: pd.DataFrame, columns: list[str]) -> pd.Series:
     if len(columns) == 1:
         return frame[columns[0]]
     return pd.Series(frame[columns].to_numpy().ravel(order="F"), copy=False)
+
+
+_MOST_VALUES = 2_000_000
+
+
+def rounded_in_range(points: Floats, domain: Numeric, *, coarser: int = 0) -> Floats:
+    """Round to between a hundredth and a thousandth of the range, or `coarser` digits fewer."""
+    digits = 2 - math.floor(math.log10(domain.span))
+    digits = (min(0, digits) if domain.integer else digits) - coarser
+    return np.clip(np.round(points, digits), domain.low, domain.high) + 0.0
+
+
+def fill_of(columns: Sequence[PrivateValues], fewest: int = FEW_PEOPLE) -> Any:
+    """The declared `fill`, or else the rounded median or the commonest category.
+
+    `columns` is one column, or all the elements of an array. The fill is published, so with under
+    `fewest` rows that have a value it is the middle of the range, or the first category.
+    """
+    domain = columns[0].domain
+    if domain.fill is not None:
+        return domain.fill
+    present = [column.values[~column.missing] for column in columns]
+    has_enough = max(map(len, present)) >= fewest
+    step = 1 + sum(map(len, present)) // _MOST_VALUES if len(columns) > 1 else 1
+    values = np.concatenate([part[::step] for part in present])
+    if isinstance(domain, Categorical):
+        return domain.categories[int(np.bincount(values).argmax()) if has_enough else 0]
+    values = np.clip(values, domain.low, domain.high)
+    middle = np.array(np.median(values) if has_enough else domain.low + domain.span / 2)
+    fill = rounded_in_range(middle, domain)
+    if has_enough and np.count_nonzero(values == fill) == 1:  # It is still one person's own value.
+        fill = rounded_in_range(middle, domain, coarser=1)
+    return float(fill)

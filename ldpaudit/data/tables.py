@@ -1,4 +1,7 @@
-"""Tables from files, data frames and arrays."""
+"""The SHA-256 of a table: of its file where there is one.
+
+Tables from files, data frames and arrays.
+"""
 
 import hashlib
 import os
@@ -12,15 +15,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data import array_sources, torch_datasets
-from ldpaudit.data.elements import Layout
+from ldpaudit.data import arrays as array_sources
+from ldpaudit.data import arrays as torch_datasets
+from ldpaudit.data.arrays import Layout
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.readers import frames, limits
-from ldpaudit.data.readers.context import ReadContext, UnsettledError, Written
+from ldpaudit.data.readers import base as limits
+from ldpaudit.data.readers import typed_formats as frames
+from ldpaudit.data.readers.base import ReadContext, UnsettledError, Written
 from ldpaudit.data.readers.detect import read_table
 from ldpaudit.errors import InputError, suggestion
 from ldpaudit.schema.data_settings import ReadOptions
-from ldpaudit.schema.setup import DroppedRows
+from ldpaudit.schema.result import DroppedRows
 
 
 @dataclass(frozen=True)
@@ -210,3 +215,28 @@ def _read(path: Path, role: str, context: ReadContext) -> Table:
         headless=headless,
         written=context.written,
     )
+
+
+def table_hash(table: Table) -> str:
+    if table.file_hash is not None:
+        return table.file_hash
+    if table.layout.pixels:
+        return _arrays_hash(table)
+    try:
+        cells = pd.util.hash_pandas_object(table.frame, index=False)
+    except TypeError:  # Cells such as lists have no hash of their own.
+        cells = pd.util.hash_pandas_object(table.frame.astype(str), index=False)
+    return hashlib.sha256(repr(list(table.frame)).encode() + cells.to_numpy().tobytes()).hexdigest()
+
+
+def _arrays_hash(table: Table) -> str:
+    """An array at a time, since images have too many columns to take one by one."""
+    digest = hashlib.sha256()
+    for name, shape in table.layout.shapes.items():
+        part = table.frame[table.layout.columns([name])]
+        cells = part.to_numpy()
+        digest.update(repr((name, len(cells), shape, cells.dtype.str)).encode())
+        if cells.dtype.kind not in "biuf":
+            cells = pd.util.hash_pandas_object(part, index=False).to_numpy()
+        digest.update(np.ascontiguousarray(cells).data)
+    return digest.hexdigest()

@@ -10,8 +10,8 @@ import joblib
 import pandas as pd
 import tomlkit
 
+from ldpaudit.atomic_files import write_files
 from ldpaudit.errors import InputError, listing
-from ldpaudit.keeping import write_files
 
 _TRAINING_ROWS = 32_561
 _LABEL = "income"

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import BeforeValidator, create_model
 
 from ldpaudit.errors import suggestion
-from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
-from ldpaudit.figures.figure import Figure
-from ldpaudit.figures.registry import LIMITED
 from ldpaudit.mechanisms.base import check_epsilon
-from ldpaudit.mechanisms.plans.rule import PLAN
 from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import LIMITED
+from ldpaudit.plans.rule import PLAN
 from ldpaudit.schema.candidates import Candidate, Stage
 from ldpaudit.schema.options import (
     Epsilon,
@@ -24,8 +24,8 @@ from ldpaudit.schema.options import (
     key,
     plain_value,
 )
+from ldpaudit.schema.result import Setup
 from ldpaudit.schema.settings import Inference
-from ldpaudit.schema.setup import Setup
 
 SELECTORS = {"inference": ("mechanism",), "training": ("setting", "training_mechanism", "serve")}
 """For each stage, the keys that select among its candidates, beside `epsilon`."""
@@ -56,7 +56,7 @@ def _reasons(accepted: Any) -> dict[str, str]:
     return dict(accepted)
 
 
-def _limit(figure: Figure) -> tuple[Any, Any]:
+def _limit(figure: Metric) -> tuple[Any, Any]:
     needs = ["`positive`"] * figure.needs_positive + list(figure.stages or [])
     description = figure.definition + (f" Needs {' and '.join(needs)}." if needs else "")
     return figure.limit_type, key(
@@ -114,20 +114,20 @@ class Gate(_Limits):
 
         def __getattr__(self, limit: str) -> Any: ...
 
-    def figures(self, stage: str | None = None) -> list[Figure]:
+    def figures(self, stage: str | None = None) -> list[Metric]:
         """Those with a limit in force; given a stage, those that it has."""
         limited = [f for f in LIMITED if getattr(self, f.key) is not False]
         return [figure for figure in limited if stage is None or figure.applies_to(stage)]
 
-    def is_advisory(self, figure: Figure) -> bool:
+    def is_advisory(self, figure: Metric) -> bool:
         """Whether the figure's limit is "auto", which makes all its checks advisory."""
         return getattr(self, figure.key) == "auto"
 
-    def limit(self, figure: Figure) -> Any:
+    def limit(self, figure: Metric) -> Any:
         """The value of the figure's key, with "auto" replaced by its number."""
         return figure.auto_limit if self.is_advisory(figure) else getattr(self, figure.key)
 
-    def targets(self) -> list[Figure]:
+    def targets(self) -> list[Metric]:
         """The figures that a search for the least ε aims at: those whose limit the user wrote."""
         return [f for f in self.figures() if f.is_target and not self.is_advisory(f)]
 

@@ -9,10 +9,10 @@ from typing import Self
 from ldpaudit.data.groups import columns_of
 from ldpaudit.errors import InputError, listing
 from ldpaudit.gate.limits import SELECTORS, Gate
-from ldpaudit.mechanisms.plans.rule import PLAN, plan_epsilon
+from ldpaudit.plans.rule import PLAN, plan_epsilon
 from ldpaudit.schema.candidates import Stage
+from ldpaudit.schema.result import Skipped
 from ldpaudit.schema.settings import Inference, Training
-from ldpaudit.schema.setup import Skipped
 
 _Choice = tuple[Mapping[str, str], float]
 """What the gate selects a candidate by: its `choices` and its ε."""

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator, Sequence
 
-from ldpaudit.binomial import lower_limit, upper_limit
 from ldpaudit.gate.limits import Gate
-from ldpaudit.schema.candidates import Candidate, TrainingCandidate
+from ldpaudit.numerics import lower_limit, upper_limit
+from ldpaudit.schema.candidates import Candidate, Grouping, TrainingCandidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding, FindingKind, serious_if_judged
-from ldpaudit.schema.groups import Grouping
 
 _COLLAPSED = FindingKind(
     "collapsed_runs",

@@ -1,10 +1,13 @@
-"""A scikit-learn transformer that simulates collection under LDP."""
+"""A scikit-learn transformer that simulates collection under LDP.
+
+The arguments that say which noise to add: private columns with a mechanism and ε, or a plan.
+"""
 
 import os
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,22 +15,86 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.fills import fill_of
-from ldpaudit.data.hashes import table_hash
-from ldpaudit.data.private import PrivateValues, infer_domain, private_columns
-from ldpaudit.data.readers.context import ReadContext
-from ldpaudit.data.readers.frames import from_memory
-from ldpaudit.data.tables import Table
-from ldpaudit.data.values import distinct_values
-from ldpaudit.errors import Problems
-from ldpaudit.integrations.noise import Noise, Private
-from ldpaudit.mechanisms import Domain, Mechanism, Numeric
+from ldpaudit.attach.attaching import private_domains
+from ldpaudit.data.columns import Vocabulary, distinct_values
+from ldpaudit.data.private import PrivateValues, fill_of, infer_domain, private_columns
+from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers.typed_formats import from_memory
+from ldpaudit.data.tables import Table, table_hash
+from ldpaudit.errors import InputError, Problems
+from ldpaudit.mechanisms import Domain, GridResponse, Mechanism, Numeric
 from ldpaudit.mechanisms.domains import by_input
-from ldpaudit.mechanisms.plans.plan import Plan
-from ldpaudit.mechanisms.rule_set import Budget
-from ldpaudit.parallel.seeds import stream
+from ldpaudit.mechanisms.encodings import Encoding
+from ldpaudit.mechanisms.registry import find_for_training
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, encoded, make_rule_set
+from ldpaudit.numerics import stream
+from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.data_settings import ReadOptions
+from ldpaudit.schema.options import Delta, Epsilon, Options
+from ldpaudit.schema.settings import PlanChoice, TrainingChoice
+from ldpaudit.stage import checked
+
+Private: TypeAlias = Mapping[Any, Domain | None] | Sequence[str] | None
+
+
+class _Choice(Options):
+    mechanism: TrainingChoice
+    epsilon: Epsilon | None
+    delta: Delta
+    budget: Budget
+    plan: PlanChoice | None
+
+
+@dataclass(frozen=True)
+class Noise:
+    private: dict[str, Domain | None]
+    """None for a domain that is to be inferred."""
+    choice: _Choice
+
+    @classmethod
+    def of(cls, private: Private, **keywords: Any) -> "Noise":
+        """Raises every problem that shows without the data."""
+        choice, problems = _Choice(**keywords), Problems()
+        if (choice.plan is None) == (choice.epsilon is None):
+            problems.add("Give either `private` and `epsilon`, or a `plan`, which has its own ε.")
+        own = {n: c.domain for n, c in choice.plan.columns.items()} if choice.plan else {}
+        with problems.collect():
+            if not (given := private_domains(own if private is None else private, trains=True)):
+                raise InputError("private: no column is named. Declare one, or give a `plan`.")
+        problems.raise_if_any()
+        noise = cls({name: domain or own.get(name) for name, domain in given.items()}, choice)
+        declared = {name: domain for name, domain in noise.private.items() if domain}
+        if len(declared) == len(given):
+            noise.rules(declared)
+        return noise
+
+    def rules(
+        self,
+        domains: Mapping[str, Domain],
+        fills: Mapping[str, Any] | None = None,
+        arrays: Mapping[str, Sequence[str]] | None = None,
+    ) -> RuleSet:
+        choice = self.choice
+        if choice.plan:
+            return plan_rules(choice.plan, domains)
+
+        def under(kind: type[Mechanism]) -> RuleSet:
+            assert choice.epsilon is not None
+            return make_rule_set(
+                kind,
+                choice.epsilon,
+                domains,
+                choice.budget,
+                arrays=arrays,
+                fills=fills,
+                delta=choice.delta,
+            )
+
+        kind = find_for_training(choice.mechanism)
+        if issubclass(kind, Encoding):
+            return encoded(under(GridResponse), kind)
+        return checked(under(kind))
 
 
 class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]

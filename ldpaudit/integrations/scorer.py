@@ -9,30 +9,30 @@ import numpy as np
 import pandas as pd
 from sklearn.pipeline import Pipeline
 
-from ldpaudit.data.as_written import check_client_reading
+from ldpaudit.attach.attaching import attach
+from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import load_data
-from ldpaudit.data.readers.context import ReadContext
-from ldpaudit.data.readers.frames import from_memory
+from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers.typed_formats import from_memory
+from ldpaudit.data.rows import check_client_reading
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.figures.catalogue.utility import WORST_UTILITY
-from ldpaudit.figures.figure import Figure
-from ldpaudit.figures.registry import FIGURES
-from ldpaudit.integrations.noise import Noise, Private
-from ldpaudit.integrations.randomiser import Randomiser
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import audit_rules
+from ldpaudit.integrations.randomiser import Noise, Private, Randomiser
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.domains import by_input
-from ldpaudit.mechanisms.plans.plan import Plan
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget
+from ldpaudit.metrics.catalogue.utility import WORST_UTILITY
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import METRICS
 from ldpaudit.models import open_model
-from ldpaudit.parallel.pieces import Work
+from ldpaudit.parallel.checkpoints import Work
+from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import DataOptions, ReadOptions
 from ldpaudit.schema.settings import AuditOptions, Settings
-from ldpaudit.stages.inference.chunks import Evaluator
-from ldpaudit.stages.inference.stage import audit_rules
-from ldpaudit.stages.mechanism_checks import refuse_arrays
-from ldpaudit.subject import Subject, attach
+from ldpaudit.stage import refuse_arrays
 
 _LABEL, _WEIGHTS = "(y)", "(sample_weight)"
 
@@ -86,8 +86,8 @@ def make_scorer(
     return Scorer(chosen.name, noise, Settings(audit, data, noise.private))
 
 
-def _find_figure(name: Any, *, has_groups: bool) -> Figure:
-    known = {own.name: own for own in FIGURES.values() if own.applies_to("inference")}
+def _find_figure(name: Any, *, has_groups: bool) -> Metric:
+    known = {own.name: own for own in METRICS.values() if own.applies_to("inference")}
     known = {"accuracy": known["accuracy_private"], **known}
     if not isinstance(name, str) or name not in known:
         raise InputError(f"{name!r} is no figure of the inference stage. {suggestion(name, known)}")
@@ -108,7 +108,7 @@ class Scorer:
         return f"<ldpaudit scorer: {self.figure} under {under}>"
 
     def __call__(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
-        figure, audit = FIGURES[self.figure], self.settings.audit
+        figure, audit = METRICS[self.figure], self.settings.audit
         model, randomiser = self._as_served(estimator)
         subject = self._subject(model, X, y, sample_weight)
         subject = replace(subject, fills={**subject.fills, **_learnt_fills(randomiser, subject)})

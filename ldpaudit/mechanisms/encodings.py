@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit
 
-from ldpaudit.arrays import Bools, Ints
 from ldpaudit.mechanisms.base import check_epsilon
+from ldpaudit.numerics import Bools, Ints
 
 # Up to here, the best number of hash values fits 32 bits.
 _MOST_HASH_EPSILON = 22

@@ -3,6 +3,8 @@
 A numeric value is a float, NaN when missing. A categorical value is its position among the
 declared categories, -1 when missing. A missing value is replaced by the column's `fill` before the
 noise, so it is as private as any other value.
+
+A column that is not collected. The model gets a constant or a random value, at ε = 0.
 """
 
 import hashlib
@@ -15,11 +17,68 @@ from typing import Any, Self
 
 import numpy as np
 
-from ldpaudit.arrays import Array, Bools, Floats, Ints
-from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism
+from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism, RandomizedResponse, SmoothMechanism
 from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
 from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.mechanisms.response import RandomizedResponse
+from ldpaudit.numerics import Array, Bools, Floats, Ints
+
+
+class AnyNumber(SmoothMechanism):
+    name = "uncollected"
+
+    def __post_init__(self) -> None:
+        """ε = 0 is right here."""
+
+    def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
+        return rng.random(np.shape(t))
+
+    def cdf(self, t: Floats, x: Floats) -> Floats:
+        return np.clip(x, 0, 1) + np.zeros_like(t)
+
+    def knots(self, t: Floats) -> Floats:
+        return np.tile([0.0, 1.0], (len(t), 1))
+
+    def log_shape(self, t: Floats, x: Floats) -> Floats:
+        return np.zeros_like(x)
+
+
+class AnyCategory(RandomizedResponse):
+    def __post_init__(self) -> None:
+        """ε = 0 is right here."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneNumber(Mechanism):
+    name = "uncollected"
+
+    point: float
+
+    def __post_init__(self) -> None:
+        """ε = 0 is right here."""
+
+    @property
+    def support(self) -> Floats:
+        return np.array([self.point])
+
+    def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
+        return np.full(np.shape(t), self.point)
+
+    def cdf(self, t: Floats, x: Floats) -> Floats:
+        return (x >= self.point) + np.zeros_like(t)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OneCategory(RandomizedResponse):
+    code: int
+
+    def __post_init__(self) -> None:
+        """ε = 0 is right here."""
+
+    def probabilities(self, codes: Ints) -> Floats:
+        return np.eye(self.size)[np.full(np.shape(codes), self.code)]
+
+    def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
+        return np.full(np.shape(codes), self.code)
 
 
 def tidy_sum(parts: Iterable[float]) -> float:

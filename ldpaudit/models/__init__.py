@@ -7,14 +7,12 @@ from typing import Any
 from ldpaudit.errors import InputError
 from ldpaudit.models.adapters import adapt
 from ldpaudit.models.base import Model
-from ldpaudit.models.files import ModelFile, open_session, open_transformer
-from ldpaudit.models.formats.pickled import unpickled_versions
-from ldpaudit.models.loaded import LoadedModel, load_model
-from ldpaudit.models.onnx.session import is_session
+from ldpaudit.models.files import LoadedModel, ModelFile, load_model, open_session, open_transformer
+from ldpaudit.models.onnx.adapter import is_session
+from ldpaudit.models.pickles import unpickled_versions
 from ldpaudit.models.preprocessing import PreprocessedModel, joint_hash
 from ldpaudit.models.sklearn.recipe import with_recipe
-from ldpaudit.models.source import Source
-from ldpaudit.models.user_code import is_name
+from ldpaudit.models.source import Source, is_name
 
 __all__ = ["Model", "adapt", "open_model"]
 

@@ -1,4 +1,6 @@
-"""Loading a model from a file or an MLflow folder.
+"""Model files, from Python.
+
+Loading a model from a file or an MLflow folder.
 
 A format is a module with `NAME`, `matches(content)` and `load(source)`. Content alone chooses it.
 One that can run code calls `source.need_trust` first.
@@ -7,6 +9,7 @@ One that can run code calls `source.need_trust` first.
 import hashlib
 import importlib
 import inspect
+import os
 import re
 import warnings
 from collections.abc import Callable
@@ -18,21 +21,24 @@ from typing import Any
 from sklearn.exceptions import InconsistentVersionWarning
 
 from ldpaudit.errors import AuditError, InputError, describe
+from ldpaudit.models import catboost as catboost_file
+from ldpaudit.models import lightgbm as lightgbm_file
+from ldpaudit.models import mlflow as mlflow_folder
+from ldpaudit.models import mlflow as pyfunc
+from ldpaudit.models import pickles as pickled
+from ldpaudit.models import skops_file
+from ldpaudit.models import xgboost as xgboost_file
 from ldpaudit.models.adapters import adapt
-from ldpaudit.models.base import Model
-from ldpaudit.models.catboost import file as catboost_file
-from ldpaudit.models.formats import mlflow_folder, pickled, pyfunc, skops_file
-from ldpaudit.models.formats.pickled import unpickled_versions
-from ldpaudit.models.lightgbm import file as lightgbm_file
-from ldpaudit.models.onnx import file as onnx_file
-from ldpaudit.models.onnx.session import SessionModel, origin_of
+from ldpaudit.models.base import Model, as_frame
+from ldpaudit.models.onnx import adapter as onnx_file
+from ldpaudit.models.onnx.adapter import SessionModel, origin_of
+from ldpaudit.models.pickles import unpickled_versions
 from ldpaudit.models.preprocessing import PreprocessedModel, joint_hash
 from ldpaudit.models.sklearn.adapter import EstimatorModel
 from ldpaudit.models.sklearn.recipe import with_recipe
-from ldpaudit.models.source import Source
-from ldpaudit.models.torch import file as torch_file
-from ldpaudit.models.user_code import call, find, importable, is_name
-from ldpaudit.models.xgboost import file as xgboost_file
+from ldpaudit.models.source import Source, call, find, importable, is_name
+from ldpaudit.models.torch import adapter as torch_file
+from ldpaudit.numerics import Array
 
 # Some torch files start like a pickle, so they come first.
 _FORMATS = (torch_file, skops_file, lightgbm_file, xgboost_file, catboost_file, onnx_file, pickled)
@@ -225,3 +231,48 @@ def _what_it_is(content: bytes) -> str:
     }
     known = (text for sign, text in signs.items() if content.startswith(sign))
     return next(known, "it is in no known model format")
+
+
+class LoadedModel:
+    """What `load_model` gives, and `Auditor` takes. `hash` is the SHA-256 of its files."""
+
+    def __init__(self, adapter: Model, file_hash: str | None) -> None:
+        self.adapter, self.hash = adapter, file_hash
+
+    def predict(self, X: Any) -> Array:
+        """One label per row of a table or an array."""
+        frame, layout = as_frame(self.adapter, X, "X")
+        adapter = self.adapter.taking(layout) if layout else self.adapter
+        return adapter.predict(frame, "the rows given")
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel: {self.adapter.description}>"
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    trust: bool = False,
+    *,
+    factory: Callable[[], Any] | str | None = None,
+) -> LoadedModel:
+    """Open any model file, or MLflow folder, that the command line takes.
+
+    A format that can run code, such as a pickle, needs `trust=True`. `factory` returns the torch
+    module for a file of weights.
+
+    >>> import joblib
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> from tempfile import TemporaryDirectory
+    >>> tree = DecisionTreeClassifier().fit([[20], [80]], ["works", "retired"])
+    >>> with TemporaryDirectory() as folder:
+    ...     (file,) = joblib.dump(tree, f"{folder}/model.joblib")
+    ...     model = load_model(file, trust=True)
+    >>> model.predict([[70]]).tolist()
+    ['retired']
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path is a {type(path).__name__}. Give the path of a model file.")
+    if not isinstance(trust, bool):  # The text "false" would else grant it.
+        raise InputError(f"trust is {trust!r}. Give True or False.")
+    file = Path(path).expanduser()
+    return LoadedModel(*ModelFile(file, trust, ModelCode(file.parent, factory), True).open())

@@ -11,19 +11,18 @@ import pandas as pd
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from ldpaudit.arrays import Array
+from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.elements import Layout
 from ldpaudit.errors import AuditError, InputError, describe
-from ldpaudit.models.base import Model, in_order
-from ldpaudit.models.frames import as_frame
-from ldpaudit.models.function import FunctionModel
+from ldpaudit.models.adapters import FunctionModel
+from ldpaudit.models.base import Model, as_frame, in_order
 from ldpaudit.models.sklearn import refit
 from ldpaudit.models.sklearn.adapter import EstimatorModel
 from ldpaudit.models.sklearn.parts import is_sampler, resamples
-from ldpaudit.models.sklearn.transformers import Effect, Step
-from ldpaudit.models.structure import Structure, foreign
-from ldpaudit.models.user_code import importable
+from ldpaudit.models.sklearn.pipelines import Effect, Step
+from ldpaudit.models.source import importable
+from ldpaudit.models.structure import Structure, call_user_model
+from ldpaudit.numerics import Array
 
 _OUTPUT = "the output of `preprocess`"
 
@@ -141,7 +140,7 @@ class PreprocessedModel(Model):
             return inner.classes(rows)
 
     def structure(self, frame: pd.DataFrame) -> Structure:
-        inner, rows = foreign(self.prepared, frame)
+        inner, rows = call_user_model(self.prepared, frame)
         first = self.reader.original
         steps = (
             first if self._is_transformer else FunctionTransformer(first),

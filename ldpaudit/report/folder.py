@@ -10,11 +10,10 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from ldpaudit.atomic_files import PREVIOUS, keep_in, remove_unfinished, staged, writing_to
 from ldpaudit.errors import InputError, MissingDependencyError, suggestion
-from ldpaudit.keeping import PREVIOUS, keep_in, remove_unfinished, staged, writing_to
-from ldpaudit.mechanisms.plans.plan import Plan
-from ldpaudit.report.formats.junit import render_junit
-from ldpaudit.report.formats.markdown import render_markdown
+from ldpaudit.plans.plan import Plan
+from ldpaudit.report.ci import render_junit, render_markdown
 from ldpaudit.schema.result import Audit
 
 PLAN_FILE = "plan.json"
@@ -28,13 +27,13 @@ def _json(audit: Audit, _templates: Path | None) -> bytes:
 
 
 def _html(audit: Audit, templates: Path | None) -> bytes:
-    from ldpaudit.report.formats.html import render_html
+    from ldpaudit.report.html import render_html
 
     return render_html(audit, templates).encode()
 
 
 def _pdf(audit: Audit, templates: Path | None) -> bytes:
-    from ldpaudit.report.formats.pdf import render_pdf
+    from ldpaudit.report.pdf import render_pdf
 
     return render_pdf(audit, templates)
 

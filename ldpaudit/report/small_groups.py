@@ -5,10 +5,9 @@ Today's audits pool such groups, so the guard leaves their results as they are.
 
 import re
 
-from ldpaudit.data.sizes import FEW_PEOPLE
+from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.checks import Check
-from ldpaudit.schema.result import Audit
+from ldpaudit.schema.result import Audit, Check
 
 _UNNAMED = f"a group of under {FEW_PEOPLE} people"
 _NOT_SHOWN = f"It concerns {_UNNAMED}, so only result.json has the details."

@@ -3,13 +3,11 @@
 import math
 from collections import Counter
 
-from ldpaudit.figures.registry import FIGURES
-from ldpaudit.report.rounding import delta_after, format_estimate, format_limit
-from ldpaudit.schema.advice import Option
-from ldpaudit.schema.checks import Check
+from ldpaudit.metrics.registry import METRICS
+from ldpaudit.report.tables import delta_after, format_estimate, format_limit
 from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.result import Audit
-from ldpaudit.text import counted, shortened, stopped
+from ldpaudit.schema.result import Audit, Check, Option
+from ldpaudit.text import counted, end_with_period, shortened
 
 _OUTCOMES = {
     "pass": "meets the limit of",
@@ -21,7 +19,7 @@ _RANK = {"fail": 0, "inconclusive": 1, "pass": 2}
 
 def figure_name(figure: str) -> str:
     """Plain English for `Check.figure`, in lower case."""
-    return FIGURES[figure].words if figure in FIGURES else figure.replace("_", " ")
+    return METRICS[figure].words if figure in METRICS else figure.replace("_", " ")
 
 
 def limit_words(check: Check) -> str:
@@ -42,13 +40,13 @@ def describe_check(check: Check, audit: Audit, option: Option | None = None) -> 
     outcome = f"{_OUTCOMES[check.verdict]} {limit_words(check)}."
     sentence = f"{opening} is {format_estimate(check.estimate, limit=check.limit)}, which {outcome}"
     # The note may open with a group's name, so its case is left alone.
-    return f"{sentence} {stopped(check.note)}" if check.note.strip() else sentence
+    return f"{sentence} {end_with_period(check.note)}" if check.note.strip() else sentence
 
 
 def finding_text(finding: Finding) -> str:
     """A finding's message, with what it does to the verdict and the code that `accept` takes."""
     if finding.accepted:
-        return f"{finding.message} Accepted: {stopped(finding.accepted)}"
+        return f"{finding.message} Accepted: {end_with_period(finding.accepted)}"
     effects = {"fail": "fails the audit", "inconclusive": "blocks a pass"}
     effect = f" [{finding.code}: {effects[finding.blocks]}]" if finding.blocks else ""
     return finding.message + effect
@@ -79,7 +77,9 @@ def deciding_checks(audit: Audit, most: int) -> list[Check]:
 def verdict_lines(audit: Audit) -> list[str]:
     """What a reader must know to take the verdict rightly."""
     lines = [_tally(audit)]
-    lines += [f"The {s.stage} stage did not run: {stopped(s.reason)}" for s in audit.skipped]
+    lines += [
+        f"The {s.stage} stage did not run: {end_with_period(s.reason)}" for s in audit.skipped
+    ]
     if audit.advisory:
         names = shortened(audit.advisory, most=4)
         lines.append(f"Too few rows or not required to pass, so advisory: {names}.")

@@ -1,8 +1,12 @@
-"""A number that says how sure it is."""
+"""A number that says how sure it is.
 
-from typing import Literal, Self
+The base of everything that is stored.
+"""
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from contextlib import suppress
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 Basis = Literal["exact", "bounded", "sampled", "approximate"]
 
@@ -49,3 +53,28 @@ class Estimate(BaseModel):
             upper=float(max(upper, value)),
             basis=basis,
         )
+
+
+class Record(BaseModel):
+    """Strict JSON: an undefined figure is null, never NaN.
+
+    Keys that are not declared are kept. They are figures, which `ldpaudit.metrics` declares, or
+    come from a later release.
+    """
+
+    model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
+
+    @model_validator(mode="after")
+    def _read_figures(self) -> Self:
+        extra: dict[str, Any] = self.model_extra or {}
+        for key, value in extra.items():
+            for kind in (Estimate, CleanAndPrivate):
+                if isinstance(value, dict) and value.keys() >= kind.model_fields.keys():
+                    with suppress(ValidationError):  # Then it is no figure of this release.
+                        extra[key] = kind.model_validate(value)
+        return self
+
+
+class CleanAndPrivate(Record):
+    clean: Estimate | None = None
+    private: Estimate | None = None

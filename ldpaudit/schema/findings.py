@@ -9,7 +9,7 @@ from typing import Any, Literal, get_args
 from pydantic import Field
 from pydantic_core import to_jsonable_python
 
-from ldpaudit.schema.record import Record
+from ldpaudit.schema.estimate import Record
 
 Severity = Literal["serious", "warning", "info"]
 SEVERITIES = get_args(Severity)

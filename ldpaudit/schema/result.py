@@ -1,14 +1,212 @@
-"""The contents of `result.json`. Every other output is rendered from these records alone."""
+"""The contents of `result.json`. Every other output is rendered from these records alone.
+
+What was audited, with what, and when.
+
+One limit, as it was judged.
+
+What an audit suggests beside its verdict.
+"""
 
 from typing import Any, Literal
 
-from ldpaudit.schema.advice import Advice, DesignedOption, Recommendation
-from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
-from ldpaudit.schema.checks import Check, Verdict
+from ldpaudit.schema.candidates import (
+    Candidate,
+    InferenceCandidate,
+    SmallGroupGap,
+    Stage,
+    TrainingCandidate,
+)
+from ldpaudit.schema.estimate import Estimate, Record
 from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.groups import SmallGroupGap
-from ldpaudit.schema.record import Record
-from ldpaudit.schema.setup import Provenance, Setup, Skipped
+
+
+class Skipped(Record):
+    stage: str
+    reason: str
+
+
+class PrivateColumn(Record):
+    """A declared domain: `range` or `categories`."""
+
+    range: tuple[float, float] | None = None
+    integer: bool = False
+    categories: list[str] | None = None
+    inferred: bool = False
+    elements: int = 1
+    """Over 1 for an array, whose elements are each randomised on their own."""
+    shape: list[int] | None = None
+    """Of one row of such an array."""
+    one_hot: list[str | None] | None = None
+    """For one answer that the model takes as indicators: each category's, or null if dropped."""
+
+
+class DroppedRows(Record):
+    table: str
+    rows: int
+    reason: str
+
+
+class Setup(Record):
+    """What was audited."""
+
+    model: str
+    features: list[str]
+    label: str
+    classes: list[str]
+    classes_in_test: int
+    positive: str | None
+    test_rows: int
+    train_rows: int | None
+    person: str | Literal[False] | None = None
+    """The column that says who each row is about; false where rows were declared independent."""
+    test_people: int | None = None
+    """With such a column, the people in the test rows. Every `rows` of a group or a class then
+    counts people too."""
+    dropped_rows: list[DroppedRows] = []
+    private: dict[str, PrivateColumn]
+    budget: Literal["per_column", "total"]
+    inference_budget: Literal["per_column", "total"] | None = None
+    """Where inference has a budget of its own."""
+    weights: str | None = None
+    """The column that weighs the test rows."""
+    already_randomised: dict[str, float] = {}
+    """The ε of each test column that was collected by randomized response."""
+    collections: int = 1
+    """How many collections from one person the check of the total ε counts."""
+    confidence: float
+    min_group_size: int
+
+    def budget_of(self, stage: str) -> str:
+        return (self.inference_budget if stage == "inference" else None) or self.budget
+
+    @property
+    def unprotected(self) -> list[str]:
+        covered = {c for name, own in self.private.items() for c in own.one_hot or [name]}
+        return [name for name in self.features if name not in covered]
+
+    @property
+    def has_arrays(self) -> bool:
+        return any(column.elements > 1 for column in self.private.values())
+
+
+class Provenance(Record):
+    versions: dict[str, str]
+    seed: int
+    hashes: dict[str, str | None]
+    """SHA-256 of `model`, `test`, `train` and `config`: of the file where there is one."""
+    time: str
+    command: str | None = None
+    """What repeats the audit, if it came from the command line."""
+
+
+Verdict = Literal["pass", "fail", "inconclusive"]
+Comparison = Literal["at most", "at least", "above"]
+
+
+class Check(Record):
+    """One limit, judged for one candidate and, where it concerns groups, one grouping."""
+
+    name: str
+    """The gate key, such as `max_disparity`."""
+    figure: str
+    """What was measured, such as `disparity`."""
+    verdict: Verdict
+    limit: float
+    comparison: Comparison
+    estimate: Estimate | None
+    stage: Stage
+    candidate: str
+    candidate_id: str | None = None
+    mechanism: str
+    epsilon: float
+    epsilon_total: float
+    setting: str | None = None
+    correction: str | None = None
+    serve: str | None = None
+    grouping: str | None = None
+    advisory: bool = False
+    note: str = ""
+    """The groups behind the figure and, when inconclusive, what would settle it."""
+
+    @property
+    def candidate_key(self) -> str:
+        return self.candidate_id or self.candidate
+
+
+class Option(InferenceCandidate):
+    """A way to deploy, audited under the gate's limits. A column's ε of 0 is not collected."""
+
+    verdict: Verdict
+    meets_targets: bool
+    """Whether the targets pass, no other check fails, and no advisory check or finding blocks."""
+    checks: list[Check]
+    findings: list[Finding] = []
+    """The serious findings about this option's own figures."""
+    toml: str
+    """The lines of `audit.toml` that adopt it."""
+
+    @property
+    def kind(self) -> str:
+        """Where nothing is collected, the mechanism and `epsilon` only fill their keys."""
+        return super().kind if self.epsilon_total else "collecting nothing"
+
+    @property
+    def name(self) -> str:
+        return super().name if self.epsilon_total else f"{self.stage}, {self.kind}"
+
+
+class Recommendation(Option):
+    """The option with the least total ε that was found to meet the targets."""
+
+    even_split_total: float | None
+    """The least total found with the same ε for every column."""
+    held_out_rows: int | None = None
+    """The rows that confirmed its targets, where others chose it. Null where no rows chose it."""
+
+
+class DesignedOption(Option):
+    """A plan designed for the model. Its figures are for rows that the design did not see."""
+
+    design_rows: int
+    designed_on: Literal["train", "test"]
+    held_out_rows: int
+
+
+class TrainingAdvice(Record):
+    """The smallest audited ε that passes; null where none does."""
+
+    setting: str
+    correction: str
+    mechanism: str = "rr"
+    serve: str = "clean"
+    epsilon: float | None
+    epsilon_total: float | None
+
+
+class PlanPoint(Record):
+    """One of the plans that were tried, on the rows that judged the design."""
+
+    epsilon_total: float
+    utility: Estimate
+    meets_targets: bool
+
+
+class Advice(Record):
+    """What stands beside the recommendation."""
+
+    note: str | None = None
+    """Why there is no recommendation."""
+    closest: Option | None = None
+    """Where nothing meets the targets, the best that was tried. Its checks show what blocks it."""
+    without_column: dict[str, Option] = {}
+    """Each column not collected: the least ε that then meets the targets, or else the
+    recommended ε for the other columns."""
+    training: list[TrainingAdvice] = []
+    design_note: str | None = None
+    """Why there is no design, or which rows it lacks to be confirmed."""
+    plans: list[PlanPoint] = []
+    """By rising ε, from collecting nothing."""
+
 
 FORMAT_VERSION = 1
 GATE_VERSION = 2

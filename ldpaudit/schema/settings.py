@@ -16,14 +16,13 @@ from pydantic import (
 
 from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
-from ldpaudit.mechanisms.plans.loading import load_plan
-from ldpaudit.mechanisms.plans.plan import Plan
 from ldpaudit.mechanisms.registry import (
     DEFAULT_MECHANISMS,
     MECHANISMS,
     find_for_training,
     find_mechanism,
 )
+from ldpaudit.plans.plan import Plan, load_plan
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import (
     Confidence,

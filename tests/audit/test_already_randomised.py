@@ -20,9 +20,9 @@ from ldpaudit import (
     Training,
     load,
 )
-from ldpaudit.audit.recommendation.trials import Trials
-from ldpaudit.stages.inference import summary
-from ldpaudit.stages.inference.stage import InferenceStage
+from ldpaudit.inference import chunks as summary
+from ldpaudit.inference.stage import InferenceStage
+from ldpaudit.search.trials import Trials
 from tests.models.people import NO_DESIGN
 
 SEX, RACE = math.log(3), math.log(2)

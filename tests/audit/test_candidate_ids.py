@@ -10,7 +10,7 @@ import pytest
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, Mechanism, Numeric
 from ldpaudit.gate.rejudging import beside_verdict
-from ldpaudit.report.formats.markdown import render_markdown
+from ldpaudit.report.ci import render_markdown
 
 TABLE = pd.DataFrame({"x": [0.0, 10.0] * 200, "kind": list("aabb") * 100, "y": [0, 1] * 200})
 NO_GROUPS = {

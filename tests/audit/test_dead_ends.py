@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 
 import ldpaudit
 from ldpaudit import Auditor, Design, Gate, Inference, InputError, Numeric
-from ldpaudit.report.decision.page_one import decide
-from tests.figures.planted import auditor, group, planted_gate
+from ldpaudit.report.page_one import decide
+from tests.metrics.planted import auditor, group, planted_gate
 from tests.released.pins import command
 
 

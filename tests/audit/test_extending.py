@@ -18,13 +18,13 @@ import ldpaudit
 ROOT = Path(__file__).parents[2]
 
 FIGURE = """
-from ldpaudit.figures import gaps, intervals
-from ldpaudit.figures.figure import Figure
-from ldpaudit.figures.tally import Score
+from ldpaudit.metrics import gaps, intervals
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.tally import Score
 
 ANSWERED_FIRST = Score("answered_first", lambda people, predictions: 0)
 
-FIRST_CLASS_GAP = Figure(
+FIRST_CLASS_GAP = Metric(
     name="first_class_gap",
     words="gap in the first class's rate",
     heading="Gap in the first class",
@@ -103,7 +103,7 @@ def extended(tmp_path):
 
 def test_a_figure_reaches_the_gate_the_result_and_the_report(extended, tmp_path):
     gate = '[gate]\nmechanism = "laplace"\nmax_first_class_gap = 0.1\nmax_recall_loss = false\n'
-    stored, page = extended("figures/catalogue/first_class.py", FIGURE, gate)
+    stored, page = extended("metrics/catalogue/first_class.py", FIGURE, gate)
     (laplace,) = (c for c in stored["inference"] if c["mechanism"] == "laplace")
     # Noise of scale 1 / ln 3 crosses the middle with the chance exp(-ln 3 / 2) / 2.
     figure = laplace["groupings"]["team"]["first_class_gap"]

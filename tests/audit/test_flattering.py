@@ -9,8 +9,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
+from ldpaudit.attach.people import overlap_findings
 from ldpaudit.data.rows import Rows
-from ldpaudit.subject.overlap import overlap_findings
 
 AGE = {"age": Numeric(18, 90, integer=True)}
 INPUTS = ["age", "hours"]

@@ -9,15 +9,15 @@ import pytest
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Gate, Inference, InputError, Numeric, Training
-from ldpaudit.audit.design.rows import design_rows
-from ldpaudit.audit.recommendation.trials import Trials
+from ldpaudit.attach import attaching as intake
+from ldpaudit.attach.proxies import exposures
 from ldpaudit.cli.init import write_config
-from ldpaudit.data.people import repeats_people
+from ldpaudit.data.groups import repeats_people
+from ldpaudit.inference import chunks as summary
+from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.schema.data_settings import ReadOptions
-from ldpaudit.stages.inference import summary
-from ldpaudit.stages.inference.stage import InferenceStage
-from ldpaudit.subject import intake
-from ldpaudit.subject.proxies import exposures
+from ldpaudit.search.split import design_rows
+from ldpaudit.search.trials import Trials
 from tests.models.people import NO_DESIGN
 
 INFERENCE = Inference(mechanisms="piecewise", epsilons=4, regions=False)

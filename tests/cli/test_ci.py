@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 import ldpaudit
-from ldpaudit.audit.design.designing import PlanSearch
+from ldpaudit.search.design import PlanSearch
 
 EXAMPLES = Path(__file__).parents[2] / "examples" / "ci"
 

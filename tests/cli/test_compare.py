@@ -7,7 +7,7 @@ from markdown_it import MarkdownIt
 from typer.testing import CliRunner
 
 from ldpaudit.cli import app
-from tests.audit.compare.audits import audit, people
+from tests.comparison.audits import audit, people
 
 AWKWARD = "<b>*@all*</b> | [x](y)\n# \x1b[31m"
 FILES = ["comparison.html", "comparison.md", "comparison.xml"]

@@ -15,7 +15,7 @@ import tomlkit
 from distributed import Client, LocalCluster
 
 from ldpaudit.cli.terminal import Forecast
-from ldpaudit.parallel.cores import Cores
+from ldpaudit.parallel.pool import Cores
 
 RECIPE = """\
 import os, pathlib, signal, time
@@ -176,7 +176,7 @@ def test_a_factorys_module_trains_on_two_workers(project, monkeypatch):
     import torch
 
     monkeypatch.setattr(
-        "ldpaudit.parallel.pieces._SECONDS_PER_BATCH", 0
+        "ldpaudit.parallel.checkpoints._SECONDS_PER_BATCH", 0
     )  # Else one batch stays here.
     workers, start = [], Cores._start
     monkeypatch.setattr(Cores, "_start", lambda own, jobs: workers.append(jobs) or start(own, jobs))

@@ -10,7 +10,7 @@ from pypdf import PdfReader
 
 import ldpaudit
 from ldpaudit.cli.terminal import show_progress
-from ldpaudit.report.formats.pdf import render_pdf
+from ldpaudit.report.pdf import render_pdf
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_crash_that_cannot_be_told_is_no_verdict_either(project, monkeypatch):
         raise ValueError("I/O operation on closed file")
 
     monkeypatch.setattr(ldpaudit.Auditor, "run", closed)
-    monkeypatch.setattr("ldpaudit.cli.exiting.say", closed)
+    monkeypatch.setattr("ldpaudit.cli.terminal.say", closed)
     assert project.run().exit_code == 4
 
 
@@ -78,7 +78,7 @@ def test_without_pango_the_html_and_the_exit_code_remain(project, monkeypatch):
         print("WeasyPrint's own advice")
         raise OSError("cannot load library 'libpango-1.0-0'")
 
-    monkeypatch.setattr("ldpaudit.report.formats.pdf.import_module", no_pango)
+    monkeypatch.setattr("ldpaudit.report.pdf.import_module", no_pango)
     project.edit("", "[gate]\nmin_utility = 1")
     outcome = project.run("json,html,pdf")
     assert (outcome.exit_code, set(project.files())) == (1, {"result.json", "report.html"})

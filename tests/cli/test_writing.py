@@ -10,17 +10,17 @@ from pathlib import Path
 import pytest
 
 import ldpaudit
-from ldpaudit import keeping
+from ldpaudit import atomic_files
 from ldpaudit.demo import write_without_loss
 from ldpaudit.errors import InputError
-from tests.mechanisms.plans.random_plans import random_plan
+from tests.plans.random_plans import random_plan
 
 PACKAGE = Path(ldpaudit.__file__).parent
 posix = pytest.mark.skipif(os.name != "posix", reason="It needs links and permissions.")
 
 
 def everything_in(folder):
-    paths = (path for path in folder.rglob("*") if path.name != keeping.PREVIOUS)
+    paths = (path for path in folder.rglob("*") if path.name != atomic_files.PREVIOUS)
     return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
@@ -86,7 +86,7 @@ def test_a_full_disk_leaves_the_old_files_and_the_retry_works(
 def test_a_set_that_fails_leaves_none_of_its_new_files(tmp_path, monkeypatch):
     fail_once(monkeypatch, "replace", after=1)
     with pytest.raises(InputError):
-        keeping.write_files(tmp_path, {"a": b"1", "b": b"2"})
+        atomic_files.write_files(tmp_path, {"a": b"1", "b": b"2"})
     assert not os.listdir(tmp_path)
 
 
@@ -169,7 +169,7 @@ def test_only_one_module_writes_files():
     found = {
         (file.relative_to(PACKAGE).as_posix(), name)
         for file in PACKAGE.rglob("*.py")
-        if file != Path(keeping.__file__)
+        if file != Path(atomic_files.__file__)
         for name in writing_calls(file.read_text("utf-8"))
     }
     into_memory = {

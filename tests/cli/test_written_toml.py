@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import pytest
 
 from ldpaudit import Categorical, Gate, Numeric
-from ldpaudit.audit.recommendation.adoption import adoption_lines
 from ldpaudit.cli.init import _config_text
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
+from ldpaudit.search.recommend import adoption_lines
 
 ODD = ["", "1", "true", "a.b", "âge", 'x"]\n[gate]', "\\ # '''", "\x00\x1b\x7f\u2028"]
 

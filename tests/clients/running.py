@@ -9,7 +9,7 @@ import subprocess
 import pytest
 
 from ldpaudit import Plan
-from tests.mechanisms.plans.random_plans import plan_with
+from tests.plans.random_plans import plan_with
 
 
 def program(*names):

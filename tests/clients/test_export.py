@@ -18,11 +18,11 @@ from typer.testing import CliRunner
 
 from ldpaudit import Plan
 from ldpaudit.cli import app
+from ldpaudit.clients.deviations import read_samples, response_names
 from ldpaudit.clients.export import export
-from ldpaudit.clients.samples import read_samples, response_names
-from ldpaudit.clients.verdict import check_client
+from ldpaudit.clients.verification import check_client
 from tests.manual.test_manual import block, commands
-from tests.mechanisms.plans.random_plans import (
+from tests.plans.random_plans import (
     odd_records,
     plan_with,
     questions,

@@ -10,13 +10,12 @@ import pandas as pd
 import pytest
 
 from ldpaudit import Plan
-from ldpaudit.clients.export import export
-from ldpaudit.clients.inputs import made_up_records
-from ldpaudit.clients.samples import read_samples
+from ldpaudit.clients.deviations import read_samples
+from ldpaudit.clients.export import export, made_up_records
 from ldpaudit.errors import InputError
 from tests.clients.test_export import call
 from tests.clients.test_verdict import banded, check
-from tests.mechanisms.plans.random_plans import plan_with
+from tests.plans.random_plans import plan_with
 
 SAMPLER = Path(__file__).parents[2] / "examples" / "ci" / "sample_client.py"
 FORMULAS = ["=1+1", "\t=2", "\r=3", "  =4", "+A1", "-A1", "@SUM(A1)", "\n=5", "\tword"]

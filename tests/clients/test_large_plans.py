@@ -7,10 +7,10 @@ import pandas as pd
 import pytest
 
 import ldpaudit
-from ldpaudit.clients import inputs
+from ldpaudit.clients import export as inputs
 from ldpaudit.errors import InputError
 from tests.clients.test_verdict import banded, check, plan_of
-from tests.mechanisms.plans.random_plans import plan_with
+from tests.plans.random_plans import plan_with
 
 
 def stored(categories):

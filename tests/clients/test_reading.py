@@ -10,11 +10,11 @@ import pytest
 
 import ldpaudit
 from ldpaudit.clients.export import export
-from ldpaudit.mechanisms.plans.rule import parts_of, plan_rules
-from ldpaudit.stages.inference.stage import InferenceStage
+from ldpaudit.inference.stage import InferenceStage
+from ldpaudit.plans.rule import parts_of, plan_rules
 from tests.clients.running import STATUSES, attempt, in_node, survey
 from tests.clients.test_export import for_json
-from tests.mechanisms.plans.random_plans import odd_records, random_plan
+from tests.plans.random_plans import odd_records, random_plan
 
 PLAN = survey()
 PRIVATE = {name: column.domain for name, column in PLAN.columns.items()}
@@ -187,7 +187,7 @@ def test_an_audit_refuses_a_category_that_the_plan_lacks_only_if_a_row_holds_it(
 
 
 def test_every_file_of_a_folder_is_checked(tmp_path, monkeypatch):
-    monkeypatch.setattr("ldpaudit.subject.intake.SAMPLE_ROWS", 20)
+    monkeypatch.setattr("ldpaudit.attach.attaching.SAMPLE_ROWS", 20)
     private = PRIVATE | {"status": ldpaudit.Categorical([*STATUSES, "other"])}
     pd.concat([USUAL] * 100).to_parquet(tmp_path / "a.parquet", index=False)
     USUAL.replace("Marié", "other").to_parquet(tmp_path / "b.parquet", index=False)

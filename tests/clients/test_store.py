@@ -11,7 +11,7 @@ import pytest
 
 import ldpaudit
 from ldpaudit.clients.export import export
-from ldpaudit.report.decision.privacy import sent, unprotected
+from ldpaudit.report.topics import sent, unprotected
 from tests.clients.running import attempt, in_chromium, in_node, program, survey
 from tests.clients.test_reading import USUAL, auditor_of
 

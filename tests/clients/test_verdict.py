@@ -9,10 +9,10 @@ from typer.testing import CliRunner
 
 from ldpaudit import Plan
 from ldpaudit.cli import app
-from ldpaudit.clients.inputs import made_up_records
-from ldpaudit.clients.samples import read_samples, response_names
-from ldpaudit.clients.verdict import check_client
-from tests.mechanisms.plans.random_plans import plan_with, random_plan
+from ldpaudit.clients.deviations import read_samples, response_names
+from ldpaudit.clients.export import made_up_records
+from ldpaudit.clients.verification import check_client
+from tests.plans.random_plans import plan_with, random_plan
 
 KEEP = round(1000 * math.exp(2))
 

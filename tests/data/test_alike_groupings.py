@@ -11,10 +11,10 @@ from scipy import sparse
 from sklearn.linear_model import LogisticRegression
 
 from ldpaudit import Auditor, InputError, Numeric
+from ldpaudit.attach import attaching as intake
 from ldpaudit.cli.init import write_config
-from ldpaudit.data.alike_groupings import _has_small_cut
+from ldpaudit.data.pooling import _has_small_cut
 from ldpaudit.schema.data_settings import ReadOptions
-from ldpaudit.subject import intake
 
 
 def people(differing, rows=600):

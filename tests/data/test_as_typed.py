@@ -1,4 +1,4 @@
-from ldpaudit.data.selection import labelled_rows
+from ldpaudit.data.loading import labelled_rows
 from ldpaudit.data.tables import as_table
 
 

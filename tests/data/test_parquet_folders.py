@@ -14,9 +14,9 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
+from ldpaudit.attach import attaching as intake
 from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.tables import as_table
-from ldpaudit.subject import intake
 
 rng = np.random.default_rng(0)
 PEOPLE = pd.DataFrame(

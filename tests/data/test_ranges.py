@@ -2,8 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ldpaudit.data.private import infer_domain
-from ldpaudit.data.ranges import outward_range
+from ldpaudit.data.private import infer_domain, outward_range
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
-from ldpaudit.report.formats.html import render_html
+from ldpaudit.report.html import render_html
 
 rng = np.random.default_rng(0)
 PEOPLE = pd.DataFrame(

@@ -15,7 +15,7 @@ import pytest
 
 import ldpaudit
 from ldpaudit.data.columns import typed_column
-from ldpaudit.data.readers import limits
+from ldpaudit.data.readers import base as limits
 from ldpaudit.data.tables import as_table, check_file
 from ldpaudit.schema.data_settings import ReadOptions
 from tests.models.people import infer
@@ -379,7 +379,7 @@ def test_impossible_date_is_refused_by_its_row(value, style, top, file):
 
 
 def test_a_fault_of_our_own_is_not_blamed_on_the_file(file, monkeypatch):
-    monkeypatch.setattr("ldpaudit.data.readers.numbers.plain_numbers", lambda *_, **__: int("x"))
+    monkeypatch.setattr("ldpaudit.data.readers.base.plain_numbers", lambda *_, **__: int("x"))
     with pytest.raises(ValueError, match="invalid literal") as raised:
         read(file(CLEAN))
     assert not isinstance(raised.value, ldpaudit.InputError)

@@ -12,9 +12,9 @@ from sklearn.tree import DecisionTreeClassifier
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Training
 from ldpaudit.gate.judging import judge
-from ldpaudit.report.decision.page_one import decide
+from ldpaudit.report.page_one import decide
 from ldpaudit.schema.findings import Finding
-from tests.figures.planted import audit, group, planted_gate
+from tests.metrics.planted import audit, group, planted_gate
 from tests.released.pins import command
 
 PARTS = group("A", 500, exposed=0.2), group("B", 500, exposed=0.2)
@@ -45,8 +45,7 @@ def test_a_proxy_fails_the_audit_though_every_check_passes(with_proxy, tmp_path)
 def test_a_finding_that_leaves_the_figures_in_doubt_is_inconclusive(with_proxy):
     doubts = [Finding(code=level, severity=level, message="") for level in ("serious", "warning")]
     verdicts = [
-        judge(Gate(), with_proxy.setup, with_proxy.candidates, [doubt])["verdict"]
-        for doubt in doubts
+        judge(Gate(), with_proxy.setup, with_proxy.candidates, [doubt]).verdict for doubt in doubts
     ]
     assert verdicts == ["inconclusive", "pass"]
 

@@ -12,8 +12,8 @@ from sklearn.tree import DecisionTreeClassifier
 from typer.testing import CliRunner
 
 from ldpaudit.cli import app
-from tests.figures import planted
-from tests.figures.planted import group
+from tests.metrics import planted
+from tests.metrics.planted import group
 
 FEATURES = ["exposed", "bit", "copy"]
 # The bit is flipped 40% of the time, so a group loses 0.4 of its exposed share.

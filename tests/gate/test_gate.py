@@ -5,9 +5,9 @@ from sklearn.tree import DecisionTreeClassifier
 from ldpaudit import Auditor, Estimate, Gate, Inference, InputError, Numeric, Training
 from ldpaudit.gate.judging import compare
 from ldpaudit.gate.single_runs import runs_over_limit
-from ldpaudit.schema.groups import Grouping
-from ldpaudit.schema.record import CleanAndPrivate
-from tests.figures.planted import audit, group, verdicts
+from ldpaudit.schema.candidates import Grouping
+from ldpaudit.schema.estimate import CleanAndPrivate
+from tests.metrics.planted import audit, group, verdicts
 
 FAIR = group("A", 2000, exposed=0.4), group("B", 2000, exposed=0.4)
 # Disparity 0.1, accuracy ratio 0.9, loss 0.05, utility 0.95 on average and 0.75 at worst.

@@ -11,8 +11,8 @@ from lightgbm import LGBMClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
-from ldpaudit.report.decision.page_one import decide
-from tests.figures.planted import audit, group, planted_gate, verdicts
+from ldpaudit.report.page_one import decide
+from tests.metrics.planted import audit, group, planted_gate, verdicts
 from tests.released.pins import command
 
 

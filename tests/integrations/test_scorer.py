@@ -16,7 +16,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Categorical, InputError, Numeric, Randomiser, make_scorer
-from ldpaudit.figures.registry import FIGURES
+from ldpaudit.metrics.registry import METRICS
 from tests.manual.test_manual import block
 
 AGE = {"age": Numeric(0, 100)}
@@ -67,7 +67,7 @@ def test_accuracy_is_the_formulas(model):
 def test_every_figure_is_the_audits_and_higher_for_better(model, auditor):
     inference = ldpaudit.Inference(mechanisms="laplace", epsilons=2, regions=False)
     (candidate,) = auditor.run(inference, jobs=1).inference
-    for name, figure in FIGURES.items():
+    for name, figure in METRICS.items():
         if figure.applies_to("inference"):
             records = [candidate] * figure.of_candidates
             records += [*candidate.groupings.values()] * figure.of_groupings

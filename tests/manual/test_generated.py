@@ -13,10 +13,10 @@ ROOT = Path(__file__).parents[2]
 FIGURE = """
 from typing import Annotated, Literal
 
-from ldpaudit.figures.figure import Figure
+from ldpaudit.metrics.metric import Metric
 from ldpaudit.schema.options import Limit, Positive
 
-NEW = Figure(
+NEW = Metric(
     name="margin", words="margin", heading="Margin", definition="A made-up margin.",
     given_for="candidate", key="min_margin", comparison="at least",
     limit_type=Limit[Positive | Literal["majority"]],
@@ -58,7 +58,7 @@ def test_a_figure_in_a_new_file_gets_its_flag_schemas_and_rows(tmp_path):
     for folder in ("ldpaudit", "docs", "scripts"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     shutil.copy(ROOT / "tests/fixtures/result-format-1.json", tmp_path / "result.json")
-    (tmp_path / "ldpaudit/figures/catalogue/margin.py").write_text(FIGURE)
+    (tmp_path / "ldpaudit/metrics/catalogue/margin.py").write_text(FIGURE)
     assert "configuration.md" in python(tmp_path, "-m", "scripts.generate", "--check").stderr
     assert python(tmp_path, "-m", "scripts.generate").returncode == 0
 

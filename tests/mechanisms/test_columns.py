@@ -7,18 +7,11 @@ import pandas as pd
 import pytest
 from scipy import stats
 
-from ldpaudit import (
-    Auditor,
-    Categorical,
-    Inference,
-    InputError,
-    Mechanism,
-    Numeric,
-)
-from ldpaudit.binomial import lower_limit, upper_limit
-from ldpaudit.mechanisms.own import check_sampler
+from ldpaudit import Auditor, Categorical, Inference, InputError, Mechanism, Numeric
+from ldpaudit.mechanisms.base import check_sampler
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
+from ldpaudit.numerics import lower_limit, upper_limit
 
 
 def rule_of(name, domain, epsilon=2):

@@ -10,8 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ldpaudit
+from ldpaudit.models import catboost as facts
 from ldpaudit.models import open_model
-from ldpaudit.models.catboost import facts
 from ldpaudit.models.files import ModelFile
 from tests.models.people import NUMBERS, both_stages, clean_accuracy, infer, inputs, people
 

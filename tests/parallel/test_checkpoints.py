@@ -9,12 +9,11 @@ import pytest
 from sklearn.base import clone
 
 from ldpaudit import Inference, InputError
+from ldpaudit.inference import chunks as evaluation
 from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.parallel import codec
-from ldpaudit.parallel.checkpoints import Checkpoints
-from ldpaudit.parallel.code_hash import code_hash
-from ldpaudit.stages.inference import chunks as evaluation
-from ldpaudit.stages.training.runs import Runner
+from ldpaudit.parallel import checkpoints as codec
+from ldpaudit.parallel.checkpoints import Checkpoints, code_hash
+from ldpaudit.training.runs import Runner
 from tests.parallel.audits import INFERENCE, MODEL, TABLE, audit, auditor_of, comparable
 
 
@@ -29,12 +28,12 @@ def performed(monkeypatch, chunks):
 
 KILLED = """
 import json, os, signal, sys
-import ldpaudit.stages.inference.summary
-from ldpaudit.stages.inference import chunks as evaluation
-from ldpaudit.stages.training.runs import Runner
+import ldpaudit.inference.chunks
+from ldpaudit.inference import chunks as evaluation
+from ldpaudit.training.runs import Runner
 from tests.parallel.audits import audit, comparable
 
-ldpaudit.stages.inference.summary.CHUNK_ROWS, runs, perform = 200, [], Runner.perform
+ldpaudit.inference.chunks.CHUNK_ROWS, runs, perform = 200, [], Runner.perform
 Runner.perform = lambda *a: runs.append(1) or perform(*a)
 
 def progress(step, done, total):
@@ -96,7 +95,7 @@ def test_changed_inputs_reuse_nothing(change, performed, tmp_path, monkeypatch):
     }
     run(**{"groups": {"groups": TABLE.g}, "function": changes["function"]}.get(change, {}))
     if change == "version":
-        monkeypatch.setattr("ldpaudit.audit.provenance.__version__", "99")
+        monkeypatch.setattr("ldpaudit.attach.provenance.__version__", "99")
     with np.errstate(**{"under": "warn"} if change == "option" else {}):
         run(**changes.get(change, {}))
     assert len(performed) == 12

@@ -18,9 +18,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from ldpaudit import Inference, InputError, Numeric, Training
-from ldpaudit.parallel.payload import Payload
+from ldpaudit.parallel.payload import Payload, Probe
 from ldpaudit.parallel.pool import open_pool
-from ldpaudit.parallel.probe import Probe
 from tests.parallel.audits import TABLE, auditor_of, comparable, local_cluster
 
 INFERENCE = Inference(mechanisms="laplace", epsilons=2, regions=False)
@@ -31,7 +30,7 @@ CODE = "SHIFT = {}\ndef shifted(frame):\n    return frame.assign(x=(frame.x + SH
 @pytest.fixture(autouse=True)
 def runs_travel_alone(monkeypatch):
     """Quick runs would else make one batch, which stays in this process."""
-    monkeypatch.setattr("ldpaudit.parallel.pieces._SECONDS_PER_BATCH", 0)
+    monkeypatch.setattr("ldpaudit.parallel.checkpoints._SECONDS_PER_BATCH", 0)
 
 
 @pytest.fixture

@@ -2,20 +2,31 @@
 
 import math
 
-from ldpaudit.schema.advice import Advice, Recommendation, TrainingAdvice
 from ldpaudit.schema.candidates import (
     Accuracy,
     AverageAndWorst,
+    Group,
+    Grouping,
     InferenceCandidate,
     TrainingCandidate,
 )
-from ldpaudit.schema.checks import Check
-from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.estimate import CleanAndPrivate, Estimate
 from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.groups import Group, Grouping
-from ldpaudit.schema.record import CleanAndPrivate
-from ldpaudit.schema.result import Audit, Exposure, Proxy, RegionSummary, Surface, SurfaceAxis
-from ldpaudit.schema.setup import PrivateColumn, Provenance, Setup
+from ldpaudit.schema.result import (
+    Advice,
+    Audit,
+    Check,
+    Exposure,
+    PrivateColumn,
+    Provenance,
+    Proxy,
+    Recommendation,
+    RegionSummary,
+    Setup,
+    Surface,
+    SurfaceAxis,
+    TrainingAdvice,
+)
 
 MECHANISMS = ("piecewise", "square_wave", "laplace", "gaussian", "rr", "exponential")
 SEXES = ["Female", "Male"]

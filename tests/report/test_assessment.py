@@ -8,16 +8,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.tree import DecisionTreeClassifier
+from tests.report.formats.test_html import Page
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
 from ldpaudit.report.sections.assessment import assessment_section
 from ldpaudit.report.sections.privacy import privacy_section
 from ldpaudit.schema.findings import Finding
-from tests.figures import planted
+from tests.metrics import planted
 from tests.released.pins import command
 from tests.report.audits import around, audit, check, inference, training
-from tests.report.formats.test_html import Page
 
 PEOPLE = pd.DataFrame({"age": np.arange(20, 80), "y": (np.arange(60) > 30) * 1})
 LARGE_EPSILON, DELTA, LOSS, BIAS = "2.2", "2.3", "3.2, 3.3.3", "3.3.1"

@@ -6,14 +6,14 @@ import pandas as pd
 import pytest
 from pypdf import PdfReader
 
-from ldpaudit.cli.summary import print_summary
-from ldpaudit.report.decision import cost
-from ldpaudit.report.decision.page_one import decide
-from ldpaudit.report.formats.markdown import render_markdown
-from ldpaudit.report.formats.pdf import render_pdf
+from ldpaudit.cli.output import print_summary
+from ldpaudit.report import topics as cost
+from ldpaudit.report.ci import render_markdown
+from ldpaudit.report.page_one import decide
+from ldpaudit.report.pdf import render_pdf
 from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.setup import DroppedRows
-from tests.figures.planted import PLANTED, audit, group, planted_gate
+from ldpaudit.schema.result import DroppedRows
+from tests.metrics.planted import PLANTED, audit, group, planted_gate
 from tests.report import audits
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import ldpaudit
-from tests.audit.compare.audits import audit, people, sweep, usual
+from tests.comparison.audits import audit, people, sweep, usual
 from tests.released.test_results import VERDICTS, unpack
 
 NAMES = ("a b", "a_b", "a/b", "..", "<=50K", "東京", "é" * 300, "é" * 301, "a.b", "a--b")

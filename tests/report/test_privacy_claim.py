@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import norm
+from tests.report.formats.test_html import Page
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric
 from ldpaudit.mechanisms.registry import DEFAULT_MECHANISMS, MECHANISMS
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.report.decision.page_one import decide
+from ldpaudit.report.page_one import decide
 from ldpaudit.report.sections.privacy import privacy_section
-from ldpaudit.report.truthful import truthful_share
-from ldpaudit.schema.setup import PrivateColumn
+from ldpaudit.report.stored_rules import truthful_share
+from ldpaudit.schema.result import PrivateColumn
 from tests.released.audits import OneBit
 from tests.report.audits import audit, inference
-from tests.report.formats.test_html import Page
 
 AGE = Numeric(17, 90, integer=True)
 

@@ -1,17 +1,15 @@
 import math
 
 import pytest
+from tests.report.formats.test_html import Page
 
-from ldpaudit.report.advice_words import describe_recommendation
+from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.sections.privacy import odds_bound, privacy_section
-from ldpaudit.report.sections.stages import stages_section
-from ldpaudit.report.sections.surface import surface_picture
-from ldpaudit.schema.advice import Advice
-from ldpaudit.schema.result import Surface, SurfaceAxis
-from ldpaudit.schema.setup import PrivateColumn
+from ldpaudit.report.sections.training import stages_section
+from ldpaudit.report.sections.utility import surface_picture
+from ldpaudit.schema.result import Advice, PrivateColumn, Surface, SurfaceAxis
 from tests.report import audits
 from tests.report.audits import advised, around, audit, check, group, grouping, inference, training
-from tests.report.formats.test_html import Page
 
 
 def texts(row):

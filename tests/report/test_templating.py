@@ -4,8 +4,8 @@ import pytest
 from pypdf import PdfReader
 
 from ldpaudit.errors import InputError
-from ldpaudit.report.formats.html import render_html
-from ldpaudit.report.formats.pdf import render_pdf
+from ldpaudit.report.html import render_html
+from ldpaudit.report.pdf import render_pdf
 from tests.report import audits
 
 

@@ -3,7 +3,7 @@ import sys
 
 from ldpaudit.report.wording import deciding_checks, describe_check, verdict_lines
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.setup import Skipped
+from ldpaudit.schema.result import Skipped
 from tests.report.audits import around, audit, check, inference
 
 

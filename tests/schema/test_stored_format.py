@@ -11,7 +11,7 @@ from jsonschema import Draft202012Validator
 import ldpaudit
 from ldpaudit.cli.config import read_config
 from ldpaudit.errors import Problems
-from tests.mechanisms.plans.random_plans import random_plan
+from tests.plans.random_plans import random_plan
 
 STORED = Path(__file__).parents[1] / "fixtures" / "result-format-1.json"
 DEMO = files("ldpaudit.demo").joinpath("audit.toml").read_text("utf-8")

@@ -1,5 +1,9 @@
-"""From the text cells under a header to a table. No row with content is left out unsaid."""
+"""From the text cells under a header to a table. No row with content is left out unsaid.
 
+Text for cells that have a type of their own, as in workbooks and JSON.
+"""
+
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -10,10 +14,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ldpaudit.arrays import Array, Ints
-from ldpaudit.data.readers import headers, numbers
-from ldpaudit.data.readers.context import ReadContext, UnsettledError, Written
+from ldpaudit.data.readers import base as numbers
+from ldpaudit.data.readers import headers
+from ldpaudit.data.readers.base import ReadContext, UnsettledError, Written
 from ldpaudit.errors import listing
+from ldpaudit.numerics import Array, Ints
 from ldpaudit.text import counted
 
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|average):?")
@@ -168,3 +173,37 @@ def _starts_with_words(columns: Sequence[TextColumn]) -> bool:
         fine = number | column.matching(numbers.MISSING)
         above_numbers += bool(not fine[0] and fine[1:].all() and number.any())
     return above_numbers > 1
+
+
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_WRITTEN_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*")
+
+
+def as_text(cell: Any) -> str:
+    if cell is None:
+        return ""
+    return json.dumps(cell) if isinstance(cell, list | dict) else str(cell)
+
+
+def typed_grid(
+    header: Sequence[str],
+    columns: Sequence[Sequence[Any]],
+    lines: Sequence[int],
+    unit: str,
+    context: ReadContext,
+) -> Grid:
+    built, plain = [], set()
+    for at, cells in enumerate(columns):
+        words = [as_text(cell) for cell in cells]
+        if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
+            # Among numbers typed as text, a stored 1.234 must never pass for 1234.
+            words = [
+                word + "0" if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(word) else word
+                for cell, word in zip(cells, words, strict=True)
+            ]
+        else:
+            plain.add(at)
+        with context.parsing("text"):  # JSON can spell half of a surrogate pair.
+            encoded = pa.chunked_array([words], pa.large_string())
+        built.append(TextColumn.of(encoded))
+    return Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from ldpaudit.data.readers.context import ReadContext, UnsettledError
+from ldpaudit.data.readers.base import ReadContext, UnsettledError
 from ldpaudit.errors import InputError, listing
 from ldpaudit.text import counted
 

@@ -4,9 +4,8 @@ import math
 
 import numpy as np
 
-from ldpaudit.arrays import Floats, Ints
-from ldpaudit.mechanisms.base import Mechanism
-from ldpaudit.mechanisms.response import RandomizedResponse
+from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse
+from ldpaudit.numerics import Floats, Ints
 
 
 def nearest_level(t: Floats, levels: int) -> Ints:

@@ -1,24 +1,31 @@
-"""An ONNX graph, run by onnxruntime on the CPU."""
+"""ONNX files. They run no code of their own: only onnxruntime's operators are allowed.
 
+An ONNX graph, run by onnxruntime on the CPU.
+
+An `onnxruntime.InferenceSession`. It cannot be read or sent to a worker, but its graph can.
+"""
+
+import copy
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from ldpaudit.arrays import Array
-from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.values import as_text
+from ldpaudit.data.columns import Vocabulary, as_text
 from ldpaudit.errors import InputError, listing
-from ldpaudit.models.base import Model
+from ldpaudit.models.base import Model, is_instance
 from ldpaudit.models.onnx import graph as onnx_graph
 from ldpaudit.models.onnx import structure as onnx_structure
-from ldpaudit.models.onnx.steps import Flow
+from ldpaudit.models.onnx.graph import Flow
+from ldpaudit.models.source import Source
 from ldpaudit.models.structure import Structure, library_insides
+from ldpaudit.numerics import Array
 from ldpaudit.schema.findings import FindingKind
 
 _BATCH_ELEMENTS = 2**18
@@ -207,3 +214,111 @@ class OnnxModel(Model):
 
 def _stored(column: str) -> str:
     return re.sub(r"\W", "_", column)
+
+
+_ROWS = 256
+_TOLERANCE = 1e-3
+"""Another provider, such as a GPU's, rounds otherwise."""
+
+
+def is_session(model: Any) -> bool:
+    return is_instance(model, "onnxruntime", "InferenceSession")
+
+
+def origin_of(session: Any) -> Path | bytes:
+    """onnxruntime keeps what it was made from, to start again under another provider."""
+    if content := getattr(session, "_model_bytes", None):
+        return content
+    if path := getattr(session, "_model_path", None):
+        return Path(path)
+    raise InputError("The InferenceSession does not hold its graph. Give the ONNX file's path.")
+
+
+@dataclass(frozen=True)
+class _InThisProcess:
+    session: Any = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _InThisProcess, ()
+
+
+class SessionModel(OnnxModel):
+    """The graph from a session's file, which may have been written over since."""
+
+    def __init__(self, from_file: OnnxModel, session: Any) -> None:
+        vars(self).update(vars(copy.copy(from_file)))
+        self._given = _InThisProcess(session)
+
+    def classes(self, frame: pd.DataFrame) -> list[Any] | None:
+        classes = super().classes(frame)
+        if self._given.session:
+            rows = frame.take(np.arange(self._inputs[0].batch or _ROWS) % len(frame))
+            with self._predicting("the test rows"):
+                feeds = {port.name: self._feed(i, rows) for i, port in enumerate(self._inputs)}
+                own, given = (s.run(None, feeds) for s in (self._session, self._given.session))
+            if not _agree(own, given):
+                raise InputError(
+                    "The InferenceSession answers otherwise than its file, which must have changed "
+                    "since. Make the session again, or give the file of the model to audit."
+                )
+        return classes
+
+
+def _agree(own: list[Any], given: list[Any]) -> bool:
+    """By the scores where there are any, since a tie may be broken either way."""
+    sides = [
+        [pd.DataFrame(out).to_numpy() if isinstance(out, list) else out for out in outputs]
+        for outputs in (own, given)
+    ]
+    if [out.shape for out in sides[0]] != [out.shape for out in sides[1]]:
+        return False
+    pairs = list(zip(*sides, strict=True))
+    if scores := [(a, b) for a, b in pairs if a.dtype.kind == b.dtype.kind == "f"]:
+        return all(np.allclose(*pair, _TOLERANCE, _TOLERANCE, equal_nan=True) for pair in scores)
+    return all(np.array_equal(*pair) for pair in pairs)
+
+
+NAME = "an ONNX model"
+
+_DOMAINS = {"", "ai.onnx", "ai.onnx.ml", "com.microsoft"}
+
+
+def matches(content: bytes) -> bool:
+    """A protocol buffer that starts with its format's version, and then another of its fields."""
+    return re.match(rb"\x08[\x01-\x3f][\x12\x1a\x22\x28\x32\x3a\x42]", content) is not None
+
+
+def load(source: Source) -> OnnxModel:
+    onnx = source.library("onnx", "onnx")
+    source.library("onnxruntime", "onnx")
+    model = onnx.load_model_from_string(source.content)
+    allowed = _DOMAINS | {function.domain for function in model.functions}
+    custom, files = set(), {}
+    for part in _parts(model):
+        if isinstance(part, onnx.NodeProto) and part.domain not in allowed:
+            custom.add(f"{part.domain}.{part.op_type}")
+        elif isinstance(part, onnx.TensorProto) and part.data_location == part.EXTERNAL:
+            place = {entry.key: entry.value for entry in part.external_data}
+            if (name := place["location"]) not in files:
+                files[name] = source.read(source.within(source.path.parent, name))
+            start = int(place.get("offset", 0))
+            part.raw_data = files[name][start : start + int(place.get("length", len(files[name])))]
+            part.data_location = part.DEFAULT
+            del part.external_data[:]
+    if custom:
+        raise source.refusal(
+            f"uses the custom operators {listing(sorted(custom))}. Export it with standard ones."
+        )
+    try:
+        return OnnxModel(model.SerializeToString(), model.graph)
+    except InputError as error:
+        raise InputError(f"{source.path}: {error}") from None
+
+
+def _parts(message: Any) -> Iterator[Any]:
+    """Every message within, so that subgraphs and functions hide nothing."""
+    for field, value in message.ListFields():
+        if field.message_type is not None:
+            for part in [value] if hasattr(value, "ListFields") else value:
+                yield part
+                yield from _parts(part)

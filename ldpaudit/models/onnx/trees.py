@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ldpaudit.arrays import Array, Floats, Ints
-from ldpaudit.models.onnx.graph import attributes, listed
-from ldpaudit.models.onnx.steps import Flow, Program
-from ldpaudit.models.structure import TreeEnsemble, Unreadable, as_single, by_row, foreign
-from ldpaudit.models.tree_builder import Category, Split, build
+from ldpaudit.models.builders import Category, Split, build
+from ldpaudit.models.onnx.graph import Flow, Program, attributes, listed
+from ldpaudit.models.structure import TreeEnsemble, Unreadable, as_single, by_row, call_user_model
+from ldpaudit.numerics import Array, Floats, Ints
 
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
 
@@ -84,7 +83,7 @@ def read(flow: Flow, node: Any, sample: Array, *, by_label: bool) -> TreeEnsembl
     return TreeEnsemble(
         nodes=nodes,
         encode=encode,
-        scores=lambda rows: by_row(foreign(sums, rows)) @ mix + start,
+        scores=lambda rows: by_row(call_user_model(sums, rows)) @ mix + start,
         probabilities=None,
         threshold=threshold,
         single_precision=True,

@@ -1,5 +1,9 @@
-"""scikit-learn estimators and pipelines, and whatever else has a `predict` like theirs."""
+"""scikit-learn estimators and pipelines, and whatever else has a `predict` like theirs.
 
+A CatBoost classifier by itself. Inside a pipeline, it is a part like any other.
+"""
+
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -11,17 +15,18 @@ from sklearn.exceptions import NotFittedError
 from sklearn.pipeline import Pipeline
 from sklearn.utils.validation import check_is_fitted
 
-from ldpaudit.arrays import Array
-from ldpaudit.data.columns import Vocabulary
-from ldpaudit.data.values import plain
+from ldpaudit.data.columns import Vocabulary, plain
 from ldpaudit.errors import InputError
+from ldpaudit.models import catboost as catboost_facts
+from ldpaudit.models import catboost as facts
+from ldpaudit.models import lightgbm as lightgbm_facts
 from ldpaudit.models.base import Model, as_array
-from ldpaudit.models.catboost import facts as catboost_facts
-from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn import parts, skorch
+from ldpaudit.models.sklearn import parts
+from ldpaudit.models.sklearn import refit as skorch
+from ldpaudit.models.sklearn.pipelines import read_structure
 from ldpaudit.models.sklearn.refit import blank_like, fit, why_not_refittable, with_searches_settled
-from ldpaudit.models.sklearn.wrappers import read_structure
 from ldpaudit.models.structure import Structure
+from ldpaudit.numerics import Array
 
 
 def _is_library(part: Any) -> bool:
@@ -158,3 +163,33 @@ class EstimatorModel(Model):
         copy, options = self._blank(seed)
         names = fit(copy, self.inputs(frame), labels, seed, options)
         return EstimatorModel(copy, names).taking(self.layout).labelled(self.labels)
+
+
+# A user's own objective is recorded as `PythonUserDefinedPerObject`.
+_LOSSES = (
+    *("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll"),
+    *("PythonUserDefinedPerObject", None),
+)
+
+
+class CatBoostModel(EstimatorModel):
+    def __init__(self, original: Any) -> None:
+        catboost = sys.modules["catboost"]
+        if not original.is_fitted():
+            raise InputError("The CatBoost model is not fitted. Call its `fit` first.")
+        if (loss := facts.loss(original)) not in _LOSSES or not len(original.classes_):
+            raise InputError(
+                f"The CatBoost model, whose loss is {loss or 'not recorded'}, does not choose one "
+                "class per row. Give a classifier with a single label."
+            )
+        if type(original) is catboost.CatBoost:  # From `catboost.train`. It would predict scores.
+            state, original = original.__getstate__(), catboost.CatBoostClassifier()
+            original.__setstate__(state)
+        super().__init__(original)
+
+    @staticmethod
+    def accepts(model: Any) -> bool:
+        return facts.is_own(model)
+
+    def _scores(self, frame: pd.DataFrame) -> Any:
+        return self.original.predict(self.inputs(frame), prediction_type="RawFormulaVal")

@@ -5,16 +5,17 @@ from typing import Any
 import pandas as pd
 from sklearn.base import BaseEstimator, is_regressor
 
-from ldpaudit.arrays import Array
-from ldpaudit.data.elements import Layout
+from ldpaudit.data.arrays import Layout
 from ldpaudit.errors import InputError, describe
+from ldpaudit.models import lightgbm as lightgbm_facts
+from ldpaudit.models import xgboost as xgboost_facts
 from ldpaudit.models.base import Model, as_array
-from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn import refit, skorch
+from ldpaudit.models.sklearn import refit
+from ldpaudit.models.sklearn import refit as skorch
 from ldpaudit.models.sklearn.adapter import EstimatorModel
 from ldpaudit.models.sklearn.parts import first_reader, holds_randomiser, is_lightgbm, parts
-from ldpaudit.models.user_code import name_of, result_of
-from ldpaudit.models.xgboost import facts as xgboost_facts
+from ldpaudit.models.source import name_of, result_of
+from ldpaudit.numerics import Array
 from ldpaudit.schema.findings import FindingKind
 
 _OWN_RECIPE = FindingKind(

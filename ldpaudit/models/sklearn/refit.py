@@ -1,5 +1,9 @@
-"""Fitting a fresh copy of an estimator, with what `clone` alone would lose."""
+"""Fitting a fresh copy of an estimator, with what `clone` alone would lose.
 
+skorch's networks, which have scikit-learn's methods but hand their rows to a torch module.
+"""
+
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -7,6 +11,7 @@ from copy import deepcopy
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn import base, config_context
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
@@ -14,14 +19,68 @@ from sklearn.model_selection import PredefinedSplit
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import get_routing_for_object
 
-from ldpaudit.arrays import Array
+from ldpaudit.data.arrays import Layout
 from ldpaudit.errors import describe
-from ldpaudit.models.catboost import facts as catboost_facts
-from ldpaudit.models.catboost import refit as catboost_refit
-from ldpaudit.models.lightgbm import facts as lightgbm_facts
-from ldpaudit.models.sklearn import skorch
+from ldpaudit.models import catboost as catboost_facts
+from ldpaudit.models import catboost as catboost_refit
+from ldpaudit.models import lightgbm as lightgbm_facts
+from ldpaudit.models import xgboost as xgboost_facts
+from ldpaudit.models.base import is_instance
 from ldpaudit.models.sklearn.parts import is_lightgbm, is_sampler, parts, resamples, wrapped
-from ldpaudit.models.xgboost import facts as xgboost_facts
+from ldpaudit.models.torch.adapter import TorchModel
+from ldpaudit.numerics import Array
+
+
+def is_network(estimator: Any) -> bool:
+    return is_instance(estimator, "skorch", "NeuralNet")
+
+
+def takes_array(estimator: Any, frame: pd.DataFrame) -> bool:
+    """skorch passes a DataFrame's columns to `forward` as keywords, which few modules take."""
+    if not is_network(estimator):
+        return False
+    module = getattr(estimator, "module_", estimator.module)
+    instance = [None] if isinstance(module, type) else []
+    try:
+        inspect.signature(module.forward).bind(*instance, **dict.fromkeys(frame.columns))
+    except (AttributeError, TypeError, ValueError):
+        return True
+    return False
+
+
+def inputs(network: Any, frame: pd.DataFrame, layout: Layout) -> Array:
+    """One array, in the shape and the precision of the module."""
+    from ldpaudit.models.torch.programs import numpy_dtype
+
+    module = TorchModel(getattr(network, "module_", None)).taking(layout)
+    dtype = numpy_dtype(module.dtype) if network.initialized_ else np.float32
+    cells = frame.to_numpy(dtype, copy=True, na_value=np.nan)
+    return cells.reshape(len(frame), *module.row_shape(frame))
+
+
+def targets(network: Any, labels: Array) -> Array:
+    """Class positions, in the type that the network's loss takes."""
+    if getattr(network, "classes", None) is not None:
+        labels = pd.Index(network.classes).get_indexer(labels)
+    is_binary = is_instance(network, "skorch", "NeuralNetBinaryClassifier")
+    return labels.astype(np.float32 if is_binary else np.int64)
+
+
+def why_skorch_is_not_refittable(network: Any) -> str | None:
+    if network.initialized_ and is_instance(network.module, "torch", "nn.Module"):
+        return (
+            "skorch was given an instance of the module, so a copy would start from the trained "
+            "weights. A `recipe` can give it the module's class"
+        )
+    callbacks = network.callbacks if isinstance(network.callbacks, list | tuple) else []
+    for callback in (item[1] if isinstance(item, tuple) else item for item in callbacks):
+        for kind in ("Checkpoint", "TrainEndCheckpoint", "LoadInitState"):
+            if is_instance(callback, "skorch", f"callbacks.{kind}"):
+                return (
+                    f"its {kind} callback would read or overwrite your saved weights in every "
+                    "run. A `recipe` can leave that callback out"
+                )
+    return None
 
 
 def clone(estimator: Any) -> Any:
@@ -61,7 +120,7 @@ def why_not_refittable(estimator: Any) -> str | None:
             return "XGBoost's file format does not keep the settings that it was trained with"
         if catboost_facts.is_estimator(part) and (why := catboost_refit.why_not_refittable(part)):
             return why
-        if skorch.is_network(part) and (why := skorch.why_not_refittable(part)):
+        if is_network(part) and (why := why_skorch_is_not_refittable(part)):
             return why
         if _needs_groups(part):
             return (
@@ -100,7 +159,7 @@ def fresh_copy(estimator: Any, seed: int) -> Any:
             xgboost_facts.make_repeatable(part)
         elif catboost_facts.is_estimator(part):
             catboost_refit.make_repeatable(part, seed)
-        elif skorch.is_network(part):
+        elif is_network(part):
             part.set_params(verbose=0, device="cpu")
     return copy
 
@@ -116,8 +175,8 @@ def fit(copy: Any, inputs: Any, labels: Array, seed: int, options: dict[str, Any
         # Other wrappers, such as a vote, encode the labels themselves.
         if last in boosters or getattr(last, "estimator", None) in boosters:
             names, labels = present, positions
-    if networks := [part for part in parts(copy) if skorch.is_network(part)]:
-        labels = skorch.targets(networks[0], labels)
+    if networks := [part for part in parts(copy) if is_network(part)]:
+        labels = targets(networks[0], labels)
     # The options are named `step__argument`, a form that metadata routing refuses.
     routing = {"enable_metadata_routing": False} if options else {}
     for part in parts(copy) if options else ():

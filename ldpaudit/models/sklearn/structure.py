@@ -12,7 +12,6 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.dummy import DummyClassifier
 from sklearn.neural_network import MLPClassifier
 
-from ldpaudit.arrays import Array, Floats, Ints
 from ldpaudit.models.structure import (
     Layer,
     LinearHead,
@@ -26,11 +25,12 @@ from ldpaudit.models.structure import (
     bits_set,
     boosted,
     by_row,
+    call_user_model,
     dense,
-    foreign,
     logistic,
     one_output,
 )
+from ldpaudit.numerics import Array, Floats, Ints
 
 _NUMERIC_SPLIT, _BITSET_SPLIT = 0, 1
 _TREES = (tree.DecisionTreeClassifier, tree.ExtraTreeClassifier)
@@ -70,7 +70,7 @@ def read(model: Any, sample: Any) -> ScoreFunction | None:
         weights = model.coef_.toarray() if sparse.issparse(model.coef_) else model.coef_
         return LinearHead(
             weights=np.atleast_2d(weights).astype(float),
-            scores=lambda rows: by_row(foreign(model.decision_function, rows)),
+            scores=lambda rows: by_row(call_user_model(model.decision_function, rows)),
             probabilities=logistic() if kind in _LOGISTIC else _sgd_link(model),
         )
     return None
@@ -84,7 +84,7 @@ def _sgd_link(model: Any) -> Callable[[Floats], Floats] | None:
     stand_in.decision_function = lambda scores: np.array(
         scores[:, 0] if scores.shape[1] == 1 else scores
     )
-    return partial(foreign, stand_in.predict_proba)
+    return partial(call_user_model, stand_in.predict_proba)
 
 
 def _network(model: Any, sample: Any) -> Network:
@@ -140,7 +140,9 @@ def _has_categories(model: Any) -> bool:
 
 
 def _with_codes(model: Any, rows: Any) -> Any:
-    return foreign(model._preprocess_X, rows, reset=False) if _has_categories(model) else rows
+    return (
+        call_user_model(model._preprocess_X, rows, reset=False) if _has_categories(model) else rows
+    )
 
 
 def _voting(model: Any, members: list[Any], features: list[Array] | None = None) -> TreeEnsemble:
@@ -174,7 +176,7 @@ def _voting(model: Any, members: list[Any], features: list[Array] | None = None)
     return TreeEnsemble(
         nodes=Nodes.joined(trees),
         encode=encode,
-        scores=lambda rows: foreign(model.predict_proba, rows)[:, scored] * count,
+        scores=lambda rows: call_user_model(model.predict_proba, rows)[:, scored] * count,
         probabilities=probabilities,
         threshold=count / 2,
         votes=True,

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass
 
-from ldpaudit.figures.catalogue.privacy import TOTAL_EPSILON
-from ldpaudit.figures.registry import TARGETS
 from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
+from ldpaudit.metrics.registry import TARGETS
 from ldpaudit.report.sections.privacy import spent_after
 from ldpaudit.report.sections.scope import split_by_gate
 from ldpaudit.report.tables import Cell, Column, Table
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.checks import Check
-from ldpaudit.schema.result import Audit
+from ldpaudit.schema.result import Audit, Check
 from ldpaudit.text import counted, shortened
 
 _MOST_NAMES = 4

@@ -1,23 +1,37 @@
-"""The report's section on plans: what the client sends, and what that buys."""
+"""The report's section on what to deploy, beside the options of collecting less.
+
+The report's section on plans: what the client sends, and what that buys.
+"""
 
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
-from ldpaudit.figures.catalogue.utility import UTILITY
-from ldpaudit.mechanisms.plans.part import Part
-from ldpaudit.mechanisms.plans.plan import Plan
+from ldpaudit.metrics.catalogue.accuracy import ACCURACY_LOSS
+from ldpaudit.metrics.catalogue.utility import UTILITY, WORST_UTILITY
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import TARGETS
+from ldpaudit.plans.parts import Part
+from ldpaudit.plans.plan import Plan
+from ldpaudit.report.advice import cell_words, fill_words, response_words, sent_words
 from ldpaudit.report.charts import Chart, Pen, Point, legend_of
-from ldpaudit.report.decision.topic import some
-from ldpaudit.report.limits import limit_of
-from ldpaudit.report.plan_words import cell_words, response_words, sent_words
 from ldpaudit.report.sections.privacy import odds_bound, percentage
-from ldpaudit.report.tables import Cell, by_series
+from ldpaudit.report.tables import (
+    Cell,
+    Column,
+    Table,
+    by_series,
+    estimate_cell,
+    format_limit,
+    limit_of,
+    total_budget,
+)
+from ldpaudit.report.topics import some
 from ldpaudit.report.wording import describe_check, worst_first
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.result import Audit
-from ldpaudit.text import counted
+from ldpaudit.schema.result import Audit, Option
+from ldpaudit.text import counted, shortened
 
 _MOST_CELLS, _MOST_RESPONSES, _MOST_LEAVES, _MOST_PARTS = 10, 7, 2, 6
 
@@ -150,3 +164,76 @@ def utility_against_epsilon(audit: Audit) -> tuple[Chart | None, list[tuple[str,
         tuple(pen for _, pen in legend),
     )
     return chart, legend
+
+
+_ALWAYS = (ACCURACY_LOSS, UTILITY, WORST_UTILITY)
+
+
+@dataclass(frozen=True)
+class RecommendationSection:
+    targets: list[str]
+    options: Table
+    doubts: list[str]
+    """The checks that the recommended option, or else the closest, did not pass."""
+    rules: Table
+
+
+def recommendation_section(audit: Audit) -> RecommendationSection:
+    chosen, advice = audit.recommendation, audit.advice
+    options: dict[str, Option | None] = {
+        "Recommended": chosen,
+        "Closest tried, not recommended": advice.closest,
+        **{f"Do not collect {name}": option for name, option in advice.without_column.items()},
+    }
+    limits = {figure: limit_of(figure.name, audit) for figure in TARGETS}
+    # Utility and the loss of accuracy are shown even without a limit.
+    limits = {f: limit for f, limit in limits.items() if limit is not None or f in _ALWAYS}
+    table = Table(
+        [
+            Column("Option", 17),
+            Column("Mechanism and ε", 25),
+            *(Column(figure.words.capitalize(), 15) for figure in limits),
+            Column("Meets the targets", 9),
+            Column("Its own verdict", 12),
+        ],
+        [_row(name, option, limits) for name, option in options.items() if option],
+    )
+    first = chosen or advice.closest
+    checks = sorted(first.checks if first else [], key=worst_first)
+    formulas = chosen.formulas if chosen else {}
+    return RecommendationSection(
+        targets=[
+            f"{figure.words} {_comparison(figure, audit)} {format_limit(limit)}"
+            for figure, limit in limits.items()
+            if limit is not None
+        ],
+        options=table,
+        doubts=[describe_check(c, audit, first) for c in checks if c.verdict != "pass"],
+        rules=Table(
+            [Column("Column", 15), Column("Recommended rule", 85)],
+            [[Cell(column), Cell(formula)] for column, formula in formulas.items()],
+        ),
+    )
+
+
+def _comparison(figure: Metric, audit: Audit) -> str:
+    return next((c.comparison for c in audit.checks if c.name == figure.key), figure.comparison)
+
+
+def _row(name: str, option: Option, limits: dict[Metric, float | None]) -> list[Cell]:
+    split = [
+        f"{column}: {epsilon:g}"
+        if epsilon
+        else f"{column}: not collected, {fill_words(option, column)}"
+        for column, epsilon in option.epsilon_by_column.items()
+    ]
+    return [
+        Cell(name),
+        Cell(f"{option.series}, {total_budget(option)}", shortened(split, most=12)),
+        *(
+            estimate_cell(figure.judged_by(limit, option).read(option), limit=limit)
+            for figure, limit in limits.items()
+        ),
+        Cell("yes" if option.meets_targets else "no"),
+        Cell("", verdict=option.verdict),
+    ]

@@ -4,17 +4,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ldpaudit.gate.stored_gaps import unprotected_gaps
-from ldpaudit.mechanisms.response import RandomizedResponse
+from ldpaudit.gate.rejudging import unprotected_gaps
+from ldpaudit.mechanisms.base import RandomizedResponse
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.report.rounding import format_number
 from ldpaudit.report.sections.scope import split_by_gate
-from ldpaudit.report.stored_rules import encodings, numeric_rules
-from ldpaudit.report.tables import Cell, Column, Table
-from ldpaudit.report.truthful import truthful_share
+from ldpaudit.report.stored_rules import encodings, numeric_rules, truthful_share
+from ldpaudit.report.tables import Cell, Column, Table, format_number
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
-from ldpaudit.schema.result import Audit
-from ldpaudit.schema.setup import Setup
+from ldpaudit.schema.result import Audit, Setup
 from ldpaudit.text import counted, shortened
 
 _MOST_ROWS = 12

@@ -1,0 +1,1 @@
+"""The thing audited: a model attached to its data, domains and groups."""

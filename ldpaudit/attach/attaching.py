@@ -1,0 +1,435 @@
+"""From the data arguments of `Auditor` to the subject that is audited, and its hashes.
+
+The private columns and other names, from arguments that have not been checked yet.
+
+Choosing the model's inputs among a table's columns.
+
+The user's own figure for the test rows, as a check that all was read rightly.
+
+Attaching a model to its data. Every check that can still run does, so problems come together.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import partial
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.attach import inspection
+from ldpaudit.attach import validation as labels
+from ldpaudit.attach.input_values import with_input_values
+from ldpaudit.attach.people import (
+    REPEATED_PEOPLE,
+    people_findings,
+    refuse_alike_groupings,
+    with_pooled_groups,
+)
+from ldpaudit.attach.probing import refuse_blank_private
+from ldpaudit.attach.subject import Classes, Subject, corrected
+from ldpaudit.attach.validation import bad_cells
+from ldpaudit.data.arrays import is_dataset
+from ldpaudit.data.groups import group_columns, names_in
+from ldpaudit.data.loading import LoadedData, load_data
+from ldpaudit.data.model_types import InputValues, model_features, typed_data
+from ldpaudit.data.parquet_folder import ParquetFolder
+from ldpaudit.data.private import fill_of
+from ldpaudit.data.rows import Rows
+from ldpaudit.data.tables import Table
+from ldpaudit.errors import InputError, Problems, listing, suggestion
+from ldpaudit.mechanisms import Domain
+from ldpaudit.mechanisms.domains import by_input, check_apart, indicators_in
+from ldpaudit.models import Model
+from ldpaudit.numerics import Array, stream
+from ldpaudit.schema.data_settings import DataOptions
+from ldpaudit.schema.findings import confirmed
+from ldpaudit.schema.settings import Settings
+
+__all__ = ["named_by_text", "names_in", "private_domains"]
+
+
+def named_by_text(given: Any) -> Any:
+    """A frame may number its columns, but the audit names every column by text."""
+    if isinstance(given, list | tuple | range):
+        return [named_by_text(item) for item in given]
+    return str(given) if type(given) is int else given
+
+
+def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
+    if isinstance(private, str):
+        private = [private]
+    if not isinstance(private, Iterable | None):
+        raise InputError(f"private is {private!r}. Give each private column's name and domain.")
+    if not isinstance(private, Mapping):
+        private = dict.fromkeys(private if isinstance(private, Iterable) else [])
+    if not private and not trains:
+        raise InputError(
+            "private: no column is named. Declare at least one private column, or give a training "
+            "set to randomise only its labels."
+        )
+    if wrong := [name for name, d in private.items() if not isinstance(d, Domain | None)]:
+        raise InputError(
+            *(
+                f"private: {name!r} has the domain {private[name]!r}. Give "
+                "ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
+                for name in wrong
+            )
+        )
+    check_apart({str(name): indicators_in(domain) for name, domain in private.items()})
+    return {str(name): domain for name, domain in private.items()}
+
+
+def choose_features(
+    model: Model, table: Table, options: DataOptions, private: Iterable[str]
+) -> list[str]:
+    """The model's own names; else `features`; else the private arrays, or all but the label."""
+    layout, label, features = table.layout, options.label, options.features
+    not_inputs = [label, options.split.column] if options.split else [label]
+    names = list(layout.shapes or table.frame.columns)
+    # A model that counts as many inputs as there are columns takes these too.
+    for name in (options.person, options.weights):
+        if name and name in names and model.input_count != len(names) - len(not_inputs):
+            not_inputs.append(name)
+    named = model.input_names(table.offered or names)
+    if named is not None and (wide := [n for n in features or private if n in layout.wide]):
+        raise InputError(
+            f"The model names its inputs ({listing(named)}), but the elements of the array "
+            f"{wide[0]!r} have no names. Give a table with those columns, or fit the model on an "
+            "array."
+        )
+    if named is not None and features is not None and set(features) != set(named):
+        raise InputError(
+            f"features lists {listing(features)}, but the model names its inputs "
+            f"{listing(named)}. Leave `features` out."
+        )
+    if layout:
+        names = [*(n for n in names if n in private), *(n for n in private if n not in names)]
+    chosen = named or list(features or (name for name in names if name not in not_inputs))
+    if label in chosen:
+        raise InputError(f"The label {label!r} is one of the model's inputs. Name another label.")
+    if layout and not all(map(table.has, chosen)):
+        return chosen  # An array that is missing has no size to count, and is reported anyway.
+    count = len(layout.columns(chosen))
+    if not chosen or model.input_count not in (None, count):
+        raise InputError(
+            f"The model takes {model.input_count or 'unnamed'} inputs and would get "
+            f"{count} ({listing(chosen)}). List its inputs, in order, in `features`."
+        )
+    return chosen
+
+
+def check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
+    """The clean accuracy must round to `expected` at its own number of decimals, from 2 to 6."""
+    right = total = 0.0
+    for part in map(Subject.as_reported, parts):
+        right += part.weights[part.clean == part.test.labels].sum()
+        total += part.weights.sum()
+    decimals = min(max(2, -int(Decimal(repr(expected)).as_tuple().exponent)), 6)
+    if abs(right / total - expected) > 0.5 * 10**-decimals + 1e-12:
+        raise InputError(
+            f"expected_accuracy is {expected!r}, but the model's accuracy on the test rows is "
+            f"{right / total:.{decimals + 1}f}. Check that these are the rows, the labels and the "
+            "model that you measured. If so, the model gets other values here than it was trained "
+            "on, or another version of its library reads it: give the very DataFrame or a Parquet "
+            "file of it, and install the versions that the model was saved with."
+        )
+
+
+def attach(
+    model: Model | None,
+    data: LoadedData,
+    private: Mapping[str, Domain | None],
+    problems: Problems,
+    *,
+    inspected: bool = True,
+) -> Subject:
+    """Raises all of `problems`, which holds what went wrong earlier: so `model` may be None.
+
+    Rows that are known to be as the model takes them need not be `inspected`: then it is not probed
+    for the form of its inputs, and there are no findings.
+    """
+    tables, options = data.tables, data.options
+    label, layout = options.label, tables[0].layout
+    features, declared = None, by_input(private)
+    if model is not None:
+        with problems.collect():
+            features = choose_features(model, tables[0], options, declared)
+    _require_columns(tables, label, features, private, problems)
+    _require_same_shapes(tables, problems)
+
+    usable = [name for name in features or declared if _is_alike(tables, name)]
+    complete, flat = usable == features, layout.columns(usable)
+    if model is not None:
+        model = model.taking(layout.only(usable))
+    if model is not None and complete and inspected:
+        complete = False
+        with problems.collect():
+            model = with_input_values(model, tables, flat, declared)
+            complete = True
+    elif model is not None and complete:
+        rows = model_features(tables[0], flat, {}, {})
+        model = model.knowing(InputValues(model.vocabularies(rows)), [])
+    known = (model and model.input_values) or InputValues()
+    typed = typed_data(data, flat, known, private, problems)
+    tables, frames = typed.tables, typed.features
+
+    labelled = [table for table in tables if label in table.frame]
+    classes = predictions = None
+    if model is not None:
+        classes, predictions = _classes(model, frames[0], complete, labelled, data, problems)
+    codes, positive = [], None
+    if classes is not None:
+        for table in labelled:
+            with problems.collect():
+                codes.append(labels.encode_labels(table, label, options.label_map, classes.values))
+        if options.positive is not None:
+            with problems.collect():
+                positive = labels.positive_class(
+                    options.positive, options.label_map, classes.values
+                )
+    problems.raise_if_any()
+    assert model is not None and classes is not None and predictions is not None  # noqa: PT018
+
+    pixels = model.layout.pixels
+    each_table = zip(frames, codes, typed.private, strict=True)
+    test, *train = (
+        Rows(frame, classes_of_rows, values, pixels, persons)
+        for (frame, classes_of_rows, values), persons in zip_longest(each_table, data.persons)
+    )
+    subject = Subject(
+        model=model,
+        classes=classes,
+        label=label,
+        positive=positive,
+        test=test,
+        index=tables[0].frame.index,
+        weights=np.ones(len(test)) if data.weights is None else data.weights,
+        train=train[0] if train else None,
+        partitions=typed.partitions,
+        train_partitions=typed.train_partitions,
+        clean=classes.encode(predictions),
+        repeatable=True,
+        inferred=frozenset(name for name, domain in private.items() if domain is None),
+        findings=[],
+        dropped=data.dropped,
+        persons=pd.factorize(data.persons[0])[0] if data.persons else None,
+        fills={
+            name: fill_of([test.private[column] for column in columns])
+            for name, columns in model.layout.gather(test.private).items()
+        },
+        bad_training_cells=tuple(bad_cells(model, tables[1], frames[1]) if train else ()),
+    )
+    subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
+    if not inspected:
+        return corrected(subject, options)
+    findings = [*model.findings, *inspection.inspect(subject, known.vocabularies)]
+    findings += [
+        *typed.findings,
+        *inspection.inspect_text(subject, known.vocabularies, tables[0].untyped),
+    ]
+    ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
+    if model.reads_by_position and not ordered:
+        findings.append(inspection.ASSUMED_ORDER(inputs=usable))
+    if options.expected_accuracy is not None:  # The audit stops unless the accuracy matches it.
+        findings = list(map(confirmed, findings))
+    return corrected(replace(subject, findings=findings), options)
+
+
+def _require_columns(
+    tables: list[Table],
+    label: str,
+    features: list[str] | None,
+    private: Mapping[str, Domain | None],
+    problems: Problems,
+) -> None:
+    roles = dict.fromkeys(features or [], "an input of the model") | {label: "the label"}
+    for name, domain in private.items():
+        if indicators_in(domain) and name in roles:
+            problems.add(
+                f"The private answer {name!r} has `one_hot`, but a column of that name is "
+                f"{roles[name]}. Give the answer another name."
+            )
+    for name in by_input(private):
+        if name == label:
+            problems.add(
+                f"The private column {name!r} is the label. Take it out: the training settings "
+                "`labels` and `both` randomise it."
+            )
+        elif features is not None and name not in features:
+            problems.add(
+                f"The private column {name!r} is not among the model's inputs. "
+                + suggestion(name, features)
+            )
+        else:
+            roles.setdefault(name, "a private column")
+    for table in tables:
+        for name, role in roles.items():
+            with problems.collect():
+                table.require(name, role, single=name == label)
+
+
+def _require_same_shapes(tables: list[Table], problems: Problems) -> None:
+    test, train = tables[0], tables[-1]
+    for name in test.layout.wide | train.layout.wide:
+        if test.has(name) and train.has(name) and not _is_alike(tables, name):
+            shapes = [table.layout.shapes.get(name, ()) for table in tables]
+            problems.add(
+                f"A row of {name!r} has the shape {shapes[0]} in the test set and {shapes[1]} in "
+                "the training set. Give both the same shape."
+            )
+
+
+def _is_alike(tables: list[Table], name: str) -> bool:
+    """Whether every table has this input, with the same elements."""
+    columns = tables[0].layout.wide.get(name)
+    return all(table.has(name) and table.layout.wide.get(name) == columns for table in tables)
+
+
+def _clean_predictions(model: Model, table: Table, frame: pd.DataFrame) -> Array:
+    try:
+        return model.predict(frame.copy(), "the test rows")
+    except InputError as error:
+        if causes := bad_cells(model, table, frame):
+            raise InputError(*causes) from error
+        raise
+
+
+def _classes(
+    model: Model,
+    frame: pd.DataFrame,
+    complete: bool,
+    labelled: list[Table],
+    data: LoadedData,
+    problems: Problems,
+) -> tuple[Classes | None, Array | None]:
+    """The model's classes and its clean predictions, as far as they can be had."""
+    classes = predictions = None
+    options = data.options
+    # With inputs missing, a model's own failure would only repeat that problem.
+    with (problems if complete else Problems()).collect():
+        if (known := model.classes(frame)) is not None:
+            classes = Classes(known, open=False)
+        if complete:
+            predictions = _clean_predictions(model, data.tables[0], frame)
+            if classes is None and labelled:
+                columns = [
+                    labels.label_column(t, options.label, options.label_map) for t in labelled
+                ]
+                # One file may hold a single class, so the sample has judged the labels' spelling.
+                columns.append(pd.Series(list(data.folder_classes), dtype=object))
+                settled = bool(options.label_map or data.folder_classes)
+                classes = labels.open_classes(columns, predictions, mapped=settled)
+    return classes, predictions
+
+
+SAMPLE_ROWS = 20_000
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A folder of Parquet files, with what is needed to load each."""
+
+    folder: ParquetFolder
+    options: DataOptions
+    inputs: list[str]
+    classes: list[Any]
+
+    def load(self, number: int | None, problems: Problems) -> LoadedData:
+        """One file, or with None all of them as one table."""
+        source = self.folder if number is None else self.folder.only(number)
+        options, is_part = self.options, number is not None
+        data = load_data(
+            source, None, options, self.inputs, options.groups, problems, is_part=is_part
+        )
+        return replace(data, folder_classes=self.classes) if is_part else data
+
+
+@dataclass(frozen=True)
+class Attached:
+    subject: Subject
+    """With `parts`, it holds a sample of the rows of all of them."""
+    settings: Settings
+    """As they were given, with the groups, the features and `collections` settled."""
+    hashes: dict[str, str | None]
+    parts: Parts | None = None
+    whole: Callable[[], Subject] | None = None
+    """With `parts`, gives the subject with every test row."""
+
+
+def open_subject(
+    model: Model | None, test: Any, train: Any, settings: Settings, groups: Any, problems: Problems
+) -> Attached:
+    """Raises all of `problems`. `model` is None where it was refused, and `groups` is as given."""
+    private, options = dict(settings.private), settings.data
+    own_names = model.input_names([]) if model else None
+    # The model's input, where the form of the data leaves no doubt about it.
+    is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)
+    implied = options.images or ("x" if is_pair and not private else None)
+    if implied and not options.features and not own_names:
+        options = options.model_copy(update={"features": (implied,)})
+    inputs, folder = names_in([by_input(private), own_names, options.images]), None
+
+    shown = [options.label, options.weights, *by_input(private), *group_columns(groups)]
+    if options.person and options.person in shown:
+        problems.add(
+            f"person: {options.person!r} is also the label, the weights, a private column or in "
+            "`groups`, so the report could name people. Take it out there."
+        )
+        raise problems.as_error()
+
+    # Training, `person`, inferred domains and groups given row by row need the whole table.
+    no_groups = groups is None or (isinstance(groups, list | tuple) and not groups)
+    declared = private and all(private.values()) and (no_groups or group_columns(groups))
+    if not all(own.categories or n in private for n, own in options.already_randomised.items()):
+        declared = False
+    if declared and train is None and not (options.split or options.images or options.person):
+        with suppress(InputError):  # Loading it whole then says what is wrong.
+            folder = ParquetFolder.at(test)
+
+    source = folder.sample(SAMPLE_ROWS, stream(settings.audit.seed, "folder")) if folder else test
+    earlier = problems.as_error().problems
+    try:
+        data = load_data(source, train, options, inputs, groups, problems)
+        subject = attach(model, data, private, problems)
+    except InputError:
+        # A sample's row numbers and counts would mislead, so the fault is looked for file by file.
+        for part in map(folder.only, range(len(folder.parts))) if folder else ():
+            own = Problems()
+            for problem in earlier:
+                own.add(problem)
+            data = load_data(part, None, options, inputs, groups, own, is_part=True)
+            if len(data.tables[0].frame):
+                attach(model, data, private, own)
+        raise
+    audit = settings.audit
+    about_people = people_findings(subject, data, audit.collections, folder)
+    subject = replace(subject, findings=[*subject.findings, *about_people])
+    if data.persons and audit.collections is None:
+        audit = audit.model_copy(update={"collections": data.most_rows})
+    settings = replace(settings, audit=audit, data=data.options)
+    refuse_blank_private(subject.findings, by_input(private))
+    parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
+    refuse_alike_groupings(subject, _each(subject, parts) if parts else None)
+    if (expected := options.expected_accuracy) is not None:
+        check_accuracy(expected, _each(subject, parts) if parts else [subject])
+    whole = partial(_whole, subject, parts, private) if parts else None
+    return Attached(with_pooled_groups(subject), settings, data.hashes, parts, whole)
+
+
+def _each(like: Subject, parts: Parts) -> Iterator[Subject]:
+    for number in range(len(parts.folder.parts)):
+        problems = Problems()
+        if len((data := parts.load(number, problems)).tables[0].frame):
+            yield attach(like.model, data, like.domains, problems)
+
+
+def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
+    problems = Problems()
+    whole = attach(sample.model, parts.load(None, problems), private, problems)
+    repeated = [finding for finding in sample.findings if finding.code == REPEATED_PEOPLE.code]
+    findings = [*whole.findings, *repeated]
+    return replace(with_pooled_groups(whole), fills=sample.fills, findings=findings)

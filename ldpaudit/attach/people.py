@@ -1,0 +1,289 @@
+"""Findings about people who have several rows.
+
+Keeping the groups and the inferred categories of under ten people out of every output.
+
+Test rows that are also training rows, on which a model looks better than it is.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.stats import binom, gamma, hypergeom
+
+from ldpaudit.attach.subject import Subject
+from ldpaudit.data.groups import (
+    FEW_PEOPLE,
+    Partition,
+    identifier_columns,
+    repeats_people,
+    rows_by_identifier,
+)
+from ldpaudit.data.loading import LoadedData
+from ldpaudit.data.parquet_folder import ParquetFolder
+from ldpaudit.data.pooling import may_be_alike, pooled, refuse_alike
+from ldpaudit.data.rows import Rows
+from ldpaudit.data.tables import Table
+from ldpaudit.errors import InputError, listing
+from ldpaudit.mechanisms import Categorical
+from ldpaudit.models import Model
+from ldpaudit.numerics import Ints
+from ldpaudit.schema.data_settings import DataOptions
+from ldpaudit.schema.findings import Finding, FindingKind
+
+
+def with_pooled_groups(subject: Subject) -> Subject:
+    """Groups of randomised responses are left to `measure`, which has their estimated sizes."""
+    if any(column in subject.collected for p in subject.partitions for column in p.columns):
+        return subject
+    return replace(
+        subject,
+        partitions=pooled(subject.partitions, _persons(subject)),
+        train_partitions=pooled(subject.train_partitions),
+    )
+
+
+def refuse_alike_groupings(subject: Subject, files: Iterable[Subject] | None) -> None:
+    """With `files`, the subject is a sample of them, and they are read if it leaves a doubt."""
+    if files is None:
+        refuse_alike(_true_groupings(subject), _persons(subject))
+    elif may_be_alike(_true_groupings(subject)):
+        by_file = [_true_groupings(file.as_reported()) for file in files]
+        refuse_alike(list(map(_joined, zip(*by_file, strict=True))), None)
+
+
+def _persons(subject: Subject) -> Ints | None:
+    return subject.copies.person if subject.copies and subject.persons is None else subject.persons
+
+
+def _true_groupings(subject: Subject) -> list[Partition]:
+    return [p for p in subject.partitions if subject.collected.keys().isdisjoint(p.columns)]
+
+
+def _joined(by_file: Sequence[Partition]) -> Partition:
+    """One grouping over all files, which may spell a group's name in different ways."""
+    places: dict[tuple[str, ...], int] = {}
+    codes = []
+    for partition in by_file:
+        names = [tuple(value.strip().casefold() for value in group) for group in partition.values]
+        codes.append(np.array([places.setdefault(n, len(places)) for n in names])[partition.codes])
+    return Partition(by_file[0].columns, list(places), np.concatenate(codes))
+
+
+def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
+    """A result's JSON, with stand-ins for the categories at these positions of each column."""
+
+    def masked(name: str, column: dict[str, Any]) -> dict[str, Any]:
+        stand_ins = {at: f"(rare category {n})" for n, at in enumerate(rare[name], start=1)}
+        names = [stand_ins.get(at, text) for at, text in enumerate(column["categories"])]
+        return column | {"categories": names}
+
+    if isinstance(stored, list):
+        return [without_rare_names(item, rare) for item in stored]
+    if not isinstance(stored, dict):
+        return stored
+    # A plan must list its categories, since its clients read values by them.
+    found = {k: v if k == "plan" else without_rare_names(v, rare) for k, v in stored.items()}
+    if setup := found.get("setup"):
+        setup["private"] |= {name: masked(name, setup["private"][name]) for name in rare}
+    for was, rule in zip(stored.get("rules", ()), found.get("rules", ()), strict=True):
+        # Where every category is rare, so is the fill.
+        if rule != was and "fill" in rule and was["fill"] not in rule["categories"]:
+            name = rule["categories"][was["categories"].index(was["fill"])]
+            formula = found["formulas"][rule["name"]].replace(repr(was["fill"]), name)
+            rule["fill"], found["formulas"][rule["name"]] = name, formula
+    is_rule = "categories" in found and "mechanism" in found and found.get("name") in rare
+    return masked(found["name"], found) if is_rule else found
+
+
+def refuse_rare_categories(subject: Subject) -> None:
+    """A plan lists its categories, so it must not list one that only shows who is in the data."""
+    train = subject.train
+
+    def is_rare_in_training(name: str, category: int) -> bool:
+        if train is None or (subject.persons is not None and train.person_hashes is None):
+            return True
+        rows = np.flatnonzero(train.private[name].values == category)
+        people = rows if train.person_hashes is None else np.unique(train.person_hashes[rows])
+        return len(people) < FEW_PEOPLE
+
+    if names := [
+        name
+        for name in subject.private
+        if any(is_rare_in_training(name, category) for category in rare_categories(subject, name))
+    ]:
+        raise InputError(
+            f"The categories of {listing(names)} were inferred from the data, and under ten people "
+            "hold one of them. A plan would publish it, so declare the `categories` that your "
+            "question offers."
+        )
+
+
+def rare_categories(subject: Subject, name: str) -> list[int]:
+    """The positions of the categories that were inferred and that under ten test people hold."""
+    domain = subject.private[name]
+    if name not in subject.inferred or not isinstance(domain, Categorical):
+        return []
+    rows, count = np.flatnonzero(subject.reported), len(domain.categories)
+    persons = rows if subject.persons is None else subject.persons[rows]
+    codes = np.array([subject.test.private[c].values[rows] for c in subject.layout.columns([name])])
+    held = np.unique((persons * count + codes)[codes >= 0]) % count
+    return np.flatnonzero(np.bincount(held, minlength=count) < FEW_PEOPLE).tolist()
+
+
+_MOST_COLUMNS = 256
+_LEAST_EXCESS = 0.02
+_FALSE_ALARMS = 1e-3
+
+ROWS_IN_TRAINING = FindingKind(
+    "test_rows_in_training",
+    "More test rows [are training rows](data.md#test-rows-that-are-training-rows) than chance "
+    "duplicates explain",
+    "serious",
+    lambda share, by_chance, identical: (
+        (
+            "The test set and the training set hold the same rows. "
+            if identical
+            else f"{share:.0%} of the test rows equal a training row, where chance duplicates "
+            f"explain {by_chance:.0%}. "
+        )
+        + "A model does better on rows that it has seen, so the figures may be too good. Test it "
+        "on rows that were kept out of training."
+    ),
+)
+
+
+def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
+    """In an honest split, a test row has a twin among the training rows about as often as a
+    training row has one among the others. A training table that was repeated counts once."""
+    patterns = _patterns(test, train)
+    in_test, in_train = (
+        np.bincount(part, minlength=patterns.max() + 1) for part in np.split(patterns, [len(test)])
+    )
+    matched, identical = int(in_test[in_train > 0].sum()), np.array_equal(in_test, in_train)
+    share = matched / len(test)
+    for by_chance, p_value in (
+        _by_duplicates(matched, in_test, in_train // np.gcd.reduce(in_train)),
+        _by_distinct_rows(matched, in_test, int((in_train > 0).sum())),
+    ):
+        if identical or (share - by_chance >= _LEAST_EXCESS and p_value < _FALSE_ALARMS):
+            yield ROWS_IN_TRAINING(share=share, by_chance=by_chance, identical=identical)
+            return
+
+
+def _by_duplicates(matched: int, in_test: Ints, in_train: Ints) -> tuple[float, float]:
+    """The share of matches that each table's duplicates explain, and the p-value of `matched`."""
+    test_rows, train_rows = in_test.sum(), in_train.sum()
+    # The test set's own rate of duplicates stands in where the training set's were removed.
+    by_chance = max(counts[counts > 1].sum() / counts.sum() for counts in (in_train, in_test))
+    # Fisher's exact test. Duplicates are not independent, so the training rows count for fewer, by
+    # the variance of Good and Turing's estimate (Esty, 1983).
+    singles, doubles = (in_train == 1).sum(), (in_train == 2).sum()
+    inflation = max(2, 1 + 2 * doubles / max(1, singles * (1 - singles / train_rows)))
+    effective = int(train_rows / inflation)
+    twins = round(by_chance * effective)
+    return by_chance, hypergeom.sf(matched - 1, test_rows + effective, matched + twins, test_rows)
+
+
+def _by_distinct_rows(matched: int, in_test: Ints, distinct_in_train: int) -> tuple[float, float]:
+    """Likewise, by a bound that copies of training rows cannot inflate, as oversampling would.
+
+    Common rows turn up first, so a table's chance of holding a new row's twin grows at most in
+    proportion to its distinct rows. The test set's own twins, which come in pairs, give the rate.
+    """
+    test_rows = in_test.sum()
+    most_twins = 2 * gamma.isf(_FALSE_ALARMS, in_test[in_test > 1].sum() / 2 + 1)
+    scale = max(1, distinct_in_train / np.count_nonzero(in_test))
+    by_chance = min(1.0, float(scale * most_twins / test_rows))
+    return by_chance, binom.sf(matched - 1, test_rows, by_chance)
+
+
+def _patterns(test: Rows, train: Rows) -> Ints:
+    """A code for each test row and then each training row, the same for equal inputs and labels.
+
+    A spread of the columns is enough to tell wide rows, such as images, apart.
+    """
+    step = -(-test.features.shape[1] // _MOST_COLUMNS)
+    features = pd.concat([rows.features.iloc[:, ::step] for rows in (test, train)])
+    with np.errstate(over="ignore"):  # One table may have been saved in single precision.
+        features = features.astype(dict.fromkeys(features.select_dtypes("float64"), "float32"))
+    labels = np.concatenate([test.labels, train.labels])
+    return Rows(features, labels, {}).patterns([], labels)[1]
+
+
+REPEATED_PEOPLE = FindingKind(
+    "repeated_people",
+    "A column looks like it [names people](data.md#people-with-several-rows), its values repeat, "
+    "and `person` is not set",
+    "serious",
+    "The column {column} looks like an identifier, and has {people:,} values in {rows:,} rows of "
+    "the {table} table. If these are people, the intervals are too narrow and one person spends ε "
+    "up to {most_rows:,} times. Set `person` to this column, or to false if the rows are "
+    "independent.",
+)
+PEOPLE_IN_TRAINING = FindingKind(
+    "people_in_training",
+    "Some people have both test rows and training rows, or the training table does not say",
+    "serious",
+    lambda column, people, test_people: (
+        f"The training table has no column {column}, so it may hold the test rows' people. Add "
+        "that column."
+        if people is None
+        else f"By {column}, the training table holds {people:,} of the {test_people:,} people in "
+        "the test rows, so the figures may flatter the model. Split the data by person."
+    ),
+)
+_COLLECTIONS_UNDERSTATED = FindingKind(
+    "collections_understated",
+    "`collections` is smaller than the number of rows that one person has",
+    "serious",
+    "`collections` is {collections:,}, but one person has {most_rows:,} rows, and each spends ε "
+    "again. Leave `collections` out, or raise it to {most_rows:,}.",
+)
+
+
+def repeated_identifiers(
+    model: Model,
+    features: list[str],
+    table: Table,
+    options: DataOptions,
+    folder: ParquetFolder | None = None,
+) -> Iterator[tuple[str, dict[str, int]]]:
+    """The columns that seem to name people with several rows, each with its counts.
+
+    With `folder`, the table is a sample of it. A person may have one row in each file, so these
+    columns are then read whole.
+    """
+    used = {options.label, options.weights or "", options.split.column if options.split else ""}
+    # A function that names no inputs is handed every column, whether it takes it or not.
+    knows_inputs = options.features or model.input_count or model.input_names([])
+    for name, column in identifier_columns(table, used):
+        if knows_inputs and name in features and name not in model.dropped_inputs(features):
+            continue
+        rows = rows_by_identifier(folder.column(name) if folder and folder.has(name) else column)
+        if repeats_people(name, rows):
+            yield name, {"people": len(rows), "rows": int(rows.sum()), "most_rows": int(rows.max())}
+
+
+def people_findings(
+    subject: Subject, data: LoadedData, collections: int | None, folder: ParquetFolder | None
+) -> Iterator[Finding]:
+    options, features = data.options, list(subject.layout.gather(subject.test.features.columns))
+    if options.person is None:
+        found: dict[str, Finding] = {}
+        for role, table in zip(("test", "training"), data.tables, strict=False):
+            for name, counts in repeated_identifiers(
+                subject.model, features, table, options, folder
+            ):
+                found.setdefault(name, REPEATED_PEOPLE(column=name, table=role, **counts))
+        yield from found.values()
+    if not data.persons:
+        return
+    if collections is not None and collections < data.most_rows:
+        yield _COLLECTIONS_UNDERSTATED(collections=collections, most_rows=data.most_rows)
+    test, *train = data.persons
+    shared = len(np.intersect1d(test, train[0])) if train else None
+    if len(data.tables) > 1 and shared != 0:
+        yield PEOPLE_IN_TRAINING(column=options.person, people=shared, test_people=subject.people)

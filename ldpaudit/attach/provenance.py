@@ -1,0 +1,88 @@
+"""The record of what was audited, with what, and when."""
+
+import hashlib
+import platform
+import sys
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+
+from ldpaudit.attach.subject import Subject
+from ldpaudit.data.columns import as_text
+from ldpaudit.mechanisms import Numeric
+from ldpaudit.models import Model
+from ldpaudit.models.sklearn.parts import parts
+from ldpaudit.plans.plan import Origin
+from ldpaudit.schema.result import PrivateColumn, Provenance, Setup
+from ldpaudit.schema.settings import Settings, Training
+from ldpaudit.version import __version__
+
+_LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
+
+
+def settings_hash(training: Training, *others: object) -> str:
+    """A `fit` function counts by its name, as its address differs from process to process."""
+    fit = getattr(training.fit, "__qualname__", type(training.fit).__qualname__)
+    return hashlib.sha256(repr((dict(training) | {"fit": fit}, *others)).encode()).hexdigest()
+
+
+def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Provenance:
+    versions = {"ldpaudit": __version__, "python": platform.python_version()}
+    recipe = subject.model.recipe
+    trained_with = (
+        [type(p).__module__.partition(".")[0] for p in parts(recipe.estimator) if hasattr(p, "fit")]
+        if recipe
+        else []
+    )
+    for name in (*_LIBRARIES, *subject.model.libraries(), *trained_with):
+        if version := getattr(sys.modules.get(name), "__version__", None):
+            versions["scikit-learn" if name == "sklearn" else name] = str(version)
+    time = datetime.now(UTC).isoformat(timespec="seconds")
+    return Provenance(versions=versions, seed=seed, hashes=hashes, time=time)
+
+
+def origin(method: str, model: Model, hashes: Mapping[str, str | None], **design: Any) -> Origin:
+    """A fingerprint is the same whether the model came as a file or as the loaded object."""
+    design["loaded_model"] = model.fingerprint()
+    return Origin(made_by=f"ldpaudit {__version__}", method=method, model=hashes["model"], **design)
+
+
+def setup(subject: Subject, settings: Settings) -> Setup:
+    classes = [as_text(value) for value in subject.classes.values]
+    private = {}
+    for name, columns in subject.layout.gather(subject.domains).items():
+        domain = subject.domains[columns[0]]
+        facts: dict[str, Any] = {"inferred": name in subject.inferred}
+        if len(columns) > 1:
+            facts |= {"elements": len(columns), "shape": list(subject.layout.shapes[name])}
+        private[name] = (
+            PrivateColumn(range=(domain.low, domain.high), integer=domain.integer, **facts)
+            if isinstance(domain, Numeric)
+            else PrivateColumn(
+                categories=list(map(as_text, domain.categories)),
+                one_hot=domain.one_hot and list(domain.one_hot),
+                **facts,
+            )
+        )
+    return Setup(
+        model=subject.model.description,
+        features=list(subject.layout.gather(subject.test.features.columns)),
+        label=subject.label,
+        classes=classes,
+        classes_in_test=len(np.unique(subject.test.labels)),
+        positive=None if subject.positive is None else classes[subject.positive],
+        test_rows=subject.row_count,
+        person=settings.data.person,
+        test_people=None if subject.persons is None else subject.people,
+        train_rows=None if subject.train is None else len(subject.train),
+        dropped_rows=subject.dropped,
+        private=private,
+        budget=settings.audit.budget,
+        weights=settings.data.weights,
+        already_randomised={name: own.epsilon for name, own in subject.collected.items()},
+        collections=settings.audit.collections or 1,
+        confidence=settings.audit.confidence,
+        min_group_size=settings.data.min_group_size,
+    )

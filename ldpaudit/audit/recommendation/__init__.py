@@ -1,1 +1,0 @@
-"""What to deploy: the least ε that meets the gate's targets."""

@@ -1,0 +1,130 @@
+"""Test columns that were themselves collected by randomized response.
+
+A row with the response r counts once for each value g, with the signed weight (P⁻¹)[g, r]. On
+average that weight is 1 for the row's true value and 0 for the others, so every sum is unbiased.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ldpaudit.data.columns import MISSING, UNKNOWN, as_text, match
+from ldpaudit.data.groups import MISSING_GROUP, MOST_GROUPS, Partition
+from ldpaudit.errors import InputError, listing
+from ldpaudit.mechanisms.base import RandomizedResponse
+from ldpaudit.numerics import Bools, Floats, Ints
+
+_NEGLIGIBLE = 1e-12
+
+
+@dataclass(frozen=True)
+class Collected:
+    """How one column was collected."""
+
+    categories: tuple[Any, ...]
+    epsilon: float
+
+    def unmixing(self) -> Floats:
+        """By response and true value. Last comes the missing value, which stays missing."""
+        size = len(self.categories)
+        inverse = np.eye(size + 1)
+        response = RandomizedResponse(size=size, epsilon=self.epsilon)
+        inverse[:size, :size] = response.invert(np.eye(size), axis=1)
+        return inverse
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Rows that stand for the values that a person may truly have."""
+
+    person: Ints
+    """Numbered from 0, with no gaps."""
+    factor: Floats
+    """The signed weight. A person's add up to 1."""
+    reported: Bools
+    """Marks each person's one copy that holds the responses."""
+
+    def only(self, rows: Ints) -> "Copies":
+        person = np.unique(self.person[rows], return_inverse=True)[1]
+        return Copies(person, self.factor[rows], self.reported[rows])
+
+    def highest(self, values: Floats) -> Floats:
+        """By person, over their copies."""
+        found = np.full(self.person.max() + 1, -np.inf)
+        np.maximum.at(found, self.person, values)
+        return found
+
+
+def copies_of(
+    responses: Mapping[str, Ints], columns: Mapping[str, Collected]
+) -> tuple[Copies, dict[str, Ints]]:
+    """The copies of some rows, and their values. Both are positions among the categories."""
+    person = np.arange(len(next(iter(responses.values()))))
+    factor, values = np.ones(len(person)), dict(responses)
+    for name in responses:
+        weights = columns[name].unmixing()[values[name]]
+        source, value = np.nonzero(np.abs(weights) > _NEGLIGIBLE)
+        person, factor = person[source], factor[source] * weights[source, value]
+        values = {other: own[source] for other, own in values.items()}
+        values[name] = np.where(value < len(columns[name].categories), value, MISSING)
+    reported = np.all([values[name] == own[person] for name, own in responses.items()], axis=0)
+    return Copies(person, factor, reported), values
+
+
+def regrouped(
+    partition: Partition, person: Ints, values: Mapping[str, Ints], columns: Mapping[str, Collected]
+) -> Partition:
+    """The partition of copies, which have new `values` in some of the `columns`.
+
+    The other columns change no prediction, so their copies are left to the sums: see `unmixing`.
+    """
+    names, lines = [], []
+    for place, name in enumerate(partition.columns):
+        texts = [group[place] for group in partition.values]
+        if name in columns:
+            names.append([*map(as_text, columns[name].categories), MISSING_GROUP])
+            codes = _positions(name, texts, columns[name])
+        else:
+            position = {text: at for at, text in enumerate(dict.fromkeys(texts))}
+            names.append(list(position))
+            codes = np.array([position[text] for text in texts])
+        lines.append(values[name] if name in values else codes[partition.codes[person]])
+    # Missing, at -1, comes last.
+    sizes = np.array(list(map(len, names)))
+    seen, codes = np.unique(np.column_stack(lines) % sizes, axis=0, return_inverse=True)
+    groups, unmixing = seen, None
+    left = {n: at for at, n in enumerate(partition.columns) if n in columns and n not in values}
+    known = len(np.unique(np.delete(seen, list(left.values()), axis=1), axis=0))
+    if known * math.prod(len(columns[name].categories) for name in left) > MOST_GROUPS:
+        raise InputError(
+            f"groups: {' & '.join(partition.columns)} may hold over {MOST_GROUPS:,} groups once "
+            "its responses are corrected, which is the limit. Use coarser columns."
+        )
+    if left:
+        copies, true = copies_of({name: seen[:, at] for name, at in left.items()}, columns)
+        table = seen[copies.person]
+        for name, at in left.items():
+            table[:, at] = true[name] % sizes[at]
+        groups, target = np.unique(table, axis=0, return_inverse=True)
+        target = target.ravel()
+        own = target[(table == seen[copies.person]).all(axis=1)]
+        unmixing = csr_array((copies.factor, (target, own[copies.person])), (len(groups),) * 2)
+        codes = own[codes]
+    labels = [tuple(t[code] for t, code in zip(names, group, strict=True)) for group in groups]
+    return Partition(partition.columns, labels, codes.ravel(), unmixing)
+
+
+def _positions(name: str, texts: list[str], column: Collected) -> Ints:
+    cells = np.array([None if text == MISSING_GROUP else text for text in texts], dtype=object)
+    codes = match(cells, column.categories)
+    if (outside := codes == UNKNOWN).any():
+        raise InputError(
+            f"already_randomised: the column {name!r} holds "
+            f"{listing(dict.fromkeys(cells[outside]))}, outside its declared categories "
+            f"{listing(column.categories)}. List every answer that the mechanism could give."
+        )
+    return codes

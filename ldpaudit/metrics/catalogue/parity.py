@@ -1,0 +1,82 @@
+"""Gaps between groups: the 80% rule as Carey, Bhaila and Wu (2023) apply it to accuracy, and the
+four-fifths rule of 29 CFR 1607.4(D)."""
+
+from ldpaudit.metrics import gaps, intervals
+from ldpaudit.metrics.gaps import Gap
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.tally import CORRECT, SELECTED
+from ldpaudit.schema.candidates import Group, Grouping
+
+
+def _change(group: Group) -> float:
+    return group.accuracy_change.value if group.accuracy_change else 0.0
+
+
+def _kept(group: Group) -> float:
+    return (group.accuracy_private or 0.0) / (group.accuracy_clean or 1.0)
+
+
+def _behind_disparity(grouping: Grouping) -> str:
+    least, most = grouping.extremes(lambda group: abs(_change(group)))
+    return (
+        f"Accuracy changes most for {most.name} ({_change(most):+.3f}) and least for "
+        f"{least.name} ({_change(least):+.3f})."
+    )
+
+
+def _behind_accuracy_ratio(grouping: Grouping) -> str:
+    low, high = grouping.extremes(_kept)
+    return (
+        f"The share of clean accuracy kept is lowest for {low.name} ({_kept(low):.1%}) and "
+        f"highest for {high.name} ({_kept(high):.1%})."
+    )
+
+
+def _behind_selection_ratio(grouping: Grouping) -> str:
+    low, high = grouping.extremes(lambda group: group.selection_rate_private or 0.0)
+    return (
+        f"The selection rate is lowest for {low.name} ({low.selection_rate_private:.3f}) and "
+        f"highest for {high.name} ({high.selection_rate_private:.3f})."
+    )
+
+
+DISPARITY = Metric(
+    name="disparity",
+    words="disparity in accuracy change",
+    heading="Disparity",
+    definition="The largest absolute change in a group's accuracy, minus the smallest.",
+    by_groups=Gap(CORRECT, lambda sums, a: intervals.change(sums, a).absolute(), gaps.difference),
+    key="max_disparity",
+    comparison="at most",
+    default=0.20,
+    behind=_behind_disparity,
+)
+
+ACCURACY_RATIO = Metric(
+    name="accuracy_ratio",
+    words="ratio of kept accuracy",
+    heading="Ratio of kept accuracy",
+    definition="The smallest share of clean accuracy that a group keeps, over the largest. It "
+    "catches one group gaining what another loses.",
+    by_groups=Gap(CORRECT, intervals.kept, gaps.ratio, is_defined=lambda sums: sums.clean_mean > 0),
+    key="min_accuracy_ratio",
+    comparison="at least",
+    default=0.80,
+    behind=_behind_accuracy_ratio,
+    if_undefined="A group has no accuracy to keep, so the ratio is undefined.",
+)
+
+SELECTION_RATIO = Metric(
+    name="selection_ratio",
+    words="ratio of selection rates",
+    heading="Ratio of selection rates",
+    definition="The lowest group's rate of the `positive` class, over the highest.",
+    score=SELECTED,
+    by_groups=Gap(SELECTED, intervals.level, gaps.ratio),
+    without_privacy=Gap(SELECTED, intervals.clean_level, gaps.ratio),
+    needs_positive=True,
+    key="min_selection_ratio",
+    comparison="at least",
+    behind=_behind_selection_ratio,
+    if_undefined="No group is ever selected, so the ratio is undefined.",
+)

@@ -1,0 +1,19 @@
+"""What a candidate spends."""
+
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.schema.options import EpsilonOrAuto
+
+TOTAL_EPSILON = Metric(
+    name="epsilon_total",
+    words="total ε",
+    heading="Total ε",
+    definition='The total ε per person, times `collections`. "auto" is an advisory check at 10.',
+    given_for="candidate",
+    section=None,
+    key="max_total_epsilon",
+    comparison="at most",
+    default="auto",
+    auto_limit=10.0,
+    limit_type=EpsilonOrAuto,
+    per_collection=True,
+)

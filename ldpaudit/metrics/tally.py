@@ -1,0 +1,219 @@
+"""A candidate's scores, summed by group and class. Tallies of separate people add up."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, Self
+
+import numpy as np
+from scipy.sparse import csr_array, identity, kron
+
+from ldpaudit.data.already_randomised import Copies
+from ldpaudit.data.columns import meaning
+from ldpaudit.data.groups import MISSING_GROUP, Partition
+from ldpaudit.metrics.sums import Scores, Sums
+from ldpaudit.numerics import Array, Floats, Ints
+
+Classes = Literal["all", "positive", "negative"]
+_WHOLE_PEOPLE = " with whole people"
+
+
+@dataclass(frozen=True)
+class Population:
+    """The test rows, as far as figures depend on them."""
+
+    labels: Ints
+    classes: list[str]
+    positive: int | None
+    partitions: Sequence[Partition] = ()
+    weights: Floats | None = None
+    copies: Copies | None = None
+    persons: Ints | None = None
+    """Each row's person. None where the rows are independent."""
+
+    @property
+    def count(self) -> int:
+        """The number of rows. Copies of a row count once."""
+        return int(self.copies.reported.sum()) if self.copies else len(self.labels)
+
+    def only(self, rows: Ints) -> "Population":
+        partitions = [replace(own, codes=own.codes[rows]) for own in self.partitions]
+        weights = None if self.weights is None else self.weights[rows]
+        copies = self.copies and self.copies.only(rows)
+        persons = None if self.persons is None else self.persons[rows]
+        labels = self.labels[rows]
+        return Population(labels, self.classes, self.positive, partitions, weights, copies, persons)
+
+    def merged_classes(self, score: "Score") -> dict[Classes, Ints]:
+        """Where one person may be in several classes, the classes' moments do not add up. Each set
+        of classes that is read together is then summed again, under the one class given here."""
+        merged: dict[Classes, Ints] = {}
+        if self.persons is not None or (self.copies and score.split_by != "label"):
+            merged["all"] = np.zeros_like(self.labels)
+        if self.persons is not None and self.positive is not None and len(self.classes) > 2:
+            negative = (self.positive + 1) % len(self.classes)
+            merged["negative"] = np.where(self.labels == self.positive, self.positive, negative)
+        return merged
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """What every stage ends in: the clean class of each row, and its chances under privacy."""
+
+    clean: Ints
+    """By run and row. Without training there is one run."""
+    chance: Callable[[Ints | int], Array]
+    """Of a class, or of each row's own class, by run and row."""
+    trained: bool
+    error_bound: Floats | None = None
+
+    @classmethod
+    def of_probabilities(cls, clean: Ints, q: Floats, error_bound: Floats | None = None) -> Self:
+        return cls(clean[None], lambda c: q[np.arange(len(q)), c][None], False, error_bound)
+
+    @classmethod
+    def of_runs(cls, baseline: Ints, private: Ints) -> Self:
+        return cls(baseline, lambda c: private == c, True)
+
+
+@dataclass(frozen=True)
+class Score:
+    """A row's score is its chance of getting a target class."""
+
+    name: str
+    target: Callable[[Population, Predictions], Ints | int | None]
+    """None where the score does not apply."""
+    split_by: Literal["label", "prediction"] = "label"
+    """The class under which a row is summed: its true one, or the one predicted for it."""
+
+
+CORRECT = Score("correct", lambda people, _: people.labels)
+SELECTED = Score("selected", lambda people, _: people.positive)
+SURVIVED = Score("survived", lambda _, p: None if p.trained else p.clean[0], "prediction")
+
+
+@dataclass(frozen=True)
+class Breakdown:
+    """One grouping's sums. With no columns, everyone is in one group."""
+
+    columns: tuple[str, ...]
+    groups: list[tuple[str, ...]]
+    classes: list[str]
+    positive: str | None
+    sums: dict[str, Sums]
+    """By score: the classes of the first group, then those of the second, and so on."""
+
+    @property
+    def names(self) -> list[str]:
+        return [" & ".join(values) for values in self.groups]
+
+    def has(self, score: Score) -> bool:
+        return score.name in self.sums
+
+    def by_cell(self, score: Score) -> Sums:
+        return self.sums[score.name]
+
+    def by_group(self, score: Score, classes: Classes = "all") -> Sums:
+        """Over each group's rows of those classes."""
+        if (key := (score.name, classes)) not in self._by_group:
+            positive = np.array([name == self.positive for name in self.classes])
+            wanted = {"all": slice(None), "positive": positive, "negative": ~positive}[classes]
+            shape = len(self.groups), len(self.classes)
+            cells = self.sums.get(f"{score.name} of {classes}", self.by_cell(score))
+            groups = cells.map(
+                lambda array: array.reshape(*array.shape[:-1], *shape)[..., wanted].sum(axis=-1)
+            )
+            # Someone who is in several classes of one group does not tie two groups together.
+            whole_groups = self.sums.get(f"{score.name} of all", cells)
+            self._by_group[key] = replace(groups, share_people=whole_groups.share_people)
+        return self._by_group[key]
+
+    def products_with_whole_people(self) -> Floats:
+        """By class, the sum over people of their weight in that class times their whole weight,
+        and times their whole weighted chance of a right answer. For the sums of everyone."""
+        return self.sums.get(CORRECT.name + _WHOLE_PEOPLE, self.by_cell(CORRECT)).moments[[0, 2]]
+
+    @cached_property
+    def _by_group(self) -> dict[tuple[str, Classes], Sums]:
+        return {}
+
+    def __add__(self, other: "Breakdown") -> "Breakdown":
+        """Matched by name, since files that are read apart hold different groups and classes."""
+        groups, classes = self.groups, self.classes
+        if other.groups != groups:
+            groups = sorted(dict.fromkeys([*groups, *other.groups]), key=_in_order)
+        if other.classes != classes:
+            classes = sorted(
+                dict.fromkeys([*classes, *other.classes]), key=lambda c: _in_order([c])
+            )
+        first = {group: position * len(classes) for position, group in enumerate(groups)}
+
+        def placed(part: Breakdown, score: str) -> Sums:
+            places = np.add.outer(
+                [first[g] for g in part.groups], list(map(classes.index, part.classes))
+            )
+            return part.sums[score].placed(places.ravel(), len(groups) * len(classes))
+
+        sums = {score: placed(self, score) + placed(other, score) for score in self.sums}
+        return replace(self, groups=groups, classes=classes, sums=sums)
+
+
+def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
+    """Numbers, then text, then the missing."""
+    keys = []
+    for text in values:
+        if isinstance(number := meaning(text), int | float):
+            keys.append((0, float(number), text))
+        else:
+            keys.append((2 if text == MISSING_GROUP else 1, 0.0, text))
+    return keys
+
+
+def _products_with_whole_people(people: Population, persons: Ints, scores: Scores) -> Floats:
+    """Like the first three moments by class, but the second factor covers all a person's rows."""
+    weights = np.ones(len(persons)) if people.weights is None else people.weights
+    totals = (np.bincount(persons, weights * score)[persons] for score in (1.0, *scores.means))
+    return np.array([np.bincount(people.labels, weights * t, len(people.classes)) for t in totals])
+
+
+@dataclass(frozen=True)
+class Tally:
+    everyone: Breakdown
+    groupings: list[Breakdown]
+
+    @classmethod
+    def of(cls, people: Population, predictions: Predictions, scores: Iterable[Score]) -> Self:
+        by_row = {}
+        for score in scores:
+            if (target := score.target(people, predictions)) is not None:
+                clean, private = predictions.clean == target, predictions.chance(target)
+                classes = people.labels if score.split_by == "label" else predictions.clean[0]
+                own = Scores(clean, private, predictions.trained, predictions.error_bound)
+                by_row[score.name] = own, classes
+                for name, merged in people.merged_classes(score).items():
+                    by_row[f"{score.name} of {name}"] = own, merged
+        width = len(people.classes)
+        positive = None if people.positive is None else people.classes[people.positive]
+
+        def breakdown(partition: Partition) -> Breakdown:
+            first, size = partition.codes * width, len(partition.values) * width
+            if (unmixing := partition.unmixing) is not None:
+                unmixing = csr_array(kron(unmixing, identity(width), format="csr"))
+            about_rows = people.weights, people.copies, people.persons, unmixing
+            sums = {
+                name: Sums.of(scores, first + classes, size, *about_rows)
+                for name, (scores, classes) in by_row.items()
+            }
+            if people.persons is not None and not partition.columns and CORRECT.name in sums:
+                products = _products_with_whole_people(
+                    people, people.persons, by_row[CORRECT.name][0]
+                )
+                sums[CORRECT.name + _WHOLE_PEOPLE] = replace(sums[CORRECT.name], moments=products)
+            return Breakdown(partition.columns, partition.values, people.classes, positive, sums)
+
+        everyone = Partition((), [()], np.zeros(len(people.labels), dtype=np.intp))
+        return cls(breakdown(everyone), list(map(breakdown, people.partitions)))
+
+    def __add__(self, other: "Tally") -> "Tally":
+        pairs = zip(self.groupings, other.groupings, strict=True)
+        return Tally(self.everyone + other.everyone, [mine + theirs for mine, theirs in pairs])

@@ -1,1 +1,0 @@
-"""File formats that may hold a model of any library."""

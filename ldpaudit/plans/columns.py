@@ -1,0 +1,227 @@
+"""A plan's columns, and how a record's values are read. The exported clients read them alike."""
+
+import math
+import re
+import unicodedata
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from datetime import date
+from decimal import Decimal
+from functools import cached_property
+from numbers import Real
+from typing import Annotated, Any, Self
+
+import numpy as np
+import pandas as pd
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
+
+from ldpaudit.errors import InputError
+from ldpaudit.mechanisms.domains import (
+    MISSING,
+    MOST_CATEGORIES,
+    UNCLEAR,
+    Categorical,
+    Domain,
+    Numeric,
+    codes_of,
+)
+from ldpaudit.numerics import Array, Bools
+
+Number = Annotated[float, Field(strict=True)]
+Value = StrictStr | StrictBool | StrictInt | Number
+
+_NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?")
+_RAISED_OR_LOWERED = re.compile("[\xb2\xb3\xb9\u2070-\u209f]")  # NFKC would make 102 of 10².
+_SPACES = " \t\n\v\f\r\x85\u1680\u2028\u2029"  # NFKC turns the others into " ".
+_BOOLEANS = {"TRUE": 1.0, "FALSE": 0.0}
+
+
+class Frozen(BaseModel):
+    """A key that is not known could change what a client does, so it is refused."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def _folded(text: str) -> str:
+    """Without letter case, Unicode form and outer spaces.
+
+    JavaScript has no `casefold`. Lower case and then upper case is the same in both languages, and
+    joins the same letters, such as ß and ss. It would also join the dotless i with i, which stays.
+    """
+    pieces = unicodedata.normalize("NFKC", text).strip(_SPACES).split("\u0131")
+    return "\u0131".join(piece.lower().upper() for piece in pieces)
+
+
+def read_number(value: Any) -> float:
+    """NaN for all but a number, a boolean, or the text of either."""
+    if isinstance(value, str):
+        text = _folded(value)
+        is_plain = _NUMBER.fullmatch(text) and not _RAISED_OR_LOWERED.search(value)
+        return float(text) if is_plain else _BOOLEANS.get(text, math.nan)
+    if isinstance(value, int) and value.bit_length() > 1023:
+        return math.inf if value > 0 else -math.inf
+    is_number = isinstance(value, Real | Decimal | np.bool_)
+    return float(value) if is_number and not isinstance(value, np.timedelta64) else math.nan
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, str):
+        return _folded(value) in ("", "NAN")
+    is_nan = isinstance(value, Real | Decimal | np.datetime64) and value != value
+    return bool(is_nan) or value is None or value is pd.NA or value is pd.NaT
+
+
+def _keys(value: Any) -> Iterator[tuple[str, Any]]:
+    """The forms in which a value is compared with categories, from the strictest."""
+    if isinstance(value, np.datetime64) and value == value:
+        value = value.astype("datetime64[us]").item()
+    if isinstance(value, pd.Interval | date) and value is not pd.NaT:
+        value = str(value).removesuffix(" 00:00:00")
+    if isinstance(value, str):
+        yield "exact", value
+        if text := _folded(value):
+            yield "folded", text
+    if not math.isnan(number := read_number(value)):
+        if not isinstance(value, str):
+            yield "exact", number
+        yield "number", number
+
+
+def read_categories(values: Iterable[Any], categories: Sequence[Any]) -> list[int]:
+    """Each value's position, or `MISSING`, or `UNCLEAR` where it names no category or several."""
+    positions: dict[tuple[str, Any], int] = {}
+    for position, category in enumerate(categories):
+        for key in _keys(category):
+            positions[key] = UNCLEAR if key in positions else position
+
+    def position_of(value: Any) -> int:
+        for form, key in _keys(value):
+            if form == "number" and ("exact", key) in positions:  # 1 comes before "1" and "01".
+                return positions["exact", key]
+            if (form, key) in positions:
+                return positions[form, key]
+        return MISSING if _is_missing(value) else UNCLEAR
+
+    return list(map(position_of, values))
+
+
+def try_read(values: Any, categories: Sequence[Any] | None) -> tuple[Array, Bools]:
+    """Numbers with NaN, or positions with -1, and marks for the values that a client refuses."""
+    cells = pd.Series(values, dtype=getattr(values, "dtype", object))
+    if categories is not None:
+        codes = np.array(read_categories(cells, categories), dtype=np.intp)
+        return np.maximum(codes, MISSING), codes == UNCLEAR
+    refused = np.zeros(len(cells), dtype=bool)
+    if cells.dtype.kind in "biuf":
+        return cells.to_numpy(dtype=float, na_value=np.nan), refused
+    numbers = np.array([read_number(cell) for cell in cells], dtype=float)
+    refused[np.isnan(numbers)] = [not _is_missing(cell) for cell in cells[np.isnan(numbers)]]
+    return numbers, refused
+
+
+def _refuse(refused: Bools, name: str, wanted: str) -> None:
+    """The error leaves the value out, since it is private and errors are logged."""
+    if refused.any():
+        raise InputError(
+            f"The value of {name!r} cannot be read in {refused.sum():,} row(s), first at position "
+            f"{refused.argmax()}. Give {wanted}, or a blank."
+        )
+
+
+class Column(Frozen):
+    """A private column's domain: `range` or `categories`."""
+
+    range: tuple[Number, Number] | None = None
+    integer: StrictBool = False
+    """Whether the model gets whole numbers."""
+    categories: tuple[Value, ...] | None = None
+    one_hot: tuple[Annotated[StrictStr, Field(min_length=1)] | None, ...] | None = None
+    """Where the model takes indicators: each category's column, or null for one that was dropped.
+    A client ignores it."""
+
+    @classmethod
+    def of(cls, domain: Domain) -> Self:
+        if isinstance(domain, Numeric):
+            return cls(range=(domain.low, domain.high), integer=bool(domain.integer))
+        return cls(categories=domain.categories, one_hot=domain.one_hot)
+
+    @property
+    def domain(self) -> Domain:
+        if self.range is not None:
+            return Numeric(*self.range, integer=self.integer)
+        return Categorical(self.categories or (), one_hot=self.one_hot)
+
+    @property
+    def indicators(self) -> list[str]:
+        return list(filter(None, self.one_hot or ()))
+
+    @cached_property
+    def positions(self) -> dict[Value, int]:
+        return {category: position for position, category in enumerate(self.categories or ())}
+
+    @cached_property
+    def codes(self) -> frozenset[int]:
+        """The positions of all categories."""
+        return frozenset(self.positions.values())
+
+    @model_validator(mode="after")
+    def _is_one_domain(self) -> Self:
+        if (self.range is None) == (self.categories is None) or (self.integer and not self.range):
+            raise ValueError("a column has a `range`, perhaps with `integer`, or `categories`")
+        if self.range and self.one_hot is not None:
+            raise ValueError("`one_hot` needs `categories`")
+        if (count := len(self.categories or ())) > MOST_CATEGORIES:
+            raise ValueError(f"it has {count:,} categories, over the limit of {MOST_CATEGORIES:,}")
+        domain = self.domain
+        if isinstance(domain, Categorical):
+            found = read_categories(domain.categories, domain.categories)
+            if twins := [c for i, c in enumerate(domain.categories) if found[i] != i]:
+                raise ValueError(f"a client could not tell the category {twins[0]!r} from another")
+        return self
+
+    def holds(self, value: Any) -> bool:
+        if self.range is None:
+            return value in self.positions
+        low, high = self.range
+        is_number = type(value) in (int, float)
+        return is_number and low <= value <= high and not (self.integer and value % 1)
+
+    def sources(self, name: str, present: Collection[Any]) -> list[str]:
+        """A table holds a one-hot answer in its indicators or, without those, under its name."""
+        has = [column in present for column in self.indicators]
+        return self.indicators if any(has) and (all(has) or name not in present) else [name]
+
+    def read_from(self, frame: pd.DataFrame, name: str) -> Array:
+        """Like `read`, from the table's column of this name or from its indicators."""
+        if self.sources(name, frame.columns) == [name]:
+            return self.read(frame[name], name)
+        bits, refused = zip(*(try_read(frame[c], None) for c in self.indicators), strict=True)
+        codes = codes_of(np.column_stack(bits), self.one_hot or ())
+        wanted = "indicators of 0 and 1 that name one category"
+        _refuse((codes == UNCLEAR) | np.any(refused, axis=0), name, wanted)
+        return codes
+
+    def read(self, values: Any, name: str = "the column") -> Array:
+        """Floats with NaN, or positions with -1, for what is missing. Refuses as a client does."""
+        found, refused = try_read(values, self.categories)
+        _refuse(refused, name, "one of its categories" if self.categories else "a plain number")
+        return found
+
+
+def columns_of(domains: Mapping[str, Domain]) -> dict[str, Column]:
+    found = {}
+    for name, domain in domains.items():
+        try:
+            found[name] = Column.of(domain)
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise InputError(f"No plan can read {name!r}: {reason}. Rename it.") from None
+    return found

@@ -1,0 +1,154 @@
+"""Reading the responses that a server has collected, from a table, an array or a list.
+
+A user's table as a plan reads it, and randomised values in that table's own form.
+"""
+
+import itertools
+import re
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from ldpaudit.errors import InputError, listing
+from ldpaudit.mechanisms.domains import indicators_of
+from ldpaudit.numerics import Ints
+from ldpaudit.plans.columns import Column, try_read
+
+
+def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
+    return [own for name, column in columns.items() for own in column.sources(name, frame.columns)]
+
+
+def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
+    frame = table.to_pandas() if hasattr(table, "to_pandas") else table
+    if isinstance(frame, list) and all(hasattr(record, "keys") for record in frame):
+        records, frame = frame, pd.DataFrame(frame, dtype=object)
+        needed = _needed(frame, columns)
+        for position, record in enumerate(records):
+            if absent := [name for name in needed if name not in record]:
+                raise InputError(
+                    f"The record at position {position} has no {listing(absent)}. Give every "
+                    "column, None if unanswered."
+                )
+        frame = frame if records else frame.reindex(columns=needed)
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(
+            f"The rows are a {type(table).__name__}. Give a table, or a list of records."
+        )
+    if wrong := [name for name in _needed(frame, columns) if list(frame.columns).count(name) != 1]:
+        raise InputError(f"The plan reads {listing(wrong)}. Give a table with one such column.")
+    return frame
+
+
+def indicator_columns(column: Column, answers: pd.Series) -> dict[str, pd.Series]:
+    """A missing answer is all 0, or all NaN where that stands for a dropped column."""
+    one_hot = column.one_hot or ()
+    found = indicators_of(column.read(answers), one_hot, blank=None in one_hot)
+    return {name: pd.Series(bits).where(bits >= 0) for name, bits in found.items()}
+
+
+def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.Series]) -> None:
+    """In the place of the answer's own column, if there is one: that holds the true value."""
+    bit = Column(categories=(0, 1))
+    for column, bits in indicators.items():
+        if column in frame:
+            spelled = spelled_like(frame[column], bit, bit.read(bits))
+            is_cast = frame[column].dtype.kind in "biuf" and not bits.hasnans
+            frame[column] = (bits.astype(frame[column].dtype) if is_cast else spelled).array
+        else:
+            frame.insert(list(frame).index(name), column, bits.array)
+    if name in frame:
+        del frame[name]
+
+
+def spelled_like(original: pd.Series, column: Column, codes: Ints) -> pd.Series:
+    dtype = original.dtype
+    is_categorical = isinstance(dtype, pd.CategoricalDtype)
+    seen = list(dtype.categories if is_categorical else original.dropna().unique())
+    spellings = dict(zip(try_read(seen, column.categories)[0], seen, strict=True))
+    pool = [spellings.get(code, own) for code, own in enumerate(column.categories or ())]
+    if is_categorical:
+        new = [own for code, own in enumerate(pool) if code not in spellings and code in codes]
+        dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
+    values = pd.Series([*pool, np.nan], dtype=object).take(codes)
+    return values.astype(dtype) if is_categorical else values.infer_objects()
+
+
+def response_columns(parts: int, private: Collection[str]) -> list[str]:
+    """Where a private column has the name, it is numbered as a repeated header is."""
+
+    def free(name: str) -> str:
+        names = (f"{name}.{n}" if n else name for n in itertools.count())
+        return next(numbered for numbered in names if numbered not in private)
+
+    return [free(f"response_{part}") for part in range(parts)]
+
+
+def read_responses(
+    responses: Any, sizes: Sequence[int], private: Collection[str]
+) -> tuple[Ints, pd.Index]:
+    """The responses by row and part, and the rows' index. Part N has `sizes[N]` responses."""
+    table = _as_table(responses)
+    if table.shape == (0, 0):
+        return np.empty((0, len(sizes)), dtype=np.intp), table.index
+    table = table.iloc[:, _positions(list(table.columns), len(sizes), private)]
+    numbers = np.column_stack([_numbers(cells) for _, cells in table.items()])
+    wrong = ~((numbers >= 0) & (numbers < sizes) & (numbers == np.floor(numbers)))
+    if wrong.any():
+        row, part = np.argwhere(wrong)[0].tolist()
+        raise InputError(
+            f"These are not responses to this plan: the row with index "
+            f"{table.index[[row]].tolist()[0]!r} has {table.iloc[[row], part].tolist()[0]!r:.40} "
+            f"for response_{part}, which is a whole number from 0 to {sizes[part] - 1}. Correct or "
+            f"drop the {wrong.any(axis=1).sum():,} such row(s), or use the plan that sent them."
+        )
+    return numbers.astype(np.intp), table.index
+
+
+def _as_table(responses: Any) -> pd.DataFrame:
+    given = responses.to_pandas() if hasattr(responses, "to_pandas") else responses
+    try:
+        if isinstance(given, pd.Series) and any(map(pd.api.types.is_list_like, given.iloc[:1])):
+            return pd.DataFrame(given.tolist(), given.index)  # Each cell is what one client sent.
+        is_tabular = isinstance(given, pd.DataFrame | pd.Series | np.ndarray | Mapping | list)
+        return pd.DataFrame(given if is_tabular else np.asarray(given))
+    except (TypeError, ValueError):
+        raise InputError(
+            f"The responses, a {type(responses).__name__}, do not form a table. Give a row for "
+            "each person and a column for each part."
+        ) from None
+
+
+def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list[int]:
+    """Where each part's column is: by name, or in order if no column has a response's name."""
+    names = [str(column).strip().lower() for column in columns]
+    wanted = response_columns(parts, private)
+    if not set(wanted) <= set(names):
+        wanted, private = response_columns(parts, ()), ()
+    named = [n for n in names if n in wanted or re.fullmatch(r"response_\d+", n)]
+    if named := [name for name in named if name not in private]:
+        if sorted(named) != sorted(wanted):
+            raise InputError(
+                f"The table has {listing(named)}, and this plan sends {listing(wanted)}. Give one "
+                "column for each part, numbered from 0, or use the plan that sent them."
+            )
+        return [names.index(name) for name in wanted]
+    # Names such as r0, r1, r10, r11, r2 say that the columns are not in the order of the parts.
+    numbered = [found for name in names if (found := re.fullmatch(r"(\D*)(\d+)\D*", name))]
+    order = [int(found[2]) for found in numbered if found[1] == numbered[0][1]]
+    if len(names) != parts or (len(order) == parts and order != sorted(order)):
+        raise InputError(
+            f"These are not responses to this plan: its {parts} part(s) cannot be matched to the "
+            f"column(s) {listing(columns)}. Give a row for each person, and name the columns "
+            f"{listing(wanted)}."
+        )
+    return list(range(parts))
+
+
+def _numbers(cells: pd.Series) -> Any:
+    """NaN for all but a number or its text. A boolean or a date is not a response."""
+    if cells.dtype.kind not in "iuf":
+        cells = pd.to_numeric(cells.astype(str), errors="coerce")
+    return cells.to_numpy(dtype=float, na_value=np.nan)

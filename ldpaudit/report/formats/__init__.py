@@ -1,1 +1,0 @@
-"""One module per output. Import each by name: some load heavy libraries."""

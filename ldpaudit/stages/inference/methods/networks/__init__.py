@@ -1,1 +1,0 @@
-"""Networks of linear layers and piecewise-linear activations."""

@@ -1,1 +1,0 @@
-"""Exact class probabilities for trees, which are constant between their cut points."""

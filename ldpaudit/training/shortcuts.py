@@ -1,0 +1,245 @@
+"""Small two-class logistic regressions by Newton's method, many runs at once.
+
+scikit-learn's L-BFGS stops short of the optimum, at some point where no slope exceeds `tol`. So a
+row is classified here only if every such point gives it the same class.
+
+Which estimators surely fit the same whatever their seed.
+
+Two seeds that agree would prove nothing, since a tree may break a tie the same way twice. So only
+known kinds with known settings count, and any other is fitted again for each seed.
+
+Which estimators fit the same on counted distinct rows as on the rows repeated.
+
+Each kind listed here has a test of that. Many do not: LightGBM and histogram boosting bin by rows,
+and forests draw rows.
+"""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+from scipy.special import expit
+from sklearn import naive_bayes, preprocessing
+from sklearn.compose import ColumnTransformer
+from sklearn.impute import SimpleImputer
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import Pipeline
+from sklearn.tree import DecisionTreeClassifier
+
+from ldpaudit.models.sklearn.parts import has_l1_penalty, penalty_strength, solver_of
+from ldpaudit.numerics import Bools, Floats
+from ldpaudit.training.forward import is_plain_lightgbm
+
+_NEVER_DRAW = (
+    naive_bayes.BernoulliNB,
+    naive_bayes.CategoricalNB,
+    naive_bayes.GaussianNB,
+    naive_bayes.MultinomialNB,
+    preprocessing.MaxAbsScaler,
+    preprocessing.MinMaxScaler,
+    preprocessing.OneHotEncoder,
+    preprocessing.OrdinalEncoder,
+    preprocessing.RobustScaler,
+    preprocessing.StandardScaler,
+)
+_FULL_BATCH_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
+
+_ROWS_FOR_BINS = 200_000
+"""LightGBM's default. Of more rows, it draws a sample to place its bins."""
+_LIGHTGBM_ANY_VALUE = {
+    *("n_estimators", "learning_rate", "num_leaves", "max_depth", "max_bin", "num_class"),
+    *("min_child_samples", "min_child_weight", "min_data_in_leaf", "min_split_gain"),
+    *("reg_alpha", "reg_lambda", "lambda_l1", "lambda_l2", "monotone_constraints"),
+    *("class_weight", "is_unbalance", "scale_pos_weight", "cat_feature", "subsample_for_bin"),
+    *("importance_type", "metric", "n_jobs", "random_state", "verbose"),
+    *("deterministic", "force_col_wise", "force_row_wise"),
+}
+_LIGHTGBM_ONLY = {
+    "objective": ("binary", "multiclass"),
+    "boosting_type": ("gbdt",),
+    "colsample_bytree": (1,),
+    "subsample": (1,),
+    "subsample_freq": (0,),
+}
+
+
+def ignores_seed(estimator: Any, rows: int) -> bool:
+    """Of an unfitted estimator, or a step of one, that will get so many rows."""
+    kind = type(estimator)
+    if kind is Pipeline:
+        return all(ignores_seed(step, rows) for _, step in estimator.steps)
+    if kind is ColumnTransformer:
+        steps = [estimator.remainder, *(step for _, step, _ in estimator.transformers)]
+        by_code = any(callable(columns) for *_, columns in estimator.transformers)
+        return not by_code and all(ignores_seed(step, rows) for step in steps)
+    if kind is LogisticRegression:
+        return solver_of(estimator) in _FULL_BATCH_SOLVERS
+    if kind is SimpleImputer:
+        return isinstance(estimator.strategy, str)
+    if is_plain_lightgbm(estimator):
+        given = {key: value for key, value in estimator.get_params().items() if value is not None}
+        return rows <= given.get("subsample_for_bin", _ROWS_FOR_BINS) and all(
+            key in _LIGHTGBM_ANY_VALUE or value in _LIGHTGBM_ONLY.get(key, ())
+            for key, value in given.items()
+        )
+    return estimator is None or kind is str or kind in _NEVER_DRAW
+
+
+# Each with the settings that must keep their defaults.
+_CLASSIFIERS: dict[type, tuple[str, ...]] = {
+    LogisticRegression: ("class_weight",),
+    naive_bayes.BernoulliNB: (),
+    naive_bayes.CategoricalNB: (),
+    naive_bayes.GaussianNB: ("var_smoothing",),
+    naive_bayes.MultinomialNB: (),
+    DecisionTreeClassifier: (
+        "min_samples_split",
+        "min_samples_leaf",
+        "class_weight",
+        "splitter",
+        "max_features",
+        "monotonic_cst",
+        "categorical_features",
+    ),
+}
+# These learn only which values occur.
+_BLIND_TO_COUNTS: dict[type, tuple[str, ...]] = {
+    preprocessing.OneHotEncoder: ("min_frequency", "max_categories"),
+    preprocessing.OrdinalEncoder: ("min_frequency", "max_categories"),
+    preprocessing.MinMaxScaler: (),
+    preprocessing.MaxAbsScaler: (),
+}
+
+
+def _is_among(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
+    if type(step) not in kinds:
+        return False
+    if type(step) is LogisticRegression and solver_of(step) != "lbfgs":
+        return False
+    given, default = step.get_params(), type(step)().get_params()
+    return all(np.array_equal(given.get(key), default.get(key)) for key in kinds[type(step)])
+
+
+def _is_blind(step: Any) -> bool:
+    if type(step) is ColumnTransformer:
+        return all(map(_is_blind, [step.remainder, *(part for _, part, _ in step.transformers)]))
+    return step in (None, "drop", "passthrough") or _is_among(step, _BLIND_TO_COUNTS)
+
+
+def weight_arguments(estimator: Any) -> list[str] | None:
+    """The arguments of `fit` that must all get the counts; None where rows must be repeated."""
+    if type(estimator) is not Pipeline:
+        return ["sample_weight"] if _is_among(estimator, _CLASSIFIERS) else None
+    *steps, (last, classifier) = estimator.steps
+    counting = [name for name, step in steps if not _is_blind(step)]
+    scalers_only = all(type(estimator[name]) is preprocessing.StandardScaler for name in counting)
+    if not (scalers_only and _is_among(classifier, _CLASSIFIERS)):
+        return None
+    return [f"{name}__sample_weight" for name in (*counting, last)]
+
+
+# With more, the estimator's overhead matters less, and some test row is nearly always too close.
+_MOST_COLUMNS, _MOST_PATTERNS = 20, 200
+_MOST_STEPS = 12
+_TINY = 1e-30
+_LEAST_ITERATIONS = 100
+_STALLED_SLOPE = 1e-6
+"""Times the root of the curvature: under it, L-BFGS may stop because the loss no longer falls."""
+
+
+@dataclass(frozen=True)
+class Solutions:
+    """The first axis of each array is the run."""
+
+    coefficients: Floats
+    inverse: Floats
+    """Of the Hessian."""
+    slope: Floats
+    """How far any slope may differ between here and where the estimator stops."""
+    remainder: Floats
+    """Times a row's norm under `inverse`, it bounds the error of taking the Hessian as constant."""
+    converges: Bools
+
+    def classify(self, design: Floats, runs: slice = slice(None)) -> list[Bools | None]:
+        """By run, which rows get the second class. None where the estimator could differ on any."""
+        scores, moves = self.coefficients[runs] @ design.T, design @ self.inverse[runs]
+        norms = np.sqrt((moves * design).sum(axis=2))
+        doubt = self.slope[runs, None] * np.abs(moves).sum(axis=2)
+        doubt += self.remainder[runs, None] * norms
+        sure = self.converges[runs] & (np.abs(scores) >= doubt).all(axis=1)
+        return [own if is_sure else None for own, is_sure in zip(scores > 0, sure, strict=True)]
+
+
+@dataclass(frozen=True)
+class Newton:
+    penalty: float
+    intercept: bool
+    tolerance: float
+    iterations: int
+
+    @classmethod
+    def of(cls, estimator: Any, classes: int, test: Floats) -> Self | None:
+        """None unless its problem is a small one of this kind. `test` has the distinct rows."""
+        is_small = len(test) <= _MOST_PATTERNS and test.shape[1] <= _MOST_COLUMNS
+        if type(estimator) is not LogisticRegression or classes != 2 or not is_small:
+            return None
+        settings, strength = estimator.get_params(), penalty_strength(estimator)
+        is_same = (
+            solver_of(estimator) == "lbfgs"
+            and not has_l1_penalty(estimator)
+            and settings["class_weight"] is None
+            and settings.get("multi_class") != "multinomial"  # That halves the penalty.
+            and all(isinstance(settings[key], Real) for key in ("tol", "max_iter"))
+            and 0 <= strength < math.inf
+            and settings["max_iter"] >= _LEAST_ITERATIONS
+        )
+        if not is_same:
+            return None
+        return cls(strength, settings["fit_intercept"], settings["tol"], settings["max_iter"])
+
+    def design(self, features: Floats) -> Floats:
+        if not self.intercept:
+            return features
+        return np.concatenate([features, np.ones((*features.shape[:-1], 1))], axis=-1)
+
+    def solve(self, features: Floats, labels: Floats, counts: Floats) -> Solutions:
+        """Each by run and line. A line with a count of 0 is padding."""
+        is_finite = np.abs(features).max(axis=(1, 2)) < 1 / _TINY
+        design = self.design(np.where(is_finite[:, None, None], features, 0))
+        people, identity = counts.sum(axis=1)[:, None, None], np.eye(design.shape[2])
+        weighted = design.swapaxes(1, 2) * (counts[:, None] / people)
+        ridge = identity * (self.penalty / people)
+        ridge[:, -1, -1] *= not self.intercept
+        coefficients, target = np.zeros((*ridge.shape[:2], 1)), weighted @ labels[..., None]
+
+        def derivatives() -> tuple[Floats, Floats, Floats]:
+            chances = expit(design @ coefficients)
+            gradient = weighted @ chances - target + ridge @ coefficients
+            hessian = weighted @ (design * (chances * (1 - chances))) + ridge
+            return gradient, hessian, np.abs(gradient).max(axis=(1, 2))
+
+        gradient, hessian, left = derivatives()
+        steepest = np.linalg.eigvalsh(hessian)[:, -1]  # Nowhere is the curvature greater than at 0.
+        tolerance = np.maximum(self.tolerance, _STALLED_SLOPE * np.sqrt(steepest)) + _TINY
+        # On a quadratic, conjugate gradients need at most √(condition number) times this many
+        # steps. L-BFGS does about as well, so it must have that many and half as many again.
+        steps = np.log(2 + 2 * left / tolerance) / 2
+        flattest = steepest * (1.5 * steps / self.iterations) ** 2 + _TINY
+        damping = identity * (flattest / 1000)[:, None, None]  # There may be no single optimum.
+        for _ in range(_MOST_STEPS):
+            if not (moving := left > tolerance / 100).any():
+                break
+            coefficients[moving] -= np.linalg.solve(hessian + damping, gradient)[moving]
+            gradient, hessian, left = derivatives()
+
+        converges = is_finite & (np.linalg.eigvalsh(hessian)[:, 0] > flattest)
+        inverse = np.linalg.inv(np.where(converges[:, None, None], hessian, identity))
+        # Where no training row's score moves by over R, the Hessian changes by at most a factor
+        # e^R. From that follows e^R ≤ 1 / (1 - reach).
+        slope = tolerance + left
+        norm = slope * np.sqrt(np.abs(inverse).sum(axis=(1, 2)))
+        reach = norm * np.sqrt((design @ inverse * design).sum(axis=2).max(axis=1))
+        remainder = norm * reach / (1 - np.minimum(reach, 0.5)) ** 2
+        return Solutions(coefficients[..., 0], inverse, slope, remainder, converges & (reach < 0.5))

@@ -1,0 +1,64 @@
+import io
+import sys
+
+import pytest
+from pypdf import PdfReader
+
+from ldpaudit.errors import MissingDependencyError
+from ldpaudit.report import charts
+from ldpaudit.report.html import render_html
+from ldpaudit.report.pdf import render_pdf
+from tests.report import audits
+
+
+@pytest.fixture(scope="module")
+def long_pdf():
+    names = ["<img src=x>", "$10k-$20k", "_other", "=1+1", "a|b", "Q" * 150]
+    names += [f"group {number}" for number in range(80)]
+    result = audits.audit([audits.inference(groups={"band": names})])
+    return PdfReader(io.BytesIO(render_pdf(result)))
+
+
+def test_page_one_stands_alone(long_pdf):
+    text = long_pdf.pages[0].extract_text()
+    for part in ("Income model", "Verdict: pass", "LGBMClassifier", "A range was inferred"):
+        assert part in text
+    assert f"Page 1 of {len(long_pdf.pages)}" in text
+
+
+def test_sections_are_bookmarked(long_pdf):
+    titles = [entry.title for entry in long_pdf.outline[1] if not isinstance(entry, list)]
+    assert {"Checks", "Findings", "Formulas to deploy", "Scope and provenance"} <= set(titles)
+
+
+def test_a_long_table_keeps_its_names_and_repeats_its_head(long_pdf):
+    pages = [page.extract_text() for page in long_pdf.pages]
+    with_rows = [text for text in pages if "1,200" in text]
+    assert len(with_rows) > 1
+    assert all("Change in accuracy" in text for text in with_rows)
+    joined = "".join(with_rows).replace("\n", "")
+    for name in ("<img src=x>", "$10k-$20k", "_other", "=1+1", "a|b", "Q" * 150, "group 79"):
+        assert name in joined
+
+
+def test_the_pdf_reuses_the_pages_charts():
+    result = audits.audit([audits.inference(epsilon=3.3, groups={})])
+    render_html(result)
+    drawn = charts._svg.cache_info().misses
+    assert render_pdf(result).startswith(b"%PDF")
+    assert charts._svg.cache_info().misses == drawn
+
+
+def test_a_character_in_no_font_is_a_warning():
+    with pytest.warns(UserWarning, match="No installed font has .*Install a font"):
+        render_pdf(audits.audit([], title="Unassigned \u0378"))
+
+
+def test_without_pango_the_error_says_what_to_install(tmp_path, monkeypatch, capsys):
+    (tmp_path / "weasyprint.py").write_text("print('advice')\nraise OSError('no library')\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "weasyprint", raising=False)
+    with pytest.raises(MissingDependencyError, match=r"Install it with: .*pango"):
+        render_pdf(audits.audit([]))
+    assert capsys.readouterr().out == ""
+    assert "Verdict: inconclusive" in render_html(audits.audit([]))
