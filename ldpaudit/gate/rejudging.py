@@ -280,7 +280,7 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         f.key for f in gate.figures() if gate.is_advisory(f) and audit.gate[f.key] is False
     }
     still_hold = all(
-        judge(gate.unselective(), setup, [option], gap_findings(audit, [option]))["verdict"]
+        judge(gate.unselective(), setup, [option], gap_findings(audit, [option])).verdict
         == option.verdict
         for option in filter(None, [recommendation, design])
     )

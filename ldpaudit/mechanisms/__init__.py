@@ -2,8 +2,8 @@
 
 from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse
 from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.standard.continuous import Gaussian, Laplace, Piecewise, SquareWave
 from ldpaudit.mechanisms.standard.grid import Exponential, GridResponse
+from ldpaudit.mechanisms.standard.noise import Gaussian, Laplace, Piecewise, SquareWave
 
 __all__ = [
     "Categorical",
