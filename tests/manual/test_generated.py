@@ -29,7 +29,7 @@ from ldpaudit.cli import app, gate_flags, stored
 from ldpaudit import load
 
 def show(path, flags, *rest):
-    print(json.dumps(gate_flags.gate_from(load(path), flags, []).min_margin), end="")
+    print(json.dumps(stored.gate_from(load(path), flags, []).min_margin), end="")
     return 0
 
 stored.gate = show

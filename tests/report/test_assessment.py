@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.tree import DecisionTreeClassifier
-from tests.report.formats.test_html import Page
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
@@ -18,6 +17,7 @@ from ldpaudit.schema.findings import Finding
 from tests.metrics import planted
 from tests.released.pins import command
 from tests.report.audits import around, audit, check, inference, training
+from tests.report.test_html import Page
 
 PEOPLE = pd.DataFrame({"age": np.arange(20, 80), "y": (np.arange(60) > 30) * 1})
 LARGE_EPSILON, DELTA, LOSS, BIAS = "2.2", "2.3", "3.2, 3.3.3", "3.3.1"

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.stats import norm
-from tests.report.formats.test_html import Page
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric
 from ldpaudit.mechanisms.registry import DEFAULT_MECHANISMS, MECHANISMS
@@ -17,6 +16,7 @@ from ldpaudit.report.stored_rules import truthful_share
 from ldpaudit.schema.result import PrivateColumn
 from tests.released.audits import OneBit
 from tests.report.audits import audit, inference
+from tests.report.test_html import Page
 
 AGE = Numeric(17, 90, integer=True)
 

@@ -1,7 +1,6 @@
 import math
 
 import pytest
-from tests.report.formats.test_html import Page
 
 from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.sections.privacy import odds_bound, privacy_section
@@ -10,6 +9,7 @@ from ldpaudit.report.sections.utility import surface_picture
 from ldpaudit.schema.result import Advice, PrivateColumn, Surface, SurfaceAxis
 from tests.report import audits
 from tests.report.audits import advised, around, audit, check, group, grouping, inference, training
+from tests.report.test_html import Page
 
 
 def texts(row):
