@@ -25,7 +25,7 @@ NEW = Metric(
 READ_FLAGS = """
 import json
 from typer.testing import CliRunner
-from ldpaudit.cli import app, gate_flags, stored
+from ldpaudit.cli import app, stored
 from ldpaudit import load
 
 def show(path, flags, *rest):
