@@ -1,4 +1,9 @@
-"""Audit a classifier's utility and group accuracy under local differential privacy."""
+"""Audit a classifier's utility and group accuracy under local differential privacy (LDP).
+
+Attach a model to its test data with `Auditor`, and call `Auditor.run` to get a `Result` with a
+verdict and a report. `Gate` holds the limits that decide the verdict. `Auditor.design` finds a
+`Plan`, which is a mechanism made for the model. The names in `__all__` are the public interface.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

@@ -34,7 +34,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def check_writable(folder: Path) -> None:
-    """Find out before the work starts, and leave nothing behind."""
+    """Raise `InputError` if `folder` could not be written, so that a user hears it early."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     with writing_to(folder), tempfile.TemporaryFile(dir=existing):
         pass
@@ -80,6 +80,7 @@ def staged(
 
 
 def _write_beside(target: Path, new: Path, content: bytes, sync: bool) -> None:
+    """Write `content` to the path `new`, with the permissions of `target` if that exists."""
     if target.exists() and not target.is_file():
         raise InputError(f"{target} is not an ordinary file. Move it, or choose another path.")
     with new.open("xb") as file:
@@ -109,7 +110,7 @@ def write_file(file: Path, content: bytes) -> None:
 
 
 def remove_unfinished(folder: Path) -> None:
-    """Remove what a command was writing there when it was killed."""
+    """Remove the staging folders that a killed command left in `folder`."""
     for staging in folder.glob(_STAGING + "?" * 32):
         shutil.rmtree(staging, ignore_errors=True)
 

@@ -7,7 +7,7 @@ from types import ModuleType
 
 
 def members_of(package: ModuleType) -> Iterator[object]:
-    """Each module's public values in their order, with the modules in alphabetical order."""
-    for found in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
-        members = vars(import_module(found.name))
+    """Import a package's modules in alphabetical order, and yield their public values."""
+    for module in pkgutil.iter_modules(package.__path__, f"{package.__name__}."):
+        members = vars(import_module(module.name))
         yield from (value for name, value in members.items() if not name.startswith("_"))

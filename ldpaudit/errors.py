@@ -1,4 +1,8 @@
-"""The errors that ldpaudit raises, and a way to report many problems at once."""
+"""The errors that ldpaudit raises, and the helpers that word them.
+
+`Problems` lets a check carry on after a fault, so that a user sees all the faults at once.
+`describe` quotes another library's error without the rows of private data that it may print.
+"""
 
 import re
 import sys
@@ -24,11 +28,32 @@ _COUNTED = re.compile(r" (?:feature|column|input|dimension|channel|positional)")
 
 
 class AuditError(Exception):
-    """Base of every error that ldpaudit raises on purpose."""
+    """The base class of every error that ldpaudit raises on purpose.
+
+    Examples
+    --------
+    >>> issubclass(InputError, AuditError), issubclass(VerdictError, AuditError)
+    (True, True)
+    """
 
 
 class InputError(AuditError, ValueError):
-    """The model, data or settings cannot be audited. Each problem names its remedy."""
+    """The model, the data or the settings cannot be audited. It is also a `ValueError`.
+
+    Parameters
+    ----------
+    *problems : str
+        One message for each problem, with its remedy. They are kept as `problems`.
+
+    Examples
+    --------
+    >>> from ldpaudit import Gate
+    >>> try:
+    ...     Gate(min_utility=2, max_disparity=-1)
+    ... except InputError as error:
+    ...     print(len(error.problems))
+    2
+    """
 
     def __init__(self, *problems: str) -> None:
         super().__init__(*problems)
@@ -41,7 +66,15 @@ class InputError(AuditError, ValueError):
 
 
 class VerdictError(AuditError, AssertionError):
-    """The audit ran and did not pass."""
+    """The audit ran and did not pass. `raise_for_verdict` raises it, with the reasons.
+
+    It is also an `AssertionError`, so pytest shows it as a failed test.
+
+    Examples
+    --------
+    >>> issubclass(VerdictError, AssertionError)
+    True
+    """
 
 
 class MissingDependencyError(AuditError):
@@ -56,11 +89,12 @@ class Problems:
     """Gathers input problems, so that a user can mend them all in one go."""
 
     def __init__(self) -> None:
-        self._found: list[str] = []
+        self._messages: list[str] = []
 
     def add(self, problem: str) -> None:
-        if problem not in self._found:
-            self._found.append(problem)
+        """Record a problem, unless the same message is already there."""
+        if problem not in self._messages:
+            self._messages.append(problem)
 
     @contextmanager
     def collect(self, prefix: str = "") -> Iterator[None]:
@@ -72,13 +106,13 @@ class Problems:
                 self.add(prefix + problem)
 
     def __len__(self) -> int:
-        return len(self._found)
+        return len(self._messages)
 
     def as_error(self) -> InputError:
-        return InputError(*self._found)
+        return InputError(*self._messages)
 
     def raise_if_any(self) -> None:
-        if self._found:
+        if self._messages:
             raise self.as_error()
 
 
@@ -121,8 +155,9 @@ def describe(error: BaseException, *, cells: int = 1) -> str:
 
 
 def _data_in(text: str, error: BaseException) -> list[tuple[int, int]]:
-    """Where the text has a number or a text cell, if the code that failed was holding data.
+    """Find the (start, end) of each number or text cell in an error's text that may be data.
 
+    It looks at the tables and arrays among the local variables of the code that failed.
     Sizes, the names of columns and the words that the failing code itself spells out are not data.
     """
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
@@ -144,16 +179,16 @@ def _data_in(text: str, error: BaseException) -> list[tuple[int, int]]:
         for shown in (" ".join(value.split()), repr(value)[1:-1]):
             if shown and (start := shown[:_SHOWN_OF_A_CELL]).lower() in folded:
                 patterns += [re.escape(shown), re.escape(start) + r".{0,10}?\.\.\."]
-    found = re.finditer(rf"(?<!\w)(?:{'|'.join(patterns) or '(?!)'})(?!\w)|{_NUMBER}", text, re.I)
+    any_cell = "|".join(patterns) or "(?!)"
     return [
         value.span()
-        for value in found
+        for value in re.finditer(rf"(?<!\w)(?:{any_cell})(?!\w)|{_NUMBER}", text, re.I)
         if value[0].rstrip(".") not in harmless and not _COUNTED.match(text, value.end())
     ]
 
 
 def _text_cells(table: Any) -> Iterator[str]:
-    """Of a table, an array or a tensor. A table's index may hold names too."""
+    """Yield every text cell of a table, an array or a tensor, and of a table's index."""
     if hasattr(table, "index") and hasattr(table, "to_numpy"):
         yield from _text_cells(table.index.to_numpy())
         table = (table.select_dtypes(exclude="number") if table.ndim == 2 else table).to_numpy()

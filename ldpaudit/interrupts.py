@@ -1,4 +1,8 @@
-"""The signals that end a run, and their handlers for the length of a block."""
+"""Handling Ctrl-C and the other signals that end a run.
+
+An interrupted audit must stop its workers and must never report a half-trained model, so some
+blocks of code replace the signal handlers while they run.
+"""
 
 import signal
 import threading
@@ -19,7 +23,11 @@ _SIGNALS = [
 
 @contextmanager
 def handlers_replaced(choose: Callable[[int, Any], Handler | None]) -> Iterator[None]:
-    """`choose` gets each signal and its present handler, and gives None to leave it alone."""
+    """Replace the handlers of the ending signals inside the block, and restore them after it.
+
+    `choose` gets each signal and its present handler. It returns the new handler, or None to keep
+    the present one. Python allows this on the main thread only, so elsewhere nothing changes.
+    """
     on_main_thread = threading.current_thread() is threading.main_thread()
     with ExitStack() as stack:
         for number in _SIGNALS if on_main_thread else ():
@@ -31,18 +39,22 @@ def handlers_replaced(choose: Callable[[int, Any], Handler | None]) -> Iterator[
 
 @contextmanager
 def interrupts_kept() -> Iterator[None]:
-    """What a handler raises in the block is raised again at its end. `MLPClassifier.fit`, for one,
-    catches an interrupt and returns a half-trained model."""
+    """Raise an interrupt again at the end of the block, if code in the block swallowed it.
+
+    `MLPClassifier.fit`, for example, catches an interrupt and returns a half-trained model.
+    """
     raised: list[BaseException] = []
 
-    def noting(handler: Handler, number: int, frame: FrameType | None) -> None:
+    def record_and_raise(handler: Handler, number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
             raised.append(error)
             raise
 
-    with handlers_replaced(lambda _, old: partial(noting, old) if callable(old) else None):
+    with handlers_replaced(
+        lambda _, old: partial(record_and_raise, old) if callable(old) else None
+    ):
         yield
     if raised:
         raise raised[0]

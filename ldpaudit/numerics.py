@@ -1,8 +1,8 @@
-"""Random streams that belong to a piece of work, not to a worker or an order of calls.
+"""Small numerical tools that every layer uses.
 
-Names for the array types in signatures, and the one operation that numpy lacks.
-
-Exact limits for a proportion (Clopper and Pearson 1934). Each is wrong with chance `alpha`.
+They are the array types of our signatures, exact confidence limits for a proportion, and random
+streams. A stream is named for the piece of work that draws from it, so a seeded audit gives the
+same figures whatever the order of the work or the number of workers.
 """
 
 import hashlib
@@ -19,12 +19,16 @@ Bools = NDArray[np.bool_]
 
 
 def spread(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
-    """The ranges starts[i], ..., starts[i] + counts[i] - 1 in a line, and the i of each element."""
+    """Concatenate `range(starts[i], starts[i] + counts[i])` over all i, without a Python loop.
+
+    Returns the elements, and for each of them the i of the range that it came from.
+    """
     owners = np.repeat(np.arange(len(counts)), counts)
     return np.arange(len(owners)) + (starts - np.cumsum(counts) + counts)[owners], owners
 
 
 def lower_limit(hits: ArrayLike, trials: ArrayLike, alpha: float) -> Floats:
+    """The Clopper-Pearson lower limit of a proportion, too high with probability at most alpha."""
     hits, trials = np.broadcast_arrays(hits, trials)
     # Many rows share their counts, and the beta quantile is slow.
     pairs, inverse = np.unique(hits.ravel() + 1j * trials.ravel(), return_inverse=True)
@@ -33,11 +37,12 @@ def lower_limit(hits: ArrayLike, trials: ArrayLike, alpha: float) -> Floats:
 
 
 def upper_limit(hits: ArrayLike, trials: ArrayLike, alpha: float) -> Floats:
+    """The Clopper-Pearson upper limit of a proportion, too low with probability at most alpha."""
     return 1 - lower_limit(np.subtract(trials, hits), trials, alpha)
 
 
 def stream(seed: int, *work: str | int | float) -> np.random.Generator:
-    """The generator for the work so named. The same names always give the same draws."""
+    """A random generator for the named piece of work. Equal names give equal draws."""
     name = "\x1f".join(part if isinstance(part, str) else repr(float(part)) for part in work)
     words = np.frombuffer(hashlib.sha256(name.encode()).digest(), dtype="<u4")
     return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=words.tolist()))

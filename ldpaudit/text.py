@@ -1,4 +1,8 @@
-"""Text made fit for a page, a terminal, a log, XML or Markdown."""
+"""Helpers for putting text into reports, messages and logs.
+
+Names of columns and groups come from users' files, so they may hold characters that would hide or
+reorder what a reviewer reads. These functions make such characters visible.
+"""
 
 import json
 import re
@@ -13,34 +17,37 @@ _UNPRINTABLE = re.compile(
 
 
 def printable(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Replace control characters and invisible marks by their backslash escapes."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def printable_toml(toml: str) -> str:
-    """With the one escape that every TOML reader knows, so that the lines can still be pasted."""
-    return _UNPRINTABLE.sub(lambda found: f"\\u{ord(found[0]):04x}", toml)
+    """Like `printable`, with the escapes of TOML, so that the lines can still be pasted."""
+    return _UNPRINTABLE.sub(lambda match: f"\\u{ord(match[0]):04x}", toml)
 
 
 def one_line(text: str) -> str:
-    """So that a name cannot start a line of its own, and pose as a verdict or a CI command."""
+    """Make text printable on one line, so that a name cannot pose as a verdict or CI command."""
     return printable(text.replace("\n", " "))
 
 
 def counted(count: int, noun: str) -> str:
+    """A count with its noun, such as "1 row" or "2,000 rows"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def shortened(names: Sequence[str], most: int) -> str:
-    """The first few names and a count of the rest. Semicolons part them, as names hold commas."""
+    """List the first few names and count the rest, with semicolons, as names hold commas."""
     rest = f"; and {len(names) - most:,} more" if len(names) > most else ""
     return "; ".join(names[:most]) + rest
 
 
 def end_with_period(text: str) -> str:
+    """Add a period unless the text already ends a sentence."""
     text = text.strip()
     return text if text.endswith((".", "?", "!")) else f"{text}."
 
 
 def as_typed(value: object) -> str:
-    """A setting's value. Compared so, a limit of 0 differs from False, which is no limit."""
+    """Write a setting's value as in a config. As text, a limit of 0 differs from `false`."""
     return "unset" if value is None else json.dumps(value, ensure_ascii=False)
