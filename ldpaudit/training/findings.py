@@ -96,12 +96,6 @@ RANDOM_WITHOUT = FindingKind(
     "The model could not be refitted with constants in the private columns, so the baseline "
     "without them has random values there. That may lower it, and flatter the gains. {error}",
 )
-SHORTCUT_FAILED = FindingKind(
-    "training_shortcut_failed",
-    "A faster way to train a torch module failed, so a plainer one was used",
-    "info",
-    "Training with {shortcuts} failed ({error}), so runs were made in a plainer way.",
-)
 NEWTON_IN_DOUBT = FindingKind(
     "newton_in_doubt",
     "Newton's method might not have predicted as the estimator does, so the estimator was fitted",

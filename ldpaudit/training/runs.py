@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.stage import candidate_id
 from ldpaudit.training.collection import UNCOLLECTED, Collection, coded_columns, draw, reconstruct
-from ldpaudit.training.trainer import BlockTrainer, Fitted, Replaced, Trainer, TrainingSet
+from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet
 
 _BLOCK = 50
 _MOST_CELLS_IN_BLOCKS = 2000
@@ -125,8 +125,7 @@ class Runner:
     def block_size(self, condition: Condition | None) -> int:
         """How many of its runs are performed together. The baseline is always the model's own fit,
         so that it can refuse its settings or the rows."""
-        trainer = self.trainer
-        if not (isinstance(trainer, BlockTrainer) and trainer.fits_blocks and condition):
+        if not (self.trainer.fits_blocks and condition):
             return 1
         collection = self._collection(condition.rule_set)
         is_small = collection.is_counted and math.prod(collection.shape) <= _MOST_CELLS_IN_BLOCKS
@@ -198,7 +197,7 @@ class Runner:
         models: Sequence[Fitted | None] = [None] * len(numbers)
         if self.block_size(condition) > 1:
             seeds = list(map(self._model_seed, numbers))
-            models = cast(BlockTrainer, self.trainer).fit_block(sets, seeds)
+            models = self.trainer.fit_block(sets, seeds)
         return list(map(partial(self._run, condition), numbers, sets, negatives, models))
 
     def _run(

@@ -18,12 +18,12 @@ from ldpaudit.schema.findings import Finding
 from ldpaudit.training.findings import NEWTON_IN_DOUBT
 from ldpaudit.training.forward import Bins, ForwardBoosting, why_no_forward, with_forward_loss
 from ldpaudit.training.shortcuts import Newton, ignores_seed, weight_arguments
-from ldpaudit.training.trainer import Fitted, Replaced, TrainingSet, model_errors
+from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet, model_errors
 
 _Classify = Callable[[pd.DataFrame], Ints]
 
 
-class TabularTrainer:
+class TabularTrainer(Trainer):
     single_threaded = True
 
     def __init__(self, subject: Subject) -> None:

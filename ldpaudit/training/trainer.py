@@ -1,39 +1,56 @@
-"""What a run hands to a trainer, and what it gets back."""
+"""The interface between a training run and the code that fits a copy of the model.
 
+A run hands a `TrainingSet` to a `Trainer`, and gets a `Fitted` model back. There are two trainers:
+`tabular.TabularTrainer` and `torch.trainer.TorchTrainer`.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from traceback import walk_tb
-from typing import Protocol, runtime_checkable
 
 import numpy as np
 
 from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.numerics import Array, Ints
-from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.findings import Finding, FindingKind
 
 Replaced = Mapping[str, Array]
-"""New values of private columns, as `Rows.inputs` takes them."""
+"""New values of private columns, by name, as `Rows.inputs` takes them."""
+
+# The torch trainer reports this. It is declared here so that its code is known without torch.
+SHORTCUT_FAILED = FindingKind(
+    "training_shortcut_failed",
+    "A faster way to train a torch module failed, so a plainer one was used",
+    "info",
+    "Training with {shortcuts} failed ({error}), so runs were made in a plainer way.",
+)
 
 
 @dataclass(frozen=True)
 class TrainingSet:
-    """One run's data, already randomised: it is the same in every epoch."""
+    """One run's data. It is already randomised, so every epoch sees the same values.
+
+    The features are not copied. Line `i` is the training row `rows[i]`, with `replaced[name][i]` in
+    each randomised column and with the label `labels[i]`.
+    """
 
     rows: Ints
-    """The training rows that give the columns that are not replaced. They may repeat."""
+    """Positions in the training table. They may repeat."""
     replaced: Replaced
     labels: Ints
     """Positions among the model's classes."""
     counts: Ints | None = None
     """How many people each line stands for. Only a trainer that `takes_counts` gets these."""
     label_noise: RandomizedResponse | None = None
-    """Set where the trainer must apply the forward correction for this noise."""
+    """The labels' noise, if the trainer must apply the forward correction for it."""
     description: str = "the clean training rows"
+    """What an error message calls this data."""
 
     def repeated(self, rng: np.random.Generator) -> "TrainingSet":
-        """A line per person, shuffled, since some models depend on the order."""
+        """Expand the counts to one line per person, shuffled since some models depend on order."""
         if self.counts is None:
             return self
         lines = rng.permutation(np.repeat(np.arange(len(self.counts)), self.counts))
@@ -45,50 +62,54 @@ class TrainingSet:
 
 @dataclass(frozen=True)
 class Fitted:
+    """A fitted copy of the model."""
+
     predict: Callable[[Replaced], Ints]
-    """The class of every test row, with these values replaced. `{}` gives the clean rows."""
+    """Predicts the class of every test row, with these values replaced. `{}` means clean rows."""
     findings: Sequence[Finding] = ()
-    """Predicting may add to them."""
+    """The fallbacks that were taken. Predicting may add to them."""
     precision: str | None = None
-    """The floats that it was trained in, where the trainer chose them."""
+    """The floating-point type that it was trained in, if the trainer chose it."""
 
 
-class Trainer(Protocol):
+class Trainer(ABC):
     """Fits fresh copies of one subject's model. It lives for many runs, so it may cache."""
 
-    takes_counts: bool
-    single_threaded: bool
+    takes_counts = False
+    """Whether it can fit on distinct rows with counts, in place of repeated rows."""
+    single_threaded = False
     """Whether a fit uses one core, so that runs are worth spreading over workers."""
-    ignores_seed: bool
-    """Whether the same rows surely give the same model, whatever the seed."""
-    why_no_forward: str | None
-    """None where the forward correction can be applied."""
+    ignores_seed = False
+    """Whether the same rows are certain to give the same model, whatever the seed."""
+    fits_blocks = False
+    """Whether `fit_block` is faster than separate fits, for small training sets with counts."""
+    why_no_forward: str | None = None
+    """Why the forward correction cannot be applied, or None if it can."""
 
-    def fit(self, data: TrainingSet, seed: int) -> Fitted: ...
+    @abstractmethod
+    def fit(self, data: TrainingSet, seed: int) -> Fitted:
+        """Fit a fresh copy of the model."""
 
-
-@runtime_checkable
-class BlockTrainer(Protocol):
-    """A trainer that may have a faster way for many small sets of counted lines."""
-
-    fits_blocks: bool
-
-    def fit_block(self, sets: Sequence[TrainingSet], seeds: Sequence[int]) -> list[Fitted]: ...
+    def fit_block(self, sets: Sequence[TrainingSet], seeds: Sequence[int]) -> list[Fitted]:
+        """Fit a copy on each of several training sets."""
+        return list(map(self.fit, sets, seeds))
 
 
 @contextmanager
 def model_errors(data: TrainingSet) -> Iterator[None]:
-    """Around a call of the model's own code, whose failure is a problem with the input."""
+    """Report a failure of the model's code as an `InputError`, and let a bug in ldpaudit through.
+
+    Libraries call back into our loss functions, so the frame that raised decides whose fault it is.
+    A `fit` that wants other arguments, and torch's kernels, fail in their caller's frame, so a
+    `TypeError` or `RuntimeError` counts as the model's even there.
+    """
     try:
         yield
     except (Exception, SystemExit) as error:
-        # Libraries call back into our losses. A `fit` that wants other arguments, and torch's
-        # kernels, fail in the caller's frame; all else that is raised in ours is our fault.
         *_, (frame, _) = walk_tb(error.__traceback__)
-        is_ours = frame.f_globals.get("__name__", "").startswith("ldpaudit.")
-        if isinstance(error, AuditError) or (
-            is_ours and not isinstance(error, TypeError | RuntimeError)
-        ):
+        in_ldpaudit = frame.f_globals.get("__name__", "").startswith("ldpaudit.")
+        is_our_bug = in_ldpaudit and not isinstance(error, TypeError | RuntimeError)
+        if is_our_bug or isinstance(error, AuditError):
             raise
         raise InputError(
             f"A copy of the model could not be fitted on {data.description} ({describe(error)}). "

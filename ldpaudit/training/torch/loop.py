@@ -1,14 +1,12 @@
-"""The built-in training loop. It never sees the test set, and its last step gives the model.
+"""The built-in training loop for torch modules, with its loss and its shortcuts for a GPU.
 
-The process-wide state that a run sets, and puts back.
+`train` runs shuffled mini-batches for a fixed number of epochs. It never sees the test set, and the
+weights after its last step are the model.
 
-A table's rows as batches for a module. They are stored in their own dtype.
-
-Where to train, and which shortcuts to try there.
-
-Cross-entropy, plain or with the forward correction, on whatever a classifier returns.
-
-A training step replayed as a CUDA graph, which spares launching each kernel from Python.
+On a GPU, a small step spends most of its time in launching kernels from Python. So the loop records
+one step as a CUDA graph and replays it, with a fused optimiser and, for images, bfloat16 and the
+channels-last layout. Not every module allows these. `speeds` lists the combinations to try, and the
+trainer moves on to the next when one fails.
 """
 
 import math
@@ -34,12 +32,28 @@ from ldpaudit.schema.settings import Training
 # ruff: noqa: NPY002
 # A user's module or training function may draw from any of the global generators.
 
+LEAST_STEPS = 1000
+"""Without `epochs`, the loop runs the fewest whole epochs that make this many steps."""
+_WARM_UP = 3
+"""The ordinary steps that are taken before one is recorded as a graph."""
+_EXACT_IN_BFLOAT16 = 256
+"""bfloat16 holds every whole number up to this one."""
+_STORED = {np.dtype(name) for name in ("bool", "u1", "i1", "i2", "i4", "i8", "f4", "f8")}
+"""The dtypes that torch can share with numpy, so that rows need no converted copy."""
+
+Step = Callable[[torch.Tensor, torch.Tensor], None]
+"""One step of the optimiser, on a batch of inputs and their labels."""
+
 
 @contextmanager
 def isolated(seed: int, device: torch.device, threads: int) -> Iterator[None]:
-    """Seeded generators, gradients on, and fixed precision and threads, as sums depend on them."""
-    python, numpy, earlier = random.getstate(), np.random.get_state(), torch.get_num_threads()
-    on_gpu = device.type == "cuda"
+    """Make a block repeatable, and restore the process's state afterwards.
+
+    This seeds the global generators and turns gradients on. It also fixes the precision and the
+    number of threads, since floating-point sums depend on both.
+    """
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    earlier_threads, on_gpu = torch.get_num_threads(), device.type == "cuda"
     with (
         torch.random.fork_rng([device.index] if on_gpu else [], device_type="cuda"),
         torch.cuda.device(device.index if on_gpu else -1),
@@ -56,31 +70,27 @@ def isolated(seed: int, device: torch.device, threads: int) -> Iterator[None]:
             torch.set_num_threads(threads)
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
-            torch.set_num_threads(earlier)
+            random.setstate(python_state)
+            np.random.set_state(numpy_state)
+            torch.set_num_threads(earlier_threads)
 
 
 def host_generators() -> bytes:
-    """Something that changes whenever a random number is drawn outside the GPU."""
+    """Return the state of the CPU's generators, which changes with every number drawn there."""
     return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
-
-
-_STORED = {np.dtype(name) for name in ("bool", "u1", "i1", "i2", "i4", "i8", "f4", "f8")}
 
 
 @dataclass(frozen=True)
 class Inputs:
+    """A table's rows as a tensor, converted to the module's device and dtype a batch at a time."""
+
     cells: torch.Tensor
-    """Never written to: it may be the table's own memory."""
+    """It may share its memory with the user's table, so it is never written to."""
     device: torch.device
     dtype: torch.dtype
 
-    def __len__(self) -> int:
-        return len(self.cells)
-
     def take(self, rows: torch.Tensor) -> torch.Tensor:
-        """A copy, rounded as the inputs of the model handed in are."""
+        """Copy some rows as a batch, rounded in the same way as the audited model's inputs."""
         batch = self.cells.index_select(0, rows.to(self.cells.device))
         through = torch.promote_types(self.dtype, torch.float32)
         return batch.to(self.device).to(through).to(self.dtype)
@@ -89,18 +99,17 @@ class Inputs:
 def as_inputs(
     frame: pd.DataFrame, shape: Shape, device: torch.device, dtype: torch.dtype
 ) -> Inputs:
-    kinds = set(frame.dtypes)
+    """Wrap a frame's rows, and move them to the GPU if they take under half of its free memory."""
+    dtypes, floats = set(frame.dtypes), numpy_dtype(dtype)
+    as_stored = len(dtypes) == 1 and dtypes <= _STORED
     try:
-        as_stored = len(kinds) == 1 and kinds <= _STORED
-        floats = numpy_dtype(dtype)
         cells = frame.to_numpy() if as_stored else frame.to_numpy(floats, na_value=np.nan)
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The training rows are not all numbers ({describe(error)}). A torch module takes "
             "numeric inputs."
         ) from error
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # pandas hands out read-only arrays.
+    with warnings.catch_warnings(action="ignore"):  # pandas hands out read-only arrays.
         tensor = torch.from_numpy(np.ascontiguousarray(cells)).reshape(len(cells), *shape)
     if device.type == "cuda" and tensor.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
         with suppress(torch.cuda.OutOfMemoryError):
@@ -108,11 +117,10 @@ def as_inputs(
     return Inputs(tensor, device, dtype)
 
 
-_EXACT_IN_BFLOAT16 = 256
-
-
 @dataclass(frozen=True)
 class Speed:
+    """The shortcuts that the loop takes. `fused` is the optimiser, and `graph` a CUDA graph."""
+
     mixed_precision: bool = False
     channels_last: bool = False
     fused: bool = False
@@ -123,6 +131,7 @@ PLAIN = Speed()
 
 
 def choose_device(name: str) -> torch.device:
+    """Resolve the `device` setting. "auto" is the current GPU if there is one, or else the CPU."""
     count = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name == "cpu" or (name == "auto" and not count):
         return torch.device("cpu")
@@ -133,13 +142,16 @@ def choose_device(name: str) -> torch.device:
 
 
 def _bears_bfloat16(inputs: Inputs) -> bool:
-    """Its 8 bits suit pixels. In a table they would make one year of 2013 to 2019."""
+    """Say whether the inputs are images with small values, for which 8 significant bits will do.
+
+    A table could lose too much: bfloat16 rounds all the years from 2013 to 2019 to 2016.
+    """
     is_image = inputs.cells.ndim == 4
     return is_image and max(abs(float(end)) for end in inputs.cells.aminmax()) <= _EXACT_IN_BFLOAT16
 
 
 def speeds(device: torch.device, inputs: Inputs) -> list[Speed]:
-    """Fastest first. A run that fails at one starts again at the next."""
+    """List the combinations of shortcuts to try on this device, the fastest first."""
     if device.type != "cuda":
         return [PLAIN]
     # bfloat16 has the range of float32, so the tiny gradients at small ε need no scaling.
@@ -154,7 +166,10 @@ def speeds(device: torch.device, inputs: Inputs) -> list[Speed]:
 
 
 def class_scores(outputs: Any) -> torch.Tensor:
-    """A column per class, in at least single precision, from one logit too."""
+    """Turn a module's output into one column per class, in at least single precision.
+
+    A single logit becomes two columns, of which the first is 0.
+    """
     if isinstance(outputs, tuple):  # Auxiliary heads follow the main one.
         outputs = outputs[0]
     if not isinstance(outputs, torch.Tensor):
@@ -165,7 +180,12 @@ def class_scores(outputs: Any) -> torch.Tensor:
 
 
 class Loss:
-    """The mean of -log (Pᵀp)[y] (Carey, Bhaila and Wu, equation 2). With no noise, P = I."""
+    """A batch's mean cross-entropy, with the forward correction if the labels have `noise`.
+
+    That is the mean of -log (Pᵀp)[y], where p is the class probabilities and P the noise's
+    distortion matrix (Carey, Bhaila and Wu, equation 2). `probabilities` says that the module ends
+    in a softmax. `used` records whether the loss was ever called.
+    """
 
     def __init__(self, noise: RandomizedResponse | None, *, probabilities: bool = False) -> None:
         self._noise, self._probabilities = noise, probabilities
@@ -183,15 +203,12 @@ class Loss:
         return -log_p.mean()
 
 
-Step = Callable[[torch.Tensor, torch.Tensor], None]
-
-_WARM_UP = 3
-
-
 class GraphedStep:
-    """Each call is exactly one step. Batches of another size than `rows` are run as usual.
+    """Wraps a training step so that it is recorded once as a CUDA graph, and then replayed.
 
-    Raises where the step cannot be recorded faithfully.
+    Each call is exactly one step. The first few warm up on a side stream, as a capture requires.
+    A graph has a fixed batch size, `rows`, so other batches take the ordinary step. A call raises
+    `RuntimeError` if a replay would not do what the step does.
     """
 
     def __init__(self, step: Step, rows: int) -> None:
@@ -219,6 +236,7 @@ class GraphedStep:
             self._graph.replay()
 
     def _warm_up(self, inputs: torch.Tensor, labels: torch.Tensor) -> None:
+        """Take an ordinary step, and check that it needs nothing from the CPU."""
         self._warmed += 1
         before, mode = host_generators(), torch.cuda.get_sync_debug_mode()
         torch.cuda.synchronize()
@@ -235,11 +253,8 @@ class GraphedStep:
             raise RuntimeError("a graph would repeat the random numbers drawn on the CPU")
 
 
-LEAST_STEPS = 1000
-
-
 def batch_sizes(rows: int, size: int) -> list[int]:
-    """One epoch's batches. A last row joins the batch before it, as batch norm needs two."""
+    """Split an epoch into batches. A lone last row joins the one before, as batch norm needs 2."""
     full, rest = divmod(rows, size)
     if rest == 1 and full:
         return [size] * (full - 1) + [size + 1]
@@ -247,6 +262,7 @@ def batch_sizes(rows: int, size: int) -> list[int]:
 
 
 def _optimiser(module: nn.Module, options: Training, speed: Speed) -> torch.optim.Optimizer:
+    """Build the optimiser that the settings name, over the parameters that are not frozen."""
     parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
     fused = speed.fused or None
     if options.optimiser == "sgd":
@@ -264,7 +280,7 @@ def train(
     options: Training,
     speed: Speed,
 ) -> None:
-    """`labels[i]` belongs to the input `rows[i]`."""
+    """Train the module in place on some `rows` of the inputs. `labels[i]` belongs to `rows[i]`."""
     channels_last = speed.channels_last and inputs.cells.ndim == 4
     if channels_last:
         module.to(memory_format=torch.channels_last)

@@ -1,13 +1,15 @@
 """The trainer for torch modules.
 
-The copy of a module that a run starts from.
+Each run trains a deep copy of the user's module, from fresh weights or from those that it has, with
+the built-in loop or with the user's `fit` function. The checks here refuse a run that would report
+figures for a model that was not really retrained, or that diverged.
 """
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -21,27 +23,21 @@ from ldpaudit.errors import InputError, describe, listing, suggestion
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.sklearn.parts import resamples
 from ldpaudit.models.torch.adapter import TorchModel
-from ldpaudit.numerics import Ints
+from ldpaudit.numerics import Array, Ints
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.settings import Training
-from ldpaudit.training.findings import SHORTCUT_FAILED
 from ldpaudit.training.torch import loop
-from ldpaudit.training.torch.loop import (
-    PLAIN,
-    Inputs,
-    Loss,
-    Speed,
-    as_inputs,
-    choose_device,
-    class_scores,
-    isolated,
-    speeds,
-)
-from ldpaudit.training.trainer import Fitted, Replaced, TrainingSet, model_errors
+from ldpaudit.training.trainer import SHORTCUT_FAILED, Fitted, Trainer, TrainingSet, model_errors
+
+_FEW_PARAMETERS = 100_000
+"""A module with fewer is trained on one thread."""
 
 
 def starting_copy(original: nn.Module, options: Training) -> nn.Module:
-    """On the CPU and in training mode, with `requires_grad` on just what is to be trained."""
+    """Copy the module for one run, applying the settings `weights` and `freeze`.
+
+    The copy is on the CPU and in training mode. Only the parameters to train require gradients.
+    """
     module = _copy(original)
     parameters = dict(module.named_parameters())
     if not parameters:
@@ -57,12 +53,13 @@ def starting_copy(original: nn.Module, options: Training) -> nn.Module:
             parameter.requires_grad_(True)
     if options.weights == "fresh":
         _reinitialise(module)
-    set_mode(module, training=True)
+    _set_mode(module, training=True)
     _freeze(module, options.freeze)
     return module
 
 
-def set_mode(module: nn.Module, *, training: bool) -> None:
+def _set_mode(module: nn.Module, *, training: bool) -> None:
+    """Switch to training or evaluation mode, even where `train` is not implemented."""
     try:
         module.train(training)
     except NotImplementedError:  # An exported program has one mode.
@@ -71,6 +68,7 @@ def set_mode(module: nn.Module, *, training: bool) -> None:
 
 
 def _copy(original: nn.Module) -> nn.Module:
+    """Make a deep copy on the CPU, and check that it shares no memory with the original."""
     try:
         module = copy.deepcopy(original)
     except Exception as error:
@@ -78,8 +76,8 @@ def _copy(original: nn.Module) -> nn.Module:
             f"The torch module cannot be retrained: it cannot be copied ({describe(error)}). Give "
             "one that `copy.deepcopy` accepts."
         ) from error
-    theirs = {t.data_ptr() for t in chain(original.parameters(), original.buffers()) if t.numel()}
-    if any(t.data_ptr() in theirs for t in chain(module.parameters(), module.buffers())):
+    in_use = {t.data_ptr() for t in chain(original.parameters(), original.buffers()) if t.numel()}
+    if any(t.data_ptr() in in_use for t in chain(module.parameters(), module.buffers())):
         raise InputError(
             "The torch module cannot be retrained: a deep copy shares its weights, so training "
             "would change your module. Correct its `__deepcopy__`."
@@ -88,7 +86,7 @@ def _copy(original: nn.Module) -> nn.Module:
 
 
 def _reinitialise(module: nn.Module) -> None:
-    """Every value is first made NaN, so that one which no layer resets cannot go unnoticed."""
+    """Reset every layer. The weights are first set to NaN, which shows any that nothing resets."""
     with torch.no_grad():
         for parameter in module.parameters():
             if parameter.is_floating_point():
@@ -105,17 +103,19 @@ def _reinitialise(module: nn.Module) -> None:
 
 
 def _reset(layer: nn.Module) -> None:
-    for name in ("reset_parameters", "_reset_parameters"):
+    for name in ("reset_parameters", "_reset_parameters"):  # Attention layers have the second.
         if callable(reset := getattr(layer, name, None)):
             reset()
             return
 
 
 def _is_under(name: str, prefix: str) -> bool:
+    """Match whole dotted names: `layer1` covers `layer1.0`, but not `layer10`."""
     return f"{name}.".startswith(prefix.removesuffix(".") + ".")
 
 
 def _freeze(module: nn.Module, prefixes: Sequence[str]) -> None:
+    """Stop the named layers' parameters, and their batch-norm statistics, from changing."""
     layers = dict(module.named_modules(remove_duplicate=False))
     parameters = dict(module.named_parameters(remove_duplicate=False))
     names = [name for name in (*layers, *parameters) if name]
@@ -137,15 +137,12 @@ def _freeze(module: nn.Module, prefixes: Sequence[str]) -> None:
 
 
 def _keep_statistics(layer: nn.Module, _: object) -> None:
-    """Holds even where the user's own function calls `train()` on the whole module."""
+    """Keep a frozen layer in evaluation mode, even if a `fit` function calls `module.train()`."""
     layer.training = False
 
 
-_FEW_PARAMETERS = 100_000
-
-
 class _DivergedError(InputError):
-    """A shortcut may be the cause."""
+    """Training ended in NaN or infinity. A shortcut may be the cause, so it is worth a retry."""
 
 
 def _diverged(where: str, data: TrainingSet) -> InputError:
@@ -156,15 +153,12 @@ def _diverged(where: str, data: TrainingSet) -> InputError:
     )
 
 
-class TorchTrainer:
-    takes_counts = False
-    ignores_seed = False
-    single_threaded = False
-    why_no_forward: str | None = None
+class TorchTrainer(Trainer):
+    """Retrains a torch module, and with it any `preprocess` transformer in front of it."""
 
     def __init__(self, subject: Subject, options: Training) -> None:
         assert subject.train is not None
-        model, sample, self._front = subject.model, subject.test.features, None
+        model, sample, self._preprocess = subject.model, subject.test.features, None
         if isinstance(model, PreprocessedModel):
             if reason := model.why_not_fitted_afresh():
                 raise InputError(
@@ -173,18 +167,18 @@ class TorchTrainer:
                 )
             if resamples(model.reader.original):
                 self.why_no_forward = "its sampler changes the shares of the noisy labels"
-            self._front, (model, sample) = model, model.prepared(sample)
+            self._preprocess, (model, sample) = model, model.prepared(sample)
         assert isinstance(model, TorchModel)
         self._original, self._options = model.original, options
         self._train, self._test = subject.train, subject.test
         self._shape, self._dtype = model.row_shape(sample), model.dtype
-        self._device = choose_device(options.device)
+        self._device = loop.choose_device(options.device)
         self._fallbacks: tuple[Finding, ...] = ()
-        # Fixed here, since a worker's own default would change the sums, and so the result.
+        # Fixed here, since a worker's default would change the sums, and so the result.
         is_small = sum(p.numel() for p in self._original.parameters()) < _FEW_PARAMETERS
         self._threads = 1 if is_small else torch.get_num_threads()
-        with isolated(0, self._device, self._threads):
-            starting_copy(self._original, options)  # What it refuses is known before any work.
+        with loop.isolated(0, self._device, self._threads):
+            starting_copy(self._original, options)  # This raises its errors before any work.
             self._probabilities = model.ends_in_softmax(sample)
         cells = self._clean.cells
         if cells.is_floating_point() and not all(map(math.isfinite, cells.aminmax())):
@@ -192,82 +186,96 @@ class TorchTrainer:
                 "The training rows have missing or infinite inputs, on which a torch module "
                 "cannot be trained. Fill them in first."
             )
-        self._speeds = [PLAIN] if options.fit else speeds(self._device, self._clean)
+        self._speeds = [loop.PLAIN] if options.fit else loop.speeds(self._device, self._clean)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker makes its own tensors."""
-        return {key: value for key, value in vars(self).items() if not isinstance(value, Inputs)}
+        """Leave the cached tensors out of a pickle. A worker makes them again."""
+        return {k: value for k, value in vars(self).items() if not isinstance(value, loop.Inputs)}
 
-    def _inputs(self, frame: pd.DataFrame, front: PreprocessedModel | None = None) -> Inputs:
-        frame = front.prepared(frame)[1] if front else frame
-        return as_inputs(frame, self._shape, self._device, self._dtype)
-
-    @cached_property
-    def _clean(self) -> Inputs:
-        return self._inputs(self._train.features, self._front)
+    def _inputs(self, frame: pd.DataFrame, preprocess: PreprocessedModel | None) -> loop.Inputs:
+        frame = preprocess.prepared(frame)[1] if preprocess else frame
+        return loop.as_inputs(frame, self._shape, self._device, self._dtype)
 
     @cached_property
-    def _test_inputs(self) -> Inputs:
-        return self._inputs(self._test.features)
+    def _clean(self) -> loop.Inputs:
+        return self._inputs(self._train.features, self._preprocess)
+
+    @cached_property
+    def _clean_test(self) -> loop.Inputs:
+        return self._inputs(self._test.features, None)
 
     def fit(self, data: TrainingSet, seed: int) -> Fitted:
         with model_errors(data):
-            front, inputs, labels = self._training_inputs(data, seed)
-            module = self._fastest(replace(data, labels=labels), inputs, seed)
-        predict = partial(self._predict, module, front, data, seed)
-        # Every later run reports a fallback too, so it does not matter which worker met it.
-        return Fitted(predict, self._fallbacks, self._precision)
+            preprocess, inputs, data = self._prepare(data, seed)
+            module = self._train_at_best_speed(data, inputs, seed)
 
-    def _training_inputs(
-        self, data: TrainingSet, seed: int
-    ) -> tuple[PreprocessedModel | None, Inputs | None, Ints]:
-        """The run's `preprocess`, its inputs where those are not the clean training rows, and
-        their labels, which a sampler changes."""
-        if not (self._front or data.replaced):
-            return None, None, data.labels
-        frame = self._train.inputs(data.rows, data.replaced)
-        if not self._front:
-            return None, self._inputs(frame), data.labels
-        front, rows, labels = self._front.afresh(frame, data.labels, seed)
-        _, frame = front.handed_over(rows)
-        if frame.shape[1] != math.prod(self._shape):
-            raise InputError(
-                f"Fitted afresh on {data.description}, `preprocess` gives {frame.shape[1]} "
-                f"columns, and the torch module takes {math.prod(self._shape)}. List every "
-                "category in the encoder's `categories`, or keep the transformer as it is with "
-                "scikit-learn's FrozenEstimator."
-            )
-        return front, self._inputs(frame), labels
+        def predict(replaced: Mapping[str, Array]) -> Ints:
+            rows = np.arange(len(self._test))
+            if replaced or preprocess:
+                test = self._inputs(self._test.inputs(rows, replaced), preprocess)
+            else:
+                test = self._clean_test
+            batches = torch.arange(len(rows), device=self._device).split(self._options.batch_size)
+            isolated = loop.isolated(seed, self._device, self._threads)
+            with isolated, torch.no_grad(), model_errors(data):
+                scores = torch.cat([loop.class_scores(module(test.take(b))) for b in batches])
+            if not scores.amax(dim=1).isfinite().all():
+                raise _diverged("the test scores", data)
+            return scores.argmax(dim=1).cpu().numpy()
 
-    @property
-    def _precision(self) -> str | None:
-        """Of the latest run. The user's own function may choose any."""
         dtype = torch.bfloat16 if self._speeds[0].mixed_precision else self._dtype
-        return None if self._options.fit else str(dtype).removeprefix("torch.")
+        precision = None if self._options.fit else str(dtype).removeprefix("torch.")
+        # Every later run reports a fallback too, so it does not matter which worker met it.
+        return Fitted(predict, self._fallbacks, precision)
 
-    def _fastest(self, data: TrainingSet, inputs: Inputs | None, seed: int) -> nn.Module:
+    def _prepare(
+        self, data: TrainingSet, seed: int
+    ) -> tuple[PreprocessedModel | None, loop.Inputs, TrainingSet]:
+        """Fit any `preprocess` afresh, and return it with the module's inputs.
+
+        The returned training set's `rows` are positions in those inputs. Its labels differ from
+        the given ones if `preprocess` resamples the rows.
+        """
+        if not (self._preprocess or data.replaced):
+            return None, self._clean, data
+        frame, preprocess, labels = self._train.inputs(data.rows, data.replaced), None, data.labels
+        if self._preprocess:
+            preprocess, transformed, labels = self._preprocess.afresh(frame, labels, seed)
+            _, frame = preprocess.handed_over(transformed)
+            if frame.shape[1] != math.prod(self._shape):
+                raise InputError(
+                    f"Fitted afresh on {data.description}, `preprocess` gives {frame.shape[1]} "
+                    f"columns, and the torch module takes {math.prod(self._shape)}. List every "
+                    "category in the encoder's `categories`, or keep the transformer as it is "
+                    "with scikit-learn's FrozenEstimator."
+                )
+        data = replace(data, rows=np.arange(len(frame)), replaced={}, labels=labels)
+        return preprocess, self._inputs(frame, None), data
+
+    def _train_at_best_speed(self, data: TrainingSet, inputs: loop.Inputs, seed: int) -> nn.Module:
+        """Train with the most shortcuts that work. Those that fail are dropped for later runs."""
         for speed in self._speeds[:-1]:
             try:
-                return self._trained(data, inputs, seed, speed)
+                return self._train_copy(data, inputs, seed, speed)
             # torch refuses a kernel or a capture with the first, and bfloat16 to numpy the second.
             except (RuntimeError, TypeError, _DivergedError) as error:
                 shortcuts = ", ".join(n.replace("_", " ") for n, on in vars(speed).items() if on)
                 self._fallbacks += (SHORTCUT_FAILED(shortcuts=shortcuts, error=describe(error)),)
                 self._speeds = self._speeds[1:]
-        return self._trained(data, inputs, seed, self._speeds[-1])
+        return self._train_copy(data, inputs, seed, self._speeds[-1])
 
-    def _trained(self, data: TrainingSet, own: Inputs | None, seed: int, speed: Speed) -> nn.Module:
-        with isolated(seed, self._device, self._threads):
-            inputs, lines = (self._clean, data.rows) if own is None else (own, np.arange(len(own)))
-            rows, labels = (
-                torch.tensor(values, dtype=torch.int64, device=self._device)
-                for values in (lines, data.labels)
-            )
+    def _train_copy(
+        self, data: TrainingSet, inputs: loop.Inputs, seed: int, speed: loop.Speed
+    ) -> nn.Module:
+        """Train a fresh copy, check that it was really trained, and put it in evaluation mode."""
+        with loop.isolated(seed, self._device, self._threads):
+            rows = torch.tensor(data.rows, dtype=torch.int64, device=self._device)
+            labels = torch.tensor(data.labels, dtype=torch.int64, device=self._device)
             module = starting_copy(self._original, self._options).to(self._device)
             start = [(p, p.detach().clone()) for p in module.parameters() if p.requires_grad]
-            loss = Loss(data.label_noise, probabilities=self._probabilities)
+            loss = loop.Loss(data.label_noise, probabilities=self._probabilities)
             if self._options.fit:
-                self._own_fit(module, inputs.take(rows), labels, loss)
+                _call_user_fit(self._options.fit, module, inputs.take(rows), labels, loss)
             else:
                 loop.train(module, inputs, rows, labels, loss, self._options, speed)
             if data.label_noise and not loss.used:
@@ -283,40 +291,22 @@ class TorchTrainer:
                 )
         if broken := [name for name, p in module.named_parameters() if not p.isfinite().all()]:
             raise _diverged(f"the parameters {listing(broken, most=3)}", data)
-        set_mode(module, training=False)
-        for layer in module.modules():
+        _set_mode(module, training=False)
+        for layer in module.modules():  # A module's `train` may leave some layers in training mode.
             layer.training = False
         return module.to(self._device)
 
-    def _own_fit(
-        self, module: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, loss: Loss
-    ) -> None:
-        assert self._options.fit is not None
-        try:
-            returned = self._options.fit(module, inputs, labels, loss)
-        except Exception as error:
-            raise InputError(
-                f"fit: the function failed ({describe(error)}). It is called as "
-                "`fit(module, inputs, labels, loss)`."
-            ) from error
-        if isinstance(returned, nn.Module) and returned is not module:
-            raise InputError("fit: the function returned another module. Train the one given.")
 
-    def _predict(
-        self,
-        module: nn.Module,
-        front: PreprocessedModel | None,
-        data: TrainingSet,
-        seed: int,
-        replaced: Replaced,
-    ) -> Ints:
-        if replaced or front:
-            test = self._inputs(self._test.inputs(np.arange(len(self._test)), replaced), front)
-        else:
-            test = self._test_inputs
-        parts = torch.arange(len(test), device=self._device).split(self._options.batch_size)
-        with isolated(seed, self._device, self._threads), torch.no_grad(), model_errors(data):
-            scores = torch.cat([class_scores(module(test.take(rows))) for rows in parts])
-        if not scores.amax(dim=1).isfinite().all():
-            raise _diverged("the test scores", data)
-        return scores.argmax(dim=1).cpu().numpy()
+def _call_user_fit(
+    fit: Any, module: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, loss: loop.Loss
+) -> None:
+    """Run the user's training function, which must train the module in place."""
+    try:
+        returned = fit(module, inputs, labels, loss)
+    except Exception as error:
+        raise InputError(
+            f"fit: the function failed ({describe(error)}). It is called as "
+            "`fit(module, inputs, labels, loss)`."
+        ) from error
+    if isinstance(returned, nn.Module) and returned is not module:
+        raise InputError("fit: the function returned another module. Train the one given.")

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 import pytest
 import torch
 
-from ldpaudit.training.torch import loop, trainer
+from ldpaudit.training.torch import loop
 from ldpaudit.training.torch.loop import PLAIN, Speed
 from tests.training.torch.setups import audit, network
 
@@ -37,7 +37,7 @@ def test_a_failed_capture_restores_the_stream_and_is_on_record(failing, monkeypa
         monkeypatch.setattr(torch.cuda, name, mock)
     monkeypatch.setattr(torch._C, "_host_emptyCache", Mock(), raising=False)
     monkeypatch.setattr("ldpaudit.training.torch.loop.host_generators", bytes)
-    monkeypatch.setattr(trainer, "speeds", lambda *_: [Speed(graph=True), PLAIN])
+    monkeypatch.setattr(loop, "speeds", lambda *_: [Speed(graph=True), PLAIN])
     monkeypatch.setattr(loop, "_optimiser", optimiser)
 
     result = audit(network())

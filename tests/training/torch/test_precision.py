@@ -7,9 +7,8 @@ import torch
 from torch import nn
 
 from ldpaudit.models import adapt
-from ldpaudit.training.torch import loop, trainer
-from ldpaudit.training.torch import loop as devices
-from ldpaudit.training.torch.loop import PLAIN, Inputs, Speed, as_inputs
+from ldpaudit.training.torch import loop
+from ldpaudit.training.torch.loop import PLAIN, Inputs, Speed, as_inputs, speeds
 from tests.training.torch.setups import audit, descend, network, points
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -20,7 +19,7 @@ def gpu_speeds(monkeypatch):
     """The shortcuts of a recent GPU that a CPU can take too."""
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     monkeypatch.setattr(
-        trainer, "speeds", lambda _, inputs: [s for s in devices.speeds(GPU, inputs) if not s.graph]
+        loop, "speeds", lambda _, inputs: [s for s in speeds(GPU, inputs) if not s.graph]
     )
 
 
@@ -37,7 +36,7 @@ def gpu_speeds(monkeypatch):
 )
 @pytest.mark.usefixtures("gpu_speeds")
 def test_only_pixels_get_bfloat16(cells, mixed):
-    fastest, *_, plainest = devices.speeds(GPU, Inputs(cells, CPU, torch.float32))
+    fastest, *_, plainest = speeds(GPU, Inputs(cells, CPU, torch.float32))
     assert (fastest.mixed_precision, plainest.mixed_precision) == (mixed, False)
 
 
@@ -64,7 +63,7 @@ def test_a_year_keeps_its_digits(monkeypatch):
     assert seen == set(years()["x"][:, 0].tolist())
 
     seen.clear()
-    monkeypatch.setattr(devices, "_bears_bfloat16", lambda _: True)
+    monkeypatch.setattr(loop, "_bears_bfloat16", lambda _: True)
     assert audit(module, **keys).training[0].precision == "bfloat16"
     assert seen == {2016}
 
@@ -82,7 +81,7 @@ def test_a_fallback_after_the_baseline_records_both_precisions(monkeypatch):
             raise RuntimeError("no such kernel")
         real(*given)
 
-    monkeypatch.setattr(trainer, "speeds", lambda *_: [Speed(mixed_precision=True), PLAIN])
+    monkeypatch.setattr(loop, "speeds", lambda *_: [Speed(mixed_precision=True), PLAIN])
     monkeypatch.setattr(loop, "train", train)
     assert audit(network()).training[0].precision == "bfloat16, float32"
 

@@ -84,7 +84,7 @@ def test_a_bare_parameter_is_named_and_refused():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 @pytest.mark.parametrize("kind", ["script", "exported"])
-def test_saved_programs_start_only_from_their_own_weights(kind, tmp_path):
+def test_saved_programs_start_only_from_their_saved_weights(kind, tmp_path):
     module, path = network().eval(), tmp_path / "model.pt2"
     if kind == "script":
         torch.jit.script(module).save(path)
@@ -123,7 +123,7 @@ def test_missing_training_inputs_are_refused():
 
 
 def fail_graphs(monkeypatch, error):
-    monkeypatch.setattr(trainer, "speeds", lambda *_: [Speed(graph=True), PLAIN])
+    monkeypatch.setattr(loop, "speeds", lambda *_: [Speed(graph=True), PLAIN])
     monkeypatch.setattr(loop, "_optimiser", lambda m, o, _, real=loop._optimiser: real(m, o, PLAIN))
 
     def failing(step, _):
@@ -147,15 +147,15 @@ def test_a_failing_shortcut_starts_the_run_again_and_is_on_record(monkeypatch, t
         monkeypatch.setattr(trainer.TorchTrainer, "fit", None)
 
 
-def test_our_own_fault_in_a_shortcut_is_no_fallback(monkeypatch):
-    monkeypatch.setattr(trainer, "speeds", lambda *_: [Speed(graph=True), PLAIN])
+def test_our_bug_in_a_shortcut_is_no_fallback(monkeypatch):
+    monkeypatch.setattr(loop, "speeds", lambda *_: [Speed(graph=True), PLAIN])
     monkeypatch.delattr(loop, "GraphedStep")
     with pytest.raises(NameError, match="GraphedStep"):
         audit(network())
 
 
 def test_mixed_precision_channels_last_and_fused_learn(monkeypatch):
-    monkeypatch.setattr(trainer, "speeds", lambda *_: [Speed(True, True, True)])
+    monkeypatch.setattr(loop, "speeds", lambda *_: [Speed(True, True, True)])
     assert audit(network()).training[0].accuracy.clean > 0.85
 
 
