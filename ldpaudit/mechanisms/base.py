@@ -112,9 +112,17 @@ class SmoothMechanism(Mechanism):
         """For each t, a line of points from 0 to 1. Between two, the log density is smooth, and
         it changes by only a few units wherever there is mass to speak of."""
 
-    @abstractmethod
     def log_shape(self, t: Floats, x: Floats) -> Floats:
-        """The log density, up to a constant that may differ between one knot and the next."""
+        """The log density, up to a constant that may differ between one knot and the next.
+
+        Unless a subclass overrides this, the density is flat between the knots.
+        """
+        return np.zeros_like(x)
+
+
+def nearest_level(t: Floats, levels: int) -> Ints:
+    """The number of the grid point that is nearest to t. A tie goes to the even one."""
+    return np.rint(np.asarray(t) * (levels - 1)).astype(np.intp)
 
 
 def knots_around(t: Floats, offsets: Floats) -> Floats:

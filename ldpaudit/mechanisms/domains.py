@@ -87,6 +87,11 @@ FEW_WHOLE_NUMBERS = 32
 """A column with up to this many whole numbers has a level for each, even in training."""
 
 
+def tidy_sum(parts: Iterable[float]) -> float:
+    """Add up budgets so that three times 0.1 is 0.3, and not 0.30000000000000004."""
+    return float(f"{math.fsum(parts):.15g}")
+
+
 def check_share(share: float) -> None:
     if not is_finite_number(share) or share <= 0:
         raise InputError(f"share is {share!r}. Give a number above 0.")

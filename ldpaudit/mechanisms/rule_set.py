@@ -1,60 +1,175 @@
-"""What a candidate randomises: one mechanism and one ε, spread over the private columns.
+"""The mechanism for a whole record: a `RuleSet`, with a rule for each private column.
 
-Rules that collect a one-hot answer by an encoding, in the place of randomized response.
+Every candidate of an audit is one such value, whether it uses a standard mechanism, an encoding,
+constants or a plan. It randomises records, adds up what it spends, and round-trips through JSON.
+
+`make_rule_set` builds one from a mechanism and an ε, and `plan_rules` builds one from a plan.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse, check_epsilon
-from ldpaudit.mechanisms.domains import INFERENCE_LEVELS, Categorical, Domain
-from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.rules import (
-    AnyCategory,
-    AnyNumber,
-    CategoricalRule,
-    NumericRule,
-    OneCategory,
-    OneNumber,
-    Rule,
-    fill_formula,
+from ldpaudit.mechanisms.base import Mechanism, check_epsilon, check_epsilon_spent, check_sampler
+from ldpaudit.mechanisms.domains import (
+    INFERENCE_LEVELS,
+    MISSING,
+    NONE_SET,
+    Categorical,
+    Domain,
+    Numeric,
     tidy_sum,
 )
-from ldpaudit.numerics import Array
+from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
+from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
+from ldpaudit.mechanisms.rules import (
+    AnyNumber,
+    CategoricalRule,
+    EncodedRule,
+    NumericRule,
+    Rule,
+    categorical_rule,
+    numeric_rule,
+)
+from ldpaudit.numerics import Array, Ints
+from ldpaudit.plans.columns import read_categories
+from ldpaudit.plans.parts import Part, find_cells
+from ldpaudit.plans.plan import Plan
 
 Budget = Literal["per_column", "total"]
 
 
 @dataclass(frozen=True)
+class PartRule(Rule):
+    """One part of a plan: finds a record's cell, draws a response, and decodes it for the model."""
+
+    plan: Plan
+    part: Part
+    domains: Mapping[str, Domain]
+    """The audit's domains, whose categories may be in another order than the plan's."""
+
+    @classmethod
+    def of(cls, plan: Plan, part: Part, domains: Mapping[str, Domain]) -> Self:
+        return cls(" & ".join(part.columns), part.columns, plan, part, dict(domains))
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.columns
+
+    @cached_property
+    def epsilon(self) -> float:
+        return self.part.epsilon
+
+    @property
+    def fills(self) -> dict[str, Any]:
+        first, *others = self.part.responses
+        return {} if others else first
+
+    def cells(self, values: Mapping[str, Array]) -> Ints:
+        """Find each record's cell, from its values as the audit holds them."""
+        read = {name: values[name] for name in self.columns}
+        for name in self.columns:
+            if isinstance(domain := self.domains[name], Categorical):
+                codes = read_categories(domain.categories, self.plan.columns[name].categories or ())
+                read[name] = np.array([*codes, MISSING])[values[name]]
+        return find_cells(self.part.cells, read, self.plan.columns)
+
+    @cached_property
+    def responses(self) -> dict[str, Array]:
+        """For each column, the value that each response decodes to, as the audit holds it."""
+        return {name: self._decoded(name) for name in self.columns}
+
+    def _decoded(self, name: str) -> Array:
+        values, domain = [response[name] for response in self.part.responses], self.domains[name]
+        if isinstance(domain, Numeric):
+            return np.array(values, dtype=float)
+        codes = np.array(read_categories(values, domain.categories))
+        # As in `Plan.decode`, a missing answer is 0 in every indicator unless one was dropped.
+        has_zeros = domain.one_hot and None not in domain.one_hot
+        return np.where(codes < 0, NONE_SET, codes) if has_zeros else codes
+
+    def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        drawn = self.part.draw(self.cells(values), rng)
+        return {name: decoded[drawn] for name, decoded in self.responses.items()}
+
+    @property
+    def formula(self) -> str:
+        part = self.part
+        if len(part.responses) == 1:
+            return f"Not collected: the plan {self.plan.hash[:12]} gives everyone the same value."
+        return (
+            f"Follow the plan {self.plan.hash[:12]}: find the cell among {len(part.weights)}, and "
+            f"draw one of {len(part.responses)} responses by its weights"
+            + (f", once for all of {', '.join(self.columns)}." if len(self.columns) > 1 else ".")
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = {"name": self.name, "mechanism": "plan", "columns": list(self.columns)}
+        return keys | {"epsilon": self.epsilon, "delta": 0.0, "plan": self.plan.hash}
+
+
+@dataclass(frozen=True)
 class RuleSet:
-    """The rules draw independently, so their ε and δ add up."""
+    """What a candidate does to a record. Its rules draw independently, so their ε and δ add up."""
 
     mechanism: str
+    """The name of its mechanism or encoding, or "plan"."""
     epsilon: float
     """As it was asked for: per column, or the total."""
     rules: tuple[Rule, ...]
 
+    def sample(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        """Randomise records, given by column, and return the columns as the model gets them."""
+        return {n: drawn for rule in self.rules for n, drawn in rule.draw(values, rng).items()}
+
     @cached_property
     def by_column(self) -> dict[str, Rule]:
+        """Each column's rule. An array is listed under the names of its elements."""
         return {column: rule for rule in self.rules for column in rule.columns}
 
     @cached_property
     def numeric(self) -> dict[str, NumericRule]:
+        """Those of `by_column` that randomise one number on its own."""
         return {c: rule for c, rule in self.by_column.items() if isinstance(rule, NumericRule)}
 
     @cached_property
     def categorical(self) -> dict[str, CategoricalRule]:
+        """Those of `by_column` that apply randomized response to one category."""
         return {c: rule for c, rule in self.by_column.items() if isinstance(rule, CategoricalRule)}
+
+    @property
+    def parts(self) -> list[PartRule]:
+        """The rules that come from a plan. In training, a rule for the label may be beside them."""
+        return [rule for rule in self.rules if isinstance(rule, PartRule)]
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan that it follows, if any."""
+        return next((part.plan for part in self.parts), None)
+
+    @property
+    def custom_mechanisms(self) -> list[Mechanism]:
+        """For each column or array that a user's own class randomises, the instance that does."""
+        return [r.mechanism for r in self.rules if isinstance(r, NumericRule) and r.is_custom]
+
+    def checked(self) -> Self:
+        """Return it, after testing that any mechanism of the user's own does as it declares."""
+        for mechanism in self.custom_mechanisms:
+            check_sampler(mechanism)
+            check_epsilon_spent(mechanism)
+        return self
 
     @cached_property
     def fills(self) -> dict[str, Any]:
-        """By name, what replaces a collected column's missing value or a column not collected."""
+        """By name, what replaces a missing value, or the whole column if it is not collected.
+
+        A plan's columns have none, since its cells cover missing values.
+        """
         return {rule["name"]: rule["fill"] for rule in self.parameters["rules"] if "fill" in rule}
 
     @property
@@ -63,29 +178,85 @@ class RuleSet:
 
     @property
     def delta_total(self) -> float:
-        return tidy_sum(rule.delta_total for rule in self.rules)
+        return tidy_sum(rule.delta * len(rule.columns) for rule in self.rules)
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        """As JSON."""
-        rules = [rule.parameters for rule in self.rules]
+        """The JSON that identifies it, in which a plan appears only by its hash."""
+        rules = [rule.to_dict() for rule in self.rules]
         return {"mechanism": self.mechanism, "epsilon": self.epsilon, "rules": rules}
 
-    def sample(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        return {name: own for rule in self.rules for name, own in rule.draw(values, rng).items()}
+    def to_dict(self) -> dict[str, Any]:
+        """The keys `mechanism`, `epsilon`, `rules` and `plan` of a candidate in `result.json`."""
+        return self.parameters | {"plan": self.plan and self.plan.to_dict()}
+
+    @classmethod
+    def from_dict(
+        cls,
+        stored: Mapping[str, Any],
+        mechanisms: Sequence[type[Mechanism]] = (),
+        arrays: Mapping[str, Sequence[str]] | None = None,
+    ) -> Self:
+        """Load what `to_dict` gave, or a whole stored candidate.
+
+        JSON cannot hold a user's own mechanism, so its class must be among `mechanisms`. `arrays`
+        names each array's elements, which are otherwise `x[0]`, `x[1]` and so on. The categories
+        of a plan's columns are numbered in the plan's order.
+        """
+        if not stored.get("rules"):
+            raise InputError("This candidate was stored without its `rules`. Audit it again.")
+        plan = Plan.model_validate(stored["plan"]) if stored.get("plan") else None
+        parts = [PartRule.of(plan, part, plan.domains) for part in plan.parts] if plan else []
+        # The parts come first, each with the hash of the plan that was audited.
+        hashes = [rule["plan"] for rule in stored["rules"] if "plan" in rule]
+        if hashes != ([plan.hash] * len(parts) if plan else []):
+            raise InputError("This candidate's `plan` is not the one that its `rules` name.")
+        rules: list[Rule] = [*parts]
+        for entry in stored["rules"][len(parts) :]:
+            rule = load_rule(entry, mechanisms, (arrays or {}).get(entry["name"], ()))
+            if rule is None:
+                raise InputError(
+                    f"The mechanism {entry['mechanism']!r} for {entry['name']!r} is not built in. "
+                    "Give its class in `mechanisms`, with the `cdf` that was audited."
+                )
+            rules.append(rule)
+        return cls(stored["mechanism"], stored["epsilon"], tuple(rules))
 
 
-def _response(domain: Categorical, epsilon: float) -> RandomizedResponse:
-    size = len(domain.categories)
-    if domain.collect:
-        return RandomizedResponse(size=size, epsilon=epsilon)
-    if domain.fill is None:
-        return AnyCategory(size=size, epsilon=0.0)
-    return OneCategory(size=size, epsilon=0.0, code=domain.categories.index(domain.fill))
+def load_rule(
+    stored: Mapping[str, Any],
+    mechanisms: Sequence[type[Mechanism]] = (),
+    elements: Sequence[str] = (),
+) -> Rule | None:
+    """Rebuild the rule of one column or array from its entry in a candidate's `rules`.
+
+    The result is None where the mechanism is neither built in nor among `mechanisms`, and for a
+    plan's part, which needs the plan. `elements` names an array's columns.
+    """
+    name, epsilon, count = stored["name"], stored["epsilon"], stored.get("elements", 1)
+    columns = tuple(elements or ([f"{name}[{i}]" for i in range(count)] if count > 1 else [name]))
+    options = {key: stored[key] for key in ("share", "collect", "fill", "integer") if key in stored}
+    if "categories" in stored:
+        domain = Categorical(stored["categories"], **options)
+        if encoding := ENCODINGS.get(stored["mechanism"]):
+            size = len(domain.categories)
+            return EncodedRule(name, columns, domain, encoding(size=size, epsilon=epsilon))
+        if stored["mechanism"] in ("rr", "uncollected"):
+            return categorical_rule(name, columns, domain, epsilon)
+    kinds: list[type[Mechanism]] = [AnyNumber, *MECHANISMS.values()]
+    for kind in (*kinds, *map(find_mechanism, mechanisms)):
+        if kind.name == stored["mechanism"] and "range" in stored:
+            numbers = Numeric(*stored["range"], **options)
+            delta, levels = stored.get("delta") or Mechanism.delta, stored["levels"]
+            parameters = {"epsilon": epsilon, "delta": delta, "levels": levels}
+            rule = numeric_rule(name, columns, numbers, kind, **parameters)
+            if rule.to_dict().get("cdf_hash") == stored.get("cdf_hash"):
+                return rule
+    return None
 
 
 def make_rule_set(
-    mechanism: type[Mechanism],
+    mechanism: type[Mechanism] | type[Encoding],
     epsilon: float,
     domains: Mapping[str, Domain],
     budget: Budget,
@@ -95,82 +266,43 @@ def make_rule_set(
     delta: float = 1e-5,
     default_levels: int = INFERENCE_LEVELS,
 ) -> RuleSet:
-    """`arrays` has the elements of those names in `domains` that are no single column.
+    """Give each private column a rule: `mechanism` for a number, and `rr` for a category.
 
-    `fills` has the fill of each collected column whose domain declares none.
+    An encoding applies to the one-hot answers instead, and the other columns then get `rr`. With a
+    total budget, `epsilon` is split among the collected columns by their shares. `arrays` names
+    the elements of each array in `domains`, and `fills` has the fill of each collected column
+    whose domain declares none.
     """
     epsilon = check_epsilon(epsilon)
+    kind = mechanism if issubclass(mechanism, Mechanism) else MECHANISMS["rr"]
+    has_grid = kind.support is not Mechanism.support
     columns = {name: tuple((arrays or {}).get(name, [name])) for name in domains}
     shares = math.fsum(d.share for name, d in domains.items() if d.collect for _ in columns[name])
 
     def rule(name: str, domain: Domain) -> Rule:
-        own = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
+        spent = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
         if fills and domain.collect and domain.fill is None:
             domain = replace(domain, fill=fills.get(name))
         if isinstance(domain, Categorical):
-            return CategoricalRule(name, columns[name], domain, _response(domain, own))
-        has_grid = mechanism.support is not Mechanism.support
+            return categorical_rule(name, columns[name], domain, spent)
         levels = domain.grid_levels(default_levels) if has_grid else domain.levels or default_levels
-        if domain.collect:
-            drawn = mechanism(epsilon=own, delta=delta, levels=levels)
-        elif domain.fill is not None:
-            point = float(domain.to_unit(np.array(domain.fill)))
-            drawn = OneNumber(epsilon=0.0, levels=levels, point=point)
-        else:
-            drawn = AnyNumber(epsilon=0.0, levels=levels)
-        return NumericRule(name, columns[name], domain, drawn)
+        parameters = {"epsilon": spent, "delta": delta, "levels": levels}
+        return numeric_rule(name, columns[name], domain, kind, **parameters)
 
-    return RuleSet(mechanism.name, epsilon, tuple(map(rule, domains, domains.values())))
-
-
-@dataclass(frozen=True)
-class EncodedRule(Rule):
-    domain: Categorical
-    encoding: Encoding
-
-    @property
-    def epsilon(self) -> float:
-        return self.encoding.epsilon
-
-    @property
-    def epsilon_total(self) -> float:
-        return self.epsilon
-
-    def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
-        """By row and category, 1 where the response supports it."""
-        codes = self.domain.filled(values[self.name])
-        return {self.name: self.encoding.sample(codes, rng).astype(np.int8)}
-
-    @property
-    def formula(self) -> str:
-        sent = f"{self.encoding.formula}. The model gets 1 for each value that this supports."
-        return sent + fill_formula(self.domain)
-
-    @property
-    def parameters(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "elements": 1,
-            "epsilon": self.epsilon,
-            "delta": 0.0,
-            "mechanism": self.encoding.name,
-            "categories": list(self.domain.categories),
-            "share": float(self.domain.share),
-            "collect": True,
-            "fill": self.domain.fill,
-        }
+    rule_set = RuleSet(kind.name, epsilon, tuple(map(rule, domains, domains.values())))
+    return encoded(rule_set, mechanism) if issubclass(mechanism, Encoding) else rule_set
 
 
 def encoded(rule_set: RuleSet, kind: type[Encoding]) -> RuleSet:
-    """With the encoding, at the same ε, for each one-hot answer that is collected."""
+    """Switch each one-hot answer that is collected to the encoding, at the same ε."""
 
-    def own(rule: Rule) -> Rule:
+    def switched(rule: Rule) -> Rule:
         if not (isinstance(rule, CategoricalRule) and rule.domain.one_hot and rule.epsilon):
             return rule
         encoding = kind(size=rule.response.size, epsilon=rule.epsilon)
         return EncodedRule(rule.name, rule.columns, rule.domain, encoding)
 
-    if (rules := tuple(map(own, rule_set.rules))) == rule_set.rules:
+    if (rules := tuple(map(switched, rule_set.rules))) == rule_set.rules:
         raise InputError(
             f"mechanisms: `{kind.name}` gives the model several of an answer's indicators at once, "
             "and no private column that is collected has `one_hot`. Declare one, or use `rr`."

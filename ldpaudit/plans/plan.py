@@ -17,8 +17,7 @@ from pydantic import ConfigDict, Field, StrictInt, StrictStr, ValidationError, m
 
 from ldpaudit.atomic_files import write_file
 from ldpaudit.errors import InputError, listing
-from ldpaudit.mechanisms.domains import check_apart
-from ldpaudit.mechanisms.rules import tidy_sum
+from ldpaudit.mechanisms.domains import Domain, check_apart, tidy_sum
 from ldpaudit.numerics import Ints
 from ldpaudit.plans.columns import Column, Frozen, Number
 from ldpaudit.plans.parts import MOST_DEPTH, Part, find_cells, leaves
@@ -135,6 +134,11 @@ class Plan(Frozen):
             for name, value in response.items():
                 if value is not None and not columns[name].holds(value):
                     raise ValueError(f"the response {value!r} is outside the domain of {name!r}")
+
+    @property
+    def domains(self) -> dict[str, Domain]:
+        """Each private column's domain, as `Auditor` takes it in `private`."""
+        return {name: column.domain for name, column in self.columns.items()}
 
     def to_dict(self) -> dict[str, Any]:
         """The contents of `plan.json`."""

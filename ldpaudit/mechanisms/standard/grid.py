@@ -5,12 +5,8 @@ import math
 import numpy as np
 
 from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse
+from ldpaudit.mechanisms.base import nearest_level as nearest_level
 from ldpaudit.numerics import Floats, Ints
-
-
-def nearest_level(t: Floats, levels: int) -> Ints:
-    """The number of the grid point nearest to t; a tie goes to the even one."""
-    return np.rint(np.asarray(t) * (levels - 1)).astype(np.intp)
 
 
 class _Grid(Mechanism):
