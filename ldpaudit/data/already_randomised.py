@@ -1,7 +1,9 @@
-"""Test columns that were themselves collected by randomized response.
+"""Correcting for test columns that were themselves collected by randomized response.
 
-A row with the response r counts once for each value g, with the signed weight (P⁻¹)[g, r]. On
-average that weight is 1 for the row's true value and 0 for the others, so every sum is unbiased.
+Taken as true, such responses mix the groups and hide the gaps between them. If P holds the
+mechanism's probabilities, a row with the response r is instead counted once for each value g, with
+the signed weight (P⁻¹)[g, r]. On average that weight is 1 for the row's true value and 0 for the
+others, so every sum is unbiased.
 """
 
 import math
@@ -23,13 +25,16 @@ _NEGLIGIBLE = 1e-12
 
 @dataclass(frozen=True)
 class Collected:
-    """How one column was collected."""
+    """The categories and the ε with which one column was collected."""
 
     categories: tuple[Any, ...]
     epsilon: float
 
     def unmixing(self) -> Floats:
-        """By response and true value. Last comes the missing value, which stays missing."""
+        """Return the signed weights, indexed by response and true value.
+
+        The last row and column are for the missing value, which stays missing.
+        """
         size = len(self.categories)
         inverse = np.eye(size + 1)
         response = RandomizedResponse(size=size, epsilon=self.epsilon)
@@ -39,7 +44,7 @@ class Collected:
 
 @dataclass(frozen=True)
 class Copies:
-    """Rows that stand for the values that a person may truly have."""
+    """Weighted copies of the rows, one for each value that a person may truly have."""
 
     person: Ints
     """Numbered from 0, with no gaps."""
@@ -49,40 +54,46 @@ class Copies:
     """Marks each person's one copy that holds the responses."""
 
     def only(self, rows: Ints) -> "Copies":
+        """Keep some of the copies, and number their persons anew."""
         person = np.unique(self.person[rows], return_inverse=True)[1]
         return Copies(person, self.factor[rows], self.reported[rows])
 
     def highest(self, values: Floats) -> Floats:
-        """By person, over their copies."""
-        found = np.full(self.person.max() + 1, -np.inf)
-        np.maximum.at(found, self.person, values)
-        return found
+        """Return each person's highest value over their copies."""
+        highest = np.full(self.person.max() + 1, -np.inf)
+        np.maximum.at(highest, self.person, values)
+        return highest
 
 
 def copies_of(
     responses: Mapping[str, Ints], columns: Mapping[str, Collected]
 ) -> tuple[Copies, dict[str, Ints]]:
-    """The copies of some rows, and their values. Both are positions among the categories."""
+    """Copy each row for every combination of true values, and return those values too.
+
+    Responses and values are positions among the column's categories.
+    """
     person = np.arange(len(next(iter(responses.values()))))
     factor, values = np.ones(len(person)), dict(responses)
     for name in responses:
         weights = columns[name].unmixing()[values[name]]
         source, value = np.nonzero(np.abs(weights) > _NEGLIGIBLE)
         person, factor = person[source], factor[source] * weights[source, value]
-        values = {other: own[source] for other, own in values.items()}
+        values = {other: codes[source] for other, codes in values.items()}
         values[name] = np.where(value < len(columns[name].categories), value, MISSING)
-    reported = np.all([values[name] == own[person] for name, own in responses.items()], axis=0)
+    reported = np.all([values[name] == codes[person] for name, codes in responses.items()], axis=0)
     return Copies(person, factor, reported), values
 
 
 def regrouped(
     partition: Partition, person: Ints, values: Mapping[str, Ints], columns: Mapping[str, Collected]
 ) -> Partition:
-    """The partition of copies, which have new `values` in some of the `columns`.
+    """Turn a partition of the rows into one of their copies.
 
-    The other columns change no prediction, so their copies are left to the sums: see `unmixing`.
+    `person` is each copy's row, and `values` holds the copies' values in the columns that the model
+    takes. The other randomised columns change no prediction, so no copies are made for them. Their
+    correction is the partition's `unmixing` matrix, which is applied to the groups' sums.
     """
-    names, lines = [], []
+    names, codes_by_column = [], []
     for place, name in enumerate(partition.columns):
         texts = [group[place] for group in partition.values]
         if name in columns:
@@ -92,33 +103,38 @@ def regrouped(
             position = {text: at for at, text in enumerate(dict.fromkeys(texts))}
             names.append(list(position))
             codes = np.array([position[text] for text in texts])
-        lines.append(values[name] if name in values else codes[partition.codes[person]])
+        codes_by_column.append(values[name] if name in values else codes[partition.codes[person]])
     # Missing, at -1, comes last.
     sizes = np.array(list(map(len, names)))
-    seen, codes = np.unique(np.column_stack(lines) % sizes, axis=0, return_inverse=True)
+    seen, codes = np.unique(np.column_stack(codes_by_column) % sizes, axis=0, return_inverse=True)
     groups, unmixing = seen, None
-    left = {n: at for at, n in enumerate(partition.columns) if n in columns and n not in values}
-    known = len(np.unique(np.delete(seen, list(left.values()), axis=1), axis=0))
-    if known * math.prod(len(columns[name].categories) for name in left) > MOST_GROUPS:
+    unexpanded = {
+        n: at for at, n in enumerate(partition.columns) if n in columns and n not in values
+    }
+    known = len(np.unique(np.delete(seen, list(unexpanded.values()), axis=1), axis=0))
+    if known * math.prod(len(columns[name].categories) for name in unexpanded) > MOST_GROUPS:
         raise InputError(
             f"groups: {' & '.join(partition.columns)} may hold over {MOST_GROUPS:,} groups once "
             "its responses are corrected, which is the limit. Use coarser columns."
         )
-    if left:
-        copies, true = copies_of({name: seen[:, at] for name, at in left.items()}, columns)
+    if unexpanded:
+        copies, true = copies_of({name: seen[:, at] for name, at in unexpanded.items()}, columns)
         table = seen[copies.person]
-        for name, at in left.items():
+        for name, at in unexpanded.items():
             table[:, at] = true[name] % sizes[at]
         groups, target = np.unique(table, axis=0, return_inverse=True)
         target = target.ravel()
-        own = target[(table == seen[copies.person]).all(axis=1)]
-        unmixing = csr_array((copies.factor, (target, own[copies.person])), (len(groups),) * 2)
-        codes = own[codes]
+        as_reported = target[(table == seen[copies.person]).all(axis=1)]
+        unmixing = csr_array(
+            (copies.factor, (target, as_reported[copies.person])), (len(groups),) * 2
+        )
+        codes = as_reported[codes]
     labels = [tuple(t[code] for t, code in zip(names, group, strict=True)) for group in groups]
     return Partition(partition.columns, labels, codes.ravel(), unmixing)
 
 
 def _positions(name: str, texts: list[str], column: Collected) -> Ints:
+    """Find each group name among a column's categories, refusing any that is not there."""
     cells = np.array([None if text == MISSING_GROUP else text for text in texts], dtype=object)
     codes = match(cells, column.categories)
     if (outside := codes == UNKNOWN).any():

@@ -1,15 +1,15 @@
-"""A torch Dataset as named arrays. It is read once, so a random transform is drawn once.
+"""Named arrays as a table: from `.npz` files, mappings, `(x, y)` pairs and torch Datasets.
 
-Arrays as table columns: one column per element, in row-major order.
-
-Named arrays from `.npz` files, mappings and `(x, y)` pairs. Pickled data is never loaded.
+The audit works on columns, so each element of an array becomes a column, in row-major order. A
+`Layout` remembers which columns belong together, so that the model gets its array back and the
+report can use the array's name. Pickled data is never loaded.
 """
 
 import io
 import math
 import sys
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,19 +17,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data.readers import base as limits
-from ldpaudit.data.readers import headers
-from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers import base, headers
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array
 
 Shape = tuple[int, ...]
 
 _LEAST_PIXELS = 256
+_SUFFIXES = ("_test", "_train")
 
 
 def element_names(name: str, shape: Shape) -> list[str]:
-    """`x[0,0]`, `x[0,1]` and so on. An array with one value per row keeps its own name."""
+    """Name an array's columns `x[0,0]`, `x[0,1]` and so on, or just `x` if it has only one."""
     if math.prod(shape) == 1:
         return [name]
     return [f"{name}[{','.join(map(str, index))}]" for index in np.ndindex(shape)]
@@ -62,25 +61,23 @@ class Layout:
         return {column: name for name, columns in self.wide.items() for column in columns}
 
     def columns(self, names: Iterable[str]) -> list[str]:
+        """Expand the names of arrays into those of their columns. Other names stay."""
         return [column for name in names for column in self.wide.get(name, [name])]
 
     def gather(self, columns: Iterable[str]) -> dict[str, list[str]]:
-        """The columns under the names that the user knows them by."""
-        found: dict[str, list[str]] = {}
+        """Group columns under the names that the user knows: an element goes under its array."""
+        by_array: dict[str, list[str]] = {}
         for column in columns:
-            found.setdefault(self._owners.get(column, column), []).append(column)
-        return found
+            by_array.setdefault(self._owners.get(column, column), []).append(column)
+        return by_array
 
     def only(self, names: Iterable[str]) -> "Layout":
-        """The layout of some of the arrays, in the order given."""
+        """Return the layout of some of the arrays, in the order given."""
         return Layout({name: self.shapes[name] for name in names if name in self.shapes})
 
 
-_SUFFIXES = ("_test", "_train")
-
-
 def open_npz(content: bytes, source: str) -> Mapping[str, Any]:
-    """The file's arrays, each read only when it is asked for."""
+    """Open an `.npz` file, whose arrays are then each read only when asked for."""
     try:
         arrays = np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False)
     except (zipfile.BadZipFile, ValueError, OSError, EOFError, NotImplementedError) as error:
@@ -89,96 +86,81 @@ def open_npz(content: bytes, source: str) -> Mapping[str, Any]:
             "save it again with numpy.savez."
         ) from None
     members = arrays.zip.infolist() if arrays.zip else []
-    limits.check_bytes(sum(member.file_size for member in members), source)
+    base.check_bytes(sum(member.file_size for member in members), source)
     return arrays
 
 
-class Respelled(Mapping[str, Any]):
-    """The same arrays, with `X_test` going by `x_test` where `x` is needed. None is read here."""
+class NamedArrays:
+    """A source's arrays, looked up by the names that the audit uses. Each is read on demand.
 
-    def __init__(self, arrays: Mapping[str, Any], context: ReadContext) -> None:
-        stored = list(arrays)
+    A stored `X` answers to `x`. If the label's array ends in `_test` or `_train`, the source holds
+    both sets, and `x` stands for `x_test` or `x_train` according to `role`. Only the label can
+    tell, since `blood_test` may be an ordinary name.
+    """
+
+    def __init__(self, arrays: Mapping[str, Any], role: str, context: base.ReadContext) -> None:
+        self._arrays, self._role, self._source = arrays, role, context.source
+        stored, endings = list(arrays), ("", *_SUFFIXES)
         wanted = [
             name + end
             for name in context.names
-            for end in ("", *_SUFFIXES)
-            if name + end in stored or not any(name + e in stored for e in ("", *_SUFFIXES))
+            for end in endings
+            if name + end in stored or not any(name + other in stored for other in endings)
         ]
-        self._arrays = arrays
         self._stored = dict(zip(headers.respelled(stored, wanted, context), stored, strict=True))
+        label = "".join(context.names[:1]).removesuffix("_test").removesuffix("_train")
+        self._has_both = any(label + suffix in self._stored for suffix in _SUFFIXES)
+        suffix = f"_{role}" if self._has_both else ""
+        self.offered = list(dict.fromkeys(key.removesuffix(suffix) for key in self._stored))
 
-    def __getitem__(self, name: str) -> Any:
-        return self._arrays[self._stored[name]]
+    def as_columns(self, names: Sequence[str]) -> tuple[pd.DataFrame, Layout]:
+        """Put those of the named arrays that exist side by side, in the order they are stored."""
+        keys, order = self._keys(names), list(self._stored)
+        problems, arrays = Problems(), {}
+        for name in sorted(keys, key=lambda name: order.index(keys[name])):
+            with problems.collect(f"{self._source}: the array {keys[name]!r} "):
+                arrays[name] = _checked(_load(self._arrays, self._stored[keys[name]]))
+        if len({len(array) for array in arrays.values()}) > 1:
+            lengths = ", ".join(f"{keys[n]!r} has {len(array)}" for n, array in arrays.items())
+            problems.add(
+                f"{self._source}: the arrays have different numbers of rows ({lengths}). Give each "
+                "one entry per person along its first axis."
+            )
+        problems.raise_if_any()
+        layout, blocks = Layout({name: array.shape[1:] for name, array in arrays.items()}), []
+        for name, array in arrays.items():
+            columns = layout.columns([name])
+            # Images are read row by row, and everything else column by column.
+            memory_order: Any = "C" if columns[0] in layout.pixels else "F"
+            cells = np.array(array.reshape(len(array), len(columns)), order=memory_order)
+            blocks.append(pd.DataFrame(cells, columns=columns, copy=False))
+        return pd.concat(blocks, axis=1), layout
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._stored)
-
-    def __len__(self) -> int:
-        return len(self._stored)
-
-
-def _is_split(stored: Sequence[str], names: Sequence[str]) -> bool:
-    """Whether suffixes mark roles. The label tells, as `blood_test` may be an ordinary name."""
-    stem = "".join(names[:1]).removesuffix("_test").removesuffix("_train")
-    return any(stem + suffix in stored for suffix in _SUFFIXES)
-
-
-def offered_names(stored: Sequence[str], names: Sequence[str], role: str) -> list[str]:
-    suffix = f"_{role}" if _is_split(stored, names) else ""
-    return list(dict.fromkeys(key.removesuffix(suffix) for key in stored))
-
-
-def _keys(stored: Sequence[str], names: Sequence[str], role: str, source: str) -> dict[str, str]:
-    """The array behind each name. Training takes `x_train` also where `x_test` is named."""
-    split, keys = _is_split(stored, names), {}
-    for name in names:
-        stem = name.removesuffix("_test") if role == "train" else name
-        choices = (f"{name}_{role}", f"{stem}_{role}", stem, name) if split else (name,)
-        if present := [key for key in choices if key in stored]:
-            keys[name] = present[0]
-    if not keys:
-        raise InputError(
-            f"{source} has none of the arrays {listing(dict.fromkeys(names))}. It holds "
-            f"{listing(stored, most=20) or 'no arrays'}."
-        )
-    mixed = split and all(any(key.endswith(end) for key in keys.values()) for end in _SUFFIXES)
-    if mixed or len(set(keys.values())) < len(keys):
-        raise InputError(
-            f"{source}: the names {listing(keys)} stand for {listing(keys.values())}, which mixes "
-            "test and training arrays or takes one twice. Name them all without the suffix, or "
-            "all with the same one."
-        )
-    return keys
-
-
-def flatten(
-    arrays: Mapping[str, Any], names: Sequence[str], role: str, source: str
-) -> tuple[pd.DataFrame, Layout]:
-    """Those of the named arrays that exist, side by side as stored. The label is named first."""
-    stored = list(arrays)
-    keys = _keys(stored, names, role, source)
-    problems, found = Problems(), {}
-    for name in sorted(keys, key=lambda name: stored.index(keys[name])):
-        with problems.collect(f"{source}: the array {keys[name]!r} "):
-            found[name] = _checked(_load(arrays, keys[name]))
-    if len({len(array) for array in found.values()}) > 1:
-        lengths = ", ".join(f"{keys[name]!r} has {len(array)}" for name, array in found.items())
-        problems.add(
-            f"{source}: the arrays have different numbers of rows ({lengths}). Give each one "
-            "entry per person along its first axis."
-        )
-    problems.raise_if_any()
-    blocks = []
-    for name, array in found.items():
-        columns = element_names(name, array.shape[1:])
-        # Images are read row by row, and everything else column by column.
-        is_image = bool(Layout({name: array.shape[1:]}).pixels)
-        cells = np.array(array.reshape(len(array), len(columns)), order="C" if is_image else "F")
-        blocks.append(pd.DataFrame(cells, columns=columns, copy=False))
-    return pd.concat(blocks, axis=1), Layout({name: a.shape[1:] for name, a in found.items()})
+    def _keys(self, names: Sequence[str]) -> dict[str, str]:
+        """Find the array behind each name. Training takes `x_train` even if `x_test` is named."""
+        keys, role = {}, self._role
+        for name in names:
+            stem = name.removesuffix("_test") if role == "train" else name
+            choices = [f"{name}_{role}", f"{stem}_{role}", stem, name] if self._has_both else [name]
+            if present := [key for key in choices if key in self._stored]:
+                keys[name] = present[0]
+        if not keys:
+            raise InputError(
+                f"{self._source} has none of the arrays {listing(dict.fromkeys(names))}. It holds "
+                f"{listing(self._stored, most=20) or 'no arrays'}."
+            )
+        is_mixed = all(any(key.endswith(end) for key in keys.values()) for end in _SUFFIXES)
+        if (self._has_both and is_mixed) or len(set(keys.values())) < len(keys):
+            raise InputError(
+                f"{self._source}: the names {listing(keys)} stand for {listing(keys.values())}, "
+                "which mixes test and training arrays or takes one twice. Name them all without "
+                "the suffix, or all with the same one."
+            )
+        return keys
 
 
 def _load(arrays: Mapping[str, Any], key: str) -> Array:
+    """Read one array. An error's text continues a sentence that names the array."""
     try:
         value = arrays[key]
     except Exception as error:  # A damaged member fails in zlib, zipfile or numpy's own parser.
@@ -205,7 +187,7 @@ def _load(arrays: Mapping[str, Any], key: str) -> Array:
 
 
 def _checked(array: Array) -> Array:
-    """The array in a dtype that pandas can work on."""
+    """Refuse an array of an unusable dtype or shape, and return it in a dtype that suits pandas."""
     kind = array.dtype.kind
     words = kind == "O" and array.ndim == 1 and pd.api.types.infer_dtype(array) == "string"
     if kind not in "biufUS" and not words:
@@ -222,16 +204,17 @@ def _checked(array: Array) -> Array:
     return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
-_NAMES = ("x", "y", "group")
-
-
 def is_dataset(source: object) -> bool:
+    """Whether it is a torch Dataset. This never imports torch."""
     data = sys.modules.get("torch.utils.data")
     return data is not None and isinstance(source, data.Dataset)
 
 
 def dataset_arrays(dataset: Any, source: str) -> dict[str, Array]:
-    """`x`, `y` and, where the items have a third part, `group`."""
+    """Read a torch Dataset into the arrays `x`, `y` and, for items of three parts, `group`.
+
+    It is read once under a fixed seed, so a random transform is drawn once and is repeatable.
+    """
     torch = sys.modules["torch"]
     streamed = isinstance(dataset, torch.utils.data.IterableDataset)
     items: list[list[Array]] = []
@@ -256,4 +239,4 @@ def dataset_arrays(dataset: Any, source: str) -> dict[str, Array]:
         raise InputError(f"{source} is empty: it has no items. Give a Dataset with data.")
     if len(items[-1]) not in (2, 3):
         raise InputError(f"{source}: item {len(items) - 1} is not (x, y) or (x, y, group).")
-    return dict(zip(_NAMES, stacked, strict=False))
+    return dict(zip(("x", "y", "group"), stacked, strict=False))

@@ -1,6 +1,9 @@
-"""Giving a column its type: from a file's text, and toward what the model was trained on.
+"""Giving a column its type, and matching values by what they mean.
 
-Matching values by what they mean, since files turn 1 into 1.0 or "1".
+Saving a table changes how its values look: 1 comes back as 1.0 or "1", and a date as text.
+`meaning` and `match` see through that, so that labels, categories and groups line up whatever the
+source. `typed_column` and `vocabulary_column` turn a file's text into the values that a model
+takes.
 """
 
 import datetime
@@ -20,21 +23,26 @@ from ldpaudit.data.tables import Table
 from ldpaudit.numerics import Ints
 
 MISSING = -1
+"""The code of a missing value."""
 UNKNOWN = -2
+"""The code of a value that is not among the known ones."""
 
+# These mean "missing" among numbers. Among words they may be a region, or the answer "None".
+_MISSING_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?"}
 _INTERVAL = re.compile(r"([(\[])([^,]+),([^,]+)([)\]])")
 _CLOSED: dict[str, Any] = {"(]": "right", "[)": "left", "[]": "both", "()": "neither"}
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([ T]\d\d:[\d:.+Z-]+)?")
 
 
 def plain(value: Any) -> Any:
-    """Python's own value for a numpy scalar."""
+    """Convert a numpy scalar to Python's value. Anything else is returned as it is."""
     if isinstance(value, np.datetime64):  # Its `item` may be a count of nanoseconds.
         return pd.Timestamp(value)
     return value.item() if isinstance(value, np.generic) else value
 
 
 def as_text(value: Any) -> str:
+    """Write a value as a report names it: 1.0 as "1", and a midnight as just its date."""
     value = plain(value)
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
@@ -42,12 +50,12 @@ def as_text(value: Any) -> str:
 
 
 def folded(text: str) -> str:
-    """Without letter case, stray spaces, full-width forms, or the way an accent is encoded."""
+    """Normalise text, removing letter case, stray spaces, full-width forms and accent encodings."""
     return unicodedata.normalize("NFKC", " ".join(text.split())).casefold()
 
 
 def meaning(value: Any) -> Hashable:
-    """A key that is equal for 1, 1.0, "1" and True, and for "Male" and " male"."""
+    """Return a key that is equal for 1, 1.0, "1" and True, and for "Male" and " male"."""
     value = plain(value)
     if not isinstance(value, str):
         return value
@@ -65,61 +73,63 @@ def meaning(value: Any) -> Hashable:
 
 
 def parsed(value: Any) -> Hashable:
-    """Like `meaning`, and equal too for an interval or a date and the text that it is saved as."""
+    """Like `meaning`, but an interval or a date also equals the text that it is saved as."""
+    value = plain(value)
     with suppress(ValueError):  # It only looks like one.
         if isinstance(value, datetime.date):
             return pd.Timestamp(value)
         if isinstance(value, str) and _ISO_DATE.fullmatch(value.strip()):
             return pd.Timestamp(value.strip())
-        if isinstance(value, str) and (found := _INTERVAL.fullmatch(value.strip())):
-            ends = [
-                int(end) if end.strip(" -").isdigit() else float(end) for end in found.group(2, 3)
-            ]
-            return pd.Interval(ends[0], ends[1], _CLOSED[found[1] + found[4]])
+        if isinstance(value, str) and (interval := _INTERVAL.fullmatch(value.strip())):
+            opening, *ends, closing = interval.groups()
+            low, high = (int(end) if end.strip(" -").isdigit() else float(end) for end in ends)
+            return pd.Interval(low, high, _CLOSED[opening + closing])
     return meaning(value)
 
 
 def as_category(value: Any) -> Any:
-    """A domain holds text, numbers and booleans, so an interval or a date goes by its text."""
+    """Turn an interval or a date into text, as a domain holds only text, numbers and booleans."""
     return as_text(value) if isinstance(value, pd.Interval | datetime.date) else value
 
 
 def match(values: Any, known: Sequence[Any]) -> Ints:
-    """The position of each value in `known`, or `MISSING`, or `UNKNOWN`.
+    """Return the position of each value in `known`, or `MISSING`, or `UNKNOWN`.
 
-    An equal value wins. Meaning decides only where it points to one known value, so that "01"
-    and "1" stay apart when both are known.
+    An equal value wins. Meaning decides only where it points to one known value, so that "01" and
+    "1" stay apart when both are known.
     """
     exact = {plain(value): position for position, value in enumerate(known)}
     by_meaning: dict[Hashable, int] = {}
     for position, value in enumerate(known):
-        key = parsed(plain(value))
+        key = parsed(value)
         by_meaning[key] = UNKNOWN if key in by_meaning else position
     codes, distinct = pd.factorize(np.asarray(values) if isinstance(values, list) else values)
-    found = [exact.get(plain(v), by_meaning.get(parsed(plain(v)), UNKNOWN)) for v in distinct]
-    return np.array([*found, MISSING], dtype=np.intp)[codes]
+    positions = [exact.get(plain(v), by_meaning.get(parsed(v), UNKNOWN)) for v in distinct]
+    return np.array([*positions, MISSING], dtype=np.intp)[codes]
 
 
 def meanings(known: Iterable[Any]) -> frozenset[Hashable]:
-    return frozenset(parsed(plain(value)) for value in known)
+    """Return the `parsed` keys of a list of categories, for `shares_in`."""
+    return frozenset(map(parsed, known))
 
 
 def shares_in(column: pd.Series, lists: Iterable[frozenset[Hashable]]) -> list[float]:
-    """The share of the cells that each list of `meanings` holds. The column is read only once."""
+    """For each set of `meanings`, return the share of the column's cells that it holds."""
     codes, distinct = pd.factorize(column)
     counts: Counter[Hashable] = Counter()
     for value, count in zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True):
-        counts[parsed(plain(value))] += count
+        counts[parsed(value)] += count
     present = frozenset(counts)
     return [sum(counts[key] for key in present & keys) / max(len(column), 1) for keys in lists]
 
 
 def position_of(value: Any, known: Sequence[Any]) -> int:
+    """Apply `match` to a single value."""
     return int(match(np.array([value], dtype=object), known)[0])
 
 
 def value_codes(column: pd.Series) -> Ints:
-    """A number for each distinct cell of any kind, missing ones included."""
+    """Number the distinct cells from 0 in order of appearance, missing ones included."""
     try:
         return pd.factorize(column, use_na_sentinel=False)[0]
     except TypeError:  # Cells such as lists have no hash.
@@ -127,13 +137,9 @@ def value_codes(column: pd.Series) -> Ints:
 
 
 def distinct_values(column: Any) -> list[Any]:
-    """The values that occur, numbers first and in order, without the missing ones."""
+    """List the values that occur, without missing ones: numbers in order, then the rest."""
     values = [plain(value) for value in pd.factorize(column)[1]]
     return sorted(values, key=lambda v: (0, v) if isinstance(v, int | float) else (1, str(v)))
-
-
-# These mean "missing" among numbers. Among words they may be a region, or the answer "None".
-_MISSING_WORDS = {"", "na", "n/a", "#n/a", "<na>", "nan", "-nan", "null", "none", "?"}
 
 
 @dataclass(frozen=True)
@@ -142,24 +148,20 @@ class Vocabulary:
 
     values: Sequence[Any]
     category_dtype: bool = False
+    """Whether the model needs the column in pandas' `category` dtype."""
     ordered: bool = False
 
     def positions(self, cells: Sequence[Any]) -> list[int]:
-        """Like `match`, but text must be as the model spells it: to a model, "male" is new."""
-        found = match(np.array(cells, dtype=object), self.values)
-        return [
-            UNKNOWN
-            if at >= 0 and isinstance(cell, str) and _is_other_text(self.values[at], cell)
-            else int(at)
-            for cell, at in zip(cells, found, strict=True)
-        ]
-
-
-def _is_other_text(value: Any, text: str) -> bool:
-    return isinstance(value, str) and value != text
+        """Like `match`, but text must be spelled exactly: to a model, "male" is not "Male"."""
+        positions = match(np.array(cells, dtype=object), self.values).tolist()
+        for row, (cell, at) in enumerate(zip(cells, positions, strict=True)):
+            if at >= 0 and isinstance(cell, str) and isinstance(self.values[at], str):
+                positions[row] = at if cell == self.values[at] else UNKNOWN
+        return positions
 
 
 def is_missing_word(cell: Any) -> bool:
+    """Whether the cell is text such as "NA" or "?", which often stands for no value."""
     return isinstance(cell, str) and cell.strip().casefold() in _MISSING_WORDS
 
 
@@ -169,7 +171,7 @@ def is_code(value: Any) -> bool:
 
 
 def _numbers(words: Sequence[str]) -> list[Any] | None:
-    """The words as numbers or booleans, or None unless they all are."""
+    """Parse the words as numbers or booleans, or return None unless they all are."""
     values = [np.nan if is_missing_word(w) else meaning(w) for w in words]
     values = [float(v) if v in ("inf", "-inf", "+inf") else v for v in values]
     if any(isinstance(value, str) for value in values):
@@ -178,12 +180,15 @@ def _numbers(words: Sequence[str]) -> list[Any] | None:
 
 
 def spread(values: list[Any], codes: Any, dtype: str | None = None) -> pd.Series:
-    """A column from its distinct values, with the dtype that pandas would give them."""
+    """Build a column from its distinct values and each row's position among them."""
     return pd.Series(values, dtype=dtype).take(codes).reset_index(drop=True)
 
 
 def typed_column(table: Table, name: str, *, codes_as_text: bool = False) -> pd.Series:
-    """Numbers where every cell is one, else text. With `codes_as_text`, "01" is not a number."""
+    """Return a column, with a file's text as numbers if every cell is one.
+
+    With `codes_as_text`, a cell such as "01" makes the whole column text.
+    """
     column = table.frame[name].reset_index(drop=True)
     if not table.is_untyped(name):
         return column
@@ -195,7 +200,7 @@ def typed_column(table: Table, name: str, *, codes_as_text: bool = False) -> pd.
 
 
 def text_column(table: Table, name: str) -> pd.Series:
-    """A file's cells as they are written. Only an empty one is missing."""
+    """Return a file's cells as text, in which only an empty cell is missing."""
     codes, words = pd.factorize(table.frame[name])
     return spread([word if word.strip() else np.nan for word in words], codes)
 
@@ -206,9 +211,10 @@ def _is_zero_padded(word: str) -> bool:
 
 
 def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Series:
-    """The column in the model's own spelling of its categories.
+    """Return a column with the model's spelling and dtype for its categories.
 
-    In a file, `NA` or `None` is a category if the model knows it as one, and else missing.
+    In a file, `NA` or `None` is a category if the model knows it as one, and else a missing value.
+    Other values that the model does not know are kept.
     """
     column = table.frame[name].reset_index(drop=True)
     known = [plain(value) for value in vocabulary.values]

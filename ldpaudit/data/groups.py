@@ -1,22 +1,20 @@
-"""Which group each test row is in.
+"""Who the rows are about: which group each row is in, and which person it belongs to.
 
-How many groups and categories an audit takes, and what too many usually means.
-
-Who each row is about. Identifiers become numbers here, so that no output can hold one.
+A `Partition` splits the rows by one column or by a crossing of several. This module also recognises
+identifiers, by their values or their names. An identifier makes no sense as a group, and one that
+repeats shows that the rows are not independent.
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from pandas.api.extensions import ExtensionArray
 from scipy.sparse import csr_array
 
-from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import (
     as_text,
     distinct_values,
@@ -33,18 +31,21 @@ from ldpaudit.schema.data_settings import DataOptions
 FEW_PEOPLE = 10
 """No output describes fewer people than this, since that would describe individuals."""
 MOST_GROUPS = 10_000
+MISSING_GROUP = "(missing)"
+_MOST_NAMED = 100
 
 # Fewer values than this may be a real list, such as of countries, even in a short table.
 LONGEST_USUAL_LIST = 250
 
 
 def is_identifier(column: pd.Series) -> bool:
-    """Whether nearly every row has its own value, or very many share theirs with one at most."""
+    """Whether nearly every row has a different value, or very many values average two rows."""
     rows, values = int(column.count()), column.nunique()
     return values >= max(30, 0.9 * rows) or values >= max(LONGEST_USUAL_LIST, rows / 2)
 
 
 def refuse_identifier(column: pd.Series, name: str, role: str, remedy: str) -> None:
+    """Raise an `InputError`, ending in `remedy`, if the column looks like an identifier."""
     if is_identifier(column):
         raise InputError(
             f"The column {name!r} ({role}) has {column.nunique():,} different values in "
@@ -75,23 +76,18 @@ _NAMES = {
 
 
 def name_words(name: str) -> list[str]:
-    """The words of a column's name, in lower case: `userId` has "user" and "id"."""
+    """Split a column's name into lower-case words: `userId` has "user" and "id"."""
     return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
 
 
 def _fewest_values(name: str) -> int | None:
+    """Return how many values make a column of this name an identifier, or None if none do."""
     words = " ".join(name_words(name))
     return next((fewest for names, fewest in _NAMES.items() if re.fullmatch(names, words)), None)
 
 
-def named_like_identifiers(names: Collection[str]) -> list[str]:
-    """Those that most surely name a person come first."""
-    fewest = {name: count for name in names if (count := _fewest_values(name))}
-    return sorted(fewest, key=fewest.__getitem__)
-
-
 def rows_by_identifier(column: pd.Series) -> Ints:
-    """How many rows have each value. Blanks and words such as "NA" identify nobody."""
+    """Count the rows that have each value. Blanks and words such as "NA" are left out."""
     column = column.dropna()
     rows = np.bincount(codes := value_codes(column))
     values = column.iloc[np.unique(codes, return_index=True)[1]]
@@ -99,19 +95,22 @@ def rows_by_identifier(column: pd.Series) -> Ints:
 
 
 def repeats_people(name: str, rows_by_value: Ints) -> bool:
-    """Whether a column with this name and these counts looks like people who have several rows."""
+    """Whether a column's name and counts suggest that some people have several rows."""
     fewest = _fewest_values(name)
     return fewest is not None and len(rows_by_value) >= fewest and bool(rows_by_value.max() > 1)
 
 
 def identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[str, pd.Series]]:
-    """The table's columns, index levels and unread arrays that are named like identifiers."""
+    """Yield the unused columns, index levels and arrays that are named like identifiers.
+
+    Those whose names most surely mean a person come first.
+    """
     frame = table.frame
     levels = [name for name in frame.index.names if isinstance(name, str)]
     columns = [name for name in table.layout.shapes or frame.columns if name in frame]
-    for name in named_like_identifiers([*columns, *levels, *table.unread]):
-        if name in used:
-            continue
+    names = [name for name in [*columns, *levels, *table.unread] if name not in used]
+    fewest = {name: count for name in names if (count := _fewest_values(name))}
+    for name in sorted(fewest, key=fewest.__getitem__):
         if name in frame:
             yield name, frame[name]
         elif name in levels:
@@ -120,64 +119,64 @@ def identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[st
             yield name, array.take(frame.index)
 
 
-def read_persons(tables: Sequence[Table], name: str) -> list[Ints]:
-    """A hash of each row's person, by table. An identifier has the same one in every table and
-    audit, whether it is stored as 17, 17.0 or "17"."""
-    found: list[Ints] = []
-    for table in tables:
-        table.require(name, "named in `person`", single=True)
-        column = typed_column(table, name, codes_as_text=True)
-        codes = value_codes(column)
-        first_rows = np.unique(codes, return_index=True)[1]
-        texts = [as_text(value).strip() for value in column.iloc[first_rows].tolist()]
-        missing = (
-            column.isna().to_numpy() | np.array(list(map(is_missing_word, texts)), bool)[codes]
+def read_persons(table: Table, name: str) -> Ints:
+    """Hash each row's identifier, so that no output can hold one.
+
+    An identifier has the same hash in every table and audit, whether it is 17, 17.0 or "17".
+    """
+    table.require(name, "named in `person`", single=True)
+    column = typed_column(table, name, codes_as_text=True)
+    codes = value_codes(column)
+    first_rows = np.unique(codes, return_index=True)[1]
+    texts = [as_text(value).strip() for value in column.iloc[first_rows].tolist()]
+    missing = column.isna().to_numpy() | np.array(list(map(is_missing_word, texts)), bool)[codes]
+    if missing.any():
+        raise InputError(
+            f"{table.name}: the column {name!r} (named in `person`) is empty in "
+            f"{missing.sum():,} of the rows, such as {table.place(int(missing.argmax()))}. "
+            "Say who each row is about, or remove those rows."
         )
-        if missing.any():
-            raise InputError(
-                f"{table.name}: the column {name!r} (named in `person`) is empty in "
-                f"{missing.sum():,} of the rows, such as {table.place(int(missing.argmax()))}. "
-                "Say who each row is about, or remove those rows."
-            )
-        found.append(pd.util.hash_array(np.array(texts, dtype=object)).view(np.int64)[codes])
-    return found
-
-
-MISSING_GROUP = "(missing)"
-_MOST_NAMED = 100
+    return pd.util.hash_array(np.array(texts, dtype=object)).view(np.int64)[codes]
 
 
 @dataclass(frozen=True)
 class Partition:
-    """The groups of a column, or of a crossing of columns, that have rows."""
+    """The rows split into groups by a column or a crossing. Empty groups are left out."""
 
     columns: tuple[str, ...]
     values: list[tuple[str, ...]]
+    """Each group's value in each column."""
     codes: Ints
+    """Each row's group, as a position in `values`."""
     unmixing: csr_array | None = None
     """Where `codes` are randomised responses: by true group and code, a row's signed weight."""
 
 
 def columns_of(spec: str | Sequence[str]) -> tuple[str, ...]:
+    """Return the columns of one entry of `groups`, which is a name or a crossing of names."""
     return (spec,) if isinstance(spec, str) else tuple(dict.fromkeys(spec))
 
 
-def names_in(given: Any) -> list[str]:
-    """The names in an argument that has not been checked yet."""
-    if isinstance(given, str):
-        return [given]
-    several = isinstance(given, Collection) and getattr(given, "ndim", 1) == 1
-    return [name for item in given for name in names_in(item)] if several else []
+def names_in(argument: Any) -> list[str]:
+    """Collect the strings in an argument that has not been validated, however they are nested."""
+    if isinstance(argument, str):
+        return [argument]
+    several = isinstance(argument, Collection) and getattr(argument, "ndim", 1) == 1
+    return [name for item in argument for name in names_in(item)] if several else []
 
 
 def group_columns(groups: Any) -> list[str]:
-    """The columns that an unchecked `groups` names. Very many names are the rows' values."""
+    """List the columns that an unvalidated `groups` names.
+
+    A very long list is taken to hold each row's group instead, and so names none.
+    """
     named = names_in(groups) if isinstance(groups, str | list | tuple) else []
     return named if len(named) < _MOST_NAMED else []
 
 
 def partitions(table: Table, options: DataOptions, problems: Problems) -> list[Partition]:
-    found: dict[frozenset[str], Partition] = {}
+    """Split the rows by each entry of `groups`. An entry that fails goes to `problems`."""
+    by_columns: dict[frozenset[str], Partition] = {}
     grouped = [name for spec in options.groups for name in columns_of(spec)]
     for name in options.bands.keys() - grouped:
         problems.add(f"bands: {name!r} is not in `groups`. Add it there, or drop its bands.")
@@ -187,31 +186,31 @@ def partitions(table: Table, options: DataOptions, problems: Problems) -> list[P
                 table.require(name, "named in `groups`", single=True)
         if all(table.has(name) and name in table.frame for name in columns):
             with problems.collect():
-                found.setdefault(frozenset(columns), partition(table, columns, options.bands))
-    return list(found.values())
+                by_columns.setdefault(frozenset(columns), _partition(table, columns, options))
+    return list(by_columns.values())
 
 
-def partition(
-    table: Table, columns: tuple[str, ...], bands: Mapping[str, Sequence[float]]
-) -> Partition:
+def _partition(table: Table, columns: tuple[str, ...], options: DataOptions) -> Partition:
+    """Split the rows by one column, or by a crossing of several."""
     groups, codes, names = np.zeros(len(table.frame), dtype=np.intp), [], []
     for name in columns:
-        found, texts = _banded(table, name, bands[name]) if name in bands else _as_is(table, name)
-        codes.append(np.where(found < 0, len(texts), found))
+        edges = options.bands.get(name)
+        positions, texts = _as_is(table, name) if edges is None else _banded(table, name, edges)
+        codes.append(np.where(positions < 0, len(texts), positions))
         names.append([*texts, MISSING_GROUP])
-        _, first, groups = np.unique(
-            groups * len(names[-1]) + codes[-1], return_index=True, return_inverse=True
-        )
-        if len(first) > MOST_GROUPS:
+        crossed = groups * len(names[-1]) + codes[-1]
+        _, first_rows, groups = np.unique(crossed, return_index=True, return_inverse=True)
+        if len(first_rows) > MOST_GROUPS:
             raise InputError(
                 f"groups: {' & '.join(columns)} makes over {MOST_GROUPS:,} groups, which is the "
                 "limit. Use coarser columns, or `bands`."
             )
-    labels = [tuple(t[c[row]] for t, c in zip(names, codes, strict=True)) for row in first]
+    labels = [tuple(t[c[row]] for t, c in zip(names, codes, strict=True)) for row in first_rows]
     return Partition(columns, labels, groups)
 
 
 def _as_is(table: Table, name: str) -> tuple[Ints, list[str]]:
+    """Return each row's position among the column's values, and the values as text."""
     column = typed_column(table, name, codes_as_text=True)
     refuse_identifier(column, name, "named in `groups`", "Leave it out, or give it `bands`.")
     values = distinct_values(column)
@@ -219,7 +218,7 @@ def _as_is(table: Table, name: str) -> tuple[Ints, list[str]]:
 
 
 def _banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list[str]]:
-    """A value on an edge belongs to the band above it."""
+    """Return each row's band and the bands' names. A value on an edge is in the band above it."""
     column = typed_column(table, name)
     numbers = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
     if words := distinct_values(column[np.isnan(numbers)]):
@@ -231,32 +230,3 @@ def _banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list
     between = [f"{low} to under {high}" for low, high in pairwise(texts)]
     codes = np.where(np.isnan(numbers), -1, np.searchsorted(edges, numbers, side="right"))
     return codes, [f"under {texts[0]}", *between, f"{texts[-1]} and over"]
-
-
-def per_row_groups(table: Table, groups: Any) -> Table | None:
-    """A one-column table where `groups` holds a value for each row instead of column names."""
-    frame = table.frame
-    if isinstance(groups, list | tuple | np.ndarray | pd.Index | ExtensionArray):
-        if len(groups) != len(frame) or any(np.ndim(item) for item in groups):
-            return None
-        if len(set(groups)) == len(groups) and any(item in frame.columns for item in groups):
-            return None
-        groups = pd.Series(list(groups), index=frame.index, dtype=object)
-    if not isinstance(groups, pd.Series):
-        return None
-    if table.layout:  # Arrays have no index to align with: their rows go by position.
-        if len(groups) != len(frame):
-            raise InputError(
-                f"groups has {len(groups)} values and the test set {len(frame)} rows. Give one "
-                "value per row, or name an array."
-            )
-        groups = groups.set_axis(frame.index)
-    if not groups.index.equals(frame.index):
-        if not (groups.index.is_unique and frame.index.isin(groups.index).all()):
-            raise InputError(
-                "groups is a Series whose index does not cover the test table's. Give it the same "
-                "index, or name a column of the table."
-            )
-        groups = groups.loc[frame.index]
-    name = "group" if groups.name is None else str(groups.name)
-    return replace(table, frame=groups.to_frame(name), untyped=False, layout=Layout(), guesses=())

@@ -1,12 +1,8 @@
-"""From what the user gave as `test` and `train` to the rows that are audited.
+"""From the user's `test` and `train` arguments to the rows that are audited.
 
-Every step that can still run does, so that one error lists all the problems.
-
-A table's column of image files, read into an array under the column's name.
-
-Choosing a table's rows. Whatever is left out is counted.
-
-The test rows' weights.
+`load_data` reads the tables and applies the keys of `[data]` that choose or describe rows: `split`,
+`drop_unlabelled`, `weights`, `person` and `images`. Every row that is left out is counted. After a
+fault, each step that can still run does, so that one error lists all the problems.
 """
 
 import hashlib
@@ -18,10 +14,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from pandas.api.extensions import ExtensionArray
 
 from ldpaudit.data.arrays import Layout, element_names
 from ldpaudit.data.columns import distinct_values, match, typed_column
-from ldpaudit.data.groups import group_columns, per_row_groups, read_persons, rows_by_identifier
+from ldpaudit.data.groups import group_columns, names_in, read_persons, rows_by_identifier
 from ldpaudit.data.tables import Table, as_table, read_file, table_hash
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array, Floats, Ints
@@ -31,12 +28,212 @@ from ldpaudit.schema.result import DroppedRows
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MOST_PROBLEMS = 5
+# The intervals cube each person's total weight, which must not overflow or vanish.
+_LEAST, _MOST = 1e-100, 1e90
+
+
+@dataclass(frozen=True)
+class LoadedData:
+    """The chosen rows, before they are given the types that the model takes."""
+
+    tables: list[Table]
+    """The test rows and, if any, the training rows."""
+    groups: Table | None
+    """Each test row's group, where that came apart from the table."""
+    options: DataOptions
+    """With the groups settled."""
+    hashes: dict[str, str | None]
+    weights: Floats | None = None
+    persons: Sequence[Ints] = ()
+    """With `person`, its hash for each test row and, if that table says, each training row."""
+    most_rows: int = 1
+    """The most rows that one person has in a table, with those that the audit leaves out."""
+    folder_classes: Sequence[Any] = ()
+    """For one file of a folder, the classes in the sample of all its files."""
+
+    @property
+    def dropped(self) -> list[DroppedRows]:
+        return [rows for table in self.tables for rows in table.dropped]
+
+
+class _GroupNames(Options):
+    """Validates `groups` alone, once it is known to hold column names."""
+
+    groups: Groups = ()
+
+
+def load_data(
+    test: Any,
+    train: Any,
+    options: DataOptions,
+    inputs: Sequence[str],
+    groups: Any,
+    problems: Problems,
+    *,
+    is_part: bool = False,
+) -> LoadedData:
+    """Read the test and training sources, and keep the rows that the audit is to use.
+
+    `inputs` are the columns known to be needed beside those that `options` names, and `groups` is
+    the user's argument, not yet validated. With `is_part`, `test` is one file of a folder, and may
+    be left with no rows. Faults go to `problems`, which is raised only if nothing more can be done.
+    """
+    label, split, person, tables = options.label, options.split, options.person or None, {}
+    names = names_in([label, inputs, options.features, split and split.column])
+    # A reader would otherwise take an identifier such as 1,234 for a number, and quote it.
+    verbatim = [person] if person and person not in names else []
+    test_names = names_in([names, verbatim, group_columns(groups), options.weights or None])
+    with problems.collect():
+        tables["test"] = as_table(test, "test", test_names, options, verbatim=verbatim)
+    if train is not None:
+        with problems.collect():
+            tables["train"] = as_table(train, "train", names + verbatim, options, verbatim=verbatim)
+    if "test" not in tables:
+        raise problems.as_error()
+    hashes = {r: table_hash(tables[r]) if r in tables else None for r in ("test", "train")}
+
+    # Only the table shows whether `groups` holds names or the rows' values.
+    by_row = None
+    with problems.collect():
+        by_row = _per_row_groups(tables["test"], groups)
+        named = _GroupNames.salvage({"groups": list(by_row.frame) if by_row else groups}, problems)
+        options = options.model_copy(update={"groups": named.groups if named else ()})
+    if by_row and (split or options.drop_unlabelled):
+        problems.add("With `split` or `drop_unlabelled`, `groups` must name columns of the table.")
+    elif split and "train" in tables:
+        problems.add("Both `split` and `train` give the training rows. Keep one.")
+    elif split:
+        with problems.collect():
+            tables = _split_table(tables["test"], split)
+
+    identifiers = [table.frame[person] for table in tables.values() if person in table.frame]
+    for role, table in tables.items():
+        if options.drop_unlabelled and label in table.frame:
+            kept = typed_column(table, label, codes_as_text=True).notna().to_numpy()
+            if kept.any() or is_part:
+                tables[role] = table.keeping(kept, role, "they have no label")
+            else:
+                problems.add(f"{table.name}: the label column {label!r} is empty. Name another.")
+    weights = None
+    if options.weights:
+        with problems.collect():
+            # A row of weight 0 stands for nobody, so it counts toward no size or worst case.
+            weights = _read_weights(tables["test"], options.weights, may_be_empty=is_part)
+            tables["test"] = tables["test"].keeping(
+                kept := weights > 0, "test", "their weight is 0"
+            )
+            weights = weights[kept]
+            if by_row and len(by_row.frame) == len(kept):
+                by_row = replace(by_row, frame=by_row.frame[kept])
+    persons: list[Ints] = []
+    if person:
+        with problems.collect():
+            naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
+            persons = [read_persons(table, person) for table in naming]
+    rows_by_person: list[Ints] = [np.unique(people, return_counts=True)[1] for people in persons]
+    rows_by_person += map(rows_by_identifier, identifiers)
+    most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
+
+    if column := options.images:
+        if options.features != (column,):
+            problems.add("With `images`, the image is the model's one input. Leave `features` out.")
+        size, channels = options.image_size, options.image_channels or 3
+        for role, table in tables.items():
+            with problems.collect():
+                tables[role], files = with_images(table, column, size, channels)
+                source = role if hashes[role] else "test"  # Rows split off it count toward it.
+                hashes[source] = hashlib.sha256(f"{hashes[source]}{files}".encode()).hexdigest()
+        problems.raise_if_any()  # A model's failure on the paths would only mislead.
+    elif options.image_size or options.image_channels:
+        problems.add("`image_size` and `image_channels` need `images`. Name that column.")
+    return LoadedData(list(tables.values()), by_row, options, hashes, weights, persons, most_rows)
+
+
+def _per_row_groups(table: Table, groups: Any) -> Table | None:
+    """Make a one-column table of `groups` if it holds a value for each row.
+
+    Return None if it names columns instead. A Series is aligned with the table by its index.
+    """
+    frame = table.frame
+    if isinstance(groups, list | tuple | np.ndarray | pd.Index | ExtensionArray):
+        if len(groups) != len(frame) or any(np.ndim(item) for item in groups):
+            return None
+        if len(set(groups)) == len(groups) and any(item in frame.columns for item in groups):
+            return None
+        groups = pd.Series(list(groups), index=frame.index, dtype=object)
+    if not isinstance(groups, pd.Series):
+        return None
+    if table.layout:  # Arrays have no index to align with: their rows go by position.
+        if len(groups) != len(frame):
+            raise InputError(
+                f"groups has {len(groups)} values and the test set {len(frame)} rows. Give one "
+                "value per row, or name an array."
+            )
+        groups = groups.set_axis(frame.index)
+    if not groups.index.equals(frame.index):
+        if not (groups.index.is_unique and frame.index.isin(groups.index).all()):
+            raise InputError(
+                "groups is a Series whose index does not cover the test table's. Give it the same "
+                "index, or name a column of the table."
+            )
+        groups = groups.loc[frame.index]
+    name = "group" if groups.name is None else str(groups.name)
+    return replace(table, frame=groups.to_frame(name), untyped=False, layout=Layout(), guesses=())
+
+
+def _split_table(table: Table, split: Split) -> dict[str, Table]:
+    """Split a table into its "test" rows and, if it has any, its "train" rows."""
+    table.require(split.column, "named in `split`", single=True)
+    column = typed_column(table, split.column, codes_as_text=True)
+    test = match(column, split.test) >= 0
+    train = match(column, split.train or ("train",)) >= 0
+    problems = [
+        f"{table.name}: no row has {listing(values)} in the column {split.column!r}, which holds "
+        f"{listing(distinct_values(column))}. Correct `{role}` in `split`."
+        for role, values, rows in (("test", split.test, test), ("train", split.train, train))
+        if values and not rows.any()
+    ]
+    if split.train is None:
+        train &= ~test
+    if (test & train).any():
+        problems.append("split: `test` and `train` share a value. Give them different values.")
+    if problems:
+        raise InputError(*problems)
+    reason = f"their {split.column} marks them as neither test nor training rows"
+    noted = table.noting_dropped(int((~test & ~train).sum()), "test", reason)
+    parts = {"test": replace(noted, frame=table.frame[test], name=f"{table.name} (test rows)")}
+    if train.any():  # What was noted about the file is reported once, with the test rows.
+        rows, name = table.frame[train], f"{table.name} (training rows)"
+        parts["train"] = replace(table, frame=rows, name=name, guesses=(), dropped=(), non_ascii={})
+    return parts
+
+
+def _read_weights(table: Table, name: str, *, may_be_empty: bool) -> Floats:
+    """Read the column of sampling weights, which must be positive numbers or 0."""
+    table.require(name, "the weights", single=True)
+    column = typed_column(table, name)
+    is_time = column.dtype.kind in "mM"
+    numbers = pd.to_numeric(column.astype(str) if is_time else column, errors="coerce")
+    weights = numbers.to_numpy(dtype=float, na_value=np.nan)
+    if (wrong := ~((weights == 0) | ((weights >= _LEAST) & (weights <= _MOST)))).any():
+        cells = table.frame[name][wrong].unique().tolist()
+        raise InputError(
+            f"{table.name}: the weights in {name!r} hold {listing(cells, most=4)} "
+            f"({wrong.sum():,} rows). Give each row a number from {_LEAST:g} to {_MOST:g}, or 0 "
+            "to leave it out."
+        )
+    if not weights.any() and not may_be_empty:
+        raise InputError(f"{table.name}: every row has the weight 0. Name another column.")
+    return weights
 
 
 def with_images(
     table: Table, column: str, size: tuple[int, int] | None, channels: int
 ) -> tuple[Table, str]:
-    """The table with pixels in place of the paths, and a SHA-256 of the files, row by row."""
+    """Replace a column of image paths by an array of the images' pixels.
+
+    Return the new table, and a SHA-256 of the image files in the order of the rows.
+    """
     if table.layout.wide:
         raise InputError(f"images: {table.name} holds arrays. Give a table, or leave `images` out.")
     table.require(column, "named in `images`")
@@ -50,7 +247,7 @@ def with_images(
             content = read_file(path, "image")
             image = _decode(content, path, size, channels)
             if pixels is None:
-                pixels = _room(len(table.frame), image)
+                pixels = _allocate(len(table.frame), image)
             if image.shape != pixels.shape[1:]:
                 raise InputError(
                     f"{path} has the height and width {image.shape[1:]}, and the first image "
@@ -71,7 +268,8 @@ def with_images(
     return replace(table, frame=frame, layout=layout, offered=[*layout.shapes]), digest.hexdigest()
 
 
-def _room(rows: int, image: Array) -> Array:
+def _allocate(rows: int, image: Array) -> Array:
+    """Make an empty array for `rows` images of this one's shape."""
     try:
         return np.empty((rows, *image.shape), np.float32)
     except MemoryError:
@@ -81,6 +279,7 @@ def _room(rows: int, image: Array) -> Array:
 
 
 def _decode(content: bytes, path: Path, size: tuple[int, int] | None, channels: int) -> Array:
+    """Decode an image to float32 in [0, 1], with the shape (channels, height, width)."""
     from PIL import Image
 
     try:
@@ -100,181 +299,3 @@ def _decode(content: bytes, path: Path, size: tuple[int, int] | None, channels: 
         ) from None
     cells = np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / np.float32(255)
     return np.broadcast_to(cells.clip(0, 1), (channels, *cells.shape[1:]))
-
-
-def split_table(table: Table, split: Split) -> dict[str, Table]:
-    """The test rows and, if any, the training rows: by default those marked `train`."""
-    table.require(split.column, "named in `split`", single=True)
-    column = typed_column(table, split.column, codes_as_text=True)
-    test = match(column, split.test) >= 0
-    train = match(column, split.train or ("train",)) >= 0
-    problems = [
-        f"{table.name}: no row has {listing(values)} in the column {split.column!r}, which holds "
-        f"{listing(distinct_values(column))}. Correct `{role}` in `split`."
-        for role, values, rows in (("test", split.test, test), ("train", split.train, train))
-        if values and not rows.any()
-    ]
-    if split.train is None:
-        train &= ~test
-    if (test & train).any():
-        problems.append("split: `test` and `train` share a value. Give each its own.")
-    if problems:
-        raise InputError(*problems)
-    parts = {"test": replace(table, frame=table.frame[test], name=f"{table.name} (test rows)")}
-    if train.any():
-        name = f"{table.name} (training rows)"
-        parts["train"] = replace(table, frame=table.frame[train], name=name, guesses=(), dropped=())
-    reason = f"their {split.column} marks them as neither test nor training rows"
-    return parts | {
-        "test": parts["test"].noting_dropped(int((~test & ~train).sum()), "test", reason)
-    }
-
-
-def labelled_rows(table: Table, label: str, role: str, *, may_be_empty: bool) -> Table:
-    unlabelled = np.asarray(typed_column(table, label, codes_as_text=True).isna())
-    if unlabelled.all() and not may_be_empty:
-        raise InputError(f"{table.name}: the label column {label!r} is empty. Name another.")
-    table = replace(table, frame=table.frame[~unlabelled])
-    return table.noting_dropped(int(unlabelled.sum()), role, "they have no label")
-
-
-# The intervals cube each person's total weight.
-_LEAST, _MOST = 1e-100, 1e90
-
-
-def read_weights(table: Table, name: str) -> Floats:
-    table.require(name, "the weights", single=True)
-    column = typed_column(table, name)
-    is_time = column.dtype.kind in "mM"
-    numbers = pd.to_numeric(column.astype(str) if is_time else column, errors="coerce")
-    weights = numbers.to_numpy(dtype=float, na_value=np.nan)
-    if (wrong := ~((weights == 0) | ((weights >= _LEAST) & (weights <= _MOST)))).any():
-        cells = table.frame[name][wrong].unique().tolist()
-        raise InputError(
-            f"{table.name}: the weights in {name!r} hold {listing(cells, most=4)} "
-            f"({wrong.sum():,} rows). Give each row a number from {_LEAST:g} to {_MOST:g}, or 0 "
-            "to leave it out."
-        )
-    return weights
-
-
-def weighing_rows(table: Table, weights: Floats, *, may_be_empty: bool) -> Table:
-    """A row of weight 0 stands for nobody, so it counts toward no group's size or worst case."""
-    if not weights.any() and not may_be_empty:
-        raise InputError(f"{table.name}: every row has the weight 0. Name another column.")
-    table = replace(table, frame=table.frame[weights > 0])
-    return table.noting_dropped(int((weights == 0).sum()), "test", "their weight is 0")
-
-
-class _GroupNames(Options):
-    groups: Groups = ()
-
-
-@dataclass(frozen=True)
-class LoadedData:
-    tables: list[Table]
-    """The test rows and, if any, the training rows."""
-    groups: Table | None
-    """Each test row's group, where that came apart from the table."""
-    options: DataOptions
-    """With the groups settled."""
-    hashes: dict[str, str | None]
-    weights: Floats | None = None
-    folder_classes: Sequence[Any] = ()
-    """For one file of a folder, the classes in the sample of all its files."""
-    persons: Sequence[Ints] = ()
-    """With `person`, its hash for each test row and, if that table says, each training row."""
-    most_rows: int = 1
-    """The most rows that one person has in a table, with those that the audit leaves out."""
-
-    @property
-    def dropped(self) -> list[DroppedRows]:
-        return [rows for table in self.tables for rows in table.dropped]
-
-
-def load_data(
-    test: Any,
-    train: Any,
-    options: DataOptions,
-    inputs: Sequence[str],
-    groups: Any,
-    problems: Problems,
-    *,
-    is_part: bool = False,
-) -> LoadedData:
-    """`inputs` are the columns known to be needed beside the options', and `groups` is as given.
-
-    One file of a folder `is_part`, and may be left with no rows.
-    """
-    split, tables = options.split, {}
-    names = [options.label, *inputs, *(options.features or ()), *([split.column] if split else [])]
-    person = options.person or None
-    # A reader would otherwise take an identifier such as 1,234 for a number, and quote it.
-    verbatim = [person] if person and person not in names else []
-    names += verbatim
-    with problems.collect():
-        of_test = [*group_columns(groups), *([options.weights] if options.weights else [])]
-        tables["test"] = as_table(test, "test", names + of_test, options, verbatim=verbatim)
-    if train is not None:
-        with problems.collect():
-            tables["train"] = as_table(train, "train", names, options, verbatim=verbatim)
-    if "test" not in tables:
-        raise problems.as_error()
-    hashes = {r: table_hash(tables[r]) if r in tables else None for r in ("test", "train")}
-
-    # Only the table shows whether `groups` holds names or the rows' values.
-    by_row = None
-    with problems.collect():
-        by_row = per_row_groups(tables["test"], groups)
-        named = _GroupNames.salvage({"groups": list(by_row.frame) if by_row else groups}, problems)
-        options = options.model_copy(update={"groups": named.groups if named else ()})
-    if by_row and (split or options.drop_unlabelled):
-        problems.add("With `split` or `drop_unlabelled`, `groups` must name columns of the table.")
-    elif split and "train" in tables:
-        problems.add("Both `split` and `train` give the training rows. Keep one.")
-    elif split:
-        with problems.collect():
-            tables = split_table(tables["test"], split)
-    identifiers = [table.frame[person] for table in tables.values() if person in table.frame]
-    for role, table in tables.items():
-        if options.drop_unlabelled and options.label in table.frame:
-            with problems.collect():
-                tables[role] = labelled_rows(table, options.label, role, may_be_empty=is_part)
-    weights = None
-    if options.weights:
-        with problems.collect():
-            given = read_weights(tables["test"], options.weights)
-            tables["test"] = weighing_rows(tables["test"], given, may_be_empty=is_part)
-            weights = given[given > 0]
-            if by_row and len(by_row.frame) == len(given):
-                by_row = replace(by_row, frame=by_row.frame[given > 0])
-    persons: list[Ints] = []
-    if person:
-        with problems.collect():
-            naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
-            persons = read_persons(naming, person)
-    rows_by_person: list[Ints] = [np.unique(people, return_counts=True)[1] for people in persons]
-    rows_by_person += map(rows_by_identifier, identifiers)
-    most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
-
-    if column := options.images:
-        if options.features != (column,):
-            problems.add("With `images`, the image is the model's one input. Leave `features` out.")
-        size, channels = options.image_size, options.image_channels or 3
-        for role, table in tables.items():
-            with problems.collect():
-                tables[role], files = with_images(table, column, size, channels)
-                source = role if hashes[role] else "test"  # Rows split off it count toward it.
-                hashes[source] = hashlib.sha256(f"{hashes[source]}{files}".encode()).hexdigest()
-        problems.raise_if_any()  # A model's failure on the paths would only mislead.
-    elif options.image_size or options.image_channels:
-        problems.add("`image_size` and `image_channels` need `images`. Name that column.")
-    return LoadedData(
-        list(tables.values()),
-        by_row,
-        options,
-        hashes,
-        weights,
-        persons=persons,
-        most_rows=most_rows,
-    )

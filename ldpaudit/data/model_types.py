@@ -1,37 +1,24 @@
-"""Loaded tables in the types and spellings that a model knows: the model's, else the declared.
+"""Giving loaded tables the types and spellings that a model was trained on.
 
-One spelling for each category, where a table varies in letter case or spaces.
-
-The ways in which a column's cells may have reached a model when it was trained.
+A file does not say whether `01` was a number to the model, or whether ` Male` kept its space.
+`CONVERSIONS` lists the forms that a column may have had. The `attach` package finds the right one
+from the model's answers, and records it in `InputValues`. `typed_data` then applies that to every
+table, and gives the model's inputs, the private values and the groups.
 """
 
 import datetime
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Number
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ldpaudit.data import columns
 from ldpaudit.data.arrays import Layout
-from ldpaudit.data.columns import (
-    UNKNOWN,
-    Vocabulary,
-    as_text,
-    folded,
-    is_code,
-    is_missing_word,
-    match,
-    meaning,
-    parsed,
-    spread,
-    text_column,
-    typed_column,
-    vocabulary_column,
-)
+from ldpaudit.data.columns import Vocabulary, as_text, is_missing_word, parsed
 from ldpaudit.data.groups import Partition, names_in, partitions
 from ldpaudit.data.loading import LoadedData
 from ldpaudit.data.private import PrivateValues, private_columns
@@ -46,55 +33,52 @@ from ldpaudit.text import counted
 
 
 def _by_folded(values: Iterable[Any]) -> dict[str, list[str]]:
+    """Group the text among `values` by its form without letter case and stray spaces."""
     spellings = defaultdict(list)
     for value in values:
         if isinstance(value, str):
-            spellings[folded(value)].append(value)
+            spellings[columns.folded(value)].append(value)
     return spellings
 
 
 def variants(column: pd.Series) -> list[list[str]]:
-    """Each set of cells that differ in case or spaces alone."""
+    """List each set of cells that differ only in letter case or spaces."""
     return [same for same in _by_folded(column.dropna().unique()).values() if len(same) > 1]
 
 
 def respelled(table: Table, known: Mapping[str, Iterable[Any]], *, merge: bool = False) -> Table:
-    """The table with columns in their `known` spellings, which stay apart however alike they are.
+    """Give cells the `known` spelling from which they differ only in letter case or spaces.
 
-    With `merge`, other variants take their most frequent spelling.
+    Known spellings stay apart however alike they are. With `merge`, variants of a value that is not
+    known take their most frequent spelling. Each changed column is recorded as a guess.
     """
     for name, spellings in known.items():
-        if name in table.frame:
-            table = _respelled(table, name, spellings, merge)
+        if name not in table.frame or (column := table.frame[name]).dtype.kind != "O":
+            continue
+        known_as, counts = _by_folded(spellings), column.value_counts()
+        changes: dict[Any, Any] = {}
+        for key, cells in _by_folded(counts[counts > 0].index).items():
+            targets = list(dict.fromkeys(known_as.get(key, cells[:1] if merge else [])))
+            if len(targets) == 1:
+                changes |= {cell: targets[0] for cell in cells if cell != targets[0]}
+        if changes:
+            guess = (
+                f"In the column {name}, {counted(int(counts[list(changes)].sum()), 'cell')} "
+                "differed from a category only in case or spaces, and counted as that category."
+            )
+            changed = {name: _replaced(column, changes)}
+            table = table.with_columns(changed, guesses=(*table.guesses, guess))
     return table
 
 
-def _respelled(table: Table, name: str, known: Iterable[Any], merge: bool) -> Table:
-    column = table.frame[name]
-    if column.dtype.kind != "O":
-        return table
-    known_as = _by_folded(known)
-    changes: dict[Any, Any] = {}
-    counts = column.value_counts()
-    for key, spellings in _by_folded(counts[counts > 0].index).items():
-        targets = list(dict.fromkeys(known_as.get(key, spellings[:1] if merge else [])))
-        if len(targets) == 1:
-            changes |= {cell: targets[0] for cell in spellings if cell != targets[0]}
-    if not changes:
-        return table
+def _replaced(column: pd.Series, changes: Mapping[Any, Any]) -> pd.Series:
+    """Replace some values, keeping the dtype. Categories that become equal are merged."""
     codes, cells = pd.factorize(column)
     values = np.array([*(changes.get(cell, cell) for cell in cells), np.nan], dtype=object)[codes]
-    dtype = column.dtype
-    if isinstance(dtype, pd.CategoricalDtype):
+    if isinstance(dtype := column.dtype, pd.CategoricalDtype):
         categories = dict.fromkeys(changes.get(cell, cell) for cell in dtype.categories)
         dtype = pd.CategoricalDtype(list(categories), dtype.ordered)
-    frame = table.frame.copy(deep=False)
-    frame[name] = pd.Series(values, index=frame.index, dtype=dtype)
-    guess = (
-        f"In the column {name}, {counted(int(counts[list(changes)].sum()), 'cell')} differed from "
-        "a category only in case or spaces, and counted as that category."
-    )
-    return replace(table, frame=frame, guesses=(*table.guesses, guess))
+    return pd.Series(values, index=column.index, dtype=dtype)
 
 
 TRIMMED, AS_TYPED, NUMBERS = "text without spaces around it", "text as typed", "numbers"
@@ -105,24 +89,30 @@ NOT_AVAILABLE = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null
 
 @dataclass(frozen=True)
 class Conversion:
+    """One way to turn a column's text into the values that a model gets."""
+
     of_text: Callable[[str], Any]
     as_typed: bool = False
     """Whether it starts from a file's cells with their spaces and marks."""
     empty: Any = np.nan
+    """What an empty cell becomes."""
     dtype: str | None = None
     needs: type = object
     """What every cell must stand for."""
 
     def suits(self, kinds: set[type]) -> bool:
+        """Whether it can apply to cells that stand for these types, as `kinds_of` finds them."""
         return all(issubclass(kind, self.needs) for kind in kinds)
 
 
 @dataclass(frozen=True)
 class InputValues:
-    """What a model's inputs take. Any other column is typed by its cells alone."""
+    """What is known about the values of a model's inputs. Others are typed by their cells alone."""
 
     vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    """For categorical inputs, the categories that the model knows."""
     conversions: Mapping[str, str] = field(default_factory=dict)
+    """For inputs that need one, the key of their entry in `CONVERSIONS`."""
     types: Mapping[str, str] = field(default_factory=dict)
     """For columns that the model takes as the test table has them: how to type a file alike."""
     responsive: tuple[str, ...] = ()
@@ -136,27 +126,29 @@ def _available(text: str) -> Any:
     return np.nan if text in NOT_AVAILABLE else text
 
 
-def _number(text: str, then: Callable[[Any], Any] = lambda number: number) -> Any:
-    if is_missing_word(text):
-        return np.nan
-    number = float(text) if text in ("inf", "+inf", "-inf") else meaning(text)
-    return text if isinstance(number, str) else then(number)
+def _as_number(then: Callable[[Any], Any], dtype: str | None = None) -> Conversion:
+    """Make a conversion that parses a number and applies `then` to it. Other text is kept."""
+
+    def convert(text: str) -> Any:
+        if is_missing_word(text):
+            return np.nan
+        number = float(text) if text in ("inf", "+inf", "-inf") else columns.meaning(text)
+        return text if isinstance(number, str) else then(number)
+
+    return Conversion(convert, dtype=dtype, needs=Number)
 
 
-def _whole(number: float) -> Any:
-    return int(number) if float(number).is_integer() else number
+def _as_parsed(kind: type, then: Callable[[Any], Any] = lambda value: value) -> Conversion:
+    """Make a conversion that parses an interval or a timestamp and applies `then` to it."""
+
+    def convert(text: str) -> Any:
+        return then(value) if isinstance(value := parsed(text), kind) else _available(text)
+
+    return Conversion(convert, needs=kind)
 
 
-def _truth(number: float) -> Any:
-    return bool(number) if number in (0, 1) else number
-
-
-def _parsed_as(kind: type, then: Callable[[Any], Any], text: str) -> Any:
-    return then(value) if isinstance(value := parsed(text), kind) else _available(text)
-
-
-def _zero_filled(width: int, text: str) -> str:
-    return text.zfill(width) if text.isdigit() else text
+def _zero_filled(width: int) -> Conversion:
+    return Conversion(lambda text: text.zfill(width) if text.isdigit() else text, needs=Number)
 
 
 WITH_MISSING_WORDS = {
@@ -168,56 +160,44 @@ LITERAL = {
     AS_TYPED: Conversion(str, as_typed=True),
     EMPTY_AS_TEXT: Conversion(str.strip, empty=""),
     **WITH_MISSING_WORDS,
-    NUMBERS: Conversion(_number, needs=Number),
-    "intervals": Conversion(
-        partial(_parsed_as, pd.Interval, lambda interval: interval), needs=pd.Interval
-    ),
-    "timestamps": Conversion(
-        partial(_parsed_as, pd.Timestamp, lambda moment: moment), needs=pd.Timestamp
-    ),
-    "dates": Conversion(partial(_parsed_as, pd.Timestamp, pd.Timestamp.date), needs=pd.Timestamp),
+    NUMBERS: _as_number(lambda number: number),
+    "intervals": _as_parsed(pd.Interval),
+    "timestamps": _as_parsed(pd.Timestamp),
+    "dates": _as_parsed(pd.Timestamp, pd.Timestamp.date),
 }
-"""What a reader can make of the cells."""
+"""What a CSV reader can make of the cells. The keys are the words that findings use."""
 RESTORING = {
     "text after a space": Conversion(" {}".format),
     "quoted text after a space": Conversion(' "{}"'.format),
-    "floats": Conversion(partial(_number, then=float), needs=Number),
-    "integers": Conversion(partial(_number, then=_whole), dtype="object", needs=Number),
-    "booleans": Conversion(partial(_number, then=_truth), needs=Number),
-    "decimals written as text": Conversion(
-        partial(_number, then=lambda n: str(float(n))), needs=Number
-    ),
-    "timestamps written as text": Conversion(
-        partial(_parsed_as, pd.Timestamp, str), needs=pd.Timestamp
-    ),
+    "floats": _as_number(float),
+    "integers": _as_number(lambda n: int(n) if float(n).is_integer() else n, dtype="object"),
+    "booleans": _as_number(lambda n: bool(n) if n in (0, 1) else n),
+    "decimals written as text": _as_number(lambda n: str(float(n))),
+    "timestamps written as text": _as_parsed(pd.Timestamp, str),
     "text in lower case": Conversion(str.lower),
     "text in upper case": Conversion(str.upper),
     "text in title case": Conversion(str.title),
-    **{
-        f"text filled with zeros to {width} digits": Conversion(
-            partial(_zero_filled, width), needs=Number
-        )
-        for width in range(2, 6)
-    },
+    **{f"text filled with zeros to {width} digits": _zero_filled(width) for width in range(2, 6)},
 }
-"""What the cells may have been before a program saved them in its own way."""
+"""What the cells may have been before the program that saved them changed their form."""
 CONVERSIONS = LITERAL | RESTORING
 
 
 def kinds_of(cells: pd.Series) -> set[type]:
-    """The types that the cells stand for, apart from the missing ones."""
+    """Return the types that the cells stand for, apart from the missing ones."""
     return {type(parsed(text)) for text in map(as_text, cells) if not is_missing_word(text)}
 
 
 def converted_column(table: Table, name: str, conversion: str) -> pd.Series:
+    """Apply the entry of `CONVERSIONS` with this key to a column."""
     way = CONVERSIONS[conversion]
     codes, cells = pd.factorize(table.as_typed(name) if way.as_typed else table.frame[name])
     values = [way.of_text(text) if text else way.empty for text in map(as_text, cells)]
-    return spread([*values, way.empty] if (codes < 0).any() else values, codes, way.dtype)
+    return columns.spread([*values, way.empty] if (codes < 0).any() else values, codes, way.dtype)
 
 
 def conversion_behind(column: pd.Series) -> str | None:
-    """The conversion that gives another table's cells the type of this column, if there is one."""
+    """Name the conversion that would give a file's cells this column's type, if any does."""
     if pd.api.types.is_numeric_dtype(column):
         return NUMBERS
     if not len(values := column.dropna().unique()):
@@ -228,18 +208,14 @@ def conversion_behind(column: pd.Series) -> str | None:
     return next((name for kind, name in kinds.items() if isinstance(values[0], kind)), None)
 
 
-def converted(table: Table, conversions: Mapping[str, str]) -> Table:
-    columns = {
+def _converted(table: Table, conversions: Mapping[str, str]) -> Table:
+    """Apply the named conversion to each of these columns that the table has."""
+    new = {
         name: converted_column(table, name, conversion).set_axis(table.frame.index)
         for name, conversion in conversions.items()
         if name in table.frame
     }
-    if not columns:
-        return table
-    frame = table.frame.copy(deep=False)
-    for name, column in columns.items():
-        frame[name] = column
-    return replace(table, frame=frame, converted=table.converted.union(columns))
+    return table.with_columns(new, converted=table.converted.union(new)) if new else table
 
 
 _GUESS = FindingKind(
@@ -259,7 +235,11 @@ _DROPPED = FindingKind(
 
 @dataclass(frozen=True)
 class TypedData:
-    """The first three have an entry for the test rows and, if any, one for the training rows."""
+    """The data as the model takes it.
+
+    The first three lists have an entry for the test rows and, if there are any, one for the
+    training rows.
+    """
 
     tables: list[Table]
     features: list[pd.DataFrame]
@@ -276,85 +256,85 @@ def typed_data(
     private: Mapping[str, Domain | None],
     problems: Problems,
 ) -> TypedData:
-    vocabularies, layout = inputs.vocabularies, data.tables[0].layout
+    """Give the loaded tables the model's types, read the private columns, and form the groups."""
+    vocabularies, layout, options = inputs.vocabularies, data.tables[0].layout, data.options
     declared = by_input(private)
     tables = [in_known_form(table, inputs, declared) for table in data.tables]
     domains = {column: d for name, d in declared.items() for column in layout.columns([name])}
     frames = [model_features(table, features, vocabularies, domains) for table in tables]
-    columns = private_columns(tables, frames, private, vocabularies, problems)
-    for table, read in zip(data.tables, columns, strict=True):
-        read |= {
-            n: with_written_cells(table, n, read[n], data.options) for n in private if n in read
-        }
+    values = private_columns(tables, frames, private, vocabularies, problems)
+    for table, read in zip(data.tables, values, strict=True):
+        read |= {n: with_written_cells(table, n, read[n], options) for n in private if n in read}
 
     # Variants of one name are one group, unless the model or the domain tells them apart.
     known = _known_spellings(inputs, private)
-    grouped = {name: known.get(name, ()) for name in names_in(data.options.groups)}
-    groups = respelled(
-        data.groups or with_answers(data.tables[0], private, columns[0]), grouped, merge=True
-    )
-    if (
-        groups.untyped
-    ):  # Text such as 1.10 or true is no number or boolean in a group's name either.
+    grouped = {name: known.get(name, ()) for name in names_in(options.groups)}
+    groups = data.groups or _with_answers(data.tables[0], private, values[0])
+    groups = respelled(groups, grouped, merge=True)
+    if groups.untyped:
+        # What the model gets as text, such as 1.10 or true, is text in a group's name too.
         text = [n for n in grouped if n in frames[0] and _is_text(frames[0][n])]
         gaps = {n: c for n in text if (c := inputs.conversions.get(n, "")) in WITH_MISSING_WORDS}
-        groups = converted(groups, dict.fromkeys(text, TRIMMED) | gaps)
-    found = partitions(groups, data.options, problems)
+        groups = _converted(groups, dict.fromkeys(text, TRIMMED) | gaps)
+    of_test = partitions(groups, options, problems)
 
     # A training set need not have the groups. Where it does, they steer a design.
     of_train = []
     if len(tables) > 1 and not data.groups:
-        train = respelled(with_answers(data.tables[1], private, columns[1]), grouped, merge=True)
-        of_train = partitions(train, data.options, Problems())
+        train = respelled(_with_answers(data.tables[1], private, values[1]), grouped, merge=True)
+        of_train = partitions(train, options, Problems())
 
     if layout:
-        frames = list(map(_typed_as_noisy, frames, columns))
+        frames = list(map(_typed_as_noisy, frames, values))
     roles = [*zip(("Test", "Training"), tables, strict=False), ("Test", groups)]
     guesses = [_GUESS(table=role, guess=guess) for role, table in roles for guess in table.guesses]
-    return TypedData(
-        tables, frames, columns, found, guesses + dropped_findings(data.dropped), of_train
-    )
-
-
-def with_answers(
-    table: Table, private: Mapping[str, Domain | None], read: Mapping[str, PrivateValues]
-) -> Table:
-    """With a column for each one-hot answer, to form groups. One of the table's own stays."""
-    for name, domain in private.items():
-        if isinstance(domain, Categorical) and domain.one_hot and not table.has(name):
-            # An answer that could not be read has been reported.
-            codes = read[name].values if name in read else np.full(len(table.frame), -1)
-            frame = table.frame.copy(deep=False)
-            frame[name] = np.array([*domain.categories, np.nan], dtype=object)[codes]
-            layout = Layout({**table.layout.shapes, name: ()}) if table.layout else table.layout
-            table = replace(table, frame=frame, layout=layout, converted=table.converted | {name})
-    return table
+    findings = guesses + dropped_findings(data.dropped)
+    return TypedData(tables, frames, values, of_test, findings, of_train)
 
 
 def _is_text(column: pd.Series) -> bool:
     return any(isinstance(value, str) for value in column.dropna().head(1))
 
 
+def _with_answers(
+    table: Table, private: Mapping[str, Domain | None], read: Mapping[str, PrivateValues]
+) -> Table:
+    """Add a column for each one-hot answer, so that it can form groups.
+
+    A column of that name that the table already has is kept instead.
+    """
+    for name, domain in private.items():
+        if isinstance(domain, Categorical) and domain.one_hot and not table.has(name):
+            # An answer that could not be read has been reported.
+            codes = read[name].values if name in read else np.full(len(table.frame), -1)
+            answers = {name: np.array([*domain.categories, np.nan], dtype=object)[codes]}
+            layout = Layout({**table.layout.shapes, name: ()}) if table.layout else table.layout
+            table = table.with_columns(answers, layout=layout, converted=table.converted | {name})
+    return table
+
+
 def _known_spellings(
     inputs: InputValues, private: Mapping[str, Domain | None]
 ) -> dict[str, Sequence[Any]]:
+    """Return each column's categories: the model's, or else the declared ones."""
     declared = {name: d.categories for name, d in private.items() if isinstance(d, Categorical)}
-    return {**declared, **{name: own.values for name, own in inputs.vocabularies.items()}}
+    return {**declared, **{name: known.values for name, known in inputs.vocabularies.items()}}
 
 
 def in_known_form(table: Table, inputs: InputValues, private: Mapping[str, Domain | None]) -> Table:
-    """With the conversions that the model needs, and in its spellings or else the declared ones."""
+    """Respell a table's categories as the model or the settings do, and apply conversions."""
     # A DataFrame is what the model is given, but a file has been through other hands.
     spellings = {
         name: values
         for name, values in _known_spellings(inputs, private).items()
         if name in inputs.vocabularies or (table.file_hash and name not in inputs.conversions)
     }
-    types = {n: own for n, own in inputs.types.items() if table.untyped and own != NUMBERS}
-    return converted(respelled(table, spellings), {**types, **inputs.conversions})
+    types = {n: kind for n, kind in inputs.types.items() if table.untyped and kind != NUMBERS}
+    return _converted(respelled(table, spellings), {**types, **inputs.conversions})
 
 
 def dropped_findings(dropped: Sequence[DroppedRows]) -> list[Finding]:
+    """Make a finding for each record of rows that were left out."""
     return [_DROPPED(**dict(rows)) for rows in dropped]
 
 
@@ -364,34 +344,29 @@ def model_features(
     vocabularies: Mapping[str, Vocabulary],
     domains: Mapping[str, Domain | None],
 ) -> pd.DataFrame:
-    """The columns in the model's order, with the categories and dtypes that it knows."""
+    """Return the model's inputs in its order, with the categories and dtypes that it knows."""
     if table.layout and not vocabularies:
         return table.frame[list(features)]
-    columns = {}
+    typed = {}
     for name in features:
-        domain, vocabulary = domains.get(name), vocabularies.get(name)
-        if isinstance(domain, Categorical) and vocabulary is not None:
-            # A declared category is never read as a missing value.
-            declared = pd.Series(domain.categories, dtype=object)
-            extra = declared[match(declared, vocabulary.values) == UNKNOWN]
-            vocabulary = replace(vocabulary, values=[*vocabulary.values, *extra])
-        if vocabulary is not None:
-            columns[name] = vocabulary_column(table, name, vocabulary)
-        elif table.is_untyped(name) and _has_codes(domain):
-            columns[name] = text_column(table, name)
+        declared = domain.categories if isinstance(domain := domains.get(name), Categorical) else ()
+        if vocabulary := vocabularies.get(name):
+            if declared:  # A declared category is never read as a missing value.
+                values = pd.Series(declared, dtype=object)
+                extra = values[columns.match(values, vocabulary.values) == columns.UNKNOWN]
+                vocabulary = replace(vocabulary, values=[*vocabulary.values, *extra])
+            typed[name] = columns.vocabulary_column(table, name, vocabulary)
+        elif table.is_untyped(name) and any(map(columns.is_code, declared)):
+            typed[name] = columns.text_column(table, name)
         else:
-            columns[name] = typed_column(table, name)
-    return pd.DataFrame(columns)
-
-
-def _has_codes(domain: Domain | None) -> bool:
-    return isinstance(domain, Categorical) and any(map(is_code, domain.categories))
+            typed[name] = columns.typed_column(table, name)
+    return pd.DataFrame(typed)
 
 
 def _typed_as_noisy(frame: pd.DataFrame, private: Mapping[str, PrivateValues]) -> pd.DataFrame:
-    """Clean numbers in the dtype that they have once randomised.
+    """Give clean private numbers the dtype that they have once randomised.
 
-    Arithmetic on uint8 wraps around, so a model could else be one function on clean pixels and
+    Arithmetic on uint8 wraps around, so a model could otherwise be one function on clean pixels and
     another on noisy ones.
     """
     numbers = {

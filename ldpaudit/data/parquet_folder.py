@@ -1,12 +1,14 @@
 """A folder of Parquet files that together make one table.
 
-What a folder's layout says about its Parquet files: hive keys, and the logs of table formats.
+Such a test set may not fit in memory, so a `ParquetFolder` holds only what the files' footers say,
+and can be narrowed to one file or to a sample of rows before it is read. Subfolders named
+`name=value` (Hive partitioning) add a column.
 """
 
 import hashlib
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
@@ -18,9 +20,8 @@ import pyarrow as pa
 import pyarrow.dataset
 from pyarrow.parquet import ParquetFile
 
-from ldpaudit.data.readers import base as limits
 from ldpaudit.data.readers.base import ReadContext
-from ldpaudit.data.readers.typed_formats import from_arrow
+from ldpaudit.data.readers.typed_formats import from_arrow, join_batches
 from ldpaudit.errors import InputError, describe, listing
 from ldpaudit.numerics import Ints
 
@@ -41,9 +42,12 @@ _TYPES = {
 }
 
 
-def refuse_logged_tables(path: Path, files: Iterable[Path]) -> None:
-    """These keep deleted and replaced rows in their files. `path` may be inside one, or above."""
-    inner = {path / own for file in files for own in file.relative_to(path).parents}
+def _refuse_logged_tables(path: Path, files: Iterable[Path]) -> None:
+    """Refuse Delta, Iceberg, Hudi and Spark-stream tables, in or around `path`.
+
+    Their files keep deleted and replaced rows, and only their log says which rows are live.
+    """
+    inner = {path / parent for file in files for parent in file.relative_to(path).parents}
     outer = [path.resolve()]
     while "=" in outer[-1].name or outer[-1].name == "data":
         outer.append(outer[-1].parent)
@@ -57,24 +61,27 @@ def refuse_logged_tables(path: Path, files: Iterable[Path]) -> None:
                 )
 
 
-def hive_keys(file: Path, folder: Path) -> dict[str, str | None]:
-    """The values in the `name=value` folders between the two."""
+def _hive_keys(file: Path, folder: Path) -> dict[str, str | None]:
+    """Parse the `name=value` folders that lie between `folder` and `file`."""
     pairs = (name.split("=", 1) for name in file.relative_to(folder).parts[:-1] if "=" in name)
     return {unquote(name): None if text == _NO_VALUE else unquote(text) for name, text in pairs}
 
 
-def text_columns(schema: Any) -> set[str]:
-    """The columns that were text in pandas, which notes that even for those in folder names."""
+def _text_columns(schema: Any) -> set[str]:
+    """Return the columns that were text in pandas, which notes that even for Hive keys."""
     columns = (schema.pandas_metadata or {}).get("columns", [])
     kinds = {"unicode", "string", "str"}
     return {c["name"] for c in columns if {c["pandas_type"], c["numpy_type"]} & kinds}
 
 
-def typed_keys(name: str, texts: Sequence[str | None], known_text: Collection[str]) -> Any:
-    """One key's value in each file, as a pyarrow array, so that all files give it one type."""
+def _typed_key(texts: Sequence[str | None], is_text: bool) -> Any:
+    """Convert one Hive key's value in each file to numbers or booleans, if they all are.
+
+    The result is one pyarrow array, so that the column has the same type in every file.
+    """
     values = {text for text in texts if text not in _NO_NUMBER and text is not None}
     for pattern, kind in _TYPES.items():
-        if values and name not in known_text and all(re.fullmatch(pattern, v) for v in values):
+        if values and not is_text and all(re.fullmatch(pattern, v) for v in values):
             typed = pa.array([text if text in values else None for text in texts]).cast(kind)
             if len(typed.drop_null().unique()) == len(values):  # 1.1 and 1.10 are two codes.
                 return typed
@@ -82,7 +89,9 @@ def typed_keys(name: str, texts: Sequence[str | None], known_text: Collection[st
 
 
 @dataclass(frozen=True)
-class Part:
+class FolderFile:
+    """One Parquet file of a folder."""
+
     file: Path
     rows: int
     keys: Mapping[str, Any]
@@ -91,18 +100,12 @@ class Part:
     """The only rows to read, in rising order."""
 
     def read(self, types: Mapping[str, Any]) -> pd.DataFrame:
-        batches, start, size = [], 0, 0
+        """Read the picked rows, with the Hive keys as columns.
+
+        A column that is empty in this file has no type of its own, and gets the one in `types`.
+        """
         with ParquetFile(self.file) as file:
-            for batch in file.iter_batches():
-                end = start + len(batch)
-                if self.picked is not None:
-                    batch = batch.take(
-                        self.picked[(start <= self.picked) & (self.picked < end)] - start
-                    )
-                limits.check_bytes(size := size + batch.nbytes, str(self.file))
-                batches.append(batch)
-                start = end
-            table = pa.Table.from_batches(batches, file.schema_arrow)
+            table = join_batches(self._batches(file), file.schema_arrow, str(self.file))
         for at, field in enumerate(table.schema):
             if pa.types.is_null(field.type) and field.name in types:
                 table = table.set_column(at, field.name, pa.nulls(len(table), types[field.name]))
@@ -110,12 +113,23 @@ class Part:
             table = table.append_column(name, pa.repeat(value, len(table)))
         return from_arrow(table)
 
+    def _batches(self, file: Any) -> Iterator[Any]:
+        start, picked = 0, self.picked
+        for batch in file.iter_batches():
+            end = start + len(batch)
+            if picked is not None:
+                batch = batch.take(picked[(start <= picked) & (picked < end)] - start)
+            yield batch
+            start = end
+
 
 @dataclass(frozen=True)
 class ParquetFolder:
+    """The files of a folder, checked to have the same columns but not yet read."""
+
     path: Path
     """What messages call it."""
-    parts: list[Part]
+    parts: list[FolderFile]
     """The files that have rows, in the order of their names."""
     types: Mapping[str, Any]
     """Each column's type, for files in which it is empty and has none."""
@@ -123,7 +137,10 @@ class ParquetFolder:
 
     @classmethod
     def at(cls, source: Any) -> Self | None:
-        """None where the source is not a folder. Only the files' footers are parsed."""
+        """Open the folder at a path, or return None if `source` is no folder.
+
+        Every file is hashed, but only its footer is parsed.
+        """
         if isinstance(source, cls):
             return source
         if not isinstance(source, str | os.PathLike) or not (path := Path(source)).is_dir():
@@ -133,14 +150,14 @@ class ParquetFolder:
             files = sorted(map(Path, pyarrow.dataset.dataset(path, pa.schema([]), "parquet").files))
         except OSError as error:
             raise InputError(f"{path} cannot be listed ({describe(error)}). Check it.") from None
-        refuse_logged_tables(path, files)
+        _refuse_logged_tables(path, files)
         digest, parts = hashlib.sha256(), []
         types: dict[str, Any] = {}
         first: set[str] | None = None
         text: set[str] = set()
         for file in files:
             rows, schema, content_hash = _footer(file)
-            keys = hive_keys(file, path)
+            keys = _hive_keys(file, path)
             keys = {name: keys[name] for name in keys if name not in schema.names}
             digest.update(content_hash + (repr(keys).encode() if keys else b""))
             columns = {name for name in [*schema.names, *keys] if not name.startswith("__index")}
@@ -150,9 +167,9 @@ class ParquetFolder:
                     "files of a folder the same columns."
                 )
             if rows:
-                parts.append(Part(file.resolve(), rows, keys))
-                types |= {own.name: own.type for own in schema if not pa.types.is_null(own.type)}
-                text |= text_columns(schema) if keys else set()
+                parts.append(FolderFile(file.resolve(), rows, keys))
+                types |= {c.name: c.type for c in schema if not pa.types.is_null(c.type)}
+                text |= _text_columns(schema) if keys else set()
         if not parts:
             raise InputError(f"{path} is a folder with no Parquet rows in it. Give a data file.")
         return cls(path, _with_typed_keys(parts, text), types, digest.hexdigest())
@@ -162,18 +179,18 @@ class ParquetFolder:
         return sum(part.rows for part in self.parts)
 
     def only(self, number: int) -> Self:
-        """One of its files."""
+        """Narrow the folder to one of its files."""
         return replace(self, path=self.parts[number].file, parts=[self.parts[number]])
 
     def sample(self, most: int, rng: np.random.Generator) -> Self:
-        """Rows drawn without replacement, each with the same chance whatever its file."""
+        """Narrow it to at most `most` rows, drawn uniformly and without replacement."""
         rows = np.sort(rng.choice(self.rows, min(most, self.rows), replace=False))
         starts = np.cumsum([0, *(part.rows for part in self.parts)])
-        each = np.split(rows, np.searchsorted(rows, starts[1:-1]))
+        by_file = np.split(rows, np.searchsorted(rows, starts[1:-1]))
         parts = [
-            replace(part, picked=own - start)
-            for part, own, start in zip(self.parts, each, starts[:-1], strict=True)
-            if len(own)
+            replace(part, picked=picked - start)
+            for part, picked, start in zip(self.parts, by_file, starts[:-1], strict=True)
+            if len(picked)
         ]
         return replace(self, parts=parts)
 
@@ -181,9 +198,9 @@ class ParquetFolder:
         return name in self.types or name in self.parts[0].keys
 
     def column(self, name: str) -> pd.Series:
-        """One column of all the files, without reading the others."""
+        """Read one column of all the files, without reading the others."""
 
-        def of_part(part: Part) -> pd.Series:
+        def of_part(part: FolderFile) -> pd.Series:
             if name in part.keys:
                 return pa.repeat(part.keys[name], part.rows).to_pandas()
             with ParquetFile(part.file) as file:
@@ -192,6 +209,7 @@ class ParquetFolder:
         return pd.concat(map(of_part, self.parts), ignore_index=True)
 
     def read(self, context: ReadContext) -> pd.DataFrame:
+        """Read all its rows into one data frame."""
         frames = []
         for part in self.parts:
             with replace(context, source=str(part.file)).parsing("Parquet"):
@@ -203,7 +221,7 @@ class ParquetFolder:
 
 
 def _footer(file: Path) -> tuple[int, Any, bytes]:
-    """The file's row count, its schema and its hash."""
+    """Return the file's number of rows, its schema and the hash of its content."""
     try:
         with file.open("rb") as content, ParquetFile(file) as parquet:
             content_hash = hashlib.file_digest(content, "sha256").digest()
@@ -215,9 +233,10 @@ def _footer(file: Path) -> tuple[int, Any, bytes]:
         ) from None
 
 
-def _with_typed_keys(parts: list[Part], text: set[str]) -> list[Part]:
+def _with_typed_keys(parts: list[FolderFile], text: set[str]) -> list[FolderFile]:
+    """Give the files' Hive keys their types. The keys named in `text` stay text."""
     typed = {
-        name: typed_keys(name, [part.keys.get(name) for part in parts], text)
+        name: _typed_key([part.keys.get(name) for part in parts], name in text)
         for name in {name for part in parts for name in part.keys}
     }
     return [

@@ -1,13 +1,14 @@
-"""Refusing two groupings whose figures, set against each other, describe under ten people.
+"""Making sure that no published figure, or difference of figures, describes under ten people.
 
-Pooling is no cure for those: `sex` and `gender` that differ in one person would have to become a
-single group, which hides the gap that the audit is there to find.
+`pooled` merges a grouping's tiny groups into a pool. That alone is not enough, because coarser
+groupings are published too, and subtracting the groups outside the pool from them gives sums over
+parts of the pool. A linear program finds the smallest part that can be isolated in this way, and
+the pool takes in more groups, smallest first, until every such part has ten people.
 
-Pooling groups, so that none that is published describes fewer than ten people.
-
-A grouping's tiny groups form a pool. Its coarser groupings are published too, and subtracting the
-groups outside the pool from them gives sums over parts of the pool. So the pool takes in more
-groups, smallest first, until every such part has ten people.
+`refuse_alike` handles groupings that are not nested but nearly the same, such as `sex` and `gender`
+that differ in one person. It looks for a small cut in the graph of the people that their groups
+share. Pooling is no cure there: they would have to become a single group, which hides the gap that
+the audit is there to find.
 """
 
 from collections import defaultdict
@@ -35,7 +36,7 @@ Values = tuple[str, ...]
 
 @dataclass(frozen=True)
 class _Pooling:
-    """What became of one grouping."""
+    """A grouping before and after pooling."""
 
     original: Partition
     groups: list[Values]
@@ -44,11 +45,12 @@ class _Pooling:
 
 
 def is_pool(values: Sequence[str]) -> bool:
+    """Whether a group's name shows that several groups were merged into it."""
     return any(value == OTHERS or value.endswith(_AND_OTHERS) for value in values)
 
 
 def unpooled(value: str) -> str:
-    """A group's value, without the mark that says that tiny groups have joined it."""
+    """Remove from a group's value the mark that says that tiny groups have joined it."""
     return value.removesuffix(_AND_OTHERS)
 
 
@@ -57,14 +59,14 @@ def pooled(
     persons: Ints | None = None,
     sizes: Sequence[Ints] | None = None,
 ) -> list[Partition]:
-    """The partitions, with their tiny groups pooled.
+    """Return the partitions with their tiny groups pooled, working from coarse to fine.
 
     `persons` is each row's person, or None where each row is one. Where the rows are not at hand,
     let each group be one row of its partition, and give the groups' numbers of people as `sizes`.
     """
-    given, partitions = partitions, list(partitions)
+    requested, partitions = partitions, list(partitions)
     # Two crossings each add up to the columns that they share, so those count as published.
-    for (place, first), (_, second) in combinations(enumerate(given), 2):
+    for (place, first), (_, second) in combinations(enumerate(requested), 2):
         shared = tuple(column for column in first.columns if column in second.columns)
         if shared and all(set(shared) != set(other.columns) for other in partitions):
             places = [first.columns.index(column) for column in shared]
@@ -83,12 +85,12 @@ def pooled(
         done[place] = _pooling(partition, margins, persons, sizes[place] if sizes else None)
     return [
         replace(partition, values=done[place].groups, codes=done[place].new_codes[partition.codes])
-        for place, partition in enumerate(given)
+        for place, partition in enumerate(requested)
     ]
 
 
 def _parents(fine: Partition, coarse: _Pooling, *, has_rows: bool) -> Ints | None:
-    """The published coarse group that holds each fine group. None if they are not nested."""
+    """Find the published coarse group that holds each fine group. None if they are not nested."""
     columns = coarse.original.columns
     if set(columns) < set(fine.columns):
         # A group that was pooled before may span several coarse groups, and so has none: -1.
@@ -109,7 +111,10 @@ def _pooling(
     persons: Ints | None,
     sizes: Ints | None,
 ) -> _Pooling:
-    """A crossing's cells are formed from its pooled columns, and then pooled in their turn."""
+    """Pool one grouping, given the coarser ones (`margins`) that are published beside it.
+
+    A crossing's cells are first formed from its pooled columns, and then pooled in their turn.
+    """
     columns = [(c, parents) for c, parents in margins if c.original.columns[0] in partition.columns]
     columns = [(c, parents) for c, parents in columns if len(c.original.columns) == 1]
     names = np.array(partition.values, dtype=object)
@@ -117,7 +122,7 @@ def _pooling(
         known, place = parents >= 0, partition.columns.index(column.original.columns[0])
         names[known, place] = [column.groups[parent][0] for parent in parents[known]]
     cells, cell_of = _distinct(list(map(tuple, names)))
-    people = _people(cell_of[partition.codes], len(cells), persons, sizes)
+    people = _count_people(cell_of[partition.codes], len(cells), persons, sizes)
     parents = np.zeros((len(cells), 1 + len(margins)), dtype=np.intp)  # The total comes first.
     for place, (_, of_groups) in enumerate(margins, start=1):
         parents[cell_of, place] = of_groups
@@ -132,7 +137,7 @@ def _pooling(
         parts[part_of[cell]].append(cell)
     renamed = list(cells)
     for members in parts.values():
-        name = _name([cells[cell] for cell in members], people[members])
+        name = _pool_name([cells[cell] for cell in members], people[members])
         for cell in members:
             renamed[cell] = name
     for cell in np.flatnonzero(people == 0):  # A sample of the rows may leave a group empty.
@@ -142,14 +147,17 @@ def _pooling(
 
 
 def _distinct(names: list[Values]) -> tuple[list[Values], Ints]:
-    """The different names in their order, and the position of each name among them."""
+    """Return the different names in their order, and each name's position among them."""
     position = {name: at for at, name in enumerate(dict.fromkeys(names))}
     return list(position), np.array([position[name] for name in names], dtype=np.intp)
 
 
-def _people(cells: Ints, count: int, persons: Ints | None, sizes: Ints | None) -> Floats:
-    """The people in each cell. A person in several tiny cells is shared out among them, so that
-    a sum over tiny cells is never more than the people whom they hold together."""
+def _count_people(cells: Ints, count: int, persons: Ints | None, sizes: Ints | None) -> Floats:
+    """Count the people in each cell.
+
+    A person in several tiny cells is shared out among them, so that a sum over tiny cells is never
+    more than the people whom they hold together.
+    """
     if persons is None:
         return np.bincount(cells, sizes, count).astype(float)
     persons, cells = np.divmod(np.unique(persons * count + cells), count)
@@ -158,8 +166,8 @@ def _people(cells: Ints, count: int, persons: Ints | None, sizes: Ints | None) -
     return np.bincount(cells, 1 / np.where(is_tiny, tiny_cells, 1), count).astype(float)
 
 
-def _name(members: list[Values], people: Floats) -> Values:
-    """A pool is named after its largest member, if that one is large enough to be named."""
+def _pool_name(members: list[Values], people: Floats) -> Values:
+    """Name a pool after its largest member, or "(others)" if that is too small to be named."""
     is_tiny = people.max() < FEW_PEOPLE
     if people.sum() < FEW_PEOPLE - _TOLERANCE:  # The whole table has no more.
         return (OTHERS,) * len(members[0])
@@ -172,7 +180,10 @@ def _name(members: list[Values], people: Floats) -> Values:
 
 
 def _safe_pool(people: Floats, parents: Ints) -> Bools:
-    """Marks the cells to pool. `parents` holds each cell's group in each coarser grouping."""
+    """Mark the cells to pool: the tiny ones, and enough others that subtraction exposes none.
+
+    `parents` holds each cell's group in each coarser grouping.
+    """
     in_pool = (people > 0) & (people < FEW_PEOPLE)
     if not in_pool.any():
         return in_pool
@@ -202,10 +213,11 @@ def _safe_pool(people: Floats, parents: Ints) -> Bools:
 
 
 def _exposure(kind: int, membership: sparse.csr_array, people: Floats) -> Floats | None:
-    """Factors for the coarse groups, whose combination holds the pooled cells of this `kind` and
-    under ten people of the pool in all. None if there are no such factors.
+    """Look for a weighted sum of coarse groups that isolates under ten people of the pool.
 
-    The linear program finds the fewest people. For a crossing of two columns it is a minimum cut.
+    The sum must hold the pooled cells of this `kind`. Return its weights, or None if there is no
+    such sum. The linear program minimises the people in it, which for a crossing of two columns is
+    a minimum cut.
     """
     if people[kind] >= FEW_PEOPLE:
         return None
@@ -227,12 +239,14 @@ def _exposure(kind: int, membership: sparse.csr_array, people: Floats) -> Floats
 
 
 class AlikeGroupingsError(InputError):
+    """Two groupings differ in so few people that their figures would describe them."""
+
     later: str
     """The name of the grouping that was listed second."""
 
 
 def refuse_alike(partitions: Sequence[Partition], persons: Ints | None) -> None:
-    """Compares the groups as they would be published, that is, after pooling."""
+    """Raise an `AlikeGroupingsError` if two groupings, once pooled, differ in 1 to 9 people."""
     for first, second in _pairs(partitions, persons):
         if _has_small_cut(_shared_people(first, second, persons)):
             earlier, later = (" & ".join(partition.columns) for partition in (first, second))
@@ -246,7 +260,10 @@ def refuse_alike(partitions: Sequence[Partition], persons: Ints | None) -> None:
 
 
 def may_be_alike(sampled: Sequence[Partition]) -> bool:
-    """From a sample of the rows, which may hold none of the few who differ."""
+    """Whether a sample of the rows leaves it possible that two groupings are nearly the same.
+
+    The sample may hold none of the few people who differ, so an exact match counts too.
+    """
     graphs = (_shared_people(*pair, None) for pair in _pairs(sampled, None))
     return any(connected_components(graph)[0] > 1 or _has_small_cut(graph) for graph in graphs)
 
@@ -254,7 +271,7 @@ def may_be_alike(sampled: Sequence[Partition]) -> bool:
 def _pairs(
     partitions: Sequence[Partition], persons: Ints | None
 ) -> Iterator[tuple[Partition, Partition]]:
-    """All but a crossing with its own columns, which pooling settles."""
+    """Yield the pairs of pooled groupings to compare: all but a crossing with its columns."""
     published = pooled(partitions, persons) if len(partitions) > 1 else []
     for first, second in combinations([p for p in published if len(p.values) > 1], 2):
         if not (
@@ -264,8 +281,11 @@ def _pairs(
 
 
 def _shared_people(first: Partition, second: Partition, persons: Ints | None) -> sparse.csr_array:
-    """A graph of the groups of both, whose edges count the people that two groups share. A cut of
-    it counts those in whom some groups of the one differ from some groups of the other."""
+    """Build a graph of both groupings' groups, whose edges count the people that two share.
+
+    A cut of it counts the people in whom some groups of the one differ from some groups of the
+    other.
+    """
     size = len(first.values) + len(second.values)
     cells = first.codes * size + len(first.values) + second.codes
     if persons is not None:
@@ -276,7 +296,11 @@ def _shared_people(first: Partition, second: Partition, persons: Ints | None) ->
 
 
 def _has_small_cut(graph: sparse.csr_array) -> bool:
-    """Whether a cut has one to nine people, by Nagamochi and Ibaraki's contraction."""
+    """Whether some cut has one to nine people, by Nagamochi and Ibaraki's contraction.
+
+    Each round merges the ends of the edges that no small cut crosses, until a node's total is small
+    or no edge is left.
+    """
     while graph.nnz:
         degrees = graph.sum(axis=0)
         if ((degrees > 0) & (degrees < FEW_PEOPLE)).any():
@@ -292,9 +316,12 @@ def _has_small_cut(graph: sparse.csr_array) -> bool:
 
 
 def _inseparable(graph: sparse.csr_array) -> list[tuple[int, int]]:
-    """Edges that no small cut crosses. The next node to visit is always the one that is most tied
-    to those visited, and then no cut between an edge's ends is smaller than that tie."""
-    ties, visited, found = [0] * graph.shape[0], set(), []
+    """Find edges that no small cut crosses, by visiting nodes in maximum-adjacency order.
+
+    The next node is always the one with the most people shared with those visited. No cut between
+    an edge's ends is then smaller than that number.
+    """
+    ties, visited, inseparable = [0] * graph.shape[0], set(), []
     queue = [(0, node) for node in range(graph.shape[0])]
     while queue:
         if (node := heappop(queue)[1]) in visited:
@@ -308,5 +335,5 @@ def _inseparable(graph: sparse.csr_array) -> list[tuple[int, int]]:
                 ties[other] += people
                 heappush(queue, (-ties[other], other))
                 if ties[other] >= FEW_PEOPLE:
-                    found.append((node, other))
-    return found
+                    inseparable.append((node, other))
+    return inseparable

@@ -1,8 +1,9 @@
-"""Private columns, between the model's dtypes and the numbers that channels work on.
+"""Private columns, converted between the model's dtypes and the numbers that mechanisms work on.
 
-A range for a column that was declared without one.
-
-The constant that replaces a private column's missing values where none is declared.
+A mechanism sees a float, or a position among the declared categories. `PrivateValues` holds a
+column in that form, and turns any randomised value back into exactly what the model would have been
+given for it. This module also infers a domain that was not declared, and chooses the value that
+fills gaps. Both get published, so both are rounded to reveal no single person's value.
 """
 
 import datetime
@@ -18,74 +19,22 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
-from ldpaudit.data.columns import (
-    MISSING,
-    UNKNOWN,
-    Vocabulary,
-    as_category,
-    distinct_values,
-    is_missing_word,
-    match,
-    meaning,
-    parsed,
-    plain,
-)
+from ldpaudit.data import columns
+from ldpaudit.data.columns import MISSING, UNKNOWN, Vocabulary, distinct_values, match
 from ldpaudit.data.groups import FEW_PEOPLE, LONGEST_USUAL_LIST, refuse_identifier
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import (
-    FEW_WHOLE_NUMBERS,
-    MOST_CATEGORIES,
-    UNCLEAR,
-    codes_of,
-    indicators_in,
-    indicators_of,
-)
+from ldpaudit.mechanisms import Categorical, Domain, Numeric, domains
 from ldpaudit.numerics import Array, Bools, Floats
 
 _BRIGHTEST_PIXEL = 255
-
-
-def outward_range(values: Floats) -> Numeric:
-    """Rounded outward, so that the ends are not two people's own values.
-
-    A column of a few whole numbers gets a grid with one point for each.
-
-    >>> salaries = outward_range(np.array([23_456.0, 51_000.0, 187_654.0]))
-    >>> salaries.low, salaries.high
-    (20000.0, 190000.0)
-    """
-    values = values[np.isfinite(values)]
-    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
-    few_low, few_high = ((values == end).sum() < FEW_PEOPLE for end in (low, high))
-    # Decimals, as 0.3 / 0.1 is under 3 in floats.
-    with localcontext(Context(prec=40)):
-        lowest, highest = Decimal(repr(float(low))), Decimal(repr(float(high)))
-        step = Decimal(1).scaleb((2 * (highest - lowest)).adjusted() - 1)
-        bottom, top = -_above(-lowest, step, few_low), _above(highest, step, few_high)
-    if high == _BRIGHTEST_PIXEL and (low == 0 or not few_high):  # A byte's end is nobody's.
-        top = highest
-    low, high = float(bottom) + 0.0, float(top) + 0.0
-    if (values % 1 == 0).all() and 0 < math.ceil(high) - math.floor(low) < FEW_WHOLE_NUMBERS:
-        first, last = math.floor(low), math.ceil(high)
-        return Numeric(first, last, levels=last - first + 1)
-    return Numeric(low, high)
-
-
-def _above(end: Decimal, step: Decimal, strictly: bool) -> Decimal:
-    """The next multiple of the step. It keeps the end's sign, since a model may take logarithms."""
-    if end < 0:
-        step = min(step, Decimal(1).scaleb(end.adjusted()))
-    if not strictly or end == 0:
-        return (end / step).to_integral_value(ROUND_CEILING) * step
-    return ((end / step).to_integral_value(ROUND_FLOOR) + 1) * step or end + step / 10
-
-
 _BIT = Categorical((0, 1))
+_MOST_VALUES_FOR_FILL = 2_000_000
 
 
 class WrittenCell(NamedTuple):
+    """A cell of a private column, beside what the audit took it to mean."""
+
     cell: Any
     """As the user's table has it."""
     value: Any
@@ -112,17 +61,19 @@ class PrivateValues:
 
     @cached_property
     def missing(self) -> Bools:
+        """Marks the rows that have no value."""
         return np.isnan(self.values) if isinstance(self.domain, Numeric) else self.values < 0
 
     def inputs(self, name: str, values: Array) -> dict[str, Any]:
-        """The model's columns for these values of the private column `name`."""
+        """Return the model's columns for these values: one, or a one-hot answer's several."""
         if not self.indicators:
             return {name: self.for_model(values)}
         assert isinstance(self.domain, Categorical)
-        bits = indicators_of(values, self.domain.one_hot or (), blank=self.blank)
-        return {column: own.for_model(bits[column]) for column, own in self.indicators.items()}
+        bits = domains.indicators_of(values, self.domain.one_hot or (), blank=self.blank)
+        return {column: bit.for_model(bits[column]) for column, bit in self.indicators.items()}
 
     def for_model(self, values: Array) -> Any:
+        """Convert numbers or positions to the spelling and dtype that the model takes."""
         if self.pool is None:
             is_whole = self.whole and not (values % 1).any()  # A plan may answer with a gap.
             return values.astype(np.int64) if is_whole else values
@@ -132,37 +83,54 @@ class PrivateValues:
         return self.pool.take(values).reset_index(drop=True)
 
 
-def _check_size(name: str, column: pd.Series, categories: int) -> None:
-    refuse_identifier(column, name, "private, with categories", "Leave it out, or give a `range`.")
-    if categories > MOST_CATEGORIES:
-        raise InputError(
-            f"The private column {name!r} has {categories:,} categories, over the limit of "
-            f"{MOST_CATEGORIES:,}. Merge some."
-        )
+def private_columns(
+    tables: Sequence[Table],
+    frames: Sequence[pd.DataFrame],
+    private: Mapping[str, Domain | None],
+    vocabularies: Mapping[str, Vocabulary],
+    problems: Problems,
+) -> list[dict[str, PrivateValues]]:
+    """Read the private columns of each table, whose typed inputs are in `frames`.
+
+    A domain of None is inferred from all the tables together. A private array gives an entry for
+    each of its elements. A column that is absent is skipped, and other faults go to `problems`.
+    """
+    by_table: list[dict[str, PrivateValues]] = [{} for _ in tables]
+    for name, domain in private.items():
+        if isinstance(domain, Categorical) and domain.indicators:
+            for table, frame, read in zip(tables, frames, by_table, strict=True):
+                if set(domain.indicators) <= set(frame):
+                    with problems.collect():
+                        read[name] = _read_one_hot(name, frame, domain, vocabularies, table)
+            continue
+        elements = tables[0].layout.columns([name])
+        if elements[0] not in frames[0]:
+            continue
+        cells = [_end_to_end(frame, elements) for frame in frames]
+        with problems.collect():
+            domain = domain or infer_domain(name, pd.concat(cells))
+            for table, column, read in zip(tables, cells, by_table, strict=True):
+                with problems.collect():
+                    whole = _read_column(name, column, domain, vocabularies.get(elements[0]), table)
+                    parts = zip(elements, whole.values.reshape(len(elements), -1), strict=True)
+                    read |= {element: replace(whole, values=values) for element, values in parts}
+    return by_table
 
 
-def infer_domain(name: str, column: pd.Series) -> Domain:
-    if is_numeric_dtype(column) and column.nunique() > 2:
-        return outward_range(column.to_numpy(dtype=float, na_value=np.nan))
-    values = distinct_values(column)
-    if len(values) < 2:
-        raise InputError(
-            f"The private column {name!r} has under two different values, so no domain can be "
-            "inferred. Declare its range or its categories."
-        )
-    _check_size(name, column, len(values))
-    return Categorical(map(as_category, values))
+def _end_to_end(frame: pd.DataFrame, elements: list[str]) -> pd.Series:
+    """Join the columns of an array into one, so that they can be read in a single pass."""
+    if len(elements) == 1:
+        return frame[elements[0]]
+    return pd.Series(frame[elements].to_numpy().ravel(order="F"), copy=False)
 
 
-def read_private(
-    name: str,
-    column: pd.Series,
-    domain: Domain,
-    vocabulary: Vocabulary | None,
-    table: Table,
-    *,
-    unit: str = "rows",
+def _read_column(
+    name: str, column: pd.Series, domain: Domain, vocabulary: Vocabulary | None, table: Table
 ) -> PrivateValues:
+    """Read one private column under its domain.
+
+    A value outside the categories is an error, and so are two spellings of one category.
+    """
     if isinstance(domain, Numeric):
         return _read_numbers(name, column, domain, table)
     if len(domain.categories) > LONGEST_USUAL_LIST:
@@ -172,8 +140,9 @@ def read_private(
     blanks = [v for v in distinct_values(column[outside]) if isinstance(v, str) and not v.strip()]
     if blanks:  # Blank text that is no category is missing, as an empty cell of a file is.
         column = column.mask(column.isin(blanks))
-        return read_private(name, column, domain, vocabulary, table, unit=unit)
+        return _read_column(name, column, domain, vocabulary, table)
     if outside.any():
+        unit = "values" if name in table.layout.wide else "rows"
         raise InputError(
             f"{table.name}: the private column {name!r} holds "
             f"{listing(distinct_values(column[outside]))} ({outside.sum()} {unit}), outside its "
@@ -181,9 +150,9 @@ def read_private(
             "the data."
         )
     present = distinct_values(column)
-    found = match(np.array(present, dtype=object), domain.categories).tolist()
-    spellings = Counter(found)
-    if twice := [value for value, at in zip(present, found, strict=True) if spellings[at] > 1]:
+    positions = match(np.array(present, dtype=object), domain.categories).tolist()
+    spellings = Counter(positions)
+    if twice := [value for value, at in zip(present, positions, strict=True) if spellings[at] > 1]:
         raise InputError(
             f"{table.name}: the private column {name!r} spells one category in several ways "
             f"({listing(twice)}), which a model may tell apart. Keep one, or declare each."
@@ -198,6 +167,7 @@ def _read_one_hot(
     vocabularies: Mapping[str, Vocabulary],
     table: Table,
 ) -> PrivateValues:
+    """Read one categorical answer from its indicator columns, refusing unclear rows."""
     where, one_hot, bits = f"{table.name}: the one-hot answer {name!r}", domain.one_hot or (), {}
     for column in domain.indicators:
         if (strange := match(frame[column], _BIT.categories) == UNKNOWN).any():
@@ -206,10 +176,10 @@ def _read_one_hot(
                 f"{column!r}, first in {table.place(int(strange.argmax()))}. Give columns of 0 "
                 "and 1, or of booleans."
             )
-        bits[column] = read_private(column, frame[column], _BIT, vocabularies.get(column), table)
-    cells = np.column_stack([np.where(own.missing, np.nan, own.values) for own in bits.values()])
-    codes, blank = codes_of(cells, one_hot), np.isnan(cells[:, 0])
-    if (unclear := codes == UNCLEAR).any():
+        bits[column] = _read_column(column, frame[column], _BIT, vocabularies.get(column), table)
+    cells = np.column_stack([np.where(bit.missing, np.nan, bit.values) for bit in bits.values()])
+    codes, blank = domains.codes_of(cells, one_hot), np.isnan(cells[:, 0])
+    if (unclear := codes == domains.UNCLEAR).any():
         first = int(unclear.argmax())
         fault = "only some blank" if np.isnan(cells[first]).any() else "more than one set"
         raise InputError(
@@ -223,18 +193,18 @@ def _read_one_hot(
             f"{table.place(int(blank.argmax()))}, and all 0 in "
             f"{table.place(int(zeros.argmax()))}. Keep one, or declare a dropped category."
         )
-    spellings = {column: replace(own, values=codes[:0]) for column, own in bits.items()}
-    return PrivateValues(
-        domain, codes, indicators=spellings, blank=None in one_hot or bool(blank.any())
-    )
+    spellings = {column: replace(bit, values=codes[:0]) for column, bit in bits.items()}
+    is_blank = None in one_hot or bool(blank.any())
+    return PrivateValues(domain, codes, indicators=spellings, blank=is_blank)
 
 
 def _read_numbers(name: str, column: pd.Series, domain: Numeric, table: Table) -> PrivateValues:
+    """Read a private column that has a range, refusing text and categories."""
     if not is_numeric_dtype(column) or is_bool_dtype(column):
         cells = distinct_values(column)
-        words = [c for c in cells if isinstance(meaning(c), str) and not is_missing_word(c)] or [
-            cell for cell in cells if type(cell) not in (int, float)
-        ]
+        words = [cell for cell in cells if isinstance(columns.meaning(cell), str)]
+        words = [word for word in words if not columns.is_missing_word(word)]
+        words = words or [cell for cell in cells if type(cell) not in (int, float)]
         if words or isinstance(column.dtype, pd.CategoricalDtype):
             first = int(column.isin(words or cells).argmax()) % len(table.frame)
             raise InputError(
@@ -248,16 +218,22 @@ def _read_numbers(name: str, column: pd.Series, domain: Numeric, table: Table) -
 
 
 def _written_like(present: list[Any], categories: Sequence[Any]) -> list[Any]:
-    """A category that no row has must reach the model in the form of those that rows have."""
+    """Write the categories in the form of the values that are `present` in the column.
+
+    That way a category that no row has still reaches the model with the same type, zeros in front
+    or leading space as the others.
+    """
     words = [value for value in present if isinstance(value, str)]
     if len(words) < len(present) or not present:
-        values = list(categories) if words or not present else list(map(parsed, categories))
+        values = list(categories) if words or not present else list(map(columns.parsed, categories))
         days = any(type(value) is datetime.date for value in present)
         return [v.date() if days and isinstance(v, pd.Timestamp) else v for v in values]
     texts = list(map(str, categories))
     if all(word.isdigit() for word in words) and (padded := [w for w in words if w[0] == "0"]):
         width = max(map(len, padded))
-        texts = [own if isinstance(own, str) else str(own).zfill(width) for own in categories]
+        texts = [
+            value if isinstance(value, str) else str(value).zfill(width) for value in categories
+        ]
     if all(word[:1] == " " for word in words):
         texts = [" " + text.lstrip() for text in texts]
     return texts
@@ -266,14 +242,14 @@ def _written_like(present: list[Any], categories: Sequence[Any]) -> list[Any]:
 def _pool(
     column: pd.Series, codes: Array, domain: Categorical, vocabulary: Vocabulary | None
 ) -> pd.Series:
-    """Every declared category in the column's own spelling and dtype, seen in it or not."""
+    """List every declared category in the column's spelling and dtype, then any missing value."""
     present = distinct_values(column)
     values = _written_like(present, domain.categories)
     for spellings in (vocabulary.values if vocabulary else [], present):
-        found = match(np.array(list(spellings), dtype=object), domain.categories)
-        for spelling, position in zip(spellings, found, strict=True):
+        positions = match(np.array(list(spellings), dtype=object), domain.categories)
+        for spelling, position in zip(spellings, positions, strict=True):
             if position >= 0:
-                values[position] = plain(spelling)
+                values[position] = columns.plain(spelling)
     if (codes == MISSING).any():
         values.append(column.iloc[int(np.argmax(codes == MISSING))])
 
@@ -292,51 +268,68 @@ def _pool(
     return typed if kept else pool.infer_objects()
 
 
-def private_columns(
-    tables: Sequence[Table],
-    frames: Sequence[pd.DataFrame],
-    private: Mapping[str, Domain | None],
-    vocabularies: Mapping[str, Vocabulary],
-    problems: Problems,
-) -> list[dict[str, PrivateValues]]:
-    found: list[dict[str, PrivateValues]] = [{} for _ in tables]
-    for name, domain in private.items():
-        if indicators := indicators_in(domain):
-            assert isinstance(domain, Categorical)
-            for table, frame, own in zip(tables, frames, found, strict=True):
-                if set(indicators) <= set(frame):
-                    with problems.collect():
-                        own[name] = _read_one_hot(name, frame, domain, vocabularies, table)
-            continue
-        columns = tables[0].layout.columns([name])
-        if columns[0] not in frames[0]:
-            continue
-        cells = [_in_a_line(frame, columns) for frame in frames]
-        with problems.collect():
-            domain = domain or infer_domain(name, pd.concat(cells))
-            for table, line, own in zip(tables, cells, found, strict=True):
-                with problems.collect():
-                    whole = read_private(
-                        name,
-                        line,
-                        domain,
-                        vocabularies.get(columns[0]),
-                        table,
-                        unit="rows" if len(columns) == 1 else "values",
-                    )
-                    parts = whole.values.reshape(len(columns), -1)
-                    for column, values in zip(columns, parts, strict=True):
-                        own[column] = replace(whole, values=values)
-    return found
+def outward_range(values: Floats) -> Numeric:
+    """Return a range that covers the values, rounded outward so that its ends are nobody's.
+
+    A column of a few whole numbers gets a grid with one point for each.
+
+    >>> salaries = outward_range(np.array([23_456.0, 51_000.0, 187_654.0]))
+    >>> salaries.low, salaries.high
+    (20000.0, 190000.0)
+    """
+    values = values[np.isfinite(values)]
+    low, high = (values.min(), values.max()) if values.size else (0.0, 0.0)
+    few_low, few_high = ((values == end).sum() < FEW_PEOPLE for end in (low, high))
+    # Decimals, as 0.3 / 0.1 is under 3 in floats.
+    with localcontext(Context(prec=40)):
+        lowest, highest = Decimal(repr(float(low))), Decimal(repr(float(high)))
+        step = Decimal(1).scaleb((2 * (highest - lowest)).adjusted() - 1)
+        bottom, top = -_round_up(-lowest, step, few_low), _round_up(highest, step, few_high)
+    if high == _BRIGHTEST_PIXEL and (low == 0 or not few_high):  # A byte's end is nobody's.
+        top = highest
+    low, high = float(bottom) + 0.0, float(top) + 0.0
+    if (values % 1 == 0).all() and 0 < math.ceil(high) - math.floor(
+        low
+    ) < domains.FEW_WHOLE_NUMBERS:
+        first, last = math.floor(low), math.ceil(high)
+        return Numeric(first, last, levels=last - first + 1)
+    return Numeric(low, high)
 
 
-def _in_a_line(frame: pd.DataFrame, columns: list[str]) -> pd.Series:
-    if len(columns) == 1:
-        return frame[columns[0]]
-    return pd.Series(frame[columns].to_numpy().ravel(order="F"), copy=False)
+def _round_up(end: Decimal, step: Decimal, strictly: bool) -> Decimal:
+    """Round up to a multiple of `step`, and with `strictly` to one beyond `end` itself.
+
+    The sign is kept, since a model may take logarithms.
+    """
+    if end < 0:
+        step = min(step, Decimal(1).scaleb(end.adjusted()))
+    if not strictly or end == 0:
+        return (end / step).to_integral_value(ROUND_CEILING) * step
+    return ((end / step).to_integral_value(ROUND_FLOOR) + 1) * step or end + step / 10
 
 
-_MOST_VALUES = 2_000_000
+def infer_domain(name: str, column: pd.Series) -> Domain:
+    """Infer a range for a column of more than two numbers, and else list its categories."""
+    if is_numeric_dtype(column) and column.nunique() > 2:
+        return outward_range(column.to_numpy(dtype=float, na_value=np.nan))
+    values = distinct_values(column)
+    if len(values) < 2:
+        raise InputError(
+            f"The private column {name!r} has under two different values, so no domain can be "
+            "inferred. Declare its range or its categories."
+        )
+    _check_size(name, column, len(values))
+    return Categorical(map(columns.as_category, values))
+
+
+def _check_size(name: str, column: pd.Series, categories: int) -> None:
+    """Refuse a categorical private column that is an identifier or has too many categories."""
+    refuse_identifier(column, name, "private, with categories", "Leave it out, or give a `range`.")
+    if categories > domains.MOST_CATEGORIES:
+        raise InputError(
+            f"The private column {name!r} has {categories:,} categories, over the limit of "
+            f"{domains.MOST_CATEGORIES:,}. Merge some."
+        )
 
 
 def rounded_in_range(points: Floats, domain: Numeric, *, coarser: int = 0) -> Floats:
@@ -346,24 +339,24 @@ def rounded_in_range(points: Floats, domain: Numeric, *, coarser: int = 0) -> Fl
     return np.clip(np.round(points, digits), domain.low, domain.high) + 0.0
 
 
-def fill_of(columns: Sequence[PrivateValues], fewest: int = FEW_PEOPLE) -> Any:
-    """The declared `fill`, or else the rounded median or the commonest category.
+def fill_of(elements: Sequence[PrivateValues], fewest: int = FEW_PEOPLE) -> Any:
+    """Return the declared `fill`, or else the rounded median or the commonest category.
 
-    `columns` is one column, or all the elements of an array. The fill is published, so with under
-    `fewest` rows that have a value it is the middle of the range, or the first category.
+    `elements` is one column, or all the elements of an array. The fill is published, so if under
+    `fewest` rows have a value it is the middle of the range, or the first category.
     """
-    domain = columns[0].domain
+    domain = elements[0].domain
     if domain.fill is not None:
         return domain.fill
-    present = [column.values[~column.missing] for column in columns]
+    present = [column.values[~column.missing] for column in elements]
     has_enough = max(map(len, present)) >= fewest
-    step = 1 + sum(map(len, present)) // _MOST_VALUES if len(columns) > 1 else 1
+    step = 1 + sum(map(len, present)) // _MOST_VALUES_FOR_FILL if len(elements) > 1 else 1
     values = np.concatenate([part[::step] for part in present])
     if isinstance(domain, Categorical):
         return domain.categories[int(np.bincount(values).argmax()) if has_enough else 0]
     values = np.clip(values, domain.low, domain.high)
     middle = np.array(np.median(values) if has_enough else domain.low + domain.span / 2)
     fill = rounded_in_range(middle, domain)
-    if has_enough and np.count_nonzero(values == fill) == 1:  # It is still one person's own value.
+    if has_enough and np.count_nonzero(values == fill) == 1:  # It is still one person's value.
         fill = rounded_in_range(middle, domain, coarser=1)
     return float(fill)

@@ -1,10 +1,10 @@
-"""A labelled table in the form that the model takes.
+"""`Rows`, a labelled table in the form that the model takes, and a check on how it was read.
 
-Comparing the audit's reading of private cells with the reading of a plan's client.
-
-The audit works out a file's number marks, and gives cells the form that the model knows. A client
-gets one value at a time, and does neither. Two things belong to the file and never reach a client:
-its word for a missing value, such as `NA`, and the number marks that the user has declared.
+Both stages of an audit work on `Rows`, from which they build the model's input with some private
+values replaced. An audit of a plan speaks for the plan's client only if both read the private cells
+alike. But the audit works out a file's number marks and respells categories, while a client gets
+one value at a time and does neither. `check_client_reading` refuses rows on which they would
+differ.
 """
 
 from collections.abc import Iterable, Mapping
@@ -23,68 +23,66 @@ from ldpaudit.plans.columns import try_read
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import ReadOptions
 
-
-def with_written_cells(
-    table: Table, name: str, column: PrivateValues, options: ReadOptions
-) -> PrivateValues:
-    """With the cells that `check_client_reading` needs. `table` is as it was read."""
-    domain, values = column.domain, column.values
-    has_marks = table.untyped and options.thousands is not None
-    if isinstance(domain, Categorical) and domain.one_hot:
-        cells = np.array([*domain.categories, None], dtype=object)[values]
-    elif isinstance(domain, Numeric) and (has_marks or table.frame[name].dtype.kind in "iuf"):
-        return column
-    else:
-        cells = table.as_typed(name).to_numpy(dtype=object)
-    rows = np.flatnonzero(~pd.Series(cells, dtype=object).duplicated())
-    if isinstance(domain, Numeric):  # Every plan reads numbers alike, so one difference will do.
-        quickly = pd.to_numeric(pd.Series(cells[rows], dtype=object), errors="coerce")
-        rows = rows[(quickly.to_numpy(dtype=float) != values[rows]) | np.isinf(values[rows])]
-        numbers, refused = try_read(cells[rows], None)
-        same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
-        is_the_files = table.untyped & (column.missing[rows] | (options.decimal == ","))
-        rows = rows[np.where(refused, ~is_the_files, ~same)][:1]
-    written = [
-        WrittenCell(cells[row], values[row], f"{table.name}: {table.place(row)}")
-        for row in rows.tolist()
-    ]
-    return replace(column, written=written)
-
-
-def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> None:
-    """Refuses rows that the plan's client would refuse, or would read as another value."""
-    problems = Problems()
-    for name, column in private.items():
-        if not column.written:
-            continue
-        cells, values, places = zip(*column.written, strict=True)
-        if isinstance(column.domain, Numeric):
-            problems.add(
-                f"{places[0]} has a value of {name!r} that the plan's client would not read as "
-                "the audit does. Write that column as a client must get it: plain numbers with a "
-                "decimal point and no thousands marks, and a blank for a missing value. If only "
-                "the file writes numbers so, declare its `decimal` and `thousands`."
-            )
-            continue
-        categories = plan.columns[name].categories
-        audited = [column.domain.categories[code] if code >= 0 else None for code in values]
-        (found, refused), (expected, unknown) = (try_read(v, categories) for v in (cells, audited))
-        is_gap = np.array(values) < 0
-        if (differs := np.where(refused, ~is_gap, unknown | (found != expected))).any():
-            problems.add(
-                f"{places[differs.argmax()]} has a value of {name!r} that the plan's client would "
-                "not read as the audit does. Write that column as a client must get it: one of "
-                "the plan's categories, or a blank for a missing value. If the plan lacks a "
-                "category, make a plan that has it."
-            )
-    problems.raise_if_any()
-
-
 _FEW_COLUMNS = 6
 
 
+@dataclass(frozen=True)
+class Rows:
+    """The test or training rows: the model's inputs, the labels, and the private values."""
+
+    features: pd.DataFrame
+    labels: Ints
+    """Positions among the model's classes."""
+    private: Mapping[str, PrivateValues]
+    pixels: frozenset[str] = frozenset()
+    """The columns of images. Two images are taken to differ, without being compared."""
+    person_hashes: Ints | None = None
+    """With `person`, a hash of each row's identifier, which is the same in every audit."""
+
+    def __len__(self) -> int:
+        return len(self.features)
+
+    def columns(self, names: Iterable[str]) -> list[str]:
+        """List the features behind these names. A one-hot answer stands for its indicators."""
+        answers = {
+            name: values.indicators for name, values in self.private.items() if values.indicators
+        }
+        return [column for name in names for column in answers.get(name, [name])]
+
+    def inputs(self, rows: Ints, replaced: Mapping[str, Array]) -> pd.DataFrame:
+        """Return the inputs of some rows, repeats allowed, with `replaced` private values."""
+        new: dict[str, Any] = {}
+        for name, values in replaced.items():
+            new |= self.private[name].inputs(name, values)
+        return with_values(self.features, rows, new)
+
+    def with_private(self, values: Mapping[str, Array]) -> "Rows":
+        """Return all the rows, with other true values in some private columns."""
+        changed = {name: replace(self.private[name], values=values[name]) for name in values}
+        features = self.inputs(np.arange(len(self)), values)
+        return replace(self, features=features, private={**self.private, **changed})
+
+    def patterns(self, without: list[str], *extra: Array) -> tuple[Ints, Ints]:
+        """Group the rows that agree on `extra` and on all columns except `without`.
+
+        Return the first row of each such pattern, and each row's pattern.
+        """
+        skipped = set(self.columns(without))
+        if self.pixels - skipped:
+            return np.arange(len(self)), np.arange(len(self))
+        key = np.zeros(len(self), dtype=np.int64)
+        kept = [self.features[name] for name in self.features.columns if name not in skipped]
+        for column in [*kept, *extra]:
+            try:
+                codes, distinct = pd.factorize(column)
+            except TypeError:  # Cells such as lists cannot be compared: keep the rows apart.
+                codes = distinct = np.arange(len(self))
+            key = pd.factorize(key * (len(distinct) + 1) + codes + 1)[0]
+        return np.unique(key, return_index=True)[1], key
+
+
 def with_values(frame: pd.DataFrame, rows: Ints, new: Mapping[str, Any]) -> pd.DataFrame:
-    """A copy of some rows, with some columns replaced."""
+    """Copy some rows of a frame, with a fresh index and the columns in `new` replaced."""
     if len(new) <= _FEW_COLUMNS:
         frame = frame.take(rows).reset_index(drop=True)
         for name, values in new.items():
@@ -112,52 +110,63 @@ def with_values(frame: pd.DataFrame, rows: Ints, new: Mapping[str, Any]) -> pd.D
     return parts[0] if len(parts) == 1 else pd.concat(parts, axis=1)[frame.columns]
 
 
-@dataclass(frozen=True)
-class Rows:
-    features: pd.DataFrame
-    labels: Ints
-    """Positions among the model's classes."""
-    private: Mapping[str, PrivateValues]
-    pixels: frozenset[str] = frozenset()
-    """The columns of images. Two images are taken to differ, without being compared."""
-    person_hashes: Ints | None = None
-    """With `person`, a hash of each row's identifier, which is the same in every audit."""
+def with_written_cells(
+    table: Table, name: str, column: PrivateValues, options: ReadOptions
+) -> PrivateValues:
+    """Add to a private column the cells of `table` that `check_client_reading` needs.
 
-    def __len__(self) -> int:
-        return len(self.features)
+    Those are all the distinct cells of a categorical column, or the first numeric cell that a
+    client would read differently. Two things belong to the file and never reach a client, so they
+    do not count: its word for a missing value, such as `NA`, and the number marks that the user
+    declared.
+    """
+    domain, values = column.domain, column.values
+    has_marks = table.untyped and options.thousands is not None
+    if isinstance(domain, Categorical) and domain.one_hot:
+        cells = np.array([*domain.categories, None], dtype=object)[values]
+    elif isinstance(domain, Numeric) and (has_marks or table.frame[name].dtype.kind in "iuf"):
+        return column
+    else:
+        cells = table.as_typed(name).to_numpy(dtype=object)
+    rows = np.flatnonzero(~pd.Series(cells, dtype=object).duplicated())
+    if isinstance(domain, Numeric):  # Every plan reads numbers alike, so one difference will do.
+        parsed = pd.to_numeric(pd.Series(cells[rows], dtype=object), errors="coerce")
+        rows = rows[(parsed.to_numpy(dtype=float) != values[rows]) | np.isinf(values[rows])]
+        numbers, refused = try_read(cells[rows], None)
+        same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
+        belongs_to_file = table.untyped & (column.missing[rows] | (options.decimal == ","))
+        rows = rows[np.where(refused, ~belongs_to_file, ~same)][:1]
+    written = [
+        WrittenCell(cells[row], values[row], f"{table.name}: {table.place(row)}")
+        for row in rows.tolist()
+    ]
+    return replace(column, written=written)
 
-    def columns(self, names: Iterable[str]) -> list[str]:
-        """The features behind these names: a one-hot answer is no column, but has some."""
-        answers = {name: own.indicators for name, own in self.private.items() if own.indicators}
-        return [column for name in names for column in answers.get(name, [name])]
 
-    def inputs(self, rows: Ints, replaced: Mapping[str, Array]) -> pd.DataFrame:
-        """The given rows, repeats allowed, with new values in some private columns."""
-        new: dict[str, Any] = {}
-        for name, values in replaced.items():
-            new |= self.private[name].inputs(name, values)
-        return with_values(self.features, rows, new)
-
-    def with_private(self, values: Mapping[str, Array]) -> "Rows":
-        """All the rows, with other true values in some private columns."""
-        changed = {name: replace(self.private[name], values=values[name]) for name in values}
-        features = self.inputs(np.arange(len(self)), values)
-        return replace(self, features=features, private={**self.private, **changed})
-
-    def patterns(self, without: list[str], *extra: Array) -> tuple[Ints, Ints]:
-        """Sort rows into those that agree on all columns but `without`, and on `extra`.
-
-        Returns the first row of each pattern, and each row's pattern.
-        """
-        skipped = set(self.columns(without))
-        if self.pixels - skipped:
-            return np.arange(len(self)), np.arange(len(self))
-        key = np.zeros(len(self), dtype=np.int64)
-        kept = [self.features[name] for name in self.features.columns if name not in skipped]
-        for column in [*kept, *extra]:
-            try:
-                codes, distinct = pd.factorize(column)
-            except TypeError:  # Cells such as lists cannot be compared: keep the rows apart.
-                codes = distinct = np.arange(len(self))
-            key = pd.factorize(key * (len(distinct) + 1) + codes + 1)[0]
-        return np.unique(key, return_index=True)[1], key
+def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> None:
+    """Refuse rows that the plan's client would refuse, or would read as another value."""
+    problems = Problems()
+    for name, column in private.items():
+        if not column.written:
+            continue
+        cells, values, places = zip(*column.written, strict=True)
+        if isinstance(column.domain, Numeric):
+            problems.add(
+                f"{places[0]} has a value of {name!r} that the plan's client would not read as "
+                "the audit does. Write that column as a client must get it: plain numbers with a "
+                "decimal point and no thousands marks, and a blank for a missing value. If only "
+                "the file writes numbers so, declare its `decimal` and `thousands`."
+            )
+            continue
+        categories = plan.columns[name].categories
+        audited = [column.domain.categories[code] if code >= 0 else None for code in values]
+        (read, refused), (expected, unknown) = (try_read(v, categories) for v in (cells, audited))
+        is_gap = np.array(values) < 0
+        if (differs := np.where(refused, ~is_gap, unknown | (read != expected))).any():
+            problems.add(
+                f"{places[differs.argmax()]} has a value of {name!r} that the plan's client would "
+                "not read as the audit does. Write that column as a client must get it: one of "
+                "the plan's categories, or a blank for a missing value. If the plan lacks a "
+                "category, make a plan that has it."
+            )
+    problems.raise_if_any()

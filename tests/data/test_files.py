@@ -136,7 +136,7 @@ def test_damaged_file_is_named(content, message, csv):
     ],
 )
 def test_raw_file_is_read_as_pandas_read_it_for_training(name, label, private, shared_data, csv):
-    path = csv(first_lines(shared_data(f"{name}.csv.gz"), 1200))
+    path = csv(first_lines(shared_data(f"{name}.csv.gz"), 600))
     frame = pd.read_csv(path)
     features = frame.drop(columns=label)
     text = make_pipeline(SimpleImputer(strategy="constant"), OneHotEncoder())

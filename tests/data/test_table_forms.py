@@ -134,6 +134,12 @@ def test_form_gives_the_clean_audit(form, file):
     assert audit(FORMS[form][0]).inference == audit(CLEAN).inference
 
 
+def test_declared_encoding_is_used_or_refused_by_its_line(file):
+    assert_clean(read(path := file(CLEAN.encode("cp850")), encoding="cp850"))
+    with pytest.raises(ldpaudit.InputError, match=r"line 2\. Set `encoding`"):
+        read(path, encoding="utf-8")
+
+
 def test_tables_in_memory():
     arrow = pa.Table.from_pandas(PEOPLE)
     polars = pl.from_arrow(arrow)
@@ -166,9 +172,8 @@ def test_names_that_a_model_was_trained_on_are_kept(file):
         (workbook(a=ROWS[:2], b=ROWS), "sheet", "b"),
         (workbook(a=ROWS[:2], b=ROWS), "sheet", 3),
         ("1,2,3,4,5\n" + CLEAN, "header_row", 2),
-        (CLEAN.encode("cp850"), "encoding", "cp850"),
     ],
-    ids=range(5),
+    ids=range(4),
 )
 def test_refusal_names_the_key_that_settles_it(content, key, value, file):
     check_file(path := file(content), "test")
@@ -207,7 +212,7 @@ BROKEN = {
     "shifted": (CLEAN + "1,a,b,2,3,\n", "line 6 has 6 cells"),
     "open quote": ('age,y\n1,"a\n2,b\n3,c\n', "line 2 cannot be read"),
     "mixed marks": ("age;y\n1,5;0\n2.5;1\n", "mixes decimal points and commas"),
-    "mixed encodings": (CLEAN.encode() + BODY.encode("cp1252"), "line 2 .*`encoding`"),
+    "nested archives": (zipped(a=zipped(b=zipped(c=zipped(d=CLEAN)))), "archives within"),
     "two columns": ("age,x,age,y\n1,2,3,0\n", r"named 'age' that differ \(columns 1 and 3"),
     "gap among spaces": ("age  x  y \n1  2  0 \n1     0 \n3  4  1 \n", "line 3 has 2 cells"),
     "nul": (CLEAN.replace("NA", "N\0A", 1), "line 3 has a control character"),
@@ -285,51 +290,12 @@ def test_random_tables_in_random_dialects(seed, file):
             lineterminator=(end := rng.choice(["\n", "\r\n", "\r"])),
             quoting=csv.QUOTE_ALL if end == "\r" else rng.choice([csv.QUOTE_ALL, 0]),
         ).writerows([["A title"], []] * rng.randint(0, 2) + rows)
-        content = text.getvalue().encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
-        found = read(file(rng.choice([bytes, gzip.compress])(content)), list(table))
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+        content = text.getvalue().encode(encoding)
+        path = file(rng.choice([bytes, gzip.compress])(content))
+        found = read(path, list(table), encoding=encoding if encoding == "cp1252" else None)
         assert {name: list(typed_column(found, name)) for name in found.frame} == table, content
         assert [rows.rows for rows in found.dropped] == [1]
-
-
-@pytest.mark.parametrize("word", ["España", "Århus", "Œuvre", "São", "5€", "crème"])
-def test_one_accent_in_windows_1252_is_read_and_quoted(word, file):
-    table = read(file(f"age,town,y\n3,{word},1\n41,Paris,0\n".encode("cp1252")))
-    assert table.frame.town[0] == word
-    assert repr(max(word)) in table.guesses[0]
-    assert word not in table.guesses[0]
-
-
-@pytest.mark.parametrize(
-    ("encoding", "towns"),
-    [
-        ("cp1250", "Łódź"),
-        ("cp1250", "Kraków,Łódź,Gdańsk,Poznań,Wrocław,Białystok"),
-        ("cp1250", "Plzeň,České Budějovice,Ústí nad Labem,Havířov,Přerov"),
-        ("cp1250", "Pécs,Győr,Hódmezővásárhely"),
-        ("cp1251", "Москва,Казань,Омск"),
-        ("cp1252", "Málaga,Logroño,A Coruña,León,Cádiz,España"),
-        ("cp1252", "Forlì,Cantù,Cefalù,Mondovì"),
-        ("cp1252", "Orléans,Besançon,Nîmes,Genève,Angoulême"),
-        ("cp1252", "København,Næstved,Århus,Malmö"),
-        ("cp1252", "£50k,don\u2019t,18\u201325,naïve,m²"),
-        ("cp1253", "Αθήνα,Πάτρα,Λάρισα"),
-        ("cp932", "東京,大阪,さいたま"),
-    ],
-    ids=range(12),
-)
-@pytest.mark.parametrize("plain_rows", [1, 30_000])
-def test_code_page_is_found_wherever_the_accents_start(encoding, towns, plain_rows, file):
-    towns = towns.split(",")
-    text = "age;town;y\n" + "41;Paris;0\n" * plain_rows + "".join(f"3;{t};1\n" for t in towns)
-    table = read(file(text.encode(encoding)))
-    assert list(table.frame.town[plain_rows:]) == towns
-    assert any(repr(letter) in table.guesses[0] for letter in "".join(towns))
-    assert not any(town in table.guesses[0] for town in towns if len(town) > 1)
-
-
-def test_quoted_character_is_one_that_another_code_page_would_spell_otherwise(file):
-    table = read(file("town,y\nKraków,1\nŁódź,0\n".encode("cp1250")))
-    assert "Windows-1250, so that it holds the character 'Ł'" in table.guesses[0]
 
 
 TWICE = pd.DataFrame([[1, 30, "a", 0], [2, 40, "b", 1]], columns=["score", "age", "score", "y"])
@@ -378,8 +344,17 @@ def test_impossible_date_is_refused_by_its_row(value, style, top, file):
         read(file(workbook(dated, a=[[]] * (top - 1) + ROWS)))
 
 
-def test_a_fault_of_our_own_is_not_blamed_on_the_file(file, monkeypatch):
-    monkeypatch.setattr("ldpaudit.data.readers.base.plain_numbers", lambda *_, **__: int("x"))
+def test_a_bug_in_the_reader_is_not_blamed_on_the_file(file, monkeypatch):
+    monkeypatch.setattr("ldpaudit.data.readers.grid._plain_numbers", lambda *_, **__: int("x"))
     with pytest.raises(ValueError, match="invalid literal") as raised:
         read(file(CLEAN))
     assert not isinstance(raised.value, ldpaudit.InputError)
+
+
+def test_a_file_remembers_its_cells_as_typed_and_their_lines(file):
+    table = read(file('y,sex,pay\n,Male,1\n1, Male ,"1,200.5"\n,,\n0, Female,#DIV/0!\n'))
+    table = table.keeping(np.array([False, True, True]), "test", "they have no label")
+    assert table.frame[["sex", "pay"]].to_numpy().tolist() == [["Male", "1200.5"], ["Female", ""]]
+    assert table.as_typed("sex").tolist() == [" Male ", " Female"]
+    assert table.as_typed("pay").tolist() == ["1,200.5", "#DIV/0!"]
+    assert [table.place(0), table.place(1)] == ["line 3", "line 5"]

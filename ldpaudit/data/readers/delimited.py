@@ -1,9 +1,7 @@
-"""CSV and its relatives.
+"""Reading CSV and its relatives: guessing the separator, finding the header, and parsing the rows.
 
-The parser is Python's. pyarrow's is quicker, but lets an unclosed quote swallow rows, and takes no
-quote after a space.
-
-Turning a file's bytes into UTF-8.
+The parser is Python's `csv`. pyarrow's is quicker, but it lets an unclosed quote swallow rows, and
+does not accept a quote after a space.
 """
 
 import csv
@@ -15,103 +13,13 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-import chardet
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ldpaudit.data.readers import base as limits
-from ldpaudit.data.readers import headers
+from ldpaudit.data.readers import base, headers
 from ldpaudit.data.readers.base import ReadContext, UnsettledError
 from ldpaudit.data.readers.grid import Grid, TextColumn
-
-_DETECTED = ["utf-8", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1250", "cp1251", "cp1252"]
-_DETECTED += ["cp1253", "gb18030", "cp932", "cp949"]
-_CONTROLS = re.compile(rb"[\x00-\x08\x0e-\x19]")
-_SAMPLE_BYTES = 2**20
-_WORD = re.compile(rb"[@-~\x80-\xff]+")
-_ACCENT_WITHIN = re.compile(rb"[\x80-\xff].")
-_ALIKE = bytes(
-    byte
-    for byte in range(256)
-    if bytes([byte]).decode("cp1250", "replace") == bytes([byte]).decode("cp1252", "replace")
-)
-# Without such a word chardet can only guess, and turns "España" into "Espańa" and "città" into
-# Cyrillic. Nor does it tell Œ from Ś, œ from ś, ï from ď or ñ from ń.
-_TELLING = re.compile(rb"[^%b\x8c\x9c\xef\xf1].|[\x80-\xff]{2}" % re.escape(_ALIKE))
-_UTF8_ACCENT = re.compile(rb"\xc3[\x80-\xbf]|\A\xef\xbb\xbf")
-# A letter that both code pages share would not show the reader a wrong choice.
-_TO_CHECK = re.compile(f"[^{re.escape(_ALIKE.decode('cp1252', 'replace'))}]")
-
-
-def as_utf8(content: bytes, context: ReadContext) -> bytes:
-    if encoding := context.options.encoding:
-        content = _decoded(content, encoding, context).encode()
-    elif not _is_utf8(content):
-        content = _detected(content, context).encode()
-    if odd := _CONTROLS.search(content, 0, 4096) or re.search(rb"\0", content):
-        line = content.count(b"\n", 0, odd.start()) + 1
-        raise _not_text(context, f" (line {line} has a control character)")
-    return content.removeprefix("\ufeff".encode())
-
-
-def _is_utf8(content: bytes) -> bool:
-    with suppress(UnicodeDecodeError):
-        # UTF-16 with no mark can pass as UTF-8, but has zero bytes throughout.
-        sparse = content.count(b"\0", 0, 4096) * 10 < min(len(content), 4096)
-        return not content or (sparse and (content.isascii() or bool(content.decode())))
-    return False
-
-
-def _decoded(content: bytes, encoding: str, context: ReadContext) -> str:
-    try:
-        return content.decode(encoding)
-    except UnicodeError as error:
-        line = content[: getattr(error, "start", 0)].decode(encoding, "replace").count("\n") + 1
-        raise UnsettledError(
-            f"{context.source} is not text in {encoding}: see line {line}. Set `encoding` to the "
-            "one that it was saved in, or save it as UTF-8."
-        ) from None
-
-
-def _sample(content: bytes) -> bytes:
-    """chardet knows prose, so it gets the distinct accented words without the table around them."""
-    if b"\0" in content or not (first := re.search(rb"[\x80-\xff]", content)):
-        return content
-    window = content[max(0, first.start() - 50) : first.start() + _SAMPLE_BYTES]
-    words = list(filter(_ACCENT_WITHIN.search, dict.fromkeys(_WORD.findall(window))))
-    return b" %b " % b" ".join(words) if any(map(_TELLING.search, words)) else b""
-
-
-def _detected(content: bytes, context: ReadContext) -> str:
-    encoding = chardet.detect(
-        _sample(content), include_encodings=_DETECTED, empty_input_encoding="cp1252"
-    )["encoding"]
-    if encoding is None or (_CONTROLS.search(content, 0, 4096) and "utf" not in encoding.lower()):
-        raise _not_text(context)
-    text, name = _decoded(content, encoding, context), encoding.replace("cp125", "Windows-125")
-    if name.upper().startswith("UTF"):
-        if not re.search("[\r\n]", text):  # Any even bytes pass as UTF-16.
-            raise _not_text(context)
-        name = name[:6].upper()
-    elif name in ("Windows-1250", "Windows-1252") and (odd := _UTF8_ACCENT.search(content)):
-        line = content.count(b"\n", 0, odd.start()) + 1
-        raise UnsettledError(
-            f"{context.source} mixes two encodings: line {line} is in UTF-8, and others are not. "
-            "Save all of it as UTF-8, or set `encoding`."
-        )
-    elif accent := _TO_CHECK.search(text) or re.search(r"[^\x00-\x7f]", text):
-        name += f", so that it holds the character {accent[0]!r}"
-    context.guesses.append(f"The text was read as {name}; `encoding` overrides this.")
-    return text
-
-
-def _not_text(context: ReadContext, cause: str = "") -> UnsettledError:
-    return UnsettledError(
-        f"{context.source} is not a table: it is not Parquet, Feather or Excel, nor clean "
-        f"text{cause}. Check the path and the file; for a rare encoding, set `encoding`."
-    )
-
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "vertical bars", " ": "spaces"}
 _DECLARATION = re.compile(rb'"?sep=([^\r\n"])"?(?=[\r\n])', re.IGNORECASE)
@@ -119,12 +27,10 @@ _HEAD_BYTES = 2**21
 _CHUNK_CELLS = 20_000
 _LONGEST_CELL = 2**21
 
-Head = tuple[list[list[str]], list[int]]
-
 
 @contextmanager
 def _long_cells() -> Iterator[None]:
-    """The csv module has one limit for the whole process, so it is put back."""
+    """Raise the csv module's limit on a cell's length, and restore it, as it is process-wide."""
     before = csv.field_size_limit(_LONGEST_CELL)
     try:
         yield
@@ -134,29 +40,29 @@ def _long_cells() -> Iterator[None]:
 
 @_long_cells()
 def read_delimited(content: bytes, context: ReadContext) -> Grid:
-    """`content` is UTF-8, and not blank."""
+    """Split UTF-8 text, which must not be blank, into a header and columns of text cells."""
     separator = context.options.separator
     if declared := _DECLARATION.match(content):  # Excel's own first line.
         separator = separator or declared[1].decode()
         content = content[declared.end() :]
-    separator = separator or _separator(content, context)
+    separator = separator or _guess_separator(content, context)
     if separator == " ":
         content = _without_padding(content, context)
     head, lines = _head(content, separator, context)
     if not head:
         raise _unreadable(context, 1, "a cell is too long, or a quote is never closed")
-    limits.check_shape(0, max(map(len, head)), context.source)
+    base.check_shape(0, max(map(len, head)), context.source)
     header, start = headers.find_header(head, lines, context, "line")
     if separator == " ":
         header = header[: headers.extent(header)]
-    width = len(header) if separator == " " else _width(header, head[start:])
-    limits.check_shape(max(map(content.count, (b"\n", b"\r"))), width, context.source)
-    starts: list[int] = []
-    rows = _rows(_reader(content, separator, strict=True), start, width, starts, context)
+    width = len(header) if separator == " " else _row_width(header, head[start:])
+    base.check_shape(max(map(content.count, (b"\n", b"\r"))), width, context.source)
+    row_lines: list[int] = []
+    rows = _rows(_reader(content, separator, strict=True), start, width, row_lines, context)
     blocks, row_type = [], pa.list_(pa.string())
     while block := list(islice(rows, max(200, _CHUNK_CELLS // width))):
         blocks.append(pa.array(block, row_type))
-    cells, numbered = pa.chunked_array(blocks, row_type), np.array(starts, dtype=int)
+    cells, numbered = pa.chunked_array(blocks, row_type), np.array(row_lines, dtype=int)
     columns = [TextColumn.of(pc.list_element(cells, at)) for at in range(width)]
     for column in columns[len(header) :]:
         if (filled := ~column.equals("")).any():
@@ -166,7 +72,11 @@ def read_delimited(content: bytes, context: ReadContext) -> Grid:
 
 
 def _without_padding(content: bytes, context: ReadContext) -> bytes:
-    """With single spaces, one at a line's end stands before an empty cell, unless it is padding."""
+    """Prepare text whose cells are separated by spaces.
+
+    Spaces at the end of a line are removed if they look like padding. In a file with single spaces
+    they stay, because there they mark an empty last cell.
+    """
     content = content.replace(b"\t", b" ")
     head, _ = _head(content, " ", context)
     width = max(map(headers.extent, head), default=0)
@@ -176,6 +86,7 @@ def _without_padding(content: bytes, context: ReadContext) -> bytes:
 
 
 def _reader(content: bytes, separator: str, *, strict: bool) -> Any:
+    """Return a `csv.reader`. Unless it is `strict`, it tolerates text that was cut off anywhere."""
     errors = "strict" if strict else "ignore"
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors, newline="")
     # A model may have learnt the spaces before a cell, so they stay unless they hide a quote.
@@ -186,8 +97,10 @@ def _reader(content: bytes, separator: str, *, strict: bool) -> Any:
     return csv.reader(text, delimiter=separator, skipinitialspace=skip, strict=strict)
 
 
-def _head(content: bytes, separator: str, context: ReadContext) -> Head:
-    """The first rows, and the line on which each starts."""
+def _head(
+    content: bytes, separator: str, context: ReadContext
+) -> tuple[list[list[str]], list[int]]:
+    """Parse the first rows, in which the header is looked for, and return each one's line too."""
     reader = _reader(content[:_HEAD_BYTES], separator, strict=False)
     rows, lines = [], [1]
     with suppress(csv.Error):  # The strict pass reports it.
@@ -197,25 +110,30 @@ def _head(content: bytes, separator: str, context: ReadContext) -> Head:
     return rows, lines[:-1]
 
 
-def _separator(content: bytes, context: ReadContext) -> str:
-    def merit(separator: str) -> tuple[int, int, int]:
+def _guess_separator(content: bytes, context: ReadContext) -> str:
+    """Choose the separator under which the header has the most needed names.
+
+    Ties go to the one with the most rows as wide as the header, and then to the most columns.
+    """
+
+    def score(separator: str) -> tuple[int, int, int]:
         start = content[:_HEAD_BYTES]
         start = _without_padding(start, context) if separator == " " else start
         head, _ = _head(start, separator, context)
         if not head:
             return 0, 0, 0
         if separator != " ":
-            limits.check_shape(0, len(head[0]), context.source)
+            base.check_shape(0, len(head[0]), context.source)
         header = context.options.columns or head[headers.likely_header(head, context.names)]
-        alike = sum(len(row) == len(header) for row in head) if len(header) > 1 else 0
-        return headers.matches(header, context.names), alike, len(header)
+        same_width = sum(len(row) == len(header) for row in head) if len(header) > 1 else 0
+        return headers.matches(header, context.names), same_width, len(header)
 
-    merits = {separator: merit(separator) for separator in _SEPARATORS}
-    spaces = merits.pop(" ")
-    best = max(merits, key=merits.__getitem__)
+    scores = {separator: score(separator) for separator in _SEPARATORS}
+    spaces = scores.pop(" ")
+    best = max(scores, key=scores.__getitem__)
     # Cells and titles hold spaces too, so these must do clearly better.
-    names, alike, _ = merits[best]
-    if spaces[0] > names or (spaces[0] == names and spaces[1] > 2 * alike):
+    names, same_width, _ = scores[best]
+    if spaces[0] > names or (spaces[0] == names and spaces[1] > 2 * same_width):
         best = " "
     if best != ",":
         context.guesses.append(
@@ -224,8 +142,12 @@ def _separator(content: bytes, context: ReadContext) -> str:
     return best
 
 
-def _width(header: list[str], rows: list[list[str]]) -> int:
-    """The cells in every row. All rows may end in a separator, but one alone may be shifted."""
+def _row_width(header: list[str], rows: list[list[str]]) -> int:
+    """Return the usual number of cells in a row.
+
+    That may be more than the header has, as some programs end every row with a separator. A single
+    row that is longer is then refused, since its cells may have shifted.
+    """
     named = headers.extent(header)
     lengths = Counter(
         len(row)
@@ -238,6 +160,10 @@ def _width(header: list[str], rows: list[list[str]]) -> int:
 def _rows(
     reader: Any, start: int, width: int, lines: list[int], context: ReadContext
 ) -> Iterator[list[str]]:
+    """Yield the data rows from position `start`, and append each one's line number to `lines`.
+
+    Empty rows are counted in `context`, and a row of another width is an error.
+    """
     line = 1
     try:
         for at, row in enumerate(reader):

@@ -1,11 +1,12 @@
-"""From the text cells under a header to a table. No row with content is left out unsaid.
+"""Turning the text cells under a header into a clean table.
 
-Text for cells that have a type of their own, as in workbooks and JSON.
+CSV, Excel and JSON Lines are all read into a `Grid` first. `to_frame` then drops empty rows and
+repeated headers, refuses rows of totals, units or notes, and rewrites numbers that have a decimal
+comma or thousands marks. Whatever is left out or guessed is recorded in the `ReadContext`.
 """
 
-import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,29 +15,35 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ldpaudit.data.readers import base as numbers
 from ldpaudit.data.readers import headers
-from ldpaudit.data.readers.base import ReadContext, UnsettledError, Written
+from ldpaudit.data.readers.base import MISSING, ReadContext, UnsettledError, Written
 from ldpaudit.errors import listing
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.text import counted
 
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|average):?")
 _SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)$"
+_NUMBER_LIKE = r"^[-+−]?[.,]?\d[\d.,'’ \x{a0}\x{202f}\x{2009}]*([eE][-+]?\d+)?$"
+_THOUSANDS_MARKS = {",": ",", ".": r"\.", " ": r"[ \x{a0}\x{202f}\x{2009}]", "'": "['’]"}
+
+Words = Any
+"""A pyarrow array of a column's distinct cells."""
 
 
 @dataclass(frozen=True)
 class TextColumn:
-    """Each distinct cell is held, and worked on, once."""
+    """A column of text, stored as its distinct trimmed cells (`words`) and each row's position
+    among them (`codes`), so that each distinct cell is worked on only once.
+    """
 
-    words: numbers.Words
+    words: Words
     codes: Array
     padded: "TextColumn | None" = None
     """The cells with the spaces around them, if any has some."""
 
     @classmethod
     def of(cls, cells: Any) -> Self:
-        """From a chunked pyarrow array of text."""
+        """Build it from a chunked pyarrow array of text."""
         encoded = cells.cast(pa.large_string()).combine_chunks().dictionary_encode()
         typed = cls(encoded.dictionary, encoded.indices.to_numpy())
         if (trimmed := pc.utf8_trim_whitespace(typed.words)).equals(typed.words):
@@ -45,41 +52,53 @@ class TextColumn:
         return cls(encoded.dictionary, encoded.indices.to_numpy()[typed.codes], typed)
 
     def as_typed(self) -> Array:
-        own = self.padded or self
-        return own.words.to_numpy(zero_copy_only=False)[own.codes]
+        """Return each row's cell with the spaces around it."""
+        original = self.padded or self
+        return original.words.to_numpy(zero_copy_only=False)[original.codes]
+
+    def non_ascii(self) -> list[str]:
+        """Return the distinct cells, as they were typed, that hold a character outside ASCII."""
+        words = (self.padded or self).words
+        return words.filter(pc.invert(pc.string_is_ascii(words))).to_pylist()
 
     def cell(self, row: int) -> str:
         return self.words[int(self.codes[row])].as_py()
 
     def equals(self, word: str) -> Array:
+        """Mark the rows whose cell is this word."""
         return self.codes == pc.index(self.words, word).as_py()
 
     def matching(self, pattern: str) -> Array:
-        found = pc.match_substring_regex(self.words, pattern)
-        return found.to_numpy(zero_copy_only=False)[self.codes]
+        """Mark the rows whose cell matches a regular expression."""
+        matches = pc.match_substring_regex(self.words, pattern)
+        return matches.to_numpy(zero_copy_only=False)[self.codes]
 
     def is_copy_of(self, other: "TextColumn") -> bool:
         return bool(self.words.take(self.codes).equals(other.words.take(other.codes)))
 
     def only(self, rows: Array) -> "TextColumn":
+        """Keep the rows that a boolean mask marks."""
         codes, used = pd.factorize(self.codes[rows])
         return TextColumn(self.words.take(used), codes, self.padded and self.padded.only(rows))
 
 
 @dataclass(frozen=True)
 class Grid:
-    """`lines` holds each row's number in the file, and `unit` is what the file calls a row."""
+    """A header and the columns of text cells under it, as a reader found them."""
 
     header: Sequence[str]
     columns: Sequence[TextColumn]
     lines: Ints
+    """Each row's number in the file."""
     unit: str = "line"
+    """What the file calls a row."""
     comma_separated: bool = False
     plain: Collection[int] = ()
     """The columns whose numbers were stored as numbers, so that their marks are not in doubt."""
 
 
 def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
+    """Clean a grid, and return it as a data frame of text with "" for an empty cell."""
     kept = _data_rows(grid, context)
     columns = grid.columns if kept.all() else [column.only(kept) for column in grid.columns]
     if not kept.any():
@@ -95,9 +114,13 @@ def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
     )
     places = {names[at]: used[at] for at in headers.without_index(names, context)}
     words = {name: _without_errors(name, columns[at], context) for name, at in places.items()}
-    written = {name: words[name] for name, at in places.items() if at not in grid.plain}
-    written = {name: own for name, own in written.items() if name not in context.verbatim}
-    words |= numbers.plain_numbers(written, context, comma_separated=grid.comma_separated)
+    typed = [n for n, at in places.items() if at not in grid.plain and n not in context.verbatim]
+    numbers = _plain_numbers({name: words[name] for name in typed}, context, grid.comma_separated)
+    words |= numbers
+    if context.code_page:
+        context.non_ascii = {
+            n: columns[at].non_ascii() for n, at in places.items() if n not in numbers
+        }
     tidied = {
         name: columns[at].as_typed()
         for name, at in places.items()
@@ -105,12 +128,13 @@ def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
     }
     context.written = Written(grid.lines[kept], grid.unit, tidied)
     cells = np.empty((len(places), int(kept.sum())), dtype=object)
-    for line, (name, at) in zip(cells, places.items(), strict=True):
-        line[:] = words[name].to_numpy(zero_copy_only=False)[columns[at].codes]
+    for position, (name, at) in enumerate(places.items()):
+        cells[position] = words[name].to_numpy(zero_copy_only=False)[columns[at].codes]
     return pd.DataFrame(cells.T, columns=list(places), dtype=object, copy=False)
 
 
-def _without_errors(name: str, column: TextColumn, context: ReadContext) -> numbers.Words:
+def _without_errors(name: str, column: TextColumn, context: ReadContext) -> Words:
+    """Return the column's words with spreadsheet errors, such as #DIV/0!, made empty."""
     if count := int(column.matching(_SPREADSHEET_ERROR).sum()):
         context.guesses.append(
             f"The column {name!r} has {counted(count, 'cell')} with an error such as #DIV/0!, "
@@ -121,6 +145,7 @@ def _without_errors(name: str, column: TextColumn, context: ReadContext) -> numb
 
 
 def _data_rows(grid: Grid, context: ReadContext) -> Array:
+    """Mark the rows that are neither empty nor a repeat of the header."""
     empty = np.ones(len(grid.lines), dtype=bool)
     repeated = np.full(len(grid.lines), sum(map(bool, grid.header)) > 1)
     for at, (name, column) in enumerate(zip(grid.header, grid.columns, strict=True)):
@@ -141,7 +166,10 @@ def _data_rows(grid: Grid, context: ReadContext) -> Array:
 def _refuse_other_rows(
     columns: Sequence[TextColumn], lines: Ints, unit: str, context: ReadContext
 ) -> None:
-    """Units, totals and notes would pass for people, and turn columns of numbers into text."""
+    """Refuse a first row of units, and a last row that holds totals or a note.
+
+    Such rows would be counted as people, and would turn columns of numbers into text.
+    """
     if len(lines) < 3:
         return
 
@@ -169,41 +197,123 @@ def _starts_with_words(columns: Sequence[TextColumn]) -> bool:
         return False
     above_numbers = 0
     for column in columns:
-        number = column.matching(numbers.NUMBER_LIKE)
-        fine = number | column.matching(numbers.MISSING)
+        number = column.matching(_NUMBER_LIKE)
+        fine = number | column.matching(MISSING)
         above_numbers += bool(not fine[0] and fine[1:].all() and number.any())
     return above_numbers > 1
 
 
-_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
-_WRITTEN_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*")
+def _plain_numbers(
+    columns: Mapping[str, Words], context: ReadContext, comma_separated: bool
+) -> dict[str, Words]:
+    """Rewrite numbers such as `1.234,5` as `1234.5`, and return the columns that needed it.
+
+    All the cells of a column must fit one decimal mark. Where both marks fit, as with `1.234`, the
+    other columns decide. A column that stays unclear is recorded in `context.doubts`.
+    """
+    thousands = context.options.thousands
+    declared = context.options.decimal or {".": ",", ",": "."}.get(thousands or "")
+    marked = {n: cells for n, words in columns.items() if len(cells := _marked_numbers(words))}
+    fitting = {
+        name: [mark for mark in ".," if pc.all(_fits(words, mark, thousands)).as_py()]
+        for name, words in marked.items()
+    }
+    evidence = {marks[0] for marks in fitting.values() if len(marks) == 1}
+    respelled: dict[str, Words] = {}
+    by_mark: dict[str, list[str]] = {}
+    for name, marks in fitting.items():
+        words = marked[name]
+        if not marks:
+            _doubt_mixed_marks(name, words, context)
+        elif declared and declared not in marks:
+            if marks == ["."]:
+                context.guesses.append(
+                    f"The column {name!r} does not fit `decimal` and was left as written."
+                )
+        elif not (decimal := declared or _decimal_mark(words, marks, evidence, comma_separated)):
+            context.doubts[name] = (
+                f"{context.source}: the column {name!r} holds {listing(words[:3].to_pylist())}, "
+                "and the file does not show which mark is the decimal one. Set `decimal` to "
+                '"." or ",".'
+            )
+        elif decimal == "," or pc.any(pc.match_substring_regex(words, r"[^-+.\deE]")).as_py():
+            respelled[name] = _without_marks(columns[name], decimal, thousands)
+            by_mark.setdefault(decimal, []).append(name)
+    for decimal, names in by_mark.items():
+        # The example has a cell's form but other digits, as the cell is someone's value.
+        before = pc.replace_substring_regex(marked[names[0]], r"\d", "9")
+        after = _without_marks(before, decimal, thousands)
+        at = pc.index(pc.equal(before, after), False).as_py()
+        if at >= 0 and not (declared and thousands is not None):
+            context.guesses.append(
+                f"Numbers in {listing(names)} were read with a decimal "
+                f"{'point' if decimal == '.' else 'comma'}, so that {before[at].as_py()!r} is "
+                f"{after[at]}; `decimal` and `thousands` override this."
+            )
+    return respelled
 
 
-def as_text(cell: Any) -> str:
-    if cell is None:
-        return ""
-    return json.dumps(cell) if isinstance(cell, list | dict) else str(cell)
+def _marked_numbers(words: Words) -> Words:
+    """Return the cells that have a mark in them, or none unless all cells look like numbers."""
+    words = words.filter(pc.invert(pc.match_substring_regex(words, MISSING)))
+    for sample in (words[:50], words):  # The first few rule out most text quickly.
+        if not pc.all(pc.match_substring_regex(sample, _NUMBER_LIKE)).as_py():
+            return words[:0]
+    return words.filter(pc.match_substring_regex(words, r"[^-+\deE]"))
 
 
-def typed_grid(
-    header: Sequence[str],
-    columns: Sequence[Sequence[Any]],
-    lines: Sequence[int],
-    unit: str,
-    context: ReadContext,
-) -> Grid:
-    built, plain = [], set()
-    for at, cells in enumerate(columns):
-        words = [as_text(cell) for cell in cells]
-        if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
-            # Among numbers typed as text, a stored 1.234 must never pass for 1234.
-            words = [
-                word + "0" if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(word) else word
-                for cell, word in zip(cells, words, strict=True)
-            ]
-        else:
-            plain.add(at)
-        with context.parsing("text"):  # JSON can spell half of a surrogate pair.
-            encoded = pa.chunked_array([words], pa.large_string())
-        built.append(TextColumn.of(encoded))
-    return Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)
+def _thousands_patterns(decimal: str, thousands: str | None) -> list[str]:
+    """Return a pattern for each thousands mark that is possible beside this decimal mark."""
+    marks = _THOUSANDS_MARKS.items()
+    return [pattern for mark, pattern in marks if mark != decimal and thousands in (None, mark)]
+
+
+def _fits(words: Words, decimal: str, thousands: str | None) -> Any:
+    """Mark the cells that are well-formed numbers under this decimal mark."""
+    # The second form of grouping is India's: 12,50,000.
+    grouped = "".join(
+        rf"|[1-9]\d{{0,2}}({mark}\d{{3}})+|[1-9]\d?({mark}\d\d)+{mark}\d{{3}}"
+        for mark in _thousands_patterns(decimal, thousands)
+    )
+    pattern = rf"^[-+−]?((\d+{grouped})([{decimal}]\d*)?|[{decimal}]\d+)([eE][-+]?\d+)?$"
+    return pc.match_substring_regex(words, pattern)
+
+
+def _without_marks(words: Words, decimal: str, thousands: str | None) -> Words:
+    """Rewrite numbers with a decimal point, an ASCII minus and no thousands marks."""
+    for mark in _thousands_patterns(decimal, thousands):
+        words = pc.replace_substring_regex(words, mark, "")
+    return pc.replace_substring(pc.replace_substring(words, decimal, "."), "−", "-")
+
+
+def _decimal_mark(
+    words: Words, marks: list[str], evidence: Collection[str], comma_separated: bool
+) -> str | None:
+    """Choose among the `marks` that fit a column, or return None if the file does not show it.
+
+    `evidence` holds the decimal marks of the columns that only one mark fits.
+    """
+    if marks == [","] and comma_separated and "." in evidence:
+        return None  # Beside decimal points, a quoted "1,2" may well be a list of codes.
+    if len(marks) == 1:
+        return marks[0]
+    points, commas = (pc.any(pc.match_substring(words, mark)).as_py() for mark in ".,")
+    if not points and not commas:
+        return "."
+    if comma_separated and not commas:
+        return None if "," in evidence and "." not in evidence else "."
+    return next(iter(evidence)) if len(evidence) == 1 else None
+
+
+def _doubt_mixed_marks(name: str, words: Words, context: ReadContext) -> None:
+    """Record a doubt if some cells need a decimal point and the others a decimal comma.
+
+    Cells that are no number under either mark, such as dates, just make the column text.
+    """
+    point, comma = (_fits(words, mark, context.options.thousands) for mark in ".,")
+    if pc.all(pc.or_(point, comma)).as_py():
+        examples = [words.filter(pc.invert(fits))[0].as_py() for fits in (comma, point)]
+        context.doubts[name] = (
+            f"{context.source}: the column {name!r} mixes decimal points and commas "
+            f"({listing(examples)}). Write all its numbers in one way."
+        )

@@ -1,4 +1,8 @@
-"""Finding the header row, and giving columns the names that the audit knows them by."""
+"""Finding a table's header row, and matching its names to the ones that the audit needs.
+
+Exported files often have titles above the header, a saved row index, or names in another letter
+case than the model's. Every such choice is recorded as a guess.
+"""
 
 import re
 import unicodedata
@@ -6,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from ldpaudit.data.readers.base import ReadContext, UnsettledError
+from ldpaudit.data.readers.base import ReadContext, UnsettledError, note_saved_index
 from ldpaudit.errors import InputError, listing
 from ldpaudit.text import counted
 
@@ -23,18 +27,18 @@ def is_number(cell: str) -> bool:
 
 
 def folded(name: str) -> str:
-    """Equal for names that differ only in letter case and in spaces that are hard to see."""
+    """Normalise a name, so that letter case and spaces that are hard to see make no difference."""
     name = unicodedata.normalize("NFC", name).replace("\u200b", "").replace("\ufeff", "")
     return " ".join(name.casefold().split())
 
 
 def _loose(name: str) -> str:
-    """LightGBM stores `a b` as `a_b`."""
+    """Like `folded`, but spaces also equal underscores, since LightGBM stores `a b` as `a_b`."""
     return folded(name).replace(" ", "_")
 
 
 def extent(row: Row) -> int:
-    """How many cells there are up to the last that is not empty."""
+    """Count a row's cells up to the last one that is not empty."""
     return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
 
 
@@ -43,34 +47,42 @@ def _filled(row: Row) -> int:
 
 
 def matches(row: Row, names: Sequence[str]) -> int:
+    """Count how many of `names` the row holds, in any spelling."""
     return len({_loose(cell) for cell in row if cell} & {_loose(name) for name in set(names)})
 
 
 def likely_header(head: Sequence[Row], names: Sequence[str]) -> int:
-    """The first row with the most needed names, or else the first that spans the table."""
+    """Return the position of the row with the most needed names.
+
+    Among equals it is the first that spans the table, which a title does not.
+    """
     extents = Counter(extent(row) for row in head if any(row))
     usual = max(extents, key=lambda width: (extents[width], width), default=0)
     wanted = {_loose(name) for name in set(names)}
 
-    def merit(at: int) -> tuple[int, bool, bool]:
+    def score(at: int) -> tuple[int, bool, bool]:
         row = head[at]
         spans = extent(row) >= usual and 2 * _filled(row) >= usual
-        found = len(wanted & {_loose(cell) for cell in row if cell})
-        return found, any(row), spans and (_filled(row) > 1 or usual <= 2)
+        matching = len(wanted & {_loose(cell) for cell in row if cell})
+        return matching, any(row), spans and (_filled(row) > 1 or usual <= 2)
 
-    return max(range(len(head)), key=merit)
+    return max(range(len(head)), key=score)
 
 
 def find_header(
     head: Sequence[Row], lines: Sequence[int], context: ReadContext, unit: str
 ) -> tuple[list[str], int]:
-    """The columns' names, and the position of the first row under them."""
+    """Return the column names, and the position in `head` of the first row under them.
+
+    `head` holds the file's first rows, `lines` their numbers in the file, and `unit` is what
+    messages call a row. The keys `columns` and `header_row` override the search.
+    """
     options, source = context.options, context.source
     if options.header_row is None and options.columns is not None:
         return list(options.columns), 0
     if options.header_row is None:
         at = likely_header(head, context.names)
-        _check_found(head, at, f"{unit} {lines[at]}", context)
+        _check_header(head, at, f"{unit} {lines[at]}", context)
     elif options.header_row in lines and any(head[lines.index(options.header_row)]):
         at = lines.index(options.header_row)
     else:
@@ -87,7 +99,8 @@ def find_header(
     return list(options.columns or head[at]), at + 1
 
 
-def _check_found(head: Sequence[Row], at: int, place: str, context: ReadContext) -> None:
+def _check_header(head: Sequence[Row], at: int, place: str, context: ReadContext) -> None:
+    """Refuse a guessed header that looks like data, or that has data above it."""
     header = head[at]
     numbers = [cell for cell in header if is_number(cell)]
     numbered = numbers == [str(n) for n in range(len(numbers))] and len(numbers) > 2
@@ -107,7 +120,10 @@ def _check_found(head: Sequence[Row], at: int, place: str, context: ReadContext)
 
 
 def respelled(columns: Sequence[str], names: Sequence[str], context: ReadContext) -> list[str]:
-    """The columns, with those that nearly have a needed name given that name."""
+    """Rename the columns that differ from one of `names` only in case, spaces or underscores.
+
+    A column with the exact name always wins, and two near matches for one name are an error.
+    """
     result, needed = list(columns), dict.fromkeys(names)
     for key in (folded, _loose):
         present = {*result, *(column.replace(" ", "_") for column in result)}
@@ -136,26 +152,24 @@ def respelled(columns: Sequence[str], names: Sequence[str], context: ReadContext
 
 
 def without_index(columns: Sequence[str], context: ReadContext) -> list[int]:
-    """The positions of the columns that are not a saved row index."""
-    needed = {_loose(name) for name in set(context.names)}
+    """Return the positions of all columns but a saved row index that the audit does not need."""
+    needed = set(map(_loose, context.names))
     index = [
         name
         for at, name in enumerate(columns)
         if (_INDEX.fullmatch(name) or (at == 0 and not name)) and _loose(name) not in needed
     ]
-    if index:
-        context.guesses.append(
-            f"A saved row index ({listing(index)}) was left out; naming it in `features` keeps it."
-        )
+    note_saved_index(index, context)
     return [at for at, name in enumerate(columns) if name not in index]
 
 
 def needed_names(
     columns: Sequence[str], context: ReadContext, are_equal: Callable[[int, int], bool]
 ) -> list[str]:
-    """The columns respelled, and repeats numbered as pandas does it: `a`, `a.1`, `a.2`.
+    """Number repeated names as pandas does (`a`, `a.1`), and then respell near matches.
 
-    A repeated name is in doubt, unless its columns are equal or the numbered ones are asked for.
+    A repeated name is recorded as in doubt, unless the numbered ones are needed too, or `are_equal`
+    says that the columns at those positions hold the same cells.
     """
     names, taken = list(columns), set(columns)
     places: dict[str, list[int]] = {}
@@ -175,8 +189,3 @@ def needed_names(
                 f"{first + 1} and {others[-1] + 1}). Rename the one that is not meant."
             )
     return names
-
-
-def check_distinct(columns: Sequence[str], source: str) -> None:
-    if repeated := [name for name, times in Counter(columns).items() if times > 1]:
-        raise InputError(f"{source} has two columns named {listing(repeated)}. Rename one.")

@@ -1,15 +1,17 @@
-"""Tables whose columns have types: Parquet, Feather, and those of other Python libraries.
+"""Reading the sources whose cells have types: Excel, JSON Lines, Parquet, Feather, and the tables
+of other Python libraries.
 
-Excel workbooks.
-
-JSON Lines: one object for each row.
+Excel and JSON give a type to each cell, so one column can mix numbers and text. They are turned
+into a `Grid` of text and cleaned like a CSV file. The others give a type to each column, and become
+a data frame directly.
 """
 
 import io
 import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import date, time, timedelta
 from typing import Any
@@ -18,26 +20,26 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from ldpaudit.data.readers import base as limits
-from ldpaudit.data.readers import headers
+from ldpaudit.data.readers import base, headers
 from ldpaudit.data.readers.base import ReadContext, UnsettledError
-from ldpaudit.data.readers.grid import Grid, as_text, typed_grid
+from ldpaudit.data.readers.grid import Grid, TextColumn
 from ldpaudit.errors import InputError, listing
 from ldpaudit.text import counted
 
-OLD_EXCEL = b"\xd0\xcf\x11\xe0"
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>/]*>')
 _EXACT_INTEGERS = 2**53
 _DATES = (date, time, timedelta)
+_LIKE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_WRITTEN_NUMBER = re.compile(r"\s*[-+−]?[.,]?\d[\d.,'’\s]*([eE][-+]?\d+)?\s*")
 
 
 class _PanicError(Exception):
-    pass
+    """The Rust code of calamine, the Excel library, panicked."""
 
 
 @contextmanager
 def _panics_as_errors() -> Iterator[None]:
-    """A panic in calamine's Rust is a `BaseException`, of a class that cannot be imported."""
+    """Turn a Rust panic, a `BaseException` that cannot be imported, into `_PanicError`."""
     try:
         yield
     except BaseException as error:
@@ -47,7 +49,11 @@ def _panics_as_errors() -> Iterator[None]:
 
 
 def inspect_sheets(archive: zipfile.ZipFile, context: ReadContext) -> None:
-    """Look at what calamine would not tell: how far the cells reach, and which hold errors."""
+    """Scan a workbook's XML before it is loaded, for what calamine would not tell.
+
+    A sheet whose cells reach too far is refused, since it would be loaded as a full rectangle.
+    Cells with an error are counted, since calamine gives them as empty.
+    """
     errors = 0
     for name in archive.namelist():
         if not re.fullmatch(r"xl/worksheets/[^/]+\.xml", name):
@@ -58,15 +64,15 @@ def inspect_sheets(archive: zipfile.ZipFile, context: ReadContext) -> None:
                 text, _, rest = (rest[-1000:] + chunk).rpartition(b"><")
                 text, rest = text + b">", b"<" + rest
                 errors += text.count(b' t="e"')
-                if found := _FILLED_CELL.findall(text):
-                    letters |= {column for column, _ in found}
-                    rows = max(rows, *(int(row) for _, row in found))
+                if cells := _FILLED_CELL.findall(text):
+                    letters |= {column for column, _ in cells}
+                    rows = max(rows, *(int(row) for _, row in cells))
         last = max(letters, key=lambda column: (len(column), column))
         columns = sum((letter - 64) * 26**at for at, letter in enumerate(reversed(last)))
-        if rows * columns > limits.MAX_SHEET_CELLS:
+        if rows * columns > base.MAX_SHEET_CELLS:
             raise InputError(
                 f"{context.source} has a sheet that reaches to {last.decode()}{rows}, and the "
-                f"limit is {limits.MAX_SHEET_CELLS:,} cells. Delete stray cells far from the "
+                f"limit is {base.MAX_SHEET_CELLS:,} cells. Delete stray cells far from the "
                 "table, or save it as CSV."
             )
     if errors:
@@ -77,15 +83,16 @@ def inspect_sheets(archive: zipfile.ZipFile, context: ReadContext) -> None:
 
 
 def read_workbook(content: bytes, context: ReadContext) -> Grid:
+    """Read the sheet that holds the table. Merged cells under the header are refused."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     with context.parsing("an Excel workbook", CalamineError, _PanicError), _panics_as_errors():
-        sheet = _choose(CalamineWorkbook.from_filelike(io.BytesIO(content)), context)
-        rows = _rows(sheet, None, context)
+        sheet = _choose_sheet(CalamineWorkbook.from_filelike(io.BytesIO(content)), context)
+        rows = _sheet_rows(sheet, None, context)
     if not rows:
         raise InputError(f"{context.source} is empty: the sheet {sheet.name!r} has no rows.")
     lines = range(1, len(rows) + 1)
-    head = _text(rows[: headers.HEAD_ROWS + (context.options.header_row or 0)])
+    head = _head_text(rows[: headers.HEAD_ROWS + (context.options.header_row or 0)])
     header, start = headers.find_header(head, lines, context, "row")
     if len(header) != len(rows[0]):
         raise UnsettledError(
@@ -98,16 +105,17 @@ def read_workbook(content: bytes, context: ReadContext) -> Grid:
                 "count as missing. Unmerge them and fill in each cell, or delete the row."
             )
     columns = [[_whole(row[at]) for row in rows[start:]] for at in range(len(header))]
-    return typed_grid(header, columns, lines[start:], "row", context)
+    return _typed_grid(header, columns, lines[start:], "row", context)
 
 
 def _whole(cell: Any) -> Any:
-    """A workbook stores 3 as 3.0."""
+    """Turn a whole float into an integer, since a workbook stores 3 as 3.0."""
     whole = isinstance(cell, float) and cell.is_integer() and abs(cell) < _EXACT_INTEGERS
     return int(cell) if whole else cell
 
 
-def _rows(sheet: Any, most: int | None, context: ReadContext) -> list[list[Any]]:
+def _sheet_rows(sheet: Any, most: int | None, context: ReadContext) -> list[list[Any]]:
+    """Return the cells of the sheet's first `most` rows, or with None of all its rows."""
     try:
         with _panics_as_errors():
             return sheet.to_python(skip_empty_area=False, nrows=most) if sheet.height else []
@@ -116,7 +124,10 @@ def _rows(sheet: Any, most: int | None, context: ReadContext) -> list[list[Any]]
 
 
 def _impossible_date(sheet: Any, context: ReadContext) -> UnsettledError:
-    """calamine does not say where it failed, so the rows that it does give are counted."""
+    """Build the error for a date that calamine cannot convert.
+
+    calamine does not say where it failed, so the row is found by counting those that it does give.
+    """
     good = 0
     with suppress(_PanicError, OverflowError), _panics_as_errors():
         for _ in sheet.iter_rows():
@@ -131,11 +142,12 @@ def _impossible_date(sheet: Any, context: ReadContext) -> UnsettledError:
     )
 
 
-def _text(rows: list[list[Any]]) -> list[list[str]]:
-    return [[as_text(_whole(cell)).strip() for cell in row] for row in rows]
+def _head_text(rows: list[list[Any]]) -> list[list[str]]:
+    return [[_cell_text(_whole(cell)).strip() for cell in row] for row in rows]
 
 
-def _choose(book: Any, context: ReadContext) -> Any:
+def _choose_sheet(book: Any, context: ReadContext) -> Any:
+    """Return the sheet that `sheet` names, or else the one with the most needed columns."""
     names, wanted = book.sheet_names, context.options.sheet
     if isinstance(wanted, int) and wanted <= len(names):
         return book.get_sheet_by_index(wanted - 1)
@@ -147,19 +159,21 @@ def _choose(book: Any, context: ReadContext) -> Any:
         return book.get_sheet_by_name(str(wanted))
     if len(names) == 1:
         return book.get_sheet_by_index(0)
-    found = {}
+    matches = {}
     for name in names:
-        if head := _text(_rows(book.get_sheet_by_name(name), headers.HEAD_ROWS, context)):
-            found[name] = max(headers.matches(row, context.names) for row in head)
-    if not found:
+        if head := _head_text(
+            _sheet_rows(book.get_sheet_by_name(name), headers.HEAD_ROWS, context)
+        ):
+            matches[name] = max(headers.matches(row, context.names) for row in head)
+    if not matches:
         raise InputError(f"{context.source} is empty: no sheet has rows. Give a table with data.")
-    best = [name for name, count in found.items() if count == max(found.values())]
+    best = [name for name, count in matches.items() if count == max(matches.values())]
     if len(best) > 1:
         raise UnsettledError(
             f"{context.source} has several sheets that could hold the table ({listing(best)}). "
             "Choose one with `sheet`."
         )
-    if len(found) > 1:
+    if len(matches) > 1:
         context.guesses.append(
             f"The sheet {best[0]!r} was read, as it has the most of the needed columns; `sheet` "
             "overrides this."
@@ -167,18 +181,16 @@ def _choose(book: Any, context: ReadContext) -> Any:
     return book.get_sheet_by_name(best[0])
 
 
-def is_json(content: bytes) -> bool:
-    return re.match(rb'\s*(\[\s*)?\{\s*["}]', content) is not None
-
-
-def _row(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, refusing a repeated key, of which `json` would keep the last."""
     if len(row := dict(pairs)) < len(pairs):
         raise ValueError("a key occurs twice")
     return row
 
 
 def read_json_lines(content: bytes, context: ReadContext) -> Grid:
-    decoder = json.JSONDecoder(object_pairs_hook=_row)
+    """Read one JSON object from each line. A key that a line lacks is a missing value."""
+    decoder = json.JSONDecoder(object_pairs_hook=_json_object)
     columns: dict[str, list[Any]] = {}
     lines: list[int] = []
     uneven = set()
@@ -194,7 +206,7 @@ def read_json_lines(content: bytes, context: ReadContext) -> Grid:
                 f"{context.source}: line {line} cannot be read as JSON Lines "
                 f"({getattr(error, 'msg', error)}). Give one whole JSON object on each line."
             ) from None
-        limits.check_shape(len(lines) + 1, len(columns.keys() | row.keys()), context.source)
+        base.check_shape(len(lines) + 1, len(columns.keys() | row.keys()), context.source)
         if row.keys() != columns.keys():
             uneven |= row.keys() ^ columns.keys() if lines else set()
             columns |= {key: [None] * len(lines) for key in row if key not in columns}
@@ -206,50 +218,88 @@ def read_json_lines(content: bytes, context: ReadContext) -> Grid:
             f"Lines that lack a key ({listing(sorted(uneven))}) were taken to miss that value."
         )
     header = [key.strip() for key in columns]
-    return typed_grid(header, list(columns.values()), lines, "line", context)
+    return _typed_grid(header, list(columns.values()), lines, "line", context)
 
 
-PARQUET = b"PAR1"
-FEATHER = b"ARROW1"
+def _cell_text(cell: Any) -> str:
+    if cell is None:
+        return ""
+    return json.dumps(cell) if isinstance(cell, list | dict) else str(cell)
+
+
+def _typed_grid(
+    header: list[str], columns: list[Any], lines: Sequence[int], unit: str, context: ReadContext
+) -> Grid:
+    """Turn columns of Python values into a grid of text, to be cleaned like a CSV file.
+
+    The marks of numbers that were stored as numbers are never in doubt.
+    """
+    built, plain = [], set()
+    for at, cells in enumerate(columns):
+        words = [_cell_text(cell) for cell in cells]
+        if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
+            # Among numbers typed as text, a stored 1.234 must never pass for 1234.
+            words = [
+                word + "0" if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(word) else word
+                for cell, word in zip(cells, words, strict=True)
+            ]
+        else:
+            plain.add(at)
+        with context.parsing("text"):  # JSON can spell half of a surrogate pair.
+            encoded = pa.chunked_array([words], pa.large_string())
+        built.append(TextColumn.of(encoded))
+    return Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)
 
 
 def read_parquet(content: bytes, context: ReadContext) -> pd.DataFrame:
+    """Read a Parquet file, after checking the sizes that its footer states."""
     from pyarrow.parquet import ParquetFile
 
-    file = ParquetFile(pa.BufferReader(content))
-    about = file.metadata
-    limits.check_shape(about.num_rows, about.num_columns, context.source)
-    groups = [about.row_group(at) for at in range(about.num_row_groups)]
-    limits.check_bytes(sum(group.total_byte_size for group in groups), context.source)
-    return _from_batches(file.iter_batches(8192), file.schema_arrow, context)
+    with context.parsing("Parquet"):
+        file = ParquetFile(pa.BufferReader(content))
+        footer = file.metadata
+        base.check_shape(footer.num_rows, footer.num_columns, context.source)
+        groups = map(footer.row_group, range(footer.num_row_groups))
+        base.check_bytes(sum(group.total_byte_size for group in groups), context.source)
+        frame = from_arrow(join_batches(file.iter_batches(8192), file.schema_arrow, context.source))
+    return _without_saved_index(frame, context)
 
 
 def read_feather(content: bytes, context: ReadContext) -> pd.DataFrame:
+    """Read a Feather file of version 2, after checking its number of cells."""
     from pyarrow.dataset import IpcFileFormat
 
-    file = pa.ipc.open_file(content)
-    rows = IpcFileFormat().make_fragment(pa.py_buffer(content)).count_rows()
-    limits.check_shape(rows, len(file.schema), context.source)
-    return _from_batches(map(file.get_batch, range(file.num_record_batches)), file.schema, context)
+    with context.parsing("Feather"):
+        file = pa.ipc.open_file(content)
+        rows = IpcFileFormat().make_fragment(pa.py_buffer(content)).count_rows()
+        base.check_shape(rows, len(file.schema), context.source)
+        batches = map(file.get_batch, range(file.num_record_batches))
+        frame = from_arrow(join_batches(batches, file.schema, context.source))
+    return _without_saved_index(frame, context)
 
 
-def _from_batches(batches: Any, schema: Any, context: ReadContext) -> pd.DataFrame:
-    """Stated sizes leave out what repeated text grows to, so the batches are measured too."""
+def join_batches(batches: Any, schema: Any, source: str) -> Any:
+    """Join Arrow record batches into a table, stopping as soon as they pass the size limit.
+
+    A file's stated size is not enough to go by, as repeated text grows when it is read.
+    """
     kept, size = [], 0
     for batch in batches:
-        limits.check_bytes(size := size + batch.nbytes, context.source)
+        base.check_bytes(size := size + batch.nbytes, source)
         kept.append(batch)
-    frame = from_arrow(pa.Table.from_batches(kept, schema))
+    return pa.Table.from_batches(kept, schema)
+
+
+def _without_saved_index(frame: pd.DataFrame, context: ReadContext) -> pd.DataFrame:
+    """Apply `with_needed_names` to a file's table, and note a named index that goes unused."""
     needed = {headers.folded(name) for name in context.names}
     named = [str(name) for name in frame.index.names if name is not None and name not in frame]
-    if unused := [name for name in named if headers.folded(name) not in needed]:
-        context.guesses.append(
-            f"A saved row index ({listing(unused)}) was left out; naming it in `features` keeps it."
-        )
-    return frame
+    base.note_saved_index([name for name in named if headers.folded(name) not in needed], context)
+    return with_needed_names(frame, context)
 
 
 def from_arrow(table: Any) -> pd.DataFrame:
+    """Convert a pyarrow table, with decimals as floats and repeated column names kept apart."""
     for at, field in enumerate(table.schema):
         if pa.types.is_decimal(field.type):  # By way of text, which rounds as a CSV file would.
             table = table.set_column(at, field.name, table[at].cast(pa.string()).cast(pa.float64()))
@@ -265,7 +315,7 @@ def from_arrow(table: Any) -> pd.DataFrame:
 
 
 def from_memory(source: Any, context: ReadContext) -> pd.DataFrame | None:
-    """The table in a Python object, or None if it is not one."""
+    """Convert a pandas, numpy, polars or pyarrow table. Return None for any other object."""
     if isinstance(source, pd.DataFrame):
         return source
     if isinstance(source, np.ndarray):
@@ -279,11 +329,13 @@ def from_memory(source: Any, context: ReadContext) -> pd.DataFrame | None:
 
 
 def _from_numpy(array: Any, context: ReadContext) -> pd.DataFrame:
+    """Convert a structured array, or a 2-D array whose names are given in `columns`."""
     names = context.options.columns
     if array.dtype.names and array.ndim == 1:
         columns = {name: array[name] for name in array.dtype.names}
     elif array.ndim == 2 and names is not None and len(names) == array.shape[1]:
-        headers.check_distinct(names, context.source)
+        if twice := [name for name, times in Counter(names).items() if times > 1]:
+            raise InputError(f"`columns` names {listing(twice)} twice. Rename one.")
         columns = dict(zip(names, np.asanyarray(array).T, strict=True))
     else:
         raise InputError(
@@ -304,8 +356,12 @@ def _from_numpy(array: Any, context: ReadContext) -> pd.DataFrame:
 
 
 def with_needed_names(frame: pd.DataFrame, context: ReadContext) -> pd.DataFrame:
-    """The frame with text for names, without a saved index, and with a needed index as a column."""
-    limits.check_shape(0, frame.shape[1], context.source)
+    """Give a frame's columns the names that the audit knows them by.
+
+    Names become text and near matches are respelled. A saved row index is dropped, and an index
+    level that the audit needs becomes a column.
+    """
+    base.check_shape(0, frame.shape[1], context.source)
     columns = [str(name) for name in frame.columns]
     frame = frame.set_axis(columns, axis=1)
     absent = {*map(headers.folded, set(context.names))} - {*map(headers.folded, columns)}
