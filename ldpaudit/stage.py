@@ -1,6 +1,7 @@
-"""What both stages refuse, and say, about the mechanisms and plans that they are given.
+"""What the inference stage and the training stage have in common.
 
-What every stage is: it plans its candidates, runs them, and yields class probabilities.
+A stage turns its settings into candidates, finds each candidate's predictions for the test rows,
+and records their metrics. The functions here do that last step in the same way for both.
 """
 
 import hashlib
@@ -15,16 +16,13 @@ from ldpaudit.data.columns import as_text
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.base import check_epsilon_spent, check_sampler
 from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.metrics.measuring import measure
+from ldpaudit.metrics.measuring import Fields, measure
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Population, Predictions, Tally
 from ldpaudit.parallel.checkpoints import Work
-from ldpaudit.plans.rule import parts_of
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import RegionSummary, Setup, Surface
@@ -39,7 +37,7 @@ class StageResult:
 
     setup: Setup
     findings: list[Finding]
-    """With those that were handed in, which a stage may have corrected."""
+    """Including the findings that were handed in, which a stage may have corrected."""
     inference: list[InferenceCandidate] = field(default_factory=list)
     regions: RegionSummary | None = None
     surface: Surface | None = None
@@ -48,16 +46,18 @@ class StageResult:
 
 
 class Stage(ABC):
-    """Making one plans its candidates, and raises every problem of its settings before any work."""
+    """One half of an audit. Its constructor checks the settings, so bad ones stop it early."""
 
     unhashed_code: str | None = None
-    """Names any code with no hash that its figures rest on. Then no checkpoints are kept."""
+    """Describes user code that affects the results but has no hash. It rules out checkpoints."""
 
     @abstractmethod
-    def run(self, work: Work, so_far: StageResult) -> StageResult: ...
+    def run(self, work: Work, earlier: StageResult, /) -> StageResult:
+        """Audit the candidates, and add them to the result of the earlier stages."""
 
 
 def population_of(subject: Subject) -> Population:
+    """The labels, groups, weights and people of a subject's test rows."""
     # A function's classes are the labels, which one file may hold as 1 and another as 1.0.
     classes = list(map(as_text, subject.classes.values))
     return Population(
@@ -72,15 +72,17 @@ def population_of(subject: Subject) -> Population:
 
 
 def tally_of(subject: Subject, predictions: Predictions) -> Tally:
+    """Sum every score of one candidate over a subject's test rows."""
     return Tally.of(population_of(subject), predictions, SCORES)
 
 
 def evidence_of(settings: Settings) -> Evidence:
+    """The confidence and the smallest group size that the settings ask for."""
     return Evidence(1 - settings.audit.confidence, max(settings.data.min_group_size, FEW_PEOPLE))
 
 
 def candidate_id(stage: str, rule_set: RuleSet, **choices: str) -> str:
-    """`choices` are what else sets the stage's candidates apart.
+    """A hash that identifies a candidate across audits: its stage, rules and other `choices`.
 
     A collected column's fill may follow the data, so it is left out: two audits' ids still match.
     """
@@ -92,12 +94,10 @@ def candidate_id(stage: str, rule_set: RuleSet, **choices: str) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def candidate_record(
-    kind: type[AnyCandidate], rule_set: RuleSet, tally: Tally, settings: Settings, **own: Any
-) -> AnyCandidate:
+def rule_fields(rule_set: RuleSet) -> Fields:
+    """The fields of a candidate's record that describe how it randomises."""
     rules = rule_set.rules
-    given = {
-        **rule_set.parameters,
+    return rule_set.to_dict() | {
         "epsilon_by_column": {name: rule.epsilon_total for rule in rules for name in rule.names},
         "epsilon_per_element": {
             rule.name: rule.epsilon for rule in rules if len(rule.columns) > len(rule.names)
@@ -106,9 +106,14 @@ def candidate_record(
         "epsilon_total": rule_set.epsilon_total,
         "delta_total": rule_set.delta_total,
         "formulas": {name: rule.formula for rule in rules for name in rule.names},
-        "plan": next((part.plan.to_dict() for part in parts_of(rule_set)), None),
     }
-    return kind(**measure(tally, kind.stage, evidence_of(settings), given | own))
+
+
+def candidate_record(
+    kind: type[AnyCandidate], rule_set: RuleSet, tally: Tally, settings: Settings, **fields: Any
+) -> AnyCandidate:
+    """Measure one candidate, and build its record with the further `fields` of its stage."""
+    return kind(**measure(tally, kind.stage, evidence_of(settings), rule_fields(rule_set) | fields))
 
 
 OWN_MECHANISM = FindingKind(
@@ -130,23 +135,18 @@ ONLY_RR = FindingKind(
 
 def checked(rule_set: RuleSet) -> RuleSet:
     """Refuses a user's mechanism that does not do as it says."""
-    if rule_set.mechanism not in MECHANISMS:
-        for mechanism in {
-            r.name: r.mechanism for r in rule_set.numeric.values() if r.epsilon
-        }.values():
-            check_sampler(mechanism)
-            check_epsilon_spent(mechanism)
-    return rule_set
+    return rule_set.checked()
 
 
 def namesake(rule_set: RuleSet, mechanisms: Sequence[type[Mechanism] | type[Encoding]]) -> int:
-    """Its mechanism's number among those of that name."""
+    """Number a candidate's mechanism, from 1, among the `mechanisms` that share its name."""
     alike = [kind for kind in mechanisms if kind.name == rule_set.mechanism]
     used = {type(rule.mechanism) for rule in rule_set.numeric.values()}
     return next((number for number, kind in enumerate(alike, 1) if kind in used), 1)
 
 
 def refuse_arrays(subject: Subject) -> None:
+    """Raise `InputError` if a private input is an array, for which there can be no plan."""
     if arrays := [name for name in subject.private if name not in subject.domains]:
         raise InputError(
             f"A plan is for columns, and {arrays[0]!r} is an array. Use a standard mechanism, or "

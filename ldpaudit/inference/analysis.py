@@ -23,7 +23,6 @@ from ldpaudit.inference.trees import trees
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import ReadFailure, Structure, Unreadable
 from ldpaudit.numerics import Floats, stream
-from ldpaudit.plans.rule import parts_of
 from ldpaudit.progress import Meter, Progress, silent
 from ldpaudit.schema.estimate import Basis, Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -89,34 +88,34 @@ class Analysis:
         trial: bool = False,
         worst: bool = True,
     ) -> Iterator[tuple[int, Outcome]]:
-        """Each candidate's position and outcome, in any order.
+        """Yield each candidate's position and outcome, in order.
 
-        A search's `trial` draws apart from the audit. Without `worst`, no worst case is sampled.
+        A search's `trial` draws other random numbers than the audit does. Without `worst`, no
+        draws are spent on finding the worst row.
         """
-        sampled = []
-        for position, name, found in self._solve(rule_sets, progress, AUDIT_DRAWS):
-            if isinstance(found, str):
-                sampled.append((position, found))
+        subject = self._subject
+        answers = sorted(self._solve(rule_sets, progress, AUDIT_DRAWS), key=lambda a: a[0])
+        sampled = sum(isinstance(answer, str) for *_, answer in answers)
+        meter = Meter(progress, "Inference by sampling", sampled, len(subject.test))
+        for position, name, answer in answers:
+            if isinstance(answer, str):
+                sampler = self._sampler(rule_sets[position], "trial" if trial else "inference")
+                sampler.advance = meter.advance
+                q, average, lowest = sample_candidate(sampler, self._confidence, worst=worst)
+                meter.finish()
+                yield position, Outcome(q, average, lowest, "sampling", answer)
                 continue
-            value, lower, upper, basis = self._utility(found)
-            weights, copies = self._subject.weights, self._subject.copies
-            ends = np.where(weights < 0, [upper, lower], [lower, upper])
-            mean, low, high = np.average([value, *ends], 1, weights)
+            value, lower, upper, basis = self._utility(answer)
+            ends = np.where(subject.weights < 0, [upper, lower], [lower, upper])
+            mean, low, high = np.average([value, *ends], 1, subject.weights)
             average = Estimate.between(mean, low, high, basis)
-            if copies:  # Any copy may be the true one, and one of each person's is.
-                upper, basis = copies.highest(upper), "bounded"
+            if subject.copies:  # Any copy may be the true one, and one of each person's is.
+                upper, basis = subject.copies.highest(upper), "bounded"
             least = Estimate.between(value.min(), lower.min(), upper.min(), basis)
             yield (
                 position,
-                Outcome(found.probabilities, average, least, name, None, found.error_bound),
+                Outcome(answer.probabilities, average, least, name, None, answer.error_bound),
             )
-        meter = Meter(progress, "Inference by sampling", len(sampled), len(self._subject.test))
-        for position, reason in sampled:
-            sampler = self._sampler(rule_sets[position], "trial" if trial else "inference")
-            sampler.advance = meter.advance
-            q, average, lowest = sample_candidate(sampler, self._confidence, worst=worst)
-            meter.finish()
-            yield position, Outcome(q, average, lowest, "sampling", reason)
 
     def utility(self, rule_set: RuleSet, precision: float) -> tuple[Floats, Floats, Floats, Basis]:
         """Each row's utility, its limits and their basis."""
@@ -188,7 +187,7 @@ class Analysis:
         """Each candidate's position, with a method's name and answer, or the reason to sample."""
         positions = defaultdict(list)
         for position, rule_set in enumerate(rule_sets):
-            if not (parts := parts_of(rule_set)):
+            if not (parts := rule_set.parts):
                 # What a column that is not collected starts from makes no difference.
                 fills = {r.name: rule_set.fills[r.name] for r in rule_set.rules if r.epsilon}
                 positions[self._without_gaps({**self._subject.fills, **fills})].append(position)

@@ -1,12 +1,13 @@
-"""Inference over a whole test set: at once, in chunks, or from a folder that the workers read.
+"""Runs inference over a whole test set: at once, in chunks, or file by file from a folder.
 
-Inference over some test rows, boiled down to what adds up across chunks of rows.
+Each chunk of rows is analysed on its own, possibly by a worker, and reduced to a `Summary`.
+Summaries add up, so no process needs the probabilities of all rows.
 """
 
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial, reduce
 from operator import add
@@ -24,6 +25,7 @@ from ldpaudit.errors import Problems
 from ldpaudit.inference.analysis import Analysis
 from ldpaudit.inference.regions import SAMPLED_ROWS, TOLERANCE
 from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import Breakdown, Predictions, Tally
 from ldpaudit.models import Model
@@ -31,23 +33,25 @@ from ldpaudit.numerics import Floats, Ints, stream
 from ldpaudit.parallel.checkpoints import Piece, Work
 from ldpaudit.parallel.payload import Probe
 from ldpaudit.parallel.pool import one_thread
-from ldpaudit.plans.rule import parts_of
 from ldpaudit.progress import Progress, silent
 from ldpaudit.schema.candidates import AverageAndWorst
 from ldpaudit.schema.estimate import Basis, Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows, RegionSummary
-from ldpaudit.stage import tally_of
+from ldpaudit.stage import population_of
 
 CHUNK_ROWS = 50_000
 
+_SECONDS_PER_CHUNK = 6
+_SEARCH_ROWS = 20_000
+_PROBED_ROWS = 1_000
 _QUANTILES = (0, 0.05, 0.25, 0.5, 0.75, 0.95, 1)
 _BASES: list[Basis] = ["exact", "bounded", "sampled", "approximate"]
 
 
 @dataclass(frozen=True)
 class Query:
-    """What to find out about some rows."""
+    """The candidates to analyse, and how."""
 
     rule_sets: Sequence[RuleSet]
     seed: int
@@ -58,74 +62,65 @@ class Query:
     """Whether to sample for the worst row. Otherwise it is only bounded by the average."""
 
     def share(self, number: int, count: int) -> "Query":
-        """For one of several chunks, each with its own draws and its part of the error rate."""
+        """The query for one of `count` chunks: other draws, and a part of the error rate."""
         if count == 1:
             return self
         seed = int(stream(self.seed, "chunk", number).integers(2**62))
-        confidence, rows = (
-            1 - (1 - self.confidence) / count,
-            math.ceil(self.sampled_regions / count),
-        )
+        confidence = 1 - (1 - self.confidence) / count
+        rows = math.ceil(self.sampled_regions / count)
         return replace(self, seed=seed, confidence=confidence, sampled_regions=rows)
 
 
 @dataclass(frozen=True)
 class CandidateSummary:
-    """One candidate."""
+    """One candidate's utility and region mass over some rows, and the method that gave them."""
 
-    tally: Tally
     utility: AverageAndWorst
     method: str
     note: str | None
-    region_mass: AverageAndWorst | None
+    region_mass: AverageAndWorst | None = None
 
 
 @dataclass(frozen=True)
 class Summary:
+    """The analysis of some rows, in a form that adds up across chunks."""
+
     rows: int
+    weight: float
+    tally: Tally
+    """Of all candidates together."""
     candidates: list[CandidateSummary]
     findings: list[Finding]
-    radii: Floats
+    radii: Floats = field(default_factory=lambda: np.empty(0))
     """One per row that has a region; NaN with no numeric column."""
+    region_weight: float = 0.0
     proved: int = 0
     empty: int = 0
+    """The weight of the rows that have a region, and how many of those are proved, or empty."""
     dropped: list[DroppedRows] = field(default_factory=list)
-    weight: float = 0.0
-    region_weight: float = 0.0
-    """Of all its rows, and of those that have a region."""
 
     def __add__(self, other: "Summary") -> "Summary":
-        if not (self.rows and other.rows):
-            return replace(self if self.rows else other, dropped=self.dropped + other.dropped)
-        candidates = []
-        for mine, theirs in zip(self.candidates, other.candidates, strict=True):
-            mass = (
-                mine.region_mass
-                and theirs.region_mass
-                and _joined(
-                    mine.region_mass, theirs.region_mass, self.region_weight, other.region_weight
-                )
-            )
-            weaker = max(mine, theirs, key=lambda c: _BASES.index(c.utility.average.basis))
-            utility = _joined(mine.utility, theirs.utility, self.weight, other.weight)
-            candidates.append(
-                CandidateSummary(
-                    mine.tally + theirs.tally, utility, weaker.method, weaker.note, mass
-                )
-            )
+        def joined(first: CandidateSummary, second: CandidateSummary) -> CandidateSummary:
+            utility = _joined(first.utility, second.utility, self.weight, other.weight)
+            mass, weights = first.region_mass, (self.region_weight, other.region_weight)
+            mass = mass and second.region_mass and _joined(mass, second.region_mass, *weights)
+            weaker = max(first, second, key=lambda c: _BASES.index(c.utility.average.basis))
+            return replace(weaker, utility=utility, region_mass=mass)
+
         return Summary(
             self.rows + other.rows,
-            candidates,
+            self.weight + other.weight,
+            self.tally + other.tally,
+            list(map(joined, self.candidates, other.candidates)),
             self.findings + other.findings,
             np.concatenate([self.radii, other.radii]),
+            self.region_weight + other.region_weight,
             self.proved + other.proved,
             self.empty + other.empty,
-            self.dropped + other.dropped,
-            self.weight + other.weight,
-            self.region_weight + other.region_weight,
         )
 
     def regions(self) -> RegionSummary | None:
+        """The result's record of the regions, if any were found."""
         if not (rows := len(self.radii)):
             return None
         quantiles = {f"{q:g}": float(np.quantile(self.radii, q)) for q in _QUANTILES}
@@ -138,15 +133,25 @@ class Summary:
         )
 
 
-KINDS = (Summary, CandidateSummary, Tally, Breakdown, Sums, AverageAndWorst, Finding, DroppedRows)
+@dataclass(frozen=True)
+class _FileSummary:
+    """One file of a folder. It has no summary if none of its rows has a label."""
+
+    summary: Summary | None
+    findings: list[Finding]
+    dropped: list[DroppedRows]
+
+
+_KINDS = Summary, CandidateSummary, Tally, Breakdown, Sums, AverageAndWorst, Finding, DroppedRows
+"""The classes that a checkpoint of a summary holds."""
 
 
 def _joined(first: AverageAndWorst, second: AverageAndWorst, *weights: float) -> AverageAndWorst:
-    """Where both sides' limits hold, so do their weighted means and their minima."""
+    """Combine two chunks. Where the limits of both hold, so do their weighted means and minima."""
 
     def joined(combine: Callable[..., Floats], *both: Estimate) -> Estimate:
-        basis = max((own.basis for own in both), key=_BASES.index)
-        numbers = np.array([[own.value, own.lower, own.upper] for own in both], dtype=float)
+        basis = max((estimate.basis for estimate in both), key=_BASES.index)
+        numbers = np.array([[each.value, each.lower, each.upper] for each in both], dtype=float)
         value, lower, upper = combine(numbers, axis=0)
         if basis == "approximate":
             return Estimate.approximate(value)
@@ -159,7 +164,7 @@ def _joined(first: AverageAndWorst, second: AverageAndWorst, *weights: float) ->
 
 
 def chunks_of(subject: Subject) -> list[Ints]:
-    """Rows in chunks of equal size, with those that share an analysis side by side."""
+    """Split the test rows into chunks of equal size, keeping rows that share an analysis close."""
     count = min(math.ceil(len(subject.test) / CHUNK_ROWS), subject.people)
     people = np.argsort(subject.as_reported().patterns[1], kind="stable")
     if subject.persons is not None:  # Sums add up only where no person is in two chunks.
@@ -168,40 +173,36 @@ def chunks_of(subject: Subject) -> list[Ints]:
 
 
 def summarise(
-    subject: Subject,
-    query: Query,
-    analysis: Analysis | None = None,
-    progress: Progress = silent,
+    subject: Subject, query: Query, analysis: Analysis | None = None, progress: Progress = silent
 ) -> Summary:
+    """Analyse all test rows of a subject. An existing `analysis` of it saves repeating work."""
     analysis = analysis or Analysis(subject, query.seed, query.confidence)
-    found = {}
-    # The last bits of a matrix product depend on the number of threads.
-    with one_thread("blas"):
-        for position, outcome in analysis.outcomes(query.rule_sets, progress, worst=query.worst):
-            q, bound = outcome.probabilities, outcome.error_bound
+    candidates = []
+
+    def predictions() -> Iterator[Predictions]:
+        """One candidate at a time, as each holds a probability per row and class."""
+        for _, outcome in analysis.outcomes(query.rule_sets, progress, worst=query.worst):
             worst = outcome.worst or Estimate.between(0, 0, outcome.average.upper or 0)
-            found[position] = (
-                tally_of(subject, Predictions.of_probabilities(subject.clean, q, bound)),
-                AverageAndWorst(average=outcome.average, worst=worst),
-                outcome.method,
-                outcome.note,
-            )
+            utility = AverageAndWorst(average=outcome.average, worst=worst)
+            candidates.append(CandidateSummary(utility, outcome.method, outcome.note))
+            q, bound = outcome.probabilities, outcome.error_bound
+            yield Predictions.of_probabilities(subject.clean, q, bound)
+
+    with one_thread("blas"):  # The last bits of a matrix product depend on the number of threads.
+        tally = Tally.of_candidates(population_of(subject), predictions(), SCORES)
         wanted = query.sampled_regions and subject.repeatable
         regions = analysis.regions(query.sampled_regions, progress) if wanted else None
-    candidates = [
-        CandidateSummary(
-            *found[position],
-            regions.mass_summary(subject, rule_set) if regions and not parts_of(rule_set) else None,
-        )
-        for position, rule_set in enumerate(query.rule_sets)
-    ]
-    rows, weights = subject.row_count, subject.weights
-    whole = Summary(rows, candidates, list(analysis.findings), np.empty(0), weight=weights.sum())
+    weights = subject.weights
+    summary = Summary(subject.row_count, weights.sum(), tally, candidates, list(analysis.findings))
     if regions is None:
-        return whole
+        return summary
+    for position, rule_set in enumerate(query.rule_sets):
+        if not rule_set.plan:
+            mass = regions.mass_summary(subject, rule_set)
+            candidates[position] = replace(candidates[position], region_mass=mass)
     reported = subject.reported[regions.rows]
     return replace(
-        whole,
+        summary,
         radii=regions.radii[reported],
         proved=int(reported.sum()) * regions.proved,
         empty=int(regions.empty[reported].sum()),
@@ -209,22 +210,16 @@ def summarise(
     )
 
 
-_SECONDS_PER_CHUNK = 6
-_SEARCH_ROWS = 20_000
-_PROBED_ROWS = 1_000
-
-
-def _probed(few: Subject, query: Query) -> Ints:
-    """The rows as they are, then each randomised by one of the candidates."""
-    rows, rng = np.arange(len(few.test)), stream(query.seed, "probe")
+def _probe_predictions(sample: Subject, query: Query) -> Ints:
+    """Predict some rows as they are, and then each as randomised by one of the candidates."""
+    rows, rng = np.arange(len(sample.test)), stream(query.seed, "probe")
+    shares = np.array_split(rows, len(query.rule_sets))
     with one_thread():
-        found = [few.predict(rows, {})]
-        for rule_set, own in zip(
-            query.rule_sets, np.array_split(rows, len(query.rule_sets)), strict=True
-        ):
-            values = {name: column.values[own] for name, column in few.test.private.items()}
-            found.append(few.predict(own, rule_set.sample(values, rng)))
-    return np.concatenate(found)
+        predictions = [sample.predict(rows, {})]
+        for rule_set, some in zip(query.rule_sets, shares, strict=True):
+            values = {name: column.values[some] for name, column in sample.test.private.items()}
+            predictions.append(sample.predict(some, rule_set.sample(values, rng)))
+    return np.concatenate(predictions)
 
 
 def _summarise_chunk(shared: tuple[Model, Query], task: tuple[Subject, int, int]) -> Summary:
@@ -232,56 +227,63 @@ def _summarise_chunk(shared: tuple[Model, Query], task: tuple[Subject, int, int]
     return summarise(replace(chunk, model=model), query.share(number, count))
 
 
-def _summarise_part(shared: tuple[Subject, Parts, Query], number: int) -> Summary:
+def _summarise_file(shared: tuple[Subject, Parts, Query], number: int) -> _FileSummary:
+    """Read one file of a folder, attach it like the subject that is given, and analyse it."""
     (like, parts, query), problems = shared, Problems()
     data = parts.load(number, problems)
-    if len(data.tables[0].frame) == 0:  # None of its rows has a label.
-        return Summary(0, [], dropped_findings(data.dropped), np.empty(0), dropped=data.dropped)
+    if len(data.tables[0].frame) == 0:
+        return _FileSummary(None, dropped_findings(data.dropped), data.dropped)
     subject = replace(attach(like.model, data, like.domains, problems), fills=like.fills)
-    for part in (part for rule_set in query.rule_sets for part in parts_of(rule_set)[:1]):
-        check_client_reading(part.plan, subject.test.private)
+    for plan in filter(None, (rule_set.plan for rule_set in query.rule_sets)):
+        check_client_reading(plan, subject.test.private)
     query, chunks = query.share(number, len(parts.folder.parts)), chunks_of(subject)
-    each = (
-        summarise(subject.only(rows), query.share(i, len(chunks))) for i, rows in enumerate(chunks)
-    )
-    whole = reduce(add, each)
-    return replace(whole, findings=[*subject.findings, *whole.findings], dropped=subject.dropped)
+    each = (summarise(subject.only(c), query.share(i, len(chunks))) for i, c in enumerate(chunks))
+    summary = reduce(add, each)
+    return _FileSummary(summary, [*subject.findings, *summary.findings], subject.dropped)
 
 
-class _Spellings:
-    """Variants of one name are one group across files too, under the first spelling that is met."""
+def _joined_files(files: Iterable[_FileSummary], subject: Subject) -> Summary:
+    """Add up a folder's files. Variants of a group's name take the first spelling that is met."""
+    known = subject.model.input_values
+    # The model or the domain has already decided how these columns are spelled.
+    settled = {*subject.domains, *(known.vocabularies if known else ())}
+    spellings: dict[tuple[str, str], str] = {}
 
-    def __init__(self, settled: set[str]) -> None:
-        """The model or the domain has already decided the spellings of the `settled` columns."""
-        self._settled = settled
-        self._first: dict[tuple[str, str], str] = {}
+    def spelled(column: str, text: str) -> str:
+        return text if column in settled else spellings.setdefault((column, folded(text)), text)
 
-    def _name(self, column: str, text: str) -> str:
-        if column in self._settled:
-            return text
-        return self._first.setdefault((column, folded(text)), text)
-
-    def applied(self, found: Summary) -> Summary:
-        candidates = []
-        for own in found.candidates:
+    whole, findings = None, []
+    counts: Counter[tuple[str, str]] = Counter()
+    for file in files:
+        findings.append((file.summary.rows if file.summary else 0, file.findings))
+        for rows in file.dropped:
+            counts[rows.table, rows.reason] += rows.rows
+        if summary := file.summary:
             groupings = [
-                replace(g, groups=[tuple(map(self._name, g.columns, v)) for v in g.groups])
-                for g in own.tally.groupings
+                replace(sums, groups=[tuple(map(spelled, sums.columns, g)) for g in sums.groups])
+                for sums in summary.tally.groupings
             ]
-            candidates.append(replace(own, tally=replace(own.tally, groupings=groupings)))
-        return replace(found, candidates=candidates)
+            summary = replace(summary, tally=replace(summary.tally, groupings=groupings))
+            whole = whole + summary if whole else summary
+    assert whole is not None
+    dropped = [DroppedRows(table=t, rows=n, reason=reason) for (t, reason), n in counts.items()]
+    return replace(whole, findings=merged_over_parts(findings), dropped=dropped)
 
 
 class Evaluator:
+    """Answers queries about a test set of any size, and reuses checkpoints.
+
+    Where the test set is a folder, `parts` reads its files and `subject` holds a sample of rows.
+    """
+
     def __init__(self, subject: Subject, seed: int, confidence: float, parts: Parts | None) -> None:
-        """With `parts`, the subject holds a sample of their rows."""
         self.subject, self.parts, self._seed, self._confidence = subject, parts, seed, confidence
         self.analysis = Analysis(subject, seed, confidence)
         self.at_once = parts is None and len(subject.test) <= CHUNK_ROWS
 
     @cached_property
     def sample(self) -> "Evaluator":
-        """Few enough rows to search on. It is this evaluator itself where all rows are so few."""
+        """An evaluator of few enough rows to search on: this one itself, if it has so few."""
         if self.at_once:
             return self
         whole = self.subject
@@ -291,13 +293,22 @@ class Evaluator:
         return Evaluator(subject, self._seed, self._confidence, None)
 
     def evaluate(self, query: Query, work: Work) -> Summary:
-        subject = self.subject
-        rule_sets = [rule_set.parameters for rule_set in query.rule_sets]
+        """Analyse all test rows: in this process if they are few, and otherwise by the workers."""
+        subject, rule_sets = self.subject, [rule_set.parameters for rule_set in query.rule_sets]
         name = hashlib.sha256(repr((rule_sets, query.sampled_regions)).encode()).hexdigest()
-        if self.parts:
-            return self._evaluate_parts(self.parts, query, name, work)
-        if self.at_once:
-            return self._evaluate_here(query, name, work)
+        if self.at_once:  # What the analysis finds can then serve later queries.
+            if (summary := work.checkpoints.load(name, _KINDS)) is None:
+                summary = summarise(subject, query, self.analysis, work.progress)
+                work.checkpoints.save(name, summary)
+            return summary
+        perform = partial(work.perform, kinds=[*_KINDS, _FileSummary], probe=self._probe(query))
+        if parts := self.parts:
+            count = len(parts.folder.parts)
+            pieces = [Piece(f"{name} part {i}", partial(int, i)) for i in range(count)]
+            like = subject.only(np.arange(1)), parts, query
+            seconds = _SECONDS_PER_CHUNK * parts.folder.rows / CHUNK_ROWS / count
+            files = perform("Parquet files", _summarise_file, like, pieces, seconds_each=seconds)
+            return _joined_files(files, subject)
         chunks = chunks_of(subject)
 
         def task(number: int) -> tuple[Subject, int, int]:
@@ -308,56 +319,17 @@ class Evaluator:
             Piece(f"{name} chunk {i} of {len(chunks)}", partial(task, i), len(rows))
             for i, rows in enumerate(chunks)
         ]
-        shared = subject.model, query
-        each = work.perform(
-            "Test rows",
-            _summarise_chunk,
-            shared,
-            pieces,
-            KINDS,
-            seconds_each=_SECONDS_PER_CHUNK,
-            probe=self._probe(query),
-        )
+        shared, seconds = (subject.model, query), _SECONDS_PER_CHUNK
+        each = perform("Test rows", _summarise_chunk, shared, pieces, seconds_each=seconds)
         return reduce(add, each)
 
     def _probe(self, query: Query) -> Probe | None:
-        """None for a model that answers at random, which has a finding of its own."""
+        """A test that a worker's copy of the model predicts as this one does.
+
+        There is none for a model that answers at random, which has a finding of its own.
+        """
         subject = self.subject
         count = max(min(_PROBED_ROWS, subject.batch_rows), len(query.rule_sets))
         rows = stream(self._seed, "probe rows").integers(len(subject.test), size=count)
-        return Probe(partial(_probed, subject.only(rows), query)) if subject.repeatable else None
-
-    def _evaluate_here(self, query: Query, name: str, work: Work) -> Summary:
-        """In this process, where what the analysis finds can serve later questions."""
-        if (found := work.checkpoints.load(name, KINDS)) is None:
-            found = summarise(self.subject, query, self.analysis, work.progress)
-            work.checkpoints.save(name, found)
-        return found
-
-    def _evaluate_parts(self, parts: Parts, query: Query, name: str, work: Work) -> Summary:
-        pieces = [
-            Piece(f"{name} part {i}", partial(int, i)) for i in range(len(parts.folder.parts))
-        ]
-        shared = self.subject.only(np.arange(1)), parts, query
-        seconds = _SECONDS_PER_CHUNK * parts.folder.rows / CHUNK_ROWS / len(pieces)
-        each = work.perform(
-            "Parquet files",
-            _summarise_part,
-            shared,
-            pieces,
-            KINDS,
-            seconds_each=seconds,
-            probe=self._probe(query),
-        )
-        whole, subject, by_part = None, self.subject, []
-        known = subject.model.input_values
-        spellings = _Spellings({*subject.domains, *(known.vocabularies if known else ())})
-        for found in map(spellings.applied, each):
-            by_part.append((found.rows, found.findings))
-            whole = whole + found if whole else found
-        assert whole is not None
-        counts: Counter[tuple[str, str]] = Counter()
-        for rows in whole.dropped:
-            counts[rows.table, rows.reason] += rows.rows
-        dropped = [DroppedRows(table=t, rows=n, reason=reason) for (t, reason), n in counts.items()]
-        return replace(whole, findings=merged_over_parts(by_part), dropped=dropped)
+        predictions = partial(_probe_predictions, subject.only(rows), query)
+        return Probe(predictions) if subject.repeatable else None

@@ -1,8 +1,13 @@
-"""The inference stage: the model stays as it is, and its inputs arrive randomised."""
+"""The inference stage: the model stays as it is, and its inputs arrive randomised.
+
+It makes a candidate of each mechanism and ε, and of any plan, has an `Evaluator` analyse them
+together, and builds their records.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
 from math import isclose
 
+from ldpaudit import stage
 from ldpaudit.attach.people import REPEATED_PEOPLE
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import check_client_reading
@@ -14,23 +19,13 @@ from ldpaudit.mechanisms import Domain, Mechanism
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
+from ldpaudit.metrics.measuring import measure_all
 from ldpaudit.metrics.tally import CORRECT
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Inference, Settings
-from ldpaudit.stage import (
-    ONLY_RR,
-    OWN_MECHANISM,
-    Stage,
-    StageResult,
-    candidate_id,
-    candidate_record,
-    checked,
-    namesake,
-    refuse_arrays,
-)
 
 _DEPLOYED_NOT_AUDITED = FindingKind(
     "deployed_not_audited",
@@ -57,7 +52,7 @@ def inference_rules(
     delta: float,
     domains: Mapping[str, Domain] | None = None,
 ) -> RuleSet:
-    """For the subject's private columns, or for those with other shares."""
+    """The rules of one candidate. `domains` replace the subject's, to give other shares of ε."""
     domains, arrays = domains or subject.private, subject.layout.wide
     return make_rule_set(
         mechanism, epsilon, domains, budget, arrays=arrays, fills=subject.fills, delta=delta
@@ -65,7 +60,7 @@ def inference_rules(
 
 
 def _with_shares(domains: Mapping[str, Domain], options: Inference) -> dict[str, Domain]:
-    """The domains under the stage's own `shares` and `fill`."""
+    """Apply the `shares` and `fill` of the inference settings to the domains."""
     problems, changed = Problems(), dict(domains)
     for name in {**options.shares, **options.fill}:
         with problems.collect(f"{'shares' if name in options.shares else 'fill'}: {name!r}: "):
@@ -84,9 +79,10 @@ def _with_estimated_average(candidate: InferenceCandidate) -> InferenceCandidate
 
 
 def _not_audited(subject: Subject, candidates: Sequence[InferenceCandidate]) -> Iterator[Finding]:
+    """Warn where no candidate is the deployed system that already randomised an input."""
     for name, column in subject.collected.items():
         spent = [c.epsilon_by_column.get(name, 0) for c in candidates if not c.plan]
-        if name in subject.domains and not any(isclose(own, column.epsilon) for own in spent):
+        if name in subject.domains and not any(isclose(e, column.epsilon) for e in spent):
             yield _DEPLOYED_NOT_AUDITED(column=name, epsilon=column.epsilon)
         if name in subject.domains and subject.test.private[name].missing.any():
             yield _DEPLOYED_WITH_GAPS(column=name)
@@ -102,81 +98,84 @@ def audit_rules(
     *,
     worst: bool = True,
 ) -> tuple[list[InferenceCandidate], Summary]:
-    """`mechanisms` are all those of the audit, among which namesakes are numbered."""
+    """Analyse some candidates together. Returns their records, and the summary behind them.
+
+    `mechanisms` are all those of the audit, so that two with one name can be numbered.
+    """
     audit = settings.audit
     query = Query(rule_sets, audit.seed, audit.confidence, SAMPLED_ROWS * regions, worst)
-    found = evaluator.evaluate(query, work)
-    candidates = [
-        candidate_record(
-            InferenceCandidate,
-            rule_set,
-            own.tally,
-            settings,
-            id=candidate_id("inference", rule_set),
-            namesake=namesake(rule_set, mechanisms),
-            method=own.method,
-            method_note=own.note,
-            utility=dict(own.utility),
-            region_mass=own.region_mass,
-        )
-        for rule_set, own in zip(rule_sets, found.candidates, strict=True)
+    summary = evaluator.evaluate(query, work)
+    fields = [
+        {
+            **stage.rule_fields(rule_set),
+            "id": stage.candidate_id("inference", rule_set),
+            "namesake": stage.namesake(rule_set, mechanisms),
+            "method": candidate.method,
+            "method_note": candidate.note,
+            "utility": dict(candidate.utility),
+            "region_mass": candidate.region_mass,
+        }
+        for rule_set, candidate in zip(rule_sets, summary.candidates, strict=True)
     ]
+    records = measure_all(summary.tally, "inference", stage.evidence_of(settings), fields)
+    candidates = [InferenceCandidate(**record) for record in records]
     if evaluator.subject.copies:
         candidates = list(map(_with_estimated_average, candidates))
-    return candidates, found
+    return candidates, summary
 
 
-class InferenceStage(Stage):
+class InferenceStage(stage.Stage):
+    """Audits the candidates that the `[inference]` settings describe."""
+
     def __init__(self, evaluator: Evaluator, settings: Settings, options: Inference) -> None:
         self.evaluator, self.settings, self.options = evaluator, settings, options
         subject, self.budget = evaluator.subject, options.budget or settings.audit.budget
         self.domains = _with_shares(subject.private, options)
         self.mechanisms = options.audited(any_numeric=bool(subject.numeric))
         planned = [
-            checked(
-                inference_rules(
-                    subject, mechanism, epsilon, self.budget, options.delta, self.domains
-                )
-            )
-            for mechanism in self.mechanisms
+            inference_rules(
+                subject, kind, epsilon, self.budget, options.delta, self.domains
+            ).checked()
+            for kind in self.mechanisms
             for epsilon in options.epsilons
         ]
         if options.plan:
-            refuse_arrays(subject)
+            stage.refuse_arrays(subject)
             planned.append(plan_rules(options.plan, subject.domains))
             check_client_reading(options.plan, subject.test.private)
-        self._rule_sets = list({candidate_id("inference", own): own for own in planned}.values())
-        self._own = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
-        self.unhashed_code = "your own mechanism" if self._own else None
+        self._rule_sets = list({stage.candidate_id("inference", r): r for r in planned}.values())
+        self._custom = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
+        self.unhashed_code = "your own mechanism" if self._custom else None
 
     def audit(
         self, rule_sets: Sequence[RuleSet], work: Work, *, regions: bool = False
     ) -> tuple[list[InferenceCandidate], Summary]:
+        """Audit any candidates under this stage's settings. See `audit_rules`."""
         return audit_rules(self.evaluator, self.settings, rule_sets, work, self.mechanisms, regions)
 
-    def run(self, work: Work, so_far: StageResult) -> StageResult:
+    def run(self, work: Work, earlier: stage.StageResult) -> stage.StageResult:
         subject, options = self.evaluator.subject, self.options
-        candidates, found = self.audit(self._rule_sets, work, regions=options.regions)
-        setup = so_far.setup.model_copy(update={"inference_budget": options.budget})
-        findings = list(so_far.findings)
-        if self.evaluator.parts:  # The subject is only a sample of their rows.
-            everyone = found.candidates[0].tally.everyone
+        candidates, summary = self.audit(self._rule_sets, work, regions=options.regions)
+        setup = earlier.setup.model_copy(update={"inference_budget": options.budget})
+        findings = list(earlier.findings)
+        if self.evaluator.parts:  # The subject is only a sample of the folder's rows.
+            everyone = summary.tally.everyone
             whole = {
-                "test_rows": found.rows,
+                "test_rows": summary.rows,
                 "classes": everyone.classes,
                 "classes_in_test": int((everyone.by_cell(CORRECT).rows > 0).sum()),
-                "dropped_rows": found.dropped,
+                "dropped_rows": summary.dropped,
             }
             setup = setup.model_copy(update=whole)
             findings = [finding for finding in findings if finding.code == REPEATED_PEOPLE.code]
-        findings += [OWN_MECHANISM(mechanism=name) for name in self._own]
+        findings += [stage.OWN_MECHANISM(mechanism=name) for name in self._custom]
         chosen = "mechanisms" in options.model_fields_set and options.mechanisms != ("rr",)
-        findings += [ONLY_RR()] if chosen and not subject.numeric else []
+        findings += [stage.ONLY_RR()] if chosen and not subject.numeric else []
         findings += _not_audited(subject, candidates)
-        regions = found.regions()
+        regions = summary.regions()
         surface = decision_surface(subject.as_reported()) if regions else None
         if surface:  # Other files may have brought more classes.
-            places = [*map(setup.classes.index, so_far.setup.classes), len(setup.classes)]
+            places = [*map(setup.classes.index, earlier.setup.classes), len(setup.classes)]
             classes = [[places[label] for label in line] for line in surface.classes]
             surface = surface.model_copy(update={"classes": classes})
-        return StageResult(setup, findings + found.findings, candidates, regions, surface)
+        return stage.StageResult(setup, findings + summary.findings, candidates, regions, surface)

@@ -1,20 +1,21 @@
-"""Figures that take the extremes of several groups or classes.
+"""Metrics that take the extremes of several groups or classes, such as the largest gap.
 
 Each has two limits that answer different questions. That all are within a limit is an
 intersection-union test (Berger 1982): it takes the worst of the `each` intervals, at the audit's
 own confidence. That one is beyond a limit takes intervals that hold `together`, by Bonferroni.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
 
 import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.metrics.intervals import Intervals
+from ldpaudit.metrics.intervals import Intervals, change, estimates
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.sums import Sums
-from ldpaudit.metrics.tally import Breakdown, Classes, Score
+from ldpaudit.metrics.tally import CORRECT, Breakdown, Classes, Score
 from ldpaudit.numerics import Bools, Floats
 from ldpaudit.schema.candidates import SmallGroupGap
 from ldpaudit.schema.estimate import Estimate
@@ -23,12 +24,12 @@ Interval = Callable[[Sums, float], Intervals]
 
 
 def _over_pairs(table: Floats) -> Floats:
-    """A group is not set against itself."""
+    """The entries of a table by group and group, without those of a group with itself."""
     return table[~np.eye(len(table), dtype=bool)]
 
 
 def difference(each: Intervals, together: Intervals) -> Estimate:
-    """The largest value minus the smallest.
+    """For one candidate, the largest value minus the smallest.
 
     Independent errors add in quadrature: the MOVER of Zou and Donner (2008).
     """
@@ -40,7 +41,7 @@ def difference(each: Intervals, together: Intervals) -> Estimate:
 
 
 def ratio(each: Intervals, together: Intervals) -> Estimate | None:
-    """The smallest value over the largest; undefined where all are 0.
+    """For one candidate, the smallest value over the largest; undefined where all are 0.
 
     With independent errors, the MOVER for a ratio of Donner and Zou (2012).
     """
@@ -59,48 +60,77 @@ def ratio(each: Intervals, together: Intervals) -> Estimate | None:
 _WORST: dict[Callable[..., Estimate | None], float] = {difference: 1.0, ratio: 0.0}
 
 
-def _known(each: Intervals, sums: Sums) -> Floats:
-    return each.value if sums.swamped.all() else each.value[~sums.swamped]
-
-
-def highest(sums: Sums, interval: Interval, alpha: float) -> Estimate:
+def _extreme(
+    pick: Callable[..., Floats], sums: Sums, interval: Interval, alpha: float
+) -> list[Estimate]:
+    """For each candidate, the value that `np.max` or `np.min` picks among the groups."""
     each, together = interval(sums, alpha), interval(sums, alpha / len(sums.rows))
-    return Estimate.between(_known(each, sums).max(), together.lower.max(), each.upper.max())
+    known = each.value if sums.swamped.all() else each.value[..., ~sums.swamped]
+    lower, upper = (together.lower, each.upper) if pick is np.max else (each.lower, together.upper)
+    return estimates(*(pick(part, axis=-1) for part in (known, lower, upper)))
 
 
-def lowest(sums: Sums, interval: Interval, alpha: float) -> Estimate:
-    each, together = interval(sums, alpha), interval(sums, alpha / len(sums.rows))
-    return Estimate.between(_known(each, sums).min(), each.lower.min(), together.upper.min())
+def highest(sums: Sums, interval: Interval, alpha: float) -> list[Estimate]:
+    """For each candidate, the highest of the groups' values."""
+    return _extreme(np.max, sums, interval, alpha)
+
+
+def lowest(sums: Sums, interval: Interval, alpha: float) -> list[Estimate]:
+    """For each candidate, the lowest of the groups' values."""
+    return _extreme(np.min, sums, interval, alpha)
+
+
+def _reaching(estimate: Estimate, worst: float) -> Estimate:
+    """Widen an interval to the worst value possible, so that it can show a fail but no pass."""
+    assert estimate.lower is not None and estimate.upper is not None  # noqa: PT018
+    return Estimate.between(estimate.value, min(estimate.lower, worst), max(estimate.upper, worst))
 
 
 def over_classes(
-    extreme: Callable[[Sums, Interval, float], Estimate],
+    extreme: Callable[[Sums, Interval, float], list[Estimate]],
     classes: Sums,
     interval: Interval,
     alpha: float,
-) -> Estimate | None:
-    """The `highest` or `lowest` of everyone's classes, among those with ten people.
+) -> Sequence[Estimate | None]:
+    """For each candidate, the `highest` or `lowest` value among the classes with ten people.
 
-    A rarer class has no figure, so the interval then reaches the worst that a share can be.
+    A rarer class has no value, so the interval then reaches the worst that a share can be.
     """
     if not (shown := classes.rows >= FEW_PEOPLE).any():
-        return None
-    found = extreme(classes.only(shown), interval, alpha)
+        return [None] * classes.candidates
+    extremes = extreme(classes.only(shown), interval, alpha)
     if not classes.rows[~shown].any():
-        return found
-    assert found.lower is not None and found.upper is not None  # noqa: PT018
-    ends = (found.lower, 1.0) if extreme is highest else (0.0, found.upper)
-    return Estimate.between(found.value, *ends)
+        return extremes
+    return [_reaching(estimate, 1.0 if extreme is highest else 0.0) for estimate in extremes]
+
+
+def against_majority(sums: Breakdown, evidence: Evidence) -> list[Estimate]:
+    """Private accuracy, with the interval of its distance from always answering one class.
+
+    The majority's share comes from the same rows, so each row is paired with itself: a constant
+    answer takes the place of the clean score, for each class in turn.
+    """
+    present = sums.by_cell(CORRECT).rows > 0
+    classes = sums.by_cell(CORRECT).only(present)
+    everyone = sums.by_group(CORRECT).only(np.zeros(present.sum(), dtype=np.intp))
+    moments = everyone.moments.copy()
+    moments[[1, 4]] = sums.products_with_whole_people()[..., present]
+    moments[3] = classes.moments[0]
+    constant = np.broadcast_to(classes.weight, everyone.clean.shape)
+    paired = replace(everyone, clean=constant, moments=moments)
+    gains = lowest(paired, change, evidence.alpha)
+    limits = paired.clean_mean.max() + np.array([[gain.lower, gain.upper] for gain in gains]).T
+    return estimates(everyone.private_mean[..., 0], limits[0].clip(min=0), limits[1].clip(max=1))
 
 
 def run_disparities(changes: Floats) -> list[float]:
-    """From accuracy changes by run and group."""
+    """Each training run's disparity, from the changes in accuracy by run and group."""
     return np.ptp(np.abs(changes), axis=1).tolist()
 
 
 @dataclass(frozen=True)
 class Gap:
-    """A figure that sets groups against each other."""
+    """A metric that compares groups: `by_group` measures each, and `combine` compares them."""
 
     score: Score
     by_group: Interval
@@ -108,67 +138,81 @@ class Gap:
     classes: Classes = "all"
     """The rows that count, by their true class."""
     is_defined: Callable[[Sums], Bools] = lambda sums: sums.rows > 0
+    """Which groups have a value. It must not depend on the private scores."""
 
-    def _together(self, sums: Sums, groups: Bools, alpha: float) -> Intervals:
-        return self.by_group(sums.only(groups), alpha / groups.sum())
+    def _defined(self, groups: Sums) -> Bools:
+        return np.atleast_2d(self.is_defined(groups))[0]
 
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimate | None:
-        own = sums.by_group(self.score, self.classes)
-        full = own.rows >= evidence.min_group_size
-        unknown, full = full & own.swamped, full & ~own.swamped
-        if full.sum() < 2 or not self.is_defined(own)[full].all():
-            return None
-        each = self.by_group(own.only(full), evidence.alpha)
-        found = self.combine(each, self._together(own, full, evidence.alpha))
-        if found and unknown.any():  # The other groups can still show a fail, but never a pass.
-            assert found.lower is not None and found.upper is not None  # noqa: PT018
-            ends = found.lower, found.upper, _WORST[self.combine]
-            return Estimate.between(found.value, min(ends), max(ends))
-        return found
+    def _intervals(self, groups: Sums, alpha: float) -> list[tuple[Intervals, Intervals]]:
+        """For each candidate, the intervals for each group alone, and those that hold together."""
+        alphas = alpha, alpha / len(groups.rows)
+        each, together = (self.by_group(groups, level).by_candidate() for level in alphas)
+        return list(zip(each, together, strict=True))
 
-    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+        """For each candidate, the gap between the full-size groups."""
         groups = sums.by_group(self.score, self.classes)
-        judged = (groups.rows >= FEW_PEOPLE) & self.is_defined(groups) & ~groups.swamped
+        full = groups.rows >= evidence.min_group_size
+        unknown, full = full & groups.swamped, full & ~groups.swamped
+        if full.sum() < 2 or not self._defined(groups)[full].all():
+            return [None] * sums.candidates
+        gaps = [self.combine(*both) for both in self._intervals(groups.only(full), evidence.alpha)]
+        if unknown.any():
+            return [gap and _reaching(gap, _WORST[self.combine]) for gap in gaps]
+        return gaps
+
+    def small_group_gap(
+        self, sums: Breakdown, evidence: Evidence
+    ) -> Sequence[SmallGroupGap | None]:
+        """For each candidate, the gap with small groups included, if one of them is behind it."""
+        groups = sums.by_group(self.score, self.classes)
+        judged = (groups.rows >= FEW_PEOPLE) & self._defined(groups) & ~groups.swamped
         small = groups.rows[judged] < evidence.min_group_size
         if len(small) < 2 or not small.any():
-            return None
-        each = self.by_group(groups.only(judged), evidence.alpha)
-        together = self._together(groups, judged, evidence.alpha)
-        pair = [each.value.argmin(), each.value.argmax()]
-        if not small[pair].any() and together.upper.min() < together.lower.max():
-            pair = [together.upper.argmin(), together.lower.argmax()]
-        if pair[0] == pair[1] or not small[pair].any():
-            return None
-        names = [sums.names[group] for group in np.flatnonzero(judged)[pair]]
-        estimate = self.combine(each, together)
-        return SmallGroupGap(groups=names, estimate=estimate) if estimate else None
+            return [None] * sums.candidates
+        names = list(compress(sums.names, judged))
+
+        def gap(each: Intervals, together: Intervals) -> SmallGroupGap | None:
+            pair = [each.value.argmin(), each.value.argmax()]
+            if not small[pair].any() and together.upper.min() < together.lower.max():
+                pair = [together.upper.argmin(), together.lower.argmax()]
+            if pair[0] == pair[1] or not small[pair].any():
+                return None
+            estimate, behind = self.combine(each, together), [names[group] for group in pair]
+            return SmallGroupGap(groups=behind, estimate=estimate) if estimate else None
+
+        return [gap(*both) for both in self._intervals(groups.only(judged), evidence.alpha)]
 
 
 @dataclass(frozen=True)
 class HighestCell:
-    """The highest value among all classes of all groups."""
+    """A metric that takes the highest value among all classes of all groups."""
 
     score: Score
     by_cell: Interval
 
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimate | None:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+        """For each candidate, the highest value among the full-size cells."""
         cells = sums.by_cell(self.score)
         full = cells.rows >= evidence.min_group_size
-        known = (full & ~cells.swamped).any()
-        return highest(cells.only(full), self.by_cell, evidence.alpha) if known else None
+        if not (full & ~cells.swamped).any():
+            return [None] * sums.candidates
+        return highest(cells.only(full), self.by_cell, evidence.alpha)
 
-    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
+    def small_group_gap(
+        self, sums: Breakdown, evidence: Evidence
+    ) -> Sequence[SmallGroupGap | None]:
+        """For each candidate, the highest value among the small cells, and where it is."""
         cells = sums.by_cell(self.score)
         judged = (cells.rows >= FEW_PEOPLE) & ~cells.swamped
         if not (places := np.flatnonzero(judged & (cells.rows < evidence.min_group_size))).size:
-            return None
-        rare = cells.only(places)
-        each = self.by_cell(rare, evidence.alpha)
-        together = self.by_cell(rare, evidence.alpha / judged.sum())
-        worst = each.value.argmax()
-        group, label = divmod(places[worst], len(sums.classes))
-        return SmallGroupGap(
-            groups=[sums.names[group]],
-            label=sums.classes[label],
-            estimate=Estimate.between(each.value[worst], together.lower.max(), each.upper.max()),
-        )
+            return [None] * sums.candidates
+        small, names = cells.only(places), sums.names
+        each = self.by_cell(small, evidence.alpha)
+        together = self.by_cell(small, evidence.alpha / judged.sum())
+        worst = estimates(*(x.max(axis=-1) for x in (each.value, together.lower, each.upper)))
+        groups, labels = np.divmod(places[each.value.argmax(axis=-1).ravel()], len(sums.classes))
+        return [
+            SmallGroupGap(groups=[names[group]], label=sums.classes[label], estimate=estimate)
+            for group, label, estimate in zip(groups, labels, worst, strict=True)
+        ]

@@ -1,6 +1,6 @@
-"""Intervals for group means. `alpha` is the chance that one group's interval misses.
+"""Confidence intervals for group means. `alpha` is the chance that one group's interval misses.
 
-Every figure is the weighted mean of a·private - b·clean over a group's rows, which pairs each row
+Every mean is the weighted mean of a·private - b·clean over a group's rows, which pairs each row
 with itself. Two errors are combined as the root of their summed squares:
 
 - Rows. Wilson's score interval (1927), extended to any bounded score: a limit is the mean after
@@ -24,7 +24,7 @@ import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from ldpaudit.metrics.sums import Sums
-from ldpaudit.numerics import Floats
+from ldpaudit.numerics import Bools, Floats
 from ldpaudit.schema.estimate import Estimate
 
 Weight = float | Floats
@@ -35,20 +35,38 @@ _UNBOUNDED = 1e6
 
 @dataclass(frozen=True)
 class Intervals:
-    """One per group."""
+    """A value and its limits for each group, and for each candidate where there are several."""
 
     value: Floats
     lower: Floats
     upper: Floats
-    independent: bool = False
-    """Whether the groups err apart, and about as often on either side."""
+    independent: Bools | bool = False
+    """By candidate, whether the groups err independently, and about as often on either side."""
 
     def estimate(self, group: int = 0) -> Estimate:
-        return Estimate.between(self.value[group], self.lower[group], self.upper[group])
+        """One group's estimate, where there is a single candidate."""
+        (estimate,) = self.estimates(group)
+        return estimate
+
+    def estimates(self, group: int = 0) -> list[Estimate]:
+        """One group's estimate for each candidate."""
+        return estimates(self.value[..., group], self.lower[..., group], self.upper[..., group])
+
+    def by_candidate(self) -> list["Intervals"]:
+        """Split along the candidate axis."""
+        arrays = np.atleast_2d(self.value, self.lower, self.upper)
+        independent = np.broadcast_to(self.independent, len(arrays[0]))
+        return list(map(Intervals, *arrays, independent))
 
     def absolute(self) -> "Intervals":
+        """The intervals of the absolute values."""
         nearest = np.maximum(np.maximum(self.lower, -self.upper), 0.0)
         return Intervals(np.abs(self.value), nearest, np.maximum(-self.lower, self.upper))
+
+
+def estimates(value: Floats, lower: Floats, upper: Floats) -> list[Estimate]:
+    """An estimate for each candidate, from its value and limits."""
+    return list(map(Estimate.between, *(np.ravel(part).tolist() for part in (value, lower, upper))))
 
 
 def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float, skew: Floats) -> Floats:
@@ -65,50 +83,40 @@ def _fieller_reach(slope: Floats, variance: Floats, n: Floats, z: float) -> Floa
     return np.where(n > z * z, root, _UNBOUNDED)
 
 
-def _signed_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floats, Floats, Floats]:
-    """Like `_row_errors`. A mean outside its range moves to the end, and takes its limits along."""
-    mean = (a * sums.private.mean(axis=0) - b * sums.clean.mean(axis=0)) / sums.divisor
-    _, c, p, cc, cp, pp = sums.moments / sums.moments[0]
-    square = b * b * cc - 2 * a * b * cp + a * a * pp - 2 * mean * (a * p - b * c) + mean**2
-    # At a true mean of mean + x, the variance is square - 2 x covariance + x².
-    covariance, inside = a * p - b * c - mean, np.clip(mean, 0.0 - b, a)
-    n, z = np.where(sums.swamped, 1 / _UNBOUNDED, sums.effective_rows), -ndtri(alpha / 2)
-    skew = sums.weight_skew
-    below, above = (
-        _fieller_reach(slope, np.maximum(square, 0.0), n, z) + skew * np.maximum(a, b) / (2 * n)
-        for slope in (skew * (inside + b) + 2 * covariance, skew * (a - inside) - 2 * covariance)
-    )
-    return inside, below, above
-
-
 def _row_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floats, Floats, Floats]:
-    """The mean, and how far below and above it the truth may be for want of rows."""
-    if sums.signed:
-        return _signed_errors(sums, a, b, alpha)
-    mean, n = a * sums.private_mean - b * sums.clean_mean, sums.effective_rows
+    """The mean, and how far below and above it the truth may be because rows are a sample."""
+    mean = a * sums.private_mean - b * sums.clean_mean
+    if sums.signed:  # Those means are clipped to [0, 1].
+        mean = (a * sums.private.mean(axis=0) - b * sums.clean.mean(axis=0)) / sums.divisor
     _, c, p, cc, cp, pp = sums.moments / sums.moments[0]
     # The linearised variance of a weighted mean is this over n.
     square = b * b * cc - 2 * a * b * cp + a * a * pp - 2 * mean * (a * p - b * c) + mean**2
-    variance, z = np.maximum(square, 0.0), -ndtri(alpha / 2)
-    skew = sums.weight_skew
+    variance, z, skew = np.maximum(square, 0.0), -ndtri(alpha / 2), sums.weight_skew
+    n = np.where(sums.swamped, 1 / _UNBOUNDED, sums.effective_rows)
+    if sums.signed:
+        # At a true mean of mean + x, the variance is square - 2 x covariance + x². A mean outside
+        # its range moves to the end, and takes its limits along.
+        covariance, mean = a * p - b * c - mean, np.clip(mean, 0.0 - b, a)
+        slopes = skew * (mean + b) + 2 * covariance, skew * (a - mean) - 2 * covariance
+        below, above = (_fieller_reach(slope, variance, n, z) for slope in slopes)
+    else:
+        below, above = (_wilson_reach(room, variance, n, z, skew) for room in (mean + b, a - mean))
     half_a_row = skew * np.maximum(a, b) / (2 * n)
-    below, above = (
-        _wilson_reach(room, variance, n, z, skew) + half_a_row for room in (mean + b, a - mean)
-    )
-    return mean, below, above
+    return mean, below + half_a_row, above + half_a_row
 
 
 def _run_error(by_run: Floats, trained: bool, alpha: float) -> Floats:
-    """How far from the mean the truth may be for want of runs."""
+    """How far from the mean the truth may be because runs are a sample."""
     runs = len(by_run)
     if runs == 1:
-        return np.full(by_run.shape[1], np.inf if trained else 0.0)
+        return np.full(by_run.shape[1:], np.inf if trained else 0.0)
     # With two or three runs their spread is itself so unsure that t is the wider.
     errors = max(math.sqrt(2 / alpha - 1), -stdtrit(runs - 1, alpha / 2))
     return errors * by_run.std(axis=0, ddof=1) / math.sqrt(runs)
 
 
 def _contrast(sums: Sums, a: Weight, b: Weight, alpha: float) -> Intervals:
+    """The intervals of a·private - b·clean, with the errors of rows, runs and computation."""
     mean, below, above = _row_errors(sums, a, b, alpha)
     if sums.trained:
         runs = _run_error((a * sums.private - b * sums.clean) / sums.divisor, True, alpha)
@@ -118,11 +126,14 @@ def _contrast(sums: Sums, a: Weight, b: Weight, alpha: float) -> Intervals:
     return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a), _independent(sums))
 
 
-def _independent(sums: Sums) -> bool:
-    """Groups may share their training runs, the copies of a row or some people, and a bound's error
-    may be against both of a pair."""
+def _independent(sums: Sums) -> Bools:
+    """By candidate, whether the groups' errors are independent.
+
+    They are not where groups share training runs, the copies of a row or some people, nor where
+    the scores are only bounded, as that error may be against both groups of a pair.
+    """
     shared = sums.trained or sums.signed or sums.share_people
-    return not shared and bool((sums.error_bound <= _NEGLIGIBLE * sums.weight).all())
+    return np.asarray((sums.error_bound <= _NEGLIGIBLE * sums.weight).all(axis=-1) & (not shared))
 
 
 def level(sums: Sums, alpha: float) -> Intervals:
@@ -141,6 +152,7 @@ def fall(sums: Sums, alpha: float) -> Intervals:
 
 
 def clean_level(sums: Sums, alpha: float) -> Intervals:
+    """The clean mean."""
     return level(sums.swapped(), alpha)
 
 
@@ -150,29 +162,31 @@ def kept(sums: Sums, alpha: float) -> Intervals:
     Fieller's method (1954): the interval holds each r for which private - r·clean may have mean 0.
     The search runs on u = r / (1 + r), and ends on the outer side.
     """
-    private, clean = sums.private_mean, sums.clean_mean
-    # A call's cost is mostly fixed, so each tries several values.
-    tried = sums.only(np.tile(np.arange(len(clean)), 2 * (_WAYS - 1)))
-    inside, outside = np.tile(private / (private + clean), 2), np.repeat([0, 1 - 1e-9], len(clean))
-    places = np.arange(1, _WAYS)[:, None]
+    private, clean, groups = sums.private_mean, sums.clean_mean, len(sums.weight)
+    # A call's cost is mostly fixed, so each tries several values for both limits of each group.
+    tried = sums.only(np.tile(np.arange(groups), 2 * (_WAYS - 1)))
+    inside = np.tile(private / (private + clean), 2)[..., None, :]
+    outside, places = np.repeat([0, 1 - 1e-9], groups), np.arange(1, _WAYS)[:, None]
     for _ in range(6):
         step = (outside - inside) / _WAYS
-        u = (inside + places * step).ravel()
+        u = (inside + places * step).reshape(tried.error_bound.shape)
         test = _contrast(tried, 1 - u, u, alpha)
-        plausible = ((test.lower <= 0) & (test.upper >= 0)).reshape(_WAYS - 1, -1)
-        last = (places * plausible).max(axis=0)
+        plausible = ((test.lower <= 0) & (test.upper >= 0)).reshape(*u.shape[:-1], _WAYS - 1, -1)
+        last = (places * plausible).max(axis=-2, keepdims=True)
         inside, outside = inside + last * step, outside - (_WAYS - 1 - last) * step
-    lower, upper = np.split(outside / (1 - outside), 2)
+    lower, upper = np.split((outside / (1 - outside))[..., 0, :], 2, axis=-1)
     return Intervals(private / clean, lower, upper, _independent(sums))
 
 
-def mean_of_levels(sums: Sums, alpha: float) -> Estimate:
-    """The unweighted mean of the groups' private means. Their errors add in quadrature, unless
-    the groups share people: then they may all err the same way, and add in full."""
-    mean, below, above = _row_errors(sums, 1.0, 0.0, alpha)
-    by_run = (sums.private / sums.weight).mean(axis=1, keepdims=True)
-    runs = _run_error(by_run, sums.trained, alpha)
-    bound = (sums.error_bound / sums.weight).mean()
-    rows = np.linalg.norm([below, above], 1 if sums.share_people else 2, axis=1) / len(mean)
+def mean_of_levels(sums: Sums, alpha: float) -> list[Estimate]:
+    """For each candidate, the unweighted mean of the groups' private means.
+
+    Their errors add in quadrature, unless the groups share people: then they may all err the same
+    way, and add in full.
+    """
+    means, below, above = _row_errors(sums, 1.0, 0.0, alpha)
+    runs = _run_error((sums.private / sums.weight).mean(axis=-1), sums.trained, alpha)
+    mean, bound = means.mean(axis=-1), (sums.error_bound / sums.weight).mean(axis=-1)
+    rows = np.linalg.norm([below, above], 1 if sums.share_people else 2, axis=-1) / len(sums.weight)
     down, up = np.hypot(rows, runs) + bound
-    return Estimate.between(mean.mean(), max(mean.mean() - down, 0), min(mean.mean() + up, 1))
+    return estimates(mean, np.maximum(mean - down, 0), np.minimum(mean + up, 1))

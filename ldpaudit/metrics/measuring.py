@@ -1,5 +1,10 @@
-"""From a tally to the figures of a candidate's record."""
+"""Computes every metric from a tally, and fills in the fields of the candidates' records.
 
+All candidates of a tally are measured in the same vectorised steps. Which groups and classes are
+large enough to show depends only on the test rows, so it is the same for all of them.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -9,49 +14,76 @@ import numpy as np
 from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.pooling import Values, pooled
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.intervals import Intervals
 from ldpaudit.metrics.metric import Evidence, Metric
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, SELECTED, SURVIVED, Breakdown, Tally
+from ldpaudit.numerics import Bools, Floats
 from ldpaudit.schema.candidates import ClassRecall, Group, Grouping
 
 Fields = dict[str, Any]
+"""The keyword arguments of one record."""
 
 
-def measure(tally: Tally, stage: str, evidence: Evidence, given: Fields) -> Fields:
-    """The `given` fields of a candidate, with its figures among them."""
-    everyone, figures = tally.everyone, [f for f in METRICS.values() if f.applies_to(stage)]
-    correct = everyone.by_group(CORRECT)
-    majority = everyone.by_cell(CORRECT).weight.max() / correct.weight[0]
-    fields = given | {"accuracy": {"clean": correct.clean_mean[0], "majority": majority}}
-    fields["classes"] = _classes(everyone, 0, FEW_PEOPLE, evidence.alpha)
-    fields["rare_classes"] = [
-        label
-        for label, people in zip(everyone.classes, everyone.by_cell(CORRECT).rows, strict=True)
-        if 0 < people < FEW_PEOPLE
+def measure(tally: Tally, stage: str, evidence: Evidence, fields: Fields) -> Fields:
+    """Add the metrics to the `fields` of a tally's only candidate."""
+    return measure_all(tally, stage, evidence, [fields])[0]
+
+
+def measure_all(
+    tally: Tally, stage: str, evidence: Evidence, candidates: Sequence[Fields]
+) -> list[Fields]:
+    """Add the metrics to the fields of each of a tally's candidates."""
+    everyone, metrics = tally.everyone, [m for m in METRICS.values() if m.applies_to(stage)]
+    correct, classes = everyone.by_group(CORRECT), everyone.by_cell(CORRECT)
+    clean, majority = correct.clean_mean.flat[0], classes.weight.max() / correct.weight[0]
+    rare = _labels(everyone, (classes.rows > 0) & (classes.rows < FEW_PEOPLE))
+    records = [
+        fields
+        | {
+            "accuracy": {"clean": clean, "majority": majority},
+            "rare_classes": rare,
+            "groupings": {},
+        }
+        for fields in candidates
     ]
+    # Everyone's classes are of known size, however small.
+    _put(records, ["classes"], _recalls(everyone, classes.rows >= FEW_PEOPLE, evidence.alpha)[0])
     if everyone.has(SURVIVED):
         predicted = everyone.by_cell(SURVIVED)
-        labels = np.flatnonzero(predicted.rows >= FEW_PEOPLE)
-        fields["utility_by_class"] = {
-            everyone.classes[label]: utility
-            for label, utility in zip(labels, predicted.only(labels).private_mean, strict=True)
-        }
-    for figure in figures:
-        if figure.overall:
-            value = figure.overall(everyone, evidence) if everyone.has(figure.score) else None
-            _put(fields, figure.path(), value)
-    groupings = {
-        " & ".join(sums.columns): _grouping(sums, figures, evidence)
-        for sums in _with_pools(tally.groupings, evidence)
-    }
-    return fields | {"groupings": groupings}
+        shown = predicted.rows >= FEW_PEOPLE
+        labels, means = _labels(everyone, shown), _by_candidate(predicted.only(shown).private_mean)
+        _put(records, ["utility_by_class"], [dict(zip(labels, m, strict=True)) for m in means])
+    for metric in metrics:
+        if metric.overall:
+            values = metric.overall(everyone, evidence) if everyone.has(metric.score) else None
+            _put(records, metric.path(), values)
+    for sums in _with_pools(tally.groupings, evidence):
+        _put(records, ["groupings", " & ".join(sums.columns)], _groupings(sums, metrics, evidence))
+    return records
+
+
+def _put(records: Sequence[Fields], path: list[str], values: Iterable[Any] | None) -> None:
+    """Set a nested field in each candidate's record to that candidate's value, or to None."""
+    for fields, value in zip(records, values or [None] * len(records), strict=True):
+        for key in path[:-1]:
+            fields = fields.setdefault(key, {})
+        fields[path[-1]] = value
+
+
+def _by_candidate(values: Floats) -> list[list[float]]:
+    return np.atleast_2d(values).tolist()
+
+
+def _labels(sums: Breakdown, wanted: Bools) -> list[str]:
+    return [sums.classes[label] for label in np.flatnonzero(wanted)]
 
 
 def _with_pools(groupings: list[Breakdown], evidence: Evidence) -> list[Breakdown]:
-    """A table's groups are pooled as it is attached. This pools those whose sizes only the sums
-    show: in a folder that was read file by file, and in columns that were already randomised."""
+    """Pool the groups that only the sums show to be too small to name.
+
+    A table's groups are pooled as it is attached. That cannot be done for a folder that is read
+    file by file, nor for columns that were already randomised.
+    """
     counted = []
     for sums in groupings:
         correct = sums.by_group(CORRECT)
@@ -70,7 +102,7 @@ def _with_pools(groupings: list[Breakdown], evidence: Evidence) -> list[Breakdow
     return merged
 
 
-@lru_cache(maxsize=1)  # An audit's candidates all have the same groups.
+@lru_cache(maxsize=1)  # Training candidates are measured one by one, and have the same groups.
 def _pools(
     counted: tuple[tuple[Values, tuple[Values, ...], tuple[int, ...]], ...],
 ) -> list[Partition]:
@@ -80,105 +112,84 @@ def _pools(
     return pooled(partitions, sizes=[np.array(sizes) for *_, sizes in counted])
 
 
-def _cells(sums: Breakdown, group: int) -> Sums:
-    return sums.by_cell(CORRECT).only(group * len(sums.classes) + np.arange(len(sums.classes)))
+def _recalls(sums: Breakdown, shown: Bools, alpha: float) -> list[list[dict[str, ClassRecall]]]:
+    """By group and candidate, the recall of each class whose cell is `shown`."""
+    recalls: list[list[dict[str, ClassRecall]]] = [
+        [{} for _ in range(sums.candidates)] for _ in sums.groups
+    ]
+    cells = sums.by_cell(CORRECT).only(shown)
+    level, sizes = intervals.level(cells, alpha), cells.size
+    numbers = np.stack([cells.clean_mean, cells.private_mean, level.lower, level.upper], axis=-1)
+    for cell, place in enumerate(np.flatnonzero(shown)):
+        group, label = divmod(place, len(sums.classes))
+        for candidate, (clean, private, *limits) in enumerate(_by_candidate(numbers[..., cell, :])):
+            recalls[group][candidate][sums.classes[label]] = ClassRecall(
+                rows=sizes[cell], clean=clean, private=private, private_limits=limits
+            )
+    return recalls
 
 
-def _swamped_classes(sums: Breakdown, group: int, fewest_rows: int) -> list[str]:
-    cells = _cells(sums, group)
-    return [sums.classes[c] for c in np.flatnonzero(cells.swamped & (cells.rows >= fewest_rows))]
-
-
-def _limits(sums: Sums, alpha: float) -> list[tuple[float, float]]:
-    level = intervals.level(sums, alpha)
-    return list(zip(level.lower.tolist(), level.upper.tolist(), strict=True))
-
-
-def _classes(sums: Breakdown, group: int, fewest_rows: int, alpha: float) -> dict[str, ClassRecall]:
-    cells = _cells(sums, group)
-    # Everyone's classes are of known size, however small.
-    labels = np.flatnonzero((cells.rows >= fewest_rows) & ~(cells.swamped & bool(sums.columns)))
-    cells = cells.only(labels)
-    limits = _limits(cells, alpha)
-    return {
-        sums.classes[label]: ClassRecall(
-            rows=rows, clean=clean, private=private, private_limits=own
-        )
-        for label, rows, clean, private, own in zip(
-            labels, cells.size, cells.clean_mean, cells.private_mean, limits, strict=True
-        )
-    }
-
-
-def _group_classes(sums: Breakdown, group: int, evidence: Evidence, *, is_full: bool) -> Fields:
-    """A group's `classes` and its `small_classes`."""
-    recalls = _classes(sums, group, FEW_PEOPLE, evidence.alpha)
-    rows = dict(zip(sums.classes, _cells(sums, group).rows, strict=True))
-    small = {c: recall for c, recall in recalls.items() if rows[c] < evidence.min_group_size}
-    full = {label: recall for label, recall in recalls.items() if label not in small}
-    return {"classes": full if is_full else None, "small_classes": small}
-
-
-def _put(fields: Fields, path: list[str], value: Any) -> None:
-    for key in path[:-1]:
-        fields = fields.setdefault(key, {})
-    fields[path[-1]] = value
-
-
-def _grouping(sums: Breakdown, figures: list[Metric], evidence: Evidence) -> Grouping:
-    fields: Fields = {"columns": list(sums.columns), "small_group_gaps": {}}
-    for figure in figures:
-        scored = sums.has(figure.score)
-        for clean, own in ((False, figure.by_groups), (True, figure.without_privacy)):
-            if own:
-                _put(fields, figure.path(clean=clean), own(sums, evidence) if scored else None)
-        if (
-            scored
-            and figure.by_groups
-            and (gap := figure.by_groups.small_group_gap(sums, evidence))
-        ):
-            fields["small_group_gaps"][figure.name] = gap
+def _groupings(sums: Breakdown, metrics: list[Metric], evidence: Evidence) -> list[Grouping]:
+    """One grouping's record for each candidate."""
+    records: list[Fields] = [{"small_group_gaps": {}} for _ in range(sums.candidates)]
+    for metric in metrics:
+        scored = sums.has(metric.score)
+        for clean, compare in ((False, metric.by_groups), (True, metric.without_privacy)):
+            if compare:
+                _put(records, metric.path(clean=clean), compare(sums, evidence) if scored else None)
+        if scored and metric.by_groups:
+            small_gaps = metric.by_groups.small_group_gap(sums, evidence)
+            for fields, gap in zip(records, small_gaps, strict=True):
+                fields["small_group_gaps"] |= {metric.name: gap} if gap else {}
     correct = sums.by_group(CORRECT)
     full = correct.rows >= evidence.min_group_size
-    swamped, size, fewest = full & correct.swamped, correct.size, evidence.min_group_size
-    shown = full & ~swamped
-    if correct.trained and full.sum() > 1 and not swamped.any():
+    if correct.trained and full.sum() > 1 and not correct.swamped[full].any():
         changes = (correct.private - correct.clean) / correct.divisor
-        fields["run_disparities"] = gaps.run_disparities(changes[:, full])
-    means = {"accuracy": correct}
+        _put(records, ["run_disparities"], [gaps.run_disparities(changes[:, full])])
+    _put(records, ["groups"], map(list, zip(*_groups(sums, evidence), strict=True)))
+    return [Grouping(**r, columns=list(sums.columns), corrected=correct.signed) for r in records]
+
+
+def _groups(sums: Breakdown, evidence: Evidence) -> Iterable[list[Group]]:
+    """For each group in turn, its record for each candidate. A small group gets no metrics."""
+    correct, cells = sums.by_group(CORRECT), sums.by_cell(CORRECT)
+    full, sizes = correct.rows >= evidence.min_group_size, correct.size
+    known, large = (
+        (cells.rows >= FEW_PEOPLE) & ~cells.swamped,
+        cells.rows >= evidence.min_group_size,
+    )
+    classes, small_classes = (
+        _recalls(sums, known & is_in, evidence.alpha) for is_in in (large, ~large)
+    )
+    swamped_classes = (cells.swamped & large).reshape(len(sums.groups), -1)
+    rates = {"accuracy": correct}
     if sums.has(SELECTED):
-        means["selection_rate"] = sums.by_group(SELECTED)
-        means["recall"] = sums.by_group(SELECTED, "positive")
-        means["false_positive_rate"] = sums.by_group(SELECTED, "negative")
-    survived = sums.by_group(SURVIVED).private_mean if sums.has(SURVIVED) else None
+        rates["selection_rate"] = sums.by_group(SELECTED)
+        rates["recall"] = sums.by_group(SELECTED, "positive")
+        rates["false_positive_rate"] = sums.by_group(SELECTED, "negative")
+    level = intervals.level(correct, evidence.alpha)
+    limits = np.stack([level.lower, level.upper], axis=-1)
     change = intervals.change(correct, evidence.alpha / max(1, full.sum()))
-    limits = _limits(correct, evidence.alpha)
-    groups = [
-        Group(
-            values=list(values),
-            rows=size[group],
-            small=not full[group],
-            swamped=bool(swamped[group]),
-            swamped_classes=_swamped_classes(sums, group, fewest) if correct.signed else [],
-            **_group_classes(sums, group, evidence, is_full=shown[group]),
-            accuracy_private_limits=limits[group] if shown[group] else None,
-            **(_group_figures(group, means, change, survived, evidence) if shown[group] else {}),
-        )
-        for group, values in enumerate(sums.groups)
-    ]
-    return Grouping(**fields, corrected=correct.signed, groups=groups)
-
-
-def _group_figures(
-    group: int, means: dict[str, Sums], change: Intervals, utility: Any, evidence: Evidence
-) -> Fields:
-    fields: Fields = {"accuracy_change": change.estimate(group)}
-    fields["utility"] = None if utility is None else utility[group]
-    fields["rare_rates"] = []
-    for name, sums in means.items():
-        own = sums.only(np.array([group]))
-        if own.rows[0] < evidence.min_group_size:
-            fields["rare_rates"].append(name)
-        if own.rows[0] >= FEW_PEOPLE and not own.swamped[0]:
-            fields |= {f"{name}_clean": own.clean_mean[0], f"{name}_private": own.private_mean[0]}
-    return fields
+    for group, values in enumerate(sums.groups):
+        shared: Fields = {"values": list(values), "rows": sizes[group], "small": not full[group]}
+        shared["swamped"] = bool(full[group] and correct.swamped[group])
+        shared["swamped_classes"] = _labels(sums, swamped_classes[group])
+        varying: dict[str, Sequence[Any]] = {"small_classes": small_classes[group]}
+        if full[group] and not correct.swamped[group]:
+            fewest = evidence.min_group_size
+            shared["rare_rates"] = [name for name in rates if rates[name].rows[group] < fewest]
+            varying["classes"], varying["accuracy_change"] = classes[group], change.estimates(group)
+            varying["accuracy_private_limits"] = _by_candidate(limits[..., group, :])
+            if sums.has(SURVIVED):
+                varying["utility"] = (
+                    sums.by_group(SURVIVED).private_mean[..., group].ravel().tolist()
+                )
+            for name, rate in rates.items():
+                if rate.rows[group] >= FEW_PEOPLE and not rate.swamped[group]:
+                    alone = rate.only(np.array([group]))  # Another group may have no such rows.
+                    varying[f"{name}_clean"] = alone.clean_mean.ravel().tolist()
+                    varying[f"{name}_private"] = alone.private_mean.ravel().tolist()
+        yield [
+            Group(**shared, **{name: each[candidate] for name, each in varying.items()})
+            for candidate in range(sums.candidates)
+        ]

@@ -1,7 +1,7 @@
 """The record that declares a figure. The gate's key, the flag, the stored value and the report's
 column all follow from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -12,6 +12,9 @@ from ldpaudit.schema.options import ShareLimit
 from ldpaudit.schema.result import Comparison, Setup
 
 _ABSENT = object()
+
+Estimates = Sequence[Estimate | None]
+"""One for each candidate of a tally. None where the metric is undefined."""
 
 
 @dataclass(frozen=True)
@@ -26,10 +29,12 @@ class Evidence:
 class GroupMeasure(Protocol):
     """How the groups of a grouping combine into one figure."""
 
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimate | None:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """Over the full-size groups."""
 
-    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGroupGap | None:
+    def small_group_gap(
+        self, sums: Breakdown, evidence: Evidence
+    ) -> Sequence[SmallGroupGap | None]:
         """Over the small groups too, where one of them is behind the figure."""
 
 
@@ -45,7 +50,7 @@ class Metric:
     """For `--help`, the schemas and the manual."""
 
     score: Score = CORRECT
-    overall: Callable[[Breakdown, Evidence], Estimate | None] | None = None
+    overall: Callable[[Breakdown, Evidence], Estimates] | None = None
     """From the sums of everyone."""
     by_groups: GroupMeasure | None = None
     without_privacy: GroupMeasure | None = None

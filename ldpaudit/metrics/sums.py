@@ -1,13 +1,17 @@
-"""Paired clean and private scores, folded into sums by group."""
+"""Adds up each row's clean and private score by group, into the sums that intervals need.
 
-from collections.abc import Callable, Iterable
+Sums of separate people can be added, so a large test set is handled in chunks. In inference all
+candidates share the rows, so they are summed and measured together, along a candidate axis.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy.sparse import csr_array
+from scipy.sparse import csc_array, csr_array
 
 from ldpaudit.data.already_randomised import Copies
 from ldpaudit.numerics import Array, Bools, Floats, Ints
@@ -18,9 +22,28 @@ _FEWEST_EFFECTIVE = 4
 _TAIL_ALLOWANCE = 4
 
 
+def group_totals(values: Array, groups: Ints, size: int, weights: Floats | None = None) -> Floats:
+    """Sum `values` over the rows of each group. Its last axis is the row; a first may precede."""
+    if values.ndim == 1:
+        terms = values if weights is None else values * weights
+        return np.bincount(groups, terms, size).astype(float)
+    rows = len(groups)
+    entries = np.ones(rows) if weights is None else weights
+    return (csc_array((entries, groups, np.arange(rows + 1)), (size, rows)) @ values.T).T
+
+
+def stack(*arrays: Floats) -> Floats:
+    """Stack arrays along a new first axis, repeating those that lack the candidate axis."""
+    return np.array(np.broadcast_arrays(*arrays))
+
+
 @dataclass(frozen=True)
 class Scores:
-    """A score from 0 to 1 per run and row, such as the chance of a right answer."""
+    """A score from 0 to 1 for each row, such as its chance of a right answer.
+
+    `clean` is the score without privacy, by run and row. `private` is the score with it, and may
+    have a candidate axis between those two.
+    """
 
     clean: Array
     private: Array
@@ -29,23 +52,40 @@ class Scores:
     error_bound: Floats | None = None
     """By row, how far a score may be from the truth. Unlike noise, it does not average out."""
 
+    @classmethod
+    def of_candidates(cls, candidates: Sequence["Scores"]) -> "Scores":
+        """Join the scores of inference candidates on the same rows, along a candidate axis."""
+        clean = candidates[0].clean
+        # Sparse products are fastest with each row's candidates side by side in memory.
+        private = np.asfortranarray([scores.private[0] for scores in candidates])
+        bounds = [scores.error_bound for scores in candidates]
+        if not any(bound is not None and bound.any() for bound in bounds):
+            return cls(clean, private[None], False)
+        known = [np.zeros(clean.shape[1]) if bound is None else bound for bound in bounds]
+        return cls(clean, private[None], False, np.asfortranarray(known))
+
     @cached_property
     def means(self) -> tuple[Floats, Floats]:
-        """Each row's clean and private score over the runs."""
-        c, p = (own.mean(axis=0) if len(own) > 1 else own[0] for own in (self.clean, self.private))
-        return np.asarray(c, float), np.asarray(p, float)
+        """Each row's clean and private score, averaged over the runs."""
+        both = self.clean, self.private
+        clean, private = (runs.mean(axis=0) if len(runs) > 1 else runs[0] for runs in both)
+        return np.asarray(clean, float), np.asarray(private, float)
 
 
 @dataclass(frozen=True)
 class Sums:
-    """All that the intervals need. The last axis of each array is the group."""
+    """The weighted sums of one score, from which every interval is computed.
+
+    The last axis of each array is the group. Where several candidates are summed together,
+    `clean`, `private`, `moments` and `error_bound` have a candidate axis just before it.
+    """
 
     counts: Floats
     """Of people, of their signed weights, and of those squared. Unless `signed`, all are alike."""
     weight: Floats
     clean: Floats
     private: Floats
-    """`clean` and `private` are weighted, and by run."""
+    """`clean` and `private` are the weighted sums of the scores, by run."""
     moments: Floats
     """Of 1, c, p, c², cp and p² under the squared weights, where c and p are a row's clean and
     private score averaged over the runs. A person's rows count as one row with their mean scores
@@ -55,7 +95,7 @@ class Sums:
     error_bound: Floats
     trained: bool
     signed: bool = False
-    """Whether they are corrected for randomised columns, by weights of either sign."""
+    """Whether they are corrected for already randomised columns, by weights of either sign."""
     share_people: bool = False
     """Whether someone has rows in several of the groups, which then do not err independently."""
 
@@ -70,39 +110,46 @@ class Sums:
         persons: Ints | None = None,
         unmixing: csr_array | None = None,
     ) -> "Sums":
-        """Where `groups` are randomised responses, `unmixing` has a line for each true group."""
+        """Sum the scores of the rows in each of `size` groups.
+
+        Where `groups` holds randomised responses, `unmixing` is the matrix that turns sums by
+        response into estimates by true group.
+        """
         w = np.ones(len(groups)) if weights is None else weights
 
-        def total(lines: Iterable[Array | float], factor: Floats) -> Floats:
-            return np.array([np.bincount(groups, line * factor, size) for line in lines])
+        def total(values: Array, factor: Floats = w) -> Floats:
+            return group_totals(values, groups, size, factor)
 
-        def by_run(lines: Array) -> Floats:
+        def by_run(runs: Array) -> Floats:
             """Runs often predict alike, and then one is summed for all."""
-            if lines.dtype != bool:
-                return total(lines, w)
-            keys = [line.tobytes() for line in np.packbits(lines, axis=1)]
-            distinct = dict(zip(keys, lines, strict=True))
-            sums = dict(zip(distinct, total(distinct.values(), w), strict=True))
+            if runs.dtype != bool:
+                return np.array([total(run) for run in runs])
+            keys = [run.tobytes() for run in np.packbits(runs, axis=-1)]
+            sums = {key: total(run) for key, run in dict(zip(keys, runs, strict=True)).items()}
             return np.array([sums[key] for key in keys])
 
         c, p = scores.means
-        (weight,), clean, private = total([1.0], w), by_run(scores.clean), by_run(scores.private)
-        bound = scores.error_bound
-        is_plain = copies is None and weights is None and scores.clean.dtype == bool
+        weight, clean, private = (
+            total(np.ones(len(w))),
+            by_run(scores.clean),
+            by_run(scores.private),
+        )
+        if private.ndim > clean.ndim:
+            clean = np.repeat(clean[:, None], len(p), axis=1)
         if copies or persons is not None:
             # A person's responses may differ, so they are unmixed before they are added up.
             by_row = None if persons is None else unmixing
             counts, moments, powers = _by_person(scores, groups, size, w, copies, persons, by_row)
-        elif is_plain and len(clean) == len(private) == 1:  # Four of the moments are at hand.
-            counts = powers = np.array([weight] * 3)
-            moments = np.vstack([weight, clean, private, clean, total([c, p], p)])
+        elif weights is None and scores.clean.dtype == bool and len(clean) == len(private) == 1:
+            counts = powers = np.array([weight] * 3)  # Four of the moments are at hand too.
+            moments = stack(weight, clean[0], private[0], clean[0], total(p, c), total(p * p))
         else:
             counts = np.tile(np.bincount(groups, minlength=size).astype(float), (3, 1))
-            moments = total([1.0, c, p, c * c, c * p, p * p], w * w)
-            powers = (
-                counts if weights is None else np.vstack([weight, moments[0], total([w * w], w)])
-            )
-        error = np.zeros(size) if bound is None or not bound.any() else total([bound], abs(w))[0]
+            terms = np.ones(len(w)), c, p, c * c, c * p, p * p
+            moments = stack(*(total(term, w * w) for term in terms))
+            powers = np.array([weight, total(w), total(w * w)])
+        bound = scores.error_bound
+        error = np.zeros(private.shape[1:]) if bound is None else total(bound, abs(w))
         sums = cls(
             counts, weight, clean, private, moments, powers, error, scores.trained, bool(copies)
         )
@@ -116,24 +163,28 @@ class Sums:
         )
 
     def _unmixed(self, weights: csr_array) -> "Sums":
-        """From groups of responses to true ones. `weights` has a line for each true group."""
+        """Turn sums by response into sums by true group. `weights` has a row for each of those."""
+
+        def mix(matrix: csr_array, sums: Floats) -> Floats:
+            return (matrix @ sums.reshape(-1, sums.shape[-1]).T).T.reshape(*sums.shape[:-1], -1)
+
         people, size, squares = self.counts
         squared, involved = weights.power(2), weights != 0
         return Sums(
             np.array([involved @ people, weights @ size, squared @ squares]),
             weights @ self.weight,
-            (weights @ self.clean.T).T,
-            (weights @ self.private.T).T,
-            (squared @ self.moments.T).T,
-            (involved @ self.weight_powers.T).T,
-            abs(weights) @ self.error_bound,
+            mix(weights, self.clean),
+            mix(weights, self.private),
+            mix(squared, self.moments),
+            mix(involved, self.weight_powers),
+            mix(abs(weights), self.error_bound),
             self.trained,
             signed=True,
         )
 
     def map(self, change: Callable[..., Array], *others: "Sums") -> "Sums":
-        """Do the same to each array, or to it and its like in the others."""
-        arrays = map(change, self._arrays, *(own._arrays for own in others))
+        """Apply `change` to each array, together with the matching arrays of the `others`."""
+        arrays = map(change, self._arrays, *(other._arrays for other in others))
         share_people = any(sums.share_people for sums in (self, *others))
         fields: list[Any] = [*arrays, self.trained, self.signed, share_people]
         return Sums(*fields)
@@ -144,13 +195,14 @@ class Sums:
         return *totals, self.moments, self.weight_powers, self.error_bound
 
     def only(self, groups: Array) -> "Sums":
+        """The sums of some groups, picked by a mask or by their positions."""
         return self.map(lambda array: array[..., groups])
 
     def __add__(self, other: "Sums") -> "Sums":
         return self.map(np.add, other)
 
     def placed(self, places: Ints, size: int) -> "Sums":
-        """Among more groups, of which the others have no rows. Groups with one place merge."""
+        """Move each group to its place among `size` groups. Groups with the same place merge."""
 
         def place(array: Array) -> Array:
             placed = np.zeros((*array.shape[:-1], size), array.dtype)
@@ -160,10 +212,19 @@ class Sums:
         return self.map(place)
 
     def swapped(self) -> "Sums":
-        """Clean in the place of private."""
+        """The same sums, with the clean and the private scores exchanged."""
         return replace(
             self, clean=self.private, private=self.clean, moments=self.moments[[0, 2, 1, 5, 4, 3]]
         )
+
+    @property
+    def candidates(self) -> int:
+        """The number of candidates, which is 1 where there is no candidate axis."""
+        return len(np.atleast_2d(self.error_bound))
+
+    @cached_property
+    def _squared_weight(self) -> Floats:
+        return np.atleast_2d(self.moments[0])[0]
 
     @property
     def size(self) -> Ints:
@@ -181,14 +242,14 @@ class Sums:
     @cached_property
     def swamped(self) -> Bools:
         """Whether noise leaves the denominator too near 0 for a mean to say anything."""
-        return self.signed & (self.weight < np.sqrt(_FEWEST_EFFECTIVE * self.moments[0]))
+        return self.signed & (self.weight < np.sqrt(_FEWEST_EFFECTIVE * self._squared_weight))
 
     @property
     def divisor(self) -> Floats:
         """The weight, kept from 0 and below. Only a swamped group's is changed."""
         if not self.signed:
             return self.weight
-        return np.maximum(self.weight, 1e-3 * np.sqrt(self.moments[0]))
+        return np.maximum(self.weight, 1e-3 * np.sqrt(self._squared_weight))
 
     def _share(self, by_run: Floats) -> Floats:
         mean = by_run.sum(axis=0) / len(by_run) / self.divisor
@@ -197,7 +258,7 @@ class Sums:
     @cached_property
     def effective_rows(self) -> Floats:
         """Kish's effective sample size. With equal weights it is the number of people."""
-        return self.weight**2 / self.moments[0]
+        return self.weight**2 / self._squared_weight
 
     @cached_property
     def weight_skew(self) -> Floats:
@@ -227,8 +288,10 @@ def _by_person(
     persons: Ints | None,
     unmixing: csr_array | None,
 ) -> list[Floats]:
-    """The counts, moments and weight powers, where a person's rows and their copies in a group are
-    added up before they are squared."""
+    """Compute the counts, moments and weight powers where rows are not independent.
+
+    Within a group, a person's rows and their copies are added up before they are squared.
+    """
     source = copies.person if copies else np.arange(len(groups))
     factor = copies.factor if copies else np.ones(len(groups))
     persons = source if persons is None else persons
@@ -238,14 +301,14 @@ def _by_person(
     if unmixing is not None:
         entries = unmixing.T.tocsr()[groups].tocoo()
         rows, groups = entries.row, entries.col
-        lines = [line[rows] * entries.data for line in lines]
+        lines = [line[..., rows] * entries.data for line in lines]
         source, persons, sampling_weights = source[rows], persons[rows], sampling_weights[rows]
     pairs, pair_of = np.unique(persons * size + groups, return_inverse=True)
-    f, u, c, p = np.array([np.bincount(pair_of, line) for line in lines], dtype=float)
+    f, u, c, p = (group_totals(line, pair_of, len(pairs)) for line in lines)
     group_of_pair = pairs % size
 
     def totals(*terms: Floats) -> Floats:
-        return np.array([np.bincount(group_of_pair, term, size) for term in terms], dtype=float)
+        return stack(*(group_totals(term, group_of_pair, size) for term in terms))
 
     moments = totals(u * u, u * c, u * p, c * c, c * p, p * p)
     if persons is source and (sampling_weights == 1).all():  # Everyone has one row of weight 1.

@@ -1,6 +1,10 @@
-"""A candidate's scores, summed by group and class. Tallies of separate people add up."""
+"""Adds up every score of the test rows by group and class: the one input of all metrics.
 
-from collections.abc import Callable, Iterable, Sequence
+A stage turns a candidate into `Predictions`. Each `Score` reads a number per row from those, and a
+`Tally` holds their sums for everyone and for each grouping. Tallies of separate people add up.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
@@ -11,7 +15,7 @@ from scipy.sparse import csr_array, identity, kron
 from ldpaudit.data.already_randomised import Copies
 from ldpaudit.data.columns import meaning
 from ldpaudit.data.groups import MISSING_GROUP, Partition
-from ldpaudit.metrics.sums import Scores, Sums
+from ldpaudit.metrics.sums import Scores, Sums, group_totals, stack
 from ldpaudit.numerics import Array, Floats, Ints
 
 Classes = Literal["all", "positive", "negative"]
@@ -20,7 +24,7 @@ _WHOLE_PEOPLE = " with whole people"
 
 @dataclass(frozen=True)
 class Population:
-    """The test rows, as far as figures depend on them."""
+    """What metrics need to know of the test rows: their labels, groups, weights and people."""
 
     labels: Ints
     classes: list[str]
@@ -37,7 +41,8 @@ class Population:
         return int(self.copies.reported.sum()) if self.copies else len(self.labels)
 
     def only(self, rows: Ints) -> "Population":
-        partitions = [replace(own, codes=own.codes[rows]) for own in self.partitions]
+        """The population of some of the rows."""
+        partitions = [replace(each, codes=each.codes[rows]) for each in self.partitions]
         weights = None if self.weights is None else self.weights[rows]
         copies = self.copies and self.copies.only(rows)
         persons = None if self.persons is None else self.persons[rows]
@@ -45,8 +50,11 @@ class Population:
         return Population(labels, self.classes, self.positive, partitions, weights, copies, persons)
 
     def merged_classes(self, score: "Score") -> dict[Classes, Ints]:
-        """Where one person may be in several classes, the classes' moments do not add up. Each set
-        of classes that is read together is then summed again, under the one class given here."""
+        """For each set of classes that needs sums of its own, a class per row that merges the set.
+
+        Where one person may be in several classes, the classes' moments do not add up. Each set of
+        classes that is read together is then summed again as one class.
+        """
         merged: dict[Classes, Ints] = {}
         if self.persons is not None or (self.copies and score.split_by != "label"):
             merged["all"] = np.zeros_like(self.labels)
@@ -58,21 +66,23 @@ class Population:
 
 @dataclass(frozen=True)
 class Predictions:
-    """What every stage ends in: the clean class of each row, and its chances under privacy."""
+    """A candidate's outcome in any stage: each row's clean class, and its chances under privacy."""
 
     clean: Ints
     """By run and row. Without training there is one run."""
     chance: Callable[[Ints | int], Array]
-    """Of a class, or of each row's own class, by run and row."""
+    """Given one class, or a class for each row, the chance of predicting it, by run and row."""
     trained: bool
     error_bound: Floats | None = None
 
     @classmethod
     def of_probabilities(cls, clean: Ints, q: Floats, error_bound: Floats | None = None) -> Self:
+        """For inference, where `q` holds the probability of each class for each row."""
         return cls(clean[None], lambda c: q[np.arange(len(q)), c][None], False, error_bound)
 
     @classmethod
     def of_runs(cls, baseline: Ints, private: Ints) -> Self:
+        """For training, from the classes predicted by the clean and the private runs."""
         return cls(baseline, lambda c: private == c, True)
 
 
@@ -82,7 +92,7 @@ class Score:
 
     name: str
     target: Callable[[Population, Predictions], Ints | int | None]
-    """None where the score does not apply."""
+    """Gives the target class, or one for each row. None where the score does not apply."""
     split_by: Literal["label", "prediction"] = "label"
     """The class under which a row is summed: its true one, or the one predicted for it."""
 
@@ -94,7 +104,7 @@ SURVIVED = Score("survived", lambda _, p: None if p.trained else p.clean[0], "pr
 
 @dataclass(frozen=True)
 class Breakdown:
-    """One grouping's sums. With no columns, everyone is in one group."""
+    """One grouping's sums, by group and class. With no columns, everyone is in one group."""
 
     columns: tuple[str, ...]
     groups: list[tuple[str, ...]]
@@ -107,14 +117,19 @@ class Breakdown:
     def names(self) -> list[str]:
         return [" & ".join(values) for values in self.groups]
 
+    @property
+    def candidates(self) -> int:
+        return next(iter(self.sums.values())).candidates
+
     def has(self, score: Score) -> bool:
         return score.name in self.sums
 
     def by_cell(self, score: Score) -> Sums:
+        """The sums of each class within each group."""
         return self.sums[score.name]
 
     def by_group(self, score: Score, classes: Classes = "all") -> Sums:
-        """Over each group's rows of those classes."""
+        """The sums of each group, over its rows of those classes."""
         if (key := (score.name, classes)) not in self._by_group:
             positive = np.array([name == self.positive for name in self.classes])
             wanted = {"all": slice(None), "positive": positive, "negative": ~positive}[classes]
@@ -138,7 +153,7 @@ class Breakdown:
         return {}
 
     def __add__(self, other: "Breakdown") -> "Breakdown":
-        """Matched by name, since files that are read apart hold different groups and classes."""
+        """Groups and classes are matched by name, since separate files may hold different ones."""
         groups, classes = self.groups, self.classes
         if other.groups != groups:
             groups = sorted(dict.fromkeys([*groups, *other.groups]), key=_in_order)
@@ -159,7 +174,7 @@ class Breakdown:
 
 
 def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
-    """Numbers, then text, then the missing."""
+    """A sort key that puts numbers first, then text, then missing values."""
     keys = []
     for text in values:
         if isinstance(number := meaning(text), int | float):
@@ -172,26 +187,62 @@ def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
 def _products_with_whole_people(people: Population, persons: Ints, scores: Scores) -> Floats:
     """Like the first three moments by class, but the second factor covers all a person's rows."""
     weights = np.ones(len(persons)) if people.weights is None else people.weights
-    totals = (np.bincount(persons, weights * score)[persons] for score in (1.0, *scores.means))
-    return np.array([np.bincount(people.labels, weights * t, len(people.classes)) for t in totals])
+    count, width = int(persons.max(initial=-1)) + 1, len(people.classes)
+    terms = np.ones(len(persons)), *scores.means
+    totals = (group_totals(term, persons, count, weights)[..., persons] for term in terms)
+    return stack(*(group_totals(total, people.labels, width, weights) for total in totals))
+
+
+_ScoredRows = dict[Score, tuple[Scores, Ints]]
+"""For each score that applies: its values, and the class under which each row is summed."""
+
+
+def _score_rows(
+    people: Population, predictions: Predictions, scores: Iterable[Score]
+) -> _ScoredRows:
+    scored = {}
+    for score in scores:
+        if (target := score.target(people, predictions)) is not None:
+            clean, private = predictions.clean == target, predictions.chance(target)
+            values = Scores(clean, private, predictions.trained, predictions.error_bound)
+            scored[score] = (
+                values,
+                people.labels if score.split_by == "label" else predictions.clean[0],
+            )
+    return scored
 
 
 @dataclass(frozen=True)
 class Tally:
+    """The sums of every score, for one candidate or for several together."""
+
     everyone: Breakdown
     groupings: list[Breakdown]
 
     @classmethod
     def of(cls, people: Population, predictions: Predictions, scores: Iterable[Score]) -> Self:
-        by_row = {}
-        for score in scores:
-            if (target := score.target(people, predictions)) is not None:
-                clean, private = predictions.clean == target, predictions.chance(target)
-                classes = people.labels if score.split_by == "label" else predictions.clean[0]
-                own = Scores(clean, private, predictions.trained, predictions.error_bound)
-                by_row[score.name] = own, classes
-                for name, merged in people.merged_classes(score).items():
-                    by_row[f"{score.name} of {name}"] = own, merged
+        """Tally one candidate."""
+        return cls._summed(people, _score_rows(people, predictions, scores))
+
+    @classmethod
+    def of_candidates(
+        cls, people: Population, candidates: Iterable[Predictions], scores: Collection[Score]
+    ) -> Self:
+        """Tally inference candidates together. Only their scores are held at the same time."""
+        each = [_score_rows(people, predictions, scores) for predictions in candidates]
+        joined = {
+            score: (Scores.of_candidates([scored[score][0] for scored in each]), classes)
+            for score, (_, classes) in each[0].items()
+        }
+        return cls._summed(people, joined)
+
+    @classmethod
+    def _summed(cls, people: Population, scored: _ScoredRows) -> Self:
+        by_name = {}
+        for score, (values, classes) in scored.items():
+            by_name[score.name] = values, classes
+            for name, merged in people.merged_classes(score).items():
+                by_name[f"{score.name} of {name}"] = values, merged
         width = len(people.classes)
         positive = None if people.positive is None else people.classes[people.positive]
 
@@ -201,13 +252,12 @@ class Tally:
                 unmixing = csr_array(kron(unmixing, identity(width), format="csr"))
             about_rows = people.weights, people.copies, people.persons, unmixing
             sums = {
-                name: Sums.of(scores, first + classes, size, *about_rows)
-                for name, (scores, classes) in by_row.items()
+                name: Sums.of(values, first + classes, size, *about_rows)
+                for name, (values, classes) in by_name.items()
             }
             if people.persons is not None and not partition.columns and CORRECT.name in sums:
-                products = _products_with_whole_people(
-                    people, people.persons, by_row[CORRECT.name][0]
-                )
+                correct = by_name[CORRECT.name][0]
+                products = _products_with_whole_people(people, people.persons, correct)
                 sums[CORRECT.name + _WHOLE_PEOPLE] = replace(sums[CORRECT.name], moments=products)
             return Breakdown(partition.columns, partition.values, people.classes, positive, sums)
 
@@ -216,4 +266,4 @@ class Tally:
 
     def __add__(self, other: "Tally") -> "Tally":
         pairs = zip(self.groupings, other.groupings, strict=True)
-        return Tally(self.everyone + other.everyone, [mine + theirs for mine, theirs in pairs])
+        return Tally(self.everyone + other.everyone, [first + second for first, second in pairs])

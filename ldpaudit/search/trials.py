@@ -220,13 +220,13 @@ class Trials:
             rule: _Rule = "must pass" if limited.is_target else "must not fail"
             rule = "advisory" if gate.is_advisory(limited) else rule
             if figure.overall:
-                yield _margin(figure.overall(tally.everyone, part.evidence), figure, limit, rule)
+                yield _margin(figure.overall(tally.everyone, part.evidence)[0], figure, limit, rule)
             elif figure is WORST_UTILITY:  # It is about these very rows, so none are held out.
                 yield _margin(outcome.worst, figure, limit, rule)
             for sums in tally.groupings if figure.by_groups else ():
                 assert figure.by_groups is not None
                 # A part may have too few rows of a group. The audit of all rows then judges it.
-                if estimate := figure.by_groups(sums, part.evidence):
+                if estimate := figure.by_groups(sums, part.evidence)[0]:
                     binds = frozenset(sums.columns) in self._binding
                     yield _margin(estimate, figure, limit, rule if binds else "advisory")
         correct = tally.everyone.by_group(CORRECT)

@@ -168,5 +168,5 @@ def test_balanced_accuracy_is_covered(sizes, recalls):
     for _ in range(trials):
         right = rng.random((1, len(labels))) < np.array(recalls)[labels]
         sums = Sums.of(Scores(right, right, False), labels, len(sizes))
-        missed += outside(intervals.mean_of_levels(sums, 0.05), np.mean(recalls))
+        missed += outside(intervals.mean_of_levels(sums, 0.05)[0], np.mean(recalls))
     assert missed <= 0.05 * trials

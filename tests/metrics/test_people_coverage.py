@@ -77,7 +77,7 @@ def test_people_with_equal_rows_give_the_figures_of_one_row_each():
             (figure.by_groups, (once.groupings[0], repeated.groupings[0])),
         ):
             if measure:
-                expected, found = (measure(sums, EVIDENCE).model_dump() for sums in both)
+                expected, found = (measure(sums, EVIDENCE)[0].model_dump() for sums in both)
                 assert found == pytest.approx(expected), figure.name
                 compared += 1
     assert compared >= 12
@@ -116,7 +116,7 @@ def test_figures_across_classes_are_covered_where_people_are_in_every_class():
         # The second interval is that of the distance from the majority, whose true share is 0.48.
         truths = 0.7, 0.7 - 0.48 + (labels == 0).mean()
         for name, truth in zip(misses, truths, strict=True):
-            found = METRICS[name].overall(everyone, EVIDENCE)
+            found = METRICS[name].overall(everyone, EVIDENCE)[0]
             misses[name] += not found.lower <= truth <= found.upper
     assert max(misses.values()) <= 0.05 * trials
 

@@ -50,8 +50,10 @@ def estimates(people, answers, sex, rows):
     chance = (clean + noisy) / 2
     predictions = Predictions.of_probabilities(clean, np.column_stack([1 - chance, chance]))
     tally = Tally.of(people, predictions, SCORES)
-    found = {f"{f.name} by sex": (f, f.by_groups(tally.groupings[0], EVIDENCE)) for f in BY_GROUPS}
-    return found | {f.name: (f, f.overall(tally.everyone, EVIDENCE)) for f in OVERALL}
+    found = {
+        f"{f.name} by sex": (f, f.by_groups(tally.groupings[0], EVIDENCE)[0]) for f in BY_GROUPS
+    }
+    return found | {f.name: (f, f.overall(tally.everyone, EVIDENCE)[0]) for f in OVERALL}
 
 
 def by_sex(codes):

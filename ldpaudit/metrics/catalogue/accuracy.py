@@ -1,46 +1,28 @@
 """Right answers over all rows."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.metric import Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import CORRECT, Breakdown
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.options import ShareOrMajority
 
 
-def _private(sums: Breakdown, evidence: Evidence) -> Estimate:
-    return intervals.level(sums.by_group(CORRECT), evidence.alpha).estimate()
+def _private(sums: Breakdown, evidence: Evidence) -> Estimates:
+    return intervals.level(sums.by_group(CORRECT), evidence.alpha).estimates()
 
 
-def _loss(sums: Breakdown, evidence: Evidence) -> Estimate:
-    return intervals.fall(sums.by_group(CORRECT), evidence.alpha).estimate()
+def _loss(sums: Breakdown, evidence: Evidence) -> Estimates:
+    return intervals.fall(sums.by_group(CORRECT), evidence.alpha).estimates()
 
 
-def _against_majority(sums: Breakdown, evidence: Evidence) -> Estimate:
-    """The majority's share comes from the same rows, so each row is paired with itself: a constant
-    answer takes the place of the clean score, for each class in turn."""
-    classes = sums.by_cell(CORRECT)
-    products = sums.products_with_whole_people()[:, classes.rows > 0]
-    classes = classes.only(classes.rows > 0)
-    everyone = sums.by_group(CORRECT).only(np.zeros(len(classes.rows), dtype=np.intp))
-    moments = everyone.moments.copy()
-    moments[[1, 4]], moments[3] = products, classes.moments[0]
-    constant = np.broadcast_to(classes.weight, everyone.clean.shape)
-    paired = replace(everyone, clean=constant, moments=moments)
-    gain, majority = gaps.lowest(paired, intervals.change, evidence.alpha), paired.clean_mean.max()
-    assert gain.lower is not None and gain.upper is not None  # noqa: PT018
-    lower, upper = max(0.0, majority + gain.lower), min(1.0, majority + gain.upper)
-    return Estimate.between(everyone.private_mean[0], lower, upper)
-
-
-def _balanced(sums: Breakdown, evidence: Evidence) -> Estimate | None:
+def _balanced(sums: Breakdown, evidence: Evidence) -> Estimates:
     by_class = sums.by_cell(CORRECT)
     present = by_class.only(by_class.rows > 0)
-    return intervals.mean_of_levels(present, evidence.alpha) if len(present.rows) > 1 else None
+    if len(present.rows) < 2:
+        return [None] * sums.candidates
+    return intervals.mean_of_levels(present, evidence.alpha)
 
 
 def _clean_balanced(candidate: Candidate) -> float | None:
@@ -54,7 +36,7 @@ AGAINST_MAJORITY = Metric(
     heading="Accuracy",
     definition="Private accuracy, with the interval of its distance from always answering the "
     "commonest class.",
-    overall=_against_majority,
+    overall=gaps.against_majority,
     clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.against_majority",
     section=None,

@@ -10,14 +10,13 @@ from collections.abc import Callable
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
-from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.metric import Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown
 from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
-from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.options import ShareOrAuto
 
 
-def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimate | None:
+def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimates:
     classes = sums.by_cell(CORRECT)
     return gaps.over_classes(gaps.highest, classes, intervals.fall, evidence.alpha)
 

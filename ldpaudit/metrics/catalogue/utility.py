@@ -6,19 +6,18 @@ the people whom those rows stand for.
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.metric import Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import SURVIVED, Breakdown
 from ldpaudit.schema.candidates import InferenceCandidate
-from ldpaudit.schema.estimate import Estimate
 
 _COMPUTATION = "The limit lies within the error of the computation. Move the limit or ε a little."
 
 
-def _population(sums: Breakdown, evidence: Evidence) -> Estimate:
-    return intervals.level(sums.by_group(SURVIVED), evidence.alpha).estimate()
+def _population(sums: Breakdown, evidence: Evidence) -> Estimates:
+    return intervals.level(sums.by_group(SURVIVED), evidence.alpha).estimates()
 
 
-def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimate | None:
+def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimates:
     classes = sums.by_cell(SURVIVED)
     return gaps.over_classes(gaps.lowest, classes, intervals.level, evidence.alpha)
 
