@@ -1,8 +1,12 @@
-"""One simulated collection of the training set.
+"""Simulates collecting the training set under local privacy, and reconstructs the true counts.
 
-The rules that collect a training set.
+Under randomized response, each column is a small set of codes, so the training set can be written
+as a table of counts. It has one axis for the pattern of the columns that are not randomised, and
+one for each randomised column. Where that table is dense, its noisy counts are drawn directly,
+which is much faster than drawing for each person and has the same distribution.
 
-Estimating the true table of counts from a randomised one (Carey, Bhaila and Wu, equation 1).
+The `reconstruct` correction multiplies the noisy table by the inverse of each column's distortion
+matrix, which estimates the true table (Carey, Bhaila and Wu, equation 1).
 """
 
 import math
@@ -13,156 +17,53 @@ from functools import cached_property
 
 import numpy as np
 
-from ldpaudit.attach.subject import Subject
-from ldpaudit.data.columns import as_text
-from ldpaudit.data.rows import Rows, check_client_reading
-from ldpaudit.errors import InputError
+from ldpaudit.data.rows import Rows
 from ldpaudit.mechanisms import (
-    Categorical,
-    Domain,
     GridResponse,
-    Mechanism,
-    Numeric,
     RandomizedResponse,
 )
-from ldpaudit.mechanisms.domains import TRAINING_LEVELS
-from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.rule_set import Budget, RuleSet, encoded, make_rule_set
+from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import AnyCategory, CategoricalRule, NumericRule, Rule
 from ldpaudit.mechanisms.standard.grid import nearest_level
 from ldpaudit.numerics import Array, Floats, Ints
-from ldpaudit.plans.plan import Plan
-from ldpaudit.plans.rule import plan_epsilon, plan_rules
-from ldpaudit.schema.options import Setting
-from ldpaudit.schema.settings import Training
-from ldpaudit.stage import checked, refuse_arrays
 from ldpaudit.training.trainer import TrainingSet
 
 UNCOLLECTED = "not collected"
-"""In the place of a mechanism's name."""
-
-
-def training_rules(
-    subject: Subject,
-    setting: Setting,
-    epsilon: float,
-    budget: Budget,
-    mechanism: type[Mechanism] | type[Encoding] = GridResponse,
-    delta: float = 1e-5,
-) -> RuleSet:
-    if issubclass(mechanism, Encoding):
-        return encoded(training_rules(subject, setting, epsilon, budget), mechanism)
-    domains: dict[str, Domain] = {} if setting == "labels" else dict(subject.private)
-    if setting != "features":
-        domains[subject.label] = Categorical(map(as_text, subject.classes.values))
-    return make_rule_set(
-        mechanism,
-        epsilon,
-        domains,
-        budget,
-        arrays=subject.layout.wide,
-        fills=subject.fills,
-        delta=delta,
-        default_levels=TRAINING_LEVELS,
-    )
-
-
-def sweeps(
-    subject: Subject, setting: Setting, options: Training, budget: Budget
-) -> list[list[RuleSet]]:
-    """For each mechanism of a setting, and for the plan, the rule sets by ε."""
-    found = [
-        [
-            checked(training_rules(subject, setting, epsilon, budget, mechanism, options.delta))
-            for epsilon in options.epsilons
-        ]
-        for mechanism in options.audited(setting, any_numeric=bool(subject.numeric))
-    ]
-    if plan := options.plan_in(setting):
-        refuse_arrays(subject)
-        found.append(
-            [_plan_and_label(subject, plan, epsilon, budget) for epsilon in options.epsilons]
-            if setting == "both"
-            else [plan_rules(plan, subject.domains)]
-        )
-        for rows in filter(None, (subject.train, subject.test)):
-            check_client_reading(plan, rows.private)
-    return found
-
-
-def _plan_and_label(subject: Subject, plan: Plan, epsilon: float, budget: Budget) -> RuleSet:
-    """The plan's ε is fixed, so the label gets ε, or what is left of a total."""
-    if budget == "total" and epsilon <= plan_epsilon(plan):
-        raise InputError(
-            f"epsilons: the plan spends {plan_epsilon(plan):g}, so a total of {epsilon:g} leaves "
-            "nothing for the label in the setting 'both'. Give larger totals."
-        )
-    left = epsilon - plan.epsilon_total if budget == "total" else epsilon
-    parts, label = (
-        plan_rules(plan, subject.domains),
-        training_rules(subject, "labels", left, budget),
-    )
-    return replace(parts, epsilon=epsilon, rules=parts.rules + label.rules)
-
-
-def uncollected_rules(subject: Subject, *, constant: bool) -> RuleSet:
-    """No private column is collected. The model gets constants, or else random values."""
-    domains = {
-        name: domain.with_share(0, _usual_value(subject, name) if constant else None)
-        for name, domain in subject.private.items()
-    }
-    rule_set = make_rule_set(
-        GridResponse,
-        1,
-        domains,
-        "per_column",
-        arrays=subject.layout.wide,
-        default_levels=TRAINING_LEVELS,
-    )
-    return replace(rule_set, mechanism=UNCOLLECTED, epsilon=0.0)
-
-
-def _usual_value(subject: Subject, name: str) -> object:
-    """Any constant tells nothing, but one far from the data would slow a solver."""
-    assert subject.train is not None
-    domain = subject.private[name]
-    if not isinstance(domain, Numeric):
-        return domain.categories[-1]
-    columns = [subject.train.private[column] for column in subject.layout.columns([name])]
-    median = np.median(np.concatenate([own.values[~own.missing] for own in columns]))
-    return float(domain.from_grid(domain.to_unit(median).round(2)))
+"""The mechanism's name in the baseline that collects no private column."""
 
 
 @dataclass(frozen=True)
 class RandomisedColumn:
-    """A randomised column as codes from 0. A missing value has the code of the column's fill."""
+    """A column under randomized response, with its true values as codes from 0.
+
+    A missing value has the code of the column's fill.
+    """
 
     name: str
     response: RandomizedResponse
     codes: Ints
     grid: Array | None = None
-    """What each code stands for, where that is not the category in its place."""
-
-    def values(self, codes: Ints) -> Array:
-        return codes if self.grid is None else self.grid[codes]
+    """The value that each code stands for. None if the codes are positions among categories."""
 
 
 @dataclass(frozen=True)
-class Responses:
-    """What was collected: each line's codes, and the row that gives its other columns."""
+class NoisyData:
+    """One collected training set. Each line has a code for each randomised column, and the position
+    of a training row that gives its other columns.
+    """
 
     rows: Ints
     codes: list[Ints]
     counts: Ints | None = None
-    """How many people each line stands for; one, where None."""
+    """How many people each line stands for. None means one each."""
     drawn: dict[str, Array] = field(default_factory=dict)
     """The values of the columns that have no codes."""
 
 
 def is_coded(rule: Rule) -> bool:
-    """Whether it is randomized response over one column's values, or collects nothing.
+    """Say whether a rule is randomized response on a single column, or collects nothing.
 
-    Only those rules make a table of counts. Any other draws for each person.
+    Only those rules fit in a table of counts. Any other rule draws a value for each person.
     """
     if isinstance(rule, NumericRule):
         return type(rule.mechanism) is GridResponse or not rule.epsilon
@@ -174,7 +75,7 @@ def coded_columns(rule_set: RuleSet) -> list[str]:
 
 
 def _response(rule_set: RuleSet, column: str) -> RandomizedResponse:
-    """A number is collected as one of its grid's points."""
+    """Return a coded column's randomized response. A number's codes are the points of its grid."""
     if rule_set.by_column[column].constant is not None:
         return AnyCategory(size=1, epsilon=0.0)
     if rule := rule_set.numeric.get(column):
@@ -184,13 +85,13 @@ def _response(rule_set: RuleSet, column: str) -> RandomizedResponse:
 
 
 def draw(rules: Sequence[Rule], rows: Rows, rng: np.random.Generator) -> dict[str, Array]:
-    """What each person reports under these rules for private columns."""
+    """Draw what each person reports under these rules, by private column."""
     values = {name: column.values for name, column in rows.private.items()}
-    return {name: own for rule in rules for name, own in rule.draw(values, rng).items()}
+    return {name: reported for rule in rules for name, reported in rule.draw(values, rng).items()}
 
 
 class Collection:
-    """The training set under one rule set."""
+    """The training set under one rule set, ready to be collected many times."""
 
     def __init__(self, train: Rows, label: str, rule_set: RuleSet) -> None:
         self.train, self.rule_set, self._label = train, rule_set, label
@@ -205,15 +106,16 @@ class Collection:
             else:
                 values = rule_set.categorical[name].domain.filled(values)
             if (column_rule := rule_set.by_column[name]).constant is not None:
+                # There is a single code, which stands for what the rule reports for anyone.
                 first = dict.fromkeys(column_rule.columns, values[:1])
                 grid, values = column_rule.draw(first, np.random.default_rng(0))[name], values * 0
             self.columns.append(RandomisedColumn(name, _response(rule_set, name), values, grid))
 
     def under(self, rule_set: RuleSet) -> "Collection":
-        """Another with the same coded columns, with what has been worked out so far."""
+        """Switch to a rule set with the same codes, such as another ε, and keep the cached tables."""
         other = copy(self)
         other.rule_set = rule_set
-        other.columns = [replace(a, response=_response(rule_set, a.name)) for a in self.columns]
+        other.columns = [replace(c, response=_response(rule_set, c.name)) for c in self.columns]
         return other
 
     @property
@@ -222,22 +124,25 @@ class Collection:
 
     @property
     def label_noise(self) -> RandomizedResponse | None:
-        return next(
-            (column.response for column in self.columns if column.name == self._label), None
-        )
+        """The label's randomized response, or None if the labels are true."""
+        return {column.name: column.response for column in self.columns}.get(self._label)
 
     @cached_property
     def patterns(self) -> tuple[Ints, Ints]:
-        """Rows alike in all that is not randomised: each set's first row, and each row's set."""
+        """Group the rows that agree on everything that is not randomised.
+
+        This gives each group's first row, and each row's group.
+        """
         names = [column.name for column in self.columns]
         return self.train.patterns(names, *([] if self._label in names else [self.train.labels]))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """Of the table of counts: the patterns that occur, then each randomised column."""
+        """The shape of the table of counts: the patterns that occur, then each column's codes."""
         return (len(self.patterns[0]), *(column.response.size for column in self.columns))
 
     def has_rows_per_cell(self, least: int) -> bool:
+        """Say whether there is a table of counts, and its cells average at least this many rows."""
         if self.drawn_rules:
             return False
         most_cells = len(self.train) / least
@@ -250,29 +155,35 @@ class Collection:
         """Whether the table is dense enough for its noisy counts to be drawn directly."""
         return self.has_rows_per_cell(4)
 
-    def table(self, responses: Responses) -> Ints:
-        places = [self.patterns[1][responses.rows], *responses.codes]
+    def table(self, data: NoisyData) -> Ints:
+        """Count the people in each cell of the table."""
+        places = [self.patterns[1][data.rows], *data.codes]
         cells = np.ravel_multi_index(places, self.shape)
-        counts = np.bincount(cells, responses.counts, math.prod(self.shape))
+        counts = np.bincount(cells, data.counts, math.prod(self.shape))
         return counts.astype(np.int64).reshape(self.shape)
 
-    def from_table(self, counts: Ints) -> Responses:
+    def from_table(self, counts: Ints) -> NoisyData:
+        """Turn a table of counts into one line for each cell that is not empty."""
         pattern, *codes = cells = np.nonzero(counts)
-        return Responses(self.patterns[0][pattern], [*codes], counts[cells])
+        return NoisyData(self.patterns[0][pattern], [*codes], counts[cells])
 
     @cached_property
     def _true_table(self) -> Ints:
-        return self.table(
-            Responses(np.arange(len(self.train)), [column.codes for column in self.columns])
-        )
+        codes = [column.codes for column in self.columns]
+        return self.table(NoisyData(np.arange(len(self.train)), codes))
 
-    def collect(self, rng: np.random.Generator, *, as_counts: bool = True) -> Responses:
-        """Randomise every person's values, once: as counts, where asked and the table is dense."""
+    def collect(self, rng: np.random.Generator, *, as_counts: bool = True) -> NoisyData:
+        """Randomise every person's values once.
+
+        The result has counts if `as_counts` is set and the table is dense. Otherwise it has one
+        line per person.
+        """
         if not (as_counts and self.is_counted):
             codes = [column.response.sample(column.codes, rng) for column in self.columns]
             drawn = draw(self.drawn_rules, self.train, rng)
-            return Responses(np.arange(len(self.train)), codes, drawn=drawn)
-        # Each person keeps a value with the chance `signal`, and else picks any. Counts follow.
+            return NoisyData(np.arange(len(self.train)), codes, drawn=drawn)
+        # Each person keeps their value with probability `signal`, and otherwise picks one uniformly.
+        # So a cell keeps a binomial share of its count, and the rest spread multinomially.
         counts = self._true_table.copy()
         for position, column in enumerate(self.columns, start=1):
             size = column.response.size
@@ -281,44 +192,38 @@ class Collection:
             answered[:] = kept + rng.multinomial((answered - kept).sum(axis=-1), [1 / size] * size)
         return self.from_table(counts)
 
-    def training_set(self, responses: Responses) -> TrainingSet:
+    def training_set(self, data: NoisyData) -> TrainingSet:
+        """Decode the collected codes into the values and labels that a trainer takes."""
         values: dict[str, Array] = {
-            column.name: column.values(codes)
-            for column, codes in zip(self.columns, responses.codes, strict=True)
+            column.name: codes if column.grid is None else column.grid[codes]
+            for column, codes in zip(self.columns, data.codes, strict=True)
         }
-        labels = values.pop(self._label, self.train.labels[responses.rows])
-        return TrainingSet(responses.rows, values | responses.drawn, labels, responses.counts)
+        labels = values.pop(self._label, self.train.labels[data.rows])
+        return TrainingSet(data.rows, values | data.drawn, labels, data.counts)
 
 
-MOST_CELLS = 20_000_000
-DENSE_ROWS_PER_CELL = 10
+def unbiased_counts(collection: Collection, data: NoisyData) -> Floats:
+    """Estimate the true table of counts without bias. Cells may come out negative.
 
-
-def is_dense(collection: Collection) -> bool:
-    return (
-        collection.has_rows_per_cell(DENSE_ROWS_PER_CELL)
-        and math.prod(collection.shape) <= MOST_CELLS
-    )
-
-
-def unbiased_counts(collection: Collection, responses: Responses) -> Floats:
-    """Invert each column's matrix along its own axis. Cells may come out negative.
-
-    That equals multiplying by the Kronecker product of the inverses, which is never built.
+    Each column's matrix is inverted along its axis. That equals multiplying by the Kronecker
+    product of the inverses, which is never built.
     """
-    counts = collection.table(responses).astype(float)
+    counts = collection.table(data).astype(float)
     for position, column in enumerate(collection.columns, start=1):
         counts = column.response.invert(counts, axis=position)
     return counts
 
 
 def reconstruct(
-    collection: Collection, responses: Responses, rng: np.random.Generator
-) -> tuple[Responses, float]:
-    """As many people as were collected, and the negative counts cut off, as a share of them."""
-    counts, n = unbiased_counts(collection, responses), len(collection.train)
+    collection: Collection, data: NoisyData, rng: np.random.Generator
+) -> tuple[NoisyData, float]:
+    """Build a training set from the estimated true counts, with as many people as were collected.
+
+    Negative counts are set to zero. Their sum is returned too, as a share of the people.
+    """
+    counts, total = unbiased_counts(collection, data), len(collection.train)
     cumulative = np.cumsum(np.maximum(counts, 0))
     # One shared offset rounds each cell's share up or down without bias, and keeps the total.
-    people = np.minimum(np.floor(cumulative / cumulative[-1] * n + rng.random()), n)
+    people = np.minimum(np.floor(cumulative / cumulative[-1] * total + rng.random()), total)
     whole = np.diff(people, prepend=0).astype(np.int64).reshape(counts.shape)
-    return collection.from_table(whole), float(cumulative[-1] / n - 1)
+    return collection.from_table(whole), float(cumulative[-1] / total - 1)

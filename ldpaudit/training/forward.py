@@ -1,9 +1,12 @@
-"""Logistic regression and LightGBM, fitted with the forward loss.
+"""The forward correction for randomised labels, for logistic regression and LightGBM.
 
-The forward correction (Carey, Bhaila and Wu, equation 2) for randomised labels.
+The correction (Carey, Bhaila and Wu, equation 2) fits the model so that its class probabilities p,
+after passing through the noise, explain the noisy labels. With the distortion matrix P, the loss is
+-log (Pᵀp)[y] for the noisy label y. For randomized response, (Pᵀp)[y] = signal · p[y] + other, and
+that sum is taken in log space.
 
-With class probabilities p and distortion matrix P, the loss is -log (Pᵀp)[y] for the noisy label
-y, and (Pᵀp)[y] = signal · p[y] + other. The log is taken after that sum, without leaving log space.
+scikit-learn's logistic regression takes no other loss, so `ForwardLogistic` minimises this one with
+the same penalty and stopping rule. LightGBM takes it as a custom objective.
 """
 
 import math
@@ -30,7 +33,7 @@ _LARGEST_EXPONENT = 700
 
 
 def class_logits(scores: Floats) -> Floats:
-    """A column per class, from the single score of a two-class model too."""
+    """Return one column of logits per class. A two-class model's single score follows a 0."""
     scores = scores.reshape(len(scores), -1)
     return np.hstack([np.zeros_like(scores), scores]) if scores.shape[1] == 1 else scores
 
@@ -38,10 +41,11 @@ def class_logits(scores: Floats) -> Floats:
 def forward_loss(
     logits: Floats, labels: Ints, noise: RandomizedResponse
 ) -> tuple[Floats, Floats, Floats]:
-    """By row: the loss, its gradient in the logits, and a bound on its curvature in each.
+    """Compute each row's loss, its gradient in the logits, and a bound on its curvature in each.
 
-    The gradient is plain cross-entropy's times r, the chance that the label was reported
-    truthfully. The true curvature can be negative; r·p·(1 - p) lies above it and is not.
+    The gradient is that of plain cross-entropy times r, the probability that the label was reported
+    truthfully. The true curvature can be negative. The bound r·p·(1 - p) lies above it, and never
+    is.
     """
     log_p, rows = log_softmax(logits, axis=1), np.arange(len(labels))
     truthful = math.log(noise.signal) + log_p[rows, labels]
@@ -56,7 +60,7 @@ def forward_loss(
 def binary_slopes(
     scores: Floats, labels: Array, noise: RandomizedResponse
 ) -> tuple[Floats, Floats]:
-    """`forward_loss`'s gradient and curvature in the log-odds of two classes, with one `exp`."""
+    """Compute `forward_loss`'s gradient and curvature for two classes, with a single `exp`."""
     sign = np.subtract(1, 2 * labels, dtype=float)
     odds = scores * sign  # Against the reported label. In place, since this runs in every round.
     np.exp(np.minimum(odds, _LARGEST_EXPONENT, out=odds), out=odds)
@@ -69,7 +73,10 @@ def binary_slopes(
 
 
 def prior_scores(labels: Ints, noise: RandomizedResponse, weights: Floats | None = None) -> Floats:
-    """Log shares of the true classes, estimated from noisy labels; one log-odds for two."""
+    """Estimate the true classes' shares from noisy labels, as logits for a fit to start from.
+
+    Two classes give a single log-odds.
+    """
     counts = np.bincount(labels, weights, noise.size).astype(float)
     # Shares under the estimate's own error are not told apart from it.
     floor = min(1 / noise.size, 1 / (noise.signal * math.sqrt(counts.sum())))
@@ -83,12 +90,13 @@ _OBJECTIVES = (None, "binary", "multiclass", "softmax", "cross_entropy")
 
 
 def is_plain_lightgbm(estimator: Any) -> bool:
-    """A user's subclass may fit or predict in its own way, which the forward model would skip."""
+    """Say whether this is LightGBM itself. A user's subclass may fit or predict differently."""
     is_plain = is_lightgbm(estimator) and type(estimator).__module__.startswith("lightgbm.")
     return is_plain or isinstance(estimator, BoosterSettings)
 
 
 def why_no_forward(estimator: Any) -> str | None:
+    """Say why the forward loss cannot replace an estimator's loss, or return None if it can."""
     if type(estimator) is not LogisticRegression and not is_plain_lightgbm(estimator):
         return f"{type(estimator).__name__} has no loss that can be replaced"
     settings = estimator.get_params()
@@ -103,9 +111,10 @@ def why_no_forward(estimator: Any) -> str | None:
 
 
 class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
-    """Takes its settings from an unfitted `estimator`, and predicts positions among the classes.
+    """A classifier with the settings of an unfitted `estimator`, fitted with the forward loss.
 
-    The labels are positions too, unless `classes` lists what they are.
+    It predicts positions among the classes, from a subclass's `decision_function`. The labels are
+    positions too, unless `classes` lists their values.
     """
 
     def __init__(self, estimator: Any, noise: RandomizedResponse, classes: Array | None) -> None:
@@ -114,14 +123,13 @@ class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def _positions(self, labels: Array) -> Ints:
         return labels if self.classes is None else pd.Index(self.classes).get_indexer(labels)
 
-    def decision_function(self, features: Any) -> Floats:
-        raise NotImplementedError
-
     def predict(self, features: Any) -> Ints:
         return class_logits(self.decision_function(features)).argmax(axis=1)
 
 
 class ForwardLogistic(_Forward):
+    """Logistic regression with an L2 penalty and the forward loss, fitted by L-BFGS."""
+
     def fit(self, features: Any, labels: Array, sample_weight: Floats | None = None) -> Self:
         labels = self._positions(labels)
         x = check_array(features, accept_sparse="csr", dtype=float)
@@ -138,20 +146,17 @@ class ForwardLogistic(_Forward):
             logits = class_logits(x @ coefficients + intercept)
             loss, gradient, _ = forward_loss(logits, labels, noise)
             gradient = gradient[:, -len(prior) :] * weights[:, None]
-            slopes = [
-                x.T @ gradient + penalty * coefficients,
-                gradient.sum(axis=0) * settings["fit_intercept"],
-            ]
-            total = (
-                weights @ (loss - np.log(noise.size)) + penalty / 2 * np.square(coefficients).sum()
-            )
+            intercept_slopes = gradient.sum(axis=0) * settings["fit_intercept"]
+            slopes = [x.T @ gradient + penalty * coefficients, intercept_slopes]
+            ridge = penalty / 2 * np.square(coefficients).sum()
+            total = weights @ (loss - np.log(noise.size)) + ridge
             return scale * total, scale * np.vstack(slopes).ravel()
 
         stopping = {"maxiter": settings["max_iter"], "gtol": settings["tol"], "ftol": 1e-13}
-        found = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=stopping)
-        if found.status == 1:
+        solution = minimize(objective, start.ravel(), jac=True, method="L-BFGS-B", options=stopping)
+        if solution.status == 1:
             warnings.warn("The forward loss did not converge.", ConvergenceWarning, stacklevel=2)
-        self.coef_, self.intercept_ = np.split(found.x.reshape(start.shape), [-1])
+        self.coef_, self.intercept_ = np.split(solution.x.reshape(start.shape), [-1])
         return self
 
     def decision_function(self, features: Any) -> Floats:
@@ -162,6 +167,7 @@ class ForwardLogistic(_Forward):
 def boosting_objective(
     noise: RandomizedResponse, scores: Floats, data: Any
 ) -> tuple[Floats, Floats]:
+    """Compute the forward loss's gradient and curvature, as LightGBM asks of an objective."""
     if noise.size == 2:
         return binary_slopes(scores, data.get_label(), noise)
     _, gradient, curvature = forward_loss(scores, data.get_label().astype(np.intp), noise)
@@ -174,10 +180,12 @@ class Bins:
     dataset: Any = None
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
-        return Bins, ()  # They lie in the native library's memory.
+        return Bins, ()  # The dataset is in LightGBM's memory, so a worker starts empty.
 
 
 class ForwardBoosting(_Forward):
+    """LightGBM with the forward loss as its objective, starting from the estimated class shares."""
+
     def fit(
         self,
         features: Any,
@@ -189,8 +197,8 @@ class ForwardBoosting(_Forward):
 
         labels = self._positions(labels)
         unused = ("n_estimators", "importance_type", "class_weight", "num_classes", "metric")
-        given = self.estimator.get_params()
-        params = {k: v for k, v in given.items() if v is not None and k not in unused}
+        settings = self.estimator.get_params()
+        params = {k: v for k, v in settings.items() if v is not None and k not in unused}
         self.start_ = prior_scores(labels, self.noise)
         params |= {"objective": partial(boosting_objective, self.noise), "metric": "None"}
         params |= {"num_class": len(self.start_), "feature_pre_filter": False}
@@ -200,7 +208,7 @@ class ForwardBoosting(_Forward):
             bins.dataset = lightgbm.Dataset(features, categorical_feature=categorical_feature)
         data = bins.dataset.set_label(labels).set_init_score(start)
         self.booster_ = lightgbm.train(
-            params, data, num_boost_round=given["n_estimators"], keep_training_booster=True
+            params, data, num_boost_round=settings["n_estimators"], keep_training_booster=True
         )
         return self
 
@@ -212,6 +220,6 @@ class ForwardBoosting(_Forward):
 def with_forward_loss(
     estimator: Any, noise: RandomizedResponse, classes: Array | None = None
 ) -> Any:
-    return (ForwardBoosting if is_plain_lightgbm(estimator) else ForwardLogistic)(
-        estimator, noise, classes
-    )
+    """Wrap an unfitted estimator that `why_no_forward` accepts."""
+    kind = ForwardBoosting if is_plain_lightgbm(estimator) else ForwardLogistic
+    return kind(estimator, noise, classes)

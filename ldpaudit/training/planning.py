@@ -1,20 +1,39 @@
-"""The training stage's trainer, its candidates, and the correction that each gets."""
+"""Turns the training settings into a trainer and a list of conditions to run.
+
+A condition is a setting (labels, features or both), the rules that collect them at one ε, and a
+correction. Every problem with the settings is raised here, before any model is fitted.
+"""
 
 import math
+from dataclasses import replace
 from itertools import product
 
+import numpy as np
+
 from ldpaudit.attach.subject import Subject
+from ldpaudit.data.columns import as_text
+from ldpaudit.data.rows import check_client_reading
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms.rule_set import Budget
+from ldpaudit.mechanisms import Categorical, Domain, GridResponse, Mechanism, Numeric
+from ldpaudit.mechanisms.domains import TRAINING_LEVELS
+from ldpaudit.mechanisms.encodings import Encoding
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, encoded, make_rule_set
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.torch.adapter import TorchModel
+from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.rule import plan_epsilon, plan_rules
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.schema.settings import Training
-from ldpaudit.training import collection as reconstruction
-from ldpaudit.training.collection import Collection, sweeps
+from ldpaudit.stage import checked, refuse_arrays
+from ldpaudit.training.collection import UNCOLLECTED, Collection
 from ldpaudit.training.runs import Condition
 from ldpaudit.training.tabular import TabularTrainer
 from ldpaudit.training.trainer import Trainer
+
+_MOST_CELLS = 20_000_000
+"""The largest table of counts that is reconstructed."""
+_DENSE_ROWS_PER_CELL = 10
+"""`auto` reconstructs only a table whose cells average this many rows."""
 
 NO_TRAINING_SET = (
     "Training is asked for, but there is no training set. Give one as `train`, or set `enabled` "
@@ -25,18 +44,19 @@ NO_TRAINING_SET = (
 def plan_training(
     subject: Subject, options: Training, budget: Budget, *, with_inference: bool = False
 ) -> tuple[Trainer, list[Condition]]:
+    """Choose the trainer and list every condition, or raise all the problems together."""
     if subject.train is None:
         raise InputError(NO_TRAINING_SET)
     trainer, problems, conditions = trainer_for(subject, options), Problems(), []
     for setting in options.settings:
         served = options.served(setting, with_inference=with_inference)
         with problems.collect():
-            for rule_sets in sweeps(subject, setting, options, budget):
+            for rule_sets in _rule_sets(subject, setting, options, budget):
                 collection = Collection(subject.train, subject.label, rule_sets[0])
                 # One fit serves both kinds of test rows, where they get the same correction.
                 serves: dict[str, dict[Serve, None]] = {}
                 for choice, serve in product(options.correction, served):
-                    correction = _resolve(choice, collection, setting, serve, trainer)
+                    correction = _correction(choice, collection, setting, serve, trainer)
                     serves.setdefault(correction, {})[serve] = None
                 conditions += [
                     Condition(setting, correction, rule_set, tuple(serve))
@@ -48,6 +68,7 @@ def plan_training(
 
 
 def trainer_for(subject: Subject, options: Training) -> Trainer:
+    """Return the trainer for the subject's model, or say why the model cannot be retrained."""
     model = subject.model
     inner = model.inner if isinstance(model, PreprocessedModel) else model
     if isinstance(inner, TorchModel) and not model.recipe:
@@ -69,27 +90,32 @@ def trainer_for(subject: Subject, options: Training) -> Trainer:
     return TabularTrainer(subject)
 
 
-def _why_no_reconstruction(collection: Collection) -> str | None:
-    if collection.drawn_rules:
-        return (
-            f"`reconstruct` inverts randomized response column by column, and "
-            f"`{collection.rule_set.mechanism}` is not that"
-        )
-    if not all(column.response.epsilon for column in collection.columns):
-        return "a column that is not collected cannot be reconstructed"
-    return None
-
-
-def _resolve(
+def _correction(
     choice: str, collection: Collection, setting: Setting, serve: Serve, trainer: Trainer
 ) -> str:
-    obstacle = _why_no_reconstruction(collection)
-    if choice == "reconstruct" and obstacle:
-        raise InputError(f"correction: {obstacle}. Use `auto`.")
+    """Resolve `auto` to a correction, and refuse a named correction that cannot be applied."""
+    is_invertible = all(column.response.epsilon for column in collection.columns)
+    if choice == "reconstruct":
+        if collection.drawn_rules:
+            raise InputError(
+                "correction: `reconstruct` inverts randomized response column by column, and "
+                f"`{collection.rule_set.mechanism}` is not that. Use `auto`."
+            )
+        if not is_invertible:
+            raise InputError(
+                "correction: a column that is not collected cannot be reconstructed. Use `auto`."
+            )
+        if (cells := math.prod(collection.shape)) > _MOST_CELLS:
+            size = f"{cells:,}" if cells < 10**18 else f"about 10^{math.log10(cells):.0f}"
+            raise InputError(
+                f"correction: `reconstruct` needs {size} cells in the setting {setting!r}, over "
+                f"the limit of {_MOST_CELLS:,}. Use `auto`, or fewer `levels`."
+            )
     if choice == "auto":
         # A model that will get noisy features must learn how little to trust them.
-        gets_noise = serve == "private" and setting != "labels"
-        if not obstacle and not gets_noise and reconstruction.is_dense(collection):
+        suits = is_invertible and (serve != "private" or setting == "labels")
+        is_dense = suits and collection.has_rows_per_cell(_DENSE_ROWS_PER_CELL)
+        if is_dense and math.prod(collection.shape) <= _MOST_CELLS:
             return "reconstruct"
         choice = "none" if trainer.why_no_forward else "forward"
     if choice == "forward" and setting == "features":
@@ -99,11 +125,97 @@ def _resolve(
             f"correction: `forward` does not apply to this model: {trainer.why_no_forward}. It "
             "serves torch, LightGBM and logistic regression. Use `auto`."
         )
-    cells = math.prod(collection.shape) if choice == "reconstruct" else 0
-    if cells > reconstruction.MOST_CELLS:
-        size = f"{cells:,}" if cells < 10**18 else f"about 10^{math.log10(cells):.0f}"
-        raise InputError(
-            f"correction: `reconstruct` needs {size} cells in the setting {setting!r}, over "
-            f"the limit of {reconstruction.MOST_CELLS:,}. Use `auto`, or fewer `levels`."
-        )
     return choice
+
+
+def training_rules(
+    subject: Subject,
+    setting: Setting,
+    epsilon: float,
+    budget: Budget,
+    mechanism: type[Mechanism] | type[Encoding] = GridResponse,
+    delta: float = 1e-5,
+) -> RuleSet:
+    """Build the rules that collect the label, the private columns or both, at one ε."""
+    if issubclass(mechanism, Encoding):
+        return encoded(training_rules(subject, setting, epsilon, budget), mechanism)
+    domains: dict[str, Domain] = {} if setting == "labels" else dict(subject.private)
+    if setting != "features":
+        domains[subject.label] = Categorical(map(as_text, subject.classes.values))
+    return make_rule_set(
+        mechanism,
+        epsilon,
+        domains,
+        budget,
+        arrays=subject.layout.wide,
+        fills=subject.fills,
+        delta=delta,
+        default_levels=TRAINING_LEVELS,
+    )
+
+
+def _rule_sets(
+    subject: Subject, setting: Setting, options: Training, budget: Budget
+) -> list[list[RuleSet]]:
+    """List a setting's rule sets: for each mechanism and for any plan, a list over ε."""
+    sweeps = [
+        [
+            checked(training_rules(subject, setting, epsilon, budget, mechanism, options.delta))
+            for epsilon in options.epsilons
+        ]
+        for mechanism in options.audited(setting, any_numeric=bool(subject.numeric))
+    ]
+    if plan := options.plan_in(setting):
+        refuse_arrays(subject)
+        sweeps.append(
+            [_plan_and_label(subject, plan, epsilon, budget) for epsilon in options.epsilons]
+            if setting == "both"
+            else [plan_rules(plan, subject.domains)]
+        )
+        for rows in filter(None, (subject.train, subject.test)):
+            check_client_reading(plan, rows.private)
+    return sweeps
+
+
+def _plan_and_label(subject: Subject, plan: Plan, epsilon: float, budget: Budget) -> RuleSet:
+    """Add a rule for the label to a plan's rules.
+
+    The plan's ε is fixed, so the label gets `epsilon`, or what the plan leaves of a total.
+    """
+    if budget == "total" and epsilon <= plan_epsilon(plan):
+        raise InputError(
+            f"epsilons: the plan spends {plan_epsilon(plan):g}, so a total of {epsilon:g} leaves "
+            "nothing for the label in the setting 'both'. Give larger totals."
+        )
+    left = epsilon - plan.epsilon_total if budget == "total" else epsilon
+    parts = plan_rules(plan, subject.domains)
+    label = training_rules(subject, "labels", left, budget)
+    return replace(parts, epsilon=epsilon, rules=parts.rules + label.rules)
+
+
+def uncollected_rules(subject: Subject, *, constant: bool) -> RuleSet:
+    """Build rules that collect no private column: each gets a constant, or else random values."""
+    domains = {
+        name: domain.with_share(0, _usual_value(subject, name) if constant else None)
+        for name, domain in subject.private.items()
+    }
+    arrays = subject.layout.wide
+    rule_set = make_rule_set(
+        GridResponse, 1, domains, "per_column", arrays=arrays, default_levels=TRAINING_LEVELS
+    )
+    return replace(rule_set, mechanism=UNCOLLECTED, epsilon=0.0)
+
+
+def _usual_value(subject: Subject, name: str) -> object:
+    """Pick the constant for a column that is not collected.
+
+    Any constant is uninformative, but a number far from the data would slow a solver, so a numeric
+    column gets roughly its median.
+    """
+    assert subject.train is not None
+    domain = subject.private[name]
+    if not isinstance(domain, Numeric):
+        return domain.categories[-1]
+    columns = [subject.train.private[column] for column in subject.layout.columns([name])]
+    median = np.median(np.concatenate([column.values[~column.missing] for column in columns]))
+    return float(domain.from_grid(domain.to_unit(median).round(2)))

@@ -1,11 +1,17 @@
-"""Single training runs: collect, correct, fit a fresh copy, predict the test set."""
+"""Performs single training runs.
+
+A run collects the training set under a condition's rules, applies its correction, fits a fresh copy
+of the model, and predicts the test rows, clean or randomised too. All of its random numbers come
+from streams that are named for the run, so the order of runs and the number of workers change
+nothing.
+"""
 
 import math
 import time
 import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -22,7 +28,7 @@ from ldpaudit.stage import candidate_id
 from ldpaudit.training.collection import UNCOLLECTED, Collection, coded_columns, draw, reconstruct
 from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet
 
-_BLOCK = 50
+_RUNS_PER_BLOCK = 50
 _MOST_CELLS_IN_BLOCKS = 2000
 
 
@@ -37,7 +43,10 @@ _SERVED_FILLED = FindingKind(
 
 @dataclass(frozen=True)
 class Condition:
-    """What is randomised, how, and what corrects for it. Each `serve` makes it a candidate."""
+    """What a run randomises, by which rules, and how it corrects for that.
+
+    Each entry of `serve` makes one candidate of the result. They share the same fitted copies.
+    """
 
     setting: Setting
     correction: str
@@ -56,58 +65,71 @@ class Condition:
 
     @property
     def serves_noise(self) -> bool:
-        """A label is no input, so its rule leaves the served rows as they are."""
+        """Whether its copies also predict randomised test rows. Noisy labels alone change none."""
         return "private" in self.serve and self.setting != "labels"
 
     @property
     def serving_key(self) -> str:
-        """Conditions that differ in their correction alone are served the same rows."""
+        """Names its randomised test rows. Conditions that differ only in correction share them."""
         return candidate_id("serving", self.rule_set)
 
 
 @dataclass(frozen=True)
 class Run:
+    """What one run predicted, and what happened in its fit."""
+
     predictions: Ints
-    """For the clean test rows."""
+    """The classes predicted for the clean test rows."""
     served: dict[str, Ints]
-    """For randomised ones, by `serving_key`."""
+    """The classes predicted for randomised test rows, by `Condition.serving_key`."""
     one_class: bool = False
     """Whether the run's labels had a single class, so that its model is a constant."""
     negative_share: float = 0.0
+    """The negative counts that reconstruction set to zero, as a share of the rows."""
     converged: bool = True
     findings: tuple[Finding, ...] = ()
     seconds: float = 0.0
     precision: str | None = None
 
 
-def _layout(rule_set: RuleSet) -> list[tuple[str, object, object]]:
-    """All that a collection's codes depend on."""
+def _coding(rule_set: RuleSet) -> list[tuple[str, object, object]]:
+    """Describe all that a collection's codes depend on. Rule sets that agree share those codes."""
     rules = [(name, rule_set.by_column[name]) for name in coded_columns(rule_set)]
     return [(name, rule.constant, rule_set.fills.get(rule.name)) for name, rule in rules]
 
 
+@cache
+def _model_seed(seed: int, number: int) -> int:
+    """Return the model's seed in a run. Every condition shares it, so that runs can be paired."""
+    return int(stream(seed, "model", number).integers(2**31 - 1))
+
+
 class Runner:
-    """A run depends on the seed, its condition and its number, and on nothing else."""
+    """Performs runs. Each depends only on the audit's seed, its condition and its number.
+
+    A condition of None stands for the baseline, which is trained on the clean rows.
+    """
 
     def __init__(
         self, subject: Subject, trainer: Trainer, seed: int, conditions: Sequence[Condition]
     ) -> None:
-        """The baseline is served the rows of each of the `conditions`."""
+        """The baseline also predicts the randomised test rows of each of the `conditions`."""
         assert subject.train is not None
         self._serving = {c.serving_key: c.rule_set for c in conditions if c.serves_noise}
         self.trainer, self._seed = trainer, seed
         self._train, self._label, self._test = subject.train, subject.label, subject.test
         self._dtype = np.min_scalar_type(subject.classes.width)
+        self._all_private = not subject.unprotected
         self._latest: Collection | None = None
-        self._seeds: dict[int, int] = {}
         self._baseline: tuple[Fitted, Run] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A worker fits its own baseline, since that is how it is checked."""
+        """Leave the fitted baseline out of a pickle. A worker is checked by fitting it again."""
         return self.__dict__ | {"_baseline": None}
 
     @cached_property
     def _clean(self) -> TrainingSet:
+        """The true training set, as distinct rows with counts if the trainer takes those."""
         train = self._train
         if not self.trainer.takes_counts:
             return TrainingSet(np.arange(len(train)), {}, train.labels)
@@ -115,24 +137,29 @@ class Runner:
         return TrainingSet(rows, {}, train.labels[rows], np.bincount(pattern_of))
 
     def _collection(self, rule_set: RuleSet) -> Collection:
-        """Runs come in order, so the latest collection has most of what is needed."""
+        """Return the rule set's collection, reusing the previous one's tables if its codes agree."""
         latest = self._latest
-        if latest is None or _layout(latest.rule_set) != _layout(rule_set):
+        if latest is None or _coding(latest.rule_set) != _coding(rule_set):
             latest = Collection(self._train, self._label, rule_set)
         self._latest = latest.under(rule_set)
         return self._latest
 
     def block_size(self, condition: Condition | None) -> int:
-        """How many of its runs are performed together. The baseline is always the model's own fit,
-        so that it can refuse its settings or the rows."""
+        """Say how many of a condition's runs are fitted together.
+
+        The baseline always uses the estimator's `fit`, which may refuse its settings or the rows.
+        """
         if not (self.trainer.fits_blocks and condition):
             return 1
         collection = self._collection(condition.rule_set)
         is_small = collection.is_counted and math.prod(collection.shape) <= _MOST_CELLS_IN_BLOCKS
-        return _BLOCK if is_small and condition.correction != "forward" else 1
+        return _RUNS_PER_BLOCK if is_small and condition.correction != "forward" else 1
 
-    def _data(self, condition: Condition, numbers: range) -> Iterator[tuple[TrainingSet, float]]:
-        collection, negative = self._collection(condition.rule_set), 0.0
+    def _training_sets(
+        self, condition: Condition, numbers: range
+    ) -> Iterator[tuple[TrainingSet, float]]:
+        """Collect and correct the training set of each run. Each comes with its `negative_share`."""
+        collection, negative_share = self._collection(condition.rule_set), 0.0
         noise = collection.label_noise if condition.correction == "forward" else None
         description = f"randomised rows ({condition.name})"
         # The correction is not in the stream's name, so corrections meet the same noise.
@@ -141,24 +168,24 @@ class Runner:
             rng = stream(self._seed, *name, number)
             responses = collection.collect(rng, as_counts=self.trainer.takes_counts)
             if condition.correction == "reconstruct":
-                responses, negative = reconstruct(collection, responses, rng)
+                responses, negative_share = reconstruct(collection, responses, rng)
             data = replace(
                 collection.training_set(responses), label_noise=noise, description=description
             )
-            yield (data if self.trainer.takes_counts else data.repeated(rng)), negative
+            yield (data if self.trainer.takes_counts else data.repeated(rng)), negative_share
 
     def _served_rows(self, rule_set: RuleSet, number: int) -> Replaced:
-        """Other people than those of the training set, so their noise is their own."""
+        """Randomise the test rows' private columns, independently of the training set's noise."""
         rng = stream(self._seed, "serving", rule_set.epsilon, number)
         return draw([rule for rule in rule_set.rules if rule.name != self._label], self._test, rng)
 
-    def _served_clean(
+    def _predict_clean(
         self, model: Fitted, condition: Condition | None
     ) -> tuple[Ints, list[Finding]]:
-        """The copy's classes for the clean test rows.
+        """Predict the clean test rows, filling their gaps if the copy refuses them.
 
-        A copy whose training rows were filled has never seen a gap. If it refuses one, its owner
-        would have to serve it the same fill, so the audit does.
+        A copy that was trained on filled values has never seen a gap. If it refuses one, its owner
+        would have to serve it the same fill, so the audit does that too, and adds a finding.
         """
         try:
             return model.predict({}), []
@@ -174,53 +201,52 @@ class Runner:
                 raise
         return model.predict(filled), [_SERVED_FILLED()]
 
-    def _only_answer(self, condition: Condition | None, data: TrainingSet) -> int | None:
-        """With one class, or with the same inputs for everyone, there is nothing to fit."""
+    def _constant_answer(self, condition: Condition | None, data: TrainingSet) -> int | None:
+        """Return the class to predict for everyone if there is nothing to fit, or else None.
+
+        That is so if the labels have one class, or if no input is collected at all.
+        """
         if (data.labels == data.labels[0]).all():
             return int(data.labels[0])
-        if condition and condition.is_without:
-            train = self._train
-            if set(train.features.columns) <= set(train.columns(train.private)):
-                return int(np.bincount(data.labels, data.counts).argmax())
+        if condition and condition.is_without and self._all_private:
+            return int(np.bincount(data.labels, data.counts).argmax())
         return None
 
-    def _model_seed(self, number: int) -> int:
-        if number not in self._seeds:
-            self._seeds[number] = int(stream(self._seed, "model", number).integers(2**31 - 1))
-        return self._seeds[number]
-
     def perform(self, condition: Condition | None, numbers: range) -> list[Run]:
-        """A block of runs. With no condition, their baselines on the clean training set."""
+        """Perform the runs with these numbers."""
         if condition is None:
             return [self._run(None, number, self._clean, 0.0) for number in numbers]
-        sets, negatives = zip(*self._data(condition, numbers), strict=True)
+        sets, negative_shares = zip(*self._training_sets(condition, numbers), strict=True)
         models: Sequence[Fitted | None] = [None] * len(numbers)
         if self.block_size(condition) > 1:
-            seeds = list(map(self._model_seed, numbers))
+            seeds = [_model_seed(self._seed, number) for number in numbers]
             models = self.trainer.fit_block(sets, seeds)
-        return list(map(partial(self._run, condition), numbers, sets, negatives, models))
+        return list(map(partial(self._run, condition), numbers, sets, negative_shares, models))
 
     def _run(
         self,
         condition: Condition | None,
         number: int,
         data: TrainingSet,
-        negative: float,
+        negative_share: float,
         model: Fitted | None = None,
     ) -> Run:
+        """Fit a copy, unless a fitted `model` is given, and predict the test rows.
+
+        A baseline that ignores its seed is fitted once. Later runs only serve it new noisy rows.
+        """
         started, serving, earlier = time.perf_counter(), self._serving, None
         if condition:
             serving = {condition.serving_key: condition.rule_set} if condition.serves_noise else {}
         elif self._baseline:
             model, earlier = self._baseline
-        if (answer := self._only_answer(condition, data)) is not None:
+        if (answer := self._constant_answer(condition, data)) is not None:
             same, one_class = np.full(len(self._test), answer, self._dtype), not np.ptp(data.labels)
-            return Run(same, dict.fromkeys(serving, same), one_class, negative)
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
+            return Run(same, dict.fromkeys(serving, same), one_class, negative_share)
+        with warnings.catch_warnings(record=True, action="always") as caught:
             if not model:
                 with interrupts_kept():
-                    model = self.trainer.fit(data, self._model_seed(number))
+                    model = self.trainer.fit(data, _model_seed(self._seed, number))
             served = {
                 key: model.predict(self._served_rows(rule_set, number)).astype(self._dtype)
                 for key, rule_set in serving.items()
@@ -228,17 +254,15 @@ class Runner:
             if earlier:
                 return replace(earlier, served=served)
             # A copy that never saw a private column may refuse its true values.
-            is_blind = condition and condition.is_without
-            clean, findings = (
-                (next(iter(served.values())), [])
-                if is_blind
-                else self._served_clean(model, condition)
-            )
+            if condition and condition.is_without:
+                clean, findings = served[condition.serving_key], list[Finding]()
+            else:
+                clean, findings = self._predict_clean(model, condition)
         converged = all(warning.category.__name__ != "ConvergenceWarning" for warning in caught)
         run = Run(
             clean.astype(self._dtype),
             served,
-            negative_share=negative,
+            negative_share=negative_share,
             converged=converged,
             findings=(*model.findings, *findings),
             seconds=time.perf_counter() - started,

@@ -1,17 +1,14 @@
-"""Small two-class logistic regressions by Newton's method, many runs at once.
+"""Three ways to save fits, each used only where it gives the same predictions.
 
-scikit-learn's L-BFGS stops short of the optimum, at some point where no slope exceeds `tol`. So a
-row is classified here only if every such point gives it the same class.
-
-Which estimators surely fit the same whatever their seed.
-
-Two seeds that agree would prove nothing, since a tree may break a tie the same way twice. So only
-known kinds with known settings count, and any other is fitted again for each seed.
-
-Which estimators fit the same on counted distinct rows as on the rows repeated.
-
-Each kind listed here has a test of that. Many do not: LightGBM and histogram boosting bin by rows,
-and forests draw rows.
+- `ignores_seed` finds estimators whose baseline needs one fit, not one per seed. Two seeds that
+  agree would prove nothing, since a tree may break a tie the same way twice. So only known kinds
+  with known settings count.
+- `weight_arguments` finds estimators that fit the same on distinct rows with counts as on repeated
+  rows. Each kind listed has a test of that. Many others do not: LightGBM and histogram boosting
+  bin by rows, and forests draw rows.
+- `Newton` solves many small two-class logistic regressions at once. scikit-learn's L-BFGS stops
+  short of the optimum, at some point where no slope exceeds `tol`. So a row is classified here
+  only if every such point gives it the same class.
 """
 
 import math
@@ -47,7 +44,8 @@ _NEVER_DRAW = (
 _FULL_BATCH_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
 
 _ROWS_FOR_BINS = 200_000
-"""LightGBM's default. Of more rows, it draws a sample to place its bins."""
+"""With more rows than this, LightGBM by default places its bins from a random sample."""
+# LightGBM draws nothing if it has only these settings, and the next ones with the listed values.
 _LIGHTGBM_ANY_VALUE = {
     *("n_estimators", "learning_rate", "num_leaves", "max_depth", "max_bin", "num_class"),
     *("min_child_samples", "min_child_weight", "min_data_in_leaf", "min_split_gain"),
@@ -66,7 +64,7 @@ _LIGHTGBM_ONLY = {
 
 
 def ignores_seed(estimator: Any, rows: int) -> bool:
-    """Of an unfitted estimator, or a step of one, that will get so many rows."""
+    """Say whether an unfitted estimator, or a step of one, draws nothing on this many rows."""
     kind = type(estimator)
     if kind is Pipeline:
         return all(ignores_seed(step, rows) for _, step in estimator.steps)
@@ -79,15 +77,17 @@ def ignores_seed(estimator: Any, rows: int) -> bool:
     if kind is SimpleImputer:
         return isinstance(estimator.strategy, str)
     if is_plain_lightgbm(estimator):
-        given = {key: value for key, value in estimator.get_params().items() if value is not None}
-        return rows <= given.get("subsample_for_bin", _ROWS_FOR_BINS) and all(
+        settings = {
+            key: value for key, value in estimator.get_params().items() if value is not None
+        }
+        return rows <= settings.get("subsample_for_bin", _ROWS_FOR_BINS) and all(
             key in _LIGHTGBM_ANY_VALUE or value in _LIGHTGBM_ONLY.get(key, ())
-            for key, value in given.items()
+            for key, value in settings.items()
         )
     return estimator is None or kind is str or kind in _NEVER_DRAW
 
 
-# Each with the settings that must keep their defaults.
+# These fit the same on counted rows as on repeated ones, if the listed settings are the defaults.
 _CLASSIFIERS: dict[type, tuple[str, ...]] = {
     LogisticRegression: ("class_weight",),
     naive_bayes.BernoulliNB: (),
@@ -104,7 +104,7 @@ _CLASSIFIERS: dict[type, tuple[str, ...]] = {
         "categorical_features",
     ),
 }
-# These learn only which values occur.
+# These transformers learn only which values occur, so they need no counts.
 _BLIND_TO_COUNTS: dict[type, tuple[str, ...]] = {
     preprocessing.OneHotEncoder: ("min_frequency", "max_categories"),
     preprocessing.OrdinalEncoder: ("min_frequency", "max_categories"),
@@ -113,29 +113,33 @@ _BLIND_TO_COUNTS: dict[type, tuple[str, ...]] = {
 }
 
 
-def _is_among(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
+def _is_listed(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
+    """Say whether a step is one of these kinds, with the defaults for the settings listed there."""
     if type(step) not in kinds:
         return False
     if type(step) is LogisticRegression and solver_of(step) != "lbfgs":
         return False
-    given, default = step.get_params(), type(step)().get_params()
-    return all(np.array_equal(given.get(key), default.get(key)) for key in kinds[type(step)])
+    settings, default = step.get_params(), type(step)().get_params()
+    return all(np.array_equal(settings.get(key), default.get(key)) for key in kinds[type(step)])
 
 
-def _is_blind(step: Any) -> bool:
+def _ignores_counts(step: Any) -> bool:
+    """Say whether a transformer learns the same however often each row occurs."""
     if type(step) is ColumnTransformer:
-        return all(map(_is_blind, [step.remainder, *(part for _, part, _ in step.transformers)]))
-    return step in (None, "drop", "passthrough") or _is_among(step, _BLIND_TO_COUNTS)
+        return all(
+            map(_ignores_counts, [step.remainder, *(part for _, part, _ in step.transformers)])
+        )
+    return step in (None, "drop", "passthrough") or _is_listed(step, _BLIND_TO_COUNTS)
 
 
 def weight_arguments(estimator: Any) -> list[str] | None:
-    """The arguments of `fit` that must all get the counts; None where rows must be repeated."""
+    """Name the arguments of `fit` that must get the counts. None means that rows must repeat."""
     if type(estimator) is not Pipeline:
-        return ["sample_weight"] if _is_among(estimator, _CLASSIFIERS) else None
+        return ["sample_weight"] if _is_listed(estimator, _CLASSIFIERS) else None
     *steps, (last, classifier) = estimator.steps
-    counting = [name for name, step in steps if not _is_blind(step)]
+    counting = [name for name, step in steps if not _ignores_counts(step)]
     scalers_only = all(type(estimator[name]) is preprocessing.StandardScaler for name in counting)
-    if not (scalers_only and _is_among(classifier, _CLASSIFIERS)):
+    if not (scalers_only and _is_listed(classifier, _CLASSIFIERS)):
         return None
     return [f"{name}__sample_weight" for name in (*counting, last)]
 
@@ -146,34 +150,45 @@ _MOST_STEPS = 12
 _TINY = 1e-30
 _LEAST_ITERATIONS = 100
 _STALLED_SLOPE = 1e-6
-"""Times the root of the curvature: under it, L-BFGS may stop because the loss no longer falls."""
+"""Below this slope, times the root of the curvature, L-BFGS may stop as the loss has stalled."""
 
 
 @dataclass(frozen=True)
 class Solutions:
-    """The first axis of each array is the run."""
+    """The optima of several runs, with bounds on how far scikit-learn's answers could lie from
+    them.
+
+    The first axis of each array is the run.
+    """
 
     coefficients: Floats
     inverse: Floats
-    """Of the Hessian."""
+    """The inverse of the Hessian."""
     slope: Floats
-    """How far any slope may differ between here and where the estimator stops."""
+    """The most that a partial derivative can differ between here and where the estimator stops."""
     remainder: Floats
     """Times a row's norm under `inverse`, it bounds the error of taking the Hessian as constant."""
     converges: Bools
 
     def classify(self, design: Floats, runs: slice = slice(None)) -> list[Bools | None]:
-        """By run, which rows get the second class. None where the estimator could differ on any."""
+        """For each run, mark the rows that get the second class.
+
+        A run gives None if the estimator could classify any of the rows differently.
+        """
         scores, moves = self.coefficients[runs] @ design.T, design @ self.inverse[runs]
         norms = np.sqrt((moves * design).sum(axis=2))
         doubt = self.slope[runs, None] * np.abs(moves).sum(axis=2)
         doubt += self.remainder[runs, None] * norms
         sure = self.converges[runs] & (np.abs(scores) >= doubt).all(axis=1)
-        return [own if is_sure else None for own, is_sure in zip(scores > 0, sure, strict=True)]
+        return [
+            second if is_sure else None for second, is_sure in zip(scores > 0, sure, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
 class Newton:
+    """Newton's method for the problem that an unfitted `LogisticRegression` would solve."""
+
     penalty: float
     intercept: bool
     tolerance: float
@@ -181,7 +196,11 @@ class Newton:
 
     @classmethod
     def of(cls, estimator: Any, classes: int, test: Floats) -> Self | None:
-        """None unless its problem is a small one of this kind. `test` has the distinct rows."""
+        """Read an estimator's settings, or return None if its problem is too large or of another
+        kind.
+
+        `test` holds the distinct test rows.
+        """
         is_small = len(test) <= _MOST_PATTERNS and test.shape[1] <= _MOST_COLUMNS
         if type(estimator) is not LogisticRegression or classes != 2 or not is_small:
             return None
@@ -200,12 +219,13 @@ class Newton:
         return cls(strength, settings["fit_intercept"], settings["tol"], settings["max_iter"])
 
     def design(self, features: Floats) -> Floats:
+        """Append a column of ones for the intercept, if there is one."""
         if not self.intercept:
             return features
         return np.concatenate([features, np.ones((*features.shape[:-1], 1))], axis=-1)
 
     def solve(self, features: Floats, labels: Floats, counts: Floats) -> Solutions:
-        """Each by run and line. A line with a count of 0 is padding."""
+        """Solve every run. The arrays are by run and line, and a count of 0 marks padding."""
         is_finite = np.abs(features).max(axis=(1, 2)) < 1 / _TINY
         design = self.design(np.where(is_finite[:, None, None], features, 0))
         people, identity = counts.sum(axis=1)[:, None, None], np.eye(design.shape[2])
@@ -220,25 +240,25 @@ class Newton:
             hessian = weighted @ (design * (chances * (1 - chances))) + ridge
             return gradient, hessian, np.abs(gradient).max(axis=(1, 2))
 
-        gradient, hessian, left = derivatives()
+        gradient, hessian, residual = derivatives()
         steepest = np.linalg.eigvalsh(hessian)[:, -1]  # Nowhere is the curvature greater than at 0.
         tolerance = np.maximum(self.tolerance, _STALLED_SLOPE * np.sqrt(steepest)) + _TINY
         # On a quadratic, conjugate gradients need at most √(condition number) times this many
         # steps. L-BFGS does about as well, so it must have that many and half as many again.
-        steps = np.log(2 + 2 * left / tolerance) / 2
+        steps = np.log(2 + 2 * residual / tolerance) / 2
         flattest = steepest * (1.5 * steps / self.iterations) ** 2 + _TINY
         damping = identity * (flattest / 1000)[:, None, None]  # There may be no single optimum.
         for _ in range(_MOST_STEPS):
-            if not (moving := left > tolerance / 100).any():
+            if not (moving := residual > tolerance / 100).any():
                 break
             coefficients[moving] -= np.linalg.solve(hessian + damping, gradient)[moving]
-            gradient, hessian, left = derivatives()
+            gradient, hessian, residual = derivatives()
 
         converges = is_finite & (np.linalg.eigvalsh(hessian)[:, 0] > flattest)
         inverse = np.linalg.inv(np.where(converges[:, None, None], hessian, identity))
         # Where no training row's score moves by over R, the Hessian changes by at most a factor
         # e^R. From that follows e^R ≤ 1 / (1 - reach).
-        slope = tolerance + left
+        slope = tolerance + residual
         norm = slope * np.sqrt(np.abs(inverse).sum(axis=(1, 2)))
         reach = norm * np.sqrt((design @ inverse * design).sum(axis=2).max(axis=1))
         remainder = norm * reach / (1 - np.minimum(reach, 0.5)) ** 2

@@ -1,7 +1,8 @@
-"""The training stage: copies of the model learn from randomised rows, and predict the test rows,
-clean or randomised too.
+"""The training stage: performs every run, measures the candidates, and reports what limits them.
 
-Performing every run of the training stage.
+Copies of the model learn from randomised rows, and predict the test rows, clean or randomised too.
+Each candidate is compared with the baseline, which is the same copies with the same seeds trained
+on the clean rows.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,12 +10,14 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain, islice
-from typing import Any
 
 import numpy as np
 
+from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError, describe
+from ldpaudit.mechanisms.encodings import ENCODINGS
+from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Predictions
@@ -23,44 +26,277 @@ from ldpaudit.parallel.checkpoints import Piece, Work
 from ldpaudit.parallel.payload import Probe
 from ldpaudit.parallel.pool import one_thread
 from ldpaudit.schema.candidates import OneEnd, TrainingCandidate
-from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve
 from ldpaudit.schema.settings import Settings, Training
-from ldpaudit.stage import (
-    Stage,
-    StageResult,
-    candidate_id,
-    candidate_record,
-    evidence_of,
-    namesake,
-    tally_of,
-)
-from ldpaudit.training.collection import uncollected_rules
-from ldpaudit.training.findings import (
-    RANDOM_WITHOUT,
-    baseline_findings,
-    no_gain,
-    option_findings,
-    own_mechanisms,
-    run_findings,
-)
-from ldpaudit.training.planning import plan_training
+from ldpaudit.training.planning import plan_training, uncollected_rules
 from ldpaudit.training.runs import Condition, Run, Runner
 
 _KINDS = (Run, Finding)
+"""The types that a checkpoint of this stage may hold."""
+_FEW_RUNS = 10
+_SWAMPED = 0.25
+_ACCURACY_GAP = 0.02
+
+_BASELINE_DIFFERS = FindingKind(
+    "baseline_differs",
+    f"The retrained copy differs from your model by over {_ACCURACY_GAP} in accuracy, or on over "
+    "10% of rows. It is serious where that gap in accuracy is sure",
+    lambda sure, **_: "serious" if sure else "warning",
+    "A copy trained on the clean training set has accuracy {retrained:.3f}, the model handed in "
+    "{given:.3f}, and they agree on {agreement:.1%} of test rows. The training figures describe "
+    "the copy. Check that the training set is the model's own. If the model was fitted in another "
+    "way, as with sample weights, give a `recipe` that repeats it, or for a torch module `fit`.",
+)
+_TOO_FEW_RUNS = FindingKind(
+    "few_runs",
+    f"Under {_FEW_RUNS} training runs",
+    "warning",
+    "Each training candidate has only {runs} run(s). An outcome that none of them met is not in "
+    "the intervals; use {least} or more.",
+)
+_ONE_CLASS = FindingKind(
+    "one_class_runs",
+    "Runs were left with a single class",
+    "warning",
+    "With {candidate}, {count} of {runs} runs were left with one class. Each counts as a model "
+    "that always predicts it.",
+)
+_RECONSTRUCTION_SWAMPED = FindingKind(
+    "reconstruction_swamped",
+    "Noise swamps the reconstruction",
+    "warning",
+    "With {candidate}, noise swamps the reconstruction: the negative counts that were set to zero "
+    "add up to {negative_share:.3g} times the rows. Compare the correction `none`.",
+)
+_NOT_CONVERGED = FindingKind(
+    "not_converged",
+    "Fits stopped before they converged",
+    "info",
+    "With {candidate}, fitting stopped before it converged in {count} of {runs} runs.",
+)
+_STARTING_WEIGHTS = FindingKind(
+    "own_weights",
+    "Runs start from the module's own weights, and ε does not protect what those learnt",
+    "serious",
+    "Every run starts from the module's own weights. What they learnt from these people's true "
+    "data is not protected by ε, and makes the loss from randomising look smaller. Set `weights` "
+    'to "fresh", or accept this finding if they were trained on other people.',
+)
+_USER_FIT = FindingKind(
+    "own_fit",
+    "Your function did the training, and the audit cannot see what it used",
+    "info",
+    "The copies were trained by the user's own function. The audit cannot see whether it used "
+    "other data, or chose among models by their test score.",
+)
+_NO_GAIN = FindingKind(
+    "no_gain",
+    "With noise at both ends, candidates are not surely more accurate than not collecting the "
+    "private columns at all",
+    "warning",
+    lambda candidates, without, best: (
+        f"Refitted with the private columns not collected, the model has accuracy {without:.3f} at "
+        f"ε = 0. These are not surely more accurate, and reach {best:.3f} at best, so nothing "
+        f"shows that their ε buys anything: {'; '.join(candidates)}."
+    ),
+)
+_LABELS_SERVED = FindingKind(
+    "labels_served_clean",
+    "The setting `labels` randomises no input, so its served rows are clean whatever `serve` is",
+    "warning",
+    "The setting labels randomises no input, so what it calls served private is scored on the "
+    "clean test rows. The settings features and both have noise at both ends.",
+)
+_RANDOM_WITHOUT = FindingKind(
+    "without_random_values",
+    "The model refuses constant columns, so `without` has random values in their place",
+    "warning",
+    "The model could not be refitted with constants in the private columns, so the baseline "
+    "without them has random values there. That may lower it, and flatter the gains. {error}",
+)
+
+
+class TrainingStage(stage.Stage):
+    """Runs every training condition and the baselines, and measures each candidate."""
+
+    def __init__(
+        self, subject: Subject, settings: Settings, options: Training, *, with_inference: bool
+    ) -> None:
+        self._subject, self._settings, self._options = subject, settings, options
+        self._alpha = stage.evidence_of(settings).alpha
+        self._trainer, self._conditions = plan_training(
+            subject, options, settings.audit.budget, with_inference=with_inference
+        )
+        rules = (rule for c in self._conditions for rule in c.rule_set.numeric.values())
+        names = {rule.mechanism.name for rule in rules if rule.epsilon}
+        self._custom_mechanisms = sorted(names - MECHANISMS.keys())
+        if options.fit:
+            self.unhashed_code = "your `fit` function"
+        elif self._custom_mechanisms:
+            self.unhashed_code = "your own mechanism"
+
+    def run(self, work: Work, earlier: stage.StageResult) -> stage.StageResult:
+        conditions, findings = self._conditions, list(earlier.findings)
+        runner = Runner(self._subject, self._trainer, self._settings.audit.seed, conditions)
+        without, runs_without = None, list[Run]()
+        try:
+            if any("private" in condition.serve for condition in conditions):
+                without, runs_without = self._train_without(runner, work, findings)
+            batches = _sweep("Training runs", runner, [None, *conditions], self._options.runs, work)
+            baseline, candidates = next(batches), []
+        except InputError as error:
+            if self._subject.bad_training_cells:
+                raise InputError(*self._subject.bad_training_cells) from error
+            raise
+        findings += self._baseline_findings(baseline)
+        for condition, runs in zip(conditions, batches, strict=True):
+            for serve in condition.serve:
+                candidate = self._candidate(condition, serve, runs, baseline)
+                if serve == "private" and condition.serves_noise:
+                    candidate = self._with_gain(candidate, condition, runs, baseline, runs_without)
+                candidates.append(candidate)
+            findings += _run_findings(condition.name, runs)
+        findings += self._setting_findings()
+        uncollected = None
+        if without:
+            uncollected = self._candidate(without, "private", runs_without, baseline)
+            findings += _run_findings("no private column", runs_without)
+            if idle := [candidate for candidate in candidates if candidate.lacks_gain]:
+                names, best = [c.name for c in idle], max(c.accuracy.private.value for c in idle)
+                accuracy = uncollected.accuracy.private.value
+                findings.append(_NO_GAIN(candidates=names, without=accuracy, best=best))
+        return replace(earlier, findings=findings, training=candidates, without=uncollected)
+
+    def _train_without(
+        self, runner: Runner, work: Work, findings: list[Finding]
+    ) -> tuple[Condition, list[Run]]:
+        """Train the baseline that collects no private column.
+
+        A constant in each column is as good as no column. Random values, to which a model may
+        overfit, are used only if it refuses constants, and that is added to `findings`.
+        """
+
+        def attempt(*, constant: bool) -> tuple[Condition, list[Run]]:
+            rule_set = uncollected_rules(self._subject, constant=constant)
+            condition = Condition("features", "none", rule_set, ("private",))
+            step = "Training without the private columns"
+            (runs,) = _sweep(step, runner, [condition], self._options.runs, work)
+            return condition, runs
+
+        try:
+            return attempt(constant=True)
+        except InputError as error:
+            findings.append(_RANDOM_WITHOUT(error=describe(error.__cause__ or error, cells=0)))
+        return attempt(constant=False)
+
+    def _candidate(
+        self, condition: Condition, serve: Serve, runs: list[Run], baseline: list[Run]
+    ) -> TrainingCandidate:
+        """Measure a condition's runs against the baseline's, on clean or randomised test rows."""
+        subject, rule_set = self._subject, condition.rule_set
+        clean = _predictions(baseline)
+        private = _predictions(runs, condition if serve == "private" else None)
+        choices = {"setting": condition.setting, "correction": condition.correction}
+        if serve != "clean":  # Stored ids of clean serving do not hold the choice.
+            choices["serve"] = serve
+        precisions = {run.precision for run in (*baseline, *runs) if run.precision}
+        mechanisms = self._options.audited(condition.setting, any_numeric=bool(subject.numeric))
+        collapsed = (np.ptp(private, axis=1) == 0) & (np.ptp(clean, axis=1) > 0)
+        return stage.candidate_record(
+            TrainingCandidate,
+            rule_set,
+            stage.tally_of(subject, Predictions.of_runs(clean, private)),
+            self._settings,
+            id=stage.candidate_id("training", rule_set, **choices),
+            namesake=stage.namesake(rule_set, mechanisms),
+            runs=len(runs),
+            collapsed_runs=int(collapsed.sum()),
+            precision=", ".join(sorted(precisions)) or None,
+            **choices,
+        )
+
+    def _with_gain(
+        self,
+        candidate: TrainingCandidate,
+        condition: Condition,
+        runs: list[Run],
+        baseline: list[Run],
+        without: list[Run],
+    ) -> TrainingCandidate:
+        """Add the comparisons that a candidate with noise in both training and serving has.
+
+        They are its accuracy with noise at one end only, and its gain over collecting nothing.
+        """
+        training, serving = (
+            intervals.level(self._accuracies(_predictions(baseline), noisy), self._alpha).estimate()
+            for noisy in (_predictions(runs), _predictions(baseline, condition))
+        )
+        paired = self._accuracies(_predictions(without), _predictions(runs, condition))
+        gain = intervals.change(paired, self._alpha).estimate()
+        one_end = OneEnd(training=training, serving=serving)
+        return candidate.model_copy(update={"one_end": one_end, "gain": gain})
+
+    def _accuracies(self, first: Ints, second: Ints) -> Sums:
+        """Sum the correct answers of two sets of predictions, paired by run and by test row."""
+        tally = stage.tally_of(self._subject, Predictions.of_runs(first, second))
+        return tally.everyone.by_group(CORRECT)
+
+    def _baseline_findings(self, runs: Sequence[Run]) -> Iterator[Finding]:
+        """Check that the copies trained on clean rows resemble the user's model."""
+        subject, copies = self._subject, _predictions(runs)
+        correct = self._accuracies(np.broadcast_to(subject.clean, copies.shape), copies)
+        gap = intervals.change(correct, self._alpha).absolute()
+        agreement = (copies == subject.clean)[:, subject.reported].mean()
+        if gap.value[0] > _ACCURACY_GAP or agreement < 0.9:
+            yield _BASELINE_DIFFERS(
+                retrained=correct.private_mean[0],
+                given=correct.clean_mean[0],
+                agreement=agreement,
+                sure=gap.lower[0] >= _ACCURACY_GAP,
+            )
+        if len(runs) < _FEW_RUNS:
+            yield _TOO_FEW_RUNS(runs=len(runs), least=_FEW_RUNS)
+        yield from _run_findings("the clean baseline", runs)
+
+    def _setting_findings(self) -> Iterator[Finding]:
+        """Report the settings that limit what the figures show."""
+        options = self._options
+        yield from (stage.OWN_MECHANISM(mechanism=name) for name in self._custom_mechanisms)
+        if set(options.mechanisms) - {"rr", *ENCODINGS} and not self._subject.numeric:
+            yield stage.ONLY_RR()
+        if any("private" in c.serve and not c.serves_noise for c in self._conditions):
+            yield _LABELS_SERVED()
+        if options.weights == "own":
+            yield _STARTING_WEIGHTS()
+        if options.fit:
+            yield _USER_FIT()
+
+
+def _run_findings(candidate: str, runs: Sequence[Run]) -> Iterator[Finding]:
+    """Report what went wrong in a candidate's runs."""
+    if count := sum(run.one_class for run in runs):
+        yield _ONE_CLASS(candidate=candidate, count=count, runs=len(runs))
+    if (negative := np.mean([run.negative_share for run in runs])) > _SWAMPED:
+        yield _RECONSTRUCTION_SWAMPED(candidate=candidate, negative_share=negative)
+    if count := sum(not run.converged for run in runs):
+        yield _NOT_CONVERGED(candidate=candidate, count=count, runs=len(runs))
+    yield from dict.fromkeys(finding for run in runs for finding in run.findings)
 
 
 def _perform(runner: Runner, task: tuple[Condition | None, range]) -> list[Run]:
+    """Perform one block of runs. This is the function that workers call."""
     with one_thread() if runner.trainer.single_threaded else nullcontext():
         return runner.perform(*task)
 
 
 def _first_predictions(condition: Condition | None, runner: Runner) -> Ints:
+    """Repeat the first run. A worker must reproduce its predictions before it is trusted."""
     return _perform(runner, (condition, range(1)))[0].predictions
 
 
 def _pieces(runner: Runner, conditions: Sequence[Condition | None], runs: int) -> Iterator[Piece]:
-    """Blocks depend on the settings alone, and so not on workers or checkpoints."""
+    """Split the runs into blocks, in a way that does not depend on workers or checkpoints."""
     for condition in conditions:
         name = condition and (condition.name, condition.rule_set.parameters)
         size = runner.block_size(condition)
@@ -68,10 +304,10 @@ def _pieces(runner: Runner, conditions: Sequence[Condition | None], runs: int) -
             yield Piece(f"runs {block} of {name}", partial(tuple, (condition, block)), len(block))
 
 
-def sweep(
+def _sweep(
     step: str, runner: Runner, conditions: Sequence[Condition | None], runs: int, work: Work
 ) -> Iterator[list[Run]]:
-    """Each condition's runs. None stands for the clean baseline."""
+    """Perform all runs of each condition, and yield them by condition. None is the baseline."""
     first, *rest = _pieces(runner, conditions, runs)
     total = len(conditions) * runs
     work.progress(step, 0, total)
@@ -95,111 +331,7 @@ def sweep(
 
 
 def _predictions(runs: Sequence[Run], served_as: Condition | None = None) -> Ints:
-    """By run and test row."""
+    """Stack the predictions by run: for clean test rows, or for those that `served_as` serves."""
     if served_as and served_as.serves_noise:
         return np.array([run.served[served_as.serving_key] for run in runs])
     return np.array([run.predictions for run in runs])
-
-
-class TrainingStage(Stage):
-    def __init__(
-        self, subject: Subject, settings: Settings, options: Training, *, with_inference: bool
-    ) -> None:
-        self._subject, self._settings, self._options = subject, settings, options
-        self._trainer, self._conditions = plan_training(
-            subject, options, settings.audit.budget, with_inference=with_inference
-        )
-        if options.fit:
-            self.unhashed_code = "your `fit` function"
-        elif own_mechanisms(self._conditions):
-            self.unhashed_code = "your own mechanism"
-
-    def run(self, work: Work, so_far: StageResult) -> StageResult:
-        subject, options, conditions = self._subject, self._options, self._conditions
-        runner = Runner(subject, self._trainer, self._settings.audit.seed, conditions)
-        findings, without = list(so_far.findings), None
-        runs_without: list[Run] = []
-        try:
-            if any("private" in condition.serve for condition in conditions):
-                without, runs_without = self._without(runner, work, findings)
-            batches = sweep("Training runs", runner, [None, *conditions], options.runs, work)
-            baseline, candidates = next(batches), []
-        except InputError as error:
-            if subject.bad_training_cells:
-                raise InputError(*subject.bad_training_cells) from error
-            raise
-        findings += baseline_findings(subject, baseline, evidence_of(self._settings).alpha)
-        for condition, runs in zip(conditions, batches, strict=True):
-            for serve in condition.serve:
-                more = {}
-                if serve == "private" and condition.serves_noise:
-                    more = self._both_ends(condition, runs, baseline, runs_without)
-                candidates.append(self._candidate(condition, serve, runs, baseline, **more))
-            findings += run_findings(condition.name, runs)
-        findings += option_findings(subject, options, conditions)
-        uncollected = None
-        if without:
-            uncollected = self._candidate(without, "private", runs_without, baseline)
-            findings += run_findings("no private column", runs_without)
-            findings += no_gain(candidates, uncollected)
-        return replace(so_far, findings=findings, training=candidates, without=uncollected)
-
-    def _without(
-        self, runner: Runner, work: Work, findings: list[Finding]
-    ) -> tuple[Condition, list[Run]]:
-        """A constant is as good as no column, while a model may overfit to random values."""
-
-        def attempt(*, constant: bool) -> tuple[Condition, list[Run]]:
-            rule_set = uncollected_rules(self._subject, constant=constant)
-            condition = Condition("features", "none", rule_set, ("private",))
-            step = "Training without the private columns"
-            (runs,) = sweep(step, runner, [condition], self._options.runs, work)
-            return condition, runs
-
-        try:
-            return attempt(constant=True)
-        except InputError as error:
-            findings.append(RANDOM_WITHOUT(error=describe(error.__cause__ or error, cells=0)))
-        return attempt(constant=False)
-
-    def _both_ends(
-        self, condition: Condition, runs: list[Run], baseline: list[Run], without: list[Run]
-    ) -> dict[str, Any]:
-        def paired(first: Ints, second: Ints) -> Sums:
-            tally = tally_of(self._subject, Predictions.of_runs(first, second))
-            return tally.everyone.by_group(CORRECT)
-
-        alpha, clean = evidence_of(self._settings).alpha, _predictions(baseline)
-        training, serving = (
-            intervals.level(paired(clean, own), alpha).estimate()
-            for own in (_predictions(runs), _predictions(baseline, condition))
-        )
-        gain = intervals.change(paired(_predictions(without), _predictions(runs, condition)), alpha)
-        return {"one_end": OneEnd(training=training, serving=serving), "gain": gain.estimate()}
-
-    def _candidate(
-        self, condition: Condition, serve: Serve, runs: list[Run], baseline: list[Run], **more: Any
-    ) -> TrainingCandidate:
-        subject, rule_set = self._subject, condition.rule_set
-        clean = _predictions(baseline)
-        private = _predictions(runs, condition if serve == "private" else None)
-        choices = {"setting": condition.setting, "correction": condition.correction}
-        if serve != "clean":  # Stored ids of clean serving do not hold the choice.
-            choices["serve"] = serve
-        precisions = {run.precision for run in (*baseline, *runs) if run.precision}
-        mechanisms = self._options.audited(condition.setting, any_numeric=bool(subject.numeric))
-        return candidate_record(
-            TrainingCandidate,
-            rule_set,
-            tally_of(subject, Predictions.of_runs(clean, private)),
-            self._settings,
-            id=candidate_id("training", rule_set, **choices),
-            namesake=namesake(rule_set, mechanisms),
-            runs=len(runs),
-            collapsed_runs=int(
-                ((np.ptp(private, axis=1) == 0) & (np.ptp(clean, axis=1) > 0)).sum()
-            ),
-            precision=", ".join(sorted(precisions)) or None,
-            **choices,
-            **more,
-        )

@@ -1,8 +1,14 @@
-"""The trainer for scikit-learn, LightGBM and XGBoost models, and for recipes."""
+"""The trainer for scikit-learn, LightGBM and XGBoost models, and for recipes.
+
+In general, a run asks the model's adapter for a retrained copy. The trainer fits the unfitted
+estimator itself where it must change the fit: to pass counts as sample weights, or to swap in the
+forward loss. Small logistic regressions are solved many at a time. `shortcuts` says where these
+faster ways give the same model.
+"""
 
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import partial
+from functools import cache, partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,16 +20,26 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import Rows
 from ldpaudit.models.sklearn import refit as refitting
 from ldpaudit.numerics import Array, Floats, Ints
-from ldpaudit.schema.findings import Finding
-from ldpaudit.training.findings import NEWTON_IN_DOUBT
+from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.training.forward import Bins, ForwardBoosting, why_no_forward, with_forward_loss
 from ldpaudit.training.shortcuts import Newton, ignores_seed, weight_arguments
 from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet, model_errors
 
 _Classify = Callable[[pd.DataFrame], Ints]
+"""A fitted copy, as a function from test rows to class positions."""
+
+_NEWTON_IN_DOUBT = FindingKind(
+    "newton_in_doubt",
+    "Newton's method might not have predicted as the estimator does, so the estimator was fitted",
+    "info",
+    "In some runs the faster solver for logistic regression might not have predicted as the "
+    "model's own does, so the model's own was used. That costs time only.",
+)
 
 
 class TabularTrainer(Trainer):
+    """Fits copies of a model that is not a torch module."""
+
     single_threaded = True
 
     def __init__(self, subject: Subject) -> None:
@@ -40,12 +56,12 @@ class TabularTrainer(Trainer):
         self.takes_counts = self._weights is not None
         # Checking a DataFrame can cost more than such a fit, and these models have no use for one.
         is_bare = self.takes_counts and not is_pipeline
-        self._numbers = _Numbers.of(self._train, self._distinct) if is_bare else None
+        self._matrices = _Matrices.of(self._train, self._distinct) if is_bare else None
         self.ignores_seed = ignores_seed(self._blank, len(self._train))
         self._bins = Bins()
         self._newton: Newton | None = None
-        if self._numbers:
-            test = self._numbers.matrix(self._distinct)
+        if self._matrices:
+            test = self._matrices.matrix(self._distinct)
             self._newton = Newton.of(self._blank, len(self._labels), test)
         self.fits_blocks = self._newton is not None
 
@@ -55,36 +71,42 @@ class TabularTrainer(Trainer):
         return Fitted(partial(self._predict, classify))
 
     def _predict(self, classify: _Classify, replaced: Replaced) -> Ints:
+        """Predict every test row. Clean rows that are equal are predicted only once."""
         if replaced:
             return classify(self._test.inputs(np.arange(len(self._test)), replaced))
         return classify(self._distinct).take(self._pattern_of)
 
     def fit_block(self, sets: Sequence[TrainingSet], seeds: Sequence[int]) -> list[Fitted]:
-        newton, numbers = self._newton, self._numbers
-        assert newton is not None
-        assert numbers is not None
-        solutions = newton.solve(*numbers.stacked(sets))
-        clean = solutions.classify(newton.design(numbers.matrix(self._distinct)))
+        """Solve the runs together by Newton's method.
+
+        Where that leaves a test row's class in doubt, the estimator is fitted for that run.
+        """
+        newton, matrices = self._newton, self._matrices
+        assert newton is not None and matrices is not None  # noqa: PT018
+        solutions = newton.solve(*matrices.stacked(sets))
+        clean = solutions.classify(newton.design(matrices.matrix(self._distinct)))
 
         def fitted(run: int) -> Fitted:
-            own: list[_Classify] = []
             findings: list[Finding] = []
 
+            @cache
+            def estimator() -> _Classify:
+                findings.append(_NEWTON_IN_DOUBT())
+                return self._fit_estimator(sets[run], seeds[run])
+
             def classify(test: pd.DataFrame) -> Array:
-                found = clean[run]
+                classes = clean[run]
                 if test is not self._distinct:
-                    design = newton.design(numbers.matrix(test))
-                    (found,) = solutions.classify(design, slice(run, run + 1))
-                if found is None and not own:
-                    findings.append(NEWTON_IN_DOUBT())
-                    own.append(self._fit_estimator(sets[run], seeds[run]))
-                return own[0](test) if found is None else found.view(np.uint8)
+                    design = newton.design(matrices.matrix(test))
+                    (classes,) = solutions.classify(design, slice(run, run + 1))
+                return estimator()(test) if classes is None else classes.view(np.uint8)
 
             return Fitted(partial(self._predict, classify), findings)
 
         return [fitted(run) for run in range(len(sets))]
 
     def _refit(self, data: TrainingSet, seed: int) -> _Classify:
+        """Retrain the model in its usual way, on one row per person."""
         frame = self._train.inputs(data.rows, data.replaced)
         with model_errors(data):
             model = self._model.retrained(frame, self._labels[data.labels], seed)
@@ -92,11 +114,12 @@ class TabularTrainer(Trainer):
         return lambda test: self._classes.encode(model.predict(test.copy(), doing))
 
     def _fit_estimator(self, data: TrainingSet, seed: int) -> _Classify:
+        """Fit the unfitted estimator directly, with the run's counts or the forward loss."""
         # These models take no class weights, so class positions serve as labels.
-        labels, numbers = data.labels, self._numbers
+        labels, matrices = data.labels, self._matrices
         options: dict[str, Any] = {}
-        if numbers:
-            estimator, train = copy(self._blank), numbers.train(data)
+        if matrices:
+            estimator, train = copy(self._blank), matrices.train(data)
             if hasattr(estimator, "random_state"):
                 estimator.random_state = seed
         else:
@@ -114,7 +137,7 @@ class TabularTrainer(Trainer):
         if data.counts is not None:
             options |= dict.fromkeys(self._weights or [], data.counts.astype(float))
         with model_errors(data):
-            if numbers:
+            if matrices:
                 finite = bool(np.isfinite(train).all())
                 with config_context(skip_parameter_validation=True, assume_finite=finite):
                     estimator.fit(train, labels, **options)
@@ -122,28 +145,29 @@ class TabularTrainer(Trainer):
                 refitting.fit(estimator, train, labels, seed, options)
 
         def classify(test: pd.DataFrame) -> Ints:
-            inputs = numbers.matrix(test) if numbers else self._model.training_inputs(test.copy())
+            inputs = matrices.matrix(test) if matrices else self._model.training_inputs(test.copy())
             with model_errors(data):
                 return np.asarray(estimator.predict(inputs))
 
         return classify
 
 
-class _Numbers:
-    """All-numeric tables as plain matrices."""
+class _Matrices:
+    """The training and test rows as float matrices, which are quicker to fit than DataFrames."""
 
     def __init__(self, train: Rows, test: pd.DataFrame) -> None:
         self._train, self._frame, self._test = _floats(train.features), test, _floats(test)
         self._places = {name: train.features.columns.get_loc(name) for name in train.private}
         # A plan may answer with a missing value, -1, in a column that has none.
         self._pools = {
-            n: np.append(_floats(c.pool), np.nan)
-            for n, c in train.private.items()
-            if c.pool is not None
+            name: np.append(_floats(column.pool), np.nan)
+            for name, column in train.private.items()
+            if column.pool is not None
         }
 
     @classmethod
     def of(cls, train: Rows, test: pd.DataFrame) -> Self | None:
+        """Convert the tables, or return None unless every input is a plain numeric column."""
         if any(column.indicators for column in train.private.values()):
             return None
         pools = [column.pool.dtype for column in train.private.values() if column.pool is not None]
@@ -151,9 +175,11 @@ class _Numbers:
         return cls(train, test) if all(dtype.kind in "biuf" for dtype in dtypes) else None
 
     def matrix(self, test: pd.DataFrame) -> Floats:
+        """Convert test rows. The clean ones were converted once, at the start."""
         return self._test if test is self._frame else _floats(test)
 
     def train(self, data: TrainingSet) -> Floats:
+        """Build a run's feature matrix, with its randomised values in place."""
         matrix = self._train[data.rows]
         for name, values in data.replaced.items():
             pool = self._pools.get(name)
@@ -161,12 +187,16 @@ class _Numbers:
         return matrix
 
     def stacked(self, sets: Sequence[TrainingSet]) -> tuple[Floats, Floats, Floats]:
-        """Features, labels and counts by run and line, padded with zeros."""
+        """Stack the features, labels and counts of several runs, padding shorter runs with zeros."""
         shape = len(sets), max(len(data.labels) for data in sets)
         features, labels, counts = np.zeros((*shape, self._train.shape[1])), *np.zeros((2, *shape))
         for run, data in enumerate(sets):
-            own = run, slice(len(data.labels))
-            features[own], labels[own], counts[own] = self.train(data), data.labels, data.counts
+            lines = run, slice(len(data.labels))
+            features[lines], labels[lines], counts[lines] = (
+                self.train(data),
+                data.labels,
+                data.counts,
+            )
         return features, labels, counts
 
 

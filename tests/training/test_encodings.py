@@ -61,7 +61,7 @@ def test_both_ends_agree_with_a_loop_and_the_report_gives_both_chances(tmp_path)
 
     loop = [LogisticRegression().fit(noisy(), frame.y).score(noisy(), frame.y) for _ in range(10)]
     audit = result.to_dict()
-    assert [own["mechanism"] for own in audit["training"]] == ["rr", "rappor"]
+    assert [entry["mechanism"] for entry in audit["training"]] == ["rr", "rappor"]
     found = audit["training"][1]["accuracy"]["private"]["value"]
     assert found == pytest.approx(np.mean(loop), abs=0.012)
     assert "only_rr" not in {finding["code"] for finding in audit["findings"]}

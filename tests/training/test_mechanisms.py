@@ -101,7 +101,7 @@ def test_reconstruction_is_for_randomized_response():
             audit(correction="reconstruct", **collector)
 
 
-def test_your_own_mechanism_is_tested():
+def test_a_custom_mechanism_is_tested():
     result = audit(mechanisms=OneBit, settings="features")
     assert set(Spy.seen[-1].x) == {0, 9}
     assert "own_mechanism" in {finding.code for finding in result.findings}

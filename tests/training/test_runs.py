@@ -99,12 +99,12 @@ def test_a_run_left_with_one_class_counts_as_a_constant_model():
     assert candidate.accuracy.private.value == pytest.approx(1 / (1 + math.exp(-1)), abs=0.1)
 
 
-def test_a_training_set_that_is_not_the_models_own_is_noticed():
+def test_a_training_set_that_the_model_did_not_learn_from_is_noticed():
     table, training = table_of(200), Training(settings="labels", epsilons=1, runs=2)
-    own = auditor_of(LogisticRegression(), table).run(OFF, training, jobs=1)
+    matching = auditor_of(LogisticRegression(), table).run(OFF, training, jobs=1)
     other = auditor_of(LogisticRegression(), table, train=table.assign(y=1 - table["y"]))
-    assert "few_runs" in codes(own)
-    assert "baseline_differs" in codes(other.run(OFF, training, jobs=1)) - codes(own)
+    assert "few_runs" in codes(matching)
+    assert "baseline_differs" in codes(other.run(OFF, training, jobs=1)) - codes(matching)
 
 
 @pytest.fixture(scope="module")

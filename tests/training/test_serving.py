@@ -130,8 +130,8 @@ def test_no_gain_names_what_is_not_surely_better():
     assert high.gain.lower > 0.1
     assert (result.without.epsilon_total, result.without.fill_by_column.keys()) == (0, {"x", "c"})
     # The two models agree on most rows, which only a paired interval can use.
-    own = low.accuracy.private
-    assert low.gain.upper - low.gain.lower < own.upper - own.lower
+    accuracy = low.accuracy.private
+    assert low.gain.upper - low.gain.lower < accuracy.upper - accuracy.lower
 
 
 def test_serving_clean_is_the_same_with_or_without_the_other():

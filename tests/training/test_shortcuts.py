@@ -73,8 +73,10 @@ def test_newton_answers_only_as_scikit_learn_does_and_only_where_it_converges():
         newton = Newton.of(model, 2, x)
         solutions = newton.solve(x[None], y[None], counts[None])
         found = [solutions.classify(newton.design(row[None]))[0] for row in rows]
-        sure = [own is not None for own in found]
-        assert [own[0] for own in found if own is not None] == list(model.predict(rows)[sure])
+        sure = [answer is not None for answer in found]
+        assert [answer[0] for answer in found if answer is not None] == list(
+            model.predict(rows)[sure]
+        )
         assert not any(sure) or model.n_iter_[0] < 50
         answered += any(sure)
     assert answered > 50
@@ -96,7 +98,7 @@ def test_newton_leaves_other_problems_alone(settings):
     assert Newton.of(LogisticRegression(**settings), 2, np.zeros((4, 2))) is None
 
 
-def test_runs_in_blocks_are_the_estimators_own(monkeypatch, fits):
+def test_runs_in_blocks_equal_the_estimators(monkeypatch, fits):
     keys = {"settings": "both", "serve": ["clean", "private"], "runs": 12}
     keys["correction"] = ["none", "reconstruct"]
     fast = audit(LogisticRegression(tol=2e-4), **keys)
@@ -123,7 +125,7 @@ def test_resuming_changes_nothing(model, runs, tmp_path):
     assert audit(model, checkpoints=tmp_path, **keys).training == whole.training
 
 
-def test_workers_bin_and_fit_their_own_baseline():
+def test_workers_bin_and_fit_the_baseline_themselves():
     keys = {"correction": "forward", "runs": 4}
     assert audit(trees(), jobs=2, **keys).training == audit(trees(), **keys).training
 
@@ -157,9 +159,9 @@ def test_kept_bins_give_the_same_model_as_new_ones(classes):
         labels = noise.sample((TABLE.a + TABLE.y).to_numpy() % classes, np.random.default_rng(seed))
         kept, new = (
             tabular.with_forward_loss(trees(random_state=seed), noise)
-            .fit(features, labels, bins=own)
+            .fit(features, labels, bins=cached)
             .decision_function(features)
-            for own in (bins, None)
+            for cached in (bins, None)
         )
         assert np.array_equal(kept, new)
 

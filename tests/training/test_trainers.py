@@ -46,7 +46,7 @@ def run(auditor, correction):
     return auditor.run(Inference(enabled=False), training, jobs=1)
 
 
-def test_our_own_fault_inside_a_fit_surfaces_as_itself(monkeypatch):
+def test_our_bug_inside_a_fit_surfaces_as_itself(monkeypatch):
     monkeypatch.delattr(forward_models, "prior_scores")
     with pytest.raises(NameError, match="prior_scores"):
         run(auditor_of(make_pipeline(StandardScaler(), LogisticRegression())), "forward")
