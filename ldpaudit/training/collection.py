@@ -19,12 +19,11 @@ import numpy as np
 
 from ldpaudit.data.rows import Rows
 from ldpaudit.mechanisms import (
-    GridResponse,
     RandomizedResponse,
 )
+from ldpaudit.mechanisms.base import nearest_level
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.mechanisms.rules import AnyCategory, CategoricalRule, NumericRule, Rule
-from ldpaudit.mechanisms.standard.grid import nearest_level
+from ldpaudit.mechanisms.rules import AnyCategory, Rule
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.training.trainer import TrainingSet
 
@@ -60,18 +59,9 @@ class NoisyData:
     """The values of the columns that have no codes."""
 
 
-def is_coded(rule: Rule) -> bool:
-    """Say whether a rule is randomized response on a single column, or collects nothing.
-
-    Only those rules fit in a table of counts. Any other rule draws a value for each person.
-    """
-    if isinstance(rule, NumericRule):
-        return type(rule.mechanism) is GridResponse or not rule.epsilon
-    return isinstance(rule, CategoricalRule)
-
-
 def coded_columns(rule_set: RuleSet) -> list[str]:
-    return [name for name, rule in rule_set.by_column.items() if is_coded(rule)]
+    """List the columns under plain randomized response, which fit in a table of counts."""
+    return [name for name, rule in rule_set.by_column.items() if rule.is_coded]
 
 
 def _response(rule_set: RuleSet, column: str) -> RandomizedResponse:
@@ -112,7 +102,7 @@ class Collection:
             self.columns.append(RandomisedColumn(name, _response(rule_set, name), values, grid))
 
     def under(self, rule_set: RuleSet) -> "Collection":
-        """Switch to a rule set with the same codes, such as another ε, and keep the cached tables."""
+        """Switch to a rule set with the same codes, such as another ε, keeping the caches."""
         other = copy(self)
         other.rule_set = rule_set
         other.columns = [replace(c, response=_response(rule_set, c.name)) for c in self.columns]
@@ -120,7 +110,7 @@ class Collection:
 
     @property
     def drawn_rules(self) -> list[Rule]:
-        return [rule for rule in self.rule_set.rules if not is_coded(rule)]
+        return [rule for rule in self.rule_set.rules if not rule.is_coded]
 
     @property
     def label_noise(self) -> RandomizedResponse | None:
@@ -182,7 +172,7 @@ class Collection:
             codes = [column.response.sample(column.codes, rng) for column in self.columns]
             drawn = draw(self.drawn_rules, self.train, rng)
             return NoisyData(np.arange(len(self.train)), codes, drawn=drawn)
-        # Each person keeps their value with probability `signal`, and otherwise picks one uniformly.
+        # Each person keeps their value with probability `signal`, or else picks one uniformly.
         # So a cell keeps a binomial share of its count, and the rest spread multinomially.
         counts = self._true_table.copy()
         for position, column in enumerate(self.columns, start=1):

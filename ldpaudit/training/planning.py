@@ -17,14 +17,14 @@ from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms import Categorical, Domain, GridResponse, Mechanism, Numeric
 from ldpaudit.mechanisms.domains import TRAINING_LEVELS
 from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.rule_set import Budget, RuleSet, encoded, make_rule_set
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.torch.adapter import TorchModel
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.rule import plan_epsilon, plan_rules
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.schema.settings import Training
-from ldpaudit.stage import checked, refuse_arrays
+from ldpaudit.stage import refuse_arrays
 from ldpaudit.training.collection import UNCOLLECTED, Collection
 from ldpaudit.training.runs import Condition
 from ldpaudit.training.tabular import TabularTrainer
@@ -137,8 +137,6 @@ def training_rules(
     delta: float = 1e-5,
 ) -> RuleSet:
     """Build the rules that collect the label, the private columns or both, at one ε."""
-    if issubclass(mechanism, Encoding):
-        return encoded(training_rules(subject, setting, epsilon, budget), mechanism)
     domains: dict[str, Domain] = {} if setting == "labels" else dict(subject.private)
     if setting != "features":
         domains[subject.label] = Categorical(map(as_text, subject.classes.values))
@@ -160,7 +158,7 @@ def _rule_sets(
     """List a setting's rule sets: for each mechanism and for any plan, a list over ε."""
     sweeps = [
         [
-            checked(training_rules(subject, setting, epsilon, budget, mechanism, options.delta))
+            training_rules(subject, setting, epsilon, budget, mechanism, options.delta).checked()
             for epsilon in options.epsilons
         ]
         for mechanism in options.audited(setting, any_numeric=bool(subject.numeric))

@@ -137,7 +137,7 @@ class Runner:
         return TrainingSet(rows, {}, train.labels[rows], np.bincount(pattern_of))
 
     def _collection(self, rule_set: RuleSet) -> Collection:
-        """Return the rule set's collection, reusing the previous one's tables if its codes agree."""
+        """Return the rule set's collection, reusing the previous one if its codes agree."""
         latest = self._latest
         if latest is None or _coding(latest.rule_set) != _coding(rule_set):
             latest = Collection(self._train, self._label, rule_set)
@@ -158,7 +158,7 @@ class Runner:
     def _training_sets(
         self, condition: Condition, numbers: range
     ) -> Iterator[tuple[TrainingSet, float]]:
-        """Collect and correct the training set of each run. Each comes with its `negative_share`."""
+        """Collect and correct each run's training set, and give its `negative_share` too."""
         collection, negative_share = self._collection(condition.rule_set), 0.0
         noise = collection.label_noise if condition.correction == "forward" else None
         description = f"randomised rows ({condition.name})"

@@ -17,7 +17,6 @@ from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError, describe
 from ldpaudit.mechanisms.encodings import ENCODINGS
-from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Predictions
@@ -128,9 +127,8 @@ class TrainingStage(stage.Stage):
         self._trainer, self._conditions = plan_training(
             subject, options, settings.audit.budget, with_inference=with_inference
         )
-        rules = (rule for c in self._conditions for rule in c.rule_set.numeric.values())
-        names = {rule.mechanism.name for rule in rules if rule.epsilon}
-        self._custom_mechanisms = sorted(names - MECHANISMS.keys())
+        custom = {kind.name for c in self._conditions for kind in c.rule_set.custom_mechanisms}
+        self._custom_mechanisms = sorted(custom)
         if options.fit:
             self.unhashed_code = "your `fit` function"
         elif self._custom_mechanisms:

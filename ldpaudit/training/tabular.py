@@ -187,7 +187,7 @@ class _Matrices:
         return matrix
 
     def stacked(self, sets: Sequence[TrainingSet]) -> tuple[Floats, Floats, Floats]:
-        """Stack the features, labels and counts of several runs, padding shorter runs with zeros."""
+        """Stack several runs' features, labels and counts, padding shorter runs with zeros."""
         shape = len(sets), max(len(data.labels) for data in sets)
         features, labels, counts = np.zeros((*shape, self._train.shape[1])), *np.zeros((2, *shape))
         for run, data in enumerate(sets):
