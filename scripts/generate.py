@@ -15,14 +15,14 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
+from ldpaudit.cli import SCHEMAS
 from ldpaudit.cli.config import SECTIONS
-from ldpaudit.cli.flags import SCHEMAS
-from ldpaudit.cli.json_schemas import schemas
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.schema.findings import KINDS, FindingKind
 from ldpaudit.schema.options import Options
 from ldpaudit.schema.settings import TORCH_KEYS, AuditOptions
+from scripts.json_schemas import schemas
 
 PACKAGE = SCHEMAS.parent
 ROOT = PACKAGE.parent
@@ -30,12 +30,14 @@ MARKED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Write a Markdown table."""
     cells = ([cell.removesuffix(".").replace("|", r"\|") for cell in row] for row in rows)
     first, *rest = (f"| {' | '.join(row)} |\n" for row in (headings, *cells))
     return "".join([first, "|---" * len(headings), "|\n", *rest])
 
 
 def spelled(value: Any) -> str:
+    """Write a key's default as the manual shows it."""
     if isinstance(value, str):
         return f'`"{value}"`'
     if isinstance(value, tuple | dict):
@@ -49,12 +51,13 @@ def key_row(name: str, field: FieldInfo) -> list[str]:
 
 
 def keys_of(kind: type[Options]) -> dict[str, FieldInfo]:
-    """A class's own keys come before those that it inherits."""
+    """Return a class's keys, with those that it declares before those that it inherits."""
     names = [name for base in kind.__mro__ for name in inspect.get_annotations(base)]
     return {name: kind.model_fields[name] for name in names if name in kind.model_fields}
 
 
 def key_tables() -> dict[str, str]:
+    """Write the table of keys for each section of `audit.toml`."""
     keys = {name: keys_of(kind) for name, kind in ({"top": AuditOptions} | SECTIONS).items()}
     keys["torch"] = {name: keys["training"].pop(name) for name in TORCH_KEYS}
     return {
@@ -63,13 +66,14 @@ def key_tables() -> dict[str, str]:
     }
 
 
-def figure_row(figure: Metric) -> list[str]:
-    owners = ["candidate"] * figure.of_candidates + ["grouping"] * figure.of_groupings
-    stages = f", in {' and '.join(figure.stages)}" if figure.stages else ""
-    return [f"`{figure.name}`", " and ".join(owners) + stages, figure.definition, f"`{figure.key}`"]
+def metric_row(metric: Metric) -> list[str]:
+    owners = ["candidate"] * metric.of_candidates + ["grouping"] * metric.of_groupings
+    stages = f", in {' and '.join(metric.stages)}" if metric.stages else ""
+    return [f"`{metric.name}`", " and ".join(owners) + stages, metric.definition, f"`{metric.key}`"]
 
 
 def finding_row(kind: FindingKind) -> list[str]:
+    """Describe a kind of finding. A severity function that can return "serious" is "sometimes"."""
     if isinstance(kind.severity, str):
         serious = "always" if kind.severity == "serious" else ""
     else:
@@ -78,7 +82,7 @@ def finding_row(kind: FindingKind) -> list[str]:
 
 
 def finding_kinds() -> list[FindingKind]:
-    """Those of the whole package, in the order of their codes."""
+    """Import every module that declares a kind of finding, and list the kinds by code."""
     for path in PACKAGE.rglob("*.py"):
         if "FindingKind" in path.read_text("utf-8"):
             parts = path.relative_to(ROOT).with_suffix("").parts
@@ -87,8 +91,9 @@ def finding_kinds() -> list[FindingKind]:
 
 
 def generated() -> dict[Path, str]:
+    """Return the text that each generated file should have."""
     tables = key_tables() | {
-        "figures": table(["Metric", "Per", "Definition", "Key"], map(figure_row, LIMITED)),
+        "figures": table(["Metric", "Per", "Definition", "Key"], map(metric_row, LIMITED)),
         "findings": table(["Code", "Serious", "Meaning"], map(finding_row, finding_kinds())),
     }
     files = {SCHEMAS / name: json.dumps(one, indent=1) + "\n" for name, one in schemas().items()}

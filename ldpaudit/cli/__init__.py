@@ -1,59 +1,147 @@
-"""The command line. This module stays light, so that `--help` answers at once."""
+"""The commands of `ldpaudit`, with their arguments and flags.
 
+So that `--help` answers at once, this module imports no numerical library. Each command imports
+the module that does its work only when it runs: `init`, `run`, or `stored` for the commands that
+start from a stored result. The functions have an underscore so as not to hide those modules, and
+their docstrings are the help that users see.
+"""
+
+import functools
+import inspect
+import json
+import re
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ldpaudit.cli.flags import SELECTION, with_gate_flags
 from ldpaudit.cli.terminal import exit_codes, say
+from ldpaudit.errors import InputError
 from ldpaudit.version import __version__
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
-_FORMATS = typer.Option(
-    "--format",
-    metavar="LIST",
-    help="Any of json, html, pdf, junit, markdown, with commas. result.json is always written.",
-)
-Formats = Annotated[str, _FORMATS]
+SCHEMAS = Path(__file__).parents[1] / "schemas"
+_SELECTION = "What is judged"
+_DEFAULT_FORMATS = "json,html,pdf"
+_READING_KEYS = {
+    "columns": (str, "LIST", "The columns' names, for a file with no header."),
+    "header_row": (int, "N", "The header's line, from 1."),
+    "separator": (str, "X", "The character between cells, or tab."),
+    "decimal": (str, "X", "The decimal mark."),
+    "thousands": (str, "X", "The mark between thousands."),
+    "encoding": (str, "NAME", "A text encoding, such as cp1250."),
+    "sheet": (str, "NAME", "A sheet's name, or its number."),
+}
+"""The keys that say how a table is read, which are flags of the commands that have no config."""
+
+Command = Callable[..., int | None]
+
+
+def _argument(metavar: str, meaning: str) -> Any:
+    return typer.Argument(metavar=metavar, help=meaning)
+
+
+def _option(metavar: str | None, meaning: str, *names: str, **settings: Any) -> Any:
+    return typer.Option(*names, metavar=metavar, help=meaning, **settings)
+
+
+_FORMATS = "Any of json, html, pdf, junit, markdown, with commas. result.json is always written."
+_PLAN = "The result of an audit that a plan passed. With a plan.json, no audit is checked."
+Formats = Annotated[str, _option("LIST", _FORMATS, "--format")]
 Templates = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Report templates that replace those of the same name."),
+    Path | None, _option("DIR", "Report templates that replace those of the same name.")
 ]
-Stored = Annotated[Path, typer.Argument(metavar="result.json", help="A stored result.")]
-StoredPlan = Annotated[
-    Path,
-    typer.Argument(
-        metavar="result.json",
-        help="The result of an audit that a plan passed. With a plan.json, no audit is checked.",
-    ),
+Stored = Annotated[Path, _argument("result.json", "A stored result.")]
+StoredPlan = Annotated[Path, _argument("result.json", _PLAN)]
+OutBeside = Annotated[Path | None, _option("DIR", "Where to write. By default, beside it.")]
+OutIfAsked = Annotated[
+    Path | None, _option("DIR", "Where to write. By default, nothing is written.")
 ]
-TrustModel = Annotated[
-    bool, typer.Option("--trust-model", help="Load a model file that can run code.")
-]
+TrustModel = Annotated[bool, _option(None, "Load a model file that can run code.", "--trust-model")]
 Jobs = Annotated[
-    int | None,
-    typer.Option(
-        min=1,
-        metavar="N",
-        help="Worker processes. By default, long work gets all cores.",
-    ),
+    int | None, _option("N", "Worker processes. By default, long work gets all cores.", min=1)
 ]
 
 
-def _reading(metavar: str, meaning: str) -> Any:
-    return typer.Option(metavar=metavar, help=meaning, rich_help_panel="How the data is read")
+def _flag(key: str, kind: Any, metavar: str | None, meaning: str, panel: str) -> inspect.Parameter:
+    """Declare a flag that is None unless it is given, listed under `panel` in the help."""
+    option = _option(metavar, meaning, rich_help_panel=panel, show_default=False)
+    annotation = Annotated[kind | None, option]
+    return inspect.Parameter(
+        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
+    )
 
 
-Columns = Annotated[str | None, _reading("LIST", "The columns' names, for a file with no header.")]
-HeaderRow = Annotated[int | None, _reading("N", "The header's line, from 1.")]
-Separator = Annotated[str | None, _reading("X", "The character between cells, or tab.")]
-Decimal = Annotated[str | None, _reading("X", "The decimal mark.")]
-Thousands = Annotated[str | None, _reading("X", "The mark between thousands.")]
-Encoding = Annotated[str | None, _reading("NAME", "A text encoding, such as cp1250.")]
-Sheet = Annotated[str | None, _reading("NAME", "A sheet's name, or its number.")]
+def _gate_flags() -> Iterator[inspect.Parameter]:
+    """Declare a flag for each key of `[gate]`, from the shipped schema, as `Gate` imports numpy."""
+    config = json.loads((SCHEMAS / "config.schema.json").read_bytes())
+    for key, schema in config["properties"]["gate"]["properties"].items():
+        example = f" For example: {schema['x-typed']}." if "x-typed" in schema else ""
+        choices = schema.get("anyOf", [schema])
+        words = [w for c in choices for w in c.get("enum", [c["const"]] if "const" in c else [])]
+        types = [choice.get("type") for choice in choices]
+        kind: Any = list[str] if "array" in types else str
+        if schema.get("type") == "boolean":
+            kind, metavar, panel = bool, None, "Switches"
+        elif schema.get("type") == "object":
+            kind, metavar, panel = list[str], "CODE=REASON", "Limits"
+        elif "default" in schema:
+            metavar, panel = "|".join(["X", *(str(word).lower() for word in words)]), "Limits"
+        else:
+            metavar = "LIST" if "array" in types else "X" if "number" in types else "NAME"
+            panel = _SELECTION
+        yield _flag(key, kind, metavar, schema["description"] + example, panel)
+
+
+_READING_FLAGS = [_flag(key, *how, "How the data is read") for key, how in _READING_KEYS.items()]
+
+
+def _command(*flags: inspect.Parameter) -> Callable[[Command], None]:
+    """Register a function as a command, with `flags` in the place of its `**flags`.
+
+    What it returns is the exit code. An exception becomes a message and the code of its kind.
+    """
+
+    def register(function: Command) -> None:
+        @functools.wraps(function)
+        def command(**arguments: Any) -> None:
+            with exit_codes():
+                code = function(**arguments)
+            raise typer.Exit(code or 0)
+
+        named = [p for p in inspect.signature(function).parameters.values() if p.name != "flags"]
+        command.__signature__ = inspect.Signature([*named, *flags])  # type: ignore[attr-defined]
+        app.command(function.__name__.removeprefix("_"))(command)
+
+    return register
+
+
+def _names(listed: str | None) -> list[str] | None:
+    return [name.strip() for name in listed.split(",")] if listed else None
+
+
+@contextmanager
+def _read_options(columns: str | None, sheet: str | None, **flags: Any) -> Iterator[Any]:
+    """Give the `ReadOptions` that the flags ask for.
+
+    There is no config, so an error in the block is reworded to name the flag instead of the key.
+    """
+    from ldpaudit.schema.data_settings import ReadOptions
+
+    flags["columns"] = _names(columns)
+    flags["sheet"] = int(sheet) if sheet and re.fullmatch("[1-9][0-9]*", sheet) else sheet
+    try:
+        yield ReadOptions(**flags)
+    except InputError as error:
+        problems = error.problems
+        for key in [*_READING_KEYS, "features", "label", "train"]:
+            flag = "--" + key.replace("_", "-")
+            problems = tuple(re.sub(rf"`{key}`|^{key}(?=: )", flag, text) for text in problems)
+        raise InputError(*problems) from None
 
 
 def _print_version(wanted: bool) -> None:
@@ -65,209 +153,143 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version.")
+        bool, _option(None, "Show the version.", "--version", callback=_print_version)
     ] = False,
 ) -> None:
     """Audit a classifier under local differential privacy."""
 
 
-@app.command()
-def demo(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="Where to write.")] = Path(
-        "reports/demo"
-    ),
-    formats: Formats = "json,html,pdf",
+@_command()
+def _demo(
+    out: Annotated[Path, _option("DIR", "Where to write.")] = Path("reports/demo"),
+    formats: Formats = _DEFAULT_FORMATS,
     templates: Templates = None,
     jobs: Jobs = None,
 ) -> None:
     """Audit a LightGBM model on UCI Adult, and design its plan. Exits 0 whatever the verdict."""
-    with exit_codes():
-        from ldpaudit.cli.output import Output
-        from ldpaudit.cli.run import demo as run_demo
+    from ldpaudit.cli import output, run
 
-        run_demo(Output(out, formats, templates), jobs)
+    run.demo(output.Output(out, formats, templates), jobs)
 
 
-@app.command()
-def init(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="The model file.")],
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="The test data.")],
-    label: Annotated[str, typer.Option(metavar="NAME", help="The column of true labels.")],
-    train: Annotated[Path | None, typer.Option(metavar="FILE", help="The training data.")] = None,
+@_command(*_READING_FLAGS)
+def _init(
+    model: Annotated[Path, _argument("MODEL", "The model file.")],
+    data: Annotated[Path, _argument("DATA", "The test data.")],
+    label: Annotated[str, _option("NAME", "The column of true labels.")],
+    train: Annotated[Path | None, _option("FILE", "The training data.")] = None,
     features: Annotated[
-        str | None,
-        typer.Option(metavar="LIST", help="The model's inputs in order, if it does not name them."),
+        str | None, _option("LIST", "The model's inputs in order, if it does not name them.")
     ] = None,
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The config to write.")] = Path(
-        "audit.toml"
-    ),
+    out: Annotated[Path, _option("FILE", "The config to write.")] = Path("audit.toml"),
     trust_model: TrustModel = False,
-    columns: Columns = None,
-    header_row: HeaderRow = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    thousands: Thousands = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
+    **flags: Any,
 ) -> None:
     """Look at a model and its data, and write an audit.toml to review and run."""
-    with exit_codes():
-        from ldpaudit.cli.flags import naming_flags, read_options
-        from ldpaudit.cli.init import write_config
+    from ldpaudit.cli import init
 
-        with naming_flags():
-            marks = {"separator": separator, "decimal": decimal, "thousands": thousands}
-            reading = read_options(
-                columns, sheet, header_row=header_row, encoding=encoding, **marks
-            )
-            write_config(model, data, train, label, features, reading, out, trust_model)
+    with _read_options(**flags) as reading:
+        init.write_config(model, data, train, label, _names(features), reading, out, trust_model)
 
 
-@app.command()
-def run(
-    config: Annotated[Path, typer.Argument(metavar="audit.toml", help="The audit's settings.")],
+@_command()
+def _run(
+    config: Annotated[Path, _argument("audit.toml", "The audit's settings.")],
     out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where to write. By default, reports/ beside the config."),
+        Path | None, _option("DIR", "Where to write. By default, reports/ beside the config.")
     ] = None,
-    formats: Formats = "json,html,pdf",
+    formats: Formats = _DEFAULT_FORMATS,
     templates: Templates = None,
     trust_model: TrustModel = False,
     jobs: Jobs = None,
     scheduler: Annotated[
-        str | None, typer.Option(metavar="ADDRESS", help="Use the workers of this Dask scheduler.")
+        str | None, _option("ADDRESS", "Use the workers of this Dask scheduler.")
     ] = None,
-) -> None:
+) -> int:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
-    with exit_codes():
-        from ldpaudit.cli import run as commands
-        from ldpaudit.cli.output import Output
+    from ldpaudit.cli import output, run
 
-        output = Output(out or config.parent / "reports", formats, templates)
-        code = commands.run(config, output, trust_model, commands.Workers(jobs, scheduler))
-    raise typer.Exit(code)
+    destination = output.Output(out or config.parent / "reports", formats, templates)
+    return run.run(config, destination, trust_model, jobs=jobs, scheduler=scheduler)
 
 
-@app.command()
-@with_gate_flags
-def gate(
+@_command(
+    _flag("clear", list[str], "KEY", "Unset a key of this panel.", _SELECTION), *_gate_flags()
+)
+def _gate(
     result: Stored,
-    clear: Annotated[
-        list[str] | None,
-        typer.Option(metavar="KEY", help="Unset a key of this panel.", rich_help_panel=SELECTION),
-    ] = None,
-    out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="DIR", help="Write the new result here. By default, nothing is written."
-        ),
-    ] = None,
-    formats: Annotated[str | None, _FORMATS] = None,
+    out: OutIfAsked = None,
+    formats: Annotated[str | None, _option("LIST", _FORMATS, "--format")] = None,
     templates: Templates = None,
     **flags: Any,
-) -> None:
+) -> int:
     """Judge a stored result under other limits, starting from its own. Exits as run does."""
-    with exit_codes():
-        from ldpaudit.cli import stored
+    from ldpaudit.cli import stored
 
-        code = stored.gate(result, flags, clear or [], out, formats, templates)
-    raise typer.Exit(code)
+    clear = flags.pop("clear") or []
+    return stored.gate(result, flags, clear, out, formats, templates)
 
 
-@app.command()
-def report(
+@_command()
+def _report(
     result: Stored,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where to write. By default, beside it.")
-    ] = None,
-    formats: Formats = "json,html,pdf",
+    out: OutBeside = None,
+    formats: Formats = _DEFAULT_FORMATS,
     templates: Templates = None,
 ) -> None:
     """Render the reports of a stored result again. Exits 0 whatever the verdict."""
-    with exit_codes():
-        from ldpaudit.cli import stored
-        from ldpaudit.cli.output import Output
+    from ldpaudit.cli import output, stored
 
-        out = out or (result if result.is_dir() else result.parent)
-        stored.report(result, Output(out, formats, templates))
+    out = out or (result if result.is_dir() else result.parent)
+    stored.report(result, output.Output(out, formats, templates))
 
 
-@app.command()
-def compare(
-    old: Annotated[Path, typer.Argument(metavar="old.json", help="The result to keep up with.")],
-    new: Annotated[Path, typer.Argument(metavar="new.json", help="The result of the change.")],
+@_command()
+def _compare(
+    old: Annotated[Path, _argument("old.json", "The approved result.")],
+    new: Annotated[Path, _argument("new.json", "The result after the change.")],
     tolerance: Annotated[
-        float, typer.Option(metavar="X", help="How much worse a figure may surely be.")
+        float, _option("X", "How much worse a metric may get, at 95% confidence.")
     ] = 0.01,
-    out: Annotated[
-        Path | None,
-        typer.Option(metavar="DIR", help="Where to write. By default, nothing is written."),
-    ] = None,
+    out: OutIfAsked = None,
     formats: Annotated[
-        str | None,
-        typer.Option(
-            "--format", metavar="LIST", help="Any of markdown, html, junit. By default, all."
-        ),
+        str | None, _option("LIST", "Any of markdown, html, junit. By default, all.", "--format")
     ] = None,
-) -> None:
-    """Look for regressions between two stored results. Exits 0 pass, 1 fail, 2 bad input."""
-    with exit_codes():
-        from ldpaudit.cli import stored as comparing
+) -> int:
+    """Find regressions between two results. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
+    from ldpaudit.cli import stored
 
-        code = comparing.run(old, new, tolerance, out, formats)
-    raise typer.Exit(code)
+    return stored.compare(old, new, tolerance, out, formats)
 
 
-@app.command()
-def export(
-    plan: StoredPlan,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Where to write. By default, beside it.")
-    ] = None,
-) -> None:
+@_command()
+def _export(plan: StoredPlan, out: OutBeside = None) -> None:
     """Write an approved plan's clients, plan.py and plan.mjs, and test records, inputs.csv."""
-    with exit_codes():
-        from ldpaudit.cli import stored as clients
+    from ldpaudit.cli import stored
 
-        clients.export(plan, out or (plan if plan.is_dir() else plan.parent))
+    stored.export(plan, out or (plan if plan.is_dir() else plan.parent))
 
 
-@app.command()
-def verify(
+@_command(*_READING_FLAGS)
+def _verify(
     plan: StoredPlan,
     samples: Annotated[
-        Path,
-        typer.Argument(
-            metavar="samples.csv",
-            help="Records and their answers, in response_0 and so on.",
-        ),
+        Path, _argument("samples.csv", "Records and their answers, in response_0 and so on.")
     ],
     tolerance: Annotated[
-        float, typer.Option(metavar="X", help="How far ε's upper limit may exceed the plan's ε.")
+        float, _option("X", "How far ε's upper limit may exceed the plan's ε.")
     ] = 0.25,
-    columns: Columns = None,
-    header_row: HeaderRow = None,
-    separator: Separator = None,
-    decimal: Decimal = None,
-    thousands: Thousands = None,
-    encoding: Encoding = None,
-    sheet: Sheet = None,
-) -> None:
+    **flags: Any,
+) -> int:
     """Test whether a client runs a plan. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
-    with exit_codes():
-        from ldpaudit.cli import stored as clients
-        from ldpaudit.cli.flags import naming_flags, read_options
+    from ldpaudit.cli import stored
 
-        with naming_flags():
-            marks = {"separator": separator, "decimal": decimal, "thousands": thousands}
-            reading = read_options(
-                columns, sheet, header_row=header_row, encoding=encoding, **marks
-            )
-            code = clients.verify(plan, samples, tolerance, reading)
-    raise typer.Exit(code)
+    with _read_options(**flags) as reading:
+        return stored.verify(plan, samples, tolerance, reading)
 
 
 def main() -> None:
+    """Run the command line."""
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show ε must not stop an audit.
             stream.reconfigure(errors="backslashreplace")

@@ -1,4 +1,9 @@
-"""Reading `audit.toml`. A faulty key is set aside, so that the rest can still be checked."""
+"""Reading `audit.toml`.
+
+Most tables map straight to a class of the Python API, such as `Gate`. The keys that only a config
+has, such as file paths, are declared here. A faulty key is reported and set aside, so that the rest
+can still be checked and the user sees every problem at once.
+"""
 
 import hashlib
 import tomllib
@@ -22,6 +27,8 @@ _Section = dict[str, Any]
 
 
 class _Document(AuditOptions):
+    """The top level of the file, whose tables are each validated later."""
+
     model: _Section | None = None
     data: _Section | None = None
     private: dict[str, _Section] | None = None
@@ -32,6 +39,8 @@ class _Document(AuditOptions):
 
 
 class _Model(Options):
+    """The keys of `[model]`."""
+
     path: str = key(..., "A [model file](models.md#model-files), or an MLflow model folder.")
     factory: str | None = key(
         None, "`module:function` that returns the torch module for a file of weights."
@@ -47,6 +56,8 @@ class _Model(Options):
 
 
 class _Data(DataOptions):
+    """The keys of `[data]`: those that `Auditor` takes, and the paths of the tables."""
+
     test: str = key(
         ...,
         "The test [table](data.md#tables), [arrays](data.md#arrays) or "
@@ -63,6 +74,8 @@ _Range = Annotated[
 
 
 class _Private(Options):
+    """The keys of one `[private.NAME]` table."""
+
     range: _Range | None = key(None, "`[low, high]`. Values outside are clipped.")
     categories: list[Any] | None = key(
         None, "Every possible value. Any other in the data is an error."
@@ -94,6 +107,7 @@ class _Private(Options):
     )
 
     def domain(self) -> Domain | None:
+        """Build the column's domain, or return None if it is to be inferred from the data."""
         if self.range is not None and self.categories is not None:
             raise InputError("has both `range` and `categories`. Keep one.")
         shared = self.model_dump(include={"share", "collect", "fill"})
@@ -126,7 +140,7 @@ SECTIONS: dict[str, type[Options]] = {
 
 @dataclass(frozen=True)
 class Config:
-    """What could be read. With any problem recorded, it serves only to find more."""
+    """The valid parts of a config. If it had faults, this serves only to find more of them."""
 
     file_hash: str
     model: Path | None
@@ -142,63 +156,51 @@ class Config:
     """Whether every key could be read."""
 
 
-def _part(kind: type[_Kind], whole: Options) -> _Kind:
-    """Some of the keys, which are not validated again."""
+def _narrowed(kind: type[_Kind], whole: Options) -> _Kind:
+    """Copy the keys that a base class has into an instance of it, without validating again."""
     keys = {name: getattr(whole, name) for name in kind.model_fields}
     return cast(_Kind, kind.model_construct(whole.model_fields_set & keys.keys(), **keys))
 
 
 def read_config(path: Path, problems: Problems) -> Config:
+    """Read as much of a config as is valid, and add its faults to `problems`.
+
+    Only a file that cannot be read as TOML at all raises an error. Paths start from its folder.
+    """
     content, earlier = read_file(path, "config"), len(problems)
     try:
         raw = tomllib.loads(content.decode("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from None
-
-    def where(section: str) -> str:
-        return f"{path}: [{section}] "
+    document = _Document.salvage(raw, problems, f"{path}: ") or _Document()
 
     def locate(name: str) -> Path:
         return path.parent / Path(name).expanduser()
 
-    def with_plan_located(section: _Section) -> _Section:
-        plan = section.get("plan")
-        return section | {"plan": locate(plan)} if isinstance(plan, str) else section
+    def section(kind: type[_Kind], name: str) -> _Kind | None:
+        keys = getattr(document, name) or {}
+        if "plan" in kind.model_fields and isinstance(keys.get("plan"), str):
+            keys = keys | {"plan": locate(keys["plan"])}
+        return kind.salvage(keys, problems, f"{path}: [{name}] ")
 
-    document = _Document.salvage(raw, problems, f"{path}: ") or _Document()
-    model = _Model.salvage(document.model or {}, problems, where("model"))
-    data = _Data.salvage(document.data or {}, problems, where("data"))
-    private: dict[str, Domain | None] = {}
-    for name, section in (document.private or {}).items():
-        private[name] = None
-        if column := _Private.salvage(section, problems, where(f"private.{name}")):
-            with problems.collect(where(f"private.{name}")):
+    model, data = section(_Model, "model"), section(_Data, "data")
+    private: dict[str, Domain | None] = dict.fromkeys(document.private or ())
+    for name, keys in (document.private or {}).items():
+        if column := _Private.salvage(keys, problems, where := f"{path}: [private.{name}] "):
+            with problems.collect(where):
                 private[name] = column.domain()
-    inference = Inference.salvage(
-        with_plan_located(document.inference or {}), problems, where("inference")
-    )
-    training = None
-    if document.training is not None:
-        training = Training.salvage(
-            with_plan_located(document.training), problems, where("training")
-        )
-    gate = Gate.salvage(document.gate or {}, problems, where("gate"))
-    design = Design.salvage(document.design or {}, problems, where("design"))
-
-    named = {role: (document.data or {}).get(role) for role in ("test", "train")}
-    tables = {role: locate(name) for role, name in named.items() if isinstance(name, str)}
-    audit = _part(AuditOptions, document)
+    files = {role: (document.data or {}).get(role) for role in ("test", "train")}
+    code = ModelCode(path.parent, model.factory, model.recipe, model.preprocess) if model else None
+    audit = _narrowed(AuditOptions, document)
     return Config(
         file_hash=hashlib.sha256(content).hexdigest(),
-        model=None if model is None else locate(model.path),
-        code=None
-        if model is None
-        else ModelCode(path.parent, model.factory, model.recipe, model.preprocess),
-        tables=tables,
-        settings=None if data is None else Settings(audit, _part(DataOptions, data), private),
-        inference=inference or Inference(),
-        training=training,
-        gate=gate or Gate(),
-        design=design or Design(),
+        model=locate(model.path) if model else None,
+        code=code,
+        tables={role: locate(name) for role, name in files.items() if isinstance(name, str)},
+        settings=Settings(audit, _narrowed(DataOptions, data), private) if data else None,
+        inference=section(Inference, "inference") or Inference(),
+        training=None if document.training is None else section(Training, "training"),
+        gate=section(Gate, "gate") or Gate(),
+        design=section(Design, "design") or Design(),
         sound=len(problems) == earlier,
     )

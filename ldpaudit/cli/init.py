@@ -1,22 +1,21 @@
 """`ldpaudit init`: write a commented `audit.toml` that runs as it is.
 
-The `[gate]` that `init` writes: limits that this model and these test rows can meet.
+`proposal` guesses the settings. This module tries them on a real `Auditor`, so that whatever would
+stop the audit is said now, chooses limits that the test rows are able to meet, and writes the TOML
+with each guess marked REVIEW.
 """
 
 import os
 import shlex
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 from tomlkit import items
-from tomlkit.items import InlineTable
 
 from ldpaudit.atomic_files import staged
 from ldpaudit.audit.auditor import Auditor
 from ldpaudit.audit.steps import WithoutNoise
-from ldpaudit.cli.flags import listed_names
 from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.terminal import say
 from ldpaudit.data.pooling import AlikeGroupingsError
@@ -30,67 +29,27 @@ from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
 
 _LIMITS = {"max_disparity": 0.2, "min_accuracy_ratio": 0.8, "max_accuracy_loss": 0.05}
-_RECALL_LOSS = 0.1
 _HALF_THE_ROOM = {"max_disparity": 0.1, "min_accuracy_ratio": 0.9, "max_recall_loss": 0.05}
-"""Rows that settle these with no noise leave the other half of each limit for the noise."""
+"""Test rows that pass these with no noise leave the other half of each limit for the noise."""
 
 
-def proposed_gate(model: WithoutNoise, groups: list[str], selectors: dict[str, Any]) -> items.Table:
-    """The gate's table, with a comment on each guess. `groups` are the audited groupings."""
-    gate = tomlkit.table()
+_HEADING = """\
+# Paths are relative to this file. Lines marked REVIEW are guesses.
 
-    def review(key: str, value: Any, question: str) -> None:
-        gate.add(tomlkit.comment(f"REVIEW: {question}")).add(key, value)
-
-    gate.add(tomlkit.comment("REVIEW: the gate judges the one candidate that you mean to deploy."))
-    gate.update(selectors | _LIMITS)
-    recall_loss, required = _what_the_rows_settle(model, groups)
-    if required and required != groups:
-        review("groups", required, "these have the rows to pass. The others are advisory.")
-    question = "the largest allowed drop in recall, for any class in any group"
-    if recall_loss == "auto":
-        question += '. Some class has too few rows to require it, so "auto" is advisory at 0.1'
-    review("max_recall_loss", recall_loss, question)
-    checks = model.checks(Gate.model_validate({"min_accuracy": "majority"}))
-    if all(check.verdict == "pass" for check in checks if check.name == "min_accuracy"):
-        question = "to beat always answering the commonest class; or what the product needs"
-        review("min_accuracy", "majority", question)
-    else:
-        note = "With no noise, the model does not surely beat always answering the commonest class,"
-        gate.add(tomlkit.comment(note)).add(tomlkit.comment("so that limit is left out."))
-    question = "the total per person, over all collections. Over 10 promises next to nothing"
-    review("max_total_epsilon", 10, question)
-    return gate
-
-
-def _what_the_rows_settle(model: WithoutNoise, groups: list[str]) -> tuple[float | str, list[str]]:
-    """The limit on recall and the groupings to require: the strictest choice that can pass."""
-    choices: list[tuple[float | str, dict[str, Any]]] = [
-        (_RECALL_LOSS, _HALF_THE_ROOM),
-        ("auto", _HALF_THE_ROOM | {"max_recall_loss": False}),
-        ("auto", {"max_recall_loss": False}),
-    ]
-    for recall_loss, limits in choices:
-        checks = model.checks(Gate.model_validate(limits | {"better_than_chance": False}))
-        unsettled = {check.grouping for check in checks if check.verdict != "pass"}
-        required = [name for name in groups if name not in unsettled]
-        if required and None not in unsettled:
-            return recall_loss, required
-    return "auto", []
-
-
-_ASSESSMENT = """\
 # For an impact assessment. The report says "not given" for each that is left out.
 # lawful_basis = ""  # on what ground the data is collected
 # retention = ""  # how long it is kept
 # collections = 1  # how many times one person is asked afresh: each spends ε again
 # epsilon_rationale = ""  # why this ε
+
 """
-_ALREADY_RANDOMISED = (
-    "REVIEW: was a column of the test set itself collected by randomized response? Taken as true,",
-    "it hides gaps between groups, and the gate may pass them. Name it with its ε:",
-    "already_randomised = { sex = 1.0 }",
-)
+_ALREADY_RANDOMISED = """\
+REVIEW: was a column of the test set itself collected by randomized response? Taken as true,
+it hides gaps between groups, and the gate may pass them. Name it with its ε:
+already_randomised = { sex = 1.0 }"""
+_PRIVATE = """\
+REVIEW: will this be collected privately? Its domain here
+comes from the data, and a deployment must fix it beforehand."""
 
 
 def write_config(
@@ -98,19 +57,19 @@ def write_config(
     test: Path,
     train: Path | None,
     label: str,
-    features: str | None,
+    features: list[str] | None,
     reading: ReadOptions,
     out: Path,
     trusted: bool,
 ) -> None:
+    """Write a config for this model and data to the new file `out`, and print the guesses."""
     problems, adapter, tables = Problems(), None, []
     out = out / "audit.toml" if out.is_dir() else out
     with problems.collect():
         _refuse_existing(out)
     with problems.collect():
         adapter, _ = open_model(ModelFile(model, trusted))
-    listed = listed_names(features)
-    names = [label, *(listed or (adapter.input_names([]) if adapter else None) or [])]
+    names = [label, *(features or (adapter.input_names([]) if adapter else None) or [])]
     paths = {"test": test} | ({"train": train} if train else {})
     for role, path in paths.items():
         with problems.collect():
@@ -120,7 +79,7 @@ def write_config(
     problems.raise_if_any()
     assert adapter is not None
 
-    proposal = propose(adapter, tables, label, listed)
+    proposal = propose(adapter, tables, label, features)
     keys = reading.model_dump(exclude_none=True)
     auditor, left_out = None, []
     while auditor is None:
@@ -147,7 +106,7 @@ def write_config(
     for stray in proposal.stray_labels:
         del proposal.label_map[stray]
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
-    gate = proposed_gate(auditor._without_noise(), proposal.groups, _selectors(proposal, train))
+    gate = _proposed_gate(auditor._without_noise(), proposal, trains=bool(train))
     text = _config_text(proposal, located, label, keys, gate)
     with staged(out.parent, {out.name: text.encode()}):
         _refuse_existing(out)  # It may have appeared while the model was being checked.
@@ -172,7 +131,7 @@ def _refuse_existing(out: Path) -> None:
 
 
 def _read(path: Path, role: str, names: list[str], reading: ReadOptions) -> Table:
-    """Arrays are read by name, so with none named the first beside the label is taken."""
+    """Read a table. Arrays are read by name, so if no input is named, the first one is taken."""
     table = as_table(path, role, names, reading)
     if table.layout and len(names) == 1:
         others = [name for name in table.offered if name != names[0]]
@@ -183,14 +142,15 @@ def _read(path: Path, role: str, names: list[str], reading: ReadOptions) -> Tabl
 
 
 def _relative(path: Path, folder: Path) -> str:
+    """Write a path as seen from the config's folder."""
     try:
         return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
     except ValueError:  # On another drive.
         return path.resolve().as_posix()
 
 
-def _inline(values: dict[Any, Any]) -> InlineTable:
-    """A key is text in TOML, so the label 1.0 becomes "1"."""
+def _inline(values: dict[Any, Any]) -> items.InlineTable:
+    """Make an inline table. A key is text in TOML, so the label 1.0 becomes "1"."""
     table = tomlkit.inline_table()
     for key, value in values.items():
         name = key if isinstance(key, str) else tomlkit.item(key).as_string().removesuffix(".0")
@@ -198,79 +158,121 @@ def _inline(values: dict[Any, Any]) -> InlineTable:
     return table
 
 
-def _selectors(proposal: Proposal, train: Path | None) -> dict[str, Any]:
-    any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
-    setting = {"setting": "both"} if train else {}
-    return {"mechanism": "piecewise" if any_numeric else "rr", **setting, "epsilon": 2}
+def _comment(table: items.Table, text: str) -> items.Table:
+    """Add a comment, which may have several lines."""
+    for line in text.splitlines():
+        table.add(tomlkit.comment(line))
+    return table
+
+
+def _review(table: items.Table, key: str, value: Any, question: str) -> None:
+    """Add a guessed key under a comment that asks the user to check it."""
+    _comment(table, f"REVIEW: {question}").add(key, value)
 
 
 def _config_text(
-    proposal: Proposal,
-    paths: dict[str, str],
-    label: str,
-    reading: dict[str, Any],
-    gate: Mapping[str, Any],
+    proposal: Proposal, paths: dict[str, str], label: str, reading: dict[str, Any], gate: Any
 ) -> str:
+    """Write the whole config. `reading` holds the keys on how the tables are read."""
     data = tomlkit.table().add("test", paths["test"])
     if "train" in paths:
         data["train"] = paths["train"]
     else:
-        hint = 'train = "train.csv"  # add it to audit training by randomized response too'
-        data.add(tomlkit.comment(hint))
-    data["label"] = label
-    data.update(reading)
-
-    def review(key: str, value: Any, question: str) -> None:
-        data.add(tomlkit.comment(f"REVIEW: {question}")).add(key, value)
-
+        _comment(data, 'train = "train.csv"  # add it to audit training by randomized response too')
+    data.update({"label": label} | reading)
+    if proposal.code_page:
+        _comment(data, "REVIEW: the file's encoding was guessed. Set the one that it was saved in:")
+        _comment(data, f'encoding = "{proposal.code_page}"')
     if proposal.features:
         question = "the model does not name its inputs: is this their order?"
-        review("features", proposal.features, question)
+        _review(data, "features", proposal.features, question)
     if proposal.label_map:
-        review("label_map", _inline(proposal.label_map), "the model's class for each label")
+        _review(data, "label_map", _inline(proposal.label_map), "the model's class for each label")
     if proposal.stray_labels:
-        data.add(tomlkit.comment("REVIEW: it leaves out labels of under ten rows. Add them."))
+        _comment(data, "REVIEW: it leaves out labels of under ten rows. Add them.")
     if proposal.unlabelled:
-        review("drop_unlabelled", True, f"{proposal.unlabelled:,} rows have no label")
+        _review(data, "drop_unlabelled", True, f"{proposal.unlabelled:,} rows have no label")
     if proposal.person:
         question = "is this who each row is about? Its values repeat. If not, write false."
-        review("person", proposal.person, question)
+        _review(data, "person", proposal.person, question)
     if proposal.positive is not None:
-        review("positive", proposal.positive, "the class that counts as being selected")
+        _review(data, "positive", proposal.positive, "the class that counts as being selected")
     question = "whose accuracy is compared. With no groups, the audit is inconclusive."
-    review("groups", proposal.groups, question)
+    _review(data, "groups", proposal.groups, question)
     if proposal.bands:
         data["bands"] = _inline(proposal.bands)
-    for line in _ALREADY_RANDOMISED:
-        data.add(tomlkit.comment(line))
-
-    private = {}
-    for name, domain in proposal.private.items():
-        private[name] = column = tomlkit.table()
-        column.add(tomlkit.comment("REVIEW: will this be collected privately? Its domain here"))
-        column.add(tomlkit.comment("comes from the data, and a deployment must fix it beforehand."))
-        if isinstance(domain, Numeric):
-            column["range"] = [domain.low, domain.high]
-            if domain.levels:  # Only a column of a few whole numbers is proposed with any.
-                column["integer"] = True
-        elif name in proposal.unlisted:
-            column.add(tomlkit.comment("REVIEW: add its `categories`. They are not listed here,"))
-            column.add(tomlkit.comment("because one of them would describe under ten people."))
-        else:
-            column["categories"] = domain.categories
-            if domain.one_hot:
-                column.add(tomlkit.comment("REVIEW: do these columns hold one answer?"))
-                if None in domain.one_hot:
-                    column.add(tomlkit.comment('"" is for the rows that have none of them set.'))
-                column["one_hot"] = [indicator or "" for indicator in domain.one_hot]
-
     config = {
         "title": f"Audit of {Path(paths['model']).name}",
         "model": {"path": paths["model"]},
-        "data": data,
-        "private": private,
+        "data": _comment(data, _ALREADY_RANDOMISED),
+        "private": {name: _private_table(name, proposal) for name in proposal.private},
         "inference": {"epsilons": tomlkit.item([0.5, 1, 2, 4, 8]).comment("per column")},
         "gate": gate,
     }
-    heading = "# Paths are relative to this file. Lines marked REVIEW are guesses.\n"
-    return heading + f"\n{_ASSESSMENT}\n" + printable_toml(tomlkit.dumps(config))
+    return _HEADING + printable_toml(tomlkit.dumps(config))
+
+
+def _private_table(name: str, proposal: Proposal) -> items.Table:
+    """Write one private column's domain."""
+    table, domain = _comment(tomlkit.table(), _PRIVATE), proposal.private[name]
+    if isinstance(domain, Numeric):
+        table["range"] = [domain.low, domain.high]
+        if domain.levels:  # Only a column of a few whole numbers is proposed with any.
+            table["integer"] = True
+    elif reason := proposal.unlisted.get(name):
+        _comment(
+            table, f"REVIEW: add its `categories`. They are not listed here,\nbecause {reason}."
+        )
+    else:
+        table["categories"] = domain.categories
+        if domain.one_hot:
+            gap = '\n"" is for the rows that have none of them set.' * (None in domain.one_hot)
+            indicators = [indicator or "" for indicator in domain.one_hot]
+            _review(table, "one_hot", indicators, f"do these columns hold one answer?{gap}")
+    return table
+
+
+def _proposed_gate(model: WithoutNoise, proposal: Proposal, *, trains: bool) -> items.Table:
+    """Write a `[gate]` whose limits this model and these test rows are able to meet."""
+    gate = tomlkit.table()
+    any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
+    question = "the gate judges the one candidate that you mean to deploy."
+    _review(gate, "mechanism", "piecewise" if any_numeric else "rr", question)
+    gate.update(({"setting": "both"} if trains else {}) | {"epsilon": 2} | _LIMITS)
+    recall_loss, required = _strictest_reachable(model, proposal.groups)
+    if required and required != proposal.groups:
+        _review(gate, "groups", required, "these have the rows to pass. The others are advisory.")
+    question = "the largest allowed drop in recall, for any class in any group"
+    if recall_loss == "auto":
+        question += '. Some class has too few rows to require it, so "auto" is advisory at 0.1'
+    _review(gate, "max_recall_loss", recall_loss, question)
+    checks = model.checks(Gate.model_validate({"min_accuracy": "majority"}))
+    if all(check.verdict == "pass" for check in checks if check.name == "min_accuracy"):
+        question = "to beat always answering the commonest class; or what the product needs"
+        _review(gate, "min_accuracy", "majority", question)
+    else:
+        note = "With no noise, the model does not surely beat always answering the commonest class,"
+        _comment(gate, f"{note}\nso that limit is left out.")
+    question = "the total per person, over all collections. Over 10 promises next to nothing"
+    _review(gate, "max_total_epsilon", 10, question)
+    return gate
+
+
+def _strictest_reachable(model: WithoutNoise, groups: list[str]) -> tuple[float | str, list[str]]:
+    """Choose the limit on recall, and the groupings that the gate is to require.
+
+    With few rows, an interval is too wide to pass even with no noise. So this takes the strictest
+    choice under which the model without noise passes for some grouping.
+    """
+    choices: list[tuple[float | str, dict[str, Any]]] = [
+        (0.1, _HALF_THE_ROOM),
+        ("auto", _HALF_THE_ROOM | {"max_recall_loss": False}),
+        ("auto", {"max_recall_loss": False}),
+    ]
+    for recall_loss, limits in choices:
+        checks = model.checks(Gate.model_validate(limits | {"better_than_chance": False}))
+        unsettled = {check.grouping for check in checks if check.verdict != "pass"}
+        required = [name for name in groups if name not in unsettled]
+        if required and None not in unsettled:
+            return recall_loss, required
+    return "auto", []

@@ -1,23 +1,20 @@
-"""`ldpaudit demo`: a standard mechanism fails, and a designed plan passes and is exported.
-
-The commands that audit a model.
-"""
+"""The commands that audit a model: `ldpaudit run` and `ldpaudit demo`."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from ldpaudit.atomic_files import writing_to
 from ldpaudit.audit.auditor import Auditor
 from ldpaudit.audit.result import Result
-from ldpaudit.cli import stored as clients
+from ldpaudit.cli import stored
 from ldpaudit.cli.config import Config, read_config
 from ldpaudit.cli.output import (
     Output,
     append_step_summary,
     command_line,
     print_summary,
-    with_command,
 )
 from ldpaudit.cli.terminal import list_files, say, show_progress
 from ldpaudit.data.groups import columns_of
@@ -36,91 +33,83 @@ from ldpaudit.training.planning import NO_TRAINING_SET
 CHECKPOINTS = ".checkpoints"
 
 
-@dataclass(frozen=True)
-class Workers:
-    jobs: int | None = None
-    scheduler: str | None = None
+def run(path: Path, output: Output, trust_model: bool, **workers: Any) -> int:
+    """Run the audit that a config describes, and return its exit code.
 
-
-def run(config: Path, output: Output, trust_model: bool, workers: Workers) -> int:
+    `workers` holds `jobs` and `scheduler`, as `Auditor.run` takes them.
+    """
     with output.locked():
-        result = run_unlocked(config, output, trust_model, workers)
+        result = _audit_and_save(path, output, trust_model, **workers)
     append_step_summary(result)
     return result.exit_code
 
 
-def run_unlocked(config: Path, output: Output, trust_model: bool, workers: Workers) -> Result:
-    # The workers are left out, since the result does not depend on them.
-    command = command_line("run", config, *output.flags(), *["--trust-model"] * trust_model)
+def _audit_and_save(path: Path, output: Output, trust_model: bool, **workers: Any) -> Result:
+    """Audit, write the report and print its summary. The caller holds the folder's lock.
+
+    If only the design of a plan crashed, the report is still written before that error is raised.
+    """
+    # The workers are left out of the command, since the result does not depend on them.
+    command = command_line("run", path, *output.flags(), *["--trust-model"] * trust_model)
+    design_fault, saved_work = None, output.out / CHECKPOINTS
     with output.replacing():
-        result, design_fault = _audit(config, output, trust_model, workers)
-        result = with_command(result, command)
+        config, auditor = _prepare(path, output, trust_model)
+        stages = config.inference, config.training, config.gate
+        try:
+            with show_progress() as progress:
+                result = auditor.run(
+                    *stages,
+                    design=config.design,
+                    checkpoints=saved_work,
+                    progress=progress,
+                    **workers,
+                )
+        except Exception as error:
+            if "audit_result" not in vars(error):
+                raise
+            result, design_fault = vars(error)["audit_result"], error
+        hashes = result.provenance.hashes | {"config": config.file_hash}
+        provenance = result.provenance.model_copy(update={"hashes": hashes, "command": command})
+        result = result.model_copy(update={"provenance": provenance})
         say("Writing the report", error=True)
         written = output.save(result)
     if design_fault is not None:
         list_files(written)
         raise design_fault
-    checkpoints.clear(output.out / CHECKPOINTS)
+    checkpoints.clear(saved_work)
     print_summary(result)
     list_files(written)
     return result
 
 
-def _audit(
-    path: Path, output: Output, trust_model: bool, workers: Workers
-) -> tuple[Result, Exception | None]:
-    """The result, and the unexpected exception that stopped its design, if there was one."""
+def _prepare(path: Path, output: Output, trust_model: bool) -> tuple[Config, Auditor]:
+    """Read the config and load its model and data, raising all their faults in one error."""
     problems, config, auditor = Problems(), None, None
     output.check(problems)
     with problems.collect():
         config = read_config(path, problems)
-    if config is not None:
-        auditor = _attach(config, trust_model, problems)
-        _check_stages(config, problems)
-    problems.raise_if_any()
-    assert config is not None and auditor is not None  # noqa: PT018
-
-    design_fault = None
-    try:
-        with show_progress() as progress:
-            result = auditor.run(
-                config.inference,
-                config.training,
-                config.gate,
-                design=config.design,
-                jobs=workers.jobs,
-                scheduler=workers.scheduler,
-                checkpoints=output.out / CHECKPOINTS,
-                progress=progress,
-            )
-    except Exception as error:
-        if "audit_result" not in vars(error):
-            raise
-        result, design_fault = vars(error)["audit_result"], error
-    hashes = result.provenance.hashes | {"config": config.file_hash}
-    provenance = result.provenance.model_copy(update={"hashes": hashes})
-    return result.model_copy(update={"provenance": provenance}), design_fault
-
-
-def _attach(config: Config, trust_model: bool, problems: Problems) -> Auditor | None:
-    """Where a required key is missing, the files that are named are still checked."""
-    with problems.collect():
-        if config.model is not None:
-            model = ModelFile(config.model, trust_model, config.code)
-            if config.settings is not None:
-                return Auditor._from_settings(
-                    model, config.tables["test"], config.tables.get("train"), config.settings
-                )
-            open_model(model)
-    if config.model is None or config.settings is None:
-        for role, path in config.tables.items():
+    if config is None:
+        raise problems.as_error()
+    model = config.model and ModelFile(config.model, trust_model, config.code)
+    if model and config.settings:
+        with problems.collect():
+            test, train = config.tables["test"], config.tables.get("train")
+            auditor = Auditor._from_settings(model, test, train, config.settings)
+    else:  # A required key is missing, but the files that are named can still be checked.
+        if model:
             with problems.collect():
-                check_file(path, role)
-    return None
+                open_model(model)
+        for role, table in config.tables.items():
+            with problems.collect():
+                check_file(table, role)
+    _check_stages(config, problems)
+    problems.raise_if_any()
+    assert auditor is not None
+    return config, auditor
 
 
 def _check_stages(config: Config, problems: Problems) -> None:
-    """What the settings alone show, so that it is listed with the faults of the files."""
+    """Find the faults that the settings alone show, so that they are listed with the files'."""
     if (settings := config.settings) is None or settings.data.split:
         return  # With a split, only the table shows whether there are training rows.
     has_train = "train" in config.tables
@@ -146,6 +135,9 @@ def _check_stages(config: Config, problems: Problems) -> None:
 
 
 def demo(output: Output, jobs: int | None) -> None:
+    """Audit the demo's model twice: a standard mechanism fails, then the plan designed for it
+    passes.
+    """
     output.check(problems := Problems())
     problems.raise_if_any()
     with output.locked():
@@ -154,9 +146,8 @@ def demo(output: Output, jobs: int | None) -> None:
             standard, approved = write_demo(output.out)
 
         say("\n1. A standard mechanism, which is to fail.")
-        first = run_unlocked(
-            standard, replace(output, out=output.out / "standard"), True, Workers(jobs)
-        )
+        subfolder = replace(output, out=output.out / "standard")
+        first = _audit_and_save(standard, subfolder, trust_model=True, jobs=jobs)
         if first.design is None:
             raise AuditError(f"The demo found no plan. {first.advice.design_note}")
         plan = Plan.model_validate(first.design.plan)
@@ -164,9 +155,9 @@ def demo(output: Output, jobs: int | None) -> None:
             write_without_loss(output.out, {folder.PLAN_FILE: plan.to_json().encode()})
 
         say("\n2. The plan that this audit designed, under the same limits.")
-        if run_unlocked(approved, output, True, Workers(jobs)).verdict == "pass":
+        if _audit_and_save(approved, output, trust_model=True, jobs=jobs).verdict == "pass":
             say("\n3. The clients of the plan that passed.")
-            clients.export(output.out / "result.json", output.out / "client")
+            stored.export(output.out / "result.json", output.out / "client")
     say(
         "\nTo audit your own model, copy and edit the demo's settings, then:\n"
         f"  ldpaudit run {shlex.quote(str(standard))} --trust-model"

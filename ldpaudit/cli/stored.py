@@ -1,34 +1,21 @@
-"""The commands that start from a stored result. They load no model and none of its libraries.
+"""The commands that start from a stored result: `gate`, `compare`, `export`, `verify` and `report`.
 
-From the flags of `ldpaudit gate` to a gate, starting at the stored one.
-
-The command that compares two stored results.
-
-The commands that start from a plan, or from the result that approved it.
+They need neither the model nor the data, and import no model library, so they are quick and run
+wherever the result is kept.
 """
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ldpaudit.audit.result import load
-from ldpaudit.cli.output import (
-    Output,
-    append_step_page,
-    append_step_summary,
-    command_line,
-    print_summary,
-    with_command,
-)
+from ldpaudit.audit.result import Result, load
+from ldpaudit.cli import output
 from ldpaudit.cli.terminal import list_files, say
 from ldpaudit.clients import export as exporting
 from ldpaudit.clients.deviations import read_samples, response_names
-from ldpaudit.clients.export import approved_plan
 from ldpaudit.clients.verification import check_client
-from ldpaudit.comparison import comparing as outputs
-from ldpaudit.comparison.comparing import compare
+from ldpaudit.comparison import comparing
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.gate.limits import Gate
@@ -43,8 +30,75 @@ from ldpaudit.text import one_line
 _SELECTORS = [key for key, field in Gate.model_fields.items() if field.default is None]
 
 
+def gate(
+    stored: Path,
+    flags: Mapping[str, Any],
+    clear: Sequence[str],
+    out: Path | None,
+    formats: str | None,
+    templates: Path | None,
+) -> int:
+    """Judge a stored result under the flags, and return the exit code of the new verdict.
+
+    The new result is written only if `out` is given, and never over the stored one.
+    """
+    if out is None and (formats is not None or templates is not None):
+        raise InputError("gate writes files only with --out. Give it a folder for them.")
+    if out and folder.would_replace(out, stored / "result.json" if stored.is_dir() else stored):
+        raise InputError(
+            f"Writing to {out} would replace the stored result, which gate never changes. Give "
+            "--out another folder."
+        )
+    problems, written = Problems(), []
+    if out is None:
+        result = _judged(stored, flags, clear, problems)
+    else:
+        formats = ",".join(folder.DEFAULT_FORMATS) if formats is None else formats
+        destination = output.Output(out, formats, templates)
+        with destination.locked(), destination.replacing():
+            destination.check(problems)
+            result = _judged(stored, flags, clear, problems)
+            # Joined by a semicolon, since the first command may exit with a verdict's code.
+            again = output.command_line(
+                "gate", stored, *_as_words(flags, clear), *destination.flags()
+            )
+            command = "; ".join(filter(None, [result.provenance.command, again]))
+            written = destination.save(output.with_command(result, command))
+    output.print_summary(result)
+    if written:
+        list_files(written)
+    output.append_step_summary(result)
+    return result.exit_code
+
+
+def _judged(
+    stored: Path, flags: Mapping[str, Any], clear: Sequence[str], problems: Problems
+) -> Result:
+    """Load a result and judge it again, raising its faults with the earlier `problems`."""
+    with problems.collect():
+        result = load(stored)
+        if clear or any(value is not None for value in flags.values()):
+            result = result.judged(gate_from(result, flags, clear))
+    problems.raise_if_any()
+    return result
+
+
+def _as_words(flags: Mapping[str, Any], clear: Sequence[str]) -> Iterator[str]:
+    """Write the flags as they would be typed, for the command that the result records."""
+    for key, value in {"clear": list(clear), **flags}.items():
+        name = key.replace("_", "-")
+        if isinstance(value, bool):
+            yield f"--{name}" if value else f"--no-{name}"
+        elif value is not None:
+            for one in value if isinstance(value, list) else [value]:
+                yield from (f"--{name}", one)
+
+
 def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> Gate:
-    """`flags` holds what was typed, by gate key, and None for a flag that was not given."""
+    """Build a gate from the stored one, with the keys in `clear` unset and `flags` applied.
+
+    `flags` holds what was typed, by gate key, and None for a flag that was not given.
+    """
     if later := later_keys(audit):
         raise InputError(
             f"The stored gate has {listing(later)}, from a later release. Upgrade ldpaudit to "
@@ -71,8 +125,10 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
                 keys[key] = keys.get(key, {}) | dict(_accepted(typed, audit))
             elif key == "groups":
                 keys[key] = list(_groups(typed, audit.candidates[0].groupings))
+            elif key in _SELECTORS or isinstance(typed, bool):
+                keys[key] = typed
             else:
-                keys[key] = typed if key in _SELECTORS or isinstance(typed, bool) else _limit(typed)
+                keys[key] = False if typed.strip().lower() == "false" else _number(typed)
     gate = Gate.salvage(keys, problems)
     problems.raise_if_any()
     assert gate is not None
@@ -80,32 +136,28 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
 
 
 def _number(typed: str) -> float | str:
-    """Other text is left for `Gate` to take or refuse."""
+    """Parse a number. Other text is returned as it is, for `Gate` to accept or refuse."""
     try:
         return float(typed)
     except ValueError:
         return typed
 
 
-def _limit(typed: str) -> float | str | bool:
-    return False if typed.strip().lower() == "false" else _number(typed)
-
-
 def _epsilon(typed: str, stored: float | dict[str, float] | None) -> object:
-    """A stage that is not named keeps its stored ε."""
+    """Parse `2` or `inference=2,training=1`. A stage that is not named keeps its stored ε."""
     if "=" not in typed:
         return _number(typed)
     parts = [part.partition("=") for part in typed.split(",")]
-    given = {stage.strip(): _number(value) for stage, _, value in parts}
-    if len(given) < len(parts) or not all(sign for _, sign, _ in parts):
+    by_stage = {stage.strip(): _number(value) for stage, _, value in parts}
+    if len(by_stage) < len(parts) or not all(sign for _, sign, _ in parts):
         raise InputError(f"epsilon: {typed!r} is not valid. Give 2, or inference=2,training=1.")
     if isinstance(stored, int | float):
         stored = {"inference": stored, "training": stored}
-    return {**(stored or {}), **given}
+    return {**(stored or {}), **by_stage}
 
 
 def _accepted(typed: Sequence[str], audit: Audit) -> Iterator[tuple[str, str]]:
-    """Each code with its reason. The code is one that this result has, or that a gate can raise."""
+    """Parse each `CODE=REASON`. The code must be in this result, or one that a gate can raise."""
     codes = dict.fromkeys([*(finding.code for finding in audit.findings), *KINDS])
     for code, _, reason in (value.partition("=") for value in typed):
         if code.strip() not in codes:
@@ -116,26 +168,34 @@ def _accepted(typed: Sequence[str], audit: Audit) -> Iterator[tuple[str, str]]:
 
 
 def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | list[str]]:
-    """An audited name is taken whole, as a column's name may hold a comma or an ampersand."""
+    """Parse groupings such as `sex,sex & race`.
+
+    An audited name is taken whole, as a column's name may hold a comma or an ampersand.
+    """
     for value in typed:
         for name in [value] if value in audited else map(str.strip, value.split(",")):
             crossing = name not in audited and "&" in name
             yield [column.strip() for column in name.split("&")] if crossing else name
 
 
-def run(old: Path, new: Path, tolerance: float, out: Path | None, formats: str | None) -> int:
+def compare(old: Path, new: Path, tolerance: float, out: Path | None, formats: str | None) -> int:
+    """Print how a new result differs from an old one, and return the comparison's exit code.
+
+    If they cannot be compared, an earlier comparison in `out` is removed, so that it cannot be
+    mistaken for this one.
+    """
     problems = Problems()
     if out is None and formats is not None:
         problems.add("compare writes files only with --out. Give it a folder for them.")
     try:
         with problems.collect():
-            chosen = outputs.parse_formats(outputs.FORMATS if formats is None else formats)
+            chosen = comparing.parse_formats(comparing.FORMATS if formats is None else formats)
         with problems.collect():
-            comparison = compare(old, new, tolerance)
+            comparison = comparing.compare(old, new, tolerance)
         problems.raise_if_any()
     except BaseException:
         if out:
-            outputs.clear(out)
+            comparing.clear(out)
         raise
     try:
         written = comparison.save(out, chosen) if out else []
@@ -145,11 +205,12 @@ def run(old: Path, new: Path, tolerance: float, out: Path | None, formats: str |
     say(str(comparison))
     if written:
         list_files(written)
-    append_step_page(lambda: outputs.render_markdown(comparison))
+    output.append_step_page(lambda: comparing.render_markdown(comparison))
     return comparison.exit_code
 
 
 def _is_result(path: Path) -> bool:
+    """Whether the file is a result, and not a plan."""
     try:
         stored = json.loads(read_file(path, "result or plan")) if path.is_file() else None
     except (ValueError, RecursionError):
@@ -160,10 +221,10 @@ def _is_result(path: Path) -> bool:
     return "verdict" in stored and "parts" not in stored
 
 
-def _open(stored: Path) -> tuple[Plan, str]:
-    """The plan, and a sentence on whether an audit stands behind it."""
+def _open_plan(stored: Path) -> tuple[Plan, str]:
+    """Load the plan of a result or a plan file, with a sentence on whether it passed an audit."""
     if _is_result(stored):
-        plan = approved_plan(load(stored), str(stored))
+        plan = exporting.approved_plan(load(stored), str(stored))
         standing = f"It is the one that passed the audit in {stored}."
     elif (stored / "result.json").is_file() and not (stored / "plan.json").exists():
         raise InputError(
@@ -179,7 +240,8 @@ def _open(stored: Path) -> tuple[Plan, str]:
 
 
 def export(stored: Path, out: Path) -> None:
-    plan, standing = _open(stored)
+    """Write a plan's clients and test records to `out`, and say how to verify a client."""
+    plan, standing = _open_plan(stored)
     written, kept = exporting.export(plan, out)
     say(standing)
     list_files(written)
@@ -193,7 +255,8 @@ def export(stored: Path, out: Path) -> None:
 
 
 def verify(stored: Path, file: Path, tolerance: float, reading: ReadOptions) -> int:
-    plan, standing = _open(stored)
+    """Test a client's answers in `file` against the plan, and return the verdict's exit code."""
+    plan, standing = _open_plan(stored)
     samples = read_samples(plan, file, reading)
     check = check_client(plan, samples, tolerance)
     for note in samples.notes:
@@ -205,64 +268,7 @@ def verify(stored: Path, file: Path, tolerance: float, reading: ReadOptions) -> 
     return check.exit_code
 
 
-def report(stored: Path, output: Output) -> None:
-    with output.locked():
-        list_files(output.save(load(stored)))
-
-
-def gate(
-    stored: Path,
-    flags: Mapping[str, Any],
-    clear: Sequence[str],
-    out: Path | None,
-    formats: str | None,
-    templates: Path | None,
-) -> int:
-    output = _output(stored, out, formats, templates)
-    with ExitStack() as stack:
-        if output:
-            stack.enter_context(output.locked())
-            stack.enter_context(output.replacing())
-        problems = Problems()
-        if output:
-            output.check(problems)
-        with problems.collect():
-            earlier = load(stored)
-            changed = clear or any(value is not None for value in flags.values())
-            result = earlier.judged(gate_from(earlier, flags, clear)) if changed else earlier
-        problems.raise_if_any()
-        if output:
-            # Parted by a semicolon, since the first command may exit with a verdict's code.
-            own = command_line("gate", stored, *_typed(flags, clear), *output.flags())
-            command = "; ".join(filter(None, [earlier.provenance.command, own]))
-            written = output.save(with_command(result, command))
-    print_summary(result)
-    if output:
-        list_files(written)
-    append_step_summary(result)
-    return result.exit_code
-
-
-def _output(
-    stored: Path, out: Path | None, formats: str | None, templates: Path | None
-) -> Output | None:
-    if out is None:
-        if formats is not None or templates is not None:
-            raise InputError("gate writes files only with --out. Give it a folder for them.")
-        return None
-    if folder.would_replace(out, stored / "result.json" if stored.is_dir() else stored):
-        raise InputError(
-            f"Writing to {out} would replace the stored result, which gate never changes. Give "
-            "--out another folder."
-        )
-    return Output(out, ",".join(folder.DEFAULT_FORMATS) if formats is None else formats, templates)
-
-
-def _typed(flags: Mapping[str, Any], clear: Sequence[str]) -> Iterator[str]:
-    for key, value in {"clear": list(clear), **flags}.items():
-        name = key.replace("_", "-")
-        if isinstance(value, bool):
-            yield f"--{name}" if value else f"--no-{name}"
-        elif value is not None:
-            for one in value if isinstance(value, list) else [value]:
-                yield from (f"--{name}", one)
+def report(stored: Path, destination: output.Output) -> None:
+    """Render a stored result's files again."""
+    with destination.locked():
+        list_files(destination.save(load(stored)))

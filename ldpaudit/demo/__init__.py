@@ -1,4 +1,4 @@
-"""A real model, its data and its settings, for a first audit."""
+"""The demo's files: a LightGBM model trained on UCI Adult, its data, and two configs."""
 
 import hashlib
 import io
@@ -20,7 +20,8 @@ _LABEL = "income"
 def write_demo(folder: Path) -> tuple[Path, Path]:
     """Train the model and write it into `folder`, with its data and two configs.
 
-    Returns their paths: one judges a standard mechanism, and the other a plan that is yet to come.
+    Return the configs' paths. The first judges a standard mechanism, and the second the plan that
+    the first audit will design.
     """
     from lightgbm import LGBMClassifier
 
@@ -50,6 +51,7 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
 
 
 def _with_a_standard_mechanism(content: bytes) -> bytes:
+    """Change the demo's config to judge `piecewise` in place of the plan."""
     config: Any = tomlkit.parse(content)
     del config["inference"]["plan"]
     config["gate"].update(mechanism="piecewise", epsilon=2)
@@ -57,19 +59,22 @@ def _with_a_standard_mechanism(content: bytes) -> bytes:
 
 
 def write_without_loss(folder: Path, contents: dict[str, bytes]) -> None:
-    """Replace only what an earlier demo wrote and nobody has changed since."""
+    """Write files, refusing to replace any that the user has made or changed.
+
+    The hashes of what earlier demos wrote are kept in `.demo-files`.
+    """
     record = folder / ".demo-files"
-    ours = set(record.read_text().split()) if record.is_file() else set()
+    earlier = set(record.read_text().split()) if record.is_file() else set()
     hashes = [hashlib.sha256(content).hexdigest() for content in contents.values()]
     changed = [
         name
         for name in contents
         if (folder / name).exists()
-        and hashlib.sha256((folder / name).read_bytes()).hexdigest() not in {*ours, *hashes}
+        and hashlib.sha256((folder / name).read_bytes()).hexdigest() not in {*earlier, *hashes}
     ]
     if changed:
         raise InputError(
             f"The demo would overwrite your {listing(changed)} in {folder}. Choose another folder "
             "with --out, or audit the files as they are with `ldpaudit run`."
         )
-    write_files(folder, {record.name: "\n".join(sorted({*ours, *hashes})).encode(), **contents})
+    write_files(folder, {record.name: "\n".join(sorted({*earlier, *hashes})).encode(), **contents})

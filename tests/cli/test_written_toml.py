@@ -2,12 +2,12 @@
 
 import tomllib
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
 from ldpaudit import Categorical, Gate, Numeric
 from ldpaudit.cli.init import _config_text
+from ldpaudit.cli.proposal import Proposal
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
 from ldpaudit.search.recommend import adoption_lines
@@ -35,14 +35,8 @@ def test_in_a_recommendation(name):
 @pytest.mark.parametrize("name", ODD, ids=ascii)
 def test_in_a_first_config(name):
     keys = {"features": ODD, "groups": ODD, "positive": name, "bands": {name: [1.5]}}
-    proposal = SimpleNamespace(
-        private={name: Categorical(ODD)},
-        label_map={name: 0, 2.0: 1, False: 2},
-        unlabelled=0,
-        person=None,
-        unlisted=[],
-        stray_labels=[],
-        **keys,
+    proposal = Proposal(
+        private={name: Categorical(ODD)}, label_map={name: 0, 2.0: 1, False: 2}, **keys
     )
     written = tomllib.loads(_config_text(proposal, {"model": name, "test": name}, name, {}, {}))
     labels = {"label": name, "label_map": {name: 0, "2": 1, "false": 2}}

@@ -1,4 +1,7 @@
-"""The JSON Schemas of `ldpaudit/schemas/`, which `make generate` writes."""
+"""Builds the JSON Schemas of `result.json`, `plan.json` and `audit.toml` from the pydantic models.
+
+`generate.py` writes them to `ldpaudit/schemas/`, where they ship with the package.
+"""
 
 import ast
 import inspect
@@ -21,12 +24,14 @@ _Schema = dict[str, Any]
 
 
 class _Untitled(GenerateJsonSchema):
+    """Leaves out the title that pydantic would make from each field's name."""
+
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 class _AsToml(_Untitled):
-    """TOML has no null, and no way to write a function or a class."""
+    """For the config. TOML has no null, and no way to write a function or a class."""
 
     def nullable_schema(self, schema: Any) -> _Schema:
         return self.generate_inner(schema["schema"])
@@ -36,24 +41,26 @@ class _AsToml(_Untitled):
 
 
 class _AsStored(_Untitled):
-    """Adds the figures, and the attributes' docstrings, which are too slow to read at import."""
+    """For stored files. Adds the metrics, and the attributes' docstrings as descriptions."""
 
     def model_schema(self, schema: Any) -> _Schema:
         record, kind = super().model_schema(schema), schema["cls"]
         for base in reversed(kind.__mro__[: kind.__mro__.index(BaseModel)]):
             for name, text in _docstrings(base).items():
                 record["properties"].get(name, {})["description"] = text
-        record["figures"] = [name for name, figure in METRICS.items() if _holds(kind, figure)]
+        record["metrics"] = [name for name, metric in METRICS.items() if _holds(kind, metric)]
         return record
 
 
-def _holds(kind: type, figure: Metric) -> bool:
+def _holds(kind: type, metric: Metric) -> bool:
+    """Whether a record of this class stores the metric."""
     if issubclass(kind, Candidate):
-        return figure.of_candidates and figure.applies_to(kind.stage)
-    return kind is Grouping and figure.of_groupings
+        return metric.of_candidates and metric.applies_to(kind.stage)
+    return kind is Grouping and metric.of_groupings
 
 
 def _docstrings(kind: type) -> dict[str, str]:
+    """Read the docstrings of a class's attributes from its source."""
     body: Any = ast.parse(inspect.getsource(kind)).body[0]
     return {
         ast.unparse(field.target): " ".join(ast.literal_eval(after.value).split())
@@ -62,14 +69,15 @@ def _docstrings(kind: type) -> dict[str, str]:
     }
 
 
-def _add_figure(record: _Schema, figure: Metric) -> None:
-    for clean in {False, bool(figure.without_privacy)}:
+def _add_metric(record: _Schema, metric: Metric) -> None:
+    """Describe a metric at the path where a record stores it."""
+    for clean in {False, bool(metric.without_privacy)}:
         place = record
-        for key in figure.path(clean=clean):
+        for key in metric.path(clean=clean):
             place = place.setdefault("properties", {}).setdefault(key, {})
         if not place:
             place["anyOf"] = [{"$ref": "#/$defs/Estimate"}, {"type": "null"}]
-        place["description"] = without_links(figure.definition)
+        place["description"] = without_links(metric.definition)
 
 
 def _result_schema() -> _Schema:
@@ -78,8 +86,8 @@ def _result_schema() -> _Schema:
     for record in (result, *result["$defs"].values()):
         if "description" in record:
             record["description"] = record["description"].partition("\n\n>>>")[0]
-        for name in record.pop("figures", []):
-            _add_figure(record, METRICS[name])
+        for name in record.pop("metrics", []):
+            _add_metric(record, METRICS[name])
     return result
 
 
@@ -87,17 +95,18 @@ def _plan_schema() -> _Schema:
     plan = Plan.model_json_schema(schema_generator=_AsStored)
     plan["description"] = plan["description"].partition("\n\n>>>")[0]
     for record in (plan, *plan["$defs"].values()):
-        del record["figures"]
+        del record["metrics"]
     return plan
 
 
 def _table(kind: type[BaseModel], definitions: _Schema) -> _Schema:
+    """Build one TOML table's schema, and move the types that it refers to into `definitions`."""
     table = kind.model_json_schema(schema_generator=_AsToml)
     definitions |= table.pop("$defs", {})
-    for own in table["properties"].values():
-        own["description"] = without_links(own["description"])
-        if own.get("default") is None:
-            own.pop("default", None)
+    for key in table["properties"].values():
+        key["description"] = without_links(key["description"])
+        if key.get("default") is None:
+            key.pop("default", None)
     return {name: part for name, part in table.items() if name not in ("title", "description")}
 
 
@@ -111,7 +120,7 @@ def _config_schema() -> _Schema:
 
 
 def schemas() -> dict[str, _Schema]:
-    """By file name."""
+    """Return each schema by its file name."""
     dialect = {"$schema": GenerateJsonSchema.schema_dialect}
     return {
         "result.schema.json": dialect | _result_schema() | {"title": "ldpaudit's result.json"},
