@@ -324,7 +324,7 @@ def _one_hot_answers(frame: pd.DataFrame, taken: Collection[str]) -> dict[str, C
 
 
 def _bits(column: pd.Series) -> np.ndarray | None:
-    """Return a column of 0 and 1 as floats, with NaN where missing. None if it holds anything else."""
+    """Return a column of 0 and 1 as floats, with NaN for gaps. None if it holds anything else."""
     if pd.api.types.infer_dtype(column) in ("mixed", "unknown-array"):
         return None
     if UNKNOWN in match(column.head(100), (0, 1)) or UNKNOWN in (codes := match(column, (0, 1))):

@@ -6,10 +6,11 @@ wherever the result is kept.
 
 import json
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from ldpaudit.audit.result import Result, load
+from ldpaudit.audit.result import load
 from ldpaudit.cli import output
 from ldpaudit.cli.terminal import list_files, say
 from ldpaudit.clients import export as exporting
@@ -49,38 +50,29 @@ def gate(
             f"Writing to {out} would replace the stored result, which gate never changes. Give "
             "--out another folder."
         )
-    problems, written = Problems(), []
-    if out is None:
-        result = _judged(stored, flags, clear, problems)
-    else:
-        formats = ",".join(folder.DEFAULT_FORMATS) if formats is None else formats
-        destination = output.Output(out, formats, templates)
-        with destination.locked(), destination.replacing():
+    chosen = ",".join(folder.DEFAULT_FORMATS) if formats is None else formats
+    problems, destination = Problems(), output.Output(out, chosen, templates) if out else None
+    with ExitStack() as stack:
+        if destination:
+            stack.enter_context(destination.locked())
+            stack.enter_context(destination.replacing())
             destination.check(problems)
-            result = _judged(stored, flags, clear, problems)
+        with problems.collect():
+            earlier = load(stored)
+            changed = clear or any(value is not None for value in flags.values())
+            result = earlier.judged(gate_from(earlier, flags, clear)) if changed else earlier
+        problems.raise_if_any()
+        if destination:
             # Joined by a semicolon, since the first command may exit with a verdict's code.
-            again = output.command_line(
-                "gate", stored, *_as_words(flags, clear), *destination.flags()
-            )
-            command = "; ".join(filter(None, [result.provenance.command, again]))
-            written = destination.save(output.with_command(result, command))
+            words = [*_as_words(flags, clear), *destination.flags()]
+            commands = [earlier.provenance.command, output.command_line("gate", stored, *words)]
+            result = output.with_command(result, "; ".join(filter(None, commands)))
+            written = destination.save(result)
     output.print_summary(result)
-    if written:
+    if destination:
         list_files(written)
     output.append_step_summary(result)
     return result.exit_code
-
-
-def _judged(
-    stored: Path, flags: Mapping[str, Any], clear: Sequence[str], problems: Problems
-) -> Result:
-    """Load a result and judge it again, raising its faults with the earlier `problems`."""
-    with problems.collect():
-        result = load(stored)
-        if clear or any(value is not None for value in flags.values()):
-            result = result.judged(gate_from(result, flags, clear))
-    problems.raise_if_any()
-    return result
 
 
 def _as_words(flags: Mapping[str, Any], clear: Sequence[str]) -> Iterator[str]:
