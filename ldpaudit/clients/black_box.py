@@ -1,6 +1,11 @@
-"""Testing the ε of any randomiser, from its outputs alone.
+"""`ldpaudit.verify`: testing the ε of any randomiser from its outputs alone.
 
-A randomiser's outputs, of any kind, as rows of small codes that can be counted.
+If a randomiser is (ε, δ)-LDP, then P[S | a] <= e^ε P[S | b] + δ for any two inputs and any set S of
+outputs. The test looks for the inputs and the set that come nearest to breaking this.
+
+A quarter of the draws fit scores, such as likelihood ratios, that tell two inputs apart. Another
+quarter chooses a score and a threshold, which define S. The other half, which played no part in
+that choice, gives Clopper-Pearson limits for both chances, and so a lower limit for ε.
 """
 
 import math
@@ -18,7 +23,7 @@ from scipy.special import expit
 
 from ldpaudit.clients.deviations import count_table
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms.base import is_finite_number
+from ldpaudit.mechanisms.domains import is_finite_number
 from ldpaudit.numerics import Array, Floats, Ints, lower_limit, upper_limit
 
 _PLAIN = {int, float, str, bool, type(None)}
@@ -26,65 +31,6 @@ _MOST_CATEGORIES = 2000
 _LEAST_REPEATS = 10
 # Bins get narrower toward the tails, where noise that is too light shows.
 _QUANTILES = expit(np.linspace(-7, 7, 43))
-
-
-def as_frame(outputs: Iterable[Any]) -> pd.DataFrame:
-    """A row for each output, and a column for each element."""
-    rows = [output.flatten() if _is_numeric(output) else _elements(output) for output in outputs]
-    if all(type(row) is np.ndarray and len(row) == len(rows[0]) for row in rows):
-        return pd.DataFrame(np.array(rows))
-    lists = (row if isinstance(row, list) else row.tolist() for row in rows)
-    return pd.DataFrame(dict(enumerate(map(list, zip_longest(*lists)))), range(len(rows)))
-
-
-def _is_numeric(output: Any) -> bool:
-    return type(output) is np.ndarray and output.dtype.kind in "biuf"
-
-
-def _elements(output: Any) -> list[Any]:
-    """A flat copy, since a randomiser may fill the same array each time."""
-    if type(output) in _PLAIN:
-        return [output]
-    if hasattr(output, "tolist"):
-        output = output.tolist()
-    elif isinstance(output, Mapping | Set):
-        output = sorted(output.items() if isinstance(output, Mapping) else output, key=repr)
-    if isinstance(output, list | tuple | bytearray):
-        if _PLAIN.issuperset(map(type, output)):
-            return list(output)
-        return [element for item in output for element in _elements(item)]
-    by_identity = isinstance(output, Hashable) and hash(output) == object.__hash__(output)
-    if by_identity or not isinstance(output, Hashable):
-        raise InputError(
-            f"randomise returned a {type(output).__name__}, whose values cannot be compared. "
-            "Return a category, a number or a vector."
-        )
-    return [output]
-
-
-def numbers_in(column: pd.Series) -> Floats:
-    if column.dtype.kind in "biuf":
-        return column.to_numpy(dtype=float)
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    return np.array([float(v) if isinstance(v, Real) else np.nan for v in distinct])[codes]
-
-
-def coded(column: pd.Series, fitting: Ints) -> Ints:
-    """A code for each value that is common in the `fitting` rows, and bins for other numbers."""
-    codes, distinct = pd.factorize(column, use_na_sentinel=False)
-    counts = np.bincount(codes[fitting], minlength=len(distinct))
-    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
-    common = common[counts[common] >= _LEAST_REPEATS]
-    places = np.full(len(distinct), len(common))
-    places[common] = np.arange(len(common))
-    numbers, found = numbers_in(column), places[codes]
-    rare = (found == len(common)) & ~np.isnan(numbers)
-    if (seen := numbers[fitting][rare[fitting]]).size:
-        edges = np.unique(np.quantile(seen, _QUANTILES, method="lower"))
-        found[rare] += 1 + np.searchsorted(edges, numbers[rare])
-    return found.astype(np.int16)
-
-
 _ALPHA = 0.01
 # Stricter in choosing, so that a rare event is not chosen for its luck.
 _CHOOSING_ALPHA = 1e-4
@@ -95,6 +41,8 @@ _THRESHOLDS = expit(np.linspace(-8, 8, 81))
 
 @dataclass(frozen=True)
 class RandomiserCheck:
+    """What `verify` found against a claimed `epsilon` and `delta`."""
+
     epsilon: float
     delta: float
     epsilon_lower: float
@@ -106,6 +54,7 @@ class RandomiserCheck:
 
     @property
     def violated(self) -> bool:
+        """Whether the draws show that the randomiser spends more than it claims."""
         return self.epsilon_lower > self.epsilon
 
     def __str__(self) -> str:
@@ -131,11 +80,30 @@ def verify(
 ) -> RandomiserCheck:
     """Look for a violation of (ε, δ) local differential privacy. This can never prove privacy.
 
-    `randomise` maps one value to a category, a number or a vector, and is called `draws` times
-    for each of `inputs`, or for each row of a table, as a dict. Half the draws choose two inputs
-    and the set of outputs that best tells them apart. The other half bound its chances
-    (Clopper-Pearson), which gives `epsilon_lower`.
+    Half the draws choose two inputs and the set of outputs that best tells them apart. The other
+    half bound that set's chances, which gives a lower limit for ε with 99% confidence.
 
+    Parameters
+    ----------
+    randomise : callable
+        Maps one value to a category, a number or a vector.
+    inputs : iterable or table
+        Two or more values that must look alike. A table's rows are passed as dicts.
+    epsilon : float
+        The ε that is claimed.
+    delta : float, default 0
+        The δ that is claimed.
+    draws : int, default 100,000
+        How many times to call `randomise` for each input.
+
+    Returns
+    -------
+    RandomiserCheck
+        Its `epsilon_lower` is the lower limit, and `violated` says whether that is over `epsilon`.
+        `inputs` and `shares` give the two inputs, and how often each gave an output in the set.
+
+    Examples
+    --------
     >>> rng = np.random.default_rng(0)
     >>> def mostly_true(bit):
     ...     return bit if rng.random() < 0.9 else 1 - bit
@@ -143,12 +111,12 @@ def verify(
     >>> check.violated, round(check.epsilon_lower)
     (True, 2)
     """
-    given = inputs.to_pandas() if hasattr(inputs, "to_pandas") else inputs
-    if isinstance(given, pd.DataFrame):  # To iterate over it would give the columns' names.
-        given = given.to_dict("records")
-    values = list(given) if isinstance(given, Iterable) else []
+    table = inputs.to_pandas() if hasattr(inputs, "to_pandas") else inputs
+    if isinstance(table, pd.DataFrame):  # To iterate over it would give the columns' names.
+        table = table.to_dict("records")
+    values = list(table) if isinstance(table, Iterable) else []
     _check(randomise, values, epsilon, delta, draws)
-    outputs = as_frame(randomise(deepcopy(value)) for value in values for _ in range(draws))
+    outputs = _as_frame(randomise(deepcopy(value)) for value in values for _ in range(draws))
     rows = np.arange(len(values) * draws).reshape(len(values), draws)
     # Within the first half too, a score is fitted and then tried on other draws.
     fitting, choosing, bounding = np.split(rows, [draws // 4, draws // 2], axis=1)
@@ -156,7 +124,7 @@ def verify(
     for first, second, score in _scores(outputs, fitting):
         tried = np.sort(score(choosing[[first, second]]), axis=1)
         cuts = np.unique(np.quantile(tried[0], _THRESHOLDS, method="lower"))
-        hits = np.array([len(own) - np.searchsorted(own, cuts) for own in tried])
+        hits = np.array([len(scores) - np.searchsorted(scores, cuts) for scores in tried])
         ratios = _least_ratio(hits, tried.shape[1], delta, _CHOOSING_ALPHA)
         if ratios.max() > best[0]:
             held_out = score(bounding[[first, second]]) >= cuts[ratios.argmax()]
@@ -170,6 +138,7 @@ def verify(
 
 
 def _check(randomise: object, values: list[Any], epsilon: float, delta: float, draws: int) -> None:
+    """Raise every problem with the arguments of `verify` at once."""
     problems = Problems()
     if not callable(randomise):
         problems.add(f"randomise is a {type(randomise).__name__}. Give a function of one value.")
@@ -185,27 +154,88 @@ def _check(randomise: object, values: list[Any], epsilon: float, delta: float, d
 
 
 def _least_ratio(hits: Array, trials: int, delta: float, alpha: float) -> Floats:
+    """The lower confidence limit of (P - δ) / P', from the two inputs' `hits`."""
     likely = lower_limit(hits[0], trials, alpha / 2)
     return (likely - delta) / upper_limit(hits[1], trials, alpha / 2)
+
+
+def _as_frame(outputs: Iterable[Any]) -> pd.DataFrame:
+    """Lay outputs of any kind out as a table, with a row for each and a column per element."""
+    rows = [output.flatten() if _is_numeric(output) else _elements(output) for output in outputs]
+    if all(type(row) is np.ndarray and len(row) == len(rows[0]) for row in rows):
+        return pd.DataFrame(np.array(rows))
+    lists = (row if isinstance(row, list) else row.tolist() for row in rows)
+    return pd.DataFrame(dict(enumerate(map(list, zip_longest(*lists)))), range(len(rows)))
+
+
+def _is_numeric(output: Any) -> bool:
+    return type(output) is np.ndarray and output.dtype.kind in "biuf"
+
+
+def _elements(output: Any) -> list[Any]:
+    """Flatten an output into a new list, since a randomiser may fill the same array each time."""
+    if type(output) in _PLAIN:
+        return [output]
+    if hasattr(output, "tolist"):
+        output = output.tolist()
+    elif isinstance(output, Mapping | Set):
+        output = sorted(output.items() if isinstance(output, Mapping) else output, key=repr)
+    if isinstance(output, list | tuple | bytearray):
+        if _PLAIN.issuperset(map(type, output)):
+            return list(output)
+        return [element for item in output for element in _elements(item)]
+    by_identity = isinstance(output, Hashable) and hash(output) == object.__hash__(output)
+    if by_identity or not isinstance(output, Hashable):
+        raise InputError(
+            f"randomise returned a {type(output).__name__}, whose values cannot be compared. "
+            "Return a category, a number or a vector."
+        )
+    return [output]
+
+
+def _numbers_in(column: pd.Series) -> Floats:
+    """A column's values as floats, with NaN for those that are not numbers."""
+    if column.dtype.kind in "biuf":
+        return column.to_numpy(dtype=float)
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    return np.array([float(v) if isinstance(v, Real) else np.nan for v in distinct])[codes]
+
+
+def _coded(column: pd.Series, fitting: Ints) -> Ints:
+    """Turn a column of outputs into small codes that can be counted.
+
+    Each value that is common in the `fitting` rows gets a code. Other numbers are put in bins by
+    quantile, and all remaining values share one code.
+    """
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    counts = np.bincount(codes[fitting], minlength=len(distinct))
+    common = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+    common = common[counts[common] >= _LEAST_REPEATS]
+    places = np.full(len(distinct), len(common))
+    places[common] = np.arange(len(common))
+    numbers, bins = _numbers_in(column), places[codes]
+    rare = (bins == len(common)) & ~np.isnan(numbers)
+    if (seen := numbers[fitting][rare[fitting]]).size:
+        edges = np.unique(np.quantile(seen, _QUANTILES, method="lower"))
+        bins[rare] += 1 + np.searchsorted(edges, numbers[rare])
+    return bins.astype(np.int16)
 
 
 Score = Callable[[Ints], Array]
 
 
 def _scores(outputs: pd.DataFrame, fitting: Ints) -> Iterator[tuple[int, int, Score]]:
-    """Two inputs, and a function of rows that is high where the first is the likelier one."""
-    columns = [coded(outputs[name], fitting.ravel()) for name in outputs]
-    # By its elements as if independent, which suits long vectors, and as a whole.
+    """Yield pairs of inputs, each with a score of rows that is high where the first is likelier."""
+    columns = [_coded(outputs[name], fitting.ravel()) for name in outputs]
+    # Score a vector by its elements as if they were independent, and also as a whole.
     views = [columns] if columns else []
     if len(columns) > 1:
-        whole = pd.factorize(np.array([row.tobytes() for row in np.column_stack(columns)], object))[
-            0
-        ]
-        views.append([coded(pd.Series(whole).astype(str), fitting.ravel())])
+        whole, _ = pd.factorize(np.array([r.tobytes() for r in np.column_stack(columns)], object))
+        views.append([_coded(pd.Series(whole).astype(str), fitting.ravel())])
     for view in views:
         yield from _likelihood_ratios(view, fitting)
     if len(columns) == 1:  # A number's size needs no fitting, which counts in the far tails.
-        numbers = np.nan_to_num(numbers_in(outputs[0]))
+        numbers = np.nan_to_num(_numbers_in(outputs[0]))
         order = np.argsort(np.median(numbers[fitting], axis=1))
         low, high = int(order[0]), int(order[-1])
         yield high, low, lambda rows: numbers[rows]
@@ -213,18 +243,13 @@ def _scores(outputs: pd.DataFrame, fitting: Ints) -> Iterator[tuple[int, int, Sc
 
 
 def _likelihood_ratios(columns: list[Ints], fitting: Ints) -> Iterator[tuple[int, int, Score]]:
+    """Yield smoothed naive Bayes log likelihood ratios for the most distinguishable pairs."""
     inputs, fitted = np.arange(len(fitting)).repeat(fitting.shape[1]), fitting.ravel()
-    logs = [
-        np.log(
-            count_table(inputs, codes[fitted], (len(fitting), int(codes.max()) + 1)) + _SMOOTHING
-        )
-        for codes in columns
-    ]
+    counts = (count_table(inputs, c[fitted], (len(fitting), int(c.max()) + 1)) for c in columns)
+    logs = [np.log(by_input + _SMOOTHING) for by_input in counts]
 
     def score(first: int, second: int) -> Score:
-        ratios = [
-            (codes, own[first] - own[second]) for codes, own in zip(columns, logs, strict=True)
-        ]
+        ratios = [(codes, logs[i][first] - logs[i][second]) for i, codes in enumerate(columns)]
         return lambda rows: sum((ratio[codes[rows]] for codes, ratio in ratios), np.zeros(()))
 
     table = np.zeros((len(fitting), len(fitting)))  # How well each pair could be told apart.

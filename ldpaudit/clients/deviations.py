@@ -1,6 +1,11 @@
-"""Exact tests of whether a client's responses have a plan's chances.
+"""Reading a client's samples, and testing whether its responses have the plan's chances.
 
-Reading `samples.csv`: records, and what a client answered to each.
+`samples.csv` holds records and what the client answered to each. An honest client's response
+depends only on the record's cell. So however the draws are grouped (by cell, by leaf, by input, or
+by what the other parts sent), the count of each response in a group has a known mean.
+
+Each count gets a binomial test, and the p-values of one grouping are also combined by Fisher's
+method. A Bonferroni correction holds the chance of rejecting an honest client to `ALPHA`.
 """
 
 import itertools
@@ -8,8 +13,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,18 +24,22 @@ from ldpaudit.data.columns import value_codes
 from ldpaudit.data.readers.base import MISSING
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.numerics import Array, Bools, Floats, Ints
+from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.plans.columns import Column, read_number, try_read
-from ldpaudit.plans.parts import Leaf, Node, Part, find_cells, leaves
+from ldpaudit.plans.parts import find_cells, leaves, renumbered
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.tables import response_columns
 from ldpaudit.schema.data_settings import ReadOptions
 
+ALPHA = 0.05
+_MOST_COUNTS = 2_000_000
 _INFINITE = re.compile(r"\s*[-+]?inf(inity)?\s*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Samples:
+    """The records that a client was given, and its responses to them."""
+
     inputs: Mapping[str, Ints]
     """By column and row, a position in `written`."""
     written: Mapping[str, Sequence[Any]]
@@ -41,21 +49,26 @@ class Samples:
     notes: Sequence[str] = ()
 
     def values(self, name: str, column: Column) -> Array:
-        """What is left of the values that a client refuses are a file's words for missing."""
+        """Read a column as the client did. A value that it would refuse is the file's word for a
+        gap.
+        """
         return try_read(list(self.written[name]), column.categories)[0][self.inputs[name]]
 
     def shown(self, row: int, names: Sequence[str]) -> str:
+        """Write some of a row's values for a message."""
         return ", ".join(f"{n} = {self.written[n][self.inputs[n][row]]!r}" for n in names)
 
 
 def response_names(plan: Plan) -> list[str]:
+    """The columns of `samples.csv` that hold each part's response."""
     return response_columns(len(plan.parts), plan.columns)
 
 
 def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None) -> Samples:
+    """Read samples from a file or table, which needs the plan's columns and a response per part."""
     answers = response_names(plan)
-    worded = [n for n, c in plan.columns.items() if str in map(type, c.categories or ())]
-    table = as_table(source, "samples", [*answers, *plan.columns], reading, verbatim=worded)
+    textual = [n for n, c in plan.columns.items() if str in map(type, c.categories or ())]
+    table = as_table(source, "samples", [*answers, *plan.columns], reading, verbatim=textual)
     problems = Problems()
     for name in [*plan.columns, *answers]:
         with problems.collect():
@@ -70,7 +83,7 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
     inputs, written, notes = {}, {}, list(table.guesses)
     kept = np.ones(len(responses), dtype=bool)
     for name, column in plan.columns.items():
-        inputs[name], written[name] = _inputs(table, name, name in worded)
+        inputs[name], written[name] = _inputs(table, name, name in textual)
         _check_readable(table, name, column, inputs[name], written[name])
         if column.range is not None:
             unclear = [isinstance(v, str) and bool(_INFINITE.fullmatch(v)) for v in written[name]]
@@ -86,7 +99,10 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
 def _check_readable(
     table: Table, name: str, column: Column, codes: Ints, cells: Sequence[Any]
 ) -> None:
-    """A client answers no value that it cannot read, so an answered NA stood for a missing one."""
+    """Refuse an input that a client would have refused, since it cannot have answered it.
+
+    Words such as NA are allowed: the file wrote a missing value that way.
+    """
     refused = try_read(list(cells), column.categories)[1]
     for at in np.flatnonzero(refused).tolist():
         refused[at] = not (isinstance(cells[at], str) and re.match(MISSING, cells[at].strip()))
@@ -101,23 +117,27 @@ def _check_readable(
 
 
 def _distinct(cells: pd.Series) -> tuple[Ints, Ints]:
-    """Each row's number among the distinct cells, and the first row of each."""
+    """Number each row by its distinct value, and find the first row that has each."""
     codes = value_codes(cells)
     return codes, np.flatnonzero(~pd.Series(codes).duplicated())
 
 
-def _inputs(table: Table, name: str, worded: bool) -> tuple[Ints, list[Any]]:
-    """As the client got them, so untrimmed, but without the marks that a spreadsheet gave them."""
+def _inputs(table: Table, name: str, is_text: bool) -> tuple[Ints, list[Any]]:
+    """Return each row's code and the distinct values of a column, as the client got them.
+
+    They are not trimmed, but they lose any marks that a spreadsheet gave them.
+    """
     typed = table.as_typed(name)
     codes, rows = _distinct(typed)
     cells = typed.iloc[rows].tolist()
-    if table.untyped and not worded:
+    if table.untyped and not is_text:
         tidied = table.frame[name].iloc[rows]
         cells = [c if c.strip() == tidy else tidy for c, tidy in zip(cells, tidied, strict=True)]
     return codes, cells
 
 
 def _responses(table: Table, name: str) -> Floats:
+    """Read one part's responses, and refuse a row that has no number."""
     cells = table.frame[name]
     codes, rows = _distinct(cells)
     numbers = np.array([read_number(cell) for cell in cells.iloc[rows]])[codes]
@@ -130,141 +150,95 @@ def _responses(table: Table, name: str) -> Floats:
     return numbers
 
 
-ALPHA = 0.05
-_MOST_COUNTS = 2_000_000
-
-
 def count_table(
     rows: Ints, columns: Ints, shape: tuple[int, int], repeats: Ints | None = None
 ) -> Ints:
+    """Count each pair of a row code and a column code, `repeats` times each if that is given."""
     counts = np.bincount(rows * shape[1] + columns, repeats, minlength=shape[0] * shape[1])
     return counts.astype(np.intp, copy=False).reshape(shape)
 
 
-@dataclass(frozen=True)
 class Draws:
-    """By row, what a client answered in one part."""
+    """What a client answered in one part of the plan. Arrays have an entry for each sample."""
 
-    number: int
-    part: Part
-    leaves: Ints
-    cell_of_leaf: Ints
-    responses: Ints
+    def __init__(self, plan: Plan, number: int, samples: Samples) -> None:
+        self.number, self.part = number, plan.parts[number]
+        tree, chances, counter = self.part.cells, self.part.chances, itertools.count()
+        values = {name: samples.values(name, plan.columns[name]) for name in self.part.columns}
+        self.leaves = find_cells(renumbered(tree, lambda _: next(counter)), values, plan.columns)
+        self.cell_of_leaf = np.array([cell for cell, _ in leaves(tree, plan.columns)])
+        self.draws_by_leaf = np.bincount(self.leaves, minlength=len(self.cell_of_leaf))
+        self.cells = self.cell_of_leaf[self.leaves]
+        self.responses = samples.responses[:, number].astype(np.intp)
+        # One number for each pair of a cell and a response.
+        self.outcomes = self.cells * chances.shape[1] + self.responses
+        self.outcome_count = chances.size
+        # A cell favours the responses that point to it. Too little noise shows as too many of them.
+        favours = chances > (chances.max(axis=0) + chances.min(axis=0)) / 2
+        self.favoured = favours[self.cells, self.responses].astype(np.intp)
+        # By cell, the chance of each response, and last that of any favoured one.
+        self.chances = np.column_stack([chances, (chances * favours).sum(axis=1)])
 
-    @classmethod
-    def of(cls, number: int, part: Part, columns: Mapping[str, Column], samples: Samples) -> Self:
-        numbers = itertools.count()
+    def tally(self, codes: Ints, code_count: int) -> tuple[Ints, Ints]:
+        """Merge the rows that have the same code, cell and response into one row and a count.
 
-        def apart(node: Node) -> Node:
-            if isinstance(node, Leaf):
-                return Leaf(cell=next(numbers))
-            return node.model_copy(update={"yes": apart(node.yes), "no": apart(node.no)})
-
-        values = {name: samples.values(name, columns[name]) for name in part.columns}
-        reached = find_cells(apart(part.cells), values, columns)
-        cell_of_leaf = np.array([cell for cell, _ in leaves(part.cells, columns)])
-        return cls(
-            number, part, reached, cell_of_leaf, samples.responses[:, number].astype(np.intp)
-        )
-
-    @cached_property
-    def cells(self) -> Ints:
-        return self.cell_of_leaf[self.leaves]
-
-    @cached_property
-    def draws_by_leaf(self) -> Ints:
-        return np.bincount(self.leaves, minlength=len(self.cell_of_leaf))
-
-    @cached_property
-    def outcomes(self) -> Ints:
-        """One number for each pair of a cell and a response."""
-        return self.cells * len(self.part.responses) + self.responses
-
-    @property
-    def outcome_count(self) -> int:
-        return len(self.part.weights) * len(self.part.responses)
-
-    @cached_property
-    def _favoured(self) -> Bools:
-        """By cell, the responses that point to it. Too little noise shows as too many of them."""
-        chances = self.part.chances
-        return chances > (chances.max(axis=0) + chances.min(axis=0)) / 2
-
-    @cached_property
-    def favoured(self) -> Ints:
-        return self._favoured[self.cells, self.responses].astype(np.intp)
-
-    @cached_property
-    def chances(self) -> Floats:
-        """By cell, of each response and then of a favoured one."""
-        chances = self.part.chances
-        return np.column_stack([chances, (chances * self._favoured).sum(axis=1)])
-
-
-@dataclass(frozen=True)
-class _Tally:
-    """The draws of a part, with one row standing for all that a test cannot tell from it.
-
-    Every part is tested against every other, so each pair must cost only one pass over the rows.
-    """
-
-    rows: Ints
-    counts: Ints
-
-    @classmethod
-    def of(cls, draws: Draws, codes: Ints, code_count: int) -> Self:
-        """Rows are alike if they have the same code, cell and response."""
-        keys, rows = codes * draws.outcome_count + draws.outcomes, np.arange(len(codes))
-        if code_count * draws.outcome_count > len(keys):  # Too few would be alike.
-            return cls(rows, np.ones_like(rows))
+        Every part is tested against every other, so a pair must cost only one pass over the rows.
+        """
+        keys, rows = codes * self.outcome_count + self.outcomes, np.arange(len(codes))
+        if code_count * self.outcome_count > len(keys):  # Too few would be alike.
+            return rows, np.ones_like(rows)
         counts = np.bincount(keys)
         examples = np.empty_like(counts)
         examples[keys] = rows
-        return cls(examples[counts > 0], counts[counts > 0])
+        return examples[counts > 0], counts[counts > 0]
 
 
 @dataclass(frozen=True)
 class _Grouping:
-    """Groups that tell nothing more of an honest draw than its cell."""
+    """A way to group a part's draws that, for an honest client, tells no more than their cells."""
 
     kind: str
-    tally: _Tally
+    rows: Ints
+    counts: Ints
+    """How many samples each of `rows` stands for."""
     groups: Ints
-    """For each row of the tally."""
+    """The group of each of `rows`."""
     name: Callable[[int], str]
-    """A row's group in words."""
+    """Describes a row's group in words."""
 
 
 @dataclass(frozen=True)
 class _Tested:
+    """The outcome of testing a batch of groupings."""
+
     tests: int
     least_p: float
     words: str
+    """The clearest deviation, as a sentence."""
 
 
 def deviations(parts: Sequence[Draws], samples: Samples) -> list[str]:
-    """The clearest deviation of each kind. Of honest clients, at most `ALPHA` show any.
+    """Describe the clearest significant deviation for each kind of grouping, if there is one.
 
-    The kinds of grouping share `ALPHA` evenly, and a kind's tests share its part (Bonferroni).
+    The kinds share `ALPHA` evenly, and a kind's tests share its part, so at most `ALPHA` of honest
+    clients show any.
     """
     parts = [draws for draws in parts if len(draws.part.responses) > 1]
     tests: Counter[str] = Counter()
     clearest: dict[str, _Tested] = {}
     records = _joined(*samples.inputs.values())
     for draws in parts:
-        for batch in _batches(
-            draws, itertools.starmap(_Grouping, _groupings(draws, parts, samples, records))
-        ):
+        for batch in _batches(draws, _groupings(draws, parts, samples, records)):
             if tested := _test(draws, batch):
                 kind = batch[0].kind
                 tests[kind] += tested.tests
                 clearest[kind] = min(clearest.get(kind, tested), tested, key=lambda t: t.least_p)
-    found = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= ALPHA)
-    return [tested.words for tested in sorted(found, key=lambda tested: tested.least_p)]
+    rejected = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= ALPHA)
+    return [tested.words for tested in sorted(rejected, key=lambda tested: tested.least_p)]
 
 
 def _joined(first: Ints, *others: Ints) -> Ints:
-    """A small number for each combination of codes. They are renumbered only before an overflow."""
+    """Give each combination of codes a small number, renumbering early only to avoid overflow."""
     size = int(first.max(initial=0)) + 1
     for codes in others:
         width = int(codes.max(initial=0)) + 1
@@ -276,9 +250,9 @@ def _joined(first: Ints, *others: Ints) -> Ints:
 
 def _groupings(
     draws: Draws, parts: Sequence[Draws], samples: Samples, records: Ints
-) -> Iterator[tuple[str, _Tally, Ints, Callable[[int], str]]]:
-    """The fields of each `_Grouping`. `records` numbers the distinct records."""
-    own, every, cells = draws.part.columns, list(samples.inputs), draws.cells
+) -> Iterator[_Grouping]:
+    """Yield every grouping to test for one part. `records` numbers the distinct records."""
+    read, every, cells = draws.part.columns, list(samples.inputs), draws.cells
 
     def record(names: Sequence[str]) -> Callable[[int], str]:
         return lambda row: f"for {samples.shown(row, names)}"
@@ -290,35 +264,34 @@ def _groupings(
             + f" for {samples.shown(row, every)}"
         )
 
-    def by(codes: Ints) -> tuple[_Tally, Ints]:
-        tally = _Tally.of(draws, codes, int(codes.max(initial=0)) + 1)
-        return tally, codes[tally.rows]
+    def by(kind: str, codes: Ints, name: Callable[[int], str]) -> _Grouping:
+        rows, counts = draws.tally(codes, int(codes.max(initial=0)) + 1)
+        return _Grouping(kind, rows, counts, codes[rows], name)
 
-    yield "pooled", *by(np.zeros_like(cells)), lambda _: "over all cells"
-    yield "cell", *by(cells), lambda row: f"in cell {cells[row]}"
+    yield by("pooled", np.zeros_like(cells), lambda _: "over all cells")
+    yield by("cell", cells, lambda row: f"in cell {cells[row]}")
     if len(draws.cell_of_leaf) > len(draws.part.weights):
-        yield "leaf", *by(draws.leaves), lambda row: f"in the leaf of {samples.shown(row, own)}"
-    yield "input", *by(_joined(*(samples.inputs[name] for name in own))), record(own)
-    if len(every) > len(own):
-        yield "input", *by(records), record(every)
+        yield by("leaf", draws.leaves, lambda row: f"in the leaf of {samples.shown(row, read)}")
+    yield by("input", _joined(*(samples.inputs[name] for name in read)), record(read))
+    if len(every) > len(read):
+        yield by("input", records, record(every))
     if len(every) > 1:  # Among real records, few share all their values.
         for name in every:
-            yield "input", *by(samples.inputs[name]), record([name])
+            yield by("input", samples.inputs[name], record([name]))
     # Parts that share their randomness can each look right, and together give a record away.
     earlier = [other for other in parts if other.number < draws.number]
     for other in earlier:
-        tally = _Tally.of(draws, other.outcomes, other.outcome_count)
-        rows = tally.rows
-        yield "parts", tally, other.responses[rows], beside(other)
-        yield "parts", tally, other.favoured[rows], beside(other)
-        yield "parts", tally, _joined(cells[rows], other.outcomes[rows]), beside(other)
+        rows, counts = draws.tally(other.outcomes, other.outcome_count)
+        with_cells = _joined(cells[rows], other.outcomes[rows])
+        for groups in (other.responses[rows], other.favoured[rows], with_cells):
+            yield _Grouping("parts", rows, counts, groups, beside(other))
     if len(earlier) > 1:
-        yield "parts", *by(_joined(*(other.responses for other in earlier))), beside(*earlier)
-        yield "parts", *by(_joined(*(other.favoured for other in earlier))), beside(*earlier)
+        yield by("parts", _joined(*(other.responses for other in earlier)), beside(*earlier))
+        yield by("parts", _joined(*(other.favoured for other in earlier)), beside(*earlier))
 
 
 def _batches(draws: Draws, groupings: Iterable[_Grouping]) -> Iterator[list[_Grouping]]:
-    """Small groupings of one kind are tested in one go, as many parts have thousands of them."""
+    """Gather groupings of one kind to test together, as a plan with many parts has thousands."""
     batch: list[_Grouping] = []
     rows, most = 0, _MOST_COUNTS // draws.chances.shape[1]
     for grouping in groupings:
@@ -331,11 +304,16 @@ def _batches(draws: Draws, groupings: Iterable[_Grouping]) -> Iterator[list[_Gro
 
 
 def _test(draws: Draws, batch: Sequence[_Grouping]) -> _Tested | None:
+    """Test every response in the batch's groups, and describe the clearest deviation.
+
+    Groups of one draw are skipped, and so are the smallest if there are too many to count. The
+    result is None if no group is left.
+    """
     cell_count, events = draws.chances.shape
     starts = np.cumsum([0, *(grouping.groups.max(initial=0) + 1 for grouping in batch)])
     groups = np.concatenate([grouping.groups + starts[at] for at, grouping in enumerate(batch)])
-    rows = np.concatenate([grouping.tally.rows for grouping in batch])
-    repeats = np.concatenate([grouping.tally.counts for grouping in batch])
+    rows = np.concatenate([grouping.rows for grouping in batch])
+    repeats = np.concatenate([grouping.counts for grouping in batch])
     sizes = np.bincount(groups, repeats).astype(np.intp)
     largest = np.argsort(-sizes, kind="stable")[: min((sizes > 1).sum(), _MOST_COUNTS // events)]
     if not (count := len(largest)):
@@ -374,7 +352,7 @@ def _test(draws: Draws, batch: Sequence[_Grouping]) -> _Tested | None:
 
 
 def _two_sided(hits: Array, trials: Array, chances: Floats) -> Floats:
-    """Binomial p-values. Where a group mixes cells, its count varies less, so they are safe."""
+    """Two-sided binomial p-values. A group that mixes cells varies less, so they stay valid."""
     misses = trials - hits
     high = hits > trials * chances
     beyond, rest = np.where(high, hits, misses), np.where(high, misses, hits)

@@ -1,8 +1,11 @@
-"""Writing a plan's clients and their test inputs.
+"""What `ldpaudit export` does: find the plan that an audit approved, and write its clients.
 
-The plan that an audit approved.
+A client is a template from `code/` with the plan's trees and weights put in as one JSON string, so
+no name from the data ever becomes code.
 
-Made-up records that reach every leaf of a plan, and both sides of every cut.
+`inputs.csv` is written beside the clients, to test them with. Its records are made up, so they
+describe nobody. They reach every leaf of the plan, both sides of every cut, every category and the
+missing value. They are spelled so that a spreadsheet or pandas hands them on unchanged.
 """
 
 import csv
@@ -28,7 +31,7 @@ from ldpaudit.schema.result import Audit
 
 
 def approved_plan(audit: Audit, name: str) -> Plan:
-    """The one plan that the audit judged, if the audit passed. Messages call the audit `name`."""
+    """Return the one plan that the audit judged, if it passed. Messages call the audit `name`."""
     judged = [c for c in audit.candidates if c.plan and audit.checks_of(c)]
     if not judged:
         raise InputError(f"{name} judged no plan, so it approves none. {_how_to_adopt(audit)}")
@@ -40,7 +43,7 @@ def approved_plan(audit: Audit, name: str) -> Plan:
             + ". Resolve what its report names, and audit again. To try a client that no audit "
             "has approved, give the plan's own file."
         )
-    plans = {plan.hash: plan for plan in (_plan_of(candidate, name) for candidate in judged)}
+    plans = {plan.hash: plan for plan in (_audited_plan(candidate, name) for candidate in judged)}
     if len(plans) > 1:
         raise InputError(
             f"{name} judged {len(plans)} different plans, and a client runs one. Name the same "
@@ -50,6 +53,7 @@ def approved_plan(audit: Audit, name: str) -> Plan:
 
 
 def _how_to_adopt(audit: Audit) -> str:
+    """Say what to change so that the next audit judges a plan."""
     if audited := next((c for c in audit.candidates if c.plan), None):
         key = "mechanism" if audited.stage == "inference" else "training_mechanism"
         return (
@@ -65,7 +69,8 @@ def _how_to_adopt(audit: Audit) -> str:
     )
 
 
-def _plan_of(candidate: Candidate, name: str) -> Plan:
+def _audited_plan(candidate: Candidate, name: str) -> Plan:
+    """Load a candidate's plan, and refuse it unless it has the hash that the audit recorded."""
     damaged = InputError(
         f"The plan in {name} is not the one that was audited. Give a result.json as ldpaudit "
         "wrote it, or audit again."
@@ -79,19 +84,83 @@ def _plan_of(candidate: Candidate, name: str) -> Plan:
     return plan
 
 
+_CLIENTS = ("plan.py", "plan.mjs")
+_OPENING = b"A client written by ldpaudit export"
+
+
+def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
+    """Write both clients and `inputs.csv` into the folder.
+
+    An earlier export that differs may have been edited, so it is kept. A file that ldpaudit did not
+    write is never replaced. Returns the paths written, and those of the kept copies.
+    """
+    contents = {folder / name: _client(plan, name).encode() for name in _CLIENTS}
+    contents[folder / "inputs.csv"] = _inputs_csv(plan).encode()
+    with writing_to(folder):
+        earlier = {path: path.read_bytes() for path in contents if path.exists()}
+        exported = {path for path, content in earlier.items() if _OPENING in content[:1000]}
+        changed = [path for path, content in earlier.items() if content != contents[path]]
+        if users := [
+            p for p in changed if p not in exported and (p.name in _CLIENTS or not exported)
+        ]:
+            raise InputError(
+                f"ldpaudit did not write {', '.join(map(str, users))}, and does not overwrite "
+                "your files. Choose another folder with --out."
+            )
+        new = {path.name: data for path, data in contents.items() if earlier.get(path) != data}
+        with staged(folder, new):
+            kept = [keep_in(folder / PREVIOUS, path) for path in changed]
+    return list(contents), kept
+
+
+def _client(plan: Plan, file_name: str) -> str:
+    """Fill one of the templates with the plan's data."""
+    # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
+    data = {
+        "key": f"ldpaudit:{plan.hash}",
+        "collections": plan.collections,
+        "columns": [[name, column.categories] for name, column in plan.columns.items()],
+        "parts": [
+            {"cells": _tree(part.cells, plan.columns), "weights": part.weights}
+            for part in plan.parts
+        ],
+    }
+    # JSON in ASCII, quoted once more, is a string in both languages, also within an HTML page.
+    literal = json.dumps(json.dumps(data, separators=(",", ":"))).replace("<", r"\u003c")
+    code = files("ldpaudit.clients").joinpath("code", file_name).read_text("utf-8")
+    about = f"{plan.hash[:16]}, with a total epsilon of {plan.epsilon_total}"
+    return code.replace("@PLAN@", about).replace('"null"', literal)
+
+
+def _tree(node: Node, columns: Mapping[str, Column]) -> dict[str, Any]:
+    """A part's tree as the clients read it, with categories given by position."""
+    if isinstance(node, Leaf):
+        return {"cell": node.cell}
+    question: dict[str, Any] = {"column": node.column, "missing": node.missing}
+    if node.among is not None:
+        question["among"] = sorted(node.codes(columns[node.column]))
+    elif node.at_most is not None:
+        question["at_most"] = node.at_most
+    return question | {"yes": _tree(node.yes, columns), "no": _tree(node.no, columns)}
+
+
 Record = dict[str, str]
+"""A made-up record: for each column, the text of its cell in a CSV file."""
 
 _LARGEST = sys.float_info.max
 _MOST_WHOLE_NUMBERS = 256
 _GUARD = "\N{NO-BREAK SPACE}"
-"""Keeps a spreadsheet from seeing a formula. Some trim a plain space; a client trims this too."""
+"""A prefix that stops a spreadsheet from seeing a formula, and that a client trims.
+
+A plain space would not do, since some spreadsheets trim it.
+"""
 # What pandas reads as missing by default, in lower case.
 _LIKE_MISSING = {"na", "n/a", "#n/a", "#n/a n/a", "#na", "<na>", "nan", "-nan", "null", "none"}
 _LIKE_MISSING |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 
 
-def inputs_csv(plan: Plan) -> str:
-    """The text of `inputs.csv`. Neither a name nor a cell of it is a formula."""
+def _inputs_csv(plan: Plan) -> str:
+    """The text of `inputs.csv`, in which a spreadsheet sees no name or cell as a formula."""
     text = io.StringIO()
     writer = csv.writer(text)
     writer.writerow(_GUARD * (_is_formula(n) or n.startswith(_GUARD)) + n for n in plan.columns)
@@ -104,13 +173,14 @@ def inputs_csv(plan: Plan) -> str:
 
 
 def _is_formula(text: str) -> bool:
+    """Whether a spreadsheet might run the text as a formula."""
     is_signed = text.lstrip(" \t\r\n").startswith(("=", "+", "-", "@"))
     return text.startswith(("\t", "\r")) or (is_signed and math.isnan(read_number(text)))
 
 
 def made_up_records(plan: Plan) -> list[Record]:
-    """As the text of a CSV file's cells."""
-    each = [_of_part(plan, part) for part in plan.parts]
+    """Combine each part's records into whole ones. A part with fewer repeats them."""
+    each = [_records_for(plan, part) for part in plan.parts]
     return [
         {name: text for records in each for name, text in records[row % len(records)].items()}
         for row in range(max(map(len, each)))
@@ -118,13 +188,13 @@ def made_up_records(plan: Plan) -> list[Record]:
 
 
 def record_in_leaf(plan: Plan, part: Part, leaf: int) -> Record:
-    """Values for the part's columns that reach its leaf of this number."""
+    """Make up values for the part's columns that reach the leaf with this number."""
     _, _, choices = _leaves(plan, part)[leaf]
     return {name: texts[0] for name, texts in choices.items()}
 
 
 def _leaves(plan: Plan, part: Part) -> list[tuple[int, dict[str, Values], dict[str, list[str]]]]:
-    """Each leaf's cell, the values that reach it, and by column the texts to try, typical first."""
+    """List each leaf's cell, the values that reach it, and each column's `_choices` there."""
     columns = {name: plan.columns[name] for name in part.columns}
     spellings = {name: _spellings(column) for name, column in columns.items()}
     return [
@@ -133,7 +203,12 @@ def _leaves(plan: Plan, part: Part) -> list[tuple[int, dict[str, Values], dict[s
     ]
 
 
-def _of_part(plan: Plan, part: Part) -> list[Record]:
+def _records_for(plan: Plan, part: Part) -> list[Record]:
+    """Make up the records that test one part.
+
+    Each leaf gets a typical record, and variants of it at each edge. Then every value of a small
+    whole-number column that is still untried is added to the fitting cell with the fewest records.
+    """
     by_cell: dict[int, list[Record]] = defaultdict(list)
     middles = []
     for cell, reaching, choices in _leaves(plan, part):
@@ -154,7 +229,7 @@ def _of_part(plan: Plan, part: Part) -> list[Record]:
             records.append(middle | {name: str(number)})
     # `verify` is as slow to pass as the cell with the fewest draws, so small cells repeat.
     mean = sum(map(len, by_cell.values())) // len(by_cell)
-    return [own[at % len(own)] for own in by_cell.values() for at in range(max(mean, len(own)))]
+    return [rows[at % len(rows)] for rows in by_cell.values() for at in range(max(mean, len(rows)))]
 
 
 def _whole_numbers(column: Column) -> range:
@@ -166,6 +241,7 @@ def _whole_numbers(column: Column) -> range:
 
 
 def _choices(column: Column, values: Values | None, spellings: dict[int, list[str]]) -> list[str]:
+    """The texts to try for one column in a leaf, with a typical one first."""
     if column.range is None:
         codes = spellings.keys() - {-1} if values is None else values.codes or ()
         texts = [text for code in sorted(codes) for text in spellings[code]]
@@ -176,7 +252,10 @@ def _choices(column: Column, values: Values | None, spellings: dict[int, list[st
 
 
 def _numbers(ends: tuple[float, float], integer: bool, values: Values) -> list[float]:
-    """One in the middle, then one at each end: beside the cut or, with none, out of range."""
+    """Pick numbers from a leaf's interval: one in the middle, and then one at each end.
+
+    An end is beside the cut or, where there is no cut, outside the column's range.
+    """
     above, at_most = values.above, values.at_most
     span = ends[1] - ends[0]
     low = max(above if above > -math.inf else min(ends[0], at_most) - span / 10, -_LARGEST)
@@ -198,90 +277,44 @@ def _numbers(ends: tuple[float, float], integer: bool, values: Values) -> list[f
 
 
 def _rounded(number: float, step: float) -> float:
+    """Round to the decimal place of `step`."""
     return round(number, -math.floor(math.log10(step))) if step and abs(number) < 1e300 else number
 
 
 def _written(value: Value) -> str:
+    """Spell a value as a CSV file would."""
     if isinstance(value, bool):
         return str(value).lower()
     return repr(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
 def _spellings(column: Column) -> dict[int, list[str]]:
-    """The cells that stand for each category's position, and at -1 for a missing value."""
+    """For each category's position, the texts that a client reads as it. -1 is a missing value."""
     categories = column.categories or ()
-    wanted = [(code, text) for code, category in enumerate(categories) for text in _cells(category)]
+    wanted = [
+        (code, text) for code, category in enumerate(categories) for text in _cell_texts(category)
+    ]
     numbers = [number for number in map(read_number, categories) if not math.isnan(number)]
     if len(set(numbers)) < len(numbers):  # Keep pandas from reading both "01" and "1" as 1.
         wanted += [(code, text + _GUARD) for code, text in wanted]
     wanted += [(-1, text) for text in ("", " ", "NaN")]  # A blank may itself be a category.
-    found: dict[int, list[str]] = {code: [] for code in range(-1, len(categories))}
+    spellings: dict[int, list[str]] = {code: [] for code in range(-1, len(categories))}
     read_as = read_categories([text for _, text in wanted], categories)
     for (code, text), read in zip(wanted, read_as, strict=True):
         if read == code:
-            found[code].append(text)
-    found[-1] = found[-1][:1]
+            spellings[code].append(text)
+    spellings[-1] = spellings[-1][:1]
     for code, category in enumerate(categories):
-        if not found[code]:  # Another category is spelled so, as "1" may be beside 1.
-            found[code] = [category if isinstance(category, str) else f"{category:.16e}"]
-    return found
+        if not spellings[code]:  # Another category is spelled so, as "1" may be beside 1.
+            spellings[code] = [category if isinstance(category, str) else f"{category:.16e}"]
+    return spellings
 
 
-def _cells(category: Value) -> list[str]:
-    """A client trims what is added. It stops a spreadsheet from seeing a formula, and pandas from
-    seeing a missing value."""
+def _cell_texts(category: Value) -> list[str]:
+    """Spell a category so that a spreadsheet sees no formula, and pandas no missing value.
+
+    A client trims the spaces that this adds.
+    """
     text = _written(category)
     cell = _GUARD + text if _is_formula(text) else text
     return [cell, cell + " "] if text.lower() in _LIKE_MISSING else [cell]
-
-
-_CLIENTS = ("plan.py", "plan.mjs")
-_OPENING = b"A client written by ldpaudit export"
-
-
-def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
-    """The files written, and where those that they replace are kept: they may have been edited."""
-    contents = {folder / name: _client(plan, name).encode() for name in _CLIENTS}
-    contents[folder / "inputs.csv"] = inputs_csv(plan).encode()
-    with writing_to(folder):
-        earlier = {path: path.read_bytes() for path in contents if path.exists()}
-        ours = {path for path, content in earlier.items() if _OPENING in content[:1000]}
-        changed = [path for path, content in earlier.items() if content != contents[path]]
-        if foreign := [p for p in changed if p not in ours and (p.name in _CLIENTS or not ours)]:
-            raise InputError(
-                f"ldpaudit did not write {', '.join(map(str, foreign))}, and does not overwrite "
-                "your files. Choose another folder with --out."
-            )
-        new = {path.name: data for path, data in contents.items() if earlier.get(path) != data}
-        with staged(folder, new):
-            kept = [keep_in(folder / PREVIOUS, path) for path in changed]
-    return list(contents), kept
-
-
-def _client(plan: Plan, name: str) -> str:
-    # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
-    data = {
-        "key": f"ldpaudit:{plan.hash}",
-        "collections": plan.collections,
-        "columns": [[own, column.categories] for own, column in plan.columns.items()],
-        "parts": [
-            {"cells": _tree(part.cells, plan.columns), "weights": part.weights}
-            for part in plan.parts
-        ],
-    }
-    # JSON in ASCII, quoted once more, is a string in both languages, also within an HTML page.
-    literal = json.dumps(json.dumps(data, separators=(",", ":"))).replace("<", r"\u003c")
-    code = files("ldpaudit.clients.code").joinpath(name).read_text("utf-8")
-    about = f"{plan.hash[:16]}, with a total epsilon of {plan.epsilon_total}"
-    return code.replace("@PLAN@", about).replace('"null"', literal)
-
-
-def _tree(node: Node, columns: Mapping[str, Column]) -> dict[str, Any]:
-    if isinstance(node, Leaf):
-        return {"cell": node.cell}
-    question: dict[str, Any] = {"column": node.column, "missing": node.missing}
-    if node.among is not None:
-        question["among"] = sorted(node.codes(columns[node.column]))
-    elif node.at_most is not None:
-        question["at_most"] = node.at_most
-    return question | {"yes": _tree(node.yes, columns), "no": _tree(node.no, columns)}

@@ -1,1 +1,1 @@
-"""ldpaudit as a part of other libraries."""
+"""ldpaudit inside scikit-learn: a transformer that adds the noise, and a scorer for searches."""

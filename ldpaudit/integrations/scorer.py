@@ -1,4 +1,8 @@
-"""A scikit-learn scorer that gives one figure of one inference candidate."""
+"""`make_scorer`: one figure of an audit as a scikit-learn scorer.
+
+It lets a hyperparameter search choose the model that does best under the noise. Each call runs the
+inference stage on the fold for one candidate, so the score is what an audit would report.
+"""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -52,14 +56,47 @@ def make_scorer(
     delta: float = 1e-5,
     seed: int = 0,
 ) -> "Scorer":
-    """A scorer for `GridSearchCV` and the like: the figure that an audit would give for one
-    mechanism and ε, or for a plan. Higher is better, so a loss or a gap is negated.
+    """Make a scorer, for `GridSearchCV` and the like, from one figure of an audit.
 
-    `figure` is "accuracy", "utility", or any figure's name. `groups` names columns of X; the worst
-    grouping counts. The other keywords are `Auditor`'s. Where a pipeline starts with a
-    `Randomiser`, the scorer's noise takes that step's place.
+    The score is what an audit would give for one mechanism and ε, or for a plan. Higher is better,
+    so a loss or a gap is negated. Where a pipeline starts with a `Randomiser`, the scorer's noise
+    takes that step's place.
 
-    Every row is 0.3 of the range from this model's cut, so it has 1 − exp(−2 × 0.3) / 2:
+    Parameters
+    ----------
+    figure : str
+        "accuracy", "utility", or the name of any other figure of the inference stage.
+    private : dict or list, optional
+        Each private column's domain, as for `Auditor`.
+    mechanism : str or type, default "piecewise"
+        A mechanism's name or class.
+    epsilon : float, optional
+        The ε of each column, or the total where `budget` is "total".
+    plan : Plan, str or path, optional
+        A plan to score under, in the place of `private`, `mechanism` and `epsilon`.
+    groups : str or list, optional
+        The columns of X that define groups. The worst grouping gives the score.
+    bands : dict, optional
+        The edges that cut a numeric group column into bands, as for `Auditor`.
+    positive : default 1
+        The positive class, for a figure that needs one.
+    min_group_size : int, default 30
+        The fewest rows with which a group counts.
+    budget : {"per_column", "total"}, default "per_column"
+        What `epsilon` stands for.
+    delta : float, default 1e-5
+        The δ of each column, for `gaussian`.
+    seed : int, default 0
+        The seed for any sampling.
+
+    Returns
+    -------
+    callable
+        `scorer(estimator, X, y, sample_weight=None)`, which returns a float.
+
+    Examples
+    --------
+    Every row is 0.3 of the range from this model's cut, so it scores 1 − exp(−2 × 0.3) / 2.
 
     >>> from ldpaudit import Numeric
     >>> from sklearn.tree import DecisionTreeClassifier
@@ -69,25 +106,25 @@ def make_scorer(
     0.726
     """
     # A search turns a scorer's error into NaN, so all that can be checked is checked here.
-    problems, chosen, noise = Problems(), None, None
+    problems, metric = Problems(), None
     with problems.collect():
-        chosen = _find_figure(figure, has_groups=bool(names_in(groups)))
+        metric = _find_metric(figure, has_groups=bool(names_in(groups)))
     with problems.collect():
         find_mechanism(mechanism)
-        noise = Noise.of(
-            private, mechanism=mechanism, epsilon=epsilon, plan=plan, budget=budget, delta=delta
-        )
+        noise = Noise(mechanism=mechanism, epsilon=epsilon, plan=plan, budget=budget, delta=delta)
+        domains = noise.domains(private)
     audit = AuditOptions.salvage({"seed": seed}, problems)
     keys = {"label": _LABEL, "groups": groups, "bands": bands, "min_group_size": min_group_size}
-    keys["positive"] = positive if chosen and chosen.needs_positive else None
+    keys["positive"] = positive if metric and metric.needs_positive else None
     data = DataOptions.salvage(keys, problems)
     problems.raise_if_any()
-    assert chosen and noise and audit and data  # noqa: PT018
-    return Scorer(chosen.name, noise, Settings(audit, data, noise.private))
+    assert metric and audit and data  # noqa: PT018
+    return Scorer(metric.name, noise, Settings(audit, data, domains))
 
 
-def _find_figure(name: Any, *, has_groups: bool) -> Metric:
-    known = {own.name: own for own in METRICS.values() if own.applies_to("inference")}
+def _find_metric(name: Any, *, has_groups: bool) -> Metric:
+    """Look up an inference metric by name, and check that it has any groups that it needs."""
+    known = {metric.name: metric for metric in METRICS.values() if metric.applies_to("inference")}
     known = {"accuracy": known["accuracy_private"], **known}
     if not isinstance(name, str) or name not in known:
         raise InputError(f"{name!r} is no figure of the inference stage. {suggestion(name, known)}")
@@ -98,48 +135,51 @@ def _find_figure(name: Any, *, has_groups: bool) -> Metric:
 
 @dataclass(frozen=True, repr=False)
 class Scorer:
+    """What `make_scorer` returns. It holds only settings, so a search can send it to workers."""
+
     figure: str
     noise: Noise
     settings: Settings
 
     def __repr__(self) -> str:
-        choice = self.noise.choice
-        under = choice.plan or f"{find_mechanism(choice.mechanism).name} at ε = {choice.epsilon:g}"
+        noise = self.noise
+        under = noise.plan or f"{find_mechanism(noise.mechanism).name} at ε = {noise.epsilon:g}"
         return f"<ldpaudit scorer: {self.figure} under {under}>"
 
     def __call__(self, estimator: Any, X: Any, y: Any, sample_weight: Any = None) -> float:
-        figure, audit = METRICS[self.figure], self.settings.audit
+        """Audit the fitted estimator on these rows, and return the signed figure."""
+        metric, audit = METRICS[self.figure], self.settings.audit
         model, randomiser = self._as_served(estimator)
         subject = self._subject(model, X, y, sample_weight)
         subject = replace(subject, fills={**subject.fills, **_learnt_fills(randomiser, subject)})
-        if self.noise.choice.plan:
+        if self.noise.plan:
             refuse_arrays(subject)
-        rules = self.noise.rules(subject.private, subject.fills, subject.layout.wide)
-        if plan := self.noise.choice.plan:
-            check_client_reading(plan, subject.test.private)
+        rules = self.noise.rules(subject.private, fills=subject.fills, arrays=subject.layout.wide)
+        if rules.plan:
+            check_client_reading(rules.plan, subject.test.private)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         (candidate,), _ = audit_rules(
-            evaluator, self.settings, [rules], Work(), worst=figure is WORST_UTILITY
+            evaluator, self.settings, [rules], Work(), worst=metric is WORST_UTILITY
         )
-        records = [candidate] if figure.of_candidates else []
-        found = [
-            figure.read(record)
-            for record in (*records, *(candidate.groupings.values() if figure.by_groups else ()))
-        ]
-        if None in found:
+        records = [candidate] if metric.of_candidates else []
+        groupings = candidate.groupings.values() if metric.by_groups else ()
+        estimates = [metric.read(record) for record in (*records, *groupings)]
+        if None in estimates:
             raise InputError(
-                f"These {subject.people:,} rows give no {figure.words}. {figure.if_undefined} A "
+                f"These {subject.people:,} rows give no {metric.words}. {metric.if_undefined} A "
                 f"group counts from `min_group_size`, {self.settings.data.min_group_size} rows."
             )
-        sign = -1 if figure.comparison == "at most" else 1
-        return min(sign * float(estimate.value) for estimate in found if estimate)
+        sign = -1 if metric.comparison == "at most" else 1
+        return min(sign * float(estimate.value) for estimate in estimates if estimate)
 
     def _as_served(self, estimator: Any) -> tuple[Any, Randomiser | None]:
-        """A leading `Randomiser` has done its work in training. Here it would double the noise."""
+        """Split off a leading `Randomiser`. It belongs to training, and would double the noise
+        here.
+        """
         estimator = getattr(estimator, "best_estimator_", estimator)
         if not isinstance(estimator, Pipeline) or not isinstance(first := estimator[0], Randomiser):
             return estimator, None
-        covered = by_input(self.noise.private)
+        covered = by_input(self.settings.private)
         if others := [n for n in by_input(getattr(first, "domains_", {})) if n not in covered]:
             raise InputError(
                 f"The pipeline's Randomiser also randomises {listing(others)}, which the scorer "
@@ -148,8 +188,9 @@ class Scorer:
         return estimator[1:], first
 
     def _subject(self, estimator: Any, X: Any, y: Any, sample_weight: Any) -> Subject:
+        """Attach the estimator to X and y, as `Auditor` does for a model and a test table."""
         model, _ = open_model(estimator, hashed=False)
-        private, options = self.noise.private, self.settings.data
+        private, options = self.settings.private, self.settings.data
         context = ReadContext("X", [], ReadOptions())
         if isinstance(X, np.ndarray) or (frame := from_memory(X, context)) is None:
             table: Any = _arrays(X, whole=list(private) == ["x"])
@@ -174,10 +215,8 @@ class Scorer:
         return attach(model, data, private, problems, inspected=False)
 
 
-def _learnt_fills(randomiser: Randomiser | None, subject: Subject) -> dict[str, Any]:
-    """The fills that the model was trained with, for the columns whose domain is the same here."""
-    if randomiser is None:
-        return {}
+def _learnt_fills(randomiser: Any, subject: Subject) -> dict[str, Any]:
+    """The fills that a pipeline's `Randomiser` learnt, for domains that are the same here."""
     return {
         name: fill
         for name, fill in getattr(randomiser, "fills_", {}).items()
@@ -186,7 +225,7 @@ def _learnt_fills(randomiser: Randomiser | None, subject: Subject) -> dict[str, 
 
 
 def _one_column(name: str, values: Any, rows: int) -> Any:
-    """Like scikit-learn, this takes a table with a single column for that column."""
+    """Flatten labels or weights. As in scikit-learn, a table with one column is accepted."""
     array = np.asarray(values)
     if array.shape not in ((rows,), (rows, 1)):
         raise InputError(
@@ -196,7 +235,7 @@ def _one_column(name: str, values: Any, rows: int) -> Any:
 
 
 def _arrays(X: Any, *, whole: bool) -> dict[str, Any]:
-    """One array named "x", as in an audit of a pair of arrays, or else its columns by position."""
+    """Name an array as "x" if it is private as a whole, and otherwise its columns by position."""
     array = np.asarray(X)
     if whole:
         return {"x": array}

@@ -1,51 +1,58 @@
-"""What every mechanism on the unit interval provides.
+"""The two kinds of randomiser that the others build on, and the tests of a user's own.
 
-Randomized response over k values, numbered from 0.
+A `Mechanism` randomises a number that has been scaled to [0, 1]. `RandomizedResponse` randomises
+one of k categories. Both give exact probabilities as well as samples, so that most figures need no
+sampling.
 
-Tests of a user's own mechanism.
+Those figures are only as good as the mechanism's description of itself. `check_sampler` and
+`check_epsilon_spent` therefore test a class that the user wrote before it is audited.
 """
 
 import math
-import sys
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, ClassVar
 
 import numpy as np
 
 from ldpaudit.errors import InputError, Problems
+from ldpaudit.mechanisms.domains import check_levels, is_finite_number
 from ldpaudit.numerics import Floats, Ints
 
 BELOW_ONE = np.nextafter(1.0, 0.0)
-
-
-def is_finite_number(value: object) -> bool:
-    if isinstance(value, int):  # One that is too large for a float makes `isfinite` raise.
-        return not isinstance(value, bool) and abs(value) <= sys.float_info.max
-    return isinstance(value, Real) and math.isfinite(value)
+"""The largest float under 1. A `cdf` there leaves out only the mass that clipping puts at 1."""
 
 
 def check_epsilon(epsilon: Any) -> float:
+    """Return ε as a float, and refuse anything but a finite number above 0."""
     if not is_finite_number(epsilon) or epsilon <= 0:
         raise InputError(f"epsilon is {epsilon!r}. Give a finite number above 0.")
     return float(epsilon)
 
 
-def check_levels(levels: object) -> None:
-    if not isinstance(levels, Integral) or not 2 <= int(levels) <= 1_000_000:
-        raise InputError(f"levels is {levels!r}. Give a whole number from 2 to 1,000,000.")
-
-
 @dataclass(frozen=True, kw_only=True)
 class Mechanism(ABC):
-    """Randomises a value t in [0, 1] to an output in [0, 1].
+    """The base class of mechanisms that randomise a value t in [0, 1] to an output in [0, 1].
 
-    To audit a mechanism of your own, subclass this, set `name`, write `sample` and `cdf`, and
-    list the class in `Inference(mechanisms=...)`. The audit makes one instance per column and ε.
+    To audit a mechanism of your own, subclass this, set `name`, write `sample` and `cdf`, and list
+    the class in `Inference(mechanisms=...)`. Also set `support` if the outputs are a finite set,
+    and `uses_delta` if the guarantee has a δ. The audit makes one instance for each column and ε,
+    and scales the column to [0, 1] and back.
+
     The samplers are seeded simulations. Do not use them to release real data.
 
-    This one reports 1 with a chance that rises with t, and otherwise 0:
+    Parameters
+    ----------
+    epsilon : float
+        The ε that it may spend on one value.
+    delta : float, default 1e-5
+        The δ that it may spend, which counts only where `uses_delta` is true.
+    levels : int, default 100
+        The number of points, for a mechanism whose outputs lie on a grid.
+
+    Examples
+    --------
+    This one reports 1 with a chance that rises with t, and otherwise 0.
 
     >>> class OneBit(Mechanism):
     ...     name = "one_bit"
@@ -82,11 +89,47 @@ class Mechanism(ABC):
 
     @abstractmethod
     def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
-        """One independent output for each element of `t`."""
+        """Draw one independent output for each input.
+
+        Parameters
+        ----------
+        t : ndarray
+            The true values, scaled to [0, 1].
+        rng : numpy.random.Generator
+            The only source of randomness to use, so that a seeded audit repeats.
+
+        Returns
+        -------
+        ndarray
+            Outputs in [0, 1], in the shape of `t`.
+
+        Examples
+        --------
+        >>> OneBit(epsilon=50).sample(np.array([0.0, 1.0]), np.random.default_rng(0))
+        array([0., 1.])
+        """
 
     @abstractmethod
     def cdf(self, t: Floats, x: Floats) -> Floats:
-        """P[output <= x] for input `t`, broadcast over both."""
+        """Compute P[output <= x] for the input t.
+
+        Parameters
+        ----------
+        t : ndarray
+            The true values, scaled to [0, 1].
+        x : ndarray
+            The outputs to evaluate it at, which are broadcast against `t`.
+
+        Returns
+        -------
+        ndarray
+            The probabilities, including any mass that lies exactly at x.
+
+        Examples
+        --------
+        >>> OneBit(epsilon=1).cdf(np.array(0.5), np.array([-1.0, 0.0, 1.0]))
+        array([0. , 0.5, 1. ])
+        """
 
     @property
     def support(self) -> Floats | None:
@@ -105,12 +148,15 @@ class Mechanism(ABC):
 
 
 class SmoothMechanism(Mechanism):
-    """One with a density inside (0, 1), which lets a linear model's utility be integrated."""
+    """A mechanism with a density inside (0, 1), so a linear model's utility can be integrated."""
 
     @abstractmethod
     def knots(self, t: Floats) -> Floats:
-        """For each t, a line of points from 0 to 1. Between two, the log density is smooth, and
-        it changes by only a few units wherever there is mass to speak of."""
+        """For each t, a row of points from 0 to 1 that cut the density into pieces to integrate.
+
+        Within a piece the log density is smooth, and it changes by only a few units wherever there
+        is mass to speak of.
+        """
 
     def log_shape(self, t: Floats, x: Floats) -> Floats:
         """The log density, up to a constant that may differ between one knot and the next.
@@ -125,23 +171,13 @@ def nearest_level(t: Floats, levels: int) -> Ints:
     return np.rint(np.asarray(t) * (levels - 1)).astype(np.intp)
 
 
-def knots_around(t: Floats, offsets: Floats) -> Floats:
-    """The ends of [0, 1], and the points at the given offsets from each t that fall between."""
-    near = offsets[np.abs(offsets) < 1]
-    return np.clip(t[:, None] + np.concatenate([[-1.0], near, [1.0]]), 0, 1)
-
-
-def clipped_cdf(x: Floats, inside: Floats) -> Floats:
-    """The distribution function of an output that is clipped to [0, 1]. Reuses `inside`."""
-    below = np.asarray(inside)
-    np.copyto(below, 0.0, where=x < 0)
-    np.copyto(below, 1.0, where=x >= 1)
-    return below
-
-
 @dataclass(frozen=True, kw_only=True)
 class RandomizedResponse:
-    """Keeps the true value with probability e^ε / (k - 1 + e^ε), else picks another evenly."""
+    """Randomized response over k = `size` values, which are numbered from 0.
+
+    It keeps the true value with probability e^ε / (k - 1 + e^ε), and otherwise picks one of the
+    others evenly.
+    """
 
     size: int
     epsilon: float
@@ -151,6 +187,7 @@ class RandomizedResponse:
 
     @property
     def keep(self) -> float:
+        """The probability of the true value."""
         return 1 / (1 + (self.size - 1) * math.exp(-self.epsilon))
 
     @property
@@ -168,11 +205,15 @@ class RandomizedResponse:
         return np.where(np.asarray(codes)[..., None] == np.arange(self.size), self.keep, self.other)
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
+        """Tell the truth with probability `signal`, and otherwise draw from all k values."""
         truthful = rng.random(np.shape(codes)) < self.signal
         return np.where(truthful, codes, rng.integers(self.size, size=np.shape(codes)))
 
     def invert(self, counts: Floats, axis: int) -> Floats:
-        """Apply the inverse of the distortion matrix, signal·I + other·11ᵀ, along one axis."""
+        """Estimate the true counts from the reported ones, without bias, along one axis.
+
+        This applies the inverse of the distortion matrix, signal·I + other·11ᵀ.
+        """
         return (counts - self.other * counts.sum(axis=axis, keepdims=True)) / self.signal
 
     @property
@@ -190,12 +231,18 @@ _CELL_ROUNDING = 1e-14
 _TOTAL_ROUNDING = 1e-9
 
 
+def _named(mechanism: Mechanism) -> str:
+    return f"The mechanism {mechanism.name!r} at ε = {mechanism.epsilon:g}"
+
+
 def check_sampler(mechanism: Mechanism) -> None:
-    """Refuse a mechanism whose sampler, probabilities and support disagree: figures use all."""
+    """Refuse a mechanism whose `sample`, `cdf` and `support` disagree, as the figures use all
+    three.
+    """
     draws, rng = 20_000, np.random.default_rng(0)
-    # By the Dvoretzky-Kiefer-Wolfowitz inequality, a right one is refused once in 10^9.
+    # By the Dvoretzky-Kiefer-Wolfowitz inequality, a correct one is refused once in 10^9.
     allowed = math.sqrt(math.log(2e9) / (2 * draws))
-    who = f"The mechanism {mechanism.name!r} at ε = {mechanism.epsilon:g}"
+    who = _named(mechanism)
     support = None if mechanism.support is None else np.asarray(mechanism.support, float)
     if support is not None and not (
         support.size and support[0] >= 0 and support[-1] <= 1 and (np.diff(support) > 0).all()
@@ -233,12 +280,11 @@ def check_epsilon_spent(mechanism: Mechanism) -> None:
     t, x = (grid.ravel() for grid in np.meshgrid(inputs, ends, indexing="ij"))
     cells = np.diff(np.asarray(mechanism.cdf(t, x), float).reshape(_INPUTS, -1), prepend=0.0)
     allowed = math.exp(min(mechanism.epsilon, 700)) * (np.maximum(cells, 0) + _CELL_ROUNDING)
-    excess = np.array([np.maximum(own - allowed, 0).sum(axis=1) for own in cells])
+    excess = np.array([np.maximum(chances - allowed, 0).sum(axis=1) for chances in cells])
     delta = mechanism.delta if mechanism.uses_delta else 0.0
-    who = f"The mechanism {mechanism.name!r} at ε = {mechanism.epsilon:g}"
     if (excess <= delta + _TOTAL_ROUNDING).all():
-        _check_fine_cells(mechanism, delta, who)
-        return
+        return _check_fine_cells(mechanism, delta)
+    who = _named(mechanism)
     if np.isnan(excess).any():
         raise InputError(f"{who}: `cdf` gives NaN, so its ε cannot be tested. Correct it.")
     first, second = np.unravel_index(excess.argmax(), excess.shape)
@@ -256,10 +302,10 @@ def check_epsilon_spent(mechanism: Mechanism) -> None:
     )
 
 
-def _check_fine_cells(mechanism: Mechanism, delta: float, who: str) -> None:
-    """For a large ε, where one cell's least chance is lost in rounding but that of many is not.
+def _check_fine_cells(mechanism: Mechanism, delta: float) -> None:
+    """Test a large ε, where rounding hides the least chance of one cell but not that of many.
 
-    The input 0 must give each cell e^-ε of the chance that the input at its middle gives it.
+    The input 0 must give each cell e^-ε of the chance that the input at the cell's middle gives it.
     """
     factor = math.exp(min(mechanism.epsilon, 700))
     if mechanism.support is not None or factor * _CELL_ROUNDING * _CELLS < 1:
@@ -268,10 +314,10 @@ def _check_fine_cells(mechanism: Mechanism, delta: float, who: str) -> None:
     middles = (ends[1:] + ends[:-1]) / 2
     kept = np.subtract(mechanism.cdf(middles, ends[1:]), mechanism.cdf(middles, ends[:-1]))
     least = np.maximum(kept - delta, 0).sum() / factor
-    given = float(np.ptp(mechanism.cdf(np.zeros(2), ends[[0, -1]])))
-    if least > given * (1 + _TOTAL_ROUNDING) + _CELL_ROUNDING:
+    actual = float(np.ptp(mechanism.cdf(np.zeros(2), ends[[0, -1]])))
+    if least > actual * (1 + _TOTAL_ROUNDING) + _CELL_ROUNDING:
         raise InputError(
-            f"{who} spends more than it declares. The inputs from t = 0.25 to 0.75 come out so "
-            f"nearly unchanged that t = 0 must give an output in that range with a chance of at "
-            f"least {least:.3g}, and it has {given:.3g}. Add more noise."
+            f"{_named(mechanism)} spends more than it declares. The inputs from t = 0.25 to 0.75 "
+            "come out so nearly unchanged that t = 0 must give an output in that range with a "
+            f"chance of at least {least:.3g}, and it has {actual:.3g}. Add more noise."
         )

@@ -1,4 +1,9 @@
-"""Responses that support any number of k values (Wang et al. 2017; Ye and Barg 2018)."""
+"""Encodings: ways to collect one of k categories with a response that can point to several.
+
+A response "supports" each value that it is evidence for, such as those whose bit is 1. The model
+gets 1 in the indicator column of every supported value, so it must be trained on such rows. The
+encodings are from Wang et al. (2017), and subset selection is from Ye and Barg (2018).
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -8,7 +13,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import expit
 
-from ldpaudit.mechanisms.base import check_epsilon
+from ldpaudit.mechanisms.base import RandomizedResponse, check_epsilon
 from ldpaudit.numerics import Bools, Ints
 
 # Up to here, the best number of hash values fits 32 bits.
@@ -17,6 +22,8 @@ _MOST_HASH_EPSILON = 22
 
 @dataclass(frozen=True, kw_only=True)
 class Encoding(ABC):
+    """An ε-LDP encoding of `size` values. Unless overridden, it sends independent bits."""
+
     name: ClassVar[str]
 
     size: int
@@ -25,18 +32,22 @@ class Encoding(ABC):
     def __post_init__(self) -> None:
         check_epsilon(self.epsilon)
 
-    @property
     @abstractmethod
+    def _chances(self) -> tuple[float, float]:
+        """Compute `keep` and `other`."""
+
+    @property
     def keep(self) -> float:
         """The chance that the response supports the true value."""
+        return self._chances()[0]
 
     @property
-    @abstractmethod
     def other(self) -> float:
-        """That for each of the others."""
+        """The chance that it supports any one of the other values."""
+        return self._chances()[1]
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Bools:
-        """By row and value, whether the response supports it."""
+        """Draw a response for each true code: by row and value, whether it supports that value."""
         true = codes[:, None] == np.arange(self.size)
         return rng.random(true.shape) < np.where(true, self.keep, self.other)
 
@@ -49,48 +60,39 @@ class Encoding(ABC):
 
 
 class OptimisedUnary(Encoding):
+    """Unary encoding with the chances that give frequency estimates the least variance."""
+
     name = "unary"
 
-    @property
-    def keep(self) -> float:
-        return 0.5
-
-    @property
-    def other(self) -> float:
-        return float(expit(-self.epsilon))
+    def _chances(self) -> tuple[float, float]:
+        return 0.5, float(expit(-self.epsilon))
 
 
 class SymmetricUnary(Encoding):
-    """Basic RAPPOR for one collection."""
+    """Unary encoding that flips every bit with the same chance: basic RAPPOR, used once."""
 
     name = "rappor"
 
-    @property
-    def keep(self) -> float:
-        return float(expit(self.epsilon / 2))
-
-    @property
-    def other(self) -> float:
-        return float(expit(-self.epsilon / 2))
+    def _chances(self) -> tuple[float, float]:
+        return float(expit(self.epsilon / 2)), float(expit(-self.epsilon / 2))
 
 
 class SubsetSelection(Encoding):
+    """Sends a subset of a fixed size, which is e^ε times as likely if it has the true value."""
+
     name = "subset"
 
     @property
     def chosen(self) -> int:
+        """The size of the subset."""
         return max(1, round(self.size * float(expit(-self.epsilon))))
 
-    @property
-    def keep(self) -> float:
-        return 1 / (1 + (self.size / self.chosen - 1) * math.exp(-self.epsilon))
-
-    @property
-    def other(self) -> float:
-        return (self.chosen - self.keep) / (self.size - 1)
+    def _chances(self) -> tuple[float, float]:
+        keep = 1 / (1 + (self.size / self.chosen - 1) * math.exp(-self.epsilon))
+        return keep, (self.chosen - keep) / (self.size - 1)
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Bools:
-        """The first few in a random order, with the true value put first or last."""
+        """Take the first few values in a random order, with the true one put first or last."""
         keys = rng.random((len(codes), self.size))
         keys[np.arange(len(codes)), codes] = np.where(rng.random(len(codes)) < self.keep, -1, 2)
         return keys.argsort(axis=1).argsort(axis=1) < self.chosen
@@ -105,8 +107,11 @@ class SubsetSelection(Encoding):
 
 
 class LocalHashing(Encoding):
-    """A hash drawn from all functions puts each other value in the reported bucket on its own, so
-    the supported values are independent bits."""
+    """Hashes the value into a few buckets, and applies randomized response to the bucket.
+
+    A hash drawn from all functions puts each other value in the reported bucket independently, so
+    the supported values can be simulated as independent bits.
+    """
 
     name = "local_hashing"
 
@@ -114,13 +119,8 @@ class LocalHashing(Encoding):
     def buckets(self) -> int:
         return round(math.exp(min(self.epsilon, _MOST_HASH_EPSILON))) + 1
 
-    @property
-    def keep(self) -> float:
-        return 1 / (1 + (self.buckets - 1) * math.exp(-self.epsilon))
-
-    @property
-    def other(self) -> float:
-        return 1 / self.buckets
+    def _chances(self) -> tuple[float, float]:
+        return RandomizedResponse(size=self.buckets, epsilon=self.epsilon).keep, 1 / self.buckets
 
     @property
     def formula(self) -> str:

@@ -1,24 +1,24 @@
-"""Mechanisms by name, and the check of a user's own."""
+"""Finding the class for what a user gives as a mechanism: a built-in name, or a subclass."""
 
 import inspect
 
-from ldpaudit.discovery import members_of
 from ldpaudit.errors import InputError, suggestion
 from ldpaudit.mechanisms import standard
 from ldpaudit.mechanisms.base import Mechanism
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 
 DEFAULT_MECHANISMS = ("piecewise", "square_wave", "laplace", "gaussian", "rr", "exponential")
-"""Frozen: a config that names no mechanisms keeps its candidates when more are built in."""
+"""This list never grows, so a config that names none keeps its candidates in later releases."""
 
 MECHANISMS: dict[str, type[Mechanism]] = {
     kind.name: kind
-    for kind in members_of(standard)
+    for kind in vars(standard).values()
     if isinstance(kind, type) and issubclass(kind, Mechanism) and "name" in vars(kind)
 }
 
 
 def find_mechanism(choice: object) -> type[Mechanism]:
+    """Look up a built-in mechanism by name, or check that a user's class is a whole one."""
     if isinstance(choice, str):
         if choice in ENCODINGS:
             raise InputError(
@@ -37,11 +37,12 @@ def find_mechanism(choice: object) -> type[Mechanism]:
     if inspect.isabstract(choice) or not isinstance(name, str):
         raise InputError(f"{choice.__name__} must set `name` and define `sample` and `cdf`.")
     if MECHANISMS.get(name, choice) is not choice:
-        raise InputError(f"{choice.__name__} takes the built-in name {name!r}. Give it its own.")
+        raise InputError(f"{choice.__name__} takes the built-in name {name!r}. Rename it.")
     return choice
 
 
 def find_for_training(choice: object) -> type[Mechanism] | type[Encoding]:
+    """Like `find_mechanism`, but also accept an encoding's name, as training does."""
     if not isinstance(choice, str):
         return find_mechanism(choice)
     known: dict[str, type[Mechanism] | type[Encoding]] = {**MECHANISMS, **ENCODINGS}

@@ -15,27 +15,12 @@ from typing import Any, Literal, Self
 import numpy as np
 
 from ldpaudit.errors import InputError
+from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon, check_epsilon_spent, check_sampler
-from ldpaudit.mechanisms.domains import (
-    INFERENCE_LEVELS,
-    MISSING,
-    NONE_SET,
-    Categorical,
-    Domain,
-    Numeric,
-    tidy_sum,
-)
+from ldpaudit.mechanisms.domains import INFERENCE_LEVELS, MISSING, NONE_SET, tidy_sum
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
-from ldpaudit.mechanisms.rules import (
-    AnyNumber,
-    CategoricalRule,
-    EncodedRule,
-    NumericRule,
-    Rule,
-    categorical_rule,
-    numeric_rule,
-)
+from ldpaudit.mechanisms.rules import AnyNumber, CategoricalRule, EncodedRule, NumericRule, Rule
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.columns import read_categories
 from ldpaudit.plans.parts import Part, find_cells
@@ -242,14 +227,14 @@ def load_rule(
             size = len(domain.categories)
             return EncodedRule(name, columns, domain, encoding(size=size, epsilon=epsilon))
         if stored["mechanism"] in ("rr", "uncollected"):
-            return categorical_rule(name, columns, domain, epsilon)
+            return CategoricalRule.of(name, columns, domain, epsilon)
     kinds: list[type[Mechanism]] = [AnyNumber, *MECHANISMS.values()]
     for kind in (*kinds, *map(find_mechanism, mechanisms)):
         if kind.name == stored["mechanism"] and "range" in stored:
             numbers = Numeric(*stored["range"], **options)
             delta, levels = stored.get("delta") or Mechanism.delta, stored["levels"]
             parameters = {"epsilon": epsilon, "delta": delta, "levels": levels}
-            rule = numeric_rule(name, columns, numbers, kind, **parameters)
+            rule = NumericRule.of(name, columns, numbers, kind, **parameters)
             if rule.to_dict().get("cdf_hash") == stored.get("cdf_hash"):
                 return rule
     return None
@@ -279,32 +264,23 @@ def make_rule_set(
     columns = {name: tuple((arrays or {}).get(name, [name])) for name in domains}
     shares = math.fsum(d.share for name, d in domains.items() if d.collect for _ in columns[name])
 
-    def rule(name: str, domain: Domain) -> Rule:
+    def rule_for(name: str, domain: Domain) -> Rule:
         spent = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
         if fills and domain.collect and domain.fill is None:
             domain = replace(domain, fill=fills.get(name))
         if isinstance(domain, Categorical):
-            return categorical_rule(name, columns[name], domain, spent)
+            if issubclass(mechanism, Encoding) and domain.one_hot and domain.collect:
+                encoding = mechanism(size=len(domain.categories), epsilon=spent)
+                return EncodedRule(name, columns[name], domain, encoding)
+            return CategoricalRule.of(name, columns[name], domain, spent)
         levels = domain.grid_levels(default_levels) if has_grid else domain.levels or default_levels
         parameters = {"epsilon": spent, "delta": delta, "levels": levels}
-        return numeric_rule(name, columns[name], domain, kind, **parameters)
+        return NumericRule.of(name, columns[name], domain, kind, **parameters)
 
-    rule_set = RuleSet(kind.name, epsilon, tuple(map(rule, domains, domains.values())))
-    return encoded(rule_set, mechanism) if issubclass(mechanism, Encoding) else rule_set
-
-
-def encoded(rule_set: RuleSet, kind: type[Encoding]) -> RuleSet:
-    """Switch each one-hot answer that is collected to the encoding, at the same ε."""
-
-    def switched(rule: Rule) -> Rule:
-        if not (isinstance(rule, CategoricalRule) and rule.domain.one_hot and rule.epsilon):
-            return rule
-        encoding = kind(size=rule.response.size, epsilon=rule.epsilon)
-        return EncodedRule(rule.name, rule.columns, rule.domain, encoding)
-
-    if (rules := tuple(map(switched, rule_set.rules))) == rule_set.rules:
+    rules = tuple(map(rule_for, domains, domains.values()))
+    if kind is not mechanism and not any(isinstance(rule, EncodedRule) for rule in rules):
         raise InputError(
-            f"mechanisms: `{kind.name}` gives the model several of an answer's indicators at once, "
-            "and no private column that is collected has `one_hot`. Declare one, or use `rr`."
+            f"mechanisms: `{mechanism.name}` gives the model several of an answer's indicators at "
+            "once, and no private column that is collected has `one_hot`. Declare one, or use `rr`."
         )
-    return replace(rule_set, mechanism=kind.name, rules=rules)
+    return RuleSet(mechanism.name, epsilon, rules)

@@ -24,13 +24,15 @@ from ldpaudit.mechanisms.encodings import Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
+Columns = tuple[str, ...]
+
 
 @dataclass(frozen=True)
 class Rule(ABC):
     """How some columns of a record are randomised, independently of the record's other columns."""
 
     name: str
-    columns: tuple[str, ...]
+    columns: Columns
     """The columns that it reads and replaces. An array has one for each element."""
 
     @property
@@ -151,6 +153,20 @@ class NumericRule(ColumnRule):
     domain: Numeric
     mechanism: Mechanism
 
+    @classmethod
+    def of(
+        cls, name: str, columns: Columns, domain: Numeric, kind: type[Mechanism], **keys: Any
+    ) -> Self:
+        """Make the mechanism `kind(**keys)`, or a stand-in if the column is not collected."""
+        if domain.collect:
+            mechanism = kind(**keys)
+        elif domain.fill is None:
+            mechanism = AnyNumber(epsilon=0.0, levels=keys["levels"])
+        else:
+            point = float(domain.to_unit(np.array(domain.fill)))
+            mechanism = _OneNumber(epsilon=0.0, levels=keys["levels"], point=point)
+        return cls(name, columns, domain, mechanism)
+
     @property
     def epsilon(self) -> float:
         return self.mechanism.epsilon
@@ -258,14 +274,24 @@ class CategoricalRule(ColumnRule):
 
     domain: Categorical
     response: RandomizedResponse
+    is_coded = True
+
+    @classmethod
+    def of(cls, name: str, columns: Columns, domain: Categorical, epsilon: float) -> Self:
+        """Spend `epsilon` on the column, or nothing if it is not collected."""
+        size = len(domain.categories)
+        if domain.collect:
+            response = RandomizedResponse(size=size, epsilon=epsilon)
+        elif domain.fill is None:
+            response = AnyCategory(size=size, epsilon=0.0)
+        else:
+            code = domain.categories.index(domain.fill)
+            response = _OneCategory(size=size, epsilon=0.0, code=code)
+        return cls(name, columns, domain, response)
 
     @property
     def epsilon(self) -> float:
         return self.response.epsilon
-
-    @property
-    def is_coded(self) -> bool:
-        return True
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
         return self.response.sample(self.domain.filled(codes), rng)
@@ -364,31 +390,3 @@ class _OneCategory(AnyCategory):
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
         return np.full(np.shape(codes), self.code)
-
-
-def numeric_rule(
-    name: str, columns: tuple[str, ...], domain: Numeric, kind: type[Mechanism], **parameters: Any
-) -> NumericRule:
-    """The rule for a number. `parameters` go to the mechanism, if the column is collected."""
-    if domain.collect:
-        mechanism = kind(**parameters)
-    elif domain.fill is None:
-        mechanism = AnyNumber(epsilon=0.0, levels=parameters["levels"])
-    else:
-        point = float(domain.to_unit(np.array(domain.fill)))
-        mechanism = _OneNumber(epsilon=0.0, levels=parameters["levels"], point=point)
-    return NumericRule(name, columns, domain, mechanism)
-
-
-def categorical_rule(
-    name: str, columns: tuple[str, ...], domain: Categorical, epsilon: float
-) -> CategoricalRule:
-    """The rule for a category, which spends `epsilon` if the column is collected."""
-    size = len(domain.categories)
-    if domain.collect:
-        response = RandomizedResponse(size=size, epsilon=epsilon)
-    elif domain.fill is None:
-        response = AnyCategory(size=size, epsilon=0.0)
-    else:
-        response = _OneCategory(size=size, epsilon=0.0, code=domain.categories.index(domain.fill))
-    return CategoricalRule(name, columns, domain, response)

@@ -1,1 +1,7 @@
-"""Plans: finite mechanisms in whole numbers, which a client runs and a reviewer can check."""
+"""Plans: finite mechanisms in whole numbers, which a client runs and a reviewer can check.
+
+A plan divides the private columns into parts. In each part a decision tree puts a record in a cell,
+and the cell's weights give the chance of each response. The device sends only the responses'
+numbers, and the server decodes them into values for the model. The ε follows from the weights
+alone, so anyone who has `plan.json` can work it out.
+"""

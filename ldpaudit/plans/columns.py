@@ -1,4 +1,10 @@
-"""A plan's columns, and how a record's values are read. The exported clients read them alike."""
+"""A plan's columns, and the rules by which a record's values are read.
+
+The exported clients follow the same rules, so that an audit and a device put a value in the same
+cell. A number may come as text. A category is matched exactly first, then without its case and
+outer spaces, and then as a number. A blank or NaN is missing. Anything else is refused, not guessed
+at.
+"""
 
 import math
 import re
@@ -12,27 +18,12 @@ from typing import Annotated, Any, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    StrictBool,
-    StrictInt,
-    StrictStr,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, StrictBool, StrictInt, StrictStr
 
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms.domains import (
-    MISSING,
-    MOST_CATEGORIES,
-    UNCLEAR,
-    Categorical,
-    Domain,
-    Numeric,
-    codes_of,
-)
+from ldpaudit.mechanisms import domains
+from ldpaudit.mechanisms.domains import MISSING, UNCLEAR, Categorical, Domain, Numeric
 from ldpaudit.numerics import Array, Bools
 
 Number = Annotated[float, Field(strict=True)]
@@ -44,24 +35,25 @@ _SPACES = " \t\n\v\f\r\x85\u1680\u2028\u2029"  # NFKC turns the others into " ".
 _BOOLEANS = {"TRUE": 1.0, "FALSE": 0.0}
 
 
-class Frozen(BaseModel):
-    """A key that is not known could change what a client does, so it is refused."""
+class Frozen(pydantic.BaseModel):
+    """The base of a plan's records. An unknown key could change a client, so it is refused."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def _folded(text: str) -> str:
-    """Without letter case, Unicode form and outer spaces.
+    """Normalise text for comparison, by dropping its letter case, Unicode form and outer spaces.
 
     JavaScript has no `casefold`. Lower case and then upper case is the same in both languages, and
-    joins the same letters, such as ß and ss. It would also join the dotless i with i, which stays.
+    joins the same letters, such as ß and ss. It would also join the dotless i with i, so that
+    letter is left alone.
     """
     pieces = unicodedata.normalize("NFKC", text).strip(_SPACES).split("\u0131")
     return "\u0131".join(piece.lower().upper() for piece in pieces)
 
 
 def read_number(value: Any) -> float:
-    """NaN for all but a number, a boolean, or the text of either."""
+    """Read a number, a boolean or the text of either as a float. Anything else gives NaN."""
     if isinstance(value, str):
         text = _folded(value)
         is_plain = _NUMBER.fullmatch(text) and not _RAISED_OR_LOWERED.search(value)
@@ -80,7 +72,7 @@ def _is_missing(value: Any) -> bool:
 
 
 def _keys(value: Any) -> Iterator[tuple[str, Any]]:
-    """The forms in which a value is compared with categories, from the strictest."""
+    """Yield the forms in which a value is compared with categories, starting with the strictest."""
     if isinstance(value, np.datetime64) and value == value:
         value = value.astype("datetime64[us]").item()
     if isinstance(value, pd.Interval | date) and value is not pd.NaT:
@@ -96,7 +88,10 @@ def _keys(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def read_categories(values: Iterable[Any], categories: Sequence[Any]) -> list[int]:
-    """Each value's position, or `MISSING`, or `UNCLEAR` where it names no category or several."""
+    """Find each value's position among the categories.
+
+    A missing value gives `MISSING`, and one that matches no category or several gives `UNCLEAR`.
+    """
     positions: dict[tuple[str, Any], int] = {}
     for position, category in enumerate(categories):
         for key in _keys(category):
@@ -114,7 +109,11 @@ def read_categories(values: Iterable[Any], categories: Sequence[Any]) -> list[in
 
 
 def try_read(values: Any, categories: Sequence[Any] | None) -> tuple[Array, Bools]:
-    """Numbers with NaN, or positions with -1, and marks for the values that a client refuses."""
+    """Read a column as a client would, and mark the values that a client would refuse.
+
+    With no `categories` the values are read as floats, and otherwise as positions. A missing or
+    refused value is NaN or -1.
+    """
     cells = pd.Series(values, dtype=getattr(values, "dtype", object))
     if categories is not None:
         codes = np.array(read_categories(cells, categories), dtype=np.intp)
@@ -128,7 +127,7 @@ def try_read(values: Any, categories: Sequence[Any] | None) -> tuple[Array, Bool
 
 
 def _refuse(refused: Bools, name: str, wanted: str) -> None:
-    """The error leaves the value out, since it is private and errors are logged."""
+    """Raise if any value was refused. The error omits the value, since errors get logged."""
     if refused.any():
         raise InputError(
             f"The value of {name!r} cannot be read in {refused.sum():,} row(s), first at position "
@@ -149,22 +148,26 @@ class Column(Frozen):
 
     @classmethod
     def of(cls, domain: Domain) -> Self:
+        """Keep the parts of an audit's domain that a plan needs."""
         if isinstance(domain, Numeric):
             return cls(range=(domain.low, domain.high), integer=bool(domain.integer))
         return cls(categories=domain.categories, one_hot=domain.one_hot)
 
     @property
     def domain(self) -> Domain:
+        """The column as an audit declares it."""
         if self.range is not None:
             return Numeric(*self.range, integer=self.integer)
         return Categorical(self.categories or (), one_hot=self.one_hot)
 
     @property
     def indicators(self) -> list[str]:
+        """The columns of `one_hot`, without the one that was dropped."""
         return list(filter(None, self.one_hot or ()))
 
     @cached_property
     def positions(self) -> dict[Value, int]:
+        """Each category's position."""
         return {category: position for position, category in enumerate(self.categories or ())}
 
     @cached_property
@@ -172,22 +175,22 @@ class Column(Frozen):
         """The positions of all categories."""
         return frozenset(self.positions.values())
 
-    @model_validator(mode="after")
+    @pydantic.model_validator(mode="after")
     def _is_one_domain(self) -> Self:
         if (self.range is None) == (self.categories is None) or (self.integer and not self.range):
             raise ValueError("a column has a `range`, perhaps with `integer`, or `categories`")
         if self.range and self.one_hot is not None:
             raise ValueError("`one_hot` needs `categories`")
-        if (count := len(self.categories or ())) > MOST_CATEGORIES:
-            raise ValueError(f"it has {count:,} categories, over the limit of {MOST_CATEGORIES:,}")
-        domain = self.domain
-        if isinstance(domain, Categorical):
-            found = read_categories(domain.categories, domain.categories)
-            if twins := [c for i, c in enumerate(domain.categories) if found[i] != i]:
+        if (count := len(self.categories or ())) > (most := domains.MOST_CATEGORIES):
+            raise ValueError(f"it has {count:,} categories, over the limit of {most:,}")
+        if isinstance(domain := self.domain, Categorical):  # Making the domain also checks it.
+            codes = read_categories(domain.categories, domain.categories)
+            if twins := [c for i, c in enumerate(domain.categories) if codes[i] != i]:
                 raise ValueError(f"a client could not tell the category {twins[0]!r} from another")
         return self
 
     def holds(self, value: Any) -> bool:
+        """Whether a response's value lies in this domain."""
         if self.range is None:
             return value in self.positions
         low, high = self.range
@@ -195,33 +198,41 @@ class Column(Frozen):
         return is_number and low <= value <= high and not (self.integer and value % 1)
 
     def sources(self, name: str, present: Collection[Any]) -> list[str]:
-        """A table holds a one-hot answer in its indicators or, without those, under its name."""
-        has = [column in present for column in self.indicators]
-        return self.indicators if any(has) and (all(has) or name not in present) else [name]
+        """The table's columns that hold this one: a one-hot answer's indicators, or `name`."""
+        is_present = [column in present for column in self.indicators]
+        return (
+            self.indicators
+            if any(is_present) and (all(is_present) or name not in present)
+            else [name]
+        )
 
     def read_from(self, frame: pd.DataFrame, name: str) -> Array:
         """Like `read`, from the table's column of this name or from its indicators."""
         if self.sources(name, frame.columns) == [name]:
             return self.read(frame[name], name)
         bits, refused = zip(*(try_read(frame[c], None) for c in self.indicators), strict=True)
-        codes = codes_of(np.column_stack(bits), self.one_hot or ())
+        codes = domains.codes_of(np.column_stack(bits), self.one_hot or ())
         wanted = "indicators of 0 and 1 that name one category"
         _refuse((codes == UNCLEAR) | np.any(refused, axis=0), name, wanted)
         return codes
 
     def read(self, values: Any, name: str = "the column") -> Array:
-        """Floats with NaN, or positions with -1, for what is missing. Refuses as a client does."""
-        found, refused = try_read(values, self.categories)
+        """Read values as floats or positions, and refuse those that a client would refuse.
+
+        A missing value is NaN or -1.
+        """
+        read, refused = try_read(values, self.categories)
         _refuse(refused, name, "one of its categories" if self.categories else "a plain number")
-        return found
+        return read
 
 
-def columns_of(domains: Mapping[str, Domain]) -> dict[str, Column]:
-    found = {}
-    for name, domain in domains.items():
+def columns_of(private: Mapping[str, Domain]) -> dict[str, Column]:
+    """Turn an audit's domains into a plan's columns, and refuse any that a client cannot read."""
+    columns = {}
+    for name, domain in private.items():
         try:
-            found[name] = Column.of(domain)
-        except ValidationError as error:
+            columns[name] = Column.of(domain)
+        except pydantic.ValidationError as error:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise InputError(f"No plan can read {name!r}: {reason}. Rename it.") from None
-    return found
+    return columns

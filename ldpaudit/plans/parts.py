@@ -1,8 +1,9 @@
-"""One part of a plan: its cells, its responses, and drawing by its weights.
+"""One part of a plan: a decision tree of cells, and whole-number weights for its responses.
 
-Whole-number weights, and the ε that they spend.
-
-The decision tree that puts every record in one cell.
+The tree puts every record in exactly one cell, and a response is drawn in proportion to that cell's
+weights. The part's ε is the largest log ratio of one response's weights between two cells. Weights
+are whole numbers so that a client draws with exactly the audited chances, and no floating-point
+error can add to ε.
 """
 
 import math
@@ -18,37 +19,13 @@ from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.plans.columns import Column, Frozen, Number, Value
 
 MOST_WEIGHT = 2**32
+MOST_DEPTH = 48
 _PLACES = 10**7
 
 
-def epsilon_of(weights: Ints | Sequence[Sequence[int]]) -> float:
-    """The largest log ratio within a column, rounded up to seven decimals."""
-    table = np.asarray(weights, dtype=float)
-    return math.ceil(float(np.log(table.max(axis=0) / table.min(axis=0)).max()) * _PLACES) / _PLACES
-
-
-def whole_weights(chances: Floats, epsilon: float) -> Ints:
-    """From chances by cell and response that spend about ε, weights that spend no more.
-
-    Rounding can raise a ratio, so the cells are drawn toward their mean until none is too high.
-    """
-    epsilon = math.floor(epsilon * _PLACES + 1e-3) / _PLACES
-    chances = np.maximum(chances, chances.max(axis=0) * math.exp(-epsilon))
-    chances = chances / chances.sum(axis=1, keepdims=True)
-    mean, rows = chances.mean(axis=0), np.arange(len(chances))
-    for share in (0.0, *np.geomspace(1e-10, 1, 41)):
-        mixed = (1 - share) * chances + share * mean
-        weights = np.maximum(np.rint(mixed * MOST_WEIGHT), 1).astype(np.int64)
-        weights[rows, weights.argmax(axis=1)] += MOST_WEIGHT - weights.sum(axis=1)
-        if epsilon_of(weights) <= epsilon:
-            break
-    return weights // np.gcd.reduce(weights, axis=None)
-
-
-MOST_DEPTH = 48
-
-
 class Leaf(Frozen):
+    """An end of a part's decision tree."""
+
     cell: Annotated[StrictInt, Field(ge=0)]
     """A row of `weights`. Several leaves may share one."""
 
@@ -71,6 +48,7 @@ class Split(Frozen):
         return frozenset(column.positions[category] for category in self.among)
 
     def answers(self, values: Array, column: Column) -> Bools:
+        """Whether each value, as `Column.read` gives it, answers yes."""
         if column.categories is not None:
             missing, yes = values < 0, np.isin(values, list(self.codes(column)))
         else:
@@ -80,9 +58,9 @@ class Split(Frozen):
 
 
 def _kind(node: Any) -> str:
-    return (
-        "leaf" if isinstance(node, Leaf) or (isinstance(node, dict) and "cell" in node) else "split"
-    )
+    """Tell pydantic which kind of node to validate, so that its errors name the right keys."""
+    is_leaf = isinstance(node, Leaf) or (isinstance(node, dict) and "cell" in node)
+    return "leaf" if is_leaf else "split"
 
 
 Node = Annotated[
@@ -92,7 +70,7 @@ Split.model_rebuild()
 
 
 def find_cells(node: Node, values: Mapping[str, Array], columns: Mapping[str, Column]) -> Ints:
-    """From values as `Column.read` gives them."""
+    """Send each record down the tree to its cell. The values are as `Column.read` gives them."""
     cells = np.empty(len(next(iter(values.values()))), dtype=np.intp)
     pending = [(node, np.arange(len(cells)))]
     while pending:
@@ -107,7 +85,7 @@ def find_cells(node: Node, values: Mapping[str, Array], columns: Mapping[str, Co
 
 @dataclass(frozen=True)
 class Values:
-    """The values of one column that reach a leaf."""
+    """The values of one column that reach a node: an interval or a set of categories."""
 
     above: float = -math.inf
     at_most: float = math.inf
@@ -117,9 +95,11 @@ class Values:
 
     @property
     def any_present(self) -> bool:
+        """Whether it holds any value but the missing one."""
         return self.above < self.at_most if self.codes is None else bool(self.codes)
 
-    def parted(self, split: Split, column: Column) -> tuple["Values", "Values"]:
+    def divided(self, split: Split, column: Column) -> tuple["Values", "Values"]:
+        """Divide the values into those that answer yes and those that answer no."""
         yes = replace(self, missing=self.missing and split.missing == "yes")
         no = replace(self, missing=self.missing and split.missing == "no")
         if self.codes is not None:
@@ -132,7 +112,11 @@ class Values:
 def leaves(
     node: Node, columns: Mapping[str, Column], path: tuple[tuple[str, Values], ...] = ()
 ) -> Iterator[tuple[int, dict[str, Values]]]:
-    """Each leaf's cell, and the values that reach it for the columns that were asked about."""
+    """Yield each leaf's cell, with the values that reach it in the columns that were asked about.
+
+    It raises `ValueError` for a tree that does not fit the columns, is too deep or has a side that
+    no record reaches, so walking a tree also validates it.
+    """
     if isinstance(node, Leaf):
         yield node.cell, dict(path)
         return
@@ -142,31 +126,57 @@ def leaves(
     if len(path) >= MOST_DEPTH:
         raise ValueError(f"its cells are over {MOST_DEPTH} questions deep")
     categories = column.categories
-    strange = any(category not in column.positions for category in node.among or ())
-    if strange or (node.among if categories is None else node.at_most) is not None:
+    is_unknown = any(category not in column.positions for category in node.among or ())
+    if is_unknown or (node.among if categories is None else node.at_most) is not None:
         raise ValueError(f"a question about {name!r} does not fit that column's domain")
     everything = Values(codes=None if categories is None else column.codes)
-    parts = dict(path).get(name, everything).parted(node, column)
-    for child, values in zip((node.yes, node.no), parts, strict=True):
+    sides = dict(path).get(name, everything).divided(node, column)
+    for child, values in zip((node.yes, node.no), sides, strict=True):
         if not (values.missing or values.any_present):
             raise ValueError(f"no record can reach one side of a question about {name!r}")
         yield from leaves(child, columns, (*path, (name, values)))
 
 
 def renumbered(node: Node, number: Callable[[int], int]) -> Node:
-    """With other cells, and without the questions that then make no difference."""
+    """Copy a tree with each leaf's cell mapped by `number`, and drop questions that become idle."""
     if isinstance(node, Leaf):
         return Leaf(cell=number(node.cell))
     yes, no = renumbered(node.yes, number), renumbered(node.no, number)
     return yes if yes == no else node.model_copy(update={"yes": yes, "no": no})
 
 
+def _epsilon_of(weights: Ints | Sequence[Sequence[int]]) -> float:
+    """The largest log ratio between two cells' weights for a response, rounded up to 7 decimals."""
+    table = np.asarray(weights, dtype=float)
+    return math.ceil(float(np.log(table.max(axis=0) / table.min(axis=0)).max()) * _PLACES) / _PLACES
+
+
+def whole_weights(chances: Floats, epsilon: float) -> Ints:
+    """Round chances by cell and response, which spend about ε, to weights that spend no more.
+
+    Rounding can raise a ratio, so the cells are moved toward their mean until none is too high.
+    """
+    epsilon = math.floor(epsilon * _PLACES + 1e-3) / _PLACES
+    chances = np.maximum(chances, chances.max(axis=0) * math.exp(-epsilon))
+    chances = chances / chances.sum(axis=1, keepdims=True)
+    mean, rows = chances.mean(axis=0), np.arange(len(chances))
+    for share in (0.0, *np.geomspace(1e-10, 1, 41)):
+        mixed = (1 - share) * chances + share * mean
+        weights = np.maximum(np.rint(mixed * MOST_WEIGHT), 1).astype(np.int64)
+        weights[rows, weights.argmax(axis=1)] += MOST_WEIGHT - weights.sum(axis=1)
+        if _epsilon_of(weights) <= epsilon:
+            break
+    return weights // np.gcd.reduce(weights, axis=None)
+
+
 _Weight = Annotated[StrictInt, Field(ge=1, le=MOST_WEIGHT)]
 
 
 def _secure_below(limit: int, count: int) -> Ints:
-    """Whole numbers from the system's secure generator. Those past the last full round of `limit`
-    are drawn again, as they would favour the small ones."""
+    """Draw whole numbers below `limit` from the system's secure generator.
+
+    Draws past the last full multiple of `limit` are repeated, as they would favour small numbers.
+    """
     drawn = np.frombuffer(os.urandom(4 * count), np.uint32).astype(np.int64)
     if (again := drawn >= MOST_WEIGHT - MOST_WEIGHT % limit).any():
         drawn[again] = _secure_below(limit, int(again.sum()))
@@ -191,16 +201,12 @@ class Part(Frozen):
         responses: Sequence[Mapping[str, Any]],
         weights: list[list[int]],
     ) -> Self:
-        """With one cell for all the leaves whose weights are the same."""
+        """Build a part, and merge the cells whose weights are the same."""
         rows = list(map(tuple, weights))
         numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
         cells = renumbered(cells, lambda cell: numbers[rows[cell]])
-        return cls(
-            columns=tuple(columns),
-            cells=cells,
-            responses=tuple(map(dict, responses)),
-            weights=tuple(numbers),
-        )
+        decoded = tuple(map(dict, responses))
+        return cls(columns=tuple(columns), cells=cells, responses=decoded, weights=tuple(numbers))
 
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:
@@ -213,15 +219,15 @@ class Part(Frozen):
 
     @property
     def epsilon(self) -> float:
-        return epsilon_of(self.weights)
+        return _epsilon_of(self.weights)
 
     @property
     def chances(self) -> Array:
-        """By cell and response."""
+        """The probabilities, by cell and response."""
         return np.array(self.weights) / sum(self.weights[0])
 
     def draw(self, cells: Ints, rng: np.random.Generator | None) -> Ints:
-        """A response for each cell given. With no generator, the system's secure one is used."""
+        """Draw a response for each of `cells`. With no generator, use the system's secure one."""
         total, width = sum(self.weights[0]), len(self.responses)
         tickets = rng.integers(total, size=len(cells)) if rng else _secure_below(total, len(cells))
         return np.searchsorted(np.cumsum(self.weights), cells * total + tickets, "right") % width

@@ -1,13 +1,14 @@
-"""Opening `plan.json`.
+"""`Plan`, the contents of `plan.json`, and `load_plan`, which opens that file.
 
-A plan: what it holds, what it spends, and running it on a table.
+A plan is validated whenever one is made, and its ε is worked out again from its weights. A file can
+therefore not claim less than it spends. The methods run a plan on whole tables, to simulate a
+collection and to decode real responses.
 """
 
 import hashlib
 import json
 import os
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,20 +20,17 @@ from ldpaudit.atomic_files import write_file
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms.domains import Domain, check_apart, tidy_sum
 from ldpaudit.numerics import Ints
+from ldpaudit.plans import tables
 from ldpaudit.plans.columns import Column, Frozen, Number
 from ldpaudit.plans.parts import MOST_DEPTH, Part, find_cells, leaves
-from ldpaudit.plans.tables import (
-    as_frame,
-    indicator_columns,
-    read_responses,
-    set_indicators,
-    spelled_like,
-)
 from ldpaudit.text import one_line
 
 FORMAT_VERSION = 1
 MOST_WEIGHTS = 1_000_000
+MOST_BYTES = 16_000_000
 _ROUNDING = 2e-7
+"""How far below what a part spends its claimed ε may be, through rounding."""
+_REMEDY = "Give a plan.json as ldpaudit wrote it."
 
 
 class RowSplit(Frozen):
@@ -64,14 +62,29 @@ class Origin(Frozen):
 
 
 class Plan(Frozen):
-    """What a client runs and a reviewer approves. The client finds its cell in each part, draws
-    a response by that cell's weights, and sends its number.
+    """A finite mechanism that a client runs and a reviewer approves.
 
+    In each part, the client finds the record's cell, draws a response by that cell's weights, and
+    sends the response's number. A plan comes from `Auditor.design`, `Auditor.plan` or `load_plan`.
+
+    Attributes
+    ----------
+    epsilon_total : float
+        What one collection spends, worked out from the weights.
+    collections : int
+        How many times a client may draw for one person.
+    columns : dict
+        The range or the categories of each private column.
+    parts : tuple
+        The groups of columns that are randomised together, with their cells and weights.
+    provenance : object
+        What made the plan, and for which model.
+
+    Examples
+    --------
     >>> plan = auditor.plan("piecewise", epsilon=2)
     >>> print(f"{plan.epsilon_total:.3f}")
     2.000
-    >>> plan.respond([{"age": 30}, {"age": None}]).shape
-    (2, 1)
     """
 
     format_version: Literal[1]
@@ -85,35 +98,31 @@ class Plan(Frozen):
 
     @classmethod
     def of(
-        cls,
-        columns: Mapping[str, Column],
-        parts: list[Part],
-        provenance: Origin,
-        collections: int = 1,
+        cls, columns: dict[str, Column], parts: list[Part], provenance: Origin, collections: int = 1
     ) -> Self:
-        total = tidy_sum(part.epsilon for part in parts)
+        """Build a plan from its parts, and work out its ε."""
         return cls(
             format_version=1,
-            epsilon_total=total,
+            epsilon_total=tidy_sum(part.epsilon for part in parts),
             collections=collections,
-            columns=dict(columns),
+            columns=columns,
             parts=tuple(parts),
             provenance=provenance,
         )
 
     @model_validator(mode="after")
-    def _holds_together(self) -> Self:
+    def _validate(self) -> Self:
+        """Check that the parts cover the columns, and replace the claimed ε by the true one."""
         read = Counter(name for part in self.parts for name in part.columns)
-        if wrong := [
-            name for name in {**self.columns, **read} if read[name] != 1 or name not in self.columns
-        ]:
+        names = {**self.columns, **read}
+        if wrong := [name for name in names if read[name] != 1 or name not in self.columns]:
             raise ValueError(f"{listing(wrong)} must be in `columns` and in exactly one part")
         check_apart({name: column.indicators for name, column in self.columns.items()})
         if sum(len(part.weights) * len(part.responses) for part in self.parts) > MOST_WEIGHTS:
             raise ValueError(f"it has over {MOST_WEIGHTS:,} weights, which is the limit")
         for number, part in enumerate(self.parts):
             try:
-                self._check(part)
+                self._check_part(part)
             except ValueError as error:
                 raise ValueError(f"in part {number}, {error}") from None
         spent = tidy_sum(part.epsilon for part in self.parts)
@@ -124,7 +133,8 @@ class Plan(Frozen):
         self.__dict__["epsilon_total"] = spent
         return self
 
-    def _check(self, part: Part) -> None:
+    def _check_part(self, part: Part) -> None:
+        """Check a part's tree and responses against the plan's columns."""
         columns = {name: self.columns[name] for name in part.columns}
         if {cell for cell, _ in leaves(part.cells, columns)} != set(range(len(part.weights))):
             raise ValueError("its leaves must name each row of `weights`, and no other")
@@ -141,77 +151,180 @@ class Plan(Frozen):
         return {name: column.domain for name, column in self.columns.items()}
 
     def to_dict(self) -> dict[str, Any]:
-        """The contents of `plan.json`."""
+        """Give the contents of `plan.json`.
+
+        Returns
+        -------
+        dict
+            Plain JSON values. Most keys that are at their defaults are left out.
+
+        Examples
+        --------
+        >>> list(plan.to_dict()["columns"])
+        ['age']
+        """
         return self.model_dump(mode="json", exclude_defaults=True) | {
             "provenance": self.provenance.model_dump(mode="json", exclude_unset=True)
         }
 
     def to_json(self) -> str:
+        """Give the text of `plan.json`.
+
+        Returns
+        -------
+        str
+            `to_dict` as indented JSON.
+
+        Examples
+        --------
+        >>> json.loads(plan.to_json()) == plan.to_dict()
+        True
+        """
         return json.dumps(self.to_dict(), indent=1) + "\n"
 
     @property
     def hash(self) -> str:
-        """Of what the plan does, so without its provenance."""
+        """The SHA-256 of what the plan does, which leaves out its provenance."""
         content = json.dumps(self.to_dict() | {"provenance": None}, sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Write `plan.json` under that name, or into that folder."""
-        file = Path(path) / "plan.json" if Path(path).is_dir() else Path(path)
+        """Write the plan to a file that `load_plan` opens.
+
+        Parameters
+        ----------
+        path : str or path
+            The file to write, or an existing folder to write `plan.json` into.
+
+        Returns
+        -------
+        Path
+            The file that was written.
+
+        Examples
+        --------
+        >>> plan.save(".").name
+        'plan.json'
+        """
+        file = _plan_file(path)
         write_file(file, self.to_json().encode())
         return file
 
     def cells(self, frame: Any) -> Ints:
-        """By row and part, the cell of each record."""
-        frame = as_frame(frame, self.columns)
+        """Find each record's cell. A cell is private, so use it in tests and never send it.
+
+        Parameters
+        ----------
+        frame : DataFrame, other table, or list of dict
+            The records, with every column that the plan reads.
+
+        Returns
+        -------
+        ndarray of int
+            By row and part, the cell's number.
+
+        Examples
+        --------
+        >>> plan.cells([{"age": 30}, {"age": None}]).shape
+        (2, 1)
+        """
+        frame = tables.as_frame(frame, self.columns)
         values = {name: column.read_from(frame, name) for name, column in self.columns.items()}
         return np.column_stack([find_cells(p.cells, values, self.columns) for p in self.parts])
 
     def respond(self, frame: Any, seed: int | None = None) -> Ints:
-        """By row and part, the response's number. The draws are secure unless there is a `seed`.
+        """Draw what a client would send for each record.
 
-        Every call draws afresh, as a simulation needs. To collect data, export a client.
+        Every call draws afresh, as a simulation needs. To collect real data, export a client, which
+        draws once for each person.
+
+        Parameters
+        ----------
+        frame : DataFrame, other table, or list of dict
+            The records, with every column that the plan reads.
+        seed : int, optional
+            Makes the draws repeat. Without it they come from the system's secure generator.
+
+        Returns
+        -------
+        ndarray of int
+            By row and part, the response's number.
+
+        Examples
+        --------
+        >>> plan.respond([{"age": 30}, {"age": None}], seed=0).shape
+        (2, 1)
         """
         rng = None if seed is None else np.random.default_rng(seed)
         each = zip(self.parts, self.cells(frame).T, strict=True)
         return np.column_stack([part.draw(cells, rng) for part, cells in each])
 
     def decode(self, responses: Any) -> pd.DataFrame:
-        """The private columns as the model gets them, from responses by row and part.
+        """Turn responses into the private columns as the model gets them.
 
-        A table's columns `response_0`, `response_1` and so on are found by name, and its index is
-        kept. Without those names, the columns are the parts in order.
+        Parameters
+        ----------
+        responses : DataFrame, array or list
+            A row for each person. The columns `response_0`, `response_1` and so on are found by
+            name. Without those names, the columns are the parts in order.
+
+        Returns
+        -------
+        DataFrame
+            The model's private inputs, with the index of `responses` if it has one.
+
+        Examples
+        --------
+        >>> list(plan.decode([[0], [1]]))
+        ['age']
         """
         sizes = [len(part.responses) for part in self.parts]
-        numbers, index = read_responses(responses, sizes, self.columns)
-        found: dict[str, pd.Series] = {}
+        numbers, index = tables.read_responses(responses, sizes, self.columns)
+        inputs: dict[str, pd.Series] = {}
         for name, values in self._answers(numbers).items():
             column = self.columns[name]
-            found |= indicator_columns(column, values) if column.one_hot else {name: values}
-        return pd.DataFrame(found).set_axis(index)
+            inputs |= tables.indicator_columns(column, values) if column.one_hot else {name: values}
+        return pd.DataFrame(inputs).set_axis(index)
 
     def _answers(self, numbers: Ints) -> dict[str, pd.Series]:
-        found = {}
-        for part, own in zip(self.parts, numbers.T, strict=True):
+        """Look up each column's value for responses by row and part, in the columns' order."""
+        answers = {}
+        for part, sent in zip(self.parts, numbers.T, strict=True):
             for name in part.columns:
-                found[name] = self._values(part, name).take(own).reset_index(drop=True)
-        return {name: found[name] for name in self.columns}
-
-    def _values(self, part: Part, name: str) -> pd.Series:
-        values, column = [response[name] for response in part.responses], self.columns[name]
-        if column.range is None:
-            return pd.Series([np.nan if value is None else value for value in values])
-        return pd.Series(values, dtype=int if column.integer and None not in values else float)
+                values, column = [response[name] for response in part.responses], self.columns[name]
+                is_whole = column.integer and None not in values
+                dtype = None if column.range is None else int if is_whole else float
+                choices = pd.Series([np.nan if v is None else v for v in values], dtype=dtype)
+                answers[name] = choices.take(sent).reset_index(drop=True)
+        return {name: answers[name] for name in self.columns}
 
     def randomise(self, frame: Any, seed: int | None = None) -> pd.DataFrame:
-        """A copy of the table as the model will get it, in the table's own spellings."""
-        frame = as_frame(frame, self.columns).copy()
+        """Simulate a collection: draw responses for a table, and decode them.
+
+        Parameters
+        ----------
+        frame : DataFrame, other table, or list of dict
+            The records, with every column that the plan reads.
+        seed : int, optional
+            Makes the draws repeat. Without it they come from the system's secure generator.
+
+        Returns
+        -------
+        DataFrame
+            A copy with the private columns randomised, in the table's own spellings.
+
+        Examples
+        --------
+        >>> plan.randomise([{"age": 30, "town": "Ely"}], seed=0)["town"].tolist()
+        ['Ely']
+        """
+        frame = tables.as_frame(frame, self.columns).copy()
         for name, values in self._answers(self.respond(frame, seed)).items():
             if (column := self.columns[name]).one_hot:
-                set_indicators(frame, name, indicator_columns(column, values))
+                tables.set_indicators(frame, name, tables.indicator_columns(column, values))
                 continue
             if column.categories is not None:
-                values = spelled_like(frame[name], column, column.read(values))
+                values = tables.spelled_like(frame[name], column, column.read(values))
             frame[name] = values.array
         return frame
 
@@ -224,53 +337,59 @@ class Plan(Frozen):
     __str__ = __repr__
 
 
-MOST_BYTES = 16_000_000
-_REMEDY = "Give a plan.json as ldpaudit wrote it."
+def _plan_file(path: str | os.PathLike[str]) -> Path:
+    return Path(path) / "plan.json" if Path(path).is_dir() else Path(path)
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A reviewer might read one of two values, and a client the other."""
-    if len(found := dict(pairs)) < len(pairs):
+    """Refuse a key that comes twice: a reviewer might read one value, and a client the other."""
+    if len(mapping := dict(pairs)) < len(pairs):
         raise ValueError("an object has a key twice")
-    return found
+    return mapping
 
 
 def load_plan(path: str | os.PathLike[str]) -> Plan:
-    """Open a plan, or the folder that holds `plan.json`. Its ε is worked out from its weights.
+    """Open a plan, validate it, and work out its ε from its weights.
 
-    >>> from tempfile import TemporaryDirectory
-    >>> with TemporaryDirectory() as folder:
-    ...     _ = auditor.plan("rr", epsilon=1).save(folder)
-    ...     print(f"{load_plan(folder).epsilon_total:.3f}")
+    Parameters
+    ----------
+    path : str or path
+        The file, or the folder that holds `plan.json`.
+
+    Returns
+    -------
+    Plan
+        The plan. A file that is damaged, or that claims less ε than it spends, raises `InputError`.
+
+    Examples
+    --------
+    >>> file = auditor.plan("rr", epsilon=1).save("plan.json")
+    >>> print(f"{load_plan(file).epsilon_total:.3f}")
     1.000
     """
-    file = Path(path) / "plan.json" if Path(path).is_dir() else Path(path)
+    file = _plan_file(path)
+
+    def refusal(reason: str) -> InputError:
+        return InputError(f"{file} {reason}. {_REMEDY}")
+
     try:
         with file.open("rb") as opened:
             content = opened.read(MOST_BYTES + 1)
     except OSError as error:
-        raise InputError(
-            f"The plan {file} cannot be read ({error.strerror}). Correct the path."
-        ) from None
+        reason = error.strerror
+        raise InputError(f"The plan {file} cannot be read ({reason}). Correct the path.") from None
     if len(content) > MOST_BYTES:
-        raise InputError(
-            f"{file} is over {MOST_BYTES // 10**6} MB, the limit for a plan. {_REMEDY}"
-        )
+        raise refusal(f"is over {MOST_BYTES // 10**6} MB, the limit for a plan")
     try:
         stored = json.loads(content, object_pairs_hook=_without_repeats)
         json.dumps(stored, ensure_ascii=False).encode()  # JSON can spell half of a surrogate pair.
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not sound JSON ({error}). {_REMEDY}") from None
+        raise refusal(f"is not sound JSON ({error})") from None
     version = stored.get("format_version") if isinstance(stored, dict) else None
     if version is None or "parts" not in stored:
-        raise InputError(
-            f"{file} has no format_version or no parts, so it is not a plan. {_REMEDY}"
-        )
+        raise refusal("has no format_version or no parts, so it is not a plan")
     if type(version) is not int:
-        raise InputError(
-            f"{file} has format_version {version!r:.40}, which is not written as a whole number. "
-            f"{_REMEDY}"
-        )
+        raise refusal(f"has format_version {version!r:.40}, which is not written as a whole number")
     if version > FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version}. Upgrade ldpaudit to open it.")
     try:

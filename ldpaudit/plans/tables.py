@@ -1,6 +1,8 @@
-"""Reading the responses that a server has collected, from a table, an array or a list.
+"""The tables that go into and come out of a plan's methods.
 
-A user's table as a plan reads it, and randomised values in that table's own form.
+The first half takes a user's records in, and writes randomised values back in the table's own types
+and spellings, so that their model reads them as before. The second half reads the responses that a
+server has collected. It refuses a table whose columns could be matched to the wrong parts.
 """
 
 import itertools
@@ -18,10 +20,14 @@ from ldpaudit.plans.columns import Column, try_read
 
 
 def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
-    return [own for name, column in columns.items() for own in column.sources(name, frame.columns)]
+    """The table's columns that the plan reads."""
+    return [
+        source for name, column in columns.items() for source in column.sources(name, frame.columns)
+    ]
 
 
 def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
+    """Turn a table or a list of records into a DataFrame that has every column that is read."""
     frame = table.to_pandas() if hasattr(table, "to_pandas") else table
     if isinstance(frame, list) and all(hasattr(record, "keys") for record in frame):
         records, frame = frame, pd.DataFrame(frame, dtype=object)
@@ -43,14 +49,20 @@ def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
 
 
 def indicator_columns(column: Column, answers: pd.Series) -> dict[str, pd.Series]:
-    """A missing answer is all 0, or all NaN where that stands for a dropped column."""
+    """Write a one-hot answer as its indicator columns.
+
+    A missing answer is 0 in all of them, or NaN where all zeros stand for the dropped category.
+    """
     one_hot = column.one_hot or ()
-    found = indicators_of(column.read(answers), one_hot, blank=None in one_hot)
-    return {name: pd.Series(bits).where(bits >= 0) for name, bits in found.items()}
+    indicators = indicators_of(column.read(answers), one_hot, blank=None in one_hot)
+    return {name: pd.Series(bits).where(bits >= 0) for name, bits in indicators.items()}
 
 
 def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.Series]) -> None:
-    """In the place of the answer's own column, if there is one: that holds the true value."""
+    """Put randomised indicators into the table, in the types that it has for them.
+
+    The answer's own column, if there is one, is removed, because it holds the true value.
+    """
     bit = Column(categories=(0, 1))
     for column, bits in indicators.items():
         if column in frame:
@@ -64,32 +76,39 @@ def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.S
 
 
 def spelled_like(original: pd.Series, column: Column, codes: Ints) -> pd.Series:
+    """Write category codes with the spellings that the original column uses, and its dtype."""
     dtype = original.dtype
     is_categorical = isinstance(dtype, pd.CategoricalDtype)
     seen = list(dtype.categories if is_categorical else original.dropna().unique())
     spellings = dict(zip(try_read(seen, column.categories)[0], seen, strict=True))
-    pool = [spellings.get(code, own) for code, own in enumerate(column.categories or ())]
+    pool = [spellings.get(code, value) for code, value in enumerate(column.categories or ())]
     if is_categorical:
-        new = [own for code, own in enumerate(pool) if code not in spellings and code in codes]
+        new = [value for code, value in enumerate(pool) if code not in spellings and code in codes]
         dtype = pd.CategoricalDtype([*dtype.categories, *new], dtype.ordered) if new else dtype
     values = pd.Series([*pool, np.nan], dtype=object).take(codes)
     return values.astype(dtype) if is_categorical else values.infer_objects()
 
 
 def response_columns(parts: int, private: Collection[str]) -> list[str]:
-    """Where a private column has the name, it is numbered as a repeated header is."""
+    """Name the column of each part's response: `response_0`, `response_1` and so on.
 
-    def free(name: str) -> str:
+    A name that a private column has gets a suffix, as pandas gives a repeated header.
+    """
+
+    def unused(name: str) -> str:
         names = (f"{name}.{n}" if n else name for n in itertools.count())
         return next(numbered for numbered in names if numbered not in private)
 
-    return [free(f"response_{part}") for part in range(parts)]
+    return [unused(f"response_{part}") for part in range(parts)]
 
 
 def read_responses(
     responses: Any, sizes: Sequence[int], private: Collection[str]
 ) -> tuple[Ints, pd.Index]:
-    """The responses by row and part, and the rows' index. Part N has `sizes[N]` responses."""
+    """Read and check responses. Return them by row and part, with the rows' index.
+
+    Part N has `sizes[N]` possible responses.
+    """
     table = _as_table(responses)
     if table.shape == (0, 0):
         return np.empty((0, len(sizes)), dtype=np.intp), table.index
@@ -108,12 +127,13 @@ def read_responses(
 
 
 def _as_table(responses: Any) -> pd.DataFrame:
-    given = responses.to_pandas() if hasattr(responses, "to_pandas") else responses
+    """Turn responses in any tabular form into a DataFrame."""
+    data = responses.to_pandas() if hasattr(responses, "to_pandas") else responses
     try:
-        if isinstance(given, pd.Series) and any(map(pd.api.types.is_list_like, given.iloc[:1])):
-            return pd.DataFrame(given.tolist(), given.index)  # Each cell is what one client sent.
-        is_tabular = isinstance(given, pd.DataFrame | pd.Series | np.ndarray | Mapping | list)
-        return pd.DataFrame(given if is_tabular else np.asarray(given))
+        if isinstance(data, pd.Series) and any(map(pd.api.types.is_list_like, data.iloc[:1])):
+            return pd.DataFrame(data.tolist(), data.index)  # Each cell is what one client sent.
+        is_tabular = isinstance(data, pd.DataFrame | pd.Series | np.ndarray | Mapping | list)
+        return pd.DataFrame(data if is_tabular else np.asarray(data))
     except (TypeError, ValueError):
         raise InputError(
             f"The responses, a {type(responses).__name__}, do not form a table. Give a row for "
@@ -122,7 +142,7 @@ def _as_table(responses: Any) -> pd.DataFrame:
 
 
 def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list[int]:
-    """Where each part's column is: by name, or in order if no column has a response's name."""
+    """Find each part's column by name, or take them in order if none has a response's name."""
     names = [str(column).strip().lower() for column in columns]
     wanted = response_columns(parts, private)
     if not set(wanted) <= set(names):
@@ -136,8 +156,8 @@ def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list
             )
         return [names.index(name) for name in wanted]
     # Names such as r0, r1, r10, r11, r2 say that the columns are not in the order of the parts.
-    numbered = [found for name in names if (found := re.fullmatch(r"(\D*)(\d+)\D*", name))]
-    order = [int(found[2]) for found in numbered if found[1] == numbered[0][1]]
+    numbered = [match for name in names if (match := re.fullmatch(r"(\D*)(\d+)\D*", name))]
+    order = [int(match[2]) for match in numbered if match[1] == numbered[0][1]]
     if len(names) != parts or (len(order) == parts and order != sorted(order)):
         raise InputError(
             f"These are not responses to this plan: its {parts} part(s) cannot be matched to the "
@@ -148,7 +168,7 @@ def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list
 
 
 def _numbers(cells: pd.Series) -> Any:
-    """NaN for all but a number or its text. A boolean or a date is not a response."""
+    """Read numbers or their text. Anything else, even a boolean or a date, gives NaN."""
     if cells.dtype.kind not in "iuf":
         cells = pd.to_numeric(cells.astype(str), errors="coerce")
     return cells.to_numpy(dtype=float, na_value=np.nan)

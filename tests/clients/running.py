@@ -65,10 +65,10 @@ def attempt(function, *arguments):
 STATUSES = ["Marié", "Straße", "οδός", "İzmir", "kır", "ab", "AB"]
 
 
-def survey(collections=1):
+def survey(collections=1, responses=1000):
     """A cell for each status and for no status, and for a low, a high and a missing income.
 
-    Its responses are so many that two draws are all but never the same.
+    By default its responses are so many that two draws are all but never the same.
     """
     status = {"cell": len(STATUSES)}
     for cell, name in enumerate(STATUSES):
@@ -78,5 +78,6 @@ def survey(collections=1):
     income = {"column": "income", "missing": "no"}
     income |= {"yes": income | cut, "no": {"cell": 2}}
     columns = {"status": {"categories": STATUSES}, "income": {"range": [0, 100_000]}}
-    parts = (["status"], status, [[1] * 1000] * 8), (["income"], income, [[1] * 1000] * 3)
+    weights = [[1] * responses]
+    parts = (["status"], status, weights * 8), (["income"], income, weights * 3)
     return Plan.model_validate(plan_with(columns, *parts) | {"collections": collections})

@@ -78,7 +78,7 @@ def save_samples(plan, folder, records, responses):
     with (folder / "samples.csv").open("w", encoding="utf-8", newline="") as file:
         writer = csv.writer(file)
         writer.writerow([*records[0], *(f"response_{n}" for n in range(len(plan.parts)))])
-        writer.writerows([*r.values(), *own] for r, own in zip(records, responses, strict=True))
+        writer.writerows([*r.values(), *sent] for r, sent in zip(records, responses, strict=True))
     return folder / "samples.csv"
 
 

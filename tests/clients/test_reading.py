@@ -11,13 +11,13 @@ import pytest
 import ldpaudit
 from ldpaudit.clients.export import export
 from ldpaudit.inference.stage import InferenceStage
-from ldpaudit.plans.rule import parts_of, plan_rules
+from ldpaudit.plans.rule import plan_rules
 from tests.clients.running import STATUSES, attempt, in_node, survey
 from tests.clients.test_export import for_json
 from tests.plans.random_plans import odd_records, random_plan
 
 PLAN = survey()
-PRIVATE = {name: column.domain for name, column in PLAN.columns.items()}
+PRIVATE = PLAN.domains
 USUAL = pd.DataFrame(
     {"status": STATUSES, "income": np.arange(7) * 15_000.5, "y": [0] * 4 + [1] * 3}
 )
@@ -49,7 +49,7 @@ def audited_cell(record, folder):
         return str(error)
     subject = auditor._evaluator.subject
     values = {name: column.values for name, column in subject.test.private.items()}
-    return [rule.cells(values)[-1] for rule in parts_of(plan_rules(PLAN, subject.domains))]
+    return [rule.cells(values)[-1] for rule in plan_rules(PLAN, subject.domains).parts]
 
 
 def three_readings(jobs):
@@ -191,5 +191,6 @@ def test_every_file_of_a_folder_is_checked(tmp_path, monkeypatch):
     private = PRIVATE | {"status": ldpaudit.Categorical([*STATUSES, "other"])}
     pd.concat([USUAL] * 100).to_parquet(tmp_path / "a.parquet", index=False)
     USUAL.replace("Marié", "other").to_parquet(tmp_path / "b.parquet", index=False)
+    inference = ldpaudit.Inference(plan=survey(responses=2))
     with pytest.raises(ldpaudit.InputError, match="has a value of 'status'"):
-        auditor_of(tmp_path, private=private).run(ldpaudit.Inference(plan=PLAN), jobs=1)
+        auditor_of(tmp_path, private=private).run(inference, jobs=1)

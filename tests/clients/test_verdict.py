@@ -45,7 +45,7 @@ def inputs(plan, draws):
 
 
 def table(rows, responses):
-    return rows.assign(**{f"response_{at}": own for at, own in enumerate(responses.T)})
+    return rows.assign(**{f"response_{at}": sent for at, sent in enumerate(responses.T)})
 
 
 def check(plan, rows, responses, **options):
@@ -70,7 +70,7 @@ def test_honest_clients_fail_in_at_most_one_trial_in_twenty():
         samples = read_samples(plan, rows.assign(**dict.fromkeys(response_names(plan), 0)))
         cells = plan.cells(rows).T
         for rng in map(np.random.default_rng, range(25)):
-            drawn = [part.draw(own, rng) for part, own in zip(plan.parts, cells, strict=True)]
+            drawn = [part.draw(at, rng) for part, at in zip(plan.parts, cells, strict=True)]
             trial = replace(samples, responses=np.column_stack(drawn))
             verdicts.append(check_client(plan, trial, tolerance=50).verdict)
     assert verdicts.count("fail") <= 0.05 * len(verdicts)

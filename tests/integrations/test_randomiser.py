@@ -47,7 +47,9 @@ def test_only_the_checks_that_randomness_rules_out_fail():
     results = estimator_checks.check_estimator(
         randomiser, expected_failed_checks=RULED_OUT, on_skip=None
     )
-    assert {own["check_name"] for own in results if own["status"] == "xfail"} == set(RULED_OUT)
+    assert {check["check_name"] for check in results if check["status"] == "xfail"} == set(
+        RULED_OUT
+    )
     # scikit-learn runs these on its own transformers, beside `check_estimator`.
     for check in (
         estimator_checks.check_dataframe_column_names_consistency,

@@ -115,9 +115,9 @@ def test_a_sampled_model_gets_the_audits_draws():
     auditor = ldpaudit.Auditor(model, NUMBERS.assign(y=y), label="y", private=AGE)
     inference = ldpaudit.Inference(mechanisms="laplace", epsilons=2, regions=False)
     (candidate,) = auditor.run(inference, jobs=1).inference
-    for name, own in {"utility": "average", "worst_utility": "worst"}.items():
+    for name, field in {"utility": "average", "worst_utility": "worst"}.items():
         score = make_scorer(name, **NOISE)(model, NUMBERS, y)
-        assert score == getattr(candidate.utility, own).value
+        assert score == getattr(candidate.utility, field).value
 
 
 def test_a_search_in_workers_trains_with_the_noise_and_scores_it_once():

@@ -12,7 +12,7 @@ from ldpaudit.mechanisms.encodings import ENCODINGS
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import RuleSet, load_rule, make_rule_set
 from ldpaudit.plans.rule import plan_rules
-from tests.mechanisms.test_columns import OneBit
+from tests.mechanisms.test_rules import OneBit
 from tests.plans.random_plans import CATEGORIES, RANGES, random_plan
 from tests.released.pins import STORED
 

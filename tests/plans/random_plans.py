@@ -71,8 +71,8 @@ def random_plan(seed):
             at = rng.integers(1, len(values))
             question, yes, no = {"among": values[:at]}, values[:at], values[at:]
         return {"column": name, **question, "missing": side} | {
-            own: tree(left | {name: (kept, missing and side == own)}, depth - 1, found)
-            for own, kept in (("yes", yes), ("no", no))
+            answer: tree(left | {name: (kept, missing and side == answer)}, depth - 1, found)
+            for answer, kept in (("yes", yes), ("no", no))
         }
 
     parts = []
@@ -112,9 +112,9 @@ def odd_records(plan, count=100, readable=True):
     pools = {}
     for name, column in stored["columns"].items():
         cuts = [q["at_most"] for q in asked if q["column"] == name and "at_most" in q]
-        own = [*column.get("categories", column.get("range")), *cuts]
-        own += [math.nextafter(cut, math.inf) for cut in cuts]
-        both = (ODD, own + [f" {value}" for value in own])
+        usual = [*column.get("categories", column.get("range")), *cuts]
+        usual += [math.nextafter(cut, math.inf) for cut in cuts]
+        both = (ODD, usual + [f" {value}" for value in usual])
         refused = [try_read(pool, column.get("categories"))[1] for pool in both]
         pools[name] = [
             [

@@ -36,10 +36,10 @@ def test_every_record_falls_in_exactly_one_leaf():
             cells, meets = reached(plan, part, records)
             assert cells[meets.argmax(axis=1)].tolist() == found.tolist()
             boxes = [box for _, box in leaves(part.cells, plan.columns)]
-            for row, own in enumerate(meets):
+            for row, expected in enumerate(meets):
                 inside = [all(holds(v, read[n][row]) for n, v in box.items()) for box in boxes]
                 assert sum(inside) == 1
-                assert inside == own.tolist()
+                assert inside == expected.tolist()
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,8 @@ def test_responses_have_the_weights_chances(seed):
     cut = {"column": "a", "at_most": 0.5, "missing": "no", "yes": {"cell": 0}, "no": {"cell": 1}}
     plan = ldpaudit.Plan.model_validate(plan_with({"a": {"range": [0, 1]}}, (["a"], cut, weights)))
     responses = plan.respond(pd.DataFrame({"a": [0, 1] * 30_000}), seed).reshape(-1, 2)
-    for own, row in zip(responses.T, weights, strict=True):
-        assert chisquare(np.bincount(own), np.divide(row, sum(row)) * 30_000).pvalue > 1e-9
+    for sent, row in zip(responses.T, weights, strict=True):
+        assert chisquare(np.bincount(sent), np.divide(row, sum(row)) * 30_000).pvalue > 1e-9
 
 
 def test_randomise_is_respond_and_then_decode():

@@ -24,7 +24,7 @@ class NoNoise(Mechanism):
 
 
 class Laplace(Mechanism):
-    name, too_narrow = "own_laplace", 1
+    name, too_narrow = "my_laplace", 1
 
     def sample(self, t, rng):
         return np.clip(rng.laplace(t, 1 / self.epsilon / self.too_narrow), 0, 1)

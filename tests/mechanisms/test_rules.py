@@ -141,7 +141,7 @@ def threshold_auditor():
     )
 
 
-def test_an_own_mechanism_is_audited_exactly_and_flagged():
+def test_a_custom_mechanism_is_audited_exactly_and_flagged():
     utility = threshold_auditor().utility(OneBit, math.log(3))
     assert utility["value"].tolist() == pytest.approx([1 - 1.4 / 4, 2.8 / 4])
     assert set(utility["basis"]) == {"exact"}
@@ -161,14 +161,14 @@ def test_an_own_mechanism_is_audited_exactly_and_flagged():
         (type("Impostor", (OneBit,), {"name": "laplace"}), "built-in name"),
     ],
 )
-def test_a_faulty_own_mechanism_is_refused(mechanism, words):
+def test_a_faulty_custom_mechanism_is_refused(mechanism, words):
     with pytest.raises(InputError, match=words):
         threshold_auditor().utility(mechanism, 1)
 
 
 @pytest.mark.parametrize("name", MECHANISMS)
 @pytest.mark.parametrize("epsilon", [1e-3, 1, 20])
-def test_a_sound_own_mechanism_is_accepted(name, epsilon):
+def test_a_sound_custom_mechanism_is_accepted(name, epsilon):
     assert check_sampler(MECHANISMS[name](epsilon=epsilon)) is None
 
 

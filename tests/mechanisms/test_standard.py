@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 from ldpaudit import InputError
-from ldpaudit.mechanisms import Exponential, Gaussian, GridResponse, RandomizedResponse
+from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms.standard import Exponential, Gaussian, GridResponse
 
 every_mechanism = pytest.mark.parametrize("name", MECHANISMS)
 any_epsilon = st.floats(-3, 3).map(lambda power: 10**power)

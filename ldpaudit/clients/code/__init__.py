@@ -1,1 +1,0 @@
-"""The clients that `export` writes, before the data of a plan is put in."""

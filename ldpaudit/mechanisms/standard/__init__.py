@@ -1,1 +1,0 @@
-"""The built-in mechanisms. Every named one in a module of this folder can be audited."""
