@@ -1,1 +1,1 @@
-"""One audit from end to end: the entry point, its steps, and the result."""
+"""One audit from end to end: `Auditor`, the steps that it takes, and the `Result`."""

@@ -1,4 +1,8 @@
-"""The entry point: attach to a model and its data, then call the steps in order."""
+"""`Auditor`, the entry point in Python.
+
+It attaches to a model and its data once, checking both, and then answers any number of calls: a
+whole audit, the design of a plan, or utility and robustness regions row by row.
+"""
 
 import os
 import warnings
@@ -34,39 +38,58 @@ from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import describing
 from ldpaudit.schema.settings import AuditOptions, Design, Inference, Settings, Training
 from ldpaudit.search.design import PlanSearch
-from ldpaudit.stage import checked, refuse_arrays
+from ldpaudit.stage import refuse_arrays
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
 
 @describing(DataOptions, AuditOptions)
 class Auditor:
-    """Audits one classifier on one test set. The model and the data are never changed.
+    """Audits what local differential privacy costs one classifier, on one test set.
 
-    >>> from ldpaudit import Numeric
+    Making an auditor reads the data, checks it against the model and predicts every test row. Call
+    `run` for a whole audit and `design` for a plan. `utility`, `regions` and `region_mass` answer
+    row by row. The model and the data are never changed.
+
+    Parameters
+    ----------
+    model : object or path
+        A fitted estimator or pipeline, a booster, a torch module, an onnxruntime session, a
+        function from a DataFrame (or from the arrays, where the data is arrays) to labels, the path
+        of a model file that needs no trust, or what `load_model` returns.
+    test : table, arrays or path
+        A pandas, polars or pyarrow table; a mapping of names to arrays; a pair of arrays, which are
+        named "x" and "y"; a torch Dataset of ("x", "y") or ("x", "y", "group") items; or the path
+        of a data file. Arrays are named like columns. In place of the names of its columns,
+        `groups` may hold each row's group.
+    private : mapping or list of str, optional
+        Each private column's `Numeric` or `Categorical` domain. With None for a domain, or a plain
+        list of names, domains are inferred from the data and a finding says so. An array has one
+        domain, and each of its elements is randomised as a column is. With no private column, only
+        the training set's labels are randomised.
+    train : table, arrays or path, optional
+        The training set, in any form that `test` takes. Without it the training stage is skipped.
+    preprocess : transformer or callable, optional
+        A fitted transformer, or a function, from the raw table to the model's input. It comes after
+        the noise. Each training run fits a transformer afresh.
+    recipe : estimator or callable, optional
+        An unfitted classifier, or a function that returns one, for the training stage.
+
+    Raises
+    ------
+    InputError
+        With every problem that was found in the arguments, the data and the model.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from ldpaudit import Auditor, Numeric
     >>> from sklearn.tree import DecisionTreeClassifier
     >>> people = pd.DataFrame({"age": [20, 30, 70, 80] * 25, "retired": [0, 0, 1, 1] * 25})
     >>> model = DecisionTreeClassifier().fit(people[["age"]], people["retired"])
     >>> auditor = Auditor(model, people, label="retired", private={"age": Numeric(0, 100)})
 
-    The examples of the methods and of `Result` go on from this one.
-
-    Args:
-        model: A fitted estimator or pipeline, a booster, a torch module, an onnxruntime session, a
-            function from a DataFrame (or from the arrays, where the data is arrays) to labels, the
-            path of a model file that needs no trust, or what `load_model` gives.
-        test: A pandas, polars or pyarrow table; a mapping of names to arrays; a pair of
-            arrays, "x" and "y"; a torch Dataset of ("x", "y") or ("x", "y", "group") items; or the
-            path of a data file. Arrays are named like columns.
-        private: Each private column's `Numeric` or `Categorical` domain. With None for a domain,
-            or a plain list of names, domains are inferred from the data and a finding says so.
-            An array has one domain, and each of its elements is randomised as a column is.
-            With no private column, only the training set's labels are randomised.
-        train: The training set, like `test`. Without it the training stage is skipped.
-        preprocess: A fitted transformer, or a function, from the raw table to the model's input.
-            It comes after the noise. Each training run fits a transformer afresh.
-        recipe: An unfitted classifier, or a function that returns one, for the training stage.
-        groups: Here it may also hold each row's group.
+    The examples of the methods, and of `Result`, continue from this one.
     """
 
     def __init__(
@@ -113,24 +136,22 @@ class Auditor:
         collections: int | None = None,
         epsilon_rationale: str | None = None,
     ) -> None:
-        given, problems = locals(), Problems()
-        audit = AuditOptions.salvage(
-            {key: given[key] for key in AuditOptions.model_fields}, problems
-        )
+        arguments, problems = locals(), Problems()
+        audit_keys = {key: arguments[key] for key in AuditOptions.model_fields}
+        audit = AuditOptions.salvage(audit_keys, problems) or AuditOptions()
         # Only the table shows whether `groups` holds names or each row's group.
-        keys = {key: given[key] for key in DataOptions.model_fields if key != "groups"}
+        keys = {key: arguments[key] for key in DataOptions.model_fields if key != "groups"}
         keys |= {key: named_by_text(keys[key]) for key in ("label", "features", "person")}
         data = DataOptions.salvage(keys, problems) or DataOptions(label=str(label))
         domains = dict.fromkeys(names_in(private))
         with problems.collect():
             domains = private_domains(private, trains=train is not None or split is not None)
-        settings = Settings(audit or AuditOptions(), data, domains)
         code = {"preprocess": preprocess, "recipe": recipe}
-        self._attach(model, test, train, settings, groups, problems, **code)
+        self._attach(model, test, train, Settings(audit, data, domains), groups, problems, **code)
 
     @classmethod
     def _from_settings(cls, model: Any, test: Any, train: Any, settings: Settings) -> Self:
-        """For the command line, whose config has been validated already."""
+        """Make an auditor for the command line, whose config has been validated already."""
         auditor, problems = cls.__new__(cls), Problems()
         with problems.collect():
             private_domains(settings.private, trains=bool(train or settings.data.split))
@@ -138,31 +159,24 @@ class Auditor:
         return auditor
 
     def _attach(
-        self,
-        model: Any,
-        test: Any,
-        train: Any,
-        settings: Settings,
-        groups: Any,
-        problems: Problems,
-        **code: Any,
+        self, model: Any, test: Any, train: Any, settings: Settings, groups: Any, problems: Problems, **code: Any
     ) -> None:
+        """Open the model and the data, and raise their problems along with those found before."""
         adapter, model_hash = None, None
         with problems.collect():
             adapter, model_hash = open_model(model, **code)
         attached = open_subject(adapter, test, train, settings, groups, problems)
         self._settings, self._read_whole = attached.settings, attached.whole
-        self._hashes = {"model": model_hash, **attached.hashes}
-        audit = self._settings.audit
+        self._hashes, audit = {"model": model_hash, **attached.hashes}, attached.settings.audit
         self._evaluator = Evaluator(attached.subject, audit.seed, audit.confidence, attached.parts)
 
     def _rules(self, mechanism: str | type[Mechanism], epsilon: float, delta: float) -> RuleSet:
         subject, budget = self._evaluator.subject, self._settings.audit.budget
-        return checked(inference_rules(subject, find_mechanism(mechanism), epsilon, budget, delta))
+        return inference_rules(subject, find_mechanism(mechanism), epsilon, budget, delta).checked()
 
     @cached_property
     def _every_row(self) -> Evaluator:
-        """For answers by row, which need a folder's files in one piece."""
+        """An evaluator of the test rows as the user gave them, with a folder read in one piece."""
         evaluator, options = self._evaluator, self._settings.audit
         self._require_private()
         subject = (self._read_whole() if self._read_whole else evaluator.subject).as_reported()
@@ -171,11 +185,21 @@ class Auditor:
         return Evaluator(subject, options.seed, options.confidence, None)
 
     def regions(self, *, sampled_rows: int = SAMPLED_ROWS) -> pd.DataFrame:
-        """By test row: `radius`, `proved`, `empty` and the box.
+        """Find each row's robustness region: a box of private values that keeps its prediction.
 
-        The box is `NAME_lower` and `NAME_upper` for a numeric column, and `NAME_values` for a
-        categorical one. Regions that cannot be proved are sampled, for `sampled_rows` rows.
+        Parameters
+        ----------
+        sampled_rows : int, default 200
+            How many rows get a region, where regions cannot be proved and must be sampled.
 
+        Returns
+        -------
+        DataFrame
+            By test row: `radius`, `proved`, `empty` and the box. The box is `NAME_lower` and
+            `NAME_upper` for a numeric column, and `NAME_values` for a categorical one.
+
+        Examples
+        --------
         >>> auditor.regions().loc[0, ["age_lower", "age_upper"]].astype(float).round(2).tolist()
         [0.0, 50.0]
         """
@@ -190,10 +214,30 @@ class Auditor:
         delta: float = 1e-5,
         sampled_rows: int = SAMPLED_ROWS,
     ) -> pd.DataFrame:
-        """By test row, the chance of staying in its box: `value`, `lower`, `upper`, `basis`.
+        """Compute each test row's chance of staying inside its robustness region under the noise.
 
-        It is a lower bound on utility where the basis is `exact`, and otherwise an estimate.
+        For a proved region this is a lower bound on the row's utility, and its basis is "exact".
+        For a sampled region it is an estimate with no limits, and its basis is "approximate".
 
+        Parameters
+        ----------
+        mechanism : str or subclass of Mechanism
+            A standard mechanism's name, or your own class. It randomises the numeric columns, and
+            categorical ones get randomized response.
+        epsilon : float
+            The ε of each column, or the total where the auditor's `budget` is "total".
+        delta : float, default 1e-5
+            The δ of a mechanism that has one, such as "gaussian".
+        sampled_rows : int, default 200
+            How many rows get a region, where regions cannot be proved and must be sampled.
+
+        Returns
+        -------
+        DataFrame
+            `value`, `lower`, `upper` and `basis`, for each test row that has a region.
+
+        Examples
+        --------
         >>> print(auditor.region_mass("laplace", 2).loc[0, "value"].round(3))
         0.726
         """
@@ -213,9 +257,28 @@ class Auditor:
         delta: float = 1e-5,
         precision: float = ROW_PRECISION,
     ) -> pd.DataFrame:
-        """By test row, the chance that its prediction survives: `value`, `lower`, `upper`, `basis`.
+        """Compute each test row's utility: the chance that its prediction survives the noise.
 
-        Sampled values are within ±`precision` of the truth, for all rows at once.
+        Parameters
+        ----------
+        mechanism : str or subclass of Mechanism
+            A standard mechanism's name, or your own class. It randomises the numeric columns, and
+            categorical ones get randomized response.
+        epsilon : float
+            The ε of each column, or the total where the auditor's `budget` is "total".
+        delta : float, default 1e-5
+            The δ of a mechanism that has one, such as "gaussian".
+        precision : float, default 0.01
+            Sampled values are within this distance of the truth, for all rows at once, at the
+            auditor's confidence.
+
+        Returns
+        -------
+        DataFrame
+            By test row: `value`, its limits `lower` and `upper`, and the `basis` that they have.
+
+        Examples
+        --------
         The first row is 0.3 of the range from the model's cut, so it has 1 − exp(−2 × 0.3) / 2:
 
         >>> first = auditor.utility("laplace", 2).loc[0]
@@ -233,8 +296,25 @@ class Auditor:
     def plan(
         self, mechanism: str | type[Mechanism], epsilon: float, *, delta: float = 1e-5
     ) -> Plan:
-        """A standard candidate on its grid, as a plan. Its ε is that of its weights, with no δ.
+        """Turn a standard mechanism into a plan, on a grid, so that it can have a client.
 
+        Parameters
+        ----------
+        mechanism : str or subclass of Mechanism
+            A standard mechanism's name, or your own class. It randomises the numeric columns, and
+            categorical ones get randomized response.
+        epsilon : float
+            The ε of each column, or the total where the auditor's `budget` is "total".
+        delta : float, default 1e-5
+            The δ of a mechanism that has one, such as "gaussian".
+
+        Returns
+        -------
+        Plan
+            Its ε is computed from its whole-number weights, and it has no δ.
+
+        Examples
+        --------
         >>> [len(part.responses) for part in auditor.plan("piecewise", epsilon=2).parts]
         [100]
         """
@@ -254,35 +334,59 @@ class Auditor:
         joint: bool = True,
         progress: Progress | None = None,
     ) -> Plan:
-        """A plan for this model: the least total ε that the gate accepts, or the best at `epsilon`.
+        """Design a plan for the model: the least ε that the gate accepts, or the best at one ε.
 
-        It is designed on the training rows, or else on about half of the test rows, and judged on
-        the others. Where only a lack of rows is in the way, it is the plan whose estimates meet the
-        limits, with a warning that names the rows needed. Otherwise, where none is accepted, an
-        `AuditError` says how near it came.
+        The training rows design the plan, or else about half of the test rows do. The other test
+        rows judge it. If only a lack of rows is in the way, the plan whose estimates meet the
+        limits is returned, with a warning that names the rows needed.
 
+        Parameters
+        ----------
+        gate : Gate, optional
+            The limits that steer the plan. Without `epsilon`, one of them must be a target, such as
+            `min_utility`.
+        epsilon : float, optional
+            The total to spend, within a `max_total_epsilon` that the gate requires. The plan is
+            then returned whether or not it meets the limits. With no target, it has the best
+            average utility that was found.
+        joint : bool, default True
+            Whether one response covers all the columns. False gives each column a part of its own,
+            for values that are collected at different times, and needs more ε.
+        progress : callable, optional
+            Called on the way, as `progress(step, done, total)`.
+
+        Returns
+        -------
+        Plan
+
+        Raises
+        ------
+        AuditError
+            If no plan is accepted. The message says how near the best one came.
+
+        Examples
+        --------
         >>> plan = auditor.design(epsilon=2)
         >>> print(len(plan.parts[0].responses), f"{plan.parts[0].chances.max():.3f}")
         2 0.881
         """
         self._require_private()
-        _check_kinds(gate=gate).raise_if_any()
+        _check_types(gate=gate).raise_if_any()
         subject, options = self._evaluator.subject, Design(epsilon=epsilon, joint=joint)
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
             check_limits(gate, groupings, has_positive=subject.positive is not None)
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
-        search = PlanSearch(
-            self._evaluator, self._settings, self._hashes, gate, options, progress or silent
-        )
-        if (found := search.run()).option is None:
-            raise AuditError(found.note)
-        if found.note:
-            warnings.warn(found.note, stacklevel=2)
-        return Plan.model_validate(found.option.plan)
+        attached = self._evaluator, self._settings, self._hashes
+        designed = PlanSearch(*attached, gate, options, progress or silent).run()
+        if designed.option is None:
+            raise AuditError(designed.note)
+        if designed.note:
+            warnings.warn(designed.note, stacklevel=2)
+        return Plan.model_validate(designed.option.plan)
 
     def _without_noise(self) -> WithoutNoise:
-        """For `init`, which proposes only limits that the model can meet."""
+        """Judge the clean model for `init`, which proposes only limits that it can meet."""
         return WithoutNoise(self._evaluator.subject, self._settings)
 
     def _require_private(self) -> None:
@@ -301,34 +405,61 @@ class Auditor:
         checkpoints: str | os.PathLike[str] | None = None,
         progress: Progress | None = None,
     ) -> Result:
-        """Run both stages and judge them. Where the gate has a target, design a plan too.
+        """Run a whole audit: measure the candidates of both stages, and judge them by the gate.
 
-        `jobs` is the number of worker processes; by default long work gets every core. A Dask
-        cluster takes their place with `scheduler`, or when a client is active. The result depends
-        on neither. Finished work is kept in the folder `checkpoints`, and a later run of the same
-        audit resumes from it. `progress(step, done, total)` is called on the way.
+        Where the gate has a target, the audit also recommends a standard mechanism and designs a
+        plan. Neither changes the verdict.
+
+        Parameters
+        ----------
+        inference : Inference, optional
+            The mechanisms and values of ε for the model's inputs.
+        training : Training, optional
+            Those for the training rows, and how the model is retrained on them.
+        gate : Gate, optional
+            The limits, and which candidates they judge.
+        design : Design, optional
+            Sets the designed plan's total ε, or turns designing off.
+        jobs : int, optional
+            The number of worker processes, or -1 for every core. By default, long work gets every
+            core. The result does not depend on it.
+        scheduler : str, optional
+            The address of a Dask cluster, which takes the workers' place. So does an active client.
+        checkpoints : path, optional
+            A folder that keeps finished work, from which a later run of the same audit resumes.
+        progress : callable, optional
+            Called on the way, as `progress(step, done, total)`.
+
+        Returns
+        -------
+        Result
+            The verdict, with every measurement, check and finding.
+
+        Raises
+        ------
+        InputError
+            With every problem of the settings, before any work.
+
+        Notes
+        -----
         An unexpected exception in the design is raised with the finished audit as `audit_result`.
 
+        Examples
+        --------
+        >>> from ldpaudit import Gate, Inference
         >>> gate = Gate(max_disparity=False, min_accuracy_ratio=False, min_utility=0.8)
         >>> result = auditor.run(Inference(mechanisms="laplace", epsilons=8), gate=gate, jobs=1)
         >>> result.verdict
         'pass'
         """
-        _check_workers(
-            jobs,
-            scheduler,
-            _check_kinds(inference=inference, training=training, gate=gate, design=design),
-        )
-        audit = PlannedAudit(
-            self._evaluator,
-            self._read_whole,
-            self._settings,
-            self._hashes,
-            inference,
-            training,
-            gate,
-            design,
-        )
+        problems = _check_types(inference=inference, training=training, gate=gate, design=design)
+        if jobs is not None and not (isinstance(jobs, int) and (jobs >= 1 or jobs == -1)):
+            problems.add(f"jobs is {jobs!r}. Give a whole number, 1 or more, or -1 for every core.")
+        if jobs is not None and scheduler is not None:
+            problems.add("`jobs` is for local workers and `scheduler` for a cluster. Give one.")
+        problems.raise_if_any()
+        attached = self._evaluator, self._read_whole, self._settings, self._hashes
+        audit = PlannedAudit(*attached, inference, training, gate, design)
         key = audit.key() if checkpoints else None
         kept = Checkpoints(Path(checkpoints) if checkpoints and key else None, key or "")
         try:
@@ -338,18 +469,11 @@ class Auditor:
             raise WorkersLostError(f"{error} {kept.how_to_resume}") from None
 
 
-def _check_kinds(**arguments: object) -> Problems:
+def _check_types(**arguments: object) -> Problems:
+    """List the arguments that are neither None nor of the class that they are named after."""
     problems = Problems()
     for kind in (Inference, Training, Gate, Design):
         name = kind.__name__
-        if not isinstance(given := arguments.get(name.lower()), kind | None):
-            problems.add(f"{name.lower()} is {given!r}. Give ldpaudit.{name}(...).")
+        if not isinstance(value := arguments.get(name.lower()), kind | None):
+            problems.add(f"{name.lower()} is {value!r}. Give ldpaudit.{name}(...).")
     return problems
-
-
-def _check_workers(jobs: object, scheduler: object, problems: Problems) -> None:
-    if jobs is not None and not (isinstance(jobs, int) and (jobs >= 1 or jobs == -1)):
-        problems.add(f"jobs is {jobs!r}. Give a whole number, 1 or more, or -1 for every core.")
-    if jobs is not None and scheduler is not None:
-        problems.add("`jobs` is for local workers and `scheduler` for a cluster. Give one.")
-    problems.raise_if_any()

@@ -1,8 +1,10 @@
-"""An audit whose settings have been checked, and its steps in order.
+"""The steps of one audit, in order.
 
-The model judged with no noise, which shows what no ε can achieve.
+`PlannedAudit` checks all the settings before any work. It then runs the stages, looks for a
+recommendation and a plan, gathers the findings and has the gate judge the candidates.
 
-An audit says so before its long work, and `init` proposes only limits that can be met.
+`WithoutNoise` judges the model with no noise at all, which shows the limits that no ε can meet. An
+audit warns of those before its long work, and `init` does not propose them.
 """
 
 import hashlib
@@ -37,7 +39,6 @@ from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch
 from ldpaudit.search.recommend import advise
 from ldpaudit.search.split import held_out_rows, plan_findings
-from ldpaudit.search.trials import has_target
 from ldpaudit.stage import Stage, StageResult, evidence_of, population_of
 from ldpaudit.training.stage import TrainingStage
 
@@ -47,34 +48,34 @@ class _Unchanged(Candidate):
 
 
 class WithoutNoise:
-    """The figures of a candidate that changes no prediction, with the intervals of these rows."""
+    """Measures a candidate that changes no prediction, with the intervals that these rows give."""
 
     def __init__(self, subject: Subject, settings: Settings, *, by_groups: bool = True) -> None:
         people, clean = population_of(subject), subject.clean
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
         tally = Tally.of(people if by_groups else replace(people, partitions=()), unchanged, SCORES)
         spent = {"epsilon": 0, "epsilon_by_column": {}, "epsilon_total": 0, "delta_total": 0}
-        given = {"mechanism": "no noise", "formulas": {}, **spent}
-        self._candidate = _Unchanged(**measure(tally, "inference", evidence_of(settings), given))
-        self._setup = provenance.setup(subject, settings)
+        rules = {"mechanism": "no noise", "formulas": {}, **spent}
+        self.candidate = _Unchanged(**measure(tally, "inference", evidence_of(settings), rules))
+        self.setup = provenance.setup(subject, settings)
 
     def checks(self, gate: Gate) -> list[Check]:
-        """The checks that count under the gate's limits."""
-        return judge(gate.unselective(), self._setup, [self._candidate]).checks
-
-    def broken_limits(self, gate: Gate) -> list[Finding]:
-        findings = judge(gate.unselective(), self._setup, [self._candidate]).findings
-        return [finding for finding in findings if finding.code == BROKEN_WITHOUT_NOISE.code]
+        """Return the checks that count under the gate's limits."""
+        return judge(gate.unselective(), self.setup, [self.candidate]).checks
 
 
 def warn_of_broken_limits(subject: Subject, settings: Settings, gate: Gate) -> None:
     """Warn of each limit that the model breaks by itself. The audit's result says so too."""
-    by_groups = any(figure.without_privacy for figure in gate.figures("inference"))
-    for finding in WithoutNoise(subject, settings, by_groups=by_groups).broken_limits(gate):
-        warnings.warn(finding.message, stacklevel=4)
+    by_groups = any(metric.without_privacy for metric in gate.figures("inference"))
+    model = WithoutNoise(subject, settings, by_groups=by_groups)
+    for finding in judge(gate.unselective(), model.setup, [model.candidate]).findings:
+        if finding.code == BROKEN_WITHOUT_NOISE.code:
+            warnings.warn(finding.message, stacklevel=4)
 
 
 class PlannedAudit:
+    """An audit whose settings have been checked, and which is ready to run."""
+
     def __init__(
         self,
         evaluator: Evaluator,
@@ -86,44 +87,37 @@ class PlannedAudit:
         gate: Gate | None,
         design: Design | None,
     ) -> None:
-        """Raises every problem that the settings have, before any work.
+        """Raise one `InputError` with every problem that the settings have, before any work.
 
         `read_whole` gives all the rows of a folder, of which the evaluator holds a sample.
         """
-        subject, problems = evaluator.subject, Problems()
-        self._all_rows, self._settings = subject, settings
-        self._gate = (gate or Gate()).for_stage(inference)
-        self._design = design or Design()
-        self._is_given_a_plan = any(own and own.plan for own in (inference, training))
+        subject, problems, audit = evaluator.subject, Problems(), settings.audit
+        self._all_rows, self._person = subject, settings.data.person or None
+        self._gate, self._design = (gate or Gate()).for_stage(inference), design or Design()
+        self._is_given_a_plan = any(stage and stage.plan for stage in (inference, training))
+        any_private, has_train = bool(subject.domains), subject.train is not None
         inference, training, self._skipped = settle_stages(
-            inference,
-            training,
-            any_private=bool(subject.domains),
-            has_train=subject.train is not None,
+            inference, training, any_private=any_private, has_train=has_train
         )
         plans = [stage.plan for stage in (inference, training) if stage.enabled and stage.plan]
+        # A person is asked at least as often as a plan's client allows.
         most = max((plan.collections for plan in plans), default=1)
-        if most > (settings.audit.collections or 1):
-            audit = settings.audit.model_copy(update={"collections": most})
-            self._settings = settings = replace(settings, audit=audit)
+        if most > (audit.collections or 1):
+            settings = replace(settings, audit=audit.model_copy(update={"collections": most}))
         if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
-            # Every candidate is judged on the same rows, so that their figures can be compared.
-            subject = held_out_rows(
-                read_whole() if read_whole else subject, splits, settings.data.person or None
-            )
-            evaluator = Evaluator(subject, settings.audit.seed, settings.audit.confidence, None)
-        self._subject, self._evaluator = subject, evaluator
-        stages: dict[str, Callable[[], Stage]] = {
-            "inference": lambda: InferenceStage(evaluator, settings, inference),
-            "training": lambda: TrainingStage(
-                subject, settings, training, with_inference=inference.enabled
-            ),
-        }
+            # Every candidate is judged on the same rows, so that they can be compared.
+            subject = held_out_rows(read_whole() if read_whole else subject, splits, self._person)
+            evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
+        self._evaluator, self._settings = evaluator, settings
+        skipped = {skipped.stage for skipped in self._skipped}
         self._stages: dict[str, Stage] = {}
-        for name, plan in stages.items():
-            if all(skipped.stage != name for skipped in self._skipped):
-                with problems.collect():
-                    self._stages[name] = plan()
+        with problems.collect():
+            if "inference" not in skipped:
+                self._stages["inference"] = InferenceStage(evaluator, settings, inference)
+        with problems.collect():
+            if "training" not in skipped:
+                stage = TrainingStage(subject, settings, training, with_inference=inference.enabled)
+                self._stages["training"] = stage
         with problems.collect():
             scope = Scope.of(
                 inference,
@@ -137,12 +131,15 @@ class PlannedAudit:
         for code in self._gate.accept.keys() - KINDS.keys():
             problems.add(f"accept: no finding has the code {code!r}. {suggestion(code, KINDS)}")
         problems.raise_if_any()
-        given = (settings.audit, settings.data, subject.private, inference, self._gate)
-        self._hashes = {**hashes, "config": provenance.settings_hash(training, *given)}
+        config = (settings.audit, settings.data, subject.private, inference, self._gate)
+        self._hashes = {**hashes, "config": provenance.settings_hash(training, *config)}
 
     def key(self) -> str | None:
-        """What checkpoints are filed under. None, with a warning, where some code has no hash."""
-        subject = self._subject
+        """Return the hash of all that the audit's work depends on, under which checkpoints are kept.
+
+        It is None, with a warning, where some of the user's code cannot be hashed.
+        """
+        subject = self._evaluator.subject
         unhashed = ["the model"] if self._hashes["model"] is None else []
         unhashed += filter(None, (stage.unhashed_code for stage in self._stages.values()))
         if unhashed:
@@ -163,48 +160,42 @@ class PlannedAudit:
         digest.update(repr([partition.values for partition in subject.partitions]).encode())
         return digest.hexdigest()
 
-    def _designed(self, work: Work) -> Designed:
-        """A design that cannot be made is a note, since it must not change the verdict."""
+    def _design_plan(self, work: Work) -> Designed:
+        """Design a plan, where one is wanted. A refusal is only a note: it changes no verdict."""
+        evaluator, settings = self._evaluator, self._settings
         options, gate = self._design, self._gate
-        wanted = options.enabled and (options.epsilon or has_target(gate))
+        wanted = options.enabled and (options.epsilon or gate.targets())
         if not wanted or "inference" not in self._stages or self._is_given_a_plan:
-            return Designed(None, None, [])
+            return Designed()
         try:
-            search = PlanSearch(
-                self._evaluator, self._settings, self._hashes, gate, options, work.progress
-            )
-            return search.run()
+            return PlanSearch(evaluator, settings, self._hashes, gate, options, work.progress).run()
         except AuditError as error:
-            return Designed(None, str(error), [])
+            return Designed(note=str(error))
 
     def perform(self, work: Work) -> Result:
-        subject, gate, options = self._subject, self._gate, self._settings.audit
+        """Run the stages and both searches, and judge the candidates."""
+        subject, gate, options = self._evaluator.subject, self._gate, self._settings.audit
         if "inference" in self._stages:
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
-        found = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
+        measured = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
         for stage in self._stages.values():
-            found = stage.run(work, found)
-        setup, inferred = found.setup, found.inference
-        trained = [with_shares(c, gate, options.confidence) for c in found.training]
-        candidates = [*inferred, *trained]
+            measured = stage.run(work, measured)
+        setup = measured.setup
+        trained = [with_shares(c, gate, options.confidence) for c in measured.training]
+        candidates = [*measured.inference, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):
-            recommendation, advice = advise(inference, gate, setup, inferred, work)
-        fault = None
+            recommendation, advice = advise(inference, gate, setup, measured.inference, work)
         try:
-            designed = self._designed(work)
+            designed, fault = self._design_plan(work), None
         except Exception as error:  # It is raised again below, once the result is complete.
             note = f"The design stopped on an unexpected error ({describe(error)})."
-            designed, fault = Designed(None, note, []), error
+            designed, fault = Designed(note=note), error
+        advice = advice.model_copy(update={"design_note": designed.note, "plans": designed.tried})
         exposure = exposures(subject.as_reported(), options.seed)
-        findings = [
-            *found.findings,
-            *group_findings(candidates),
-            *plan_findings(
-                candidates, self._all_rows, self._hashes, self._settings.data.person or None
-            ),
-            *about_proxies(exposure),
-        ]
+        findings = [*measured.findings, *group_findings(candidates)]
+        findings += plan_findings(candidates, self._all_rows, self._hashes, self._person)
+        findings += about_proxies(exposure)
         result = Result(
             **options.model_dump(include=set(Result.model_fields)),
             setup=setup,
@@ -213,21 +204,16 @@ class PlannedAudit:
             skipped=self._skipped,
             recommendation=recommendation,
             design=designed.option,
-            advice=advice.model_copy(
-                update={
-                    "training": training_advice(gate, setup, trained),
-                    "design_note": designed.note,
-                    "plans": designed.tried,
-                }
-            ),
+            advice=advice.model_copy(update={"training": training_advice(gate, setup, trained)}),
             exposure=exposure,
-            inference=inferred,
-            regions=found.regions,
-            surface=found.surface,
+            inference=measured.inference,
+            regions=measured.regions,
+            surface=measured.surface,
             training=trained,
-            without=found.without,
+            without=measured.without,
             **vars(judge(gate, setup, candidates, findings)),
         )
+        # A category that under ten people hold is never named in a result.
         if rare := {name: at for name in subject.private if (at := rare_categories(subject, name))}:
             result = Result.model_validate(without_rare_names(result.to_dict(), rare))
         if fault is not None:

@@ -1,17 +1,34 @@
-"""The record that declares a figure. The gate's key, the flag, the stored value and the report's
-column all follow from it."""
+"""How a metric is declared: one `Metric` value in a module of `catalogue/`.
 
-from collections.abc import Callable, Sequence
+The declaration says how to measure the metric, where a result stores it, which gate key limits it,
+and how that limit steers the design of a plan. The gate, the command line, both searches, `compare`
+and the report read the declarations, so a new metric needs no change to them.
+
+Steering works through a linear program. Under a plan, a row's expected score (such as its chance
+of a correct answer) is linear in the plan's probabilities. A metric therefore states its limit as
+`Constraint`s on weighted sums of the design rows' scores, which `DesignSample` helps to build. The
+constraints only steer. The gate judges each plan on other rows, so rough ones cost ε but never give
+a pass that was not earned.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, Protocol
 
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.special import ndtri
+
 from ldpaudit.metrics.tally import CORRECT, Breakdown, Score
+from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate, Record
 from ldpaudit.schema.options import ShareLimit
 from ldpaudit.schema.result import Comparison, Setup
 
 _ABSENT = object()
+_FAILURE_PENALTY, _INCONCLUSIVE_PENALTY = 20.0, 0.3
 
 Estimates = Sequence[Estimate | None]
 """One for each candidate of a tally. None where the metric is undefined."""
@@ -19,93 +36,222 @@ Estimates = Sequence[Estimate | None]
 
 @dataclass(frozen=True)
 class Evidence:
-    """How much it takes to state a figure."""
+    """How much evidence an audit asks for before it states a value."""
 
     alpha: float
-    """One minus the confidence."""
+    """One minus the confidence of its intervals."""
     min_group_size: int
+    """The fewest people that a group needs for a required check."""
 
 
 class GroupMeasure(Protocol):
-    """How the groups of a grouping combine into one figure."""
+    """Combines the groups of one grouping into one number, such as their largest gap."""
 
     def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
-        """Over the full-size groups."""
+        """Measure it over the groups of full size."""
 
-    def small_group_gap(
-        self, sums: Breakdown, evidence: Evidence
-    ) -> Sequence[SmallGroupGap | None]:
-        """Over the small groups too, where one of them is behind the figure."""
+    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> Sequence[SmallGroupGap | None]:
+        """Measure it with the small groups too. None unless one of those decides the value."""
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A demand on a plan: the design rows' scores, times `weights`, add up to `bound` or more."""
+
+    score: Score
+    weights: csr_array
+    """One row, with an entry for each design row."""
+    bound: float
+    width: float
+    """The unit in which its margin is counted: about half the width of the gate's interval."""
+    penalty: float = 0.0
+    """The cost of missing it by one width. It is 0 for a target, whose margin is maximised."""
+
+
+@dataclass(frozen=True)
+class DesignSample:
+    """The rows that design a plan, as a metric sees them when it states its constraints.
+
+    A set of rows, such as a group or a class, is a boolean mask over the design rows.
+    """
+
+    labels: Ints
+    clean: Ints
+    """The class that the model predicts for each row with no noise."""
+    weights: Floats
+    positive: int | None
+    groupings: list[list[Bools]]
+    """For each grouping that must pass, its largest groups."""
+    evidence: Evidence
+    judged_per_row: float
+    """The number of people who will judge the plan, for each design row."""
+
+    @cached_property
+    def everyone(self) -> Bools:
+        return np.ones(len(self.labels), dtype=bool)
+
+    @cached_property
+    def is_correct(self) -> Bools:
+        """Marks the rows that the model gets right with no noise."""
+        return self.clean == self.labels
+
+    @property
+    def majority(self) -> float:
+        """The accuracy of always answering the commonest class."""
+        return np.bincount(self.labels, self.mean(self.everyone)).max()
+
+    def mean(self, rows: Bools) -> Floats:
+        """Return the weights that average a score over these rows."""
+        weights = self.weights * rows
+        return weights / weights.sum()
+
+    def accuracy(self, rows: Bools) -> float:
+        """Return the model's accuracy on these rows, with no noise."""
+        return float(self.mean(rows) @ self.is_correct)
+
+    def by_class(self, rows: Bools) -> list[Bools]:
+        """Split these rows by their true class."""
+        return [rows & (self.labels == label) for label in np.unique(self.labels[rows])]
+
+    def is_full_size(self, rows: Bools) -> bool:
+        """Whether the judging rows should hold enough rows like these for a required check."""
+        fewest = max(self.evidence.min_group_size / self.judged_per_row, 10)
+        return bool(rows.sum() >= fewest and self.weights @ rows > 0)
+
+    def target(
+        self, score: Score, rows: Bools, bound: float, best: float, widths: float = 1
+    ) -> Constraint:
+        """Ask that the mean score of these rows is surely at least `bound`.
+
+        `best` is that mean with no noise. The gate passes only a whole interval, so the bound is
+        raised by `widths` times the expected half-width of that interval.
+        """
+        mean, room = self.mean(rows), max(best - bound, 0.002)
+        width = min(self._half_width(mean, 0.5 * min(room, 0.25)), 0.7 * room)
+        return Constraint(score, csr_array(mean[None]), bound + widths * width, width)
+
+    def guard(
+        self, score: Score, weights: Floats, bound: float, room: float, variance: float
+    ) -> Iterator[Constraint]:
+        """Ask that a weighted sum of scores is at least `bound`, for a limit that is no target.
+
+        Failing the limit is costly. Leaving it inconclusive costs a little, provided that the
+        interval fits in the `room` that the limit leaves. `variance` is a guess, for one row.
+        """
+        width, row = self._half_width(weights, variance), csr_array(weights[None])
+        yield Constraint(score, row, bound - width / 2, width, _FAILURE_PENALTY)
+        if width < room:
+            yield Constraint(score, row, bound + width, width, _INCONCLUSIVE_PENALTY)
+
+    def _half_width(self, weights: Floats, variance: float) -> float:
+        """Estimate how far the gate's interval for this weighted sum will reach from its value."""
+        rows, z = self.judged_per_row / (weights**2).sum(), -ndtri(self.evidence.alpha / 2)
+        return float(z * np.sqrt(variance / rows) + (z * z + 1) / (2 * rows))
+
+
+_PairConstraints = Callable[[DesignSample, Any, Bools, Bools], Iterable[Constraint]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Metric:
+    """The declaration of one metric. Its fields fall into five sections, marked below."""
+
+    # What it is called.
     name: str
     words: str
     """Its name within a sentence."""
     heading: str
+    """The heading of its column in the report."""
     detail: str = ""
-    """Under the heading of its column."""
+    """A few words that go under that heading."""
     definition: str
     """For `--help`, the schemas and the manual."""
 
+    # How it is measured and stored.
     score: Score = CORRECT
+    """The score of each row that it is computed from."""
     overall: Callable[[Breakdown, Evidence], Estimates] | None = None
-    """From the sums of everyone."""
+    """Computes each candidate's value from the sums over all rows."""
     by_groups: GroupMeasure | None = None
+    """Computes a grouping's value from the sums of its groups."""
     without_privacy: GroupMeasure | None = None
-    """Stored and shown beside `by_groups`, as `clean` and `private`."""
+    """Does so for the clean predictions. The two are then stored as `clean` and `private`."""
     clean_overall: Callable[[Candidate], float | None] = lambda _: None
-    """A candidate's figure with no noise, where the model alone can break a limit on it."""
+    """Gives a candidate's value with no noise, if the model alone can break a limit on it."""
     by_class: bool = False
-    """Whether a class that is rare in a group is left out, and so advisory."""
+    """Whether it leaves out a class that is rare in a group, which gets an advisory check."""
     given_for: Literal["candidate", "grouping"] | None = None
-    """Set in the place of a measure, where a stage or the gate works the figure out."""
+    """Where it is stored, for a metric that a stage or the gate computes in its own way."""
+    is_worst_row: bool = False
+    """Whether it is the lowest utility of any test row, which no sum over rows can give."""
     stored_as: str = ""
-    """Its path in a candidate or a grouping, where that is not its name."""
+    """Its dotted path in a candidate or a grouping, where that is not its name."""
     stages: tuple[str, ...] | None = None
-    """None for all."""
+    """The stages that have it, or None for all."""
     needs_positive: bool = False
     section: str | None = "accuracy"
-    """The report's section that shows it. That on accuracy has a column for each of its own."""
+    """The section of the report that shows it. The one on accuracy gives each metric a column."""
 
+    # How the gate limits it.
     key: str = ""
-    """Empty for a figure with no limit of its own."""
+    """The gate's key. It is empty for a metric that has no limit."""
     comparison: Comparison
     default: float | bool | Literal["auto"] = False
+    """The key's default value. False means that the limit is off."""
     auto_limit: float | None = None
-    """The limit of the advisory check that the key's value "auto" stands for."""
+    """The limit of the advisory check that the value "auto" stands for."""
     per_collection: bool = False
     """Whether it adds up over a person's collections, in which case the limit is on the sum."""
     limit_type: Any = ShareLimit
+    """The pydantic type that validates the key's value."""
     threshold: Callable[[Any, Setup, Candidate], float] = lambda limit, *_: limit
-    """From the key's value to the number that the figure is compared with."""
+    """Turns the key's value into the number that the metric is compared with."""
     stand_in: Callable[[Any, Candidate], "Metric | None"] = lambda *_: None
-    """From the key's value to another figure, where that one is judged in its place."""
-    is_target: bool = False
-    """Whether the search for the least ε aims at it."""
+    """Gives the metric that is judged in its place under that value, if there is one."""
 
+    # How its limit steers the searches.
+    is_target: bool = False
+    """Whether a limit on it starts a search for the least ε, which must then pass that limit."""
+    constraints: Callable[[DesignSample, Any], Iterable[Constraint]] = lambda *_: ()
+    """States the limit for the designer, given the key's value as the user wrote it."""
+    pair_constraints: _PairConstraints = lambda *_: ()
+    """Does so for one ordered pair of groups, where the limit is on a gap between groups."""
+    steering_order: int = 0
+    """Lower goes first in the linear program. The order settles ties, so seeded plans follow it."""
+
+    # What is said beside a check of it.
     behind: Callable[[Grouping], str] = lambda _: ""
-    """A sentence that names the groups behind a grouping's figure."""
+    """Explains a grouping's value, in a sentence that names the groups which decide it."""
     behind_overall: Callable[[Any], str] = lambda _: ""
-    """The like for a candidate's figure."""
+    """Explains a candidate's value, in a sentence."""
     if_undefined: str = "The test rows leave it undefined."
     if_inconclusive: str | None = None
-    """What would settle it, where that is not more rows."""
+    """What would settle an inconclusive check, where more rows would not."""
 
     @property
     def of_candidates(self) -> bool:
+        """Whether each candidate has a value of it over all rows."""
         return bool(self.overall) or self.given_for == "candidate"
 
     @property
     def of_groupings(self) -> bool:
+        """Whether each grouping of a candidate has a value of it."""
         return bool(self.by_groups) or self.given_for == "grouping"
 
+    @property
+    def uses_labels(self) -> bool:
+        """Whether its score is summed by true class, and not by the clean prediction."""
+        return self.score.split_by == "label"
+
+    def applies_to(self, stage: str) -> bool:
+        return self.stages is None or stage in self.stages
+
     def judged_by(self, limit: Any, candidate: Candidate) -> "Metric":
+        """Return the metric that the gate holds against this limit: itself, or its stand-in."""
         return self.stand_in(limit, candidate) or self
 
     def judged_estimate(self, record: Record, setup: Setup) -> Estimate | None:
-        """The estimate that is held against the limit, from a candidate or a grouping."""
+        """Return the estimate that is held against the limit, from a candidate or a grouping."""
         estimate = self.read(record)
         if estimate and self.per_collection:
             # Rounded, so that three collections at 0.1 meet a limit of 0.3.
@@ -113,36 +259,34 @@ class Metric:
         return estimate
 
     def without_noise(self, record: Candidate | Grouping) -> float | None:
-        """Its value for the clean model. None for a figure that only measures what noise does."""
+        """Return its value for the clean model, or None if it only measures what noise does."""
         if isinstance(record, Candidate):
             return self.clean_overall(record)
         clean = self.read(record, clean=True) if self.without_privacy else None
         return clean.value if clean else None
 
-    def applies_to(self, stage: str) -> bool:
-        return self.stages is None or stage in self.stages
-
     def path(self, *, clean: bool = False) -> list[str]:
+        """Return the keys that lead from a stored candidate or grouping to its value."""
         side = ["clean" if clean else "private"] if self.without_privacy else []
         return [*(self.stored_as or self.name).split("."), *side]
 
+    def read(self, record: Record, *, clean: bool = False) -> Estimate | None:
+        """Return its value in a candidate or a grouping; None if undefined or not stored."""
+        value = self._find(record, clean)
+        if isinstance(value, float):
+            return Estimate.exact(value)
+        return value if isinstance(value, Estimate) else None
+
     def _find(self, record: Record, clean: bool = False) -> Any:
-        found: Any = record
+        value: Any = record
         for key in self.path(clean=clean):
-            found = getattr(found, key, _ABSENT)
-        return found
+            value = getattr(value, key, _ABSENT)
+        return value
 
     def is_stored_for(self, candidate: Candidate) -> bool:
         records = [candidate] if self.of_candidates else candidate.groupings.values()
         return all(map(self.is_stored_in, records))
 
     def is_stored_in(self, record: Record) -> bool:
-        """A result from before the figure lacks it."""
+        """A result from before the metric was added lacks it."""
         return self._find(record) is not _ABSENT
-
-    def read(self, record: Record, *, clean: bool = False) -> Estimate | None:
-        """From a candidate or a grouping. None where it is undefined, or not stored."""
-        found = self._find(record, clean)
-        if isinstance(found, float):
-            return Estimate.exact(found)
-        return found if isinstance(found, Estimate) else None

@@ -1,4 +1,4 @@
-"""Every figure that a module of `catalogue/` declares."""
+"""Collects every `Metric` that a module of `catalogue/` declares, so a new file needs no listing."""
 
 from ldpaudit.discovery import members_of
 from ldpaudit.metrics import catalogue
@@ -6,6 +6,10 @@ from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED, SURVIVED
 
 METRICS = {member.name: member for member in members_of(catalogue) if isinstance(member, Metric)}
-SCORES = list(dict.fromkeys([CORRECT, SELECTED, SURVIVED, *(f.score for f in METRICS.values())]))
-LIMITED = [figure for figure in METRICS.values() if figure.key]
-TARGETS = [figure for figure in METRICS.values() if figure.is_target]
+"""By name. Checks and the report's columns follow this order."""
+SCORES = list(dict.fromkeys([CORRECT, SELECTED, SURVIVED, *(m.score for m in METRICS.values())]))
+"""The scores that are summed for every candidate."""
+LIMITED = [metric for metric in METRICS.values() if metric.key]
+"""The metrics that have a key in the gate."""
+TARGETS = [metric for metric in METRICS.values() if metric.is_target]
+"""The metrics whose limit starts a search for the least ε."""

@@ -1,6 +1,7 @@
-"""Designing a plan for the model.
+"""Searching for the least ε that meets the gate's targets.
 
-The best mechanism for a task is close to randomized response over a few well-chosen outputs
-(Kairouz, Oh and Viswanath 2014; Ghazi et al. 2023). A tree gives the cells, and over fixed cells a
-linear program gives the best responses and weights.
+There is one search, the fixed-sequence test in `fixed_sequence`, and there are two proposers that
+feed it. `recommend` proposes standard mechanisms, which `standard` chooses. `design` proposes plans
+that are made for the model by `designers`, from `cells` and a `linear_program`. `split` keeps the
+rows that designed a plan apart from those that judge it.
 """

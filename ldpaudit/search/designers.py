@@ -1,384 +1,340 @@
-"""Designing a part for each column.
+"""Designers: each makes a sequence of plans with falling ε, from the design rows alone.
 
-With the other parts fixed, one part is a linear program. The sequence starts with much ε for every
-column, and takes it away wherever that costs least.
+The best mechanism for a task is close to randomized response over a few well-chosen outputs
+(Kairouz, Oh and Viswanath 2014; Ghazi et al. 2023). So a designer alternates two steps. A tree
+groups the private values into cells that favour the same responses. A linear program then gives
+each cell's best probabilities, and its dual prices weigh the rows for the next tree.
 
-What the two ways to design have in common.
-
-Designing one part for all the columns.
+`JointDesigner` makes one part for all the columns. `ColumnDesigner` makes a part for each column.
 """
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.inference.cells import joint_chances
-from ldpaudit.inference.enumeration import Responses as Predictor
-from ldpaudit.inference.enumeration import combinations
-from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.inference.enumeration import Responses, combinations
+from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.parts import Leaf, Node, Part, whole_weights
-from ldpaudit.search.cells import Responses, as_stored, grow_cells, joined, taken
-from ldpaudit.search.constraints import Constraints, Scores
-from ldpaudit.search.linear_program import Program, Solution
+from ldpaudit.search.cells import ResponseMaker, Values, as_stored, distinct, grow_cells, take
+from ldpaudit.search.linear_program import Constraints, LinearProgram, ResponseScores, Solution
 
 MOST_EPSILON = 16.0
-"""Of a part. Its weights could hardly state more."""
+"""The most that a part spends. Its whole-number weights could hardly state more."""
 _MOST_COPIES, _MOST_MADE_UP_ROWS = 8, 12_000
 
 
+@dataclass
 class Designer(ABC):
-    """It sees the design rows alone."""
+    """Makes plans, as lists of parts. Call `initial_plan` or `plan_at`, then `reduce_epsilon`."""
 
-    def __init__(
-        self,
-        subject: Subject,
-        constant: Collection[str],
-        steer: Callable[[Subject], Constraints],
-        rng: np.random.Generator,
-        advance: Callable[[], None],
-        *,
-        made_up: bool,
-    ) -> None:
-        """The columns in `constant` have one value in all responses. `steer` gives the constraints
-        for some rows, and `advance` follows each long step."""
-        self._subject, self._steer, self._rng, self._advance = subject, steer, rng, advance
-        self._responses = Responses(subject, constant, rng)
-        self._collected = [name for name, domain in subject.domains.items() if domain.collect]
-        if made_up:
-            self._subject = self._made_up_rows()
+    subject: Subject
+    """The design rows."""
+    constant: Collection[str]
+    """The columns that have the same value in all responses."""
+    makes_up_rows: bool
+    constraints_for: Callable[[Subject], Constraints]
+    rng: np.random.Generator
+    advance: Callable[[], None]
+    """Reports progress, after each long step."""
 
-    def _made_up_rows(self) -> Subject:
-        """The rows, and copies with other common values, all labelled by the model itself.
+    def __post_init__(self) -> None:
+        self._maker = ResponseMaker(self.subject, self.constant, self.rng)
+        self._collected = [name for name, domain in self.subject.domains.items() if domain.collect]
+        self._uncollected = {n: v for n, v in self._maker.levels.items() if n not in self._collected}
+        if self.makes_up_rows:
+            self.subject = self._with_made_up_rows()
 
-        A plan can fit the chance in few rows and their labels, above all in labels that the model
-        learnt by heart. These rows show it more of the model, and none of that chance.
+    @abstractmethod
+    def initial_plan(self, most: float) -> list[Part]:
+        """Start a sequence with a plan that has ε to spare, but spends no more than `most`."""
+
+    @abstractmethod
+    def plan_at(self, epsilon: float) -> list[Part]:
+        """Start a sequence with the best plan at this total ε."""
+
+    @abstractmethod
+    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
+        """Return the next plan of the sequence, which ends in collecting nothing."""
+
+    def _with_made_up_rows(self) -> Subject:
+        """Add copies of the rows with other common values, and have the model label them all.
+
+        A plan can overfit a few rows and their labels, above all labels that the model has learnt
+        by heart. These rows show it more of the model, and none of the noise in the labels.
         """
-        subject, count = self._subject, len(self._subject.test)
+        subject, count = self.subject, len(self.subject.test)
         rows = np.tile(np.arange(count), np.clip(_MOST_MADE_UP_ROWS // count, 1, _MOST_COPIES))
         persons = np.arange(count) if subject.persons is None else subject.persons
         copies, values = replace(subject, persons=persons).only(rows), {}
-        for name, common in self._responses.common.items():
-            changed = (self._rng.random(len(rows)) < 0.5) & (np.arange(len(rows)) >= count)
-            others = self._rng.choice(common, len(rows))
+        for name, common in self._maker.common.items():
+            changed = (self.rng.random(len(rows)) < 0.5) & (np.arange(len(rows)) >= count)
+            others = self.rng.choice(common, len(rows))
             values[name] = np.where(changed, others, copies.test.private[name].values)
         copies = copies.with_values(values)
         return replace(copies, test=replace(copies.test, labels=copies.clean))
 
-    @abstractmethod
-    def best(self, epsilon: float) -> list[Part]: ...
+    def _use_rows(self, most: int | None = None) -> None:
+        """Work on a sample of the rows from now on, or on all, and start with even prices."""
+        self._rows = rows = self.subject
+        if most:
+            self._rows = rows.only(np.sort(self.rng.permutation(len(rows.test))[:most]))
+        self._model, self._constraints = Responses(self._rows), self.constraints_for(self._rows)
+        self._prices = self._constraints.even_prices
 
-    @abstractmethod
-    def dearest(self, most: float) -> list[Part]:
-        """The first of a sequence of plans, which spends no more than that."""
+    def _grow(
+        self, names: list[str], scores: ResponseScores, leaves: int, last: Solution | None = None
+    ) -> tuple[Node, LinearProgram]:
+        """Grow cells over these columns at the current prices, and set up their program.
 
-    @abstractmethod
-    def cheaper(self, *, finely: bool) -> list[Part]:
-        """The next of the sequence, which ends in collecting nothing."""
+        Given the `last` solution, the cells are for the responses that it used.
+        """
+        gains = self._constraints.gains(scores, self._prices)
+        gains = gains[:, last.responses] if last and len(last.responses) > 1 else gains
+        tree, cells = grow_cells(self._rows, names, gains, leaves)
+        return tree, LinearProgram(cells, scores, self._constraints, last)
 
-    def _some_rows(self, most: int) -> Subject:
-        return self._subject.only(np.sort(self._rng.permutation(len(self._subject.test))[:most]))
+    def _plan(self, solved: list[tuple[Node, Values, Solution]]) -> list[Part]:
+        """Make a part from each tree of cells, its possible responses and its solution. Then add
+        a constant part for each column that is not collected."""
+        parts, domains = [], self.subject.domains
 
-    def _part(self, cells: Node, values: Mapping[str, Array], solution: Solution) -> Part:
-        """`values` are those of all possible responses."""
-        weights = whole_weights(solution.chances, solution.epsilon)
-        return Part.of(
-            list(values),
-            cells,
-            [self._stored(values, r) for r in solution.responses],
-            weights.tolist(),
-        )
+        def stored(values: Values, response: int) -> dict[str, object]:
+            return {name: as_stored(v[response], domains[name]) for name, v in values.items()}
 
-    def _stored(self, values: Mapping[str, Array], response: int) -> dict[str, object]:
-        return {
-            name: as_stored(own[response], self._subject.domains[name])
-            for name, own in values.items()
-        }
-
-    def _uncollected(self) -> list[Part]:
-        levels = self._responses.levels
-        names = [name for name in levels if name not in self._collected]
-        return [Part.of([n], Leaf(cell=0), [self._stored({n: levels[n]}, 0)], [[1]]) for n in names]
-
-
-def even_prices(constraints: Constraints) -> Floats:
-    """Before any program has been solved, each target counts alike."""
-    return (constraints.penalties == 0) / constraints.count_of_targets
+        for tree, values, solution in solved:
+            responses = [stored(values, response) for response in solution.responses]
+            weights = whole_weights(solution.chances, solution.epsilon)
+            parts.append(Part.of(list(values), tree, responses, weights.tolist()))
+        for name, constant in self._uncollected.items():
+            parts.append(Part.of([name], Leaf(cell=0), [stored({name: constant}, 0)], [[1]]))
+        return parts
 
 
-_SCREENING_ROWS = 2500
-_SCREENING_ROUNDS = 3
-_SCREENING_LEAVES, _MOST_LEAVES = 24, 200
-_ROWS_PER_LEAF = 60
+_SCREENING_ROWS, _SCREENING_ROUNDS = 2500, 3
+_SCREENING_LEAVES, _MOST_LEAVES, _ROWS_PER_LEAF = 24, 200, 60
 _LEAST_EPSILON = 0.05
 
 
 class JointDesigner(Designer):
-    """Some rows pick a few responses out of many. All rows then give the cells for those few."""
+    """Designs one part for all the collected columns.
 
-    def _prepare(self, epsilon: float | None, most: float) -> Solution:
-        def solved(program: Program) -> Solution:
-            return program.best(epsilon) if epsilon else program.least(most)
+    A sample of the rows screens a few useful responses out of some hundreds. All the rows then give
+    the cells for those few. Every plan of the sequence has those cells, solved at another ε.
+    """
 
-        subject = self._some_rows(_SCREENING_ROWS)
-        predictor, constraints = Predictor(subject), self._steer(subject)
-        values, prices, found = self._responses.first(), even_prices(constraints), None
-        for _ in range(_SCREENING_ROUNDS):
-            if found:
-                values = joined(values, self._responses.near(taken(values, found.responses)))
-            scores = constraints.scores(predictor.labels(values))
-            found = solved(
-                program := self._grown(
-                    subject, constraints, scores, prices, found, _SCREENING_LEAVES
-                )
-            )
-            prices = (prices + found.prices) / 2
-            self._advance()
-        assert found is not None
-        # A sequence of plans needs the responses of other budgets too.
-        others = [
-            program.simplest(min(most, found.epsilon * factor)) for factor in (2, 1.4, 0.7, 0)
-        ]
-        useful = np.unique(np.concatenate([own.responses for own in (found, *others)]))
-        self._values = taken(values, useful)
-
-        subject, found = self._subject, None
-        constraints = self._steer(subject)
-        scores, prices = (
-            constraints.scores(Predictor(subject).labels(self._values)),
-            even_prices(constraints),
-        )
-        for _ in range(2):
-            # Small leaves overfit, so they are used only where larger ones fall far short.
-            falls_short: bool = found is not None and found.epsilon > MOST_EPSILON / 2
-            usual = min(max(_SCREENING_LEAVES, len(subject.test) // _ROWS_PER_LEAF), 100)
-            leaves = _MOST_LEAVES if falls_short else usual
-            self._program = self._grown(subject, constraints, scores, prices, found, leaves)
-            found = solved(self._program)
-            prices = (prices + 3 * found.prices) / 4
-            self._advance()
-        assert found is not None
-        return found
-
-    def _grown(
-        self,
-        subject: Subject,
-        constraints: Constraints,
-        scores: Scores,
-        prices: Floats,
-        like: Solution | None,
-        leaves: int,
-    ) -> Program:
-        gains = constraints.gains(scores, prices)
-        focus = gains[:, like.responses] if like and len(like.responses) > 1 else gains
-        self._cells, rows = grow_cells(subject, self._collected, focus, leaves)
-        return Program(rows, scores, constraints, like)
-
-    def _at(self, epsilon: float) -> list[Part]:
-        self._epsilon = epsilon
-        values = {name: self._values[name] for name in self._collected}
-        return [
-            self._part(self._cells, values, self._program.simplest(epsilon)),
-            *self._uncollected(),
-        ]
-
-    def best(self, epsilon: float) -> list[Part]:
-        self._foreseen = epsilon = min(epsilon, MOST_EPSILON)
-        self._prepare(epsilon, MOST_EPSILON)
-        return self._at(epsilon)
-
-    def dearest(self, most: float) -> list[Part]:
+    def initial_plan(self, most: float) -> list[Part]:
         most = min(most, MOST_EPSILON)
-        self._foreseen = self._prepare(None, max(most, _LEAST_EPSILON)).epsilon
-        return self._at(most)
+        ceiling = max(most, _LEAST_EPSILON)
+        self._prepare(lambda program: program.least_epsilon(ceiling), ceiling)
+        return self._solved_at(most)
 
-    def cheaper(self, *, finely: bool) -> list[Part]:
-        near = 1.3 * self._foreseen
-        if not finely:
+    def plan_at(self, epsilon: float) -> list[Part]:
+        epsilon = min(epsilon, MOST_EPSILON)
+        self._prepare(lambda program: program.best(epsilon), MOST_EPSILON)
+        return self._solved_at(epsilon)
+
+    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
+        """Small steps are smallest near the ε at which the design rows expect the first miss."""
+        near = 1.3 * self._expected
+        if not small_step:
             epsilon = 0.7 * self._epsilon - 0.1
         elif self._epsilon > near:
             epsilon = max(self._epsilon * (0.8 if self._epsilon > 2 * near else 0.93), near - 0.01)
         else:
-            epsilon = self._epsilon * (0.975 if self._epsilon > 0.8 * self._foreseen else 0.94)
+            epsilon = self._epsilon * (0.975 if self._epsilon > 0.8 * self._expected else 0.94)
         epsilon = round(min(epsilon, self._epsilon - 0.02), 2)
-        return self._at(epsilon if epsilon >= _LEAST_EPSILON else 0.0)
+        return self._solved_at(epsilon if epsilon >= _LEAST_EPSILON else 0.0)
+
+    def _solved_at(self, epsilon: float) -> list[Part]:
+        self._epsilon = epsilon
+        values = {name: self._values[name] for name in self._collected}
+        return self._plan([(self._tree, values, self._program.simplest(epsilon))])
+
+    def _prepare(self, solve: Callable[[LinearProgram], Solution], most: float) -> None:
+        """Choose the responses and grow the cells, for the ε at which `solve` arrives."""
+
+        def regrow(values: Values, leaves: int, last: Solution | None) -> Solution:
+            scores = self._constraints.scores(self._model.labels(values))
+            self._tree, self._program = self._grow(self._collected, scores, leaves, last)
+            self.advance()
+            return solve(self._program)
+
+        self._use_rows(_SCREENING_ROWS)
+        values = self._maker.first()
+        solution = regrow(values, _SCREENING_LEAVES, None)
+        for _ in range(_SCREENING_ROUNDS - 1):
+            self._prices = (self._prices + solution.prices) / 2
+            values = distinct(values, self._maker.near(take(values, solution.responses)))
+            solution = regrow(values, _SCREENING_LEAVES, solution)
+        # A sequence of plans needs the responses that suit other values of ε too.
+        others = [self._program.simplest(min(most, solution.epsilon * f)) for f in (2, 1.4, 0.7, 0)]
+        useful = np.unique(np.concatenate([each.responses for each in (solution, *others)]))
+        self._values = take(values, useful)
+
+        self._use_rows()
+        leaves = min(max(_SCREENING_LEAVES, len(self._rows.test) // _ROWS_PER_LEAF), 100)
+        solution = regrow(self._values, leaves, None)
+        self._prices = (self._prices + 3 * solution.prices) / 4
+        # Small leaves overfit, so they are used only where larger ones fall far short.
+        leaves = _MOST_LEAVES if solution.epsilon > MOST_EPSILON / 2 else leaves
+        self._expected = regrow(self._values, leaves, solution).epsilon
 
 
-_ROWS = 3000
-_MOST_COMBINATIONS = 250
-_LEAVES = 12
+_COLUMN_ROWS, _COLUMN_LEAVES, _MOST_COMBINATIONS = 3000, 12, 250
+_STARTING_EPSILON, _RANKING_EPSILON = 8.0, 3.0
 _DECIMALS = 6
-_START, _USUAL = 8.0, 3.0
 
 
-def _on_grid(total: float) -> float:
-    """Rounded down to the decimals of a column's ε, so that a descent can arrive at it."""
+def _rounded_down(total: float) -> float:
+    """Round a total down to the decimals of a column's ε, so that a descent can arrive at it."""
     nearest = round(total, _DECIMALS)
     return nearest if nearest <= total else round(nearest - 10**-_DECIMALS, _DECIMALS)
 
 
 @dataclass(frozen=True)
 class _Draft:
-    """One column's part."""
+    """One column's part, while it is being designed."""
 
-    values: Array
     tree: Node
     cells: Ints
+    """Each design row's cell."""
     solution: Solution
-
-    @property
-    def chances(self) -> Array:
-        """By design row and possible response."""
-        chances = np.zeros((len(self.solution.chances), len(self.values)), dtype=np.float32)
-        chances[:, self.solution.responses] = self.solution.chances
-        return chances[self.cells]
 
 
 class ColumnDesigner(Designer):
-    def _prepare(self, epsilon: float | None) -> None:
-        self._rows = self._some_rows(_ROWS)
-        self._constraints = self._steer(self._rows)
-        self._prices = even_prices(self._constraints)
-        self._constants = {
-            n: own for n, own in self._responses.levels.items() if n not in self._collected
-        }
-        ranked = {name: self._alone(name) for name in self._collected}
-        while math.prod(map(len, ranked.values())) > _MOST_COMBINATIONS:
-            name = min((n for n in ranked if len(ranked[n]) > 1), key=lambda n: ranked[n][-1][0])
-            ranked[name].pop()
-        values = {name: np.array([value for _, value in own]) for name, own in ranked.items()}
-        every = combinations([{name: own} for name, own in (values | self._constants).items()])
-        self._scores = self._constraints.scores(Predictor(self._rows).labels(every))
-        self._advance()
+    """Designs a part for each column, by coordinate descent.
 
-        self._drafts: dict[str, _Draft] = {}
-        self._values = values
-        for _ in range(2):
-            for name in values:
-                self._regrow(name, _START)
-        # A rough descent finds the budgets for which the cells should be grown.
-        while self._total > (epsilon or 0) and (epsilon or self._margin > 0):
-            self._descend(0.35, epsilon or 0)
-        self._foreseen = self._total
-        for name, draft in self._drafts.items():
-            self._regrow(name, max(draft.solution.epsilon, 0.5))
-        budgets = {name: draft.solution.epsilon for name, draft in self._drafts.items()}
-        for name in values:
-            self._drafts[name] = self._solved(
-                name, self._program(name), min(2 * _START, 2 + 2 * budgets[name])
-            )
-        self._advance()
+    With the other parts fixed, one part is a linear program. The sequence starts with much ε for
+    every column, and each step takes some from the column where that costs least.
+    """
 
-    def _alone(self, name: str) -> list[tuple[float, float]]:
-        """A column's responses and their worth, best first, were all others sent as they are."""
-        subject, levels = self._rows, joined({name: self._responses.levels[name]})[name]
-        rows = np.arange(len(subject.test))
-        replaced = {
-            n: np.repeat(own, len(rows) * len(levels)) for n, own in self._constants.items()
-        }
-        labels = subject.predict(
-            rows.repeat(len(levels)), replaced | {name: np.tile(levels, len(rows))}
-        )
-        scores = self._constraints.scores(labels.reshape(len(rows), -1))
-        gains = self._constraints.gains(scores, self._prices)
-        _, cells = grow_cells(subject, [name], gains, _LEAVES)
-        program = Program(cells, scores, self._constraints)
-        constant, best = program.constant(), program.simplest(_USUAL)
-        worth = (np.bincount(cells) @ best.chances) * abs(best.objective - constant.objective)
-        ranked = {int(constant.responses[0]): math.inf}
-        for place in np.argsort(-worth):
-            ranked.setdefault(int(best.responses[place]), float(worth[place]))
-        return [(own, levels[response]) for response, own in ranked.items()]
+    def initial_plan(self, most: float) -> list[Part]:
+        self._prepare(None)
+        while self._total > most:
+            self._descend(0.2, _rounded_down(most))
+        return self._current_plan()
 
-    def _scores_of(self, name: str) -> Scores:
-        """By row and that column's response, averaged over the others' responses."""
-        rows, sizes = len(self._rows.test), {n: len(own) for n, own in self._values.items()}
-        others = [
-            self._drafts[n].chances
-            if n in self._drafts
-            else np.full((rows, size), 1 / size, np.float32)
-            for n, size in sizes.items()
-            if n != name
-        ]
-        before = math.prod(list(sizes.values())[: list(sizes).index(name)])
-        chances = joint_chances([np.ones((rows, 1), np.float32), *others]).reshape(rows, before, -1)
-        shape = rows, before, sizes[name], -1
-        return {
-            s: np.einsum("iarb,iab->ir", own.reshape(shape), chances)
-            for s, own in self._scores.items()
-        }
+    def plan_at(self, epsilon: float) -> list[Part]:
+        self._prepare(epsilon := _rounded_down(epsilon))
+        while self._total > epsilon:
+            self._descend(0.3 if self._total > 1.5 * epsilon else 0.1, epsilon)
+        return self._current_plan()
 
-    def _regrow(self, name: str, epsilon: float) -> None:
-        scores = self._scores_of(name)
-        gains = self._constraints.gains(scores, self._prices)
-        tree, cells = grow_cells(self._rows, [name], gains, _LEAVES)
-        solution = Program(cells, scores, self._constraints).best(epsilon)
-        self._drafts[name], self._latest = (
-            _Draft(self._values[name], tree, cells, solution),
-            solution,
-        )
-        self._prices = 0.8 * self._prices + 0.2 * solution.prices
+    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
+        goal = self._total * (1 if small_step else 0.7)
+        self._descend(0.07 if small_step and self._total < 1.4 * self._expected + 0.5 else 0.25)
+        while self._total > goal:
+            self._descend(0.4)
+        return self._current_plan()
 
-    def _program(self, name: str) -> Program:
-        draft = self._drafts[name]
-        like = replace(self._latest, responses=np.arange(len(draft.values)))
-        return Program(draft.cells, self._scores_of(name), self._constraints, like)
-
-    def _solved(self, name: str, program: Program, epsilon: float) -> _Draft:
-        solution = program.best(epsilon) if epsilon else program.constant()
-        if len(solution.responses) == 1:
-            solution = replace(solution, epsilon=0.0)
-        self._latest = solution
-        return replace(self._drafts[name], solution=solution)
+    def _current_plan(self) -> list[Part]:
+        drafts = self._drafts.items()
+        return self._plan([(d.tree, {name: self._values[name]}, d.solution) for name, d in drafts])
 
     @property
     def _total(self) -> float:
         return round(sum(draft.solution.epsilon for draft in self._drafts.values()), _DECIMALS)
 
-    @property
-    def _margin(self) -> float:
-        return self._latest.margin
+    def _prepare(self, epsilon: float | None) -> None:
+        """Choose each column's responses and grow its cells, for a total of `epsilon` or else the
+        least that meets the targets. It ends with ε to spare in every column."""
+        self._use_rows(_COLUMN_ROWS)
+        ranked = {name: self._ranked_responses(name) for name in self._collected}
+        # The model must predict every combination of responses, so the least useful ones go.
+        while math.prod(map(len, ranked.values())) > _MOST_COMBINATIONS:
+            min((r for r in ranked.values() if len(r) > 1), key=lambda r: r[-1][0]).pop()
+        self._values = {name: np.array([value for _, value in r]) for name, r in ranked.items()}
+        every = combinations([{n: v} for n, v in (self._values | self._uncollected).items()])
+        self._scores = self._constraints.scores(self._model.labels(every))
+        self.advance()
+
+        self._drafts: dict[str, _Draft] = {}
+        for name in self._collected * 2:
+            self._regrow(name, _STARTING_EPSILON)
+        # A rough descent finds the budgets for which the cells should be grown.
+        while self._total > (epsilon or 0) and (epsilon or self._latest.margin > 0):
+            self._descend(0.35, epsilon or 0)
+        self._expected = self._total
+        for name, draft in self._drafts.items():
+            self._regrow(name, max(draft.solution.epsilon, 0.5))
+        for name, draft in self._drafts.items():
+            generous = min(2 * _STARTING_EPSILON, 2 + 2 * draft.solution.epsilon)
+            self._drafts[name] = self._solved(name, self._program(name), generous)
+        self.advance()
+
+    def _ranked_responses(self, name: str) -> list[tuple[float, float]]:
+        """Return the worth and the value of a column's useful responses, with the best first.
+
+        They are rated as if all other collected columns were sent with no noise.
+        """
+        subject, levels = self._rows, distinct({name: self._maker.levels[name]})[name]
+        rows = np.arange(len(subject.test)).repeat(len(levels))
+        replaced = {other: np.repeat(value, len(rows)) for other, value in self._uncollected.items()}
+        predictions = subject.predict(rows, replaced | {name: np.resize(levels, len(rows))})
+        scores = self._constraints.scores(predictions.reshape(-1, len(levels)))
+        _, program = self._grow([name], scores, _COLUMN_LEAVES)
+        constant, best = program.constant(), program.simplest(_RANKING_EPSILON)
+        worth = program.use(best) * abs(best.objective - constant.objective)
+        ranked = {int(constant.responses[0]): math.inf}
+        for place in np.argsort(-worth):
+            ranked.setdefault(int(best.responses[place]), float(worth[place]))
+        return [(gain, levels[response]) for response, gain in ranked.items()]
+
+    def _chances(self, name: str) -> Array:
+        """Return a column's probabilities by row and response. They are even until it has a part."""
+        size = len(self._values[name])
+        if (draft := self._drafts.get(name)) is None:
+            return np.full((len(self._rows.test), size), 1 / size, np.float32)
+        chances = np.zeros((len(draft.solution.chances), size), np.float32)
+        chances[:, draft.solution.responses] = draft.solution.chances
+        return chances[draft.cells]
+
+    def _scores_of(self, name: str) -> ResponseScores:
+        """Return the scores by row and one column's response, averaged over the other columns'."""
+        rows, names = len(self._rows.test), self._collected
+        others = [self._chances(other) for other in names if other != name]
+        before = math.prod(len(self._values[other]) for other in names[: names.index(name)])
+        chances = joint_chances([np.ones((rows, 1), np.float32), *others]).reshape(rows, before, -1)
+        shape, scores = (rows, before, len(self._values[name]), -1), self._scores.items()
+        return {s: np.einsum("iarb,iab->ir", values.reshape(shape), chances) for s, values in scores}
+
+    def _regrow(self, name: str, epsilon: float) -> None:
+        """Grow new cells for one column, and solve its part at this ε."""
+        tree, program = self._grow([name], self._scores_of(name), _COLUMN_LEAVES)
+        self._latest = program.best(epsilon)
+        self._drafts[name] = _Draft(tree, program.cells, self._latest)
+        self._prices = 0.8 * self._prices + 0.2 * self._latest.prices
+
+    def _program(self, name: str) -> LinearProgram:
+        """Set up one column's program, with the other columns' parts as they are now."""
+        start, cells = np.arange(len(self._values[name])), self._drafts[name].cells
+        latest = replace(self._latest, responses=start)
+        return LinearProgram(cells, self._scores_of(name), self._constraints, latest)
+
+    def _solved(self, name: str, program: LinearProgram, epsilon: float) -> _Draft:
+        """Return a column's draft at another ε. One that needs a single response spends none."""
+        self._latest = program.best(epsilon) if epsilon else program.constant()
+        if len(self._latest.responses) == 1:
+            self._latest = replace(self._latest, epsilon=0.0)
+        return replace(self._drafts[name], solution=self._latest)
 
     def _descend(self, share: float, least: float = 0.0) -> None:
-        """Take about that share of one column's ε, or all of it, but leave a total of `least`."""
-        now, spare, moves = self._latest, self._total - least, []
+        """Take about that share of one column's ε, or all of it, but leave a total of `least`.
+
+        The move that loses the least objective for each unit of ε is the one that is made.
+        """
+        objective, spare, moves = self._latest.objective, self._total - least, []
         for name, draft in self._drafts.items():
             if epsilon := draft.solution.epsilon:
                 program = self._program(name)
                 step = min(max(round(share * epsilon, 2), share), spare, epsilon)
-                for less in {step, epsilon if epsilon <= spare else step}:
-                    moved = self._solved(name, program, round(epsilon - less, _DECIMALS))
-                    moves.append(
-                        ((now.objective - moved.solution.objective) / less, -less, name, moved)
-                    )
+                for cut in {step, epsilon if epsilon <= spare else step}:
+                    moved = self._solved(name, program, round(epsilon - cut, _DECIMALS))
+                    moves.append(((objective - moved.solution.objective) / cut, -cut, name, moved))
         *_, name, moved = min(moves, key=lambda move: move[:3])
         self._drafts[name], self._latest = moved, moved.solution
-
-    def _parts(self) -> list[Part]:
-        drafts = self._drafts.items()
-        return [
-            *(self._part(d.tree, {n: d.values}, d.solution) for n, d in drafts),
-            *self._uncollected(),
-        ]
-
-    def best(self, epsilon: float) -> list[Part]:
-        self._prepare(epsilon := _on_grid(epsilon))
-        while self._total > epsilon:
-            self._descend(0.3 if self._total > 1.5 * epsilon else 0.1, epsilon)
-        return self._parts()
-
-    def dearest(self, most: float) -> list[Part]:
-        self._prepare(None)
-        while self._total > most:
-            self._descend(0.2, _on_grid(most))
-        return self._parts()
-
-    def cheaper(self, *, finely: bool) -> list[Part]:
-        goal = self._total * (1 if finely else 0.7)
-        self._descend(0.07 if finely and self._total < 1.4 * self._foreseen + 0.5 else 0.25)
-        while self._total > goal:
-            self._descend(0.4)
-        return self._parts()

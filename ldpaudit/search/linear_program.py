@@ -1,185 +1,283 @@
-"""The linear program that gives the best chances for fixed cells.
+"""The linear program that gives a plan's best response probabilities, once its cells are fixed.
 
-A response's chance is x + u·e^(−ε) in each cell, with 0 ≤ x ≤ (1 − e^(−ε))·u: exactly ε-LDP.
-The program widens the margin of the tightest target. Responses join it when their prices say that
-they would help, and constraints when they are broken, so it stays small.
+Each response has a ceiling u, and its probability in each cell is x + u·e^(−ε), where
+0 ≤ x ≤ (1 − e^(−ε))·u. So no two cells' probabilities differ by more than a factor of e^ε, which is
+exactly ε-LDP. The program maximises the margin of the tightest target, less a penalty for each other
+constraint that is missed. The average utility settles ties.
+
+The whole program would be large, so it is built lazily. A response joins when the dual prices say
+that it would help (column generation), and a constraint joins when the solution breaks it.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby, permutations, product
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
 
+from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import AuditError
-from ldpaudit.numerics import Floats, Ints
-from ldpaudit.search.constraints import Constraint, Constraints, Scores
+from ldpaudit.gate.findings import BELOW_MAJORITY
+from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.scope import binding_groupings
+from ldpaudit.metrics.metric import Constraint, DesignSample, Evidence, Metric
+from ldpaudit.metrics.tally import CORRECT, SURVIVED, Predictions, Score
+from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.stage import population_of
 
+ResponseScores = dict[Score, Array]
+"""For each score, its value by design row and response."""
+
+_MOST_GROUPS = 10
 _TIE_BREAK = 0.01
 _NEGLIGIBLE = 0.01
-"""In widths, as is the next: the most that is given up for a plan with fewer responses."""
+"""A gain or a shortfall that is ignored, in widths."""
 _FOR_SIMPLICITY = 0.25
+"""The most that is given up for a plan with fewer responses, in widths."""
 _MOST_ROUNDS = 12
 _MOST_RESPONSES = 40
 
 
+def _design_sample(subject: Subject, gate: Gate, evidence: Evidence, judging: int) -> DesignSample:
+    """Describe the design rows for the metrics, with the largest groups of each binding grouping."""
+    labels, per_row = subject.test.labels, judging / len(subject.test)
+    sample = DesignSample(
+        labels, subject.clean, subject.weights, subject.positive, [], evidence, per_row
+    )
+    binding = binding_groupings(gate, [partition.columns for partition in subject.partitions])
+    groupings = []
+    for codes in (p.codes for p in subject.partitions if frozenset(p.columns) in binding):
+        largest = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_GROUPS]
+        groupings.append(list(filter(sample.is_full_size, (codes == code for code in largest))))
+    return replace(sample, groupings=groupings)
+
+
+def _stated_by(metrics: Sequence[Metric], gate: Gate, sample: DesignSample) -> Iterator[Constraint]:
+    """Ask these metrics for their constraints: first over all rows, then between groups."""
+    for metric in metrics:
+        yield from metric.constraints(sample, getattr(gate, metric.key))
+    for groups in sample.groupings:
+        for _, alike in groupby(metrics, key=lambda metric: metric.steering_order):
+            for pair, metric in product(permutations(groups, 2), alike):
+                yield from metric.pair_constraints(sample, getattr(gate, metric.key), *pair)
+
+
+class Constraints:
+    """The gate's limits as linear constraints on some design rows, with the targets first."""
+
+    def __init__(
+        self, gate: Gate | None, evidence: Evidence, judging_people: int, subject: Subject
+    ) -> None:
+        """With no gate, or one that has no target, the average utility is the one target."""
+        metrics = sorted(gate.figures("inference") if gate else [], key=lambda m: m.steering_order)
+        gate = gate or Gate()
+        sample = _design_sample(subject, gate, evidence, judging_people)
+        everyone, required = sample.everyone, gate.targets()
+        targets = list(_stated_by([m for m in metrics if m in required], gate, sample))
+        if targets:
+            advisory = [m for m in metrics if m.is_target and m not in required]
+            targets += _stated_by(advisory, gate, sample)
+            # An accuracy under the majority's is a serious finding, judged on its estimate.
+            accuracy = sample.accuracy(everyone)
+            if BELOW_MAJORITY.code not in gate.accept and accuracy > sample.majority:
+                targets.append(sample.target(CORRECT, everyone, sample.majority, accuracy, 0.5))
+        self.average = Constraint(SURVIVED, sparse.csr_array(sample.mean(everyone)[None]), 0, 0.01)
+        others = _stated_by([metric for metric in metrics if not metric.is_target], gate, sample)
+        self.all = [*(targets or [self.average]), *others]
+        numbers = np.array([(c.bound, c.width, c.penalty) for c in self.all], dtype=float)
+        self.bounds, self.widths, self.penalties = numbers.T.copy()
+        self.is_target = self.penalties == 0
+        self.even_prices = self.is_target / self.is_target.sum()
+        """Before any program has been solved, each target counts alike."""
+        self._by_score = {}
+        for score in dict.fromkeys(constraint.score for constraint in self.all):
+            places = [i for i, constraint in enumerate(self.all) if constraint.score == score]
+            weights = sparse.vstack([self.all[place].weights for place in places], "csr")
+            self._by_score[score] = places, weights
+        clean, people = subject.clean, population_of(subject)
+        unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
+        self._wanted = {s: s.target(people, unchanged) for s in (SURVIVED, *self._by_score)}
+
+    def scores(self, predictions: Ints) -> ResponseScores:
+        """Score the classes that the model predicts, which are by row and response."""
+        wanted = self._wanted.items()
+        return {s: (predictions == np.array(c).reshape(-1, 1)).astype(np.float32) for s, c in wanted}
+
+    def margins(self, row_scores: ResponseScores) -> Floats:
+        """Return each constraint's margin in widths, given one expected score for each row."""
+        sums = np.empty(len(self.all))
+        for score, (places, weights) in self._by_score.items():
+            sums[places] = weights @ row_scores[score]
+        return (sums - self.bounds) / self.widths
+
+    def gains(self, scores: ResponseScores, prices: Floats) -> Floats:
+        """Return what each response is worth for each row, at these prices of the constraints."""
+        gains, worth = np.zeros(scores[SURVIVED].shape), prices / self.widths
+        for score, (places, weights) in self._by_score.items():
+            gains += (worth[places] @ weights)[:, None] * scores[score]
+        return gains
+
+
 @dataclass(frozen=True)
 class Solution:
+    """The responses and probabilities that the program found at one ε."""
+
     epsilon: float
     responses: Ints
+    """The positions of the responses that it uses, among all possible ones."""
     chances: Floats
     """By cell, and by each of those responses."""
     margin: float
-    """In widths. From 0, the gate is expected to accept it."""
+    """That of the tightest target, in widths. From 0 up, the gate is expected to accept it."""
     objective: float
     prices: Floats
-    """Of each constraint."""
+    """The dual price of each constraint."""
     worth: Floats
-    """Of each possible response, were it to join."""
+    """What each possible response would add to the objective, were it to join."""
 
 
-class Program:
+class LinearProgram:
+    """The program for one set of cells. It can be solved again and again, at any ε."""
+
     def __init__(
-        self, cells: Ints, scores: Scores, constraints: Constraints, like: Solution | None = None
+        self, cells: Ints, scores: ResponseScores, constraints: Constraints, start: Solution | None
     ) -> None:
-        """`cells` has each design row's. The search starts from what served `like`."""
-        self._cells, self._scores, self._constraints = cells, scores, constraints
-        rows = np.arange(len(cells))
-        self._members = sparse.csr_array((np.ones(len(cells)), (cells, rows)))
+        """`cells` has each design row's cell. The responses and the binding constraints of `start`,
+        an earlier solution, are the first to be tried."""
+        self.cells, self._scores, self._constraints = cells, scores, constraints
+        self._members = sparse.csr_array((np.ones(len(cells)), (cells, np.arange(len(cells)))))
         self._tables: dict[int, Floats] = {}
         self._average = self._table(constraints.average)
-        self._responses = like.responses.tolist() if like else [int(self._average.sum(0).argmax())]
-        self._active = sorted({0, *(np.flatnonzero(like.prices > 0).tolist() if like else ())})
-
-    def _table(self, constraint: Constraint) -> Floats:
-        """By cell and response, what it adds to the constraint's margin."""
-        weighted = self._members.multiply(constraint.weights).tocsr()
-        return weighted @ self._scores[constraint.score] / constraint.width
-
-    def _solve_over(self, epsilon: float, responses: Sequence[int]) -> Solution:
-        constraints, active, floor = self._constraints, self._active, math.exp(-epsilon)
-        for place in (place for place in active if place not in self._tables):
-            self._tables[place] = self._table(constraints.all[place])
-        tables = np.array([self._tables[place] for place in active])
-        cells, count = len(self._average), len(responses)
-
-        def over_variables(table: Floats) -> Floats:
-            own = table[..., responses]
-            return np.concatenate([own.reshape(*own.shape[:-2], -1), floor * own.sum(axis=-2)], -1)
-
-        # The variables: x by cell and response, u by response, the margin, and each shortfall.
-        penalties, eye = constraints.penalties[active], sparse.eye_array
-        is_target, shortfalls = penalties == 0, np.eye(len(active))[:, penalties > 0]
-        rest = 1 + shortfalls.shape[1]
-        ceilings = sparse.kron(np.ones((cells, 1)), eye(count)) * (floor - 1)
-        private = sparse.hstack(
-            [eye(cells * count), ceilings, sparse.csr_array((cells * count, rest))]
-        )
-        limits = np.column_stack([-over_variables(tables), is_target, -shortfalls])
-        sums = [
-            sparse.kron(eye(cells), np.ones((1, count))),
-            np.full((cells, count), floor),
-            np.zeros((cells, rest)),
-        ]
-        found = linprog(
-            np.concatenate(
-                [-_TIE_BREAK * over_variables(self._average), [-1], penalties[~is_target]]
-            ),
-            sparse.vstack([sparse.csr_array(limits), private]),
-            np.append(-(constraints.bounds / constraints.widths)[active], np.zeros(cells * count)),
-            sparse.hstack(list(map(sparse.csr_array, sums))),
-            np.ones(cells),
-            [(0, None)] * ((cells + 1) * count) + [(None, None)] + [(0, None)] * (rest - 1),
-        )
-        if not found.success:
-            raise AuditError(f"The design's linear program was not solved: {found.message}")
-        x, u, (margin, *missed) = np.split(found.x, [cells * count, (cells + 1) * count])
-        chances = np.maximum(x.reshape(cells, count) + floor * u, 0)
-        prices = np.zeros(len(constraints.all))
-        prices[active] = -found.ineqlin.marginals[: len(active)]
-        gain = np.tensordot(prices[active], tables, 1) + _TIE_BREAK * self._average
-        gain += found.eqlin.marginals[:, None]
-        used = chances.max(axis=0) > 1e-7
-        fails = np.array(missed)[penalties[~is_target] > 1].max(initial=0)
-        return Solution(
-            epsilon,
-            np.array(responses)[used],
-            chances[:, used] / chances[:, used].sum(axis=1, keepdims=True),
-            min(margin, -fails) if fails > _NEGLIGIBLE else margin,
-            -found.fun,
-            prices,
-            np.where(gain > 0, gain, floor * gain).sum(axis=0),
-        )
-
-    def _broken(self, solution: Solution) -> list[int]:
-        """The constraints outside the program that it meets least well."""
-        chances, constraints = solution.chances[self._cells], self._constraints
-        by_row = {
-            s: (own[:, solution.responses] * chances).sum(1) for s, own in self._scores.items()
-        }
-        margins, is_target = constraints.margins(by_row), constraints.penalties == 0
-        margins[is_target] -= margins[self._active][is_target[self._active]].min()
-        margins[self._active] = 0
-        # Rows that fare alike are nearly always one constraint.
-        values, places = np.unique(margins.round(6), return_index=True)
-        return places[values < -_NEGLIGIBLE][:20].tolist()
-
-    def _improved(self, epsilon: float, responses: list[int], *, grow: bool) -> Solution:
-        for _ in range(_MOST_ROUNDS):
-            found = self._solve_over(epsilon, responses)
-            best = [
-                r for r in np.argsort(-found.worth)[:6].tolist() if found.worth[r] > _NEGLIGIBLE
-            ]
-            joining = [r for r in best if r not in responses] if grow else []
-            if len(responses) + len(joining) > _MOST_RESPONSES:
-                responses = found.responses.tolist()
-                joining = joining[: max(0, _MOST_RESPONSES - len(responses))]
-            broken = self._broken(found)
-            if not (joining or broken):
-                break
-            responses, self._active = responses + joining, self._active + broken
-        return found
+        best_constant = int(self._average.sum(axis=0).argmax())
+        self._responses = start.responses.tolist() if start else [best_constant]
+        self._active = sorted({0, *(np.flatnonzero(start.prices > 0).tolist() if start else ())})
 
     def best(self, epsilon: float) -> Solution:
-        found = self._improved(epsilon, self._responses, grow=True)
-        self._responses = found.responses.tolist()
-        return found
+        """Return the best solution at this ε, over all possible responses."""
+        solution = self._solve(epsilon, self._responses, add_responses=True)
+        self._responses = solution.responses.tolist()
+        return solution
 
     def simplest(self, epsilon: float) -> Solution:
-        """Nearly the best, without the rarest responses."""
+        """Return nearly the best solution, dropping the rarest responses while that costs little."""
         if not epsilon:
             return self.constant()
-        found = best = self.best(epsilon)
-        while len(found.responses) > 1:
-            use = np.bincount(self._cells) @ found.chances
-            fewer = np.delete(found.responses, use.argmin()).tolist()
-            simpler = self._improved(epsilon, fewer, grow=False)
+        solution = best = self.best(epsilon)
+        while len(solution.responses) > 1:
+            fewer = np.delete(solution.responses, self.use(solution).argmin())
+            simpler = self._solve(epsilon, fewer.tolist())
             if simpler.objective < best.objective - _FOR_SIMPLICITY:
                 break
-            found = simpler
-        return found
+            solution = simpler
+        return solution
+
+    def use(self, solution: Solution) -> Floats:
+        """Return the expected number of design rows that send each of a solution's responses."""
+        return np.bincount(self.cells) @ solution.chances
 
     def constant(self) -> Solution:
-        """The best single response, which collects nothing."""
+        """Return the solution with the best single response, which collects nothing."""
         constraints = self._constraints
 
         def objective(response: int) -> float:
-            margins = constraints.margins({s: own[:, response] for s, own in self._scores.items()})
+            margins = constraints.margins({s: v[:, response] for s, v in self._scores.items()})
             missed = constraints.penalties @ np.maximum(-margins, 0)
-            return (
-                margins[constraints.penalties == 0].min()
-                - missed
-                + _TIE_BREAK * self._average[:, response].sum()
-            )
+            tie_break = _TIE_BREAK * self._average[:, response].sum()
+            return margins[constraints.is_target].min() - missed + tie_break
 
-        return self._improved(0.0, [max(range(self._average.shape[1]), key=objective)], grow=False)
+        return self._solve(0.0, [max(range(self._average.shape[1]), key=objective)])
 
-    def least(self, most: float) -> Solution:
-        """Near the least ε whose margin is 0; the most where none is."""
-        low, found = most / 256, self.best(most)
-        while found.margin >= 0 and found.epsilon > 1.03 * low:
-            middle = self.best(math.sqrt(low * found.epsilon))
-            low, found = (low, middle) if middle.margin >= 0 else (middle.epsilon, found)
-        return found
+    def least_epsilon(self, most: float) -> Solution:
+        """Bisect for about the least ε whose margin is 0. If there is none, solve at `most`."""
+        low, high = most / 256, self.best(most)
+        while high.margin >= 0 and high.epsilon > 1.03 * low:
+            middle = self.best(math.sqrt(low * high.epsilon))
+            low, high = (low, middle) if middle.margin >= 0 else (middle.epsilon, high)
+        return high
+
+    def _solve(self, epsilon: float, responses: list[int], add_responses: bool = False) -> Solution:
+        """Solve in rounds, each with the constraints that the last one broke and, if asked, the
+        responses that it priced highest."""
+        for _ in range(_MOST_ROUNDS):
+            solution = self._solve_once(epsilon, responses)
+            best = np.argsort(-solution.worth)[:6].tolist() if add_responses else []
+            joining = [r for r in best if solution.worth[r] > _NEGLIGIBLE and r not in responses]
+            if len(responses) + len(joining) > _MOST_RESPONSES:
+                responses = solution.responses.tolist()
+                joining = joining[: max(0, _MOST_RESPONSES - len(responses))]
+            broken = self._broken(solution)
+            if not (joining or broken):
+                break
+            responses, self._active = responses + joining, self._active + broken
+        return solution
+
+    def _broken(self, solution: Solution) -> list[int]:
+        """Return up to 20 of the constraints outside the program that a solution misses most."""
+        chances, used = solution.chances[self.cells], solution.responses
+        row_scores = {s: (v[:, used] * chances).sum(axis=1) for s, v in self._scores.items()}
+        margins, is_target = self._constraints.margins(row_scores), self._constraints.is_target
+        margins[is_target] -= margins[self._active][is_target[self._active]].min()
+        margins[self._active] = 0
+        # Equal margins nearly always come from rows that are alike, so one of them is enough.
+        values, places = np.unique(margins.round(6), return_index=True)
+        return places[values < -_NEGLIGIBLE][:20].tolist()
+
+    def _table(self, constraint: Constraint) -> Floats:
+        """Return what each cell adds to a constraint's margin by always sending each response."""
+        weighted = self._members.multiply(constraint.weights).tocsr()
+        return weighted @ self._scores[constraint.score] / constraint.width
+
+    def _solve_once(self, epsilon: float, responses: Sequence[int]) -> Solution:
+        """Solve the program over these responses and the active constraints.
+
+        The variables are x by cell and response, u by response, the margin of the tightest target,
+        and the shortfall of each constraint that has a penalty.
+        """
+        constraints, active, floor = self._constraints, self._active, math.exp(-epsilon)
+        for place in set(active) - set(self._tables):
+            self._tables[place] = self._table(constraints.all[place])
+        tables = np.array([self._tables[place] for place in active])
+        cells, count = len(self._average), len(responses)
+        size, eye = cells * count, sparse.eye_array
+
+        def coefficients(table: Floats) -> Floats:
+            """Turn a table by cell and response into the coefficients of x and u."""
+            of_x = table[..., responses]
+            return np.concatenate([of_x.reshape(*of_x.shape[:-2], -1), floor * of_x.sum(-2)], -1)
+
+        penalties, is_target = constraints.penalties[active], constraints.is_target[active]
+        shortfalls = np.eye(len(active))[:, ~is_target]
+        rest = 1 + shortfalls.shape[1]
+        limits = sparse.csr_array(np.column_stack([-coefficients(tables), is_target, -shortfalls]))
+        ceilings = sparse.kron(np.ones((cells, 1)), eye(count)) * (floor - 1)
+        privacy = sparse.hstack([eye(size), ceilings, sparse.csr_array((size, rest))])
+        # Each cell's probabilities add up to 1.
+        sums_of_x = sparse.kron(eye(cells), np.ones((1, count)))
+        sums = sums_of_x, np.full((cells, count), floor), np.zeros((cells, rest))
+        result = linprog(
+            np.concatenate([-_TIE_BREAK * coefficients(self._average), [-1], penalties[~is_target]]),
+            A_ub=sparse.vstack([limits, privacy]),
+            b_ub=np.append(-(constraints.bounds / constraints.widths)[active], np.zeros(size)),
+            A_eq=sparse.hstack(list(map(sparse.csr_array, sums))),
+            b_eq=np.ones(cells),
+            bounds=[(0, None)] * (size + count) + [(None, None)] + [(0, None)] * (rest - 1),
+        )
+        if not result.success:
+            raise AuditError(f"The design's linear program was not solved: {result.message}")
+        x, u, (margin, *missed) = np.split(result.x, [size, size + count])
+        chances = np.maximum(x.reshape(cells, count) + floor * u, 0)
+        used = chances.max(axis=0) > 1e-7
+        chances = chances[:, used] / chances[:, used].sum(axis=1, keepdims=True)
+        prices = np.zeros(len(constraints.all))
+        prices[active] = -result.ineqlin.marginals[: len(active)]
+        gain = np.tensordot(prices[active], tables, 1) + _TIE_BREAK * self._average
+        gain += result.eqlin.marginals[:, None]
+        worth = np.where(gain > 0, gain, floor * gain).sum(axis=0)
+        # Missing a constraint with a high penalty means a failed check, whatever the targets do.
+        failure = np.array(missed)[penalties[~is_target] > 1].max(initial=0)
+        margin = min(margin, -failure) if failure > _NEGLIGIBLE else margin
+        sent = np.array(responses)[used]
+        return Solution(epsilon, sent, chances, margin, -result.fun, prices, worth)

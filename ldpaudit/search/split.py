@@ -1,17 +1,18 @@
-"""Which rows design a plan, and which judge it, in the design and in any later audit.
+"""Keeps the rows that designed a plan apart from those that judge it, now and in later audits.
 
-Splitting test rows by a keyed hash, so that a later audit finds the same split in any order.
+Where there is a training set, its rows design and all the test rows judge. Otherwise the test rows
+are split by a keyed hash. A row's side depends on the key, its values and its place among its
+duplicates, or else on its person. The plan keeps the key, so a later audit finds the same split
+even after rows were dropped, added or reordered. The key comes from the seed, and so says nothing
+about any row.
 
-A row's side depends on the key, its own values and its place among its duplicates, or else on its
-person. The key comes from the seed, so a plan that holds it says nothing about any row.
-
-What an audit must say of a plan that it was given.
+Where an audit cannot be sure that a plan is new to its test rows, `plan_findings` says so.
 """
 
 import hashlib
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -23,125 +24,22 @@ from ldpaudit.data.columns import as_text, parsed, value_codes
 from ldpaudit.data.rows import Rows
 from ldpaudit.errors import InputError
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.mechanisms import Domain, Numeric
+from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.numerics import Array, Bools, Floats, stream
 from ldpaudit.plans.plan import Origin, Plan, RowSplit
-from ldpaudit.plans.rule import parts_of, plan_rules
+from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows
 from ldpaudit.schema.settings import Settings
 from ldpaudit.search.cells import FEWEST_ROWS
 
+_MOST_DESIGN_ROWS = 12_000
 _MOST_PUBLIC_COLUMNS = 64
 _PROBED_ROWS = 2_000
+_MOST_COVERAGE, _FALSE_ALARMS = 0.5, 1e-6
 
-
-def new_split(subject: Subject, person: str | None, design_share: float, seed: int) -> RowSplit:
-    rng = stream(seed, "row split")
-    key = int(rng.integers(2**31))
-    if person:
-        return RowSplit(key=key, design_share=design_share, person=person)
-    columns = (*subject.test.columns(subject.domains), *_used_public_columns(subject, rng))
-    return RowSplit(key=key, design_share=design_share, columns=columns)
-
-
-def _used_public_columns(subject: Subject, rng: np.random.Generator) -> list[str]:
-    """Those that change some prediction, since a model may be handed row numbers that it ignores.
-    A spread of the columns is enough to tell wide rows apart."""
-    names = subject.unprotected
-    if len(names) > _MOST_PUBLIC_COLUMNS:
-        # These are too many to try, so what may be a row number is left out untried.
-        spread = subject.test.features[names[:: len(names) // _MOST_PUBLIC_COLUMNS]]
-        return [name for name in spread if not _may_number_rows(spread[name])]
-    rows, others = rng.integers(len(subject.test), size=(2, _PROBED_ROWS))
-    frame, other = (subject.test.inputs(some, {}) for some in (rows, others))
-
-    def is_used(name: str) -> bool:
-        changed = frame.copy()
-        changed[name] = other[name]
-        classes = subject.classes.encode(subject.model.predict(changed, "randomised rows"))
-        return bool((classes != subject.clean[rows]).any())
-
-    return list(filter(is_used, names))
-
-
-def _may_number_rows(column: pd.Series) -> bool:
-    return column.is_unique and (column.dtype.kind != "f" or bool((column % 1 == 0).all()))
-
-
-def obstacle_to(split: RowSplit, subject: Subject, person: str | None) -> str | None:
-    """Why the split cannot be found again in these rows, if it cannot. `person` is the audit's."""
-    if split.person and split.person != person:
-        return f"it was split by {split.person!r}, and `person` does not name that column"
-    if absent := [name for name in split.columns if name not in subject.test.features]:
-        return f"it was split by the column {absent[0]!r}, which this model does not take"
-    if not split.person and subject.people < subject.row_count:
-        return "it was split by row, so a person with several rows may be on both sides"
-    return None
-
-
-def design_side(split: RowSplit, subject: Subject) -> Bools:
-    """Marks the test rows that may have designed the plan. All others are held out."""
-    given = subject.as_reported()
-    identities = [given.test.person_hashes] if split.person else _row_identities(split, given)
-    hashes = _combined([np.full(len(given.test), split.key), *identities])
-    designs = hashes / 2.0**64 < split.design_share
-    if subject.copies is None:
-        return designs
-    # The copies of an already randomised row go with it.
-    return np.isin(subject.copies.person, subject.copies.person[subject.reported][designs])
-
-
-def _row_identities(split: RowSplit, subject: Subject) -> list[Array]:
-    """Each row's hash, and its place among the rows with that hash."""
-    test = subject.test
-    labels = _cell_hashes(pd.Series(subject.classes.values, dtype=object))[test.labels]
-    hashes = _combined([labels, *(_cell_hashes(test.features[name]) for name in split.columns)])
-    # Duplicates may still differ in group or weight. Sorting by those makes their order fixed.
-    groups = [
-        np.unique(list(map(repr, partition.values)), return_inverse=True)[1][partition.codes]
-        for partition in subject.partitions
-    ]
-    in_order = pd.Series(hashes).take(np.lexsort([subject.weights, *groups[::-1]]))
-    return [hashes, in_order.groupby(in_order).cumcount().sort_index().to_numpy(np.int64)]
-
-
-def _combined(columns: Iterable[Array | None]) -> Array:
-    table = pd.DataFrame(dict(enumerate(columns)))
-    return hash_array(hash_pandas_object(table, index=False).to_numpy())
-
-
-def _cell_hashes(column: pd.Series) -> Array:
-    """Equal for a value in any dtype or file format, such as 1, 1.0, "1" and True."""
-    if column.dtype.kind in "biuf":
-        return _number_hashes(column.to_numpy(float, na_value=np.nan))
-    codes = value_codes(column)
-    distinct = column.iloc[np.unique(codes, return_index=True)[1]]
-    values = [
-        np.nan if is_missing else parsed(value)
-        for value, is_missing in zip(distinct, distinct.isna(), strict=True)
-    ]
-    is_number = [isinstance(value, int | float) for value in values]
-    cells = np.array([as_text(value) for value in values], dtype=object)
-    numbers = np.array([v if kept else 0 for v, kept in zip(values, is_number, strict=True)], float)
-    return np.where(is_number, _number_hashes(numbers), hash_array(cells))[codes]
-
-
-def _number_hashes(numbers: Floats) -> Array:
-    """Fractions count to about five digits, as a file may have been saved with fewer."""
-    with np.errstate(over="ignore"):
-        single = numbers.astype(np.float32) + np.float32(0)
-    bits = single.view(np.uint32).astype(np.uint64)
-    coarse = (bits + np.uint64(128)) >> np.uint64(8) << np.uint64(8)
-    kept = np.where(single == np.round(single), bits, coarse)
-    return hash_array(np.where(np.isnan(single), np.uint64(1), kept))
-
-
-_MOST_COVERAGE = 0.5
-_FALSE_ALARMS = 1e-6
-
-HELD_OUT = FindingKind(
+_HELD_OUT = FindingKind(
     "held_out_rows",
     "The plan was designed on test rows, so the audit uses only [those that it holds "
     "out](plans.md#which-rows-judge-a-plan)",
@@ -198,47 +96,177 @@ _DECODED = FindingKind(
 )
 
 
-def tests_on_training_rows(subject: Subject) -> bool:
-    """Whether the test set has rows or people of the training set."""
-    codes = {ROWS_IN_TRAINING.code, PEOPLE_IN_TRAINING.code}
-    return any(finding.code in codes for finding in subject.findings)
+def design_rows(subject: Subject, settings: Settings) -> tuple[Subject, Subject, RowSplit | None]:
+    """Return the rows that design, the rows that judge, and the split of the test rows, if any.
+
+    The training rows design, unless there are none or they overlap the test rows. Then about half
+    of the test rows do.
+    """
+    train, seed, split = subject.train, settings.audit.seed, None
+    if train is None or _overlaps_training(subject):
+        split = _new_split(subject, settings.data.person or None, seed)
+        designs = design_side(split, subject)
+        source = subject.only(np.flatnonzero(designs)).as_reported()
+        judging = subject.only(np.flatnonzero(~designs))
+    else:
+        judging = subject
+        source = replace(
+            subject,
+            test=train,
+            index=pd.RangeIndex(len(train)),
+            weights=np.ones(len(train)),
+            partitions=subject.train_partitions,
+            clean=train.labels,  # The predictions follow below, for the chosen rows only.
+            copies=None,
+            persons=train.person_hashes,  # `only` numbers them.
+        )
+    if len(source.test) < FEWEST_ROWS or not judging.row_count:
+        raise InputError(
+            f"A design needs {FEWEST_ROWS} rows for each cell and others to judge it, and has "
+            f"{len(source.test)} and {judging.row_count}. Add test rows, or give a training set."
+        )
+    chosen = stream(seed, "design rows").permutation(len(source.test))[:_MOST_DESIGN_ROWS]
+    designing = source.only(np.sort(chosen))
+    if split is None:
+        designing = replace(designing, clean=designing.predict(np.arange(len(chosen)), {}))
+    sample = Evaluator(judging, seed, settings.audit.confidence, None).sample.subject
+    return designing, with_pooled_groups(sample), split
 
 
-def _content_hash(rows: Rows) -> str:
-    """Of all labels and private values, as earlier releases wrote it into `design_tables`."""
-    table = pd.DataFrame(
-        {i: rows.private[name].values for i, name in enumerate(sorted(rows.private))}
+def held_out_rows(subject: Subject, splits: Sequence[RowSplit], person: str | None) -> Subject:
+    """Drop the test rows that may have designed a plan with one of these splits.
+
+    A split that cannot be found again drops nothing, and is reported by `plan_findings`.
+    """
+    sides = [design_side(s, subject) for s in splits if not _why_lost(s, subject, person)]
+    if not np.any(sides):
+        return subject
+    kept = subject.only(np.flatnonzero(~np.any(sides, axis=0)))
+    if not kept.row_count:
+        raise InputError(
+            "The plan holds out none of these test rows: any of them may have designed it. Audit "
+            "it on more rows."
+        )
+    count = subject.row_count - kept.row_count
+    dropped = DroppedRows(table="test", rows=count, reason="they may have designed the plan")
+    kept = replace(
+        kept,
+        train=subject.train,
+        train_partitions=subject.train_partitions,
+        dropped=[*subject.dropped, dropped],
+        findings=[*subject.findings, _HELD_OUT(rows=kept.row_count, left_out=count)],
     )
-    with np.errstate(over="ignore"):  # Numbers near the largest float then count as infinite.
-        table = table.round(9)
-    each = pd.util.hash_pandas_object(table.assign(label=rows.labels), index=False)
-    return hashlib.sha256(np.sort(each.to_numpy()).tobytes()).hexdigest()
+    return with_pooled_groups(kept)
 
 
-def _about_design_rows(
-    origin: Origin, subject: Subject, test_hash: str | None, person: str | None
-) -> Iterator[Finding]:
-    if origin.split:
-        if reason := obstacle_to(origin.split, subject, person):
-            yield _SPLIT_LOST(reason=reason)
-    elif origin.design_tables:
-        if {test_hash, _content_hash(subject.as_reported().test)} & set(origin.design_tables):
-            yield _SEEN_ROWS(rows=origin.design_rows or 0)
-    elif origin.design_rows and subject.train is None:
-        yield _UNCHECKED(rows=origin.design_rows)
-    elif origin.design_rows and tests_on_training_rows(subject):
-        yield _SEEN_ROWS(rows=origin.design_rows)
+def _overlaps_training(subject: Subject) -> bool:
+    """Whether the test set has rows or people of the training set."""
+    return any(f.code in (ROWS_IN_TRAINING.code, PEOPLE_IN_TRAINING.code) for f in subject.findings)
 
 
-def _fits_these_labels(candidate: Candidate) -> bool:
-    """Whether a plan from training rows surely raises accuracy, and not merely by favouring the
-    commonest class. Such a plan has no split, so this is the only sign of its own design rows."""
-    if not candidate.plan or candidate.stage != "inference":
-        return False
-    origin = Origin(**candidate.plan.get("provenance", {}))
-    is_from_training_rows = bool(origin.design_rows) and not (origin.split or origin.design_tables)
-    raises_recall = sum(recall.loss for recall in candidate.classes.values()) < 0
-    return is_from_training_rows and (candidate.accuracy_loss.upper or 0) < 0 and raises_recall
+def _new_split(subject: Subject, person: str | None, seed: int) -> RowSplit:
+    """Draw a key, and choose what is hashed: the person, or else the inputs that the model uses."""
+    rng = stream(seed, "row split")
+    key, share = int(rng.integers(2**31)), float(f"{_MOST_DESIGN_ROWS / subject.row_count:.1g}")
+    inputs = () if person else (*subject.test.columns(subject.domains), *_used_inputs(subject, rng))
+    return RowSplit(key=key, design_share=min(0.5, share), person=person, columns=inputs)
+
+
+def _used_inputs(subject: Subject, rng: np.random.Generator) -> list[str]:
+    """Return the unprotected inputs that change some prediction when they are shuffled.
+
+    A model may be handed a row number that it ignores, and that must not move a row to the other
+    side. Of a wide table, a spread of the columns is enough to tell the rows apart.
+    """
+    names = subject.unprotected
+    if len(names) > _MOST_PUBLIC_COLUMNS:
+        # These are too many to try, so what may be a row number is left out untried.
+        spread = subject.test.features[names[:: len(names) // _MOST_PUBLIC_COLUMNS]]
+        return [name for name in spread if not _may_number_rows(spread[name])]
+    rows, others = rng.integers(len(subject.test), size=(2, _PROBED_ROWS))
+    frame, other = (subject.test.inputs(some, {}) for some in (rows, others))
+
+    def is_used(name: str) -> bool:
+        changed = frame.copy()
+        changed[name] = other[name]
+        classes = subject.classes.encode(subject.model.predict(changed, "randomised rows"))
+        return bool((classes != subject.clean[rows]).any())
+
+    return list(filter(is_used, names))
+
+
+def _may_number_rows(column: pd.Series) -> bool:
+    return column.is_unique and (column.dtype.kind != "f" or bool((column % 1 == 0).all()))
+
+
+def _why_lost(split: RowSplit, subject: Subject, person: str | None) -> str | None:
+    """Say why a split cannot be found again in these rows, with the audit's `person` column."""
+    if split.person and split.person != person:
+        return f"it was split by {split.person!r}, and `person` does not name that column"
+    if absent := [name for name in split.columns if name not in subject.test.features]:
+        return f"it was split by the column {absent[0]!r}, which this model does not take"
+    if not split.person and subject.people < subject.row_count:
+        return "it was split by row, so a person with several rows may be on both sides"
+    return None
+
+
+def design_side(split: RowSplit, subject: Subject) -> Bools:
+    """Mark the test rows that may have designed the plan. All others are held out.
+
+    Stored plans rest on this hash, so it must never change.
+    """
+    rows = subject.as_reported()
+    identities = [rows.test.person_hashes] if split.person else _row_identities(split, rows)
+    hashes = _combined([np.full(len(rows.test), split.key), *identities])
+    designs = hashes / 2.0**64 < split.design_share
+    if subject.copies is None:
+        return designs
+    # The copies of an already randomised row go with it.
+    return np.isin(subject.copies.person, subject.copies.person[subject.reported][designs])
+
+
+def _row_identities(split: RowSplit, subject: Subject) -> list[Array]:
+    """Return each row's hash, and its place among the rows with that hash."""
+    test = subject.test
+    labels = _cell_hashes(pd.Series(subject.classes.values, dtype=object))[test.labels]
+    hashes = _combined([labels, *(_cell_hashes(test.features[name]) for name in split.columns)])
+    # Duplicates may still differ in group or weight. Sorting by those makes their order fixed.
+    groups = [
+        np.unique(list(map(repr, partition.values)), return_inverse=True)[1][partition.codes]
+        for partition in subject.partitions
+    ]
+    in_order = pd.Series(hashes).take(np.lexsort([subject.weights, *groups[::-1]]))
+    return [hashes, in_order.groupby(in_order).cumcount().sort_index().to_numpy(np.int64)]
+
+
+def _combined(columns: Iterable[Array | None]) -> Array:
+    """Hash several columns into one number for each row."""
+    table = pd.DataFrame(dict(enumerate(columns)))
+    return hash_array(hash_pandas_object(table, index=False).to_numpy())
+
+
+def _cell_hashes(column: pd.Series) -> Array:
+    """Hash a column so that a value is the same in any dtype or file: 1, 1.0, "1" and True."""
+    if column.dtype.kind in "biuf":
+        return _number_hashes(column.to_numpy(float, na_value=np.nan))
+    codes = value_codes(column)
+    distinct = column.iloc[np.unique(codes, return_index=True)[1]]
+    pairs = zip(distinct, distinct.isna(), strict=True)
+    values = [np.nan if is_missing else parsed(value) for value, is_missing in pairs]
+    is_number = [isinstance(value, int | float) for value in values]
+    cells = np.array([as_text(value) for value in values], dtype=object)
+    numbers = np.array([v if kept else 0 for v, kept in zip(values, is_number, strict=True)], float)
+    return np.where(is_number, _number_hashes(numbers), hash_array(cells))[codes]
+
+
+def _number_hashes(numbers: Floats) -> Array:
+    """Hash numbers. Fractions count to about five digits, as a file may have been rounded."""
+    with np.errstate(over="ignore"):
+        single = numbers.astype(np.float32) + np.float32(0)
+    bits = single.view(np.uint32).astype(np.uint64)
+    coarse = (bits + np.uint64(128)) >> np.uint64(8) << np.uint64(8)
+    kept = np.where(single == np.round(single), bits, coarse)
+    return hash_array(np.where(np.isnan(single), np.uint64(1), kept))
 
 
 def plan_findings(
@@ -247,7 +275,10 @@ def plan_findings(
     hashes: Mapping[str, str | None],
     person: str | None,
 ) -> Iterator[Finding]:
-    """`subject` has all the test rows, also those that a plan does not hold out."""
+    """Yield what may flatter the audited plans, or shows that they were made for another model.
+
+    `subject` has all the test rows, also those that a plan does not hold out.
+    """
     for candidate in filter(_fits_these_labels, candidates):
         accuracy = candidate.accuracy
         yield _BEATS_THE_MODEL(private=accuracy.private.value, clean=accuracy.clean)
@@ -266,7 +297,7 @@ def plan_findings(
 def _rows_are_decoded(subject: Subject, plan: Plan) -> bool:
     """Whether every test row holds a response to each part, and true values hardly would."""
     domains, coverage = subject.domains, 1.0
-    for rule in parts_of(plan_rules(plan, domains)):
+    for rule in plan_rules(plan, domains).parts:
         held = {name: subject.test.private[name].values for name in rule.columns}
         rows, responses = _records(held, domains), _records(rule.responses, domains)
         if len(rows.merge(responses)) < len(rows):
@@ -277,16 +308,16 @@ def _rows_are_decoded(subject: Subject, plan: Plan) -> bool:
 
 
 def _records(columns: Mapping[str, Array], domains: Mapping[str, Domain]) -> pd.DataFrame:
-    """The distinct rows, in single precision as a file may hold them, with one code for a gap."""
-    values = {
-        name: column if isinstance(domains[name], Numeric) else np.maximum(column, -1)
-        for name, column in columns.items()
-    }
-    return pd.DataFrame(values).astype("float32").drop_duplicates()
+    """Return the distinct rows, in single precision as a file may be, with one code for a gap."""
+    codes = {n: c.clip(-1) for n, c in columns.items() if isinstance(domains[n], Categorical)}
+    return pd.DataFrame({**columns, **codes}).astype("float32").drop_duplicates()
 
 
 def _domain_size(domain: Domain, responses: Array) -> float:
-    """A range counts in steps of the responses' last decimal, as true values may be that coarse."""
+    """Count a domain's values.
+
+    A range counts in steps of the responses' last decimal, as true values may be that coarse.
+    """
     if not isinstance(domain, Numeric):
         return len(domain.categories)
     for decimals in range(7):
@@ -295,71 +326,37 @@ def _domain_size(domain: Domain, responses: Array) -> float:
     return math.inf
 
 
-_MOST_ROWS = 12_000
+def _content_hash(rows: Rows) -> str:
+    """Hash all labels and private values, as the `design_tables` of a stored plan hold them."""
+    table = pd.DataFrame(dict(enumerate(rows.private[n].values for n in sorted(rows.private))))
+    with np.errstate(over="ignore"):  # Numbers near the largest float then count as infinite.
+        table = table.round(9)
+    each = hash_pandas_object(table.assign(label=rows.labels), index=False)
+    return hashlib.sha256(np.sort(each.to_numpy()).tobytes()).hexdigest()
 
 
-@dataclass(frozen=True)
-class DesignRows:
-    designing: Subject
-    judging: Subject
-    split: RowSplit | None
-    """Of the test rows. None where the training rows design."""
+def _about_design_rows(
+    origin: Origin, subject: Subject, test_hash: str | None, person: str | None
+) -> Iterator[Finding]:
+    """Yield a finding if the rows that designed a plan may be among the test rows."""
+    if origin.split:
+        if reason := _why_lost(origin.split, subject, person):
+            yield _SPLIT_LOST(reason=reason)
+    elif origin.design_tables:
+        if {test_hash, _content_hash(subject.as_reported().test)} & set(origin.design_tables):
+            yield _SEEN_ROWS(rows=origin.design_rows or 0)
+    elif origin.design_rows and subject.train is None:
+        yield _UNCHECKED(rows=origin.design_rows)
+    elif origin.design_rows and _overlaps_training(subject):
+        yield _SEEN_ROWS(rows=origin.design_rows)
 
 
-def design_rows(subject: Subject, settings: Settings) -> DesignRows:
-    """The training rows if there are any, and else about half of the test rows."""
-    train, seed = subject.train, settings.audit.seed
-    if train is None or tests_on_training_rows(subject):
-        share = min(0.5, float(f"{_MOST_ROWS / subject.row_count:.1g}"))
-        split = new_split(subject, settings.data.person or None, share, seed)
-        designs = design_side(split, subject)
-        source = subject.only(np.flatnonzero(designs)).as_reported()
-        judging = subject.only(np.flatnonzero(~designs))
-    else:
-        split, judging = None, subject
-        source = replace(
-            subject,
-            test=train,
-            index=pd.RangeIndex(len(train)),
-            weights=np.ones(len(train)),
-            partitions=subject.train_partitions,
-            clean=train.labels,
-            copies=None,
-            persons=train.person_hashes,  # `only` numbers them.
-        )
-    if len(source.test) < FEWEST_ROWS or not judging.row_count:
-        raise InputError(
-            f"A design needs {FEWEST_ROWS} rows for each cell and others to judge it, and has "
-            f"{len(source.test)} and {judging.row_count}. Add test rows, or give a training set."
-        )
-    chosen = stream(seed, "design rows").permutation(len(source.test))[:_MOST_ROWS]
-    designing = source.only(np.sort(chosen))
-    if split is None:
-        designing = replace(designing, clean=designing.predict(np.arange(len(chosen)), {}))
-    sample = Evaluator(judging, seed, settings.audit.confidence, None).sample.subject
-    return DesignRows(designing, with_pooled_groups(sample), split)
-
-
-def held_out_rows(subject: Subject, splits: Sequence[RowSplit], person: str | None) -> Subject:
-    """Without the test rows that may have designed a plan. A split that cannot be found again is
-    left to `plan_findings`."""
-    found_again = [split for split in splits if not obstacle_to(split, subject, person)]
-    sides = [design_side(split, subject) for split in found_again]
-    if not np.any(sides):
-        return subject
-    kept = subject.only(np.flatnonzero(~np.any(sides, axis=0)))
-    if not kept.row_count:
-        raise InputError(
-            "The plan holds out none of these test rows: any of them may have designed it. Audit "
-            "it on more rows."
-        )
-    count = subject.row_count - kept.row_count
-    dropped = DroppedRows(table="test", rows=count, reason="they may have designed the plan")
-    kept = replace(
-        kept,
-        train=subject.train,
-        train_partitions=subject.train_partitions,
-        dropped=[*subject.dropped, dropped],
-        findings=[*subject.findings, HELD_OUT(rows=kept.row_count, left_out=count)],
-    )
-    return with_pooled_groups(kept)
+def _fits_these_labels(candidate: Candidate) -> bool:
+    """Whether a plan from training rows surely raises accuracy, and not merely by favouring the
+    commonest class. Such a plan has no split, so this is the only sign of its own design rows."""
+    if not candidate.plan or candidate.stage != "inference":
+        return False
+    origin = Origin(**candidate.plan.get("provenance", {}))
+    is_from_training_rows = bool(origin.design_rows) and not (origin.split or origin.design_tables)
+    raises_recall = sum(recall.loss for recall in candidate.classes.values()) < 0
+    return is_from_training_rows and (candidate.accuracy_loss.upper or 0) < 0 and raises_recall

@@ -1,38 +1,63 @@
-"""What to give the model in the place of a column that is not collected.
+"""Choosing a standard mechanism, its total ε and the split of that ε over the columns.
 
-The search for the least total ε, and its split over the columns.
+A seeded third of the test rows does the choosing, so that the rest can judge the choice. `Trials`
+makes that split, and gives a choice's *margin*: by how much it meets the tightest limit, negative
+where it misses one. That costs far less than an audit.
 
-It alternates two moves: along a fixed split, find the least total that works; at that total, shift
-ε between the columns to gain margin. Utility need not rise with ε, so each line is scanned from
-below before it is bisected, and only a point that was seen to work is ever returned.
+`LocalSearch` alternates two moves. Along a fixed split, it finds the least total that works. At that
+total, it shifts ε between the columns to gain margin. Utility need not rise with ε, so it scans the
+totals from below before it bisects, and only ever returns a choice that was seen to work.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from ldpaudit.attach.people import rare_categories
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.private import rounded_in_range
+from ldpaudit.gate.findings import guards_majority
+from ldpaudit.gate.judging import compare, margin, meets
+from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.scope import binding_groupings
+from ldpaudit.inference.analysis import Analysis, Outcome
+from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.mechanisms import Categorical, Mechanism
-from ldpaudit.numerics import Ints
+from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.tally import CORRECT, Population, Predictions, Tally
+from ldpaudit.numerics import Ints, stream
+from ldpaudit.progress import silent
+from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.result import Comparison, Setup
+from ldpaudit.stage import evidence_of, population_of
 
 STEP = 0.01
+"""Totals of ε are multiples of this."""
 _SCAN_GROWTH = 1.6
-_SHIFTS = (4.0, 2.0, 1.4, 1.15)
+_SHIFT_FACTORS = (4.0, 2.0, 1.4, 1.15)
+_BATCH_SIZE = 32
+"""The choices that are analysed together. Each holds a probability for every row and class."""
+_FILL_QUANTILES = (0.5, 0.25, 0.75, 0.1, 0.9)
+_MOST_FILL_CATEGORIES = 4
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One way to deploy a standard mechanism. Its tuples have an entry for each private column."""
+
     mechanism: type[Mechanism]
     total: float
     shares: tuple[float, ...]
-    """Per private column or array. 0 is not collected."""
+    """Each column's relative share of the total ε. A column with 0 is not collected."""
     fills: tuple[Any, ...]
-    """For each, what the model gets where it is not collected; None for a random value."""
+    """What the model gets for a column that is not collected. None is a random value."""
 
     def at(self, total: float) -> "Choice":
         return replace(self, total=total)
@@ -41,104 +66,203 @@ class Choice:
         return replace(self, fills=(*self.fills[:column], fill, *self.fills[column + 1 :]))
 
     def with_share(self, column: int, share: float) -> "Choice":
-        shares = [share if i == column else own for i, own in enumerate(self.shares)]
-        largest = max(shares) or 1.0
-        return replace(self, shares=tuple(float(f"{own / largest:.3g}") for own in shares))
+        """Change one share, and scale them all so that the largest is 1, to three digits."""
+        shares = (*self.shares[:column], share, *self.shares[column + 1 :])
+        return replace(self, shares=tuple(float(f"{s / (max(shares) or 1):.3g}") for s in shares))
 
 
-Margins = Callable[[Sequence[Choice]], list[float]]
-"""For each choice, by how much it meets the tightest target; negative where it misses."""
+@dataclass(frozen=True)
+class TrialRows:
+    """Some of the test rows, with the evidence that is asked of them."""
+
+    rows: Ints
+    people: Population
+    evidence: Evidence
 
 
-class Search:
-    def __init__(self, margin: Margins, totals: Sequence[float], evaluations: int) -> None:
-        """`totals` are always scanned, and the greatest ends the search. Shifting ε stops after
-        about `evaluations` choices."""
-        self._margin, self._left = margin, evaluations
-        self.most = max(totals)
+class Trials:
+    """Splits the test rows into `choosing` and `held_out`, and computes margins on them."""
+
+    def __init__(self, stage: InferenceStage, gate: Gate, setup: Setup, audited: Candidate) -> None:
+        """`audited` is any audited candidate. It supplies what does not depend on the noise."""
+        self._sample, self._gate = stage.evaluator.sample, gate
+        self._setup, self._audited = setup, audited
+        subject, audit = self._sample.subject, stage.settings.audit
+        people, evidence = population_of(subject), evidence_of(stage.settings)
+        self._binding = binding_groupings(gate, [p.columns for p in people.partitions])
+        order = stream(audit.seed, "held out").permutation(subject.people)
+        sides = np.split(order, [max(1, len(order) // 3)])
+        choosing, held_out = (subject.rows_of(np.sort(side)) for side in sides)
+        # The choosing rows predict the held-out rows' verdict, so their intervals are as narrow.
+        ratio = len(choosing) / max(1, len(held_out))
+        alpha = float(2 * ndtr(ndtri(evidence.alpha / 2) * np.sqrt(ratio)))
+        scaled = Evidence(alpha, max(1, round(evidence.min_group_size * ratio)))
+        self.choosing = TrialRows(choosing, people.only(choosing), scaled)
+        self.held_out = TrialRows(held_out, people.only(held_out), evidence)
+        self.whole = TrialRows(np.arange(len(subject.test)), people, evidence)
+        self._choosing_analysis = Analysis(subject.only(choosing), audit.seed, audit.confidence)
+
+    def margins(
+        self, rule_sets: Sequence[RuleSet], metrics: Sequence[Metric], *sides: TrialRows
+    ) -> list[list[float]]:
+        """Return the least margin of these metrics, by side and then by rule set."""
+        margins: list[list[float]] = [[] for _ in sides]
+        needs_worst = any(metric.is_worst_row for metric in metrics)
+        # Most trials need the choosing rows alone, which cost a third.
+        is_alone = sides[0] is self.choosing and len(sides) == 1 and not needs_worst
+        analysis = self._choosing_analysis if is_alone else self._sample.analysis
+        for start in range(0, len(rule_sets), _BATCH_SIZE):
+            batch = rule_sets[start : start + _BATCH_SIZE]
+            outcomes = dict(analysis.outcomes(batch, silent, trial=True, worst=needs_worst))
+            for of_side, side in zip(margins, sides, strict=True):
+                rows = slice(None) if is_alone else side.rows
+                by_check = self._by_check(list(outcomes.values()), rows, metrics, side)
+                of_side += np.min(by_check, axis=0).tolist()
+        return margins
+
+    def _by_check(
+        self, outcomes: list[Outcome], rows: Ints | slice, metrics: Sequence[Metric], side: TrialRows
+    ) -> list[list[float]]:
+        """Return the margins by check and outcome. `rows` picks the side's rows of an outcome."""
+        gate, people, evidence = self._gate, side.people, side.evidence
+        class_sizes = np.bincount(people.labels, people.weights)
+        majority = class_sizes.max() / class_sizes.sum()
+        accuracy = self._audited.accuracy.model_copy(update={"majority": majority})
+        candidate = self._audited.model_copy(update={"accuracy": accuracy})
+        judged = {metric: metric.judged_by(gate.limit(metric), candidate) for metric in metrics}
+        if not any(metric.by_groups for metric in metrics):
+            people = replace(people, partitions=())
+
+        def predictions(outcome: Outcome) -> Predictions:
+            errors = None if outcome.error_bound is None else outcome.error_bound[rows]
+            clean = self._sample.subject.clean[side.rows]
+            return Predictions.of_probabilities(clean, outcome.probabilities[rows], errors)
+
+        scores = {CORRECT, *(metric.score for metric in judged.values())}
+        tally = Tally.of_candidates(people, map(predictions, outcomes), scores)
+        # An accuracy that falls under the majority's is a serious finding.
+        correct = tally.everyone.by_group(CORRECT)
+        is_guarded = guards_majority(gate, self._audited.accuracy)
+        falls = is_guarded & (correct.private_mean < majority) & (majority < correct.clean_mean)
+        margins = [np.where(falls, correct.private_mean - majority, np.inf).ravel().tolist()]
+        for limited, metric in judged.items():
+            limit = metric.threshold(gate.limit(limited), self._setup, candidate)
+            is_required = not gate.is_advisory(limited)
+            margin_of = partial(_margin, metric.comparison, limit, limited.is_target)
+            if metric.overall:
+                estimates = metric.overall(tally.everyone, evidence)
+                margins.append([margin_of(estimate, is_required) for estimate in estimates])
+            elif metric.is_worst_row:  # It is about these very rows, so none are held out.
+                margins.append([margin_of(outcome.worst, is_required) for outcome in outcomes])
+            for sums in tally.groupings:
+                binds = is_required and frozenset(sums.columns) in self._binding
+                # A side may have too few rows of a group. The audit of all rows then judges it.
+                if metric.by_groups:
+                    estimates = metric.by_groups(sums, evidence)
+                    margins.append([margin_of(e, binds) if e else np.inf for e in estimates])
+        return margins
+
+
+def _margin(
+    comparison: Comparison, limit: float, is_target: bool, estimate: Estimate | None, required: bool
+) -> float:
+    """Return one check's margin.
+
+    A required check of a target must pass. Any other check only rules a choice out, if it is
+    required and fails, or is advisory and its estimate breaks the limit.
+    """
+    if is_target and required:
+        return margin(estimate, comparison, limit)
+    if estimate is None or meets(estimate.value, comparison, limit):
+        return np.inf
+    is_refused = not required or compare(estimate, comparison, limit) == "fail"
+    return -abs(estimate.value - limit) if is_refused else np.inf
+
+
+class LocalSearch:
+    """Looks for the choice with the least total ε whose margin is not negative."""
+
+    def __init__(
+        self, margins: Callable[[list[Choice]], list[float]], totals: Sequence[float], budget: int
+    ) -> None:
+        """`margins` tries some choices. Every scan includes `totals`, and ends at the greatest.
+        The shifting of ε stops once about `budget` choices have been tried."""
+        self._try, self._budget, self.most = margins, budget, max(totals)
         count = math.ceil(math.log(self.most / 0.1, _SCAN_GROWTH))
-        self._scan = sorted(
-            {STEP, *totals, *(round(0.1 * _SCAN_GROWTH**i, 2) for i in range(count))}
-        )
+        ladder = (round(0.1 * _SCAN_GROWTH**i, 2) for i in range(count))
+        self._scan = sorted({STEP, *totals, *ladder})
         self.seen: dict[Choice, float] = {}
+        """The margin of every choice that was tried."""
 
-    def margins(self, choices: Sequence[Choice]) -> list[float]:
+    def _margins(self, *choices: Choice) -> list[float]:
         if new := [choice for choice in dict.fromkeys(choices) if choice not in self.seen]:
-            self.seen.update(zip(new, self._margin(new), strict=True))
-            self._left -= len(new)
+            self.seen.update(zip(new, self._try(new), strict=True))
         return [self.seen[choice] for choice in choices]
 
     def least_total(self, choice: Choice, up_to: float) -> Choice | None:
-        """Along the choice's split. None where no total scanned, up to the one given, works."""
+        """Return the choice at the least total that works, or None if no scanned total does."""
         totals = [total for total in self._scan if total < up_to] + [up_to]
-        margins = self.margins([choice.at(total) for total in totals])
+        margins = self._margins(*map(choice.at, totals))
         first = next((i for i, margin in enumerate(margins) if margin >= 0), None)
         if first is None:
             return None
         low, high = totals[max(first - 1, 0)], totals[first]
         while low < (middle := round((low + high) / 2, 2)) < high:
-            low, high = (
-                (low, middle) if self.margins([choice.at(middle)])[0] >= 0 else (middle, high)
-            )
+            works = self._margins(choice.at(middle))[0] >= 0
+            low, high = (low, middle) if works else (middle, high)
         return choice.at(high)
 
-    def shifted(self, choice: Choice) -> Choice:
-        """The split with the most margin that can be reached from this one, at the same total."""
-        for factor in _SHIFTS if len(choice.shares) > 1 else ():
-            while self._left > 0:
+    def _shifted(self, choice: Choice) -> Choice:
+        """Climb to the split with the most margin at the same total, in ever smaller steps."""
+        for factor in _SHIFT_FACTORS if len(choice.shares) > 1 else ():
+            while len(self.seen) < self._budget:
                 moves = [
                     choice.with_share(column, new)
                     for column, share in enumerate(choice.shares)
                     for new in ((0.0, share / factor, share * factor) if share else (1 / factor,))
                 ]
                 moves = [choice, *(move for move in moves if any(move.shares))]
-                margins = self.margins(moves)
+                margins = self._margins(*moves)
                 if max(margins) <= margins[0] + 1e-6:
                     break
                 choice = moves[margins.index(max(margins))]
         return choice
 
     def best(self, starts: Sequence[Choice]) -> tuple[Choice | None, Choice | None]:
-        """The best choice found, and the best with the split of the starts."""
-        even = None
+        """Return the best choice that was found, and the best that keeps the split of a start."""
+        best = None
         for start in starts:
-            found = self.least_total(start, even.total if even else self.most)
-            even = found if found and (even is None or found.total < even.total) else even
-        best = even
-        ceiling = best.total if best else self.most
-        margins = self.margins([start.at(ceiling) for start in starts])
+            least = self.least_total(start, best.total if best else self.most)
+            best = least if least and (best is None or least.total < best.total) else best
+        unshifted, ceiling = best, best.total if best else self.most
+        margins = self._margins(*(start.at(ceiling) for start in starts))
         for _, choice in sorted(zip(margins, starts, strict=True), key=lambda pair: -pair[0]):
             for _ in range(3):
-                choice = self.shifted(choice.at(best.total if best else self.most))
-                found = (
-                    self.least_total(choice, choice.total) if self.seen_to_work(choice) else None
-                )
-                if found is None or (best and found.total >= best.total):
+                choice = self._shifted(choice.at(best.total if best else self.most))
+                works = self._margins(choice)[0] >= 0
+                least = self.least_total(choice, choice.total) if works else None
+                if least is None or (best and least.total >= best.total):
                     break
-                best = found
-        return best, even
-
-    def seen_to_work(self, choice: Choice) -> bool:
-        return self.margins([choice])[0] >= 0
-
-
-_QUANTILES = (0.5, 0.25, 0.75, 0.1, 0.9)
-_MOST_CATEGORIES = 4
+                best = least
+        return best, unshifted
 
 
 def likely_fills(subject: Subject, name: str, rows: Ints) -> list[Any]:
-    """The declared constant, the median or the commonest value, some others, and None for a random
-    one. Numbers are rounded to about a hundredth of their range."""
+    """List the constants that might stand in for a column that is not collected.
+
+    They are the declared fill, the median or the commonest value of these rows, a few others, and
+    None for a random value. A fill is published, so numbers are rounded and no category is rare.
+    """
     domain, rows = subject.private[name], rows[subject.reported[rows]]
     columns = [subject.test.private[column] for column in subject.layout.columns([name])]
-    values = np.concatenate([own.values[rows][~own.missing[rows]] for own in columns])
+    values = np.concatenate([column.values[rows][~column.missing[rows]] for column in columns])
     fills = [] if domain.fill is None else [domain.fill]
     if isinstance(domain, Categorical):
         counts = np.bincount(values, minlength=len(domain.categories))
-        rare = rare_categories(subject, name)  # A fill is published.
-        commonest = np.argsort(-counts, kind="stable")[:_MOST_CATEGORIES]
+        rare = rare_categories(subject, name)
+        commonest = np.argsort(-counts, kind="stable")[:_MOST_FILL_CATEGORIES]
         fills += [domain.categories[code] for code in commonest if code not in rare]
     elif values.size:
-        points = np.quantile(np.clip(values, domain.low, domain.high), _QUANTILES)
+        points = np.quantile(np.clip(values, domain.low, domain.high), _FILL_QUANTILES)
         fills += rounded_in_range(points, domain).tolist()
     return list(dict.fromkeys([*fills, None]))

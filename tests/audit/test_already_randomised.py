@@ -22,7 +22,7 @@ from ldpaudit import (
 )
 from ldpaudit.inference import chunks as summary
 from ldpaudit.inference.stage import InferenceStage
-from ldpaudit.search.trials import Trials
+from ldpaudit.search.standard import Trials
 from tests.models.people import NO_DESIGN
 
 SEX, RACE = math.log(3), math.log(2)

@@ -17,7 +17,7 @@ from ldpaudit.inference import chunks as summary
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.search.split import design_rows
-from ldpaudit.search.trials import Trials
+from ldpaudit.search.standard import Trials
 from tests.models.people import NO_DESIGN
 
 INFERENCE = Inference(mechanisms="piecewise", epsilons=4, regions=False)
@@ -168,10 +168,10 @@ def test_searches_keep_a_person_on_one_side(train):
     evaluator, result = audit._evaluator, run(person="person_id")
     stage = InferenceStage(evaluator, audit._settings, INFERENCE)
     trials = Trials(stage, Gate(min_utility=0.8), result.setup, result.inference[0])
-    rows = design_rows(evaluator.subject, audit._settings)
+    designing, judging, _ = design_rows(evaluator.subject, audit._settings)
     for sides in (
         (trials.choosing.rows, trials.held_out.rows),
-        (rows.designing.index, rows.judging.index),
+        (designing.index, judging.index),
     ):
         one, other = (set(TWENTY.person_id[side]) for side in sides)
         assert (len(one | other), one & other) == (100, set())

@@ -11,8 +11,8 @@ from sklearn.linear_model import LogisticRegression
 import ldpaudit
 from ldpaudit import Categorical, Design, Gate, Inference, InputError, Numeric, Training
 from ldpaudit.plans.plan import RowSplit
-from ldpaudit.search.cells import Responses, common_numbers
-from ldpaudit.search.design import PlanSearch
+from ldpaudit.search.cells import ResponseMaker, common_numbers
+from ldpaudit.search.fixed_sequence import FixedSequenceTest
 from ldpaudit.search.split import design_side
 from tests.search.test_design import QUICK, TARGETS_ONLY, audited, auditor, people
 
@@ -60,7 +60,7 @@ def test_a_made_up_response_that_happens_to_be_near_somebody_is_not_used():
     table = pd.DataFrame(values, columns=names).assign(y=lambda rows: rows["a"] % 2)
     private = dict.fromkeys(names, Categorical(range(8)))
     subject = auditor(table, lambda rows: rows["a"] % 2, private=private)._evaluator.subject
-    responses = Responses(subject, [], rng)
+    responses = ResponseMaker(subject, [], rng)
     for made in (first := responses.first(), responses.near(first)):
         table = np.column_stack(list(made.values()))
         assert len(table) >= 60
@@ -123,13 +123,16 @@ def test_a_group_is_one_constant_unless_no_plan_passes_that_way(monkeypatch):
 
     gate = Gate(max_accuracy_loss=0.2, **TARGETS_ONLY)
     assert len(sent(lambda rows: 1 * (rows["a"] + 0.3 * (rows["c"] == "z") > 0.6), gate)) == 1
-    confidences, judge = [], PlanSearch._judge
-    monkeypatch.setattr(
-        PlanSearch, "_judge", lambda self, level: confidences.append(level) or judge(self, level)
-    )
+    confidences, audit_at = set(), FixedSequenceTest._audit_at
+
+    def spy(test, evaluator, settings, *proposal):
+        confidences.add(settings.audit.confidence)
+        return audit_at(test, evaluator, settings, *proposal)
+
+    monkeypatch.setattr(FixedSequenceTest, "_audit_at", spy)
     assert len(sent(lambda rows: 1 * (rows["c"] == "z"), gate)) == 2
     # One sequence has half of the error rate, and the three that may follow share the other half.
-    assert confidences == pytest.approx([0.95, 1 - 0.05 / 3])
+    assert sorted(confidences) == pytest.approx([0.95, 1 - 0.05 / 3])
 
 
 def test_adopting_a_design_gives_its_figures_and_says_which_rows_judged(design, plan, tmp_path):

@@ -1,1 +1,1 @@
-"""The figures. Every `Metric` in a module of this folder is measured, stored, and can be judged."""
+"""The metrics. Each `Metric` in a module of this folder is measured, stored and can be judged."""

@@ -1,23 +1,20 @@
-"""Right answers over all rows."""
+"""Metrics of accuracy over all rows: its level, its loss, and whether it beats trivial answers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Literal
 
 import numpy as np
 
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.metric import Estimates, Evidence, Metric
+from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import CORRECT, Breakdown
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.options import ShareOrMajority
 
 
-def _private(sums: Breakdown, evidence: Evidence) -> Estimates:
-    return intervals.level(sums.by_group(CORRECT), evidence.alpha).estimates()
-
-
-def _loss(sums: Breakdown, evidence: Evidence) -> Estimates:
-    return intervals.fall(sums.by_group(CORRECT), evidence.alpha).estimates()
-
-
 def _balanced(sums: Breakdown, evidence: Evidence) -> Estimates:
+    """Estimate the mean recall of the classes that occur, if there are two or more."""
     by_class = sums.by_cell(CORRECT)
     present = by_class.only(by_class.rows > 0)
     if len(present.rows) < 2:
@@ -26,8 +23,27 @@ def _balanced(sums: Breakdown, evidence: Evidence) -> Estimates:
 
 
 def _clean_balanced(candidate: Candidate) -> float | None:
+    """Return the clean model's balanced accuracy, if the candidate stores every class's recall."""
     recalls = [recall.clean for recall in candidate.classes.values()]
     return float(np.mean(recalls)) if len(recalls) > 1 and not candidate.rare_classes else None
+
+
+def _steer_level(sample: DesignSample, limit: float | Literal["majority"]) -> Iterator[Constraint]:
+    bound = sample.majority if limit == "majority" else limit
+    yield sample.target(CORRECT, sample.everyone, bound, sample.accuracy(sample.everyone))
+
+
+def _steer_loss(sample: DesignSample, limit: float) -> Iterator[Constraint]:
+    clean = sample.accuracy(sample.everyone)
+    yield sample.target(CORRECT, sample.everyone, clean - limit, clean)
+
+
+def _steer_balanced(sample: DesignSample, _: bool) -> Iterator[Constraint]:
+    """Keep the mean recall of the k classes above 1/k."""
+    classes = sample.by_class(sample.everyone)
+    if len(classes) > 1:
+        weights, chance = np.mean(list(map(sample.mean, classes)), axis=0), 1 / len(classes)
+        yield from sample.guard(CORRECT, weights, chance, weights @ sample.is_correct - chance, 0.1)
 
 
 AGAINST_MAJORITY = Metric(
@@ -52,7 +68,7 @@ ACCURACY = Metric(
     detail="private",
     definition='Private accuracy, over all rows. "majority" means above always answering the '
     "commonest class.",
-    overall=_private,
+    overall=lambda sums, e: intervals.level(sums.by_group(CORRECT), e.alpha).estimates(),
     clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.private",
     key="min_accuracy",
@@ -60,6 +76,7 @@ ACCURACY = Metric(
     limit_type=ShareOrMajority,
     stand_in=lambda limit, _: AGAINST_MAJORITY if limit == "majority" else None,
     is_target=True,
+    constraints=_steer_level,
 )
 
 ACCURACY_LOSS = Metric(
@@ -68,10 +85,12 @@ ACCURACY_LOSS = Metric(
     heading="Accuracy loss",
     detail="clean minus private",
     definition="Clean accuracy minus private, over all rows.",
-    overall=_loss,
+    overall=lambda sums, e: intervals.fall(sums.by_group(CORRECT), e.alpha).estimates(),
     key="max_accuracy_loss",
     comparison="at most",
     is_target=True,
+    constraints=_steer_loss,
+    steering_order=-1,
 )
 
 BALANCED_ACCURACY = Metric(
@@ -88,5 +107,6 @@ BALANCED_ACCURACY = Metric(
     default=True,
     limit_type=bool,
     threshold=lambda _, setup, __: 1 / setup.classes_in_test,
+    constraints=_steer_balanced,
     if_undefined="The test rows hold one class only. Add rows of the others.",
 )

@@ -1,10 +1,16 @@
-"""Gaps between groups: the 80% rule as Carey, Bhaila and Wu (2023) apply it to accuracy, and the
-four-fifths rule of 29 CFR 1607.4(D)."""
+"""Metrics that compare groups: whether the noise costs one group more than another.
+
+The two on accuracy are the 80% rule as Carey, Bhaila and Wu (2023) apply it. The selection ratio is
+the four-fifths rule of 29 CFR 1607.4(D).
+"""
+
+from collections.abc import Iterator
 
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap
-from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED
+from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Group, Grouping
 
 
@@ -13,10 +19,11 @@ def _change(group: Group) -> float:
 
 
 def _kept(group: Group) -> float:
+    """Return the share of its clean accuracy that the group keeps under privacy."""
     return (group.accuracy_private or 0.0) / (group.accuracy_clean or 1.0)
 
 
-def _behind_disparity(grouping: Grouping) -> str:
+def _explain_disparity(grouping: Grouping) -> str:
     least, most = grouping.extremes(lambda group: abs(_change(group)))
     return (
         f"Accuracy changes most for {most.name} ({_change(most):+.3f}) and least for "
@@ -24,7 +31,7 @@ def _behind_disparity(grouping: Grouping) -> str:
     )
 
 
-def _behind_accuracy_ratio(grouping: Grouping) -> str:
+def _explain_accuracy_ratio(grouping: Grouping) -> str:
     low, high = grouping.extremes(_kept)
     return (
         f"The share of clean accuracy kept is lowest for {low.name} ({_kept(low):.1%}) and "
@@ -32,12 +39,31 @@ def _behind_accuracy_ratio(grouping: Grouping) -> str:
     )
 
 
-def _behind_selection_ratio(grouping: Grouping) -> str:
+def _explain_selection_ratio(grouping: Grouping) -> str:
     low, high = grouping.extremes(lambda group: group.selection_rate_private or 0.0)
     return (
         f"The selection rate is lowest for {low.name} ({low.selection_rate_private:.3f}) and "
         f"highest for {high.name} ({high.selection_rate_private:.3f})."
     )
+
+
+def _steer_change(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
+    """Keep the two groups' changes in accuracy close, which keeps their sizes close too."""
+    weights = sample.mean(a) - sample.mean(b)
+    return sample.guard(CORRECT, weights, weights @ sample.is_correct - limit, limit, 0.05)
+
+
+def _steer_kept(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
+    """Have group `a` keep at least `limit` times the share of accuracy that group `b` keeps."""
+    if (clean_a := sample.accuracy(a)) and (clean_b := sample.accuracy(b)):
+        weights = sample.mean(a) / clean_a - limit * sample.mean(b) / clean_b
+        yield from sample.guard(CORRECT, weights, 0, 1 - limit, 0.05)
+
+
+def _steer_rate(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
+    """Have group `a` selected at least `limit` times as often as group `b`."""
+    room = (1 - limit) * (sample.mean(b) @ (sample.clean == sample.positive))
+    return sample.guard(SELECTED, sample.mean(a) - limit * sample.mean(b), 0, room, 0.15)
 
 
 DISPARITY = Metric(
@@ -49,7 +75,8 @@ DISPARITY = Metric(
     key="max_disparity",
     comparison="at most",
     default=0.20,
-    behind=_behind_disparity,
+    pair_constraints=_steer_change,
+    behind=_explain_disparity,
 )
 
 ACCURACY_RATIO = Metric(
@@ -62,7 +89,8 @@ ACCURACY_RATIO = Metric(
     key="min_accuracy_ratio",
     comparison="at least",
     default=0.80,
-    behind=_behind_accuracy_ratio,
+    pair_constraints=_steer_kept,
+    behind=_explain_accuracy_ratio,
     if_undefined="A group has no accuracy to keep, so the ratio is undefined.",
 )
 
@@ -77,6 +105,7 @@ SELECTION_RATIO = Metric(
     needs_positive=True,
     key="min_selection_ratio",
     comparison="at least",
-    behind=_behind_selection_ratio,
+    pair_constraints=_steer_rate,
+    behind=_explain_selection_ratio,
     if_undefined="No group is ever selected, so the ratio is undefined.",
 )

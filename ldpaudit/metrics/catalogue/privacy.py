@@ -1,4 +1,4 @@
-"""What a candidate spends."""
+"""The privacy that a candidate spends. It is a metric so that the gate can limit it."""
 
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.schema.options import EpsilonOrAuto

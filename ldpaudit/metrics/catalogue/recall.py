@@ -1,31 +1,38 @@
-"""Single training runs. The share depends on a limit, so `gate.single_runs` works it out.
+"""Metrics of the errors within each true class, since accuracy can hide the loss of a rare class.
 
-Errors by true class. Accuracy can hide the loss of a whole rare class.
-
-The two gaps are equal opportunity and, together, equalised odds (Hardt, Price and Srebro 2016).
+The gap in recall is equal opportunity. With the gap in false positive rates it is equalised odds
+(Hardt, Price and Srebro 2016). The share of training runs over the disparity limit is declared here
+too. It depends on a limit, so the gate computes it.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterator
+from functools import partial
+from typing import Literal
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
-from ldpaudit.metrics.metric import Estimates, Evidence, Metric
+from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown
+from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
 from ldpaudit.schema.options import ShareOrAuto
 
+_AUTO_LIMIT = 0.1
+_FEWEST_TO_STEER = 100
+"""A plan that is steered by a smaller class of a group fits those rows, and does worse on others."""
+
 
 def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimates:
-    classes = sums.by_cell(CORRECT)
-    return gaps.over_classes(gaps.highest, classes, intervals.fall, evidence.alpha)
+    return gaps.over_classes(gaps.highest, sums.by_cell(CORRECT), intervals.fall, evidence.alpha)
 
 
 def _moves(recall: ClassRecall) -> str:
     return f"from {recall.clean:.3f} to {recall.private:.3f}"
 
 
-def _behind_overall(candidate: Candidate) -> str:
+def _explain_overall(candidate: Candidate) -> str:
+    """Name the class that loses the most recall, and the rarest class."""
     label, recall = max(candidate.classes.items(), key=lambda item: item[1].loss)
     rarest, fewest = min(candidate.classes.items(), key=lambda item: item[1].rows)
     note = f"The class {label} fares worst: its recall goes {_moves(recall)}."
@@ -34,22 +41,50 @@ def _behind_overall(candidate: Candidate) -> str:
     return f"{note} The rarest class, {rarest}, has {fewest.rows:,} people."
 
 
-def _behind_groups(grouping: Grouping) -> str:
+def _explain_groups(grouping: Grouping) -> str:
+    """Name the class and group that lose the most recall."""
     cells = [(g.name, *item) for g in grouping.groups for item in (g.classes or {}).items()]
     group, label, recall = max(cells, key=lambda cell: cell[2].loss)
     return f"The class {label} fares worst for {group}: its recall goes {_moves(recall)}."
 
 
-def _behind_gap(field: str, words: str) -> Callable[[Grouping], str]:
-    def behind(grouping: Grouping) -> str:
-        counted = [group for group in grouping.groups if field not in group.rare_rates]
-        rates = [(getattr(g, f"{field}_private"), g.name) for g in counted]
-        known = [(rate, name) for rate, name in rates if rate is not None]
-        (low, lowest), (high, highest) = min(known), max(known)
-        ends = f"lowest for {lowest} ({low:.3f}) and highest for {highest} ({high:.3f})"
-        return f"The {words} is {ends}."
+def _explain_gap(rate: str, grouping: Grouping) -> str:
+    """Name the groups with the lowest and the highest "recall" or "false_positive_rate"."""
+    counted = [group for group in grouping.groups if rate not in group.rare_rates]
+    rates = [(getattr(group, f"{rate}_private"), group.name) for group in counted]
+    known = [(value, name) for value, name in rates if value is not None]
+    (low, lowest), (high, highest) = min(known), max(known)
+    ends = f"lowest for {lowest} ({low:.3f}) and highest for {highest} ({high:.3f})"
+    return f"The {rate.replace('_', ' ')} is {ends}."
 
-    return behind
+
+def _steer_loss(sample: DesignSample, limit: float | Literal["auto"]) -> Iterator[Constraint]:
+    """Limit the fall in recall of every class, overall and within each group.
+
+    An advisory check is judged on its estimate, so it needs to be cleared by half a width only,
+    which allows for the judging rows being other rows.
+    """
+    classes = sample.by_class(sample.everyone)
+    cells = [c for groups in sample.groupings for group in groups for c in sample.by_class(group)]
+    if limit == "auto":
+        limit, widths = _AUTO_LIMIT, 0.5
+        steering = [cell for cell in cells if cell.sum() >= _FEWEST_TO_STEER] + classes
+        steering = [rows for rows in steering if sample.weights @ rows]
+    else:
+        widths, steering = 1, [*classes, *filter(sample.is_full_size, cells)]
+    for rows in steering:
+        recall = sample.accuracy(rows)
+        yield sample.target(CORRECT, rows, recall - limit, recall, widths)
+
+
+def _steer_gap(
+    sample: DesignSample, limit: float, a: Bools, b: Bools, *, among_positives: bool
+) -> Iterator[Constraint]:
+    """Keep two groups' selection rates close, among the positive rows or among the others."""
+    rows = (sample.labels == sample.positive) == among_positives
+    if sample.is_full_size(a & rows) and sample.is_full_size(b & rows):
+        weights = sample.mean(a & rows) - sample.mean(b & rows)
+        yield from sample.guard(SELECTED, weights, -limit, limit, 0.15)
 
 
 RECALL_LOSS = Metric(
@@ -65,11 +100,12 @@ RECALL_LOSS = Metric(
     key="max_recall_loss",
     comparison="at most",
     default="auto",
-    auto_limit=0.1,
+    auto_limit=_AUTO_LIMIT,
     limit_type=ShareOrAuto,
     is_target=True,
-    behind=_behind_groups,
-    behind_overall=_behind_overall,
+    constraints=_steer_loss,
+    behind=_explain_groups,
+    behind_overall=_explain_overall,
     if_undefined="No group has enough rows of any one class. Add test rows.",
 )
 
@@ -86,7 +122,9 @@ RECALL_GAP = Metric(
     needs_positive=True,
     key="max_recall_gap",
     comparison="at most",
-    behind=_behind_gap("recall", "recall"),
+    pair_constraints=partial(_steer_gap, among_positives=True),
+    steering_order=1,
+    behind=partial(_explain_gap, "recall"),
     if_undefined="Under two groups have enough rows of the positive class. Add test rows.",
 )
 
@@ -103,7 +141,9 @@ FALSE_POSITIVE_GAP = Metric(
     needs_positive=True,
     key="max_false_positive_gap",
     comparison="at most",
-    behind=_behind_gap("false_positive_rate", "false positive rate"),
+    pair_constraints=partial(_steer_gap, among_positives=False),
+    steering_order=2,
+    behind=partial(_explain_gap, "false_positive_rate"),
     if_undefined="Under two groups have enough rows outside the positive class. Add test rows.",
 )
 

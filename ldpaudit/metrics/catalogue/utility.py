@@ -1,33 +1,46 @@
-"""How often a prediction survives (Zheng and Hu).
+"""Metrics of utility: the chance that a row's prediction survives the noise (Zheng and Hu).
 
-The inference stage bounds the average and the worst case for its own rows. The others are about
-the people whom those rows stand for.
+The inference stage computes the average and the worst case for the test rows themselves. The other
+two estimate utility for the population that those rows were drawn from.
 """
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy import sparse
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.metric import Estimates, Evidence, Metric
+from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
 from ldpaudit.metrics.tally import SURVIVED, Breakdown
 from ldpaudit.schema.candidates import InferenceCandidate
 
 _COMPUTATION = "The limit lies within the error of the computation. Move the limit or ε a little."
 
 
-def _population(sums: Breakdown, evidence: Evidence) -> Estimates:
-    return intervals.level(sums.by_group(SURVIVED), evidence.alpha).estimates()
-
-
 def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimates:
-    classes = sums.by_cell(SURVIVED)
-    return gaps.over_classes(gaps.lowest, classes, intervals.level, evidence.alpha)
+    return gaps.over_classes(gaps.lowest, sums.by_cell(SURVIVED), intervals.level, evidence.alpha)
 
 
-def _behind_worst_class(candidate: InferenceCandidate) -> str:
+def _explain_worst_class(candidate: InferenceCandidate) -> str:
     label = min(candidate.utility_by_class.items(), key=lambda item: item[1])[0]
     note = f"Predictions of the class {label} survive least often."
     if (estimate := WORST_CLASS_UTILITY.read(candidate)) and estimate.lower == 0:
         note += f" A class that is predicted for under {FEW_PEOPLE} people could be worse."
     return note
+
+
+def _steer_classes(sample: DesignSample, limit: float) -> Iterator[Constraint]:
+    """Ask for that utility among the rows of each predicted class."""
+    for label in np.unique(sample.clean):
+        yield sample.target(SURVIVED, sample.clean == label, limit, 1)
+
+
+def _steer_rows(sample: DesignSample, limit: float) -> Iterator[Constraint]:
+    """Ask for that utility in every single row, with a little to spare."""
+    identity = sparse.eye_array(len(sample.clean), format="csr")
+    for row in range(len(sample.clean)):
+        yield Constraint(SURVIVED, identity[[row]], limit + 0.005, 0.01)
 
 
 POPULATION_UTILITY = Metric(
@@ -36,7 +49,7 @@ POPULATION_UTILITY = Metric(
     heading="Average utility",
     definition="The average utility, with an interval that counts the sampling of rows.",
     score=SURVIVED,
-    overall=_population,
+    overall=lambda sums, e: intervals.level(sums.by_group(SURVIVED), e.alpha).estimates(),
     stored_as="utility.population",
     stages=("inference",),
     section="utility",
@@ -49,6 +62,7 @@ UTILITY = Metric(
     heading="Average utility",
     definition="The chance that a row's prediction survives, on average. The gate judges it for "
     "the population, not for these rows alone.",
+    score=SURVIVED,
     given_for="candidate",
     stored_as="utility.average",
     stages=("inference",),
@@ -57,6 +71,8 @@ UTILITY = Metric(
     stand_in=lambda _, c: POPULATION_UTILITY if POPULATION_UTILITY.is_stored_in(c) else None,
     comparison="at least",
     is_target=True,
+    constraints=lambda sample, limit: [sample.target(SURVIVED, sample.everyone, limit, 1)],
+    steering_order=-2,
     if_inconclusive=_COMPUTATION,
 )
 
@@ -65,13 +81,16 @@ WORST_UTILITY = Metric(
     words="worst-case utility",
     heading="Worst-case utility",
     definition="The chance that a row's prediction survives, for the row where it is lowest.",
+    score=SURVIVED,
     given_for="candidate",
+    is_worst_row=True,
     stored_as="utility.worst",
     stages=("inference",),
     section="utility",
     key="min_worst_utility",
     comparison="at least",
     is_target=True,
+    constraints=_steer_rows,
     if_inconclusive=_COMPUTATION,
 )
 
@@ -89,5 +108,7 @@ WORST_CLASS_UTILITY = Metric(
     key="min_class_utility",
     comparison="at least",
     is_target=True,
-    behind_overall=_behind_worst_class,
+    constraints=_steer_classes,
+    steering_order=-2,
+    behind_overall=_explain_worst_class,
 )

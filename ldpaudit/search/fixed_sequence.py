@@ -1,0 +1,232 @@
+"""The one search: risk control by fixed-sequence testing.
+
+Trying many options on the same rows and keeping the cheapest that passes would give false passes.
+So the rows are split. A proposer orders its options from the most ε to the least, using only its
+share of the rows. The held-out rows judge them in that order, and the test stops at the first miss.
+An option that misses a target can only be accepted if the first such option in the sequence was. So
+however long the sequence is, the answer is wrong no more often than one end of one interval, which
+is half of the audit's error rate. That leaves the other half for further sequences.
+
+A proposer is any iterable of `Proposal`s. It may be a generator, since the test asks for no
+proposal beyond the first miss.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tomlkit
+from tomlkit.items import InlineTable
+
+from ldpaudit.gate.judging import breaks_limit, judge, margin, times_the_rows
+from ldpaudit.gate.limits import Gate
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import audit_rules
+from ldpaudit.mechanisms import Mechanism
+from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.metrics.registry import METRICS, TARGETS
+from ldpaudit.parallel.checkpoints import Work
+from ldpaudit.report.tables import format_estimate, format_limit
+from ldpaudit.schema.result import Check, Option, Setup
+from ldpaudit.schema.settings import Settings
+from ldpaudit.stage import candidate_id
+
+TARGET_KEYS = ", ".join(metric.key for metric in TARGETS)
+_LEAST_ALLOWANCE = 10
+"""A check that lacks rows may come to need this many times the rows before it counts as a miss."""
+
+
+@dataclass(frozen=True)
+class Proposal:
+    """One option in a proposer's sequence."""
+
+    rules: RuleSet
+    adoption_lines: Callable[[], str]
+    """Gives the lines of `audit.toml` that adopt it."""
+    margin: float | None = None
+    """By how much it meets the tightest limit on the held-out rows, where that was cheaper to
+    compute than a whole audit. Without one, the test audits the proposal."""
+
+
+class FixedSequenceTest:
+    """Judges sequences of proposals by the gate's limits, and returns the cheapest that holds."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        settings: Settings,
+        gate: Gate,
+        setup: Setup,
+        work: Work,
+        mechanisms: Sequence[type[Mechanism]] = (),
+    ) -> None:
+        """Proposals are audited on the evaluator's rows, so those must be held out unless every
+        proposal has a margin. `mechanisms` are the audit's, among which namesakes are numbered."""
+        self._gate, self._setup, self._work, self._mechanisms = gate, setup, work, mechanisms
+        self._levels = [(evaluator, settings)]
+        self._audited: dict[tuple[str, str], Option] = {}
+
+    def share_error_rate(self, sequences: int) -> None:
+        """From now on, let this many sequences share the error rate that one would have.
+
+        A proposal must then also meet the targets at a higher confidence (Bonferroni).
+        """
+        evaluator, settings = self._levels[0]
+        confidence = 1 - (1 - settings.audit.confidence) / sequences
+        audit = settings.audit.model_copy(update={"confidence": confidence})
+        stricter = Evaluator(evaluator.subject, audit.seed, confidence, None)
+        self._levels[1:] = [(stricter, replace(settings, audit=audit))]
+        self._audited.clear()
+
+    def run(self, proposals: Iterable[Proposal]) -> Option | None:
+        """Return the last proposal before the first miss, audited; or None if none is accepted.
+
+        If even the first proposal leaves a target inconclusive, the rows are too few to confirm
+        anything. The walk then goes on while that target's estimate meets its limit, with enough
+        room for a larger test set to settle it, and the answer is marked as inconclusive.
+        """
+        accepted: list[Proposal] = []
+        allowances: dict[tuple[str, str | None], float] = {}
+        for position, proposal in enumerate(proposals):
+            if proposal.margin is not None:
+                is_miss, is_blocked = proposal.margin < 0, False
+            else:
+                option = self.audit(proposal)
+                needed = {(c.name, c.grouping): rows_needed(c) for c in unmet_targets(option)}
+                if position == 0:
+                    allowances = {key: max(_LEAST_ALLOWANCE, n) for key, n in needed.items()}
+                is_miss = any(map(breaks_limit, unmet_targets(option))) or any(
+                    times > allowances.get(key, 0) for key, times in needed.items()
+                )
+                is_blocked = bool(option.findings) or any(c.advisory for c in _blocking(option))
+            # Advisory checks promise no error rate, so the first proposals may be passed over.
+            if is_miss or (is_blocked and accepted):
+                break
+            if not is_blocked:
+                accepted.append(proposal)
+        if not accepted:
+            return None
+        if accepted[-1].margin is not None:
+            return self._last_that_passes(accepted)
+        unconfirmed = {"meets_targets": False, "verdict": "inconclusive"} if allowances else {}
+        return self.audit(accepted[-1]).model_copy(update=unconfirmed)
+
+    def _last_that_passes(self, accepted: Sequence[Proposal]) -> Option:
+        """Bisect for the last proposal whose audit passes, or else meets the targets.
+
+        A margin does not cover every check, so an audit can still refuse an accepted proposal.
+        """
+        wishes: list[Callable[[Option], bool]] = [
+            lambda option: option.verdict == "pass",
+            lambda option: option.meets_targets,
+        ]
+        for is_good in wishes:
+            good, bad = 0, len(accepted) - 1
+            if is_good(self.audit(accepted[bad])):
+                break
+            if is_good(self.audit(accepted[good])):
+                while good < (middle := (good + bad) // 2):
+                    is_middle_good = is_good(self.audit(accepted[middle]))
+                    good, bad = (middle, bad) if is_middle_good else (good, middle)
+                return self.audit(accepted[good])
+        return self.audit(accepted[-1])
+
+    def audit(self, proposal: Proposal) -> Option:
+        """Measure and judge one proposal, as an audit that adopts it will."""
+        key = candidate_id("inference", proposal.rules), proposal.adoption_lines()
+        if key not in self._audited:
+            option = self._audit_at(*self._levels[0], proposal.rules.checked(), key[1])
+            for level in self._levels[1:] if option.meets_targets else ():
+                strict = self._audit_at(*level, proposal.rules, key[1])
+                if not strict.meets_targets:
+                    # Its values stay those that an audit gives; only the judgement changes.
+                    judgement = ("meets_targets", "verdict", "checks", "findings")
+                    option = option.model_copy(update={k: getattr(strict, k) for k in judgement})
+            self._audited[key] = option
+        return self._audited[key]
+
+    def _audit_at(
+        self, evaluator: Evaluator, settings: Settings, rules: RuleSet, toml: str
+    ) -> Option:
+        (candidate,), _ = audit_rules(evaluator, settings, [rules], self._work, self._mechanisms)
+        judged = judge(self._gate.unselective(), self._setup, [candidate])
+        findings = [finding for finding in judged.findings if finding.blocks]
+        return Option(
+            **dict(candidate),
+            verdict=judged.verdict,
+            meets_targets=not findings and not any(map(_blocks, judged.checks)),
+            checks=judged.checks,
+            findings=findings,
+            toml=toml,
+        )
+
+
+def _blocks(check: Check) -> bool:
+    """Whether a check keeps an option from meeting the targets.
+
+    Any failure does. An inconclusive check does if it is a target, or is advisory and counts.
+    """
+    must_pass = check.advisory or METRICS[check.figure].is_target
+    return check.verdict != "pass" if must_pass else check.verdict == "fail"
+
+
+def _blocking(option: Option) -> list[Check]:
+    return list(filter(_blocks, option.checks))
+
+
+def _margin(check: Check) -> float:
+    return margin(check.estimate, check.comparison, check.limit)
+
+
+def unmet_targets(option: Option) -> list[Check]:
+    """Return the required checks that keep an option from meeting the targets."""
+    return [check for check in _blocking(option) if not check.advisory]
+
+
+def rows_needed(check: Check) -> float:
+    """Return how many times the rows would settle a check, if its estimate holds."""
+    return times_the_rows(check.estimate, check.limit) if check.estimate else math.inf
+
+
+def worst_margins(option: Option) -> list[float]:
+    """Return the worst margin of the required checks that block it, then of the advisory ones."""
+    margins = [(check.advisory, _margin(check)) for check in _blocking(option)]
+    return [min((m for kind, m in margins if kind == k), default=0) for k in (False, True)]
+
+
+def explain_miss(closest: Option, most: float, held_out: int) -> str:
+    """Say why nothing up to a total ε of `most` was accepted, and how near `closest` came."""
+    opening = f"Nothing was found that meets the targets, up to a total ε of {most:g}."
+    nearest = f"The closest was {closest.series} at a total ε of {closest.epsilon_total:g}"
+    blocking = _blocking(closest)
+    if closest.findings and not blocking:
+        return f"{opening} {nearest}. {closest.findings[0].message}"
+    if not blocking:
+        return (
+            f"{opening} {nearest}. It meets them on all rows, but some of those chose it, and the "
+            f"other {held_out:,} do not confirm it. Add test rows."
+        )
+    check = min(blocking, key=lambda c: (c.advisory, c.verdict != "fail", _margin(c)))
+    where = f" by {check.grouping}" if check.grouping else ""
+    remedy = f" {check.note}" if check.verdict == "inconclusive" else ""
+    return (
+        f"{opening} The limit in the way is {check.name} = {format_limit(check.limit)}. {nearest}, "
+        f"where the {METRICS[check.figure].words}{where} is "
+        f"{format_estimate(check.estimate, limit=check.limit)}.{remedy}"
+    )
+
+
+def inline_table(values: Mapping[str, Any]) -> InlineTable:
+    """Make a one-line TOML table of the values that are not None."""
+    table = tomlkit.inline_table()
+    table.update({key: value for key, value in values.items() if value is not None})
+    return table
+
+
+def config_lines(inference: Mapping[str, Any], gate: Gate, name: str, total: float | None) -> str:
+    """Write the lines of `audit.toml` that set `[inference]`, and have the gate judge the
+    candidate with that mechanism name and total ε. They change nothing about training."""
+    epsilon = inline_table({"inference": total, "training": gate.selectors("training")["epsilon"]})
+    config = {"inference": inference, "gate": {"mechanism": name, "epsilon": epsilon}}
+    return "# Put these in place of the same keys.\n" + tomlkit.dumps(config)
