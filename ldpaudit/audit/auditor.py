@@ -159,7 +159,14 @@ class Auditor:
         return auditor
 
     def _attach(
-        self, model: Any, test: Any, train: Any, settings: Settings, groups: Any, problems: Problems, **code: Any
+        self,
+        model: Any,
+        test: Any,
+        train: Any,
+        settings: Settings,
+        groups: Any,
+        problems: Problems,
+        **code: Any,
     ) -> None:
         """Open the model and the data, and raise their problems along with those found before."""
         adapter, model_hash = None, None

@@ -33,7 +33,7 @@ from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Predictions, Tally
 from ldpaudit.parallel.checkpoints import Work, code_hash
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.findings import KINDS, Finding
+from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Advice, Check
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch
@@ -135,7 +135,7 @@ class PlannedAudit:
         self._hashes = {**hashes, "config": provenance.settings_hash(training, *config)}
 
     def key(self) -> str | None:
-        """Return the hash of all that the audit's work depends on, under which checkpoints are kept.
+        """Return the hash of all that the work depends on, under which checkpoints are kept.
 
         It is None, with a warning, where some of the user's code cannot be hashed.
         """

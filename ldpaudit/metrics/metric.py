@@ -50,7 +50,9 @@ class GroupMeasure(Protocol):
     def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """Measure it over the groups of full size."""
 
-    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> Sequence[SmallGroupGap | None]:
+    def small_group_gap(
+        self, sums: Breakdown, evidence: Evidence
+    ) -> Sequence[SmallGroupGap | None]:
         """Measure it with the small groups too. None unless one of those decides the value."""
 
 

@@ -1,4 +1,4 @@
-"""Collects every `Metric` that a module of `catalogue/` declares, so a new file needs no listing."""
+"""Collects every `Metric` that a module of `catalogue/` declares, so none has to be listed."""
 
 from ldpaudit.discovery import members_of
 from ldpaudit.metrics import catalogue

@@ -188,7 +188,7 @@ class ResponseMaker:
         }
 
     def _distances(self, values: Values) -> Ints:
-        """Count the columns in which each response differs from the nearest rare record, up to 2."""
+        """Count the columns, up to 2, that part each response from the nearest rare record."""
         table = _table({name: values[name] for name in self.common})
         return np.array([(self._rare != row).sum(axis=1).min(initial=2) for row in table])
 
@@ -291,4 +291,6 @@ def grow_cells(
         )
 
     root, columns = node(0), {name: Column.of(column.domain) for name, column in private.items()}
-    return root, find_cells(root, {name: column.values for name, column in private.items()}, columns)
+    return root, find_cells(
+        root, {name: column.values for name, column in private.items()}, columns
+    )

@@ -121,7 +121,7 @@ class PlanSearch:
         return Designed(option, note, points)
 
     def _attempts(self) -> list[tuple[list[str], bool]]:
-        """List the sequences: the columns that each holds constant, and whether it makes up rows."""
+        """List the sequences: each one's constant columns, and whether it makes up rows."""
         # Made-up rows give the better cells, but only real rows can steer a limit on the labels.
         needs_labels = any(m.is_target and m.uses_labels for m in self._gate.figures())
         made_up = [False, True] if needs_labels else [True, False]

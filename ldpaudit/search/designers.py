@@ -45,7 +45,9 @@ class Designer(ABC):
     def __post_init__(self) -> None:
         self._maker = ResponseMaker(self.subject, self.constant, self.rng)
         self._collected = [name for name, domain in self.subject.domains.items() if domain.collect]
-        self._uncollected = {n: v for n, v in self._maker.levels.items() if n not in self._collected}
+        self._uncollected = {
+            n: v for n, v in self._maker.levels.items() if n not in self._collected
+        }
         if self.makes_up_rows:
             self.subject = self._with_made_up_rows()
 
@@ -274,7 +276,9 @@ class ColumnDesigner(Designer):
         """
         subject, levels = self._rows, distinct({name: self._maker.levels[name]})[name]
         rows = np.arange(len(subject.test)).repeat(len(levels))
-        replaced = {other: np.repeat(value, len(rows)) for other, value in self._uncollected.items()}
+        replaced = {
+            other: np.repeat(value, len(rows)) for other, value in self._uncollected.items()
+        }
         predictions = subject.predict(rows, replaced | {name: np.resize(levels, len(rows))})
         scores = self._constraints.scores(predictions.reshape(-1, len(levels)))
         _, program = self._grow([name], scores, _COLUMN_LEAVES)
@@ -286,7 +290,7 @@ class ColumnDesigner(Designer):
         return [(gain, levels[response]) for response, gain in ranked.items()]
 
     def _chances(self, name: str) -> Array:
-        """Return a column's probabilities by row and response. They are even until it has a part."""
+        """Return a column's probabilities by row and response. They start out even."""
         size = len(self._values[name])
         if (draft := self._drafts.get(name)) is None:
             return np.full((len(self._rows.test), size), 1 / size, np.float32)
@@ -301,7 +305,9 @@ class ColumnDesigner(Designer):
         before = math.prod(len(self._values[other]) for other in names[: names.index(name)])
         chances = joint_chances([np.ones((rows, 1), np.float32), *others]).reshape(rows, before, -1)
         shape, scores = (rows, before, len(self._values[name]), -1), self._scores.items()
-        return {s: np.einsum("iarb,iab->ir", values.reshape(shape), chances) for s, values in scores}
+        return {
+            s: np.einsum("iarb,iab->ir", values.reshape(shape), chances) for s, values in scores
+        }
 
     def _regrow(self, name: str, epsilon: float) -> None:
         """Grow new cells for one column, and solve its part at this ε."""

@@ -2,8 +2,8 @@
 
 Each response has a ceiling u, and its probability in each cell is x + u·e^(−ε), where
 0 ≤ x ≤ (1 − e^(−ε))·u. So no two cells' probabilities differ by more than a factor of e^ε, which is
-exactly ε-LDP. The program maximises the margin of the tightest target, less a penalty for each other
-constraint that is missed. The average utility settles ties.
+exactly ε-LDP. The program maximises the margin of the tightest target, less a penalty for each
+other constraint that is missed. The average utility settles ties.
 
 The whole program would be large, so it is built lazily. A response joins when the dual prices say
 that it would help (column generation), and a constraint joins when the solution breaks it.
@@ -42,7 +42,7 @@ _MOST_RESPONSES = 40
 
 
 def _design_sample(subject: Subject, gate: Gate, evidence: Evidence, judging: int) -> DesignSample:
-    """Describe the design rows for the metrics, with the largest groups of each binding grouping."""
+    """Describe the design rows for the metrics, with the largest groups that must pass."""
     labels, per_row = subject.test.labels, judging / len(subject.test)
     sample = DesignSample(
         labels, subject.clean, subject.weights, subject.positive, [], evidence, per_row
@@ -104,7 +104,9 @@ class Constraints:
     def scores(self, predictions: Ints) -> ResponseScores:
         """Score the classes that the model predicts, which are by row and response."""
         wanted = self._wanted.items()
-        return {s: (predictions == np.array(c).reshape(-1, 1)).astype(np.float32) for s, c in wanted}
+        return {
+            s: (predictions == np.array(c).reshape(-1, 1)).astype(np.float32) for s, c in wanted
+        }
 
     def margins(self, row_scores: ResponseScores) -> Floats:
         """Return each constraint's margin in widths, given one expected score for each row."""
@@ -162,7 +164,7 @@ class LinearProgram:
         return solution
 
     def simplest(self, epsilon: float) -> Solution:
-        """Return nearly the best solution, dropping the rarest responses while that costs little."""
+        """Return nearly the best solution, dropping rare responses while that costs little."""
         if not epsilon:
             return self.constant()
         solution = best = self.best(epsilon)
@@ -258,7 +260,9 @@ class LinearProgram:
         sums_of_x = sparse.kron(eye(cells), np.ones((1, count)))
         sums = sums_of_x, np.full((cells, count), floor), np.zeros((cells, rest))
         result = linprog(
-            np.concatenate([-_TIE_BREAK * coefficients(self._average), [-1], penalties[~is_target]]),
+            np.concatenate(
+                [-_TIE_BREAK * coefficients(self._average), [-1], penalties[~is_target]]
+            ),
             A_ub=sparse.vstack([limits, privacy]),
             b_ub=np.append(-(constraints.bounds / constraints.widths)[active], np.zeros(size)),
             A_eq=sparse.hstack(list(map(sparse.csr_array, sums))),

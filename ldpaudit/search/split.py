@@ -167,9 +167,12 @@ def _overlaps_training(subject: Subject) -> bool:
 def _new_split(subject: Subject, person: str | None, seed: int) -> RowSplit:
     """Draw a key, and choose what is hashed: the person, or else the inputs that the model uses."""
     rng = stream(seed, "row split")
-    key, share = int(rng.integers(2**31)), float(f"{_MOST_DESIGN_ROWS / subject.row_count:.1g}")
-    inputs = () if person else (*subject.test.columns(subject.domains), *_used_inputs(subject, rng))
-    return RowSplit(key=key, design_share=min(0.5, share), person=person, columns=inputs)
+    key = int(rng.integers(2**31))
+    share = min(0.5, float(f"{_MOST_DESIGN_ROWS / subject.row_count:.1g}"))
+    if person:
+        return RowSplit(key=key, design_share=share, person=person)
+    inputs = (*subject.test.columns(subject.domains), *_used_inputs(subject, rng))
+    return RowSplit(key=key, design_share=share, columns=inputs)
 
 
 def _used_inputs(subject: Subject, rng: np.random.Generator) -> list[str]:

@@ -4,13 +4,13 @@ A seeded third of the test rows does the choosing, so that the rest can judge th
 makes that split, and gives a choice's *margin*: by how much it meets the tightest limit, negative
 where it misses one. That costs far less than an audit.
 
-`LocalSearch` alternates two moves. Along a fixed split, it finds the least total that works. At that
-total, it shifts ε between the columns to gain margin. Utility need not rise with ε, so it scans the
-totals from below before it bisects, and only ever returns a choice that was seen to work.
+`LocalSearch` alternates two moves. Along a fixed split, it finds the least total that works. At
+that total, it shifts ε between the columns to gain margin. Utility need not rise with ε, so it
+scans the totals from below before it bisects, and returns only a choice that was seen to work.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -121,7 +121,11 @@ class Trials:
         return margins
 
     def _by_check(
-        self, outcomes: list[Outcome], rows: Ints | slice, metrics: Sequence[Metric], side: TrialRows
+        self,
+        outcomes: list[Outcome],
+        rows: Ints | slice,
+        metrics: Sequence[Metric],
+        side: TrialRows,
     ) -> list[list[float]]:
         """Return the margins by check and outcome. `rows` picks the side's rows of an outcome."""
         gate, people, evidence = self._gate, side.people, side.evidence

@@ -71,8 +71,8 @@ def auditor(table, takes, *, black_box=False, **options):
 def flat(record, path=()):
     if isinstance(record, dict | list):
         items = record.items() if isinstance(record, dict) else enumerate(record)
-        inner = (flat(own, (*path, key)) for key, own in items if key not in NOT_FIGURES)
-        return {key: value for own in inner for key, value in own.items()}
+        inner = (flat(item, (*path, key)) for key, item in items if key not in NOT_FIGURES)
+        return {key: value for item in inner for key, value in item.items()}
     return {path: record}
 
 
@@ -103,15 +103,17 @@ def test_inference_gives_the_figures_of_the_true_values(tables, takes):
     assert theirs.utility.worst.value <= mine.utility.worst.upper + 1e-9
     assert (mine.utility.average.basis == "exact") == (not takes)
     said = [f.message for f in got.findings if f.code == "already_randomised"]
-    assert sum("the deployed system is the candidate rr" in own for own in said) == len(takes)
+    assert sum("the deployed system is the candidate rr" in sentence for sentence in said) == len(
+        takes
+    )
     assert ("inferred_categories" in codes(got)) == (not takes)
     assert ("deployed_not_audited" in codes(got)) == ("race" in takes)
 
 
 def test_what_does_not_depend_on_the_column_keeps_its_intervals(tables):
     plain, got = (
-        auditor(tables[1], [], already_randomised=own).run(INFERENCE, jobs=1).inference[0]
-        for own in (None, RANDOMISED)
+        auditor(tables[1], [], already_randomised=declared).run(INFERENCE, jobs=1).inference[0]
+        for declared in (None, RANDOMISED)
     )
     assert (got.accuracy, got.utility) == (plain.accuracy, plain.utility)
     assert got.groupings["town"] == plain.groupings["town"]
@@ -122,17 +124,17 @@ def test_training_gives_the_figures_of_the_true_values(tables):
     stages = Inference(enabled=False), Training(settings="both", epsilons=2, runs=3)
     gate = Gate(max_runs_over_limit=0.9)
     want, got = (
-        auditor(table, ["sex"], train=people(400, 1), groups="sex", already_randomised=own).run(
-            *stages, gate, jobs=1
-        )
-        for table, own in zip(tables, (None, {"sex": SEX}), strict=True)
+        auditor(
+            table, ["sex"], train=people(400, 1), groups="sex", already_randomised=declared
+        ).run(*stages, gate, jobs=1)
+        for table, declared in zip(tables, (None, {"sex": SEX}), strict=True)
     )
     assert figures(got.training[0]) == pytest.approx(figures(want.training[0]), abs=1e-9)
     assert [c.verdict for c in got.checks if c.name == "max_runs_over_limit"] == ["inconclusive"]
 
 
 def test_a_one_hot_answer_is_corrected_as_one_column(tables):
-    def own(table, groups="sex", **options):
+    def auditor_of(table, groups="sex", **options):
         table = table.assign(f=1 - table.sex, m=table.sex).drop(columns="sex")
         return Auditor(
             lambda frame: (frame.x + 0.3 * frame.m - 0.1 * frame.f > 0.6).astype(int),
@@ -144,21 +146,23 @@ def test_a_one_hot_answer_is_corrected_as_one_column(tables):
             **options,
         )
 
-    want = own(tables[0]).run(INFERENCE, jobs=1).inference[0]
-    got = own(tables[1], already_randomised={"sex": SEX}).run(INFERENCE, jobs=1).inference[0]
+    want = auditor_of(tables[0]).run(INFERENCE, jobs=1).inference[0]
+    got = auditor_of(tables[1], already_randomised={"sex": SEX}).run(INFERENCE, jobs=1).inference[0]
     assert figures(got) == pytest.approx(figures(want), abs=1e-9)
     with pytest.raises(InputError, match="Name the answer 'sex'"):
-        own(tables[1], "m", already_randomised={"sex": SEX})
+        auditor_of(tables[1], "m", already_randomised={"sex": SEX})
 
 
 def test_chunks_and_files_give_the_same_figures_and_intervals(tables, tmp_path, monkeypatch):
     def run(source):
-        own = auditor(source, ["sex"], weights="w", already_randomised=RANDOMISED)
-        result = own.run(INFERENCE, jobs=1)
+        audit = auditor(source, ["sex"], weights="w", already_randomised=RANDOMISED)
+        result = audit.run(INFERENCE, jobs=1)
         candidate = result.inference[0]
         ends = [candidate.utility.worst, candidate.utility.population, candidate.accuracy_loss]
         ends += [grouping.selection_ratio.private for grouping in candidate.groupings.values()]
-        found = [end for own in ends for end in (own.lower, own.value, own.upper)]
+        found = [
+            end for estimate in ends for end in (estimate.lower, estimate.value, estimate.upper)
+        ]
         return [*found, result.setup.test_rows, result.regions.rows]
 
     told = tables[1]
@@ -185,16 +189,16 @@ def test_answers_by_row_are_for_the_rows_as_given(tables):
     told = tables[1].iloc[::40]
     accuracy = round(auditor(told, ["sex"]).run(INFERENCE, jobs=1).inference[0].accuracy.clean, 4)
     plain = auditor(told, ["sex"])
-    own = auditor(told, ["sex"], already_randomised={"sex": 0.5}, expected_accuracy=accuracy)
-    pd.testing.assert_frame_equal(own.utility("rr", 1), plain.utility("rr", 1))
-    pd.testing.assert_frame_equal(own.regions(), plain.regions())
+    audit = auditor(told, ["sex"], already_randomised={"sex": 0.5}, expected_accuracy=accuracy)
+    pd.testing.assert_frame_equal(audit.utility("rr", 1), plain.utility("rr", 1))
+    pd.testing.assert_frame_equal(audit.regions(), plain.regions())
 
 
 def test_a_proxy_is_scored_against_the_true_values(tables):
     def score(table, **options):
         table = table.assign(x=(tables[0].sex * 0.4 + table.x * 0.6).round(1))
-        own = auditor(table, ["sex"], private={"sex": Categorical([0, 1])}, groups=(), **options)
-        return own.run(INFERENCE, jobs=1).exposure[0].score
+        audit = auditor(table, ["sex"], private={"sex": Categorical([0, 1])}, groups=(), **options)
+        return audit.run(INFERENCE, jobs=1).exposure[0].score
 
     true = score(tables[0])
     assert score(tables[1]) < 0.6 * true
@@ -203,29 +207,29 @@ def test_a_proxy_is_scored_against_the_true_values(tables):
 
 def test_a_plan_is_judged_on_other_people_even_if_they_are_the_training_set(tables):
     told = tables[1].iloc[::4]
-    own = auditor(told, ["sex"], train=told, groups="sex", already_randomised={"sex": SEX})
+    audit = auditor(told, ["sex"], train=told, groups="sex", already_randomised={"sex": SEX})
     gate = Gate(min_utility=0.8)
-    design = own.run(INFERENCE, Training(enabled=False), gate, jobs=1).design
+    design = audit.run(INFERENCE, Training(enabled=False), gate, jobs=1).design
     assert (design.designed_on, design.design_rows + design.held_out_rows) == ("test", 1200)
     plan = Plan.model_validate(design.plan)
-    adopted = own.run(Inference(plan=plan, regions=False), Training(enabled=False), jobs=1)
+    adopted = audit.run(Inference(plan=plan, regions=False), Training(enabled=False), jobs=1)
     assert adopted.setup.test_rows == design.held_out_rows
     assert adopted.inference[0].accuracy == design.accuracy
     assert design.groupings["sex"].corrected
 
 
 def test_a_person_chooses_or_judges_but_not_both(tables):
-    own = auditor(tables[1].iloc[:900], ["sex"], already_randomised={"sex": SEX}, groups="sex")
-    result = own.run(
+    audit = auditor(tables[1].iloc[:900], ["sex"], already_randomised={"sex": SEX}, groups="sex")
+    result = audit.run(
         INFERENCE,
         gate=(gate := Gate(min_utility=0.8, max_recall_loss=False, max_total_epsilon=False)),
         design=NO_DESIGN,
         jobs=1,
     )
     assert result.recommendation.held_out_rows in (None, 600)
-    stage = InferenceStage(own._evaluator, own._settings, INFERENCE)
+    stage = InferenceStage(audit._evaluator, audit._settings, INFERENCE)
     trials = Trials(stage, gate, result.setup, result.inference[0])
-    index = own._evaluator.subject.index
+    index = audit._evaluator.subject.index
     assert not set(index[trials.choosing.rows]) & set(index[trials.held_out.rows])
     assert trials.held_out.people.weights.sum() == pytest.approx(600)
 
@@ -235,8 +239,8 @@ def test_a_swamped_group_is_neither_small_nor_passed(takes, seed, tmp_path):
     table, rng = people(1500, seed), np.random.default_rng(seed)
     true = np.where(np.arange(1500) < 35, 2, table.race % 2)
     table["race"] = np.where(rng.random(1500) < 0.364, true, rng.integers(3, size=1500))
-    own = auditor(table, takes, groups="race", already_randomised={"race": 1.0})
-    result = own.run(
+    audit = auditor(table, takes, groups="race", already_randomised={"race": 1.0})
+    result = audit.run(
         Inference(mechanisms="rr", epsilons=1, regions=False), gate=EVERY_LIMIT, jobs=1
     )
     rare = result.inference[0].groupings["race"].groups[2]
@@ -255,8 +259,8 @@ def test_a_swamped_group_is_neither_small_nor_passed(takes, seed, tmp_path):
 
 def test_a_group_that_is_surely_small_stays_advisory():
     table = people(600).assign(race=[2] * 12 + [0, 1] * 294)
-    own = auditor(table, [], groups="race", already_randomised={"race": 9})
-    groups = own.run(INFERENCE, jobs=1).inference[0].groupings["race"].groups
+    audit = auditor(table, [], groups="race", already_randomised={"race": 9})
+    groups = audit.run(INFERENCE, jobs=1).inference[0].groupings["race"].groups
     assert [(group.rows, group.small) for group in groups] == [(294, False)] * 2 + [(12, True)]
 
 

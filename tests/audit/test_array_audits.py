@@ -156,7 +156,7 @@ def test_one_domain_is_inferred_for_all_elements_and_groups_go_by_position():
     assert [(group.name, group.accuracy_clean) for group in found] == [("a", 0), ("b", 1)]
 
 
-def test_a_module_gets_wide_rows_in_small_batches_and_its_own_dtype():
+def test_a_module_gets_wide_rows_in_small_batches_of_its_dtype():
     torch = pytest.importorskip("torch")
     module, seen = torch.nn.Linear(5000, 2).double(), set()
     module.register_forward_pre_hook(lambda _, given: seen.add((len(given[0]), given[0].dtype)))

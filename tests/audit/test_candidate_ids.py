@@ -76,10 +76,10 @@ def ends(reach):
 def test_two_mechanisms_of_one_name_are_kept_apart(tmp_path):
     result = audit([ends(1), ends(0.2)], 4, gate=Gate(max_accuracy_loss=0.1, **NO_GROUPS))
     result.save(tmp_path, "json")
-    for own in (result, ldpaudit.load(tmp_path)):
-        assert list(own.to_frame().verdict) == ["pass", "fail"]
-        assert [c.series for c in own.inference] == ["ends", "ends (2)"]
-        failed = [line for line in render_markdown(own).splitlines() if line.startswith("| fail")]
+    for each in (result, ldpaudit.load(tmp_path)):
+        assert list(each.to_frame().verdict) == ["pass", "fail"]
+        assert [c.series for c in each.inference] == ["ends", "ends (2)"]
+        failed = [line for line in render_markdown(each).splitlines() if line.startswith("| fail")]
         assert len(failed) == 1
         assert "ends (2)" in failed[0]
 

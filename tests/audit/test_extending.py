@@ -1,4 +1,4 @@
-"""A figure, or a mechanism, is one new file. Each test adds it to a copy of the package."""
+"""A metric, or a mechanism, is one new file. Each test adds it to a copy of the package."""
 
 import json
 import math
@@ -17,7 +17,7 @@ import ldpaudit
 
 ROOT = Path(__file__).parents[2]
 
-FIGURE = """
+GAP_METRIC = """
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.tally import Score
@@ -34,6 +34,50 @@ FIRST_CLASS_GAP = Metric(
     key="max_first_class_gap",
     comparison="at most",
 )
+"""
+
+TARGET_METRIC = """
+from ldpaudit.metrics import intervals
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.tally import Score
+
+ANSWERED_FIRST = Score("answered_first", lambda people, predictions: 0)
+
+FIRST_CLASS_RECALL = Metric(
+    name="first_class_recall",
+    words="recall of the first class",
+    heading="Recall of the first class",
+    definition="The share of the first class that is predicted rightly under privacy.",
+    score=ANSWERED_FIRST,
+    overall=lambda sums, evidence: intervals.level(
+        sums.by_cell(ANSWERED_FIRST), evidence.alpha
+    ).estimates(0),
+    key="min_first_class_recall",
+    comparison="at least",
+    is_target=True,
+    constraints=lambda sample, limit: [sample.target(ANSWERED_FIRST, sample.labels == 0, limit, 1)],
+)
+"""
+
+# It runs in the extended package. Each audit has the candidate rr alone.
+THREE_AUDITS = """
+import json, joblib, ldpaudit
+
+auditor = ldpaudit.Auditor(
+    joblib.load("model.joblib"), "test.csv", label="y", private={"x": ldpaudit.Categorical([0, 1])}
+)
+gate = {"min_utility": 0.6, "max_recall_loss": False}
+gate["accept"] = {"below_majority": "Not under test."}
+
+def audit(epsilon, **limits):
+    inference = ldpaudit.Inference(epsilons=epsilon, regions=False)
+    return auditor.run(inference, gate=ldpaudit.Gate(**gate, **limits), jobs=1)
+
+without = audit(1)
+failing, passing = (audit(epsilon, min_first_class_recall=0.9) for epsilon in (1, 4))
+failing.save("reports", "html")
+results = {"without": without.to_dict(), "failing": failing.to_dict(), "passing": passing.to_dict()}
+print(json.dumps(results | {"comparison": ldpaudit.compare(passing, failing).to_dict()}))
 """
 
 MECHANISM = """
@@ -101,15 +145,15 @@ def extended(tmp_path):
     return run
 
 
-def test_a_figure_reaches_the_gate_the_result_and_the_report(extended, tmp_path):
+def test_a_metric_reaches_the_gate_the_result_and_the_report(extended, tmp_path):
     gate = '[gate]\nmechanism = "laplace"\nmax_first_class_gap = 0.1\nmax_recall_loss = false\n'
-    stored, page = extended("metrics/catalogue/first_class.py", FIGURE, gate)
+    stored, page = extended("metrics/catalogue/first_class.py", GAP_METRIC, gate)
     (laplace,) = (c for c in stored["inference"] if c["mechanism"] == "laplace")
     # Noise of scale 1 / ln 3 crosses the middle with the chance exp(-ln 3 / 2) / 2.
-    figure = laplace["groupings"]["team"]["first_class_gap"]
-    assert figure["value"] == pytest.approx(1 - 3**-0.5)
+    gap = laplace["groupings"]["team"]["first_class_gap"]
+    assert gap["value"] == pytest.approx(1 - 3**-0.5)
     (failed,) = (check for check in stored["checks"] if check["verdict"] != "pass")
-    assert (failed["name"], failed["estimate"]) == ("max_first_class_gap", figure)
+    assert (failed["name"], failed["estimate"]) == ("max_first_class_gap", gap)
     assert stored["verdict"] == "fail"
     assert "Gap in the first class" in page
     assert "gap in the first class&#39;s rate by team is 0.423" in page

@@ -96,7 +96,7 @@ def test_the_randomiser_keeps_the_fill_that_it_learnt_from_rows_without_gaps():
         ([8.7] * 9, 5),  # So few people do not decide a published number.
     ],
 )
-def test_the_default_fill_is_nobodys_own_value(values, fill):
+def test_the_default_fill_is_nobodys_value(values, fill):
     table = patients(100).assign(lab=pd.Series(values))
     assert laplace(lab_auditor(table)).inference[0].rules[0]["fill"] == fill
 
@@ -182,7 +182,7 @@ def test_every_file_of_a_folder_has_the_same_fill(tmp_path):
     assert files.region_mass.average.value == pytest.approx(whole.region_mass.average.value)
 
 
-def test_a_fill_that_follows_the_data_leaves_the_id_and_the_stage_can_set_its_own():
+def test_a_fill_that_follows_the_data_leaves_the_id_and_the_stage_can_set_another():
     tables = patients(200), patients(200).assign(lab=lambda t: t["lab"] - 2)
     first, second = (laplace(lab_auditor(table)).inference[0] for table in tables)
     assert first.id == second.id

@@ -83,7 +83,7 @@ def test_utility_beside_a_number_is_exact(model, one_hot, dtype):
     assert found.value.to_numpy() == pytest.approx(expected, abs=3e-4)
     regions = auditor.regions()
     assert regions.proved.all()
-    assert all(RACES[own] in box for own, box in zip(race, regions.race_values, strict=True))
+    assert all(RACES[code] in box for code, box in zip(race, regions.race_values, strict=True))
 
 
 def test_a_missing_answer_is_enumerated_from_the_fill():
@@ -157,7 +157,7 @@ def test_training_matches_a_pipeline_that_encodes_the_answer_itself(model):
     ]
     training = Training(settings="features", epsilons=1, runs=3, correction="none")
     results = [a.run(Inference(enabled=False), training, jobs=1).to_dict() for a in auditors]
-    one, other = (own["training"][0]["accuracy"]["private"]["value"] for own in results)
+    one, other = (stored["training"][0]["accuracy"]["private"]["value"] for stored in results)
     assert one == pytest.approx(other)
 
 
@@ -211,7 +211,7 @@ def test_a_plan_takes_either_form_and_gives_the_indicators(one_hot, tmp_path):
     assert (from_answers[columns] == expected).all(axis=None)
 
     candidates = auditor.run(Inference(plan=plan, mechanisms="rr", epsilons=1), jobs=1).to_dict()
-    one, other = (own["utility"]["average"]["value"] for own in candidates["inference"])
+    one, other = (candidate["utility"]["average"]["value"] for candidate in candidates["inference"])
     assert one == pytest.approx(other, abs=1e-6)
     swapped = auditor_of(frame, [one_hot[0], one_hot[2], one_hot[1]])
     with pytest.raises(InputError, match="other `one_hot` columns"):

@@ -187,7 +187,7 @@ def test_a_recommendation_and_a_design_count_every_collection():
         assert spend.estimate.value == pytest.approx(3 * option.epsilon_total)
 
 
-def test_a_persons_own_rows_do_not_make_a_proxy():
+def test_the_rows_of_one_person_do_not_make_a_proxy():
     def score(table, person):
         return exposures(auditor(table, person=person)._evaluator.subject, 0)[0].score
 

@@ -168,7 +168,7 @@ def test_column_by_column():
     fixed = auditor(table).design(epsilon=3, joint=False)
     assert 2.9 <= fixed.epsilon_total <= 3
     rival = auditor(table, budget="total").plan("piecewise", 3)
-    kept = [(rule(own.randomise(fresh, seed=0)) == rule(fresh)).mean() for own in (fixed, rival)]
+    kept = [(rule(each.randomise(fresh, seed=0)) == rule(fresh)).mean() for each in (fixed, rival)]
     assert kept[0] > kept[1] + 0.05
 
 
@@ -198,10 +198,10 @@ def test_a_groups_recall_steers_it():
         return 1 * np.where(rows["g"] == "A", rows["a"] > 0.5, rows["b"] > 0.7)
 
     train, test = (people(4000, seed).assign(y=model) for seed in (0, 1))
-    own = auditor(test, model, train=train, groups=["g"])
+    audit = auditor(test, model, train=train, groups=["g"])
     loose, strict = (
         audited(
-            own.design(Gate(min_utility=0.8, **TARGETS_ONLY | {"max_recall_loss": limit})),
+            audit.design(Gate(min_utility=0.8, **TARGETS_ONLY | {"max_recall_loss": limit})),
             test,
             model=model,
             groups=["g"],
@@ -221,7 +221,7 @@ def test_missing_is_a_cell_and_can_be_a_response():
     )
     options = {"model": model, "private": {"a": Numeric(0, 1)}}
     plan = auditor(table, **options).design(epsilon=2)
-    assert sorted(own["a"] is None for own in plan.parts[0].responses) == [False, True]
+    assert sorted(response["a"] is None for response in plan.parts[0].responses) == [False, True]
     kept = audited(plan, table, **options).inference[0].utility.average.value
     assert kept == pytest.approx(1 / (1 + math.exp(-2)), abs=0.01)
 
@@ -236,16 +236,17 @@ def test_a_column_that_is_not_needed_or_not_collected_spends_nothing():
 
 
 def test_where_no_plan_is_accepted_it_says_how_near_it_came():
-    own, gate = auditor(people(600)), Gate(min_utility=0.95, max_total_epsilon=1, **TARGETS_ONLY)
+    audit, gate = auditor(people(600)), Gate(min_utility=0.95, max_total_epsilon=1, **TARGETS_ONLY)
     with pytest.raises(
         AuditError,
         match=r"min_utility = 0.95. The closest was plan at a total ε of 1, .* 0\.[78]",
     ):
-        own.design(gate)
-    found = own.run(QUICK, gate=gate)
+        audit.design(gate)
+    found = audit.run(QUICK, gate=gate)
     assert (found.design, "min_utility" in found.advice.design_note) == (None, True)
     assert (
-        own.run(QUICK, gate=Gate(max_disparity=False), design=Design(epsilon=1)).design.epsilon == 1
+        audit.run(QUICK, gate=Gate(max_disparity=False), design=Design(epsilon=1)).design.epsilon
+        == 1
     )
 
 
@@ -266,13 +267,13 @@ def test_what_cannot_be_designed_is_refused(rows, keywords, words):
 
 def test_arrays_get_a_note():
     x = np.random.default_rng(0).random((200, 3))
-    own = Auditor(
+    audit = Auditor(
         lambda x: 1 * (x[:, 0] > 0.5),
         (x, 1 * (x[:, 0] > 0.5)),
         label="y",
         private={"x": Numeric(0, 1)},
     )
-    found = own.run(
+    found = audit.run(
         Inference(mechanisms="rr", epsilons=1, regions=False), gate=Gate(min_utility=0.1)
     )
     assert (found.design, "'x' is an array" in found.advice.design_note) == (None, True)
@@ -306,7 +307,7 @@ def test_the_command_writes_a_plan_and_never_overwrites_one_that_it_was_given(tm
     )
     assert run('inference.plan = "out/plan.json"\ngate.mechanism = "plan"') == 0
     adopted = ldpaudit.load(out)
-    assert ([own.id for own in adopted.inference], adopted.design) == ([design.id], None)
+    assert ([c.id for c in adopted.inference], adopted.design) == ([design.id], None)
     assert adopted.inference[0].utility == design.utility
     assert (out / "plan.json").read_bytes() == written
     # A later design does not lose the plan that may have been approved.
@@ -323,8 +324,8 @@ def test_the_command_writes_a_plan_and_never_overwrites_one_that_it_was_given(tm
     ],
 )
 def test_it_spends_no_more_than_is_asked_or_allowed(gate, options, most):
-    own = auditor(people(300), private={"a": Numeric(0, 1), "b": Numeric(0, 1)})
-    assert 0.99 * most <= own.design(gate, **options).epsilon_total <= most
+    audit = auditor(people(300), private={"a": Numeric(0, 1), "b": Numeric(0, 1)})
+    assert 0.99 * most <= audit.design(gate, **options).epsilon_total <= most
 
 
 def test_the_answer_is_the_cheapest_plan_before_the_first_miss():
@@ -334,8 +335,10 @@ def test_the_answer_is_the_cheapest_plan_before_the_first_miss():
     plain = auditor(table).design(gate).epsilon_total
     gate = Gate(min_utility=0.8, **TARGETS_ONLY | {"min_accuracy_ratio": 0.75})
     found = auditor(table, groups="g").run(QUICK, gate=gate)
-    missed = max(own.epsilon_total for own in found.advice.plans if not own.meets_targets)
-    dearer = min(own.epsilon_total for own in found.advice.plans if own.epsilon_total > missed)
+    missed = max(point.epsilon_total for point in found.advice.plans if not point.meets_targets)
+    dearer = min(
+        point.epsilon_total for point in found.advice.plans if point.epsilon_total > missed
+    )
     assert found.design.epsilon_total == dearer < 2 * plain
 
 
@@ -352,18 +355,18 @@ def test_a_fault_in_the_design_is_raised_with_the_finished_audit(monkeypatch):
 
 
 def test_a_plan_in_a_stage_that_is_off_still_turns_designing_off():
-    own = auditor(people(200))
-    training = ldpaudit.Training(enabled=False, plan=own.plan("rr", 1))
-    assert own.run(QUICK, training, design=Design(epsilon=1)).design is None
+    audit = auditor(people(200))
+    training = ldpaudit.Training(enabled=False, plan=audit.plan("rr", 1))
+    assert audit.run(QUICK, training, design=Design(epsilon=1)).design is None
 
 
 def test_an_audited_plan_is_kept_beside_the_leftovers_of_the_report_that_designed_it(tmp_path):
-    own = auditor(people(200))
-    own.run(QUICK, design=Design(epsilon=1)).save(tmp_path, "markdown")
+    audit = auditor(people(200))
+    audit.run(QUICK, design=Design(epsilon=1)).save(tmp_path, "markdown")
     approved = (tmp_path / "plan.json").read_bytes()
-    own.run(Inference(plan=tmp_path / "plan.json", regions=False)).save(tmp_path, "json")
+    audit.run(Inference(plan=tmp_path / "plan.json", regions=False)).save(tmp_path, "json")
     with pytest.warns(UserWarning, match="is kept as"):
-        own.run(QUICK, design=Design(epsilon=2)).save(tmp_path, "json")
+        audit.run(QUICK, design=Design(epsilon=2)).save(tmp_path, "json")
     assert [file.read_bytes() for file in tmp_path.glob("previous/plan*")] == [approved]
 
 
@@ -374,8 +377,10 @@ def test_nothing_says_that_a_plan_leaves_missingness_unprotected():
 
 
 def test_collecting_nothing_is_not_called_a_mechanism():
-    own = auditor(people(200), private={"c": PRIVATE["c"]})
-    found = own.run(QUICK, gate=Gate(min_utility=0.5, **TARGETS_ONLY), design=Design(enabled=False))
+    audit = auditor(people(200), private={"c": PRIVATE["c"]})
+    found = audit.run(
+        QUICK, gate=Gate(min_utility=0.5, **TARGETS_ONLY), design=Design(enabled=False)
+    )
     option = found.recommendation
     assert (option.epsilon_total, option.series) == (0, "collecting nothing")
     assert "0.01" not in describe_check(option.checks[0], found, option).partition(", the")[0]
@@ -384,11 +389,11 @@ def test_collecting_nothing_is_not_called_a_mechanism():
 def test_page_one_keeps_the_label_apart_from_the_plan():
     table = people(200)
     model = LogisticRegression().fit(table[["a", "open"]], table["y"])
-    own = auditor(table, model, train=people(200, 1), private={"a": Numeric(0, 1)})
+    audit = auditor(table, model, train=people(200, 1), private={"a": Numeric(0, 1)})
     training = ldpaudit.Training(
-        plan=own.plan("rr", 1), settings="both", epsilons=1, runs=2, serve=["clean", "private"]
+        plan=audit.plan("rr", 1), settings="both", epsilons=1, runs=2, serve=["clean", "private"]
     )
-    text = told_in_full(own.run(Inference(enabled=False), training, jobs=1))[0].text
+    text = told_in_full(audit.run(Inference(enabled=False), training, jobs=1))[0].text
     assert "a randomised by plan" in text
     assert "and y by rr" in text
     assert "assumed to be used on clean data" not in text

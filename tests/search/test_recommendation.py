@@ -159,7 +159,7 @@ def test_the_lines_change_nothing_about_training():
         jobs=1,
     )
     assert second.training == first.training
-    trained = [[c for c in own.checks if c.stage == "training"] for own in (first, second)]
+    trained = [[c for c in result.checks if c.stage == "training"] for result in (first, second)]
     assert trained[0] == trained[1] != []
     assert second.inference[0].id == first.recommendation.id
 
@@ -169,8 +169,8 @@ def test_only_a_pass_is_to_be_deployed():
     auditor = Auditor(lambda f: (f.a > 0.5) * 1, table, label="y", private={"a": UNIT["a"]})
     rr, gates = Inference(mechanisms="rr"), [Gate(min_utility=0.8, **g) for g in (NO_DEFAULTS, {})]
     results = [auditor.run(rr, gate=gate, design=NO_DESIGN) for gate in gates]
-    assert [own.recommendation.verdict for own in results] == ["pass", "inconclusive"]
-    assert ["deploy" in str(own) for own in results] == [True, False]
+    assert [result.recommendation.verdict for result in results] == ["pass", "inconclusive"]
+    assert ["deploy" in str(result) for result in results] == [True, False]
 
     outdone = str(auditor.run(rr, gate=gates[0]))
     assert "deploy" not in outdone
@@ -271,7 +271,7 @@ def test_relationship_gives_away_sex_and_noise_gives_away_nothing():
     assert ["relationship" in f.message for f in result.findings if f.code == "proxy"] == [True]
 
 
-def test_the_picture_shows_the_models_own_boundary_and_a_box_inside_one_class():
+def test_the_picture_shows_the_models_boundary_and_a_box_inside_one_class():
     table = table_of(np.random.default_rng(0), [1, 1])
     result = Auditor(lambda f: (f.a + f.b > 0.7) * 1, table, label="y", private=UNIT).run(
         Inference(mechanisms="rr", epsilons=1)

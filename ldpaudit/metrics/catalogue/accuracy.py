@@ -1,7 +1,6 @@
 """Metrics of accuracy over all rows: its level, its loss, and whether it beats trivial answers."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Literal
 
 import numpy as np

@@ -50,7 +50,7 @@ def _explain_selection_ratio(grouping: Grouping) -> str:
 def _steer_change(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
     """Keep the two groups' changes in accuracy close, which keeps their sizes close too."""
     weights = sample.mean(a) - sample.mean(b)
-    return sample.guard(CORRECT, weights, weights @ sample.is_correct - limit, limit, 0.05)
+    return sample.guard(CORRECT, weights, float(weights @ sample.is_correct) - limit, limit, 0.05)
 
 
 def _steer_kept(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:

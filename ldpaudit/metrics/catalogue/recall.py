@@ -20,7 +20,7 @@ from ldpaudit.schema.options import ShareOrAuto
 
 _AUTO_LIMIT = 0.1
 _FEWEST_TO_STEER = 100
-"""A plan that is steered by a smaller class of a group fits those rows, and does worse on others."""
+"""A plan steered by a smaller class of a group fits those rows, and does worse on others."""
 
 
 def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimates:
