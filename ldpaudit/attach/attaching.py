@@ -1,16 +1,16 @@
-"""From the data arguments of `Auditor` to the subject that is audited, and its hashes.
+"""Attaches a model to its data, giving the `Subject` that an audit works on.
 
-The private columns and other names, from arguments that have not been checked yet.
+`open_subject` loads the data arguments of an `Auditor`. For a folder of Parquet files it loads only
+a sample, and keeps what is needed to read the files later. `attach` then chooses the model's
+inputs, gives them the types that the model knows, encodes the labels and gathers findings.
 
-Choosing the model's inputs among a table's columns.
-
-The user's own figure for the test rows, as a check that all was read rightly.
-
-Attaching a model to its data. Every check that can still run does, so problems come together.
+A failed check does not stop the checks that can still run, so the user gets all the problems in one
+error.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import partial
@@ -20,19 +20,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.attach import inspection
-from ldpaudit.attach import validation as labels
+from ldpaudit.attach import inspection, people, validation
 from ldpaudit.attach.input_values import with_input_values
-from ldpaudit.attach.people import (
-    REPEATED_PEOPLE,
-    people_findings,
-    refuse_alike_groupings,
-    with_pooled_groups,
-)
 from ldpaudit.attach.probing import refuse_blank_private
 from ldpaudit.attach.subject import Classes, Subject, corrected
-from ldpaudit.attach.validation import bad_cells
 from ldpaudit.data.arrays import is_dataset
+from ldpaudit.data.encoding import encoding_findings
 from ldpaudit.data.groups import group_columns, names_in
 from ldpaudit.data.loading import LoadedData, load_data
 from ldpaudit.data.model_types import InputValues, model_features, typed_data
@@ -52,14 +45,337 @@ from ldpaudit.schema.settings import Settings
 __all__ = ["named_by_text", "names_in", "private_domains"]
 
 
-def named_by_text(given: Any) -> Any:
-    """A frame may number its columns, but the audit names every column by text."""
-    if isinstance(given, list | tuple | range):
-        return [named_by_text(item) for item in given]
-    return str(given) if type(given) is int else given
+SAMPLE_ROWS = 20_000
+"""How many rows of a folder are read to check it and to attach the model."""
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A folder of Parquet files that is audited file by file, with what is needed to load each."""
+
+    folder: ParquetFolder
+    options: DataOptions
+    inputs: list[str]
+    classes: list[Any]
+
+    def load(self, number: int | None, problems: Problems) -> LoadedData:
+        """Load one file or, if `number` is None, all of them as one table."""
+        source = self.folder if number is None else self.folder.only(number)
+        groups, is_part = self.options.groups, number is not None
+        data = load_data(source, None, self.options, self.inputs, groups, problems, is_part=is_part)
+        return replace(data, folder_classes=self.classes) if is_part else data
+
+
+@dataclass(frozen=True)
+class Attached:
+    """What `open_subject` gives an `Auditor`."""
+
+    subject: Subject
+    """With `parts`, it holds a sample of the rows of all of them."""
+    settings: Settings
+    """As they were given, with the groups, the features and `collections` settled."""
+    hashes: dict[str, str | None]
+    parts: Parts | None = None
+    whole: Callable[[], Subject] | None = None
+    """With `parts`, it reads all the files, and gives the subject with every test row."""
+
+
+def open_subject(
+    model: Model | None, test: Any, train: Any, settings: Settings, groups: Any, problems: Problems
+) -> Attached:
+    """Load the data and attach the model to it, or raise all the problems together.
+
+    `problems` holds those found so far, and `model` is None if it was one of them. `groups` is as
+    the user gave it: column names, or each row's group.
+    """
+    private, options = dict(settings.private), settings.data
+    model_inputs = model.input_names([]) if model else None
+    # The model's input, where the form of the data leaves no doubt about it.
+    is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)
+    implied = options.images or ("x" if is_pair and not private else None)
+    if implied and not options.features and not model_inputs:
+        options = options.model_copy(update={"features": (implied,)})
+    inputs = names_in([by_input(private), model_inputs, options.images])
+
+    shown = [options.label, options.weights, *by_input(private), *group_columns(groups)]
+    if options.person and options.person in shown:
+        problems.add(
+            f"person: {options.person!r} is also the label, the weights, a private column or in "
+            "`groups`, so the report could name people. Take it out there."
+        )
+        raise problems.as_error()
+
+    folder = None if train is not None else _folder_to_stream(test, options, private, groups)
+    source = folder.sample(SAMPLE_ROWS, stream(settings.audit.seed, "folder")) if folder else test
+    earlier = deepcopy(problems)
+    try:
+        data = load_data(source, train, options, inputs, groups, problems)
+        subject = attach(model, data, private, problems)
+    except InputError:
+        # A sample's row numbers and counts would mislead, so the fault is looked for file by file.
+        for part in map(folder.only, range(len(folder.parts))) if folder else ():
+            in_file = deepcopy(earlier)
+            data = load_data(part, None, options, inputs, groups, in_file, is_part=True)
+            if len(data.tables[0].frame):
+                attach(model, data, private, in_file)
+        raise
+    audit = settings.audit
+    about_people = people.people_findings(subject, data, audit.collections, folder)
+    subject = replace(subject, findings=[*subject.findings, *about_people])
+    if data.persons and audit.collections is None:
+        audit = audit.model_copy(update={"collections": data.most_rows})
+    settings = replace(settings, audit=audit, data=data.options)
+    refuse_blank_private(subject.findings, by_input(private))
+    parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
+    people.refuse_alike_groupings(subject, _each_file(subject, parts) if parts else None)
+    if (expected := options.expected_accuracy) is not None:
+        _check_accuracy(expected, _each_file(subject, parts) if parts else [subject])
+    whole = partial(_whole, subject, parts, private) if parts else None
+    return Attached(people.with_pooled_groups(subject), settings, data.hashes, parts, whole)
+
+
+def _folder_to_stream(
+    test: Any, options: DataOptions, private: Mapping[str, Domain | None], groups: Any
+) -> ParquetFolder | None:
+    """Open `test` as a folder of Parquet files, if it is one and can be audited file by file.
+
+    Splitting, images, `person`, inferred domains and groups given row by row need the whole table.
+    """
+    no_groups = groups is None or (isinstance(groups, list | tuple) and not groups)
+    declared = private and all(private.values()) and (no_groups or group_columns(groups))
+    inferred = [n for n, column in options.already_randomised.items() if not column.categories]
+    needs_whole = options.split or options.images or options.person or inferred - private.keys()
+    if declared and not needs_whole:
+        with suppress(InputError):  # Loading it whole then says what is wrong.
+            return ParquetFolder.at(test)
+    return None
+
+
+def _each_file(like: Subject, parts: Parts) -> Iterator[Subject]:
+    """Attach each file that has rows, with the model and domains of the folder's sample."""
+    for number in range(len(parts.folder.parts)):
+        problems = Problems()
+        if len((data := parts.load(number, problems)).tables[0].frame):
+            yield attach(like.model, data, like.domains, problems)
+
+
+def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
+    """Attach all of a folder's rows as one table, keeping the fills chosen from its sample."""
+    problems = Problems()
+    whole = attach(sample.model, parts.load(None, problems), private, problems)
+    repeated = [
+        finding for finding in sample.findings if finding.code == people.REPEATED_PEOPLE.code
+    ]
+    findings = [*whole.findings, *repeated]
+    return replace(people.with_pooled_groups(whole), fills=sample.fills, findings=findings)
+
+
+def attach(
+    model: Model | None,
+    data: LoadedData,
+    private: Mapping[str, Domain | None],
+    problems: Problems,
+    *,
+    inspected: bool = True,
+) -> Subject:
+    """Attach a model to data that is already loaded, or raise all the problems together.
+
+    `problems` holds those found so far, and `model` is None if it was one of them. Set `inspected`
+    to False for rows that are known to be as the model takes them. The model is then not probed for
+    the form of its inputs, and the rows are not inspected.
+    """
+    tables, options = data.tables, data.options
+    label, layout = options.label, tables[0].layout
+    features, declared = None, by_input(private)
+    if model is not None:
+        with problems.collect():
+            features = choose_features(model, tables[0], options, declared)
+    _require_columns(tables, label, features, private, problems)
+    _require_same_shapes(tables, problems)
+
+    usable = [name for name in features or declared if _all_have(tables, name)]
+    complete, flat = usable == features, layout.columns(usable)
+    if model is not None:
+        model = model.taking(layout.only(usable))
+        if complete and inspected:
+            complete = False  # It stays so if probing raises.
+            with problems.collect():
+                model, complete = with_input_values(model, tables, flat, declared), True
+        elif complete:
+            rows = model_features(tables[0], flat, {}, {})
+            model = model.knowing(InputValues(model.vocabularies(rows)), [])
+    known = (model and model.input_values) or InputValues()
+    typed = typed_data(data, flat, known, private, problems)
+    tables, frames = typed.tables, typed.features
+
+    labelled = [table for table in tables if label in table.frame]
+    classes = predictions = None
+    if model is not None:
+        classes, predictions = _classes_and_predictions(
+            model, frames[0], complete, labelled, data, problems
+        )
+    codes, positive, label_map = [], None, options.label_map
+    if classes is not None:
+        for table in labelled:
+            with problems.collect():
+                codes.append(validation.encode_labels(table, label, label_map, classes.values))
+        if options.positive is not None:
+            with problems.collect():
+                positive = validation.positive_class(options.positive, label_map, classes.values)
+    problems.raise_if_any()
+    assert model is not None and classes is not None and predictions is not None  # noqa: PT018
+
+    pixels = model.layout.pixels
+    each_table = zip(frames, codes, typed.private, strict=True)
+    test, *train = (
+        Rows(frame, classes_of_rows, values, pixels, persons)
+        for (frame, classes_of_rows, values), persons in zip_longest(each_table, data.persons)
+    )
+    subject = Subject(
+        model=model,
+        classes=classes,
+        label=label,
+        positive=positive,
+        test=test,
+        index=tables[0].frame.index,
+        weights=np.ones(len(test)) if data.weights is None else data.weights,
+        train=train[0] if train else None,
+        partitions=typed.partitions,
+        train_partitions=typed.train_partitions,
+        clean=classes.encode(predictions),
+        inferred=frozenset(name for name, domain in private.items() if domain is None),
+        dropped=data.dropped,
+        persons=pd.factorize(data.persons[0])[0] if data.persons else None,
+        fills={
+            name: fill_of([test.private[column] for column in columns])
+            for name, columns in model.layout.gather(test.private).items()
+        },
+        bad_training_cells=tuple(
+            validation.bad_cells(model, tables[1], frames[1]) if train else ()
+        ),
+    )
+    subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
+    if not inspected:
+        return corrected(subject, options)
+    findings = [*model.findings, *inspection.inspect(subject, known.vocabularies)]
+    findings += typed.findings
+    findings += inspection.inspect_text(subject, known.vocabularies, tables[0].untyped)
+    if any(table.code_page for table in data.tables):  # `category_lists` walks the whole model.
+        categories = [*known.vocabularies.values(), *model.category_lists()]
+        answers = predictions if classes.open else classes.values
+        findings += encoding_findings(data, flat, private, categories, answers)
+    ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
+    if model.reads_by_position and not ordered:
+        findings.append(inspection.ASSUMED_ORDER(inputs=usable))
+    if options.expected_accuracy is not None:  # The audit stops unless the accuracy matches it.
+        findings = list(map(confirmed, findings))
+    return corrected(replace(subject, findings=findings), options)
+
+
+def _require_columns(
+    tables: list[Table],
+    label: str,
+    features: list[str] | None,
+    private: Mapping[str, Domain | None],
+    problems: Problems,
+) -> None:
+    """Check that every table has the inputs and the label, and that private columns are inputs."""
+    roles = dict.fromkeys(features or [], "an input of the model") | {label: "the label"}
+    for name, domain in private.items():
+        if indicators_in(domain) and name in roles:
+            problems.add(
+                f"The private answer {name!r} has `one_hot`, but a column of that name is "
+                f"{roles[name]}. Give the answer another name."
+            )
+    for name in by_input(private):
+        if name == label:
+            problems.add(
+                f"The private column {name!r} is the label. Take it out: the training settings "
+                "`labels` and `both` randomise it."
+            )
+        elif features is not None and name not in features:
+            problems.add(
+                f"The private column {name!r} is not among the model's inputs. "
+                + suggestion(name, features)
+            )
+        else:
+            roles.setdefault(name, "a private column")
+    for table in tables:
+        for name, role in roles.items():
+            with problems.collect():
+                table.require(name, role, single=name == label)
+
+
+def _require_same_shapes(tables: list[Table], problems: Problems) -> None:
+    """Check that each array has the same shape per row in the test set and the training set."""
+    test, train = tables[0], tables[-1]
+    for name in test.layout.wide | train.layout.wide:
+        if test.has(name) and train.has(name) and not _all_have(tables, name):
+            shapes = [table.layout.shapes.get(name, ()) for table in tables]
+            problems.add(
+                f"A row of {name!r} has the shape {shapes[0]} in the test set and {shapes[1]} in "
+                "the training set. Give both the same shape."
+            )
+
+
+def _all_have(tables: list[Table], name: str) -> bool:
+    """Say whether every table has this input, with the same elements."""
+    columns = tables[0].layout.wide.get(name)
+    return all(table.has(name) and table.layout.wide.get(name) == columns for table in tables)
+
+
+def _clean_predictions(model: Model, table: Table, frame: pd.DataFrame) -> Array:
+    """Predict the test rows. If the model refuses them, try to name the cells at fault."""
+    try:
+        return model.predict(frame.copy(), "the test rows")
+    except InputError as error:
+        if causes := validation.bad_cells(model, table, frame):
+            raise InputError(*causes) from error
+        raise
+
+
+def _classes_and_predictions(
+    model: Model,
+    frame: pd.DataFrame,
+    complete: bool,
+    labelled: list[Table],
+    data: LoadedData,
+    problems: Problems,
+) -> tuple[Classes | None, Array | None]:
+    """Get the model's classes and its predictions for the test rows. Either may be None.
+
+    The rows are predicted only if `frame` is `complete`, with all of the model's inputs.
+    """
+    classes = predictions = None
+    label, label_map = data.options.label, data.options.label_map
+    # With inputs missing, a model's own failure would only repeat that problem.
+    with (problems if complete else Problems()).collect():
+        if (known := model.classes(frame)) is not None:
+            classes = Classes(known, open=False)
+        if complete:
+            predictions = _clean_predictions(model, data.tables[0], frame)
+            if classes is None and labelled:
+                columns = [validation.label_column(t, label, label_map) for t in labelled]
+                # One file may hold a single class, so the sample has judged the labels' spelling.
+                columns.append(pd.Series(list(data.folder_classes), dtype=object))
+                settled = bool(label_map or data.folder_classes)
+                classes = validation.open_classes(columns, predictions, mapped=settled)
+    return classes, predictions
+
+
+def named_by_text(names: Any) -> Any:
+    """Turn column numbers into text. A frame may number its columns, but the audit names them."""
+    if isinstance(names, list | tuple | range):
+        return [named_by_text(item) for item in names]
+    return str(names) if type(names) is int else names
 
 
 def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
+    """Check the `private` argument, and return each column's domain, or None to infer it.
+
+    With no private column, only labels could be randomised, so that is allowed only if the audit
+    `trains`.
+    """
     if isinstance(private, str):
         private = [private]
     if not isinstance(private, Iterable | None):
@@ -71,14 +387,13 @@ def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
             "private: no column is named. Declare at least one private column, or give a training "
             "set to randomise only its labels."
         )
-    if wrong := [name for name, d in private.items() if not isinstance(d, Domain | None)]:
-        raise InputError(
-            *(
-                f"private: {name!r} has the domain {private[name]!r}. Give "
-                "ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
-                for name in wrong
-            )
-        )
+    if problems := [
+        f"private: {name!r} has the domain {domain!r}. Give ldpaudit.Numeric(low, high) or "
+        "ldpaudit.Categorical([...])."
+        for name, domain in private.items()
+        if not isinstance(domain, Domain | None)
+    ]:
+        raise InputError(*problems)
     check_apart({str(name): indicators_in(domain) for name, domain in private.items()})
     return {str(name): domain for name, domain in private.items()}
 
@@ -86,7 +401,11 @@ def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
 def choose_features(
     model: Model, table: Table, options: DataOptions, private: Iterable[str]
 ) -> list[str]:
-    """The model's own names; else `features`; else the private arrays, or all but the label."""
+    """List the columns or arrays that the model gets, in order.
+
+    They are those that the model names, or else the `features` setting. Without either, they are
+    the private arrays, or all of a table's columns but the label and the bookkeeping ones.
+    """
     layout, label, features = table.layout, options.label, options.features
     not_inputs = [label, options.split.column] if options.split else [label]
     names = list(layout.shapes or table.frame.columns)
@@ -122,8 +441,11 @@ def choose_features(
     return chosen
 
 
-def check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
-    """The clean accuracy must round to `expected` at its own number of decimals, from 2 to 6."""
+def _check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
+    """Check `expected_accuracy`, which shows that the model and the data were read correctly.
+
+    The clean accuracy must round to it, at as many decimals as it was given with, from 2 to 6.
+    """
     right = total = 0.0
     for part in map(Subject.as_reported, parts):
         right += part.weights[part.clean == part.test.labels].sum()
@@ -137,299 +459,3 @@ def check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
             "on, or another version of its library reads it: give the very DataFrame or a Parquet "
             "file of it, and install the versions that the model was saved with."
         )
-
-
-def attach(
-    model: Model | None,
-    data: LoadedData,
-    private: Mapping[str, Domain | None],
-    problems: Problems,
-    *,
-    inspected: bool = True,
-) -> Subject:
-    """Raises all of `problems`, which holds what went wrong earlier: so `model` may be None.
-
-    Rows that are known to be as the model takes them need not be `inspected`: then it is not probed
-    for the form of its inputs, and there are no findings.
-    """
-    tables, options = data.tables, data.options
-    label, layout = options.label, tables[0].layout
-    features, declared = None, by_input(private)
-    if model is not None:
-        with problems.collect():
-            features = choose_features(model, tables[0], options, declared)
-    _require_columns(tables, label, features, private, problems)
-    _require_same_shapes(tables, problems)
-
-    usable = [name for name in features or declared if _is_alike(tables, name)]
-    complete, flat = usable == features, layout.columns(usable)
-    if model is not None:
-        model = model.taking(layout.only(usable))
-    if model is not None and complete and inspected:
-        complete = False
-        with problems.collect():
-            model = with_input_values(model, tables, flat, declared)
-            complete = True
-    elif model is not None and complete:
-        rows = model_features(tables[0], flat, {}, {})
-        model = model.knowing(InputValues(model.vocabularies(rows)), [])
-    known = (model and model.input_values) or InputValues()
-    typed = typed_data(data, flat, known, private, problems)
-    tables, frames = typed.tables, typed.features
-
-    labelled = [table for table in tables if label in table.frame]
-    classes = predictions = None
-    if model is not None:
-        classes, predictions = _classes(model, frames[0], complete, labelled, data, problems)
-    codes, positive = [], None
-    if classes is not None:
-        for table in labelled:
-            with problems.collect():
-                codes.append(labels.encode_labels(table, label, options.label_map, classes.values))
-        if options.positive is not None:
-            with problems.collect():
-                positive = labels.positive_class(
-                    options.positive, options.label_map, classes.values
-                )
-    problems.raise_if_any()
-    assert model is not None and classes is not None and predictions is not None  # noqa: PT018
-
-    pixels = model.layout.pixels
-    each_table = zip(frames, codes, typed.private, strict=True)
-    test, *train = (
-        Rows(frame, classes_of_rows, values, pixels, persons)
-        for (frame, classes_of_rows, values), persons in zip_longest(each_table, data.persons)
-    )
-    subject = Subject(
-        model=model,
-        classes=classes,
-        label=label,
-        positive=positive,
-        test=test,
-        index=tables[0].frame.index,
-        weights=np.ones(len(test)) if data.weights is None else data.weights,
-        train=train[0] if train else None,
-        partitions=typed.partitions,
-        train_partitions=typed.train_partitions,
-        clean=classes.encode(predictions),
-        repeatable=True,
-        inferred=frozenset(name for name, domain in private.items() if domain is None),
-        findings=[],
-        dropped=data.dropped,
-        persons=pd.factorize(data.persons[0])[0] if data.persons else None,
-        fills={
-            name: fill_of([test.private[column] for column in columns])
-            for name, columns in model.layout.gather(test.private).items()
-        },
-        bad_training_cells=tuple(bad_cells(model, tables[1], frames[1]) if train else ()),
-    )
-    subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
-    if not inspected:
-        return corrected(subject, options)
-    findings = [*model.findings, *inspection.inspect(subject, known.vocabularies)]
-    findings += [
-        *typed.findings,
-        *inspection.inspect_text(subject, known.vocabularies, tables[0].untyped),
-    ]
-    ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
-    if model.reads_by_position and not ordered:
-        findings.append(inspection.ASSUMED_ORDER(inputs=usable))
-    if options.expected_accuracy is not None:  # The audit stops unless the accuracy matches it.
-        findings = list(map(confirmed, findings))
-    return corrected(replace(subject, findings=findings), options)
-
-
-def _require_columns(
-    tables: list[Table],
-    label: str,
-    features: list[str] | None,
-    private: Mapping[str, Domain | None],
-    problems: Problems,
-) -> None:
-    roles = dict.fromkeys(features or [], "an input of the model") | {label: "the label"}
-    for name, domain in private.items():
-        if indicators_in(domain) and name in roles:
-            problems.add(
-                f"The private answer {name!r} has `one_hot`, but a column of that name is "
-                f"{roles[name]}. Give the answer another name."
-            )
-    for name in by_input(private):
-        if name == label:
-            problems.add(
-                f"The private column {name!r} is the label. Take it out: the training settings "
-                "`labels` and `both` randomise it."
-            )
-        elif features is not None and name not in features:
-            problems.add(
-                f"The private column {name!r} is not among the model's inputs. "
-                + suggestion(name, features)
-            )
-        else:
-            roles.setdefault(name, "a private column")
-    for table in tables:
-        for name, role in roles.items():
-            with problems.collect():
-                table.require(name, role, single=name == label)
-
-
-def _require_same_shapes(tables: list[Table], problems: Problems) -> None:
-    test, train = tables[0], tables[-1]
-    for name in test.layout.wide | train.layout.wide:
-        if test.has(name) and train.has(name) and not _is_alike(tables, name):
-            shapes = [table.layout.shapes.get(name, ()) for table in tables]
-            problems.add(
-                f"A row of {name!r} has the shape {shapes[0]} in the test set and {shapes[1]} in "
-                "the training set. Give both the same shape."
-            )
-
-
-def _is_alike(tables: list[Table], name: str) -> bool:
-    """Whether every table has this input, with the same elements."""
-    columns = tables[0].layout.wide.get(name)
-    return all(table.has(name) and table.layout.wide.get(name) == columns for table in tables)
-
-
-def _clean_predictions(model: Model, table: Table, frame: pd.DataFrame) -> Array:
-    try:
-        return model.predict(frame.copy(), "the test rows")
-    except InputError as error:
-        if causes := bad_cells(model, table, frame):
-            raise InputError(*causes) from error
-        raise
-
-
-def _classes(
-    model: Model,
-    frame: pd.DataFrame,
-    complete: bool,
-    labelled: list[Table],
-    data: LoadedData,
-    problems: Problems,
-) -> tuple[Classes | None, Array | None]:
-    """The model's classes and its clean predictions, as far as they can be had."""
-    classes = predictions = None
-    options = data.options
-    # With inputs missing, a model's own failure would only repeat that problem.
-    with (problems if complete else Problems()).collect():
-        if (known := model.classes(frame)) is not None:
-            classes = Classes(known, open=False)
-        if complete:
-            predictions = _clean_predictions(model, data.tables[0], frame)
-            if classes is None and labelled:
-                columns = [
-                    labels.label_column(t, options.label, options.label_map) for t in labelled
-                ]
-                # One file may hold a single class, so the sample has judged the labels' spelling.
-                columns.append(pd.Series(list(data.folder_classes), dtype=object))
-                settled = bool(options.label_map or data.folder_classes)
-                classes = labels.open_classes(columns, predictions, mapped=settled)
-    return classes, predictions
-
-
-SAMPLE_ROWS = 20_000
-
-
-@dataclass(frozen=True)
-class Parts:
-    """A folder of Parquet files, with what is needed to load each."""
-
-    folder: ParquetFolder
-    options: DataOptions
-    inputs: list[str]
-    classes: list[Any]
-
-    def load(self, number: int | None, problems: Problems) -> LoadedData:
-        """One file, or with None all of them as one table."""
-        source = self.folder if number is None else self.folder.only(number)
-        options, is_part = self.options, number is not None
-        data = load_data(
-            source, None, options, self.inputs, options.groups, problems, is_part=is_part
-        )
-        return replace(data, folder_classes=self.classes) if is_part else data
-
-
-@dataclass(frozen=True)
-class Attached:
-    subject: Subject
-    """With `parts`, it holds a sample of the rows of all of them."""
-    settings: Settings
-    """As they were given, with the groups, the features and `collections` settled."""
-    hashes: dict[str, str | None]
-    parts: Parts | None = None
-    whole: Callable[[], Subject] | None = None
-    """With `parts`, gives the subject with every test row."""
-
-
-def open_subject(
-    model: Model | None, test: Any, train: Any, settings: Settings, groups: Any, problems: Problems
-) -> Attached:
-    """Raises all of `problems`. `model` is None where it was refused, and `groups` is as given."""
-    private, options = dict(settings.private), settings.data
-    own_names = model.input_names([]) if model else None
-    # The model's input, where the form of the data leaves no doubt about it.
-    is_pair = is_dataset(test) or (isinstance(test, tuple) and len(test) == 2)
-    implied = options.images or ("x" if is_pair and not private else None)
-    if implied and not options.features and not own_names:
-        options = options.model_copy(update={"features": (implied,)})
-    inputs, folder = names_in([by_input(private), own_names, options.images]), None
-
-    shown = [options.label, options.weights, *by_input(private), *group_columns(groups)]
-    if options.person and options.person in shown:
-        problems.add(
-            f"person: {options.person!r} is also the label, the weights, a private column or in "
-            "`groups`, so the report could name people. Take it out there."
-        )
-        raise problems.as_error()
-
-    # Training, `person`, inferred domains and groups given row by row need the whole table.
-    no_groups = groups is None or (isinstance(groups, list | tuple) and not groups)
-    declared = private and all(private.values()) and (no_groups or group_columns(groups))
-    if not all(own.categories or n in private for n, own in options.already_randomised.items()):
-        declared = False
-    if declared and train is None and not (options.split or options.images or options.person):
-        with suppress(InputError):  # Loading it whole then says what is wrong.
-            folder = ParquetFolder.at(test)
-
-    source = folder.sample(SAMPLE_ROWS, stream(settings.audit.seed, "folder")) if folder else test
-    earlier = problems.as_error().problems
-    try:
-        data = load_data(source, train, options, inputs, groups, problems)
-        subject = attach(model, data, private, problems)
-    except InputError:
-        # A sample's row numbers and counts would mislead, so the fault is looked for file by file.
-        for part in map(folder.only, range(len(folder.parts))) if folder else ():
-            own = Problems()
-            for problem in earlier:
-                own.add(problem)
-            data = load_data(part, None, options, inputs, groups, own, is_part=True)
-            if len(data.tables[0].frame):
-                attach(model, data, private, own)
-        raise
-    audit = settings.audit
-    about_people = people_findings(subject, data, audit.collections, folder)
-    subject = replace(subject, findings=[*subject.findings, *about_people])
-    if data.persons and audit.collections is None:
-        audit = audit.model_copy(update={"collections": data.most_rows})
-    settings = replace(settings, audit=audit, data=data.options)
-    refuse_blank_private(subject.findings, by_input(private))
-    parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
-    refuse_alike_groupings(subject, _each(subject, parts) if parts else None)
-    if (expected := options.expected_accuracy) is not None:
-        check_accuracy(expected, _each(subject, parts) if parts else [subject])
-    whole = partial(_whole, subject, parts, private) if parts else None
-    return Attached(with_pooled_groups(subject), settings, data.hashes, parts, whole)
-
-
-def _each(like: Subject, parts: Parts) -> Iterator[Subject]:
-    for number in range(len(parts.folder.parts)):
-        problems = Problems()
-        if len((data := parts.load(number, problems)).tables[0].frame):
-            yield attach(like.model, data, like.domains, problems)
-
-
-def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
-    problems = Problems()
-    whole = attach(sample.model, parts.load(None, problems), private, problems)
-    repeated = [finding for finding in sample.findings if finding.code == REPEATED_PEOPLE.code]
-    findings = [*whole.findings, *repeated]
-    return replace(with_pooled_groups(whole), fills=sample.fills, findings=findings)

@@ -1,29 +1,33 @@
-"""The forms in which one column could be given to a model, and the one that it responds to.
+"""Chooses the form in which a model gets one input column.
 
-Confirming the form of many inputs at once.
+The cells `01` and `02` could be given as numbers, as text, or as one of the model's lists of
+categories spells them. Each such reading is a `Form`. `InputColumn.choose` gives the model the
+column's commonest cells in each form, and compares the answers with its answer to a word that it
+cannot know. The form in which it recognises the most values wins.
 
-Trying one input's forms takes several calls of the model, and a call's cost grows with the number
-of inputs. So a few joint trials clear those of a wide table that need no trial of their own.
+That takes several calls of the model for each column. For a wide table, `settled_together` first
+clears the columns that have only one plausible form, with a few joint calls.
 """
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import compress
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype, is_string_dtype
 
-from ldpaudit.attach.probing import UNKNOWN_WORD, Probe, alike, ask, replacing
-from ldpaudit.data import model_types as conversions
+from ldpaudit.attach.probing import UNKNOWN_WORD, InputProbe, alike, replacing, try_scores
+from ldpaudit.data import model_types
 from ldpaudit.data.columns import Vocabulary, is_missing_word, parsed, shares_in, value_codes
-from ldpaudit.data.model_types import CONVERSIONS, model_features, respelled
 from ldpaudit.data.rows import with_values
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Categorical, Domain
-from ldpaudit.numerics import Array, Ints
+from ldpaudit.numerics import Array, Bools, Ints
 
 _MOST_CELLS = 48
 _MOST_LISTS = 3
@@ -31,7 +35,10 @@ _MOST_LISTS = 3
 
 @dataclass(frozen=True, eq=False)
 class Form:
-    """With neither a conversion nor a vocabulary, it is the column as its cells suggest."""
+    """A sample of a column in one reading: after a named conversion, or spelled as in a vocabulary.
+
+    With neither, it is the default form, which is what the cells themselves suggest.
+    """
 
     values: pd.Series
     conversion: str | None = None
@@ -39,19 +46,30 @@ class Form:
 
     @cached_property
     def cells(self) -> list[str]:
-        """Equal for two forms with the same values of the same types."""
+        """The values as text. Two forms have equal cells only with equal values and types."""
         return ["" if pd.isna(value) is True else repr(value) for value in self.values.tolist()]
 
 
 @dataclass(frozen=True)
-class Choice:
+class ChosenForm:
+    """The form in which the model will get a column."""
+
     form: Form
     rival: Form | None = None
-    """A form that the model knows too, but answers differently."""
+    """Another form that the model knows too, but answers differently. It leaves a doubt."""
+
+
+def _is_blank(cells: pd.Series) -> Bools:
+    """Mark missing values and empty text. Looking for text among numbers would be slow."""
+    return np.asarray(cells.isna() if is_numeric_dtype(cells) else cells.isna() | cells.isin([""]))
 
 
 class InputColumn:
-    """A sample of one input: the probe's rows, and then a row for each of its commonest cells."""
+    """A sample of one input column, and the forms in which a model could get it.
+
+    The sample holds the probe's rows, then one row for each of the commonest cells, and last a
+    blank cell if there is one.
+    """
 
     def __init__(
         self,
@@ -61,45 +79,51 @@ class InputColumn:
         domain: Domain | None,
         lists: Sequence[tuple[Vocabulary, frozenset[Hashable]]],
     ) -> None:
-        self.name = name = str(default.name)
-        cells = table.as_typed(name)
+        """`default` is the whole column as its cells suggest, and `rows` are the probe's rows.
+
+        `lists` are the model's lists of categories, each with the meanings of its values.
+        """
+        self.name, self.whole = str(default.name), default
+        cells = table.as_typed(self.name)
         codes = value_codes(cells)  # They rise by one with each new cell, so no sorting is needed.
         first = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
         first = first[np.argsort(-np.bincount(codes), kind="stable")]
-        is_blank = np.asarray(cells.iloc[first].isna() | cells.iloc[first].isin([""]))
+        is_blank = _is_blank(cells.iloc[first])
         filled = first[~is_blank][:_MOST_CELLS]
-        chosen = np.concatenate([rows, filled, first[is_blank][:1]])
-        self.distinct = int((~is_blank).sum())
-        self.whole = default
-        self.default = Form(default.take(chosen).reset_index(drop=True))
-        self._table = replace(table, frame=table.frame[[name]].take(chosen))
+        self._rows = np.concatenate([rows, filled, first[is_blank][:1]])
         self._filled = slice(len(rows), len(rows) + len(filled))
-        self._has_blank, self._domain, self._lists = bool(is_blank.any()), domain, lists
+        self._source, self._domain, self._lists = table, domain, lists
+        self.distinct = int((~is_blank).sum())
+        self.default = Form(default.take(self._rows).reset_index(drop=True))
+        self.may_be_empty_text = table.untyped and bool(is_blank.any())
+
+    @cached_property
+    def _table(self) -> Table:
+        return replace(self._source, frame=self._source.frame[[self.name]].take(self._rows))
 
     @cached_property
     def is_plain(self) -> bool:
-        """Whether its default form loses nothing of what was written."""
-        if not self._table.untyped:
+        """Whether the default form loses nothing of what was written, as `01` read as 1 would."""
+        if not self._source.untyped:
             return True
-        typed, values = (
-            own.iloc[self._filled].tolist()
-            for own in (self._table.as_typed(self.name), self.default.values)
-        )
-        return is_numeric_dtype(self.default.values) and typed == list(map(str, values))
+        written = self._table.as_typed(self.name).iloc[self._filled].tolist()
+        values = self.default.values.iloc[self._filled]
+        return is_numeric_dtype(values) and written == list(map(str, values.tolist()))
 
     @cached_property
     def listed(self) -> list[Form]:
-        """In the spelling of each of the model's lists of categories that holds most of it."""
+        """The column as spelled by each of the model's category lists that covers most of it."""
+        if not self._lists:
+            return []
         cells = self._table.frame[self.name]
-        cells = cells[cells.notna() & ~cells.isin([""])]
-        shares = shares_in(cells, (keys for _, keys in self._lists)) if self._lists else []
+        shares = shares_in(cells[~_is_blank(cells)], (keys for _, keys in self._lists))
         fitting = [(share, self._lists[at][0]) for at, share in enumerate(shares) if share > 0.5]
         best = sorted(fitting, key=lambda pair: (-pair[0], len(pair[1].values)))[:_MOST_LISTS]
         return [self._spelled(vocabulary) for _, vocabulary in best]
 
     @cached_property
     def only_reading(self) -> Form | None:
-        """The form to expect, if every reader and every fitting list spells its cells alike."""
+        """The one plausible form, if every reading and every fitting list gives the same cells."""
         if self.is_plain and not self.listed:
             return self.default
         words = self.default.values.iloc[self._filled]
@@ -107,69 +131,74 @@ class InputColumn:
             return None
         if any(form.cells != self.default.cells for form in self.listed):
             return None
-        if not self.is_plain and self.converted(conversions.LITERAL):
+        if not self.is_plain and self.converted(model_types.LITERAL):
             return None
         form = self.listed[0] if self.listed else self.default
         return None if form.vocabulary and not words.isin(form.vocabulary.values).all() else form
 
-    @property
-    def may_be_empty_text(self) -> bool:
-        return self._has_blank and self._table.untyped
-
     def drawn(self, form: Form, count: int, rng: np.random.Generator) -> pd.Series:
-        """Random ones of its commonest cells."""
+        """Draw at random from the commonest cells, in the given form."""
         rows = rng.integers(self._filled.start, self._filled.stop, count)
         return form.values.take(rows).reset_index(drop=True)
 
     def _spelled(self, vocabulary: Vocabulary) -> Form:
         name = self.name
-        table = respelled(self._table, {name: vocabulary.values})
-        frame = model_features(table, [name], {name: vocabulary}, {name: self._domain})
+        table = model_types.respelled(self._table, {name: vocabulary.values})
+        frame = model_types.model_features(table, [name], {name: vocabulary}, {name: self._domain})
         return Form(frame[name], vocabulary=vocabulary)
 
     def converted(
         self, names: Iterable[str], *, empty: bool = False, gaps: bool = True
     ) -> list[Form]:
-        """The conversions that give other values than the default and than each other."""
+        """Apply the named conversions, and keep those that give new values.
+
+        `empty` allows a blank cell to be read as empty text, and `gaps` allows words such as `NA`
+        to be read as missing.
+        """
         declared = self._domain.categories if isinstance(self._domain, Categorical) else ()
-        skipped = set() if empty else {conversions.EMPTY_AS_TEXT}
+        skipped = set() if empty else {model_types.EMPTY_AS_TEXT}
         if not gaps or any(map(is_missing_word, declared)):
-            skipped.update(conversions.WITH_MISSING_WORDS)
-        kinds = conversions.kinds_of(self._table.frame[self.name].iloc[self._filled])
+            skipped.update(model_types.WITH_MISSING_WORDS)
+        kinds = model_types.kinds_of(self._table.frame[self.name].iloc[self._filled])
         forms = {tuple(self.default.cells): self.default}
         for name in (name for name in names if name not in skipped):
-            if conversions.CONVERSIONS[name].suits(kinds):
-                form = Form(conversions.converted_column(self._table, self.name, name), name)
+            if model_types.CONVERSIONS[name].suits(kinds):
+                form = Form(model_types.converted_column(self._table, self.name, name), name)
                 forms.setdefault(tuple(form.cells), form)
         return list(forms.values())[1:]
 
-    def choose(self, probe: Probe) -> Choice | None:
-        """The form with the most values that the model tells apart; None if it takes none."""
+    def choose(self, probe: InputProbe) -> ChosenForm | None:
+        """Pick the form in which the model knows the most values, or None if it takes no form.
+
+        Conversions that keep the written text are tried unless the default form is plain and works.
+        Those that restore what saving the file may have lost are tried only if nothing else works.
+        """
         trial = _Trial(probe, self.name, self._filled)
         empty = self.may_be_empty_text and trial.knows("")
         if empty:
             trial = _Trial(probe, self.name, slice(self._filled.start, None))
-        listed = [form for own in self.listed if (form := self._confirmed(own, trial))]
+        listed = [form for option in self.listed if (form := self._confirmed(option, trial))]
         # Among equals the first wins. A list that changes no value only adds what it knows.
         same = [form for form in listed if form.cells == self.default.cells]
         forms = [*same, self.default, *(form for form in listed if form not in same)]
-        responds = trial.merit(self.default)[1] or any(map(trial.knows_all, listed))
+        responds = trial.merit(self.default).responds or any(map(trial.knows_all, listed))
         if not (responds and self.is_plain):
             words = self._table.as_typed(self.name).iloc[self._filled]
-            gaps = not any(trial.knows(word) for word in words if word in conversions.NOT_AVAILABLE)
-            forms += self.converted(conversions.LITERAL, empty=empty, gaps=gaps)
+            gaps = not any(trial.knows(word) for word in words if word in model_types.NOT_AVAILABLE)
+            forms += self.converted(model_types.LITERAL, empty=empty, gaps=gaps)
         literal = forms.copy()
         if not responds:
             seen = [form.cells for form in forms]
-            forms += [f for f in self.converted(conversions.RESTORING) if f.cells not in seen]
+            forms += [f for f in self.converted(model_types.RESTORING) if f.cells not in seen]
         best = max(forms, key=trial.merit)
-        taken, responds, *_ = trial.merit(best)
-        if not responds or best.vocabulary:
-            return Choice(best) if taken else None
-        return Choice(best, next((f for f in literal if trial.contradicts(f, best)), None))
+        if not (merit := trial.merit(best)).responds or best.vocabulary:
+            return ChosenForm(best) if merit.taken else None
+        return ChosenForm(best, next((f for f in literal if trial.contradicts(f, best)), None))
 
     def _confirmed(self, form: Form, trial: "_Trial") -> Form | None:
-        """The form, unless the model shows that it does not look the column up in that list."""
+        """Keep a listed form, unless the model shows that it does not use that list for this
+        column.
+        """
         vocabulary = form.vocabulary
         assert vocabulary is not None
         if is_numeric_dtype(form.values) and trial.measures(form.values):
@@ -180,10 +209,8 @@ class InputColumn:
         unlisted = [c for c in cells if isinstance(c, str) and c not in vocabulary.values]
         # An imputer may have a word of its own for a missing value.
         markers = [w for w in dict.fromkeys([*unlisted, "?"]) if is_missing_word(w)]
-        known = trial.known(self.default)
-        if any(
-            own and c in unlisted and c not in markers for c, own in zip(cells, known, strict=False)
-        ):
+        known = compress(cells, trial.known(self.default))
+        if any(cell in unlisted and cell not in markers for cell in known):
             return None
         markers = [w for w in markers if w not in vocabulary.values and trial.knows(w, strict=True)]
         if markers and not vocabulary.category_dtype:
@@ -191,80 +218,90 @@ class InputColumn:
         return form
 
 
-class _Trial:
-    """The model's answers to the forms of one column, all on the same rows."""
+class _Merit(NamedTuple):
+    """How well a form suits the model. Tuples compare in order, so the best form is the largest."""
 
-    def __init__(self, probe: Probe, name: str, cells: slice) -> None:
+    taken: bool
+    responds: bool = False
+    known_values: int = 0
+    distinct_answers: int = 0
+
+
+class _Trial:
+    """Asks the model about the forms of one column, on the same rows, and remembers the answers."""
+
+    def __init__(self, probe: InputProbe, name: str, cells: slice) -> None:
         self._probe, self._name, self._cells = probe, name, cells
         self._size = cells.stop - cells.start if cells.stop else _MOST_CELLS
-        self._found: dict[tuple[str, ...], Array | None] = {}
+        self._cache: dict[tuple[str, ...], Array | None] = {}
 
     def _ask(self, values: pd.Series) -> Array | None:
         key = (str(values.dtype), *map(repr, values.tolist()))
-        if key not in self._found:
-            self._found[key] = self._probe.answers(self._name, values, among=self._size)
-        return self._found[key]
+        if key not in self._cache:
+            self._cache[key] = self._probe.answers(self._name, values, among=self._size)
+        return self._cache[key]
 
     def _answers(self, form: Form) -> Array | None:
         return self._ask(form.values.iloc[self._cells])
 
-    def _is_known(self, answer: Array) -> bool:
-        """A model that refuses an unknown word knows whatever it takes."""
-        return self._unknown is None or not alike(answer, self._unknown[0])
-
     @cached_property
     def _unknown(self) -> Array | None:
+        """The answer to a word that the model cannot know, or None if it refuses such words."""
         return self._ask(pd.Series([UNKNOWN_WORD]))
 
-    @property
-    def _refuses_unknown(self) -> bool:
-        return self._unknown is None
-
     def knows(self, word: str, *, strict: bool = False) -> bool:
-        """Without `strict`, the model must take unknown words too, and answer them otherwise."""
-        if self._refuses_unknown:
+        """Say whether the model answers this word differently from an unknown one.
+
+        If it refuses unknown words, then merely taking this one counts only with `strict`.
+        """
+        if self._unknown is None:
             return strict and self._ask(pd.Series([word])) is not None
         # On every row of the probe, since one word's effect on the labels may be slight.
-        found = self._probe.answers(self._name, pd.Series([word, UNKNOWN_WORD]))
-        return found is not None and not alike(*found)
+        scores = self._probe.answers(self._name, pd.Series([word, UNKNOWN_WORD]))
+        return scores is not None and not alike(*scores)
 
     def known(self, form: Form) -> list[bool]:
-        found = self._answers(form)
-        return [] if found is None else list(map(self._is_known, found))
+        """Mark the cells that the model recognises. If it refuses unknown words, that is all."""
+        if (scores := self._answers(form)) is None:
+            return []
+        return [self._unknown is None or not alike(answer, self._unknown[0]) for answer in scores]
 
     def measures(self, numbers: pd.Series) -> bool:
-        """Whether numbers beyond either end get different answers, as no unknown category does."""
-        found = self._ask(pd.Series([int(numbers.min()) - 1000, int(numbers.max()) + 1000]))
-        return found is not None and not alike(*found)
+        """Say whether the model treats the column as a quantity and not as codes.
+
+        Two numbers far beyond either end would get the same answer if they were unknown codes.
+        """
+        scores = self._ask(pd.Series([int(numbers.min()) - 1000, int(numbers.max()) + 1000]))
+        return scores is not None and not alike(*scores)
 
     def knows_all(self, form: Form) -> bool:
-        return self.merit(form)[2] == len(form.values.iloc[self._cells])
+        return self.merit(form).known_values == len(form.values.iloc[self._cells])
 
     def contradicts(self, form: Form, best: Form) -> bool:
-        """Whether the model knows a cell in both forms, and answers the two differently."""
-        values = [own.values.iloc[self._cells] for own in (form, best)]
+        """Say whether the model knows a cell in both forms, and answers the two differently."""
+        values = [side.values.iloc[self._cells] for side in (form, best)]
         # A form that merges values, as numbers do with 1.1 and 1.10, has lost what was learnt.
-        if not self.merit(form)[1] or values[0].nunique() < values[1].nunique():
+        if not self.merit(form).responds or values[0].nunique() < values[1].nunique():
             return False
         one, other = self._answers(form), self._answers(best)
         assert one is not None and other is not None  # noqa: PT018
         both = np.flatnonzero(values[0].notna() & values[1].notna() & np.array(self.known(form)))
         return not alike(one[both], other[both])
 
-    def merit(self, form: Form) -> tuple[bool, bool, int, int]:
-        """Whether it is taken and responded to; then its known values, and its distinct answers."""
-        if (found := self._answers(form)) is None:
-            return False, False, 0, 0
+    def merit(self, form: Form) -> _Merit:
+        """Rate a form by the model's answers to its commonest cells."""
+        if (scores := self._answers(form)) is None:
+            return _Merit(taken=False)
         distinct: list[Array] = []
-        for answer in found:
+        for answer in scores:
             if not any(alike(answer, other) for other in distinct):
                 distinct.append(answer)
         known = np.array(self.known(form))
-        if len(distinct) == 1 and (self._refuses_unknown or not known.any()):
-            return True, False, 0, 0
+        if len(distinct) == 1 and (self._unknown is None or not known.any()):
+            return _Merit(taken=True)
         if form.vocabulary:  # An encoder may give its first category the code of an unknown one.
             known |= form.values.iloc[self._cells].isin(form.vocabulary.values).to_numpy()
-        return True, True, int(known.sum()), len(distinct)
+        return _Merit(True, True, int(known.sum()), len(distinct))
 
 
 # For fewer inputs, the joint trials take as many calls as they save.
@@ -274,11 +311,11 @@ _MARKER = "?"
 
 
 def settled_together(
-    probe: Probe, forms: Mapping[InputColumn, Form], tables: Sequence[Table]
+    probe: InputProbe, forms: Mapping[InputColumn, Form], tables: Sequence[Table]
 ) -> dict[InputColumn, Form]:
-    """The inputs for which `InputColumn.choose` would only confirm their one reading.
+    """Find the inputs for which `InputColumn.choose` would only confirm their one plausible form.
 
-    `forms` are those in which the probe's rows hold the inputs.
+    `forms` are those in which the probe's rows hold the inputs now.
     """
     expected = {
         column: form
@@ -308,9 +345,11 @@ def settled_together(
     return {column: form for column, form in expected.items() if column.name not in unclear}
 
 
-def _knows(probe: Probe, names: Sequence[str], word: str) -> bool | None:
-    """Whether any input's answer to the word differs from that to an unknown one. None if the model
-    refuses both."""
+def _knows(probe: InputProbe, names: Sequence[str], word: str) -> bool | None:
+    """Say whether the model tells a word from an unknown one in any of these inputs.
+
+    Returns None if it refuses both.
+    """
     if not names:
         return False
     coded = [name for name in names if not is_string_dtype(probe.rows[name].dtype)]
@@ -319,28 +358,31 @@ def _knows(probe: Probe, names: Sequence[str], word: str) -> bool | None:
     answers = []
     for text in (word, UNKNOWN_WORD):
         changed = replacing(sample, dict.fromkeys(names, pd.Series([text] * len(sample))))
-        answers.append(ask(probe.model, changed(np.arange(len(sample)), masks)))
+        answers.append(try_scores(probe.model, changed(np.arange(len(sample)), masks)))
     first, second = answers
     if isinstance(first, InputError) or isinstance(second, InputError):
         return None if type(first) is type(second) else True
     return not alike(first, second)
 
 
-def _misread(probe: Probe, idle: Sequence[InputColumn]) -> set[str]:
-    """Of inputs that move nothing as they are, those that may do so in another form."""
+def _misread(probe: InputProbe, idle: Sequence[InputColumn]) -> set[str]:
+    """Among inputs that move nothing in their present form, find those that may in another.
+
+    Each conversion is tried on all the inputs at once, and a group that moves the output is halved.
+    """
     if not idle:
         return set()
     rng, rows = np.random.default_rng(0), np.arange(_ROWS) % len(probe.rows)
     by_conversion: dict[str | None, dict[str, pd.Series]] = defaultdict(dict)
     for column in idle:
-        for form in column.converted(CONVERSIONS):
+        for form in column.converted(model_types.CONVERSIONS):
             by_conversion[form.conversion][column.name] = column.drawn(form, _ROWS, rng)
-    before, suspects = ask(probe.model, probe.rows.take(rows)), set[str]()
+    before, suspects = try_scores(probe.model, probe.rows.take(rows)), set[str]()
     for values in by_conversion.values():
         groups = [[name for name in values if name not in suspects]]
         while groups and (names := groups.pop()):
             new = {name: values[name] for name in names}
-            after = ask(probe.model, with_values(probe.rows, rows, new))
+            after = try_scores(probe.model, with_values(probe.rows, rows, new))
             if isinstance(before, InputError) or isinstance(after, InputError):
                 suspects.update(names)
             elif not alike(before, after):

@@ -1,7 +1,12 @@
-"""Finding out, from a model's answers, which values it was trained on.
+"""Works out, from a model's answers, which form of each input it was trained on.
 
-A file does not say whether `01` was a number to the model, or whether ` Male` kept its space. An
-encoder that ignores unknown values takes either, so only the output can tell.
+A CSV file does not say whether `01` was a number to the model, or whether ` Male` kept its space.
+An encoder that ignores unknown values accepts either form without an error, so only the output can
+tell. A wrong guess would give figures for a model that is blind to that input.
+
+There are two steps. The first finds any forms in which the model accepts the rows at all. The
+second keeps the columns that already move the output, and lets `input_forms` choose a form for each
+of the others.
 """
 
 import ast
@@ -16,17 +21,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from ldpaudit.attach.input_forms import Choice, Form, InputColumn, settled_together
-from ldpaudit.attach.probing import Probe, ask, some_rows
+from ldpaudit.attach.input_forms import ChosenForm, Form, InputColumn, settled_together
+from ldpaudit.attach.probing import InputProbe, sample_rows
+from ldpaudit.data import model_types
 from ldpaudit.data.columns import Vocabulary, meanings
-from ldpaudit.data.model_types import (
-    CONVERSIONS,
-    LITERAL,
-    InputValues,
-    conversion_behind,
-    in_known_form,
-    model_features,
-)
+from ldpaudit.data.model_types import InputValues
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms import Domain
@@ -65,15 +64,20 @@ def with_input_values(
     names: Sequence[str],
     private: Mapping[str, Domain | None],
 ) -> Model:
-    """The adapter with its `input_values`. What an earlier file of a folder has settled stays."""
+    """Return the adapter with its `input_values` set, and with findings about any conversions.
+
+    `names` are the input columns, and the first of the `tables` is probed. Columns that an earlier
+    file of a folder has settled are not probed again.
+    """
     table = tables[0]
-    frame = model_features(table, names, {}, {})
+    frame = model_types.model_features(table, names, {}, {})
     known = model.input_values or InputValues(model.vocabularies(frame))
     if table.layout:
         return model.knowing(known, [])
-    spelled = in_known_form(table, known, private)
+    spelled = model_types.in_known_form(table, known, private)
     changed = [n for n in names if n in known or n in private]
-    for name, column in model_features(spelled, changed, known.vocabularies, private).items():
+    respelled = model_types.model_features(spelled, changed, known.vocabularies, private)
+    for name, column in respelled.items():
         frame[name] = column
 
     rows = _fullest_rows(frame)
@@ -86,37 +90,41 @@ def with_input_values(
     columns = [column for column in columns if column.distinct]
     if not columns and model.input_values:
         return model
-    if (start := _first_taken(model, sample, columns)) is None:
+    if (start := _first_accepted(model, sample, columns)) is None:
         return model.knowing(known, [])  # Predicting the test rows then says what is wrong.
-    model, forms = start
-    choices, moving = _choices(model, sample, {column: forms[column] for column in columns}, tables)
+    probe, forms = start
+    choices, moving = _choices(probe, {column: forms[column] for column in columns}, tables)
     values, findings = _settled(known, choices, had_type=not table.untyped)
     responsive = tuple(sorted({*known.responsive, *moving}))
-    return model.knowing(replace(values, responsive=responsive), findings)
+    return probe.model.knowing(replace(values, responsive=responsive), findings)
 
 
 def _fullest_rows(frame: pd.DataFrame) -> Ints:
-    """Without gaps where there are enough such rows: a model may take none."""
-    rows = some_rows(len(frame), 4 * _ROWS)
+    """Pick sample rows with few missing or infinite values, since a model may accept none."""
+    rows = sample_rows(len(frame), 4 * _ROWS)
     sample = frame.take(rows)
     gaps = (sample.isna() | sample.isin([np.inf, -np.inf])).sum(axis=1).to_numpy()
     return rows[gaps <= np.median(gaps)][:_ROWS]
 
 
 def _unsettled(sample: pd.DataFrame, known: InputValues, private: Mapping[str, Any]) -> list[str]:
-    """Of very many columns of numbers, only those with the fewest values could be codes."""
+    """List the columns whose form is still to be found.
+
+    Of very many numeric columns, only those with the fewest distinct values are tried, as only they
+    could be codes.
+    """
     names = [n for n in sample if n not in known]
     numbers = [n for n in sample if is_numeric_dtype(sample[n]) and n not in private]
     if len(numbers) > _MOST_NUMBER_COLUMNS:
-        measured = set(
-            sample[numbers].nunique().sort_values(kind="stable").index[_MOST_NUMBER_COLUMNS:]
-        )
+        by_distinct_values = sample[numbers].nunique().sort_values(kind="stable").index
+        measured = set(by_distinct_values[_MOST_NUMBER_COLUMNS:])
         names = [name for name in names if name not in measured]
     kinds = ("mixed", "unknown-array")  # Cells such as lists have one form.
     return [name for name in names if pd.api.types.infer_dtype(sample[name]) not in kinds]
 
 
 def _in_forms(sample: pd.DataFrame, forms: Forms) -> pd.DataFrame:
+    """Return the sample with its columns in these forms."""
     frame = sample.copy(deep=False)
     for column, form in forms.items():
         if form is not column.default:
@@ -124,69 +132,73 @@ def _in_forms(sample: pd.DataFrame, forms: Forms) -> pd.DataFrame:
     return frame
 
 
-def _first_taken(
+def _first_accepted(
     model: Model, sample: pd.DataFrame, columns: list[InputColumn]
-) -> tuple[Model, Forms] | None:
-    """Column labels and forms with which the model predicts at all.
+) -> tuple[InputProbe, Forms] | None:
+    """Search for column labels and forms that the model accepts. None means that all tries failed.
 
-    It changes one column at a time, and takes an error that it has not met before for progress.
+    The search starts from the default forms and changes one column at a time. An error message that
+    it has not seen before counts as progress, and columns that the message names are tried first.
     """
     default = {column: column.default for column in columns}
-    if not isinstance(ask(model, _in_forms(sample, default)), InputError):
-        return model, default
     listed = {column: column.listed[0] for column in columns if column.listed}
     worded = {c: form for c, form in listed.items() if not is_numeric_dtype(c.default.values)}
-    labels = _own_labels(list(sample.columns))
+    labels = _original_labels(list(sample.columns))
     adapters = [model, model.labelled(labels)] if labels else [model]
-    tries = deque((own, default | more) for more in ({}, listed, worded) for own in adapters)
+    tries = deque((each, default | more) for more in ({}, listed, worded) for each in adapters)
     others: list[tuple[InputColumn, Form]] | None = None
     errors: set[str] = set()
     for _ in range(_MOST_TRIES):
         if not tries:
             break
         adapter, forms = tries.popleft()
-        answer = ask(adapter, _in_forms(sample, forms))
-        if not isinstance(answer, InputError):
-            return adapter, forms
+        probe = InputProbe(adapter, _in_forms(sample, forms))
+        if not isinstance(answer := probe.baseline, InputError):
+            return probe, forms
         # The library's own text is never shown. It names the cells that the audit's message hides.
         if (cause := str(answer.__cause__ or answer)[:300]) not in errors:
             errors.add(cause)
             others = _other_forms(columns) if others is None else others
-            named = [(c, f) for c, f in others if _is_named(c, forms[c], cause)]
+            named = [(c, f) for c, f in others if _is_blamed(c, forms[c], cause)]
             tries.extend((adapter, forms | {c: f}) for c, f in others if f is not forms[c])
             tries.extendleft(
                 (adapter, forms | {c: f}) for c, f in reversed(named) if forms[c] is c.default
             )
     for forms in islice(_combinations(columns), _MOST_TRIES):
-        if not isinstance(ask(model, _in_forms(sample, forms)), InputError):
-            return model, forms
+        probe = InputProbe(model, _in_forms(sample, forms))
+        if not isinstance(probe.baseline, InputError):
+            return probe, forms
     return None
 
 
 def _combinations(columns: list[InputColumn]) -> Iterator[Forms]:
-    """For columns that all cause one error. The likeliest to be misread vary fastest."""
-    columns = sorted(columns, key=lambda own: (own.is_plain, own.distinct), reverse=True)
-    each = [[own.default, *own.listed[:1], *own.converted(LITERAL)] for own in columns]
-    return (dict(zip(columns, forms, strict=True)) for forms in product(*each))
+    """List joint changes, for columns that all cause the same error.
+
+    The columns that are likeliest to be misread vary fastest.
+    """
+    columns = sorted(columns, key=lambda c: (c.is_plain, c.distinct), reverse=True)
+    options = [[c.default, *c.listed[:1], *c.converted(model_types.LITERAL)] for c in columns]
+    return (dict(zip(columns, forms, strict=True)) for forms in product(*options))
 
 
 def _other_forms(columns: list[InputColumn]) -> list[tuple[InputColumn, Form]]:
-    """Each column's likeliest first."""
+    """List every column's other forms, with each column's likeliest form first."""
     ranked = [
         (column.is_plain, rank, column, form)
         for column in columns
-        for rank, form in enumerate([*column.listed, *column.converted(CONVERSIONS)])
+        for rank, form in enumerate([*column.listed, *column.converted(model_types.CONVERSIONS)])
     ]
-    return [(c, form) for *_, c, form in sorted(ranked, key=lambda own: (own[1], own[0]))]
+    return [(c, form) for *_, c, form in sorted(ranked, key=lambda entry: (entry[1], entry[0]))]
 
 
-def _is_named(column: InputColumn, form: Form, error: str) -> bool:
+def _is_blamed(column: InputColumn, form: Form, error: str) -> bool:
+    """Say whether an error message names the column or one of its cells."""
     words = (repr(column.name), *(cell for cell in form.cells if len(cell) > 2))
     return any(word in error for word in words)
 
 
-def _own_labels(names: list[str]) -> dict[str, Any]:
-    """The audit names every column by text, but a frame may have had numbers or tuples."""
+def _original_labels(names: list[str]) -> dict[str, Any]:
+    """Recover labels that were numbers or tuples before the audit named every column by text."""
     labels = {}
     for name in names:
         with suppress(ValueError, SyntaxError, TypeError):
@@ -197,11 +209,10 @@ def _own_labels(names: list[str]) -> dict[str, Any]:
 
 
 def _choices(
-    model: Model, sample: pd.DataFrame, forms: Forms, tables: Sequence[Table]
-) -> tuple[dict[InputColumn, Choice], set[str]]:
-    """Each input's form, and the inputs that move the model's output as they are."""
-    choices = {column: Choice(form) for column, form in forms.items()}
-    probe = Probe(model, _in_forms(sample, forms))
+    probe: InputProbe, forms: Forms, tables: Sequence[Table]
+) -> tuple[dict[InputColumn, ChosenForm], set[str]]:
+    """Choose each input's form. Also returns the inputs that already move the model's output."""
+    choices = {column: ChosenForm(form) for column, form in forms.items()}
     if not probe.is_repeatable():  # A model that answers at random responds to anything.
         return choices, set()
     plain = [c for c in forms if c.is_plain and forms[c] is c.default and not c.listed]
@@ -212,22 +223,24 @@ def _choices(
         changed = []
         settled = settled_together(probe, {column: forms[column] for column in doubtful}, tables)
         for column in doubtful:
-            if choice := Choice(settled[column]) if column in settled else column.choose(probe):
+            if column in settled:  # It has the same cells as now.
+                choices[column], forms[column] = ChosenForm(settled[column]), settled[column]
+            elif choice := column.choose(probe):
                 if choice.form.cells != forms[column].cells:
                     changed.append(column)
                 choices[column], forms[column] = choice, choice.form
-                if column not in settled:
-                    rows = probe.rows.copy(deep=False)
-                    rows[column.name] = choice.form.values.head(len(rows))
-                    probe = Probe(model, rows)
+                rows = probe.rows.copy(deep=False)
+                rows[column.name] = choice.form.values.head(len(rows))
+                probe = InputProbe(probe.model, rows)
         earlier = doubtful[: doubtful.index(changed[-1])] if changed else []
         doubtful = list(dict.fromkeys([*earlier, *settled])) if changed else []
     return choices, moving
 
 
 def _settled(
-    known: InputValues, choices: Mapping[InputColumn, Choice], *, had_type: bool
+    known: InputValues, choices: Mapping[InputColumn, ChosenForm], *, had_type: bool
 ) -> tuple[InputValues, list[Finding]]:
+    """Add the chosen forms to what is known, and report conversions and remaining doubts."""
     vocabularies: dict[str, Vocabulary] = dict(known.vocabularies)
     conversions, types, findings = dict(known.conversions), dict(known.types), []
     for column, choice in choices.items():
@@ -237,15 +250,16 @@ def _settled(
         elif form.conversion:
             conversions[name] = form.conversion
             findings.append(_CONVERTED(column=name, form=form.conversion, had_type=had_type))
-        elif behind := conversion_behind(column.whole):
+        elif behind := model_types.conversion_behind(column.whole):
             types[name] = behind
         if choice.rival:
-            forms = {"form": _named(form), "rival": _named(choice.rival)}
+            forms = {"form": _form_name(form), "rival": _form_name(choice.rival)}
             findings.append(_UNCERTAIN(column=name, **forms, confirmed=False))
     return InputValues(vocabularies, conversions, types), findings
 
 
-def _named(form: Form) -> str:
+def _form_name(form: Form) -> str:
+    """Describe a form, to complete the words "The model got it as"."""
     if form.vocabulary:
         return "one of its lists of categories spells it"
-    return form.conversion or conversion_behind(form.values) or "it is"
+    return form.conversion or model_types.conversion_behind(form.values) or "it is"

@@ -1,4 +1,9 @@
-"""What a reviewer should know about the model and the data before any figure."""
+"""Inspects a model with its data, for what a reviewer should know before trusting any figure.
+
+For example, a model may answer at random, give every row one class, or ignore a private column. The
+data may hold categories that the model never saw, or values outside a declared range. Each of these
+becomes a finding, and a serious one stops a pass.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
@@ -6,7 +11,7 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 
-from ldpaudit.attach import probing as effects
+from ldpaudit.attach import probing
 from ldpaudit.attach.people import overlap_findings
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import UNKNOWN, Vocabulary, as_text, distinct_values, is_missing_word
@@ -125,7 +130,7 @@ _CLIPPED = FindingKind(
 
 
 def is_repeatable(subject: Subject, rng: np.random.Generator) -> bool:
-    """Whether rows keep their predictions when asked again, in another order and company."""
+    """Say whether rows keep their predictions when they are asked again, in other batches."""
 
     def differs(rows: Ints) -> bool:
         return bool((subject.predict(rows, {}) != subject.clean[rows]).any())
@@ -137,6 +142,10 @@ def is_repeatable(subject: Subject, rng: np.random.Generator) -> bool:
 
 
 def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterator[Finding]:
+    """Report on the predictions, the private columns, the training rows and unseen categories.
+
+    `vocabularies` has the categories that the model knows, by input.
+    """
     if not subject.repeatable:
         yield _RANDOM()
     if len(np.unique(subject.clean)) == 1:
@@ -150,13 +159,13 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
         name for name in subject.domains if dropped.issuperset(subject.test.columns([name]))
     }
     if subject.repeatable:
-        unexplained, ignored = effects.idle_private_columns(subject, dropped)
-        for name in [*unexplained, *effects.idle_text_inputs(subject, dropped)]:
-            yield effects.NO_EFFECT(column=name, private=name in unexplained, confirmed=False)
+        unexplained, ignored = probing.idle_private_columns(subject, dropped)
+        for name in [*unexplained, *probing.idle_text_inputs(subject, dropped)]:
+            yield probing.NO_EFFECT(column=name, private=name in unexplained, confirmed=False)
         dropped |= ignored
     for name, columns in subject.layout.gather(subject.domains).items():
         yield from _inspect_private(subject, name, columns, dropped)
-    yield from effects.blank_inputs(subject, dropped)
+    yield from probing.blank_inputs(subject, dropped)
     if subject.train is not None:
         yield from overlap_findings(subject.test, subject.train)
     for name, columns in subject.layout.gather(vocabularies).items():
@@ -166,19 +175,20 @@ def inspect(subject: Subject, vocabularies: Mapping[str, Vocabulary]) -> Iterato
 
 
 def _is_unseen(column: pd.Series, vocabulary: Vocabulary) -> Bools:
+    """Mark the cells whose category the model does not know. Missing cells are not marked."""
     codes, values = pd.factorize(column)
     return np.append(np.equal(vocabulary.positions(list(values)), UNKNOWN), False)[codes]
 
 
 def _rows_with(marks: Iterable[Bools]) -> int:
-    """The number of rows that are marked in any column."""
+    """Count the rows that are marked in any column."""
     return int(reduce(np.logical_or, marks).sum())
 
 
 def inspect_text(
     subject: Subject, vocabularies: Mapping[str, Vocabulary], from_text_file: bool
 ) -> Iterator[Finding]:
-    """Cells that may be misread, in the columns whose categories the model does not list."""
+    """Report text that may be misread, in the columns whose categories the model does not list."""
     for name, column in subject.test.features.items():
         if name in vocabularies or column.dtype.kind != "O":
             continue
@@ -193,16 +203,14 @@ def inspect_text(
 def _inspect_private(
     subject: Subject, name: str, columns: list[str], dropped: set[str]
 ) -> Iterator[Finding]:
-    """About one private column, or one array with all its elements."""
+    """Report on one private column, or on one array with all its elements."""
     domain = subject.domains[columns[0]]
     what = name if len(columns) == 1 else f"An element of {name}"
     if lost := len(dropped.intersection(columns)):
         yield _PRIVATE_DROPPED(column=name, dropped=lost, elements=len(columns))
     if name in subject.inferred:
         yield _INFERRED(column=name)
-    for role, rows in (("test", subject.test), ("training", subject.train)):
-        if rows is None:
-            continue
+    for role, rows in subject.tables.items():
         where = {"column": name, "what": what, "table": role, "table_rows": len(rows)}
         parts = [rows.private[column] for column in columns]
         if missing := _rows_with(part.missing for part in parts):
@@ -215,27 +223,26 @@ def _inspect_private(
 
 
 def merged_over_parts(parts: Sequence[tuple[int, list[Finding]]]) -> list[Finding]:
-    """The findings of a whole test set, from each part's number of rows and its findings."""
+    """Combine the findings of a folder's files, each given with its number of rows.
+
+    Counts of rows are added up. An input without effect, constant predictions and an absent class
+    hold for the whole test set only if they hold in every file. Other findings are kept once.
+    """
     every = [finding for _, findings in parts for finding in findings]
     counted = [f for f in every if f.code in KINDS and KINDS[f.code].counts]
-    # A part without the finding has rows too.
-    total = {"table_rows": sum(rows for rows, _ in parts)}
-    found = [
+    total = {"table_rows": sum(rows for rows, _ in parts)}  # Files without the finding count too.
+    whole = [
         KINDS[f.code](**f.fields | total) if "table_rows" in f.fields else f
         for f in merged(counted)
     ]
-    # These hold for the whole only as far as they hold for every part.
-    idle = [f for f in dict.fromkeys(every) if f.code == effects.NO_EFFECT.code]
-    found += [f for f in idle if all(f in findings for rows, findings in parts if rows)]
-    filled = [{f.code: f for f in findings} for rows, findings in parts if rows]
-    constant = {own.get(_CONSTANT.code) for own in filled}
-    if len(constant) == 1:
-        found += filter(None, constant)
-    absent: list[list[str]] = [
-        f.fields["labels"] if (f := own.get(_ABSENT_CLASS.code)) else [] for own in filled
-    ]
-    if labels := [label for label in absent[0] if all(label in own for own in absent)]:
-        classes = max(part[_ABSENT_CLASS.code].fields["classes"] for part in filled)
-        found.append(_ABSENT_CLASS(labels=labels, classes=classes))
-    settled = {_CONSTANT.code, _ABSENT_CLASS.code, *(f.code for f in [*counted, *idle])}
-    return [*dict.fromkeys(f for f in every if f.code not in settled), *found]
+    by_file = [findings for rows, findings in parts if rows]
+    for kind in (probing.NO_EFFECT, _CONSTANT):
+        whole += [f for f in by_file[0] if f.code == kind.code and all(f in g for g in by_file)]
+    absent = [f.fields for findings in by_file for f in findings if f.code == _ABSENT_CLASS.code]
+    if len(absent) == len(by_file):
+        labels = [name for name in absent[0]["labels"] if all(name in f["labels"] for f in absent)]
+        classes = max(fields["classes"] for fields in absent)
+        whole += [_ABSENT_CLASS(labels=labels, classes=classes)] if labels else []
+    combined = {each.code for each in counted}
+    combined |= {probing.NO_EFFECT.code, _CONSTANT.code, _ABSENT_CLASS.code}
+    return [*dict.fromkeys(f for f in every if f.code not in combined), *whole]

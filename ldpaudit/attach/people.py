@@ -1,8 +1,10 @@
-"""Findings about people who have several rows.
+"""Checks on the people behind the rows: that none is exposed, and that none is counted twice.
 
-Keeping the groups and the inferred categories of under ten people out of every output.
-
-Test rows that are also training rows, on which a model looks better than it is.
+- A group or an inferred category that under ten people hold could identify them. Such groups are
+  pooled, and such categories are masked in the result and refused in a plan.
+- Test rows that are also training rows make a model look better than it is.
+- If one person has several rows and the audit is not told, its intervals are too narrow, and that
+  person spends more ε than is reported.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -14,13 +16,8 @@ import pandas as pd
 from scipy.stats import binom, gamma, hypergeom
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.data.groups import (
-    FEW_PEOPLE,
-    Partition,
-    identifier_columns,
-    repeats_people,
-    rows_by_identifier,
-)
+from ldpaudit.data import groups
+from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.loading import LoadedData
 from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.pooling import may_be_alike, pooled, refuse_alike
@@ -35,35 +32,36 @@ from ldpaudit.schema.findings import Finding, FindingKind
 
 
 def with_pooled_groups(subject: Subject) -> Subject:
-    """Groups of randomised responses are left to `measure`, which has their estimated sizes."""
+    """Pool the groups that have too few people to be shown.
+
+    Groups by a column that was already randomised are pooled later, in `measure`, which has their
+    estimated sizes.
+    """
     if any(column in subject.collected for p in subject.partitions for column in p.columns):
         return subject
-    return replace(
-        subject,
-        partitions=pooled(subject.partitions, _persons(subject)),
-        train_partitions=pooled(subject.train_partitions),
-    )
+    test = pooled(subject.partitions, subject.person_of_row)
+    return replace(subject, partitions=test, train_partitions=pooled(subject.train_partitions))
 
 
 def refuse_alike_groupings(subject: Subject, files: Iterable[Subject] | None) -> None:
-    """With `files`, the subject is a sample of them, and they are read if it leaves a doubt."""
+    """Refuse groupings so alike that the difference between them would expose a few people.
+
+    With `files`, the subject is only a sample of them. They are read if the sample leaves a doubt.
+    """
     if files is None:
-        refuse_alike(_true_groupings(subject), _persons(subject))
+        refuse_alike(_true_groupings(subject), subject.person_of_row)
     elif may_be_alike(_true_groupings(subject)):
         by_file = [_true_groupings(file.as_reported()) for file in files]
         refuse_alike(list(map(_joined, zip(*by_file, strict=True))), None)
 
 
-def _persons(subject: Subject) -> Ints | None:
-    return subject.copies.person if subject.copies and subject.persons is None else subject.persons
-
-
 def _true_groupings(subject: Subject) -> list[Partition]:
+    """List the groupings that use no column that was already randomised."""
     return [p for p in subject.partitions if subject.collected.keys().isdisjoint(p.columns)]
 
 
 def _joined(by_file: Sequence[Partition]) -> Partition:
-    """One grouping over all files, which may spell a group's name in different ways."""
+    """Join one grouping over all files, which may spell a group's name in different ways."""
     places: dict[tuple[str, ...], int] = {}
     codes = []
     for partition in by_file:
@@ -73,7 +71,10 @@ def _joined(by_file: Sequence[Partition]) -> Partition:
 
 
 def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
-    """A result's JSON, with stand-ins for the categories at these positions of each column."""
+    """Copy a result's JSON, with placeholders for the names of rare categories.
+
+    `rare` has the positions of those categories, by private column.
+    """
 
     def masked(name: str, column: dict[str, Any]) -> dict[str, Any]:
         stand_ins = {at: f"(rare category {n})" for n, at in enumerate(rare[name], start=1)}
@@ -85,21 +86,21 @@ def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
     if not isinstance(stored, dict):
         return stored
     # A plan must list its categories, since its clients read values by them.
-    found = {k: v if k == "plan" else without_rare_names(v, rare) for k, v in stored.items()}
-    if setup := found.get("setup"):
+    copy = {k: v if k == "plan" else without_rare_names(v, rare) for k, v in stored.items()}
+    if setup := copy.get("setup"):
         setup["private"] |= {name: masked(name, setup["private"][name]) for name in rare}
-    for was, rule in zip(stored.get("rules", ()), found.get("rules", ()), strict=True):
+    for was, rule in zip(stored.get("rules", ()), copy.get("rules", ()), strict=True):
         # Where every category is rare, so is the fill.
         if rule != was and "fill" in rule and was["fill"] not in rule["categories"]:
             name = rule["categories"][was["categories"].index(was["fill"])]
-            formula = found["formulas"][rule["name"]].replace(repr(was["fill"]), name)
-            rule["fill"], found["formulas"][rule["name"]] = name, formula
-    is_rule = "categories" in found and "mechanism" in found and found.get("name") in rare
-    return masked(found["name"], found) if is_rule else found
+            formula = copy["formulas"][rule["name"]].replace(repr(was["fill"]), name)
+            rule["fill"], copy["formulas"][rule["name"]] = name, formula
+    is_rule = "categories" in copy and "mechanism" in copy and copy.get("name") in rare
+    return masked(copy["name"], copy) if is_rule else copy
 
 
 def refuse_rare_categories(subject: Subject) -> None:
-    """A plan lists its categories, so it must not list one that only shows who is in the data."""
+    """Refuse to make a plan that would publish an inferred category that under ten people hold."""
     train = subject.train
 
     def is_rare_in_training(name: str, category: int) -> bool:
@@ -122,7 +123,7 @@ def refuse_rare_categories(subject: Subject) -> None:
 
 
 def rare_categories(subject: Subject, name: str) -> list[int]:
-    """The positions of the categories that were inferred and that under ten test people hold."""
+    """List the positions of a column's inferred categories that under ten test people hold."""
     domain = subject.private[name]
     if name not in subject.inferred or not isinstance(domain, Categorical):
         return []
@@ -156,8 +157,11 @@ ROWS_IN_TRAINING = FindingKind(
 
 
 def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
-    """In an honest split, a test row has a twin among the training rows about as often as a
-    training row has one among the others. A training table that was repeated counts once."""
+    """Report if more test rows equal a training row than chance duplicates explain.
+
+    In an honest split, a test row has a twin among the training rows about as often as a training
+    row has one among the others. A training table that was repeated whole counts once.
+    """
     patterns = _patterns(test, train)
     in_test, in_train = (
         np.bincount(part, minlength=patterns.max() + 1) for part in np.split(patterns, [len(test)])
@@ -174,7 +178,10 @@ def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
 
 
 def _by_duplicates(matched: int, in_test: Ints, in_train: Ints) -> tuple[float, float]:
-    """The share of matches that each table's duplicates explain, and the p-value of `matched`."""
+    """Return the share of matches that the tables' duplicates explain, and `matched`'s p-value.
+
+    `in_test` and `in_train` count how often each distinct row occurs in each table.
+    """
     test_rows, train_rows = in_test.sum(), in_train.sum()
     # The test set's own rate of duplicates stands in where the training set's were removed.
     by_chance = max(counts[counts > 1].sum() / counts.sum() for counts in (in_train, in_test))
@@ -188,10 +195,11 @@ def _by_duplicates(matched: int, in_test: Ints, in_train: Ints) -> tuple[float, 
 
 
 def _by_distinct_rows(matched: int, in_test: Ints, distinct_in_train: int) -> tuple[float, float]:
-    """Likewise, by a bound that copies of training rows cannot inflate, as oversampling would.
+    """Do as `_by_duplicates`, with a bound that oversampling the training rows cannot inflate.
 
     Common rows turn up first, so a table's chance of holding a new row's twin grows at most in
-    proportion to its distinct rows. The test set's own twins, which come in pairs, give the rate.
+    proportion to its distinct rows. The twins within the test set, which come in pairs, give the
+    rate.
     """
     test_rows = in_test.sum()
     most_twins = 2 * gamma.isf(_FALSE_ALARMS, in_test[in_test > 1].sum() / 2 + 1)
@@ -201,9 +209,9 @@ def _by_distinct_rows(matched: int, in_test: Ints, distinct_in_train: int) -> tu
 
 
 def _patterns(test: Rows, train: Rows) -> Ints:
-    """A code for each test row and then each training row, the same for equal inputs and labels.
+    """Number the test rows and then the training rows, so that equal rows share a number.
 
-    A spread of the columns is enough to tell wide rows, such as images, apart.
+    The labels count too. For wide rows, such as images, an even spread of the columns is enough.
     """
     step = -(-test.features.shape[1] // _MOST_COLUMNS)
     features = pd.concat([rows.features.iloc[:, ::step] for rows in (test, train)])
@@ -251,7 +259,7 @@ def repeated_identifiers(
     options: DataOptions,
     folder: ParquetFolder | None = None,
 ) -> Iterator[tuple[str, dict[str, int]]]:
-    """The columns that seem to name people with several rows, each with its counts.
+    """Find the columns that seem to identify people with several rows, each with its counts.
 
     With `folder`, the table is a sample of it. A person may have one row in each file, so these
     columns are then read whole.
@@ -259,26 +267,27 @@ def repeated_identifiers(
     used = {options.label, options.weights or "", options.split.column if options.split else ""}
     # A function that names no inputs is handed every column, whether it takes it or not.
     knows_inputs = options.features or model.input_count or model.input_names([])
-    for name, column in identifier_columns(table, used):
+    for name, column in groups.identifier_columns(table, used):
         if knows_inputs and name in features and name not in model.dropped_inputs(features):
             continue
-        rows = rows_by_identifier(folder.column(name) if folder and folder.has(name) else column)
-        if repeats_people(name, rows):
+        whole = folder.column(name) if folder and folder.has(name) else column
+        rows = groups.rows_by_identifier(whole)
+        if groups.repeats_people(name, rows):
             yield name, {"people": len(rows), "rows": int(rows.sum()), "most_rows": int(rows.max())}
 
 
 def people_findings(
     subject: Subject, data: LoadedData, collections: int | None, folder: ParquetFolder | None
 ) -> Iterator[Finding]:
+    """Report undeclared repeated people, too low a `collections`, and people in both tables."""
     options, features = data.options, list(subject.layout.gather(subject.test.features.columns))
     if options.person is None:
-        found: dict[str, Finding] = {}
+        by_column: dict[str, Finding] = {}
         for role, table in zip(("test", "training"), data.tables, strict=False):
-            for name, counts in repeated_identifiers(
-                subject.model, features, table, options, folder
-            ):
-                found.setdefault(name, REPEATED_PEOPLE(column=name, table=role, **counts))
-        yield from found.values()
+            repeated = repeated_identifiers(subject.model, features, table, options, folder)
+            for name, counts in repeated:
+                by_column.setdefault(name, REPEATED_PEOPLE(column=name, table=role, **counts))
+        yield from by_column.values()
     if not data.persons:
         return
     if collections is not None and collections < data.most_rows:

@@ -1,4 +1,4 @@
-"""The record of what was audited, with what, and when."""
+"""Builds the parts of a result that record what was audited, with which versions, and when."""
 
 import hashlib
 import platform
@@ -23,19 +23,17 @@ _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
 
 
 def settings_hash(training: Training, *others: object) -> str:
-    """A `fit` function counts by its name, as its address differs from process to process."""
+    """Hash the settings. A `fit` function counts by its name, as its address varies by process."""
     fit = getattr(training.fit, "__qualname__", type(training.fit).__qualname__)
     return hashlib.sha256(repr((dict(training) | {"fit": fit}, *others)).encode()).hexdigest()
 
 
 def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Provenance:
+    """Record the time, the seed, the hashes, and the versions of the libraries in use."""
     versions = {"ldpaudit": __version__, "python": platform.python_version()}
     recipe = subject.model.recipe
-    trained_with = (
-        [type(p).__module__.partition(".")[0] for p in parts(recipe.estimator) if hasattr(p, "fit")]
-        if recipe
-        else []
-    )
+    steps = parts(recipe.estimator) if recipe else []
+    trained_with = [type(s).__module__.partition(".")[0] for s in steps if hasattr(s, "fit")]
     for name in (*_LIBRARIES, *subject.model.libraries(), *trained_with):
         if version := getattr(sys.modules.get(name), "__version__", None):
             versions["scikit-learn" if name == "sklearn" else name] = str(version)
@@ -44,12 +42,17 @@ def provenance(subject: Subject, seed: int, hashes: dict[str, str | None]) -> Pr
 
 
 def origin(method: str, model: Model, hashes: Mapping[str, str | None], **design: Any) -> Origin:
-    """A fingerprint is the same whether the model came as a file or as the loaded object."""
+    """Record how a plan was made, and for which model.
+
+    Beside the model's hash it holds a fingerprint, which is the same whether the model came as a
+    file or as the loaded object.
+    """
     design["loaded_model"] = model.fingerprint()
     return Origin(made_by=f"ldpaudit {__version__}", method=method, model=hashes["model"], **design)
 
 
 def setup(subject: Subject, settings: Settings) -> Setup:
+    """Describe the model, the data and the private columns, for the result's `setup`."""
     classes = [as_text(value) for value in subject.classes.values]
     private = {}
     for name, columns in subject.layout.gather(subject.domains).items():
@@ -57,15 +60,12 @@ def setup(subject: Subject, settings: Settings) -> Setup:
         facts: dict[str, Any] = {"inferred": name in subject.inferred}
         if len(columns) > 1:
             facts |= {"elements": len(columns), "shape": list(subject.layout.shapes[name])}
-        private[name] = (
-            PrivateColumn(range=(domain.low, domain.high), integer=domain.integer, **facts)
-            if isinstance(domain, Numeric)
-            else PrivateColumn(
-                categories=list(map(as_text, domain.categories)),
-                one_hot=domain.one_hot and list(domain.one_hot),
-                **facts,
-            )
-        )
+        if isinstance(domain, Numeric):
+            facts |= {"range": (domain.low, domain.high), "integer": domain.integer}
+        else:
+            facts["categories"] = list(map(as_text, domain.categories))
+            facts["one_hot"] = domain.one_hot and list(domain.one_hot)
+        private[name] = PrivateColumn(**facts)
     return Setup(
         model=subject.model.description,
         features=list(subject.layout.gather(subject.test.features.columns)),
@@ -81,7 +81,7 @@ def setup(subject: Subject, settings: Settings) -> Setup:
         private=private,
         budget=settings.audit.budget,
         weights=settings.data.weights,
-        already_randomised={name: own.epsilon for name, own in subject.collected.items()},
+        already_randomised={name: column.epsilon for name, column in subject.collected.items()},
         collections=settings.audit.collections or 1,
         confidence=settings.audit.confidence,
         min_group_size=settings.data.min_group_size,

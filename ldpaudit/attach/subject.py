@@ -1,6 +1,8 @@
-"""A model and its data, checked and ready for both stages.
+"""The subject of an audit: a model with its data, checked and ready for both stages.
 
-Correcting a subject for the columns in `already_randomised`.
+`corrected` handles test columns that were already collected by randomized response. If the model
+takes such a column, each test row gets a copy for each value that could be true. The copies have
+signed weights, so that weighted sums over them estimate the figures for the true values.
 """
 
 import math
@@ -30,17 +32,22 @@ _CELLS_PER_CALL = 4_000_000
 
 @dataclass(frozen=True)
 class Classes:
-    """The model's labels. A function's are `open`: noise may draw out one not seen before."""
+    """The labels that a model can predict. The audit refers to each by its position here.
+
+    A plain function does not list its labels, so its classes are `open`: on noisy rows it may
+    predict one that was not seen before.
+    """
 
     values: list[Any]
     open: bool
 
     @property
     def width(self) -> int:
-        """The number of codes: one more when open, shared by all labels not seen before."""
+        """The number of positions. Open classes have one more, shared by all new labels."""
         return len(self.values) + self.open
 
     def encode(self, predictions: Array) -> Ints:
+        """Turn predicted labels into positions. An unknown label is refused, unless open."""
         codes = match(predictions, self.values)
         if (strange := codes < 0).any() and not self.open:
             raise InputError(
@@ -52,27 +59,35 @@ class Classes:
 
 @dataclass(frozen=True)
 class Subject:
+    """A model with its test rows, any training rows, and all that was learnt in attaching them.
+
+    It is never changed. Methods such as `only` and `filled` return a new subject.
+    """
+
     model: Model
     classes: Classes
     label: str
     positive: int | None
+    """The position of the positive class, if one is named."""
     test: Rows
     index: pd.Index
-    """The test table's own row labels."""
+    """The row labels of the user's test table."""
     weights: Floats
     """Of the test rows; all 1 unless a column gives them. Those of `copies` may be negative."""
     train: Rows | None
     partitions: list[Partition]
+    """Each way of splitting the test rows into groups."""
     clean: Ints
     """The class predicted for each test row as it is."""
-    repeatable: bool
-    """Whether a row always gets the same prediction."""
     inferred: frozenset[str]
-    findings: list[Finding]
+    """The private columns whose domains were inferred from the data."""
     dropped: list[DroppedRows]
+    repeatable: bool = True
+    """Whether a row always gets the same prediction."""
+    findings: list[Finding] = field(default_factory=list)
     train_partitions: list[Partition] = field(default_factory=list)
     bad_training_cells: tuple[str, ...] = ()
-    """Those that the model refuses, in words. They matter only if a copy cannot be fitted."""
+    """Errors about training cells that the model refuses, raised if a copy cannot be fitted."""
     fills: Mapping[str, Any] = field(default_factory=dict)
     """For each private column or array, the value that replaces a missing one before the noise."""
     collected: Mapping[str, Collected] = field(default_factory=dict)
@@ -89,7 +104,7 @@ class Subject:
 
     @property
     def people(self) -> int:
-        """The number of people in it. Without `persons`, each row is one."""
+        """The number of people in the user's test table. Without `persons`, each row is one."""
         return self.row_count if self.persons is None else int(self.persons.max(initial=-1)) + 1
 
     @property
@@ -97,13 +112,23 @@ class Subject:
         """Marks the test rows that are as the user gave them, and are not copies."""
         return self.copies.reported if self.copies else np.ones(len(self.test), dtype=bool)
 
+    @property
+    def person_of_row(self) -> Ints | None:
+        """Each test row's person, also for copies. None if each row is a different person."""
+        return self.copies.person if self.copies and self.persons is None else self.persons
+
+    @property
+    def tables(self) -> dict[str, Rows]:
+        """The test rows and any training rows, under the names that findings give them."""
+        return {"test": self.test} | ({} if self.train is None else {"training": self.train})
+
     def rows_of(self, people: Ints) -> Ints:
-        """All test rows of some of the `people`. A split or a sample must not part them."""
-        persons = self.copies.person if self.copies and self.persons is None else self.persons
+        """Return all test rows of these people. A split or a sample must keep them together."""
+        persons = self.person_of_row
         return people if persons is None else np.flatnonzero(np.isin(persons, people))
 
     def as_reported(self) -> "Subject":
-        """With the responses in the place of their copies, for what describes single rows."""
+        """Drop the `copies`, leaving the rows as the user gave them, for output by row."""
         if self.copies is None:
             return self
         rows = np.flatnonzero(self.copies.reported)
@@ -117,14 +142,14 @@ class Subject:
 
     @cached_property
     def domains(self) -> dict[str, Domain]:
+        """The domain of each private column. Each element of an array counts as a column."""
         return {name: column.domain for name, column in self.test.private.items()}
 
     @cached_property
     def private(self) -> dict[str, Domain]:
         """Like `domains`, but with an array under its own name, in place of its elements."""
-        return {
-            name: self.domains[own[0]] for name, own in self.layout.gather(self.domains).items()
-        }
+        gathered = self.layout.gather(self.domains)
+        return {name: self.domains[columns[0]] for name, columns in gathered.items()}
 
     @cached_property
     def unprotected(self) -> list[str]:
@@ -134,6 +159,7 @@ class Subject:
 
     @cached_property
     def numeric(self) -> dict[str, Numeric]:
+        """The numeric ones among `domains`."""
         return {name: d for name, d in self.domains.items() if isinstance(d, Numeric)}
 
     @property
@@ -143,16 +169,17 @@ class Subject:
 
     @cached_property
     def patterns(self) -> tuple[Ints, Ints]:
-        """Test rows that are alike once randomised: each set's first row, and each row's set."""
+        """Group the test rows that agree in every input that is not private.
+
+        This gives each group's first row, and each row's group.
+        """
         return self.test.patterns(list(self.domains))
 
     def only(self, rows: Ints) -> "Subject":
-        """Some of the test rows, for inference. For figures, pick them with `rows_of`."""
+        """Keep some test rows, and no training rows. For figures, pick them with `rows_of`."""
         test = self.test
         features = test.features.take(rows).reset_index(drop=True)
-        private = {
-            name: replace(own, values=own.values[rows]) for name, own in test.private.items()
-        }
+        private = {name: replace(c, values=c.values[rows]) for name, c in test.private.items()}
         hashes = None if test.person_hashes is None else test.person_hashes[rows]
         return replace(
             self,
@@ -161,14 +188,14 @@ class Subject:
             weights=self.weights[rows],
             train=None,
             train_partitions=[],
-            partitions=[replace(own, codes=own.codes[rows]) for own in self.partitions],
+            partitions=[replace(p, codes=p.codes[rows]) for p in self.partitions],
             clean=self.clean[rows],
             copies=self.copies and self.copies.only(rows),
             persons=None if self.persons is None else pd.factorize(self.persons[rows])[0],
         )
 
     def filled(self, fills: Mapping[str, Any]) -> "Subject":
-        """With the gaps of these private columns filled. `clean` has still seen the gaps."""
+        """Fill the gaps in these private columns. `clean` keeps the predictions made with gaps."""
         values: dict[str, Array] = {}
         for name, fill in fills.items():
             domain = replace(self.private[name], fill=fill)
@@ -177,12 +204,16 @@ class Subject:
         return replace(self, test=self.test.with_private(values))
 
     def with_values(self, values: Mapping[str, Array]) -> "Subject":
-        """With other true values in some private columns of the test rows."""
+        """Replace the true values of some private columns in the test rows, and predict again."""
         clean = self.predict(np.arange(len(self.test)), values)
         return replace(self, test=self.test.with_private(values), clean=clean)
 
     def pattern_batches(self, size: int) -> Iterator[tuple[Ints, Ints, Ints]]:
-        """A few patterns at a time: their first rows, all their rows, and those rows' patterns."""
+        """Yield `size` of the `patterns` at a time.
+
+        Each batch has the patterns' first rows, all of their rows, and the position of each of
+        those rows' pattern within the batch.
+        """
         leaders, pattern_of = self.patterns
         order, size = np.argsort(pattern_of, kind="stable"), max(1, size)
         starts = np.searchsorted(pattern_of[order], np.arange(len(leaders) + 1))
@@ -191,7 +222,7 @@ class Subject:
             yield leaders[first : first + size], rows, pattern_of[rows] - first
 
     def predict(self, rows: Ints, replaced: Mapping[str, Array]) -> Ints:
-        """The classes of test rows, repeats allowed, with new values in private columns."""
+        """Predict test rows, which may repeat, with new values in private columns."""
         classes = np.empty(len(rows), dtype=np.intp)
         for start in range(0, len(rows), self.batch_rows):
             part = slice(start, start + self.batch_rows)
@@ -228,11 +259,13 @@ _INFERRED = FindingKind(
 
 
 def corrected(subject: Subject, options: DataOptions) -> Subject:
-    """With a copy of each row for every value of the inputs among those columns."""
+    """Correct the subject's rows and groups for the columns in `already_randomised`."""
     problems, columns = Problems(), {}
-    for name, given in options.already_randomised.items():
+    for name, declared in options.already_randomised.items():
         with problems.collect("already_randomised: "):
-            columns[name] = Collected(_categories(subject, name, given, options), given.epsilon)
+            columns[name] = Collected(
+                _categories(subject, name, declared, options), declared.epsilon
+            )
     problems.raise_if_any()
     if not columns:
         return subject
@@ -247,10 +280,10 @@ def corrected(subject: Subject, options: DataOptions) -> Subject:
     copies, values = copies_of(inputs, columns) if inputs else (None, {})
     person = copies.person if copies else np.arange(len(subject.test))
     partitions = [
-        regrouped(own, person, values, columns)
-        if columns.keys() & own.columns
-        else replace(own, codes=own.codes[person])
-        for own in subject.partitions
+        regrouped(partition, person, values, columns)
+        if columns.keys() & partition.columns
+        else replace(partition, codes=partition.codes[person])
+        for partition in subject.partitions
     ]
     if copies:
         whole = subject.only(person).with_values(values)
@@ -270,10 +303,13 @@ def corrected(subject: Subject, options: DataOptions) -> Subject:
 
 
 def _categories(
-    subject: Subject, name: str, given: AlreadyRandomised, options: DataOptions
+    subject: Subject, name: str, declared: AlreadyRandomised, options: DataOptions
 ) -> tuple[object, ...]:
+    """Check that a column can be corrected, and find the categories it was randomised among."""
     inputs = list(subject.layout.gather(subject.test.features.columns))
-    grouped = {column: own for own in subject.partitions for column in own.columns}
+    grouped = {
+        column: partition for partition in subject.partitions for column in partition.columns
+    }
     if name == subject.label:
         raise InputError(f"{name!r} is the label, which cannot be corrected. Give true labels.")
     if name in options.bands:
@@ -290,9 +326,9 @@ def _categories(
                 f"`groups` names {listing(parts)}, which would be taken as true. Name the answer "
                 f"{name!r} there in their place."
             )
-        if given.categories and (
-            len(given.categories) != len(domain.categories)
-            or UNKNOWN in match(np.array(given.categories, dtype=object), domain.categories)
+        if declared.categories and (
+            len(declared.categories) != len(domain.categories)
+            or UNKNOWN in match(np.array(declared.categories, dtype=object), domain.categories)
         ):
             raise InputError(
                 f"{name!r} has other categories here than as a private column. Leave these out."
@@ -305,7 +341,7 @@ def _categories(
         )
     place = grouped[name].columns.index(name)
     seen = dict.fromkeys(group[place] for group in grouped[name].values)
-    categories = given.categories or tuple(text for text in seen if text != MISSING_GROUP)
+    categories = declared.categories or tuple(text for text in seen if text != MISSING_GROUP)
     if not 2 <= len(categories) <= _MOST_CATEGORIES:
         raise InputError(
             f"{name!r} needs from 2 to {_MOST_CATEGORIES:,} categories, and has "
@@ -317,6 +353,7 @@ def _categories(
 def _findings(
     subject: Subject, columns: dict[str, Collected], options: DataOptions
 ) -> Iterator[Finding]:
+    """Report each correction, and any categories that had to be inferred for it."""
     for name, column in columns.items():
         is_input = name in subject.domains
         yield _CORRECTED(

@@ -1,6 +1,8 @@
-"""Naming the cells that a model does not take, where its own error would not.
+"""Checks a table's labels and cells against the model, and names what does not fit.
 
-Lining up a table's labels with the model's classes.
+Labels must be among the model's classes. If the model refuses the rows, its error rarely says which
+cell is at fault. So `bad_cells` replaces the odd cells with ordinary ones, and puts them back one
+kind at a time to see which the model refuses.
 """
 
 import re
@@ -12,63 +14,57 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
-from ldpaudit.attach.probing import ask, some_rows
+from ldpaudit.attach.probing import sample_rows, try_scores
 from ldpaudit.attach.subject import Classes
-from ldpaudit.data.columns import (
-    MISSING,
-    UNKNOWN,
-    distinct_values,
-    folded,
-    is_missing_word,
-    match,
-    meaning,
-    position_of,
-    text_column,
-    typed_column,
-)
+from ldpaudit.data import columns
+from ldpaudit.data.columns import MISSING, UNKNOWN, distinct_values, folded, is_missing_word, match
 from ldpaudit.data.tables import Table
-from ldpaudit.errors import InputError, listing
+from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.models import Model
 from ldpaudit.numerics import Array, Bools, Ints
 
 
 def _mapped(labels: pd.Series, label_map: Mapping[Any, Any]) -> pd.Series:
+    """Replace the labels that `label_map` lists, and keep the others."""
     if not label_map:
         return labels
-    found = match(labels, list(label_map))
+    positions = match(labels, list(label_map))
     targets = np.array(list(label_map.values()), dtype=object)
-    return pd.Series(np.where(found >= 0, targets[np.maximum(found, 0)], labels.astype(object)))
+    return pd.Series(
+        np.where(positions >= 0, targets[np.maximum(positions, 0)], labels.astype(object))
+    )
 
 
 def label_column(table: Table, label: str, label_map: Mapping[Any, Any]) -> pd.Series:
-    return _mapped(typed_column(table, label, codes_as_text=True), label_map)
+    """Read a table's labels, with `label_map` applied."""
+    return _mapped(columns.typed_column(table, label, codes_as_text=True), label_map)
 
 
 def open_classes(labels: Sequence[pd.Series], predictions: Array, *, mapped: bool) -> Classes:
-    """A function's classes: the labels in the data, and what else it predicts.
+    """Work out the classes of a model that does not list them: the labels, and all that it
+    predicts.
 
-    One that misses some labels and predicts others is taken to spell them differently, as with
-    0 and 1 for 1 and 2, unless the user has `mapped` the labels.
+    A model that never predicts some labels, and predicts others that the data lacks, probably
+    spells them differently, as with 0 and 1 for 1 and 2. That is refused, unless the user has
+    `mapped` the labels.
     """
     values = distinct_values(pd.concat([column.astype(object) for column in labels]))
     # A label that differs from a prediction only in case or spaces takes its spelling.
     predicted = [value for value in distinct_values(predictions) if isinstance(value, str)]
     spelled = {folded(value): value for value in predicted}
-    values = [
-        spelled.get(folded(v), v) if isinstance(v, str) and v not in predicted else v
-        for v in values
-    ]
-    values = list(dict.fromkeys(values))
-    found = match(predictions, values)
-    others = distinct_values(predictions[found == UNKNOWN])
-    if (found == MISSING).any() or any(isinstance(v, float) and v % 1 for v in others):
+    unmatched = [value for value in values if isinstance(value, str) and value not in predicted]
+    respelled = {value: spelled.get(folded(value), value) for value in unmatched}
+    values = list(dict.fromkeys(respelled.get(value, value) for value in values))
+    positions = match(predictions, values)
+    others = distinct_values(predictions[positions == UNKNOWN])
+    if (positions == MISSING).any() or any(isinstance(v, float) and v % 1 for v in others):
         raise InputError(
             f"The model gave {listing(others or [None], most=3)}, but the labels are "
             f"{listing(values)}. It must give a label for every row, not a score."
         )
     same_kind = {isinstance(v, str) for v in others} <= {isinstance(v, str) for v in values}
-    disjoint = (found < 0).all() and (len(others) > 1 or len(values) > 1 or not same_kind)
-    shifted = others and 0 < len(np.unique(found[found >= 0])) < len(values) and not mapped
+    disjoint = (positions < 0).all() and (len(others) > 1 or len(values) > 1 or not same_kind)
+    shifted = others and 0 < len(np.unique(positions[positions >= 0])) < len(values) and not mapped
     if disjoint or shifted:
         raise InputError(
             f"The labels are {listing(values)}, which the model does not know: it predicts "
@@ -80,32 +76,33 @@ def open_classes(labels: Sequence[pd.Series], predictions: Array, *, mapped: boo
 def encode_labels(
     table: Table, label: str, label_map: Mapping[Any, Any], classes: Sequence[Any]
 ) -> Ints:
+    """Turn a table's labels into positions among the classes. Refuses unknown and missing ones."""
     if table.untyped and not label_map and all(isinstance(value, str) for value in classes):
-        column = text_column(table, label)
+        column = columns.text_column(table, label)
     else:
         column = label_column(table, label, label_map)
     codes = match(column, classes)
-    problems = []
+    problems = Problems()
     if (unknown := codes == UNKNOWN).any():
-        problems.append(
+        problems.add(
             f"{table.name}: the label column {label!r} holds "
             f"{listing(distinct_values(column[unknown]))}, which the model does not know. Its "
             f"classes are {listing(classes)}. Correct the labels, or map them in `label_map`."
         )
     if (missing := codes == MISSING).any():
-        problems.append(
+        problems.add(
             f"{table.name}: the label column {label!r} is missing in {missing.sum()} rows, the "
             f"first being data row {missing.argmax() + 1}. Fill them in, or set `drop_unlabelled`."
         )
-    if problems:
-        raise InputError(*problems)
+    problems.raise_if_any()
     return codes
 
 
 def positive_class(positive: Any, label_map: Mapping[Any, Any], classes: Sequence[Any]) -> int:
+    """Find the position of the `positive` setting among the classes."""
     position = UNKNOWN
     if pd.api.types.is_scalar(positive):
-        position = position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
+        position = columns.position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
     if position < 0:
         raise InputError(
             f"positive is {positive!r}, which is not a class. Choose from {listing(classes)}."
@@ -120,40 +117,45 @@ _AMOUNT = re.compile(r"[-+−(]?[^\d\s]{0,3}\s?[-+−]?\d[\d.,'’\s]*[^\d\s]{0,
 
 @dataclass(frozen=True)
 class _Suspect:
-    """Cells of one kind in one column, and the column with ordinary values in place of all such."""
+    """Odd cells of one kind in one column: infinities, missing values, or words among numbers."""
 
     name: str
     rows: Bools
     mended: pd.Series
+    """The column with ordinary values in place of its odd cells of every kind."""
     cause: str
+    """The error message, with `{}` for an example cell and its place."""
 
 
 def bad_cells(model: Model, table: Table, frame: pd.DataFrame) -> list[str]:
-    """For each column that the model refuses only until its odd cells are replaced, a problem."""
-    suspects = [own for name in frame for own in _suspects(frame[name])][:_MOST_SUSPECTS]
+    """Describe each kind of odd cell that makes the model refuse the rows.
+
+    The list is empty if the model refuses the rows even without those cells.
+    """
+    suspects = [suspect for name in frame for suspect in _suspects(frame[name])][:_MOST_SUSPECTS]
     if table.layout or not suspects:
         return []
     mended = frame.copy(deep=False)
-    for own in suspects:
-        mended[own.name] = own.mended
-    rows = some_rows(len(frame), _ROWS)
-    if isinstance(ask(model, mended.take(rows)), InputError):
+    for suspect in suspects:
+        mended[suspect.name] = suspect.mended
+    rows = sample_rows(len(frame), _ROWS)
+    if isinstance(try_scores(model, mended.take(rows)), InputError):
         return []
 
-    def is_refused(own: _Suspect) -> bool:
-        chosen = np.append(rows[~own.rows[rows]], own.rows.argmax())
-        trial, cells = mended.take(chosen), frame[own.name].take(chosen)
+    def is_refused(suspect: _Suspect) -> bool:
+        chosen = np.append(rows[~suspect.rows[rows]], suspect.rows.argmax())
+        trial, cells = mended.take(chosen), frame[suspect.name].take(chosen)
         # Only this kind of cell comes back, unless words have made the whole column text.
-        same = cells.dtype == own.mended.dtype
-        trial[own.name] = (
-            cells.where(own.rows[chosen], trial[own.name].array) if same else cells
-        ).array
-        return isinstance(ask(model, trial), InputError)
+        if cells.dtype == suspect.mended.dtype:
+            cells = cells.where(suspect.rows[chosen], trial[suspect.name].array)
+        trial[suspect.name] = cells.array
+        return isinstance(try_scores(model, trial), InputError)
 
-    return [_problem(own, table) for own in suspects if is_refused(own)]
+    return [_problem(suspect, table) for suspect in suspects if is_refused(suspect)]
 
 
 def _problem(suspect: _Suspect, table: Table) -> str:
+    """Word the error for a suspect, with its first cell and that cell's place in the file."""
     row, others = int(suspect.rows.argmax()), int(suspect.rows.sum()) - 1
     cell = table.as_typed(suspect.name).iloc[row : row + 1].tolist()[0]
     shown = "an empty cell" if pd.isna(cell) or not str(cell).strip() else repr(cell)
@@ -163,6 +165,7 @@ def _problem(suspect: _Suspect, table: Table) -> str:
 
 
 def _suspects(column: pd.Series) -> Iterator[_Suspect]:
+    """Find each kind of odd cell in a column."""
     kinds: dict[str, Any] = {}
     if is_numeric_dtype(column):
         infinite = column.isin([np.inf, -np.inf])
@@ -185,16 +188,20 @@ def _suspects(column: pd.Series) -> Iterator[_Suspect]:
 
 
 def _filled(column: pd.Series) -> pd.Series:
+    """Fill a column's gaps with its first value, or with 0 if it has none."""
     present = column.dropna()
     return column.fillna(present.iloc[0]) if len(present) else pd.Series(0.0, column.index)
 
 
 def _as_numbers(column: pd.Series) -> pd.Series | None:
-    """The plain numbers in a column of text that is nearly all numbers or amounts."""
+    """Read a text column as numbers, if nearly all its cells are numbers or amounts such as `$5`.
+
+    Cells that are not plain numbers become NaN. Any other column gives None.
+    """
     if column.dtype.kind != "O" or infer_dtype(column) != "string":
         return None
     counts = column.value_counts()
-    values = {cell: meaning(cell) for cell in counts.index if not is_missing_word(cell)}
+    values = {cell: columns.meaning(cell) for cell in counts.index if not is_missing_word(cell)}
     words = [cell for cell, value in values.items() if isinstance(value, str)]
     others = [word for word in words if not _AMOUNT.fullmatch(word)]
     if not words or counts[others].sum() > 0.1 * counts.sum():

@@ -85,7 +85,7 @@ def predictions(subject):
     return [subject.classes.values[code] for code in subject.clean]
 
 
-def own_predictions(model, frame):
+def direct_predictions(model, frame):
     return model.predict(frame.drop(columns="y")).tolist()
 
 

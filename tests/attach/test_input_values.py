@@ -15,9 +15,9 @@ from ldpaudit.models.files import ModelFile
 from tests.attach.awkward import (
     AGE,
     KINDS,
+    direct_predictions,
     found,
     hidden,
-    own_predictions,
     predictions,
     saved,
     subject_of,
@@ -32,10 +32,10 @@ WRAPS = pytest.mark.parametrize("wrap", [lambda model: model, hidden], ids=["pip
 @WRAPS
 @pytest.mark.parametrize("unknown", ["ignore", "error"])
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_csv_file_gives_the_users_own_predictions(kind, unknown, wrap, tmp_path):
+def test_a_csv_file_gives_the_users_direct_predictions(kind, unknown, wrap, tmp_path):
     model, test = two_steps(table(0, c=kind), unknown=unknown), table(1, c=kind)
     subject = subject_of(wrap(model), saved(test, "csv", tmp_path))
-    assert predictions(subject) == own_predictions(model, test)
+    assert predictions(subject) == direct_predictions(model, test)
     doubts = {"input_uncertain", "input_without_effect", "unseen_category"}
     assert not doubts & {finding.code for finding in subject.findings}
 
@@ -49,10 +49,10 @@ def test_a_space_after_each_comma_fails_the_gate_as_the_users_frame_does(wrap, t
     model, private = two_steps(frame), {"sex": Categorical(["Male", "Female", "Other"])}
     gate = ldpaudit.Gate(max_disparity=False, min_accuracy_ratio=False, min_utility=0.9)
     from_file, from_frame = (
-        ldpaudit.Auditor(wrap(model), own, label="y", private=private).run(
+        ldpaudit.Auditor(wrap(model), source, label="y", private=private).run(
             RR, NO_TRAINING, gate, design=NO_DESIGN
         )
-        for own in (path, frame)
+        for source in (path, frame)
     )
     accuracy = from_file.inference[0].accuracy
     assert accuracy.clean == pytest.approx(model.score(frame[["age", "sex"]], frame.y))
@@ -78,7 +78,7 @@ def test_a_declared_category_that_no_row_has_is_given_like_the_rest(kind, declar
     subject = subject_of(wrap(model), saved(test, "csv", tmp_path), {"c": Categorical(declared)})
     rows = np.arange(len(test))
     noisy = subject.predict(rows, {"c": np.ones_like(rows)})
-    assert noisy.tolist() == own_predictions(model, test.assign(c=KINDS[kind][1]))
+    assert noisy.tolist() == direct_predictions(model, test.assign(c=KINDS[kind][1]))
 
 
 @pytest.mark.parametrize("kind", ["spaced", "decimal-like", "true", "intervals", "timestamps"])
@@ -87,8 +87,8 @@ def test_training_rows_domains_and_groups_follow_the_test_rows(kind, tmp_path):
     model = two_steps(train)
     paths = saved(test, "csv", tmp_path), saved(train, "csv", tmp_path, "train")
     result = both_stages(model, *paths, private=["c"], groups=["c"])
-    own = model.score(test[["age", "c"]], test.y)
-    assert result.training[0].accuracy.clean == pytest.approx(own)
+    accuracy = model.score(test[["age", "c"]], test.y)
+    assert result.training[0].accuracy.clean == pytest.approx(accuracy)
     names = {group.name for group in result.inference[0].groupings["c"].groups}
     assert names == {str(value).strip().removesuffix(" 00:00:00") for value in KINDS[kind]}
 
@@ -104,9 +104,9 @@ def test_every_file_of_a_folder_is_converted(wrap, tmp_path):
     model, test = two_steps(table(0, c="intervals")), table(1, c="intervals")
     for number, (_, part) in enumerate(test.groupby("c")):
         saved(part, "parquet", tmp_path, f"part-{number}")
-    own = model.score(test[["age", "c"]], test.y)
-    result = infer(wrap(model), tmp_path, AGE, expected_accuracy=own)
-    assert result.inference[0].accuracy.clean == pytest.approx(own)
+    accuracy = model.score(test[["age", "c"]], test.y)
+    result = infer(wrap(model), tmp_path, AGE, expected_accuracy=accuracy)
+    assert result.inference[0].accuracy.clean == pytest.approx(accuracy)
     assert "input_without_effect" not in {finding.code for finding in result.findings}
 
 
@@ -123,7 +123,7 @@ def test_every_file_of_a_folder_is_converted(wrap, tmp_path):
 def test_what_a_spreadsheet_has_changed_is_restored(kind, changed, wrap, tmp_path):
     model, test = two_steps(table(0, c=kind)), table(1, c=kind)
     subject = subject_of(wrap(model), saved(test.assign(c=changed(test.c)), "xlsx", tmp_path))
-    assert predictions(subject) == own_predictions(model, test)
+    assert predictions(subject) == direct_predictions(model, test)
 
 
 @WRAPS
@@ -133,7 +133,7 @@ def test_none_and_empty_cells_are_missing_only_if_they_were_in_training(keep, wr
     written.loc[:150, "c"] = "Other"
     frame = pd.read_csv(path := saved(written, "csv", tmp_path), keep_default_na=not keep)
     model = two_steps(frame)
-    assert predictions(subject_of(wrap(model), path)) == own_predictions(model, frame)
+    assert predictions(subject_of(wrap(model), path)) == direct_predictions(model, frame)
 
 
 @WRAPS
@@ -141,7 +141,7 @@ def test_several_columns_that_the_model_refuses_at_first(wrap, tmp_path):
     kinds = {"a": "intervals", "b": "digits", "c": "spaced", "d": "codes", "e": "true"}
     model, test = two_steps(table(0, **kinds), unknown="error"), table(1, **kinds)
     subject = subject_of(wrap(model), saved(test, "csv", tmp_path))
-    assert predictions(subject) == own_predictions(model, test)
+    assert predictions(subject) == direct_predictions(model, test)
 
 
 def test_a_question_mark_that_barely_matters_stays_a_category(tmp_path):
@@ -167,7 +167,7 @@ def test_a_list_of_categories_that_a_step_maps_to_is_not_taken_for_the_inputs(tm
     train, test = table(0, c="spaced"), table(1, c="spaced")
     model = make_pipeline(FunctionTransformer(lowered), two_steps(lowered(train)))
     for source in (test, saved(test, "csv", tmp_path)):
-        assert predictions(subject_of(model, source)) == own_predictions(model, test)
+        assert predictions(subject_of(model, source)) == direct_predictions(model, test)
 
 
 def test_lightgbm_behind_a_step_gets_its_ordered_and_unordered_categories(tmp_path):
@@ -181,7 +181,7 @@ def test_lightgbm_behind_a_step_gets_its_ordered_and_unordered_categories(tmp_pa
     model = make_pipeline(first.set_output(transform="pandas"), booster)
     model.fit(train.drop(columns="y"), train.y)
     subject = subject_of(model, saved(test, "csv", tmp_path))
-    assert predictions(subject) == own_predictions(model, test)
+    assert predictions(subject) == direct_predictions(model, test)
     assert subject.test.features.dtypes.tolist() == test.drop(columns="y").dtypes.tolist()
 
 
@@ -196,7 +196,7 @@ def test_a_model_that_hashes_its_text_leaves_a_doubt(tmp_path):
     subject = subject_of(model, saved(test, "csv", tmp_path))
     [doubt] = found(subject, "input_uncertain")
     assert (doubt.severity, doubt.fields["column"]) == ("serious", "c")
-    assert predictions(subject_of(model, test)) == own_predictions(model, test)
+    assert predictions(subject_of(model, test)) == direct_predictions(model, test)
     accuracy = round(model.score(test[["age", "c"]], test.y), 2)
     confirmed = subject_of(model, saved(test, "csv", tmp_path), expected_accuracy=accuracy)
     assert [doubt.severity for doubt in found(confirmed, "input_uncertain")] == ["warning"]
@@ -345,4 +345,4 @@ def test_other_libraries_get_their_values_too(library, kind, tmp_path):
             )
         ).fit(train[["age", "c"]], train.y)
     subject = subject_of(audited, saved(test, "csv", tmp_path))
-    assert predictions(subject) == own_predictions(model, test)
+    assert predictions(subject) == direct_predictions(model, test)

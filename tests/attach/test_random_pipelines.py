@@ -19,8 +19,8 @@ from sklearn.preprocessing import (
 from tests.attach.awkward import (
     KINDS,
     as_objects,
+    direct_predictions,
     hidden,
-    own_predictions,
     predictions,
     saved,
     subject_of,
@@ -67,7 +67,7 @@ CLASSIFIERS = [
 
 
 @pytest.mark.parametrize("seed", range(19))
-def test_clean_predictions_are_the_users_own(seed, tmp_path):
+def test_clean_predictions_match_the_users(seed, tmp_path):
     rng = np.random.default_rng(seed)
 
     def pick(choices):
@@ -82,8 +82,8 @@ def test_clean_predictions_are_the_users_own(seed, tmp_path):
         pick(CLASSIFIERS)(),
     )
     np.random.seed(seed)  # noqa: NPY002 - TargetEncoder shuffles its folds.
-    own = own_predictions(model.fit(train.drop(columns="y"), train.y), test)
+    expected = direct_predictions(model.fit(train.drop(columns="y"), train.y), test)
     audited = pick([model, hidden(model)])
     for form in ("csv", "xlsx", "parquet"):
         subject = subject_of(audited, saved(test, form, tmp_path))
-        assert predictions(subject) == own, (form, kinds)
+        assert predictions(subject) == expected, (form, kinds)

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.compose import make_column_transformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
@@ -10,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Numeric
-from ldpaudit.attach import input_forms as screening
+from ldpaudit.attach import input_forms
 
 AGE = {"age": Numeric(0, 1)}
 WORDS = ["Red", "Green", "Blue"]
@@ -54,6 +55,40 @@ def test_calls_do_not_grow_with_the_inputs(values):
     assert counts[1] <= 1.2 * counts[0]
 
 
+def test_inputs_that_clearly_matter_take_one_call_for_each_check():
+    test, calls = table(3, [1, 2, 3]), []
+    test["y"] = (test.age + test.t0 + test.t1 - test.t2 > 2.5).astype(int)
+
+    class Counting(LogisticRegression):
+        def decision_function(self, rows):
+            calls.append(len(rows))
+            return super().decision_function(rows)
+
+    assert found(Counting().fit(test.drop(columns="y"), test.y), test)[1] == set()
+    # Two for the inputs' forms, one for the test rows, two to repeat them, and one for `age`.
+    assert len(calls) == 6
+
+
+def test_rounding_that_depends_on_the_place_in_a_batch_is_not_a_response():
+    test = table(1, [1, 2, 3])
+
+    class Rounding(ClassifierMixin, BaseEstimator):
+        classes_ = np.array([0, 1])
+
+        def fit(self, rows, labels):
+            self.feature_names_in_ = np.array(rows.columns, dtype=object)
+            return self
+
+        def predict_proba(self, rows):
+            second = rows.t0.to_numpy() / 3.5 + 1e-5 * (np.arange(len(rows)) % 3)
+            return np.column_stack([1 - second, second])
+
+        def predict(self, rows):
+            return self.predict_proba(rows).argmax(axis=1)
+
+    assert found(Rounding().fit(test.drop(columns="y"), test.y), test)[1] == {"age"}
+
+
 def test_idle_private_columns_are_told_from_the_others():
     private = AGE | {f"t{number}": Categorical(WORDS) for number in range(8)}
     _, idle = found(voting({"t0": "Red", "t3": "Blue", "t7": "Red"}), table(8), private)
@@ -86,7 +121,7 @@ def test_joint_trials_settle_what_single_ones_do(tmp_path, monkeypatch, unknown,
     model = make_pipeline(columns, LogisticRegression()).fit(inputs, test.y)
     test.to_csv(tmp_path / "test.csv", index=False)
     together, _ = found(model, tmp_path / "test.csv")
-    monkeypatch.setattr(screening, "_FEWEST_INPUTS", 100)
+    monkeypatch.setattr(input_forms, "_FEWEST_INPUTS", 100)
     singly, _ = found(model, tmp_path / "test.csv")
     assert together.model.input_values == singly.model.input_values
     assert together.clean.tolist() == model.predict(inputs).tolist()
