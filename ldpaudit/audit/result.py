@@ -1,6 +1,7 @@
-"""What a user holds after an audit."""
+"""`Result`, which an audit returns, and `load`, which opens a stored one."""
 
 import json
+import math
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,13 +10,13 @@ from typing import Any, Self
 import pandas as pd
 from pydantic import ValidationError
 
-from ldpaudit.audit.migration import migrated
+from ldpaudit.audit.migration import contradictions, migrated
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, VerdictError
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.rejudging import beside_verdict, contradictions, rejudge
-from ldpaudit.metrics.registry import METRICS
+from ldpaudit.gate.rejudging import beside_verdict, rejudge
+from ldpaudit.metrics.measurements import measurements
 from ldpaudit.report import wording
 from ldpaudit.report.advice import cautions, describe_design, describe_recommendation
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
@@ -23,53 +24,79 @@ from ldpaudit.report.mlflow import flat_metrics, log_to_mlflow
 from ldpaudit.report.notebook import render_notebook
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import FORMAT_VERSION, Audit
 from ldpaudit.text import one_line
 
 _MOST_CHECKS = 5
+EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
+_CHOICES = ("stage", "mechanism", "setting", "correction", "serve")
+_BUDGET = ("epsilon", "epsilon_total", "delta_total")
 
 
 class Result(Audit):
-    """A finished audit. Its attributes are the keys of `result.json`.
+    """A finished audit, as `Auditor.run` and `load` return it.
 
+    Its attributes are the keys of `result.json`. Printing it gives a short summary, and a notebook
+    shows it as a table.
+
+    Attributes
+    ----------
+    verdict : {"pass", "fail", "inconclusive"}
+        The worst of the checks and of the serious findings.
+    inference, training : list
+        The audited candidates of each stage, with their metrics.
+    checks : list
+        Each limit as it was judged, for one candidate and grouping.
+    findings : list
+        What else a reviewer should know, most severe first.
+    recommendation, design
+        The standard mechanism and the designed plan with the least ε that was found to meet the
+        gate's targets, or None.
+    gate : dict
+        The gate's keys as they were in force.
+
+    Examples
+    --------
     >>> result.verdict, result.exit_code, result.inference[0].mechanism
     ('pass', 0, 'laplace')
-    >>> result.judged(Gate(min_utility=0.99)).verdict
-    'fail'
-    >>> result.metrics()["inference/laplace/eps_8/epsilon_total"]
-    8.0
     """
 
     def to_dict(self) -> dict[str, Any]:
+        """Return the contents of `result.json`, as plain Python values.
+
+        Examples
+        --------
+        >>> result.to_dict()["inference"][0]["epsilon"]
+        8.0
+        """
         return self.model_dump(mode="json")
 
     def to_frame(self) -> pd.DataFrame:
-        """One row per candidate. `verdict` is missing for those that the gate did not judge."""
-        return pd.DataFrame([self._row(c) for c in self.candidates])
+        """Make a table with one row for each candidate.
+
+        Returns
+        -------
+        pandas.DataFrame
+            Each metric has a column, with the ends of its interval in `NAME_lower` and
+            `NAME_upper`. A metric that compares groups is named like `disparity[sex]`. `verdict`
+            is missing for the candidates that the gate did not judge.
+
+        Examples
+        --------
+        >>> result.to_frame().loc[0, ["mechanism", "verdict"]].tolist()
+        ['laplace', 'pass']
+        """
+        return pd.DataFrame([self._row(candidate) for candidate in self.candidates])
 
     def _row(self, candidate: Candidate) -> dict[str, Any]:
-        row: dict[str, Any] = {
-            "stage": candidate.stage,
-            "mechanism": candidate.mechanism,
-            "setting": getattr(candidate, "setting", None),
-            "correction": getattr(candidate, "correction", None),
-            "serve": getattr(candidate, "serve", None),
-            "epsilon": candidate.epsilon,
-            "epsilon_total": candidate.epsilon_total,
-            "delta_total": candidate.delta_total,
-            "verdict": verdict_of(candidate, self),
-            "accuracy_clean": candidate.accuracy.clean,
-        }
-        figures: dict[str, Estimate | None] = {}
-        own = [f for f in METRICS.values() if f.section and f.applies_to(candidate.stage)]
-        own = [f for f in own if self.setup.positive is not None or not f.needs_positive]
-        figures |= {f.name: f.read(candidate) for f in own if f.of_candidates}
-        for name, grouping in candidate.groupings.items():
-            figures |= {f"{f.name}[{name}]": f.read(grouping) for f in own if f.of_groupings}
-        for name, estimate in figures.items():
-            for suffix, field in (("", "value"), ("_lower", "lower"), ("_upper", "upper")):
-                row[name + suffix] = getattr(estimate, field, float("nan"))
+        row = {name: getattr(candidate, name, None) for name in (*_CHOICES, *_BUDGET)}
+        row |= {"verdict": verdict_of(candidate, self), "accuracy_clean": candidate.accuracy.clean}
+        for measured in measurements(candidate):
+            metric, grouping = measured.metric, measured.grouping
+            if metric.section and (self.setup.positive is not None or not metric.needs_positive):
+                name = metric.name if grouping is None else f"{metric.name}[{grouping}]"
+                for suffix, field in (("", "value"), ("_lower", "lower"), ("_upper", "upper")):
+                    row[name + suffix] = getattr(measured.estimate, field, math.nan)
         return row
 
     def save(
@@ -79,28 +106,75 @@ class Result(Audit):
         *,
         templates: str | os.PathLike[str] | None = None,
     ) -> list[Path]:
-        """Write `result.json` and the reports into `folder`, and return their paths.
+        """Write `result.json`, the reports and any designed plan into a folder.
 
-        The files in the folder `templates` replace the report's templates of the same name.
+        Parameters
+        ----------
+        folder : path
+            It is made if it does not exist.
+        formats : str or list of str
+            Any of "json", "html", "pdf", "junit" and "markdown". The default is the first three,
+            and `result.json` is always written.
+        templates : path, optional
+            A folder whose files replace the report's templates of the same name.
+
+        Returns
+        -------
+        list of Path
+            The files that were written.
+
+        Examples
+        --------
+        >>> from tempfile import TemporaryDirectory
+        >>> with TemporaryDirectory() as folder:
+        ...     sorted(file.name for file in result.save(folder, "markdown"))
+        ['plan.json', 'result.json', 'summary.md']
         """
-        own = None if templates is None else Path(templates)
-        return write_report(self, Path(folder), formats, own)
+        overrides = None if templates is None else Path(templates)
+        return write_report(self, Path(folder), formats, overrides)
 
     def metrics(self) -> dict[str, float]:
-        """The figures as finite numbers, under names that MLflow accepts."""
+        """Return the measurements as finite numbers, under flat names that MLflow accepts.
+
+        Examples
+        --------
+        >>> result.metrics()["inference/laplace/eps_8/epsilon_total"]
+        8.0
+        """
         return flat_metrics(self)
 
     def log_mlflow(self, formats: str | Iterable[str] = DEFAULT_FORMATS) -> None:
-        """Log `metrics()`, the tag `ldpaudit.verdict` and the files of `save` to the active run.
+        """Log `metrics()`, the tag `ldpaudit.verdict` and the files of `save` to MLflow.
 
-        With no active run, MLflow starts one.
+        They go to the active run. If there is none, MLflow starts one.
+
+        Parameters
+        ----------
+        formats : str or list of str
+            The files to log, as for `save`.
         """
         log_to_mlflow(self, formats)
 
     def judged(self, gate: Gate) -> Self:
-        """The same figures under another gate, which replaces the stored one whole.
+        """Judge the same measurements under another gate.
 
-        Nothing is computed again, so other limits leave no recommendation.
+        Nothing is measured again. The searches behind the recommendation and the design need the
+        model, so a change of limits drops both.
+
+        Parameters
+        ----------
+        gate : Gate
+            It replaces the stored gate whole. To change one key, start from `result.gate`.
+
+        Returns
+        -------
+        Result
+            With the new checks and verdict, and a finding that says how the gate was changed.
+
+        Examples
+        --------
+        >>> result.judged(Gate(**result.gate | {"min_utility": 0.99})).verdict
+        'fail'
         """
         if not isinstance(gate, Gate):
             raise InputError(f"gate is {gate!r}. Give ldpaudit.Gate(...).")
@@ -109,12 +183,16 @@ class Result(Audit):
     @property
     def exit_code(self) -> int:
         """0 for a pass, 1 for a fail, 3 when inconclusive (0 with `allow_inconclusive`)."""
-        if self.verdict == "inconclusive":
-            return 0 if self.gate.get("allow_inconclusive") else 3
-        return 0 if self.verdict == "pass" else 1
+        is_allowed = self.verdict == "inconclusive" and self.gate.get("allow_inconclusive")
+        return 0 if is_allowed else EXIT_CODES[self.verdict]
 
     def raise_for_verdict(self) -> None:
-        """Raise `VerdictError` where the command line would exit with an error."""
+        """Raise `VerdictError`, with the reasons, unless `exit_code` is 0. It is meant for tests.
+
+        Examples
+        --------
+        >>> result.raise_for_verdict()
+        """
         __tracebackhide__ = True
         if self.exit_code:
             raise VerdictError(str(self))
@@ -141,8 +219,22 @@ class Result(Audit):
 
 
 def load(path: str | os.PathLike[str]) -> Result:
-    """Open a stored `result.json`, or the folder that holds one.
+    """Open a stored result, which keeps the verdict that it was given.
 
+    A file that is damaged, or whose verdict does not follow from its own checks, raises
+    `InputError`. Neither the model nor the data is needed.
+
+    Parameters
+    ----------
+    path : path
+        A `result.json`, or the folder that holds one.
+
+    Returns
+    -------
+    Result
+
+    Examples
+    --------
     >>> from tempfile import TemporaryDirectory
     >>> with TemporaryDirectory() as folder:
     ...     _ = result.save(folder, "json")
@@ -161,17 +253,15 @@ def load(path: str | os.PathLike[str]) -> Result:
     if version > FORMAT_VERSION:
         raise InputError(f"{file} has format_version {version}. Upgrade ldpaudit to open it.")
     try:
-        result = Result.model_validate(migrated(stored))
+        result = migrated(Result.model_validate(stored))
+        contradiction = next(contradictions(result), None)
     except ValidationError as error:
         fault = error.errors()[0]
         place = ".".join(map(str, fault["loc"]))
         raise InputError(f"{file} is damaged at {place}: {fault['msg']}. {remedy}") from None
-    try:
-        contradiction = next(contradictions(result), None)
     except InputError as error:
         raise InputError(f"{file} is damaged at gate.{error.problems[0]} {remedy}") from None
     if contradiction:
-        raise InputError(
-            f"The verdicts in {file} do not follow from its figures: {contradiction}. {remedy}"
-        )
+        problem = f"The verdicts in {file} do not follow from its figures: {contradiction}."
+        raise InputError(f"{problem} {remedy}")
     return result

@@ -1,1 +1,1 @@
-"""Whether a new result is worse than an old one. It reads stored figures only."""
+"""Comparing a new audit with an approved one, to catch regressions."""

@@ -1,287 +1,210 @@
-"""The figures of two candidates, side by side.
+"""Whether the new result's measurements are surely worse than the old one's.
 
-Accuracy and recall under privacy, with their intervals.
+Every metric that either gate limits is compared. So are accuracy and each class's recall, for
+everyone and in each group. A worse model lowers the clean and the private values alike, which
+leaves every loss and gap where it was, so the gate's metrics alone would miss it.
 
-A loss or a gap stays put when a worse model lowers clean and private figures alike, so these are
-compared whatever the gate judges.
-
-Whether a figure is surely worse, among all that are compared.
-
-The two results' errors add in quadrature (Zou and Donner 2008). That is right for different test
-rows, and on the safe side for the same rows, whose errors go together. Each stored interval is
-stretched by the ratio of normal quantiles to its share of the 5% (Bonferroni).
+The two results' sampling errors add in quadrature (Zou and Donner 2008). That is right for
+different test rows, and on the safe side for the same rows, whose errors go together. All the
+comparisons share one 5% chance of a false alarm (Bonferroni): each stored interval is stretched by
+the ratio of the normal quantiles at its share of the 5% and at its audit's confidence.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from scipy.special import ndtri
 
-from ldpaudit.comparison.matching import (
-    Difference,
-    GroupingPair,
-    Pair,
-    has_figures,
-    same_rows,
-    shared_groupings,
-)
+from ldpaudit.comparison.matching import Difference, Pair, is_measured, match_groups, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.gate.single_runs import runs_over_limit
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.catalogue.recall import RUNS_OVER_LIMIT
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY
+from ldpaudit.metrics.measurements import RATES, Measurement, measurement, measurements, rates
 from ldpaudit.metrics.metric import Metric
-from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.numerics import lower_limit, upper_limit
 from ldpaudit.report.tables import format_lower_bound, format_number
-from ldpaudit.schema.candidates import Candidate, ClassRecall, Group, Grouping
+from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Setup, Verdict
 
-
-def mean_of(value: float, rows: float, candidate: Candidate, setup: Setup) -> Estimate:
-    """Limits for a mean score that has none stored. Scores of 0 and 1 vary most, by row or run."""
-    if runs := getattr(candidate, "runs", None):
-        rows = 1 / (1 / rows + 1 / runs)
-    trials, alpha = max(1, math.floor(rows)), (1 - setup.confidence) / 2
-    hits = min(max(value, 0), 1) * trials
-    lower = lower_limit(math.floor(hits), trials, alpha)
-    return Estimate.between(value, float(lower), float(upper_limit(math.ceil(hits), trials, alpha)))
+FALSE_ALARMS = 0.05
+_EXACT_TO = 2e-6
+"""How far two exact values of the same quantity can be apart."""
+_Rates = dict[tuple[str, str | None], Measurement]
+"""One group's rates, by the metric's name and the class."""
 
 
-def accuracy_of(group: Group, candidate: Candidate, setup: Setup) -> Estimate | None:
-    if group.accuracy_private is None:
-        return None
-    if group.accuracy_private_limits:
-        return Estimate.between(group.accuracy_private, *group.accuracy_private_limits)
-    return mean_of(group.accuracy_private, group.rows, candidate, setup)
-
-
-def recall_of(recall: ClassRecall, candidate: Candidate, setup: Setup) -> Estimate:
-    if recall.private_limits:
-        return Estimate.between(recall.private, *recall.private_limits)
-    return mean_of(recall.private, recall.rows, candidate, setup)
-
-
-def classes_of(
-    group: Group, other: Group, grouping: Grouping, setup: Setup
-) -> dict[str, ClassRecall]:
-    """A group's classes of ten people or more, with those that an older result's rates imply.
-
-    `other` is the same group in the other result.
-    """
-    is_counted = not (setup.weights or setup.person or grouping.corrected)
-    classes = (_implied(group, other, setup) if is_counted else {}) | (group.classes or {})
-    classes |= group.small_classes
-    return {label: own for label, own in classes.items() if own.rows >= FEW_PEOPLE}
-
-
-def _implied(group: Group, other: Group, setup: Setup) -> dict[str, ClassRecall]:
-    clean, private, positive = group.recall_clean, group.recall_private, setup.positive
-    if clean is None or private is None or positive is None:
-        return {}
-    share = _positive_share(group) if len(setup.classes) == 2 else None
-    if share is None and (known := (other.classes or {}).get(positive)):
-        share = known.rows / other.rows
-    if share is None:
-        return {}
-    rows = round(share * group.rows)
-    found = {positive: ClassRecall(rows=rows, clean=clean, private=private)}
-    if len(setup.classes) == 2 and rows < group.rows:
-        sides = {
-            "clean": (group.accuracy_clean, clean),
-            "private": (group.accuracy_private, private),
-        }
-        rest = {
-            side: min(max(((accuracy or 0) - share * recall) / (1 - share), 0), 1)
-            for side, (accuracy, recall) in sides.items()
-        }
-        (negative,) = set(setup.classes) - {positive}
-        found[negative] = ClassRecall.model_validate({"rows": group.rows - rows, **rest})
-    return found
-
-
-def _positive_share(group: Group) -> float | None:
-    """With two classes, accuracy = 1 - selection rate + share × (2 × recall - 1)."""
-    for accuracy, selected, recall in (
-        (group.accuracy_clean, group.selection_rate_clean, group.recall_clean),
-        (group.accuracy_private, group.selection_rate_private, group.recall_private),
-    ):
-        if accuracy is None or selected is None or recall is None or abs(recall - 0.5) < 1e-6:
-            continue
-        share = (accuracy + selected - 1) / (2 * recall - 1)
-        return share if 0 < round(share * group.rows) <= group.rows else None
-    return None
-
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Reading:
-    """One figure in both results. None where it is undefined."""
+    """One measurement of the new result, with the old result's estimate of the same thing."""
 
     candidate: str
-    name: str
-    words: str
     old: Estimate | None
-    new: Estimate | None
-    lower_is_better: bool = False
-    grouping: str | None = None
-    group: str | None = None
-    label: str | None = None
+    new: Measurement
     behind: str = ""
-    """The groups behind the new figure."""
+    """A sentence on the groups or classes behind the new estimate."""
+    counts_small_groups: bool = False
 
 
 def readings(pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
-    """Those that either gate judges, and accuracy and recall for everyone and in each group."""
-    figures = [
-        figure
-        for figure in LIMITED
-        if figure is not TOTAL_EPSILON and figure.applies_to(pair.old.stage)
-        if figure is ACCURACY or any(a.gate.get(figure.key, False) is not False for a in (old, new))
-        if figure.is_stored_for(pair.old)
-    ]
-    yield from (_overall(figure, pair, old, new) for figure in figures if figure.of_candidates)
+    """List everything to compare between a pair of candidates."""
+    names = pair.groupings
+    for was in measurements(pair.old):
+        if _is_compared(was.metric, old, new) and was.grouping in (None, *names):
+            now = measurement(pair.new, was.metric, names.get(was.grouping or ""))
+            if now.grouping is None:
+                yield _overall(pair, was, now, old, new)
+            else:
+                yield from _across_groups(pair, was, now, old, new)
     if pair.new.classes:
-        yield from _recalls(pair.old.classes, pair.new.classes, pair, old, new)
-    for groupings in shared_groupings(pair):
-        yield from (_gap(f, groupings, pair, old, new) for f in figures if f.of_groupings)
-        yield from _by_group(groupings, pair, old, new)
-        yield from _small_groups(figures, groupings, pair, old)
+        yield from _rates(pair, None, old, new)
+    for name in names:
+        yield from _rates(pair, name, old, new)
 
 
-def _reading(figure: Metric, pair: Pair, was: Estimate | None, now: Estimate | None) -> Reading:
-    return Reading(
-        candidate=pair.name,
-        name=figure.name,
-        words=figure.words,
-        old=was,
-        new=now,
-        lower_is_better=figure.comparison == "at most",
-    )
+def _is_compared(metric: Metric, old: Audit, new: Audit) -> bool:
+    """The total ε is left out, since it is compared with no tolerance among the settings."""
+    is_limited = any(audit.gate.get(metric.key, False) is not False for audit in (old, new))
+    return metric is ACCURACY or (is_limited and metric is not TOTAL_EPSILON)
 
 
-def _overall(figure: Metric, pair: Pair, old: Audit, new: Audit) -> Reading:
-    if figure is UTILITY and all(map(POPULATION_UTILITY.is_stored_in, (pair.old, pair.new))):
-        figure = POPULATION_UTILITY
-    was, now = figure.read(pair.old), figure.read(pair.new)
-    if figure is UTILITY and was and now and not same_rows(old, new):
-        # An average is exact for its own rows only.
-        was = mean_of(was.value, old.setup.test_rows, pair.old, old.setup)
-        now = mean_of(now.value, new.setup.test_rows, pair.new, new.setup)
-    behind = figure.behind_overall(pair.new) if now else ""
-    return replace(_reading(figure, pair, was, now), behind=behind)
+def _overall(pair: Pair, was: Measurement, now: Measurement, old: Audit, new: Audit) -> Reading:
+    """Read a metric for everyone. Utility needs an interval that counts the sampling of rows."""
+    if was.metric is UTILITY and all(map(POPULATION_UTILITY.is_stored_in, (pair.old, pair.new))):
+        was, now = (measurement(c, POPULATION_UTILITY) for c in (pair.old, pair.new))
+    elif was.metric is UTILITY and not same_rows(old, new):
+        was = _with_interval(was, old.setup.test_rows, old.setup)
+        now = _with_interval(now, new.setup.test_rows, new.setup)
+    behind = now.metric.behind_overall(pair.new) if now.estimate else ""
+    return Reading(pair.name, was.estimate, now, behind)
 
 
-def _gap(figure: Metric, groupings: GroupingPair, pair: Pair, old: Audit, new: Audit) -> Reading:
-    was, now = figure.read(groupings.old), figure.read(groupings.new)
-    if figure is RUNS_OVER_LIMIT and was:  # Both shares must count the runs over one limit.
-        now = runs_over_limit(groupings.new, old.gate["max_disparity"], new.setup.confidence)
-    behind = figure.behind(groupings.new) if now else ""
-    return replace(
-        _reading(figure, pair, was, now),
-        words=f"{figure.words} by {groupings.name}",
-        grouping=groupings.name,
-        behind="" if groupings.names_few_people(behind) else behind,
-    )
-
-
-def _small_groups(
-    figures: list[Metric], groupings: GroupingPair, pair: Pair, old: Audit
+def _across_groups(
+    pair: Pair, was: Measurement, now: Measurement, old: Audit, new: Audit
 ) -> Iterator[Reading]:
-    """The figures that count small groups and rare classes, where one of those is behind them."""
-    for figure in figures if old.gate_version > 1 else ():  # Earlier results kept sure gaps only.
-        was, now = (g.small_group_gaps.get(figure.name) for g in (groupings.old, groupings.new))
-        if now:
-            before = was.estimate if was else figure.read(groupings.old)
-            yield replace(
-                _reading(figure, pair, before, now.estimate),
-                name=f"{figure.name} with small groups",
-                words=f"{figure.words} by {groupings.name}, counting small groups",
-                grouping=groupings.name,
-                behind=f"It is {now.where}.",
-            )
+    """Read a metric of a grouping, and read it again with its small groups and rare classes."""
+    before, after, metric = was.record, now.record, now.metric
+    assert isinstance(before, Grouping) and isinstance(after, Grouping)  # noqa: PT018
+
+    def without_tiny_groups(text: str) -> str:
+        return "" if any(g.rows < FEW_PEOPLE and g.name in text for g in after.groups) else text
+
+    if metric is RUNS_OVER_LIMIT:  # Both shares must count the runs over the same limit.
+        share = runs_over_limit(after, old.gate["max_disparity"], new.setup.confidence)
+        now = replace(now, estimate=share)
+    behind = without_tiny_groups(metric.behind(after)) if now.estimate else ""
+    yield Reading(pair.name, was.estimate, now, behind)
+    # Gate version 1 stored such a gap only if it was sure, so the lack of one says nothing.
+    if (gap := after.small_group_gaps.get(metric.name)) and old.gate_version > 1:
+        estimate = before.small_group_gaps.get(metric.name, was).estimate
+        behind = without_tiny_groups(f"It is {gap.where}.")
+        yield Reading(pair.name, estimate, replace(now, estimate=gap.estimate), behind, True)
 
 
-def _recalls(
-    was: dict[str, ClassRecall], now: dict[str, ClassRecall], pair: Pair, old: Audit, new: Audit
-) -> Iterator[Reading]:
-    for label, recall in was.items():
-        if recall.rows >= FEW_PEOPLE:
-            yield Reading(
-                candidate=pair.name,
-                name="recall_private",
-                words=f"recall of the class {label} under privacy",
-                label=label,
-                old=recall_of(recall, pair.old, old.setup),
-                new=recall_of(now[label], pair.new, new.setup) if label in now else None,
-            )
+def _rates(pair: Pair, name: str | None, old: Audit, new: Audit) -> Iterator[Reading]:
+    """Read the rates of each group in the old grouping `name`, or else everyone's recalls."""
+    new_name = pair.groupings.get(name or "")
+    before, after = _by_group(pair.old, name), _by_group(pair.new, new_name)
+    groups: Sequence[tuple[Group | None, Group | None]] = [(None, None)]
+    if name and new_name:
+        pairs = match_groups(pair.old.groupings[name], pair.new.groupings[new_name])
+        groups = [(was, now) for was, now in pairs if now and now.rows >= FEW_PEOPLE]
+    for old_group, group in groups:
+        old_rates = before[old_group.name if old_group else None]
+        new_rates = after[group.name if group else None]
+        _borrow_class_size(old_rates, new_rates, old.setup.positive)
+        _borrow_class_size(new_rates, old_rates, new.setup.positive)
+        for key, was in old_rates.items():
+            is_wanted = was.metric.name == "accuracy" or _is_compared(was.metric, old, new)
+            if was.label is not None or (is_wanted and is_measured(group)):
+                absent = replace(was, estimate=None, grouping=new_name, group=group)
+                was, now = _bounded(was, old.setup), _bounded(new_rates.get(key, absent), new.setup)
+                yield Reading(pair.name, was.estimate, now)
 
 
-def _by_group(groupings: GroupingPair, pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
-    for was, now in groupings.groups():
-        if now is None or min(was.rows, now.rows) < FEW_PEOPLE:
-            continue
-        accuracies = [
-            _reading(
-                ACCURACY,
-                pair,
-                accuracy_of(was, pair.old, old.setup),
-                accuracy_of(now, pair.new, new.setup),
-            )
-        ] * has_figures(now)
-        before = classes_of(was, now, groupings.old, old.setup)
-        after = classes_of(now, was, groupings.new, new.setup)
-        for reading in (*accuracies, *_recalls(before, after, pair, old, new)):
-            words = f"{reading.words} for {groupings.name} = {now.name}"
-            yield replace(reading, words=words, grouping=groupings.name, group=now.name)
+def _by_group(candidate: Candidate, grouping: str | None) -> dict[str | None, _Rates]:
+    """Index a candidate's rates by the name of their group, which is None for everyone."""
+    by_group: dict[str | None, _Rates] = defaultdict(dict)
+    for rate in rates(candidate, grouping):
+        by_group[rate.group.name if rate.group else None][rate.metric.name, rate.label] = rate
+    return by_group
 
 
-FALSE_ALARMS = 0.05
-_EXACT_TO = 2e-6
+def _borrow_class_size(group: _Rates, other: _Rates, positive: str | None) -> None:
+    """Add the positive class to a group that stores its recall but not the size of any class.
+
+    The class is taken to be the same share of the group as it is in the other result.
+    """
+    recall, known = group.get(("recall", None)), other.get(("recall", positive))
+    if recall and recall.group and recall.group.classes is None and known and known.group:
+        rows = round(known.rows / known.group.rows * recall.rows)
+        if rows >= FEW_PEOPLE:
+            group.setdefault(("recall", positive), replace(recall, label=positive, rows=rows))
 
 
-def judge_figures(
+def _bounded(rate: Measurement, setup: Setup) -> Measurement:
+    """Give an accuracy or a recall an interval, if none is stored."""
+    is_bare = rate.metric in RATES and rate.estimate and rate.estimate.basis == "approximate"
+    return _with_interval(rate, rate.rows, setup) if is_bare else rate
+
+
+def _with_interval(mean: Measurement, rows: float, setup: Setup) -> Measurement:
+    """Give a mean over `rows` the interval of scores that are 0 or 1, which vary the most."""
+    if mean.estimate is None:
+        return mean
+    if runs := getattr(mean.candidate, "runs", None):
+        rows = 1 / (1 / rows + 1 / runs)
+    value, trials, alpha = mean.estimate.value, max(1, math.floor(rows)), (1 - setup.confidence) / 2
+    hits = min(max(value, 0), 1) * trials
+    lower = float(lower_limit(math.floor(hits), trials, alpha))
+    upper = float(upper_limit(math.ceil(hits), trials, alpha))
+    return replace(mean, estimate=Estimate.between(value, lower, upper))
+
+
+def judge_readings(
     readings: Sequence[Reading], confidences: tuple[float, float], tolerance: float
 ) -> Iterator[Difference]:
-    sampled = sum(
-        r.old.basis == "sampled" or r.new.basis == "sampled" for r in readings if r.old and r.new
-    )
-    z = max(-ndtri(FALSE_ALARMS / max(sampled, 1)), -ndtri(FALSE_ALARMS / 2))
-    stretches = [z / ndtri((1 + confidence) / 2) for confidence in confidences]
-    for reading in readings:
-        if reading.old:
-            yield _judged(reading, reading.old, stretches, tolerance + _EXACT_TO)
+    """Judge each reading that has an old estimate. `confidences` are the two audits'."""
+    pairs = [(reading.old, reading.new.estimate) for reading in readings]
+    sampled = sum("sampled" in (old.basis, new.basis) for old, new in pairs if old and new)
+    quantile = -ndtri(FALSE_ALARMS / max(sampled, 2))
+    stretches = [quantile / ndtri((1 + confidence) / 2) for confidence in confidences]
+    return (_judged(r, r.old, stretches, tolerance + _EXACT_TO) for r in readings if r.old)
 
 
-def _reach(ends: Sequence[tuple[Estimate, float | None]], stretches: Sequence[float]) -> float:
-    """How far the difference may be out, toward one end of each estimate."""
+def _error(ends: Sequence[tuple[Estimate, float | None]], stretches: Sequence[float]) -> float:
+    """Return how far a difference may be out, toward the given end of each of its two estimates.
+
+    Sampling errors add in quadrature. Bounds that hold for certain add in full.
+    """
     random, certain = [], 0.0
     for (estimate, end), stretch in zip(ends, stretches, strict=True):
-        if end is None:
-            return math.inf
+        distance = math.inf if end is None else abs(end - estimate.value)
         if estimate.basis == "sampled":
-            random.append(stretch * abs(end - estimate.value))
+            random.append(stretch * distance)
         else:
-            certain += abs(end - estimate.value)
+            certain += distance
     return math.hypot(*random) + certain
 
 
 def _judged(reading: Reading, old: Estimate, stretches: Sequence[float], most: float) -> Difference:
-    new, opening = reading.new, f"The {reading.words}"
+    """Fail a reading that is surely worse by more than `most`, and pass one that is not worse."""
+    (name, words), place, new = _describe(reading), reading.new, reading.new.estimate
     verdict: Verdict = "inconclusive"
     worse_by = lower = upper = None
-    if new is None:
-        message = f"{opening} was {format_number(old.value)}, and the new result has none."
-    else:
-        rise = new.value - old.value
-        least = rise - _reach([(old, old.upper), (new, new.lower)], stretches)
-        largest = rise + _reach([(old, old.lower), (new, new.upper)], stretches)
-        worse_by, lower, upper = (
-            (rise, least, largest) if reading.lower_is_better else (-rise, -largest, -least)
-        )
-        message = f"{opening} went from {format_number(old.value)} to {format_number(new.value)}"
+    message = f"The {words} was {format_number(old.value)}, and the new result has none."
+    if new is not None:
+        worse_by = new.value - old.value
+        lower = worse_by - _error([(old, old.upper), (new, new.lower)], stretches)
+        upper = worse_by + _error([(old, old.lower), (new, new.upper)], stretches)
+        if place.metric.comparison != "at most":
+            worse_by, lower, upper = -worse_by, -upper, -lower
+        message = f"The {words} went from {format_number(old.value)} to {format_number(new.value)}"
         if lower > most:
             verdict = "fail"
             message += f": worse by at least {format_lower_bound(lower)}. {reading.behind}"
@@ -293,10 +216,10 @@ def _judged(reading: Reading, old: Estimate, stretches: Sequence[float], most: f
         verdict=verdict,
         kind="figure",
         candidate=reading.candidate,
-        name=reading.name,
-        grouping=reading.grouping,
-        group=reading.group,
-        label=reading.label,
+        name=name,
+        grouping=place.grouping,
+        group=place.group.name if place.group else None,
+        label=place.label,
         old=old.value,
         new=new.value if new else None,
         worse_by=worse_by,
@@ -304,3 +227,17 @@ def _judged(reading: Reading, old: Estimate, stretches: Sequence[float], most: f
         worse_by_upper=upper,
         message=message.strip(),
     )
+
+
+def _describe(reading: Reading) -> tuple[str, str]:
+    """Return a reading's name in the frame, and the words for it in a sentence."""
+    place = reading.new
+    name, words = place.metric.name, place.metric.words
+    if place.metric in RATES:
+        of_class = "" if place.label is None else f" of the class {place.label}"
+        name, words = f"{name}_private", f"{words}{of_class} under privacy"
+    if place.group:
+        return name, f"{words} for {place.grouping} = {place.group.name}"
+    if reading.counts_small_groups:
+        return f"{name} with small groups", f"{words} by {place.grouping}, counting small groups"
+    return name, f"{words} by {place.grouping}" if place.grouping else words

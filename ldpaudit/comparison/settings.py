@@ -1,40 +1,33 @@
-"""What else differs between two results. None of it decides the verdict.
+"""Comparing what two audits spend and what they ask for, apart from their measurements.
 
-Whether people are less protected than they were. No tolerance applies.
-
-Whether the new audit asks less than the old one did.
+It is a regression if people are less protected than they were, if the new audit asks less than the
+old one did, or if it has a new serious finding. No tolerance applies to these. `other_changes`
+lists whatever else differs, which never decides the verdict.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from ldpaudit.comparison.matching import (
-    Difference,
-    GroupingPair,
-    Matching,
-    Pair,
-    exceeds,
-    groupings_of,
-    has_figures,
-    is_audited,
-    same_rows,
-    shared_groupings,
-)
+from ldpaudit.comparison import matching
+from ldpaudit.comparison.matching import Difference, Pair, exceeds, is_measured, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.pooling import is_pool
 from ldpaudit.gate.rejudging import later_keys, stored_gate
 from ldpaudit.gate.scope import binding_groupings
-from ldpaudit.metrics.metric import Metric
-from ldpaudit.schema.candidates import Group
-from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.candidates import Candidate, Grouping
 from ldpaudit.schema.result import Audit, PrivateColumn
 from ldpaudit.text import as_typed, end_with_period, shortened
 
 
+def _failed(name: str, message: str, kind: Any = "check", **place: Any) -> Difference:
+    return Difference(verdict="fail", kind=kind, name=name, message=message, **place)
+
+
 def _spent(
-    name: str, words: str, was: float, now: float, rose: bool, pair: Pair | None
+    name: str, words: str, was: float, now: float, pair: Pair | None = None, *, rose: bool = True
 ) -> Difference:
+    """Record a change in a part of the privacy budget, which fails if it `rose`."""
     return Difference(
         verdict="fail" if rose else "pass",
         kind="privacy",
@@ -47,105 +40,79 @@ def _spent(
     )
 
 
-def dearer_columns(pair: Pair) -> dict[str, tuple[float, float]]:
+def _risen_columns(pair: Pair) -> list[tuple[str, float, float]]:
+    """List each column whose ε rose, with its old and its new ε."""
     was, now = pair.old.epsilon_by_column, pair.new.epsilon_by_column
-    return {c: (was[c], now[c]) for c in was if c in now and exceeds(now[c], was[c])}
+    return [(c, was[c], now[c]) for c in was if c in now and exceeds(now[c], was[c])]
 
 
-def columns_may_rise(pair: Pair) -> bool:
+def _columns_may_rise(pair: Pair) -> bool:
     """A lower total may be spread in another way, and a joint plan gives each column the total."""
     return bool(pair.new.plan) or exceeds(pair.old.epsilon_total, pair.new.epsilon_total)
 
 
 def budgets(pair: Pair) -> Iterator[Difference]:
+    """Compare a pair of candidates' total ε, and report a rise in δ or in one column's ε."""
     was, now = pair.old.epsilon_total, pair.new.epsilon_total
-    yield _spent("epsilon_total", "total ε", was, now, exceeds(now, was), pair)
-    if not exceeds(now, was) and not columns_may_rise(pair):
-        for column, (was, now) in dearer_columns(pair).items():
-            yield _spent(f"epsilon[{column}]", f"ε of {column}", was, now, True, pair)
-    was, now = pair.old.delta_total, pair.new.delta_total
-    if now > was * (1 + 1e-9):
-        yield _spent("delta_total", "total δ", was, now, True, pair)
+    yield _spent("epsilon_total", "total ε", was, now, pair, rose=exceeds(now, was))
+    if not exceeds(now, was) and not _columns_may_rise(pair):
+        for column, was, now in _risen_columns(pair):
+            yield _spent(f"epsilon[{column}]", f"ε of {column}", was, now, pair)
+    if pair.new.delta_total > pair.old.delta_total * (1 + 1e-9):
+        yield _spent("delta_total", "total δ", pair.old.delta_total, pair.new.delta_total, pair)
 
 
 def protection(old: Audit, new: Audit) -> Iterator[Difference]:
-    """What a candidate's own total does not show: more collections, a column that is no longer
-    private, and a column that was collected with more ε."""
+    """Report the losses of privacy that no candidate's total shows.
+
+    Those are more collections, an input that is no longer private, and a column that was already
+    randomised and now has a larger ε.
+    """
     before, after = old.collections_per_person, new.collections_per_person
     if after > before:
-        yield _spent("collections", "number of collections", before, after, True, None)
-    exposed = set(new.setup.unprotected)
+        yield _spent("collections", "number of collections", before, after)
     for name, column in old.setup.private.items():
-        if exposed & {name, *(column.one_hot or ())}:
-            message = (
-                f"{name} was private, and now reaches the model with no noise: its ε is infinite."
-            )
-            yield Difference(
-                verdict="fail", kind="privacy", name=f"epsilon[{name}]", message=message
-            )
+        if {name, *(column.one_hot or ())}.intersection(new.setup.unprotected):
+            change = "was private, and now reaches the model with no noise: its ε is infinite"
+            yield _failed(f"epsilon[{name}]", f"{name} {change}.", "privacy")
     for name, was in old.setup.already_randomised.items():
         if exceeds(now := new.setup.already_randomised.get(name, 0), was):
             words = f"ε at which {name} was collected"
-            yield _spent(f"already_randomised[{name}]", words, was, now, True, None)
-
-
-def _failed(name: str, message: str, **place: Any) -> Difference:
-    return Difference(verdict="fail", kind="check", name=name, message=message, **place)
+            yield _spent(f"already_randomised[{name}]", words, was, now)
 
 
 def _loosened(key: str, was: object, now: object, effect: str = "") -> Difference:
     return _failed(key, f"{key} was loosened from {as_typed(was)} to {as_typed(now)}{effect}.")
 
 
-def loosened_checks(old: Audit, new: Audit, matching: Matching) -> Iterator[Difference]:
-    yield from _limits(old, new)
-    yield from _evidence(old, new)
-    for candidate in matching.dropped:
-        how = "the gate no longer judges it" if is_audited(candidate, new) else "it is not audited"
-        message = f"A candidate's checks were dropped, since {how} and none took its place."
-        yield _failed("candidate", message, candidate=candidate.name)
-    yield from _groupings(old, new)
-    # All candidates of a result have the same groups.
-    for groupings in shared_groupings(Pair(old.candidates[0], new.candidates[0])):
-        yield from _lost_groups(groupings, old, new)
-
-
-def _limits(old: Audit, new: Audit) -> Iterator[Difference]:
+def loosened_limits(old: Audit, new: Audit) -> Iterator[Difference]:
+    """Report each limit that was dropped, loosened or made advisory."""
     before, after = stored_gate(old), stored_gate(new)
-    for figure in before.figures():
-        was, now = getattr(before, figure.key), getattr(after, figure.key)
+    # Both limits become numbers for the same rows, since "majority" depends on the rows.
+    audit = old if new.candidates[0].accuracy.majority is None else new
+    for metric in before.figures():
+        key, was, now = metric.key, getattr(before, metric.key), getattr(after, metric.key)
         if now is False:
-            yield _failed(figure.key, f"The check {figure.key} = {as_typed(was)} was dropped.")
-        elif _is_looser(figure, before.limit(figure), after.limit(figure), old, new) or (
-            after.is_advisory(figure) and not before.is_advisory(figure)
-        ):
-            yield _loosened(figure.key, was, now)
-        if figure.needs_positive and now is not False and old.setup.positive != new.setup.positive:
+            yield _failed(key, f"The check {key} = {as_typed(was)} was dropped.")
+            continue
+        _, old_limit = before.threshold(metric, audit.candidates[0], audit.setup)
+        _, limit = after.threshold(metric, audit.candidates[0], audit.setup)
+        is_looser = limit > old_limit if metric.comparison == "at most" else limit < old_limit
+        if is_looser or (after.is_advisory(metric) and not before.is_advisory(metric)):
+            yield _loosened(key, was, now)
+        if metric.needs_positive and old.setup.positive != new.setup.positive:
             classes = f"the class {new.setup.positive} in place of {old.setup.positive}"
-            yield _failed(figure.key, f"The check {figure.key} now judges {classes}.")
+            yield _failed(key, f"The check {key} now judges {classes}.")
     for key in later_keys(old):
-        if as_typed(was := old.gate[key]) != as_typed(now := new.gate.get(key)):
-            yield _failed(
-                key,
-                f"{key} went from {as_typed(was)} to {as_typed(now)}, and only a later ldpaudit "
-                "can tell whether that is looser.",
-            )
+        if (was := as_typed(old.gate[key])) != (now := as_typed(new.gate.get(key))):
+            doubt = "only a later ldpaudit can tell whether that is looser"
+            yield _failed(key, f"{key} went from {was} to {now}, and {doubt}.")
     if after.allow_inconclusive and not before.allow_inconclusive:
         yield _loosened("allow_inconclusive", False, True)
 
 
-def _is_looser(figure: Metric, was: Any, now: Any, old: Audit, new: Audit) -> bool:
-    """Both limits become numbers for the same rows, as "majority" depends on them."""
-    audit = old if new.candidates[0].accuracy.majority is None else new
-    candidate = audit.candidates[0]
-    before, after = (
-        figure.judged_by(limit, candidate).threshold(limit, audit.setup, candidate)
-        for limit in (was, now)
-    )
-    return after > before if figure.comparison == "at most" else after < before
-
-
-def _evidence(old: Audit, new: Audit) -> Iterator[Difference]:
+def weaker_evidence(old: Audit, new: Audit) -> Iterator[Difference]:
+    """Report each setting outside the gate that makes a pass easier to get."""
     was, now = old.setup, new.setup
     if now.confidence < was.confidence:
         yield _loosened("confidence", was.confidence, now.confidence)
@@ -160,158 +127,143 @@ def _evidence(old: Audit, new: Audit) -> Iterator[Difference]:
             yield _failed(f"already_randomised[{name}]", message)
 
 
-def _groupings(old: Audit, new: Audit) -> Iterator[Difference]:
-    was, now = groupings_of(old.candidates[0]), groupings_of(new.candidates[0])
-    before, after = (
-        binding_groupings(stored_gate(audit), [grouping.columns for grouping in own.values()])
-        for audit, own in ((old, was), (new, now))
-    )
-    for columns, grouping in was.items():
-        name = " & ".join(grouping.columns)
-        if columns not in now:
+def dropped_checks(old: Audit, new: Audit, dropped: list[Candidate]) -> Iterator[Difference]:
+    """Report the `dropped` candidates, and the groupings and groups that are no longer judged."""
+    for candidate in dropped:
+        is_audited = matching.identity(candidate) in map(matching.identity, new.candidates)
+        how = "the gate no longer judges it" if is_audited else "it is not audited"
+        message = f"A candidate's checks were dropped, since {how} and none took its place."
+        yield _failed("candidate", message, candidate=candidate.name)
+    # All candidates of a result have the same groups.
+    pair, now_advisory = Pair(old.candidates[0], new.candidates[0]), _binding(old) - _binding(new)
+    for name, grouping in pair.old.groupings.items():
+        if name not in pair.groupings:
             message = f"The checks by {name} were dropped, since that grouping is not audited."
             yield _failed("groups", message, grouping=name)
-        elif columns in before - after:
+        elif frozenset(grouping.columns) in now_advisory:
             message = f"The checks by {name} had to pass, and are now advisory."
             yield _failed("groups", message, grouping=name)
+    for name, new_name in pair.groupings.items():
+        yield from _lost_groups(pair.old.groupings[name], pair.new.groupings[new_name], old, new)
 
 
-def _lost_groups(groupings: GroupingPair, old: Audit, new: Audit) -> Iterator[Difference]:
-    """On other rows, a group near the least size may drop under it by chance. Bands that are cut
-    anew lose their names, but no checks unless they are fewer."""
-    counts = [sum(map(has_figures, own.groups)) for own in (groupings.old, groupings.new)]
-    were_cut_anew = same_rows(old, new) and counts[1] >= counts[0]
-
-    def is_no_chance(group: Group) -> bool:
-        spare = group.rows - new.setup.min_group_size
-        return (same_rows(old, new) and not groupings.new.corrected) or spare > 4 * math.sqrt(
-            group.rows
-        )
-
-    has_pool = any(is_pool(group.values) for group in groupings.new.groups)
-    for was, now in groupings.groups():
-        if has_figures(now) or not has_figures(was):
-            continue
-        # To name a group that was pooled would say that it has under ten people.
-        is_unnamed = now.rows < FEW_PEOPLE if now else has_pool
-        who = "A group" if is_unnamed else f"The group {was.name}"
-        state = "is gone or pooled" if now is None else "has too few rows to judge"
-        yield Difference(
-            verdict="fail" if is_no_chance(was) and not were_cut_anew else "inconclusive",
-            kind="check",
-            name="group",
-            grouping=groupings.name,
-            group=None if is_unnamed else was.name,
-            message=f"{who} of {groupings.name} was judged, and now {state}.",
-        )
+def _binding(audit: Audit) -> set[frozenset[str]]:
+    groupings = audit.candidates[0].groupings.values()
+    return binding_groupings(stored_gate(audit), [grouping.columns for grouping in groupings])
 
 
-def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
-    """Serious findings and acceptances that the old result did not have.
+def _lost_groups(before: Grouping, after: Grouping, old: Audit, new: Audit) -> Iterator[Difference]:
+    """Report each group that was judged and no longer is.
 
-    A known finding about another column is new, since one acceptance covers them all.
+    That is only inconclusive in two cases. On other rows, a group within four standard deviations
+    of the least size may fall under it by chance. On the same rows, bands that were cut anew have
+    other names, and no check is lost unless there are fewer of them.
     """
-
-    def serious(audit: Audit) -> dict[tuple[str, str], Finding]:
-        findings = (finding for finding in audit.findings if finding.severity == "serious")
-        return {(f.code, str(f.fields.get("column"))): f for f in findings}
-
-    known = serious(old)
-    # The first release stored no fields, so its findings stand for every column.
-    any_column = {finding.code for finding in known.values() if not finding.fields}
-    for key, finding in serious(new).items():
-        if key not in known and finding.code not in any_column:
-            message = f"The serious finding {finding.code} is new. {finding.message}"
-            yield Difference(verdict="fail", kind="finding", name=finding.code, message=message)
-    for code, reason in stored_gate(new).accept.items():
-        if code not in stored_gate(old).accept:
-            yield _failed(
-                "accept", f"The finding {code} is newly accepted: {end_with_period(reason)}"
+    counts = [sum(map(is_measured, grouping.groups)) for grouping in (before, after)]
+    were_cut_anew = same_rows(old, new) and counts[1] >= counts[0]
+    sizes_are_fixed, name = same_rows(old, new) and not after.corrected, " & ".join(after.columns)
+    has_pool = any(is_pool(group.values) for group in after.groups)
+    for was, now in matching.match_groups(before, after):
+        if is_measured(was) and not is_measured(now):
+            is_far = was.rows - new.setup.min_group_size > 4 * math.sqrt(was.rows)
+            # To name a group that was pooled would say that it has under ten people.
+            is_unnamed = now.rows < FEW_PEOPLE if now else has_pool
+            who = "A group" if is_unnamed else f"The group {was.name}"
+            state = "is gone or pooled" if now is None else "has too few rows to judge"
+            is_sure = (sizes_are_fixed or is_far) and not were_cut_anew
+            yield Difference(
+                verdict="fail" if is_sure else "inconclusive",
+                kind="check",
+                name="group",
+                grouping=name,
+                group=None if is_unnamed else was.name,
+                message=f"{who} of {name} was judged, and now {state}.",
             )
 
 
+def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
+    """Report the serious findings and the acceptances that the old result did not have.
+
+    A known code about another column is new, since one acceptance covers all columns. An old
+    finding with no fields at all stands for every column.
+    """
+    before, after = (
+        {(f.code, str(f.fields.get("column"))): f for f in a.findings if f.severity == "serious"}
+        for a in (old, new)
+    )
+    any_column = {finding.code for finding in before.values() if not finding.fields}
+    for (code, column), finding in after.items():
+        if (code, column) not in before and code not in any_column:
+            yield _failed(code, f"The serious finding {code} is new. {finding.message}", "finding")
+    for code, reason in stored_gate(new).accept.items():
+        if code not in stored_gate(old).accept:
+            message = f"The finding {code} is newly accepted: {end_with_period(reason)}"
+            yield _failed("accept", message)
+
+
 _HASHED = {"model": "model", "test": "test data", "train": "training data", "config": "config"}
-_SETUP = {
-    "model",
-    "label",
-    "positive",
-    "test_rows",
-    "train_rows",
-    "budget",
-    "inference_budget",
-    "weights",
-    "person",
-    "already_randomised",
-    "collections",
-    "confidence",
-    "min_group_size",
-}
-_MOST_NAMES = 6
+_LISTED_APART = {"features", "classes", "classes_in_test", "private", "test_people", "dropped_rows"}
+"""The fields of the setup that are not reported as plain changes of value."""
 
 
-def other_changes(old: Audit, new: Audit, matching: Matching, said: set[str]) -> Iterator[str]:
-    """`said` has the keys that a regression has named already."""
+def other_changes(
+    old: Audit, new: Audit, pairs: list[Pair], added: list[Candidate], said: set[str]
+) -> Iterator[str]:
+    """Describe what else differs. `said` has the keys that a regression has named already."""
     if old.verdict != new.verdict:
         yield f"The audit's own verdict went from {old.verdict} to {new.verdict}."
     for key, words in _HASHED.items():
-        was, now = (audit.provenance.hashes.get(key) for audit in (old, new))
-        if was != now:
+        if old.provenance.hashes.get(key) != new.provenance.hashes.get(key):
             yield f"The {words} changed."
-        elif was is None and key == "model":
+        elif key == "model" and old.provenance.hashes.get(key) is None:
             yield "The model has no hash, so it may have changed."
-    yield from _keys(_settings(old), _settings(new), said)
-    yield from _lists("Model inputs", old.setup.features, new.setup.features)
-    yield from _lists("Classes", old.setup.classes, new.setup.classes)
-    yield from _lists("Private columns", [*old.setup.private], [*new.setup.private])
+    yield from (line for key, line in _changed(_settings(old), _settings(new)) if key not in said)
+    yield from _added_or_removed("Model inputs", old.setup.features, new.setup.features)
+    yield from _added_or_removed("Classes", old.setup.classes, new.setup.classes)
+    yield from _added_or_removed("Private columns", old.setup.private, new.setup.private)
     for name, column in new.setup.private.items():
-        if (before := old.setup.private.get(name)) and (change := _domain(before, column)):
+        if (before := old.setup.private.get(name)) and (change := _domain_change(before, column)):
             yield f"The domain of {name} {change}."
-    known = groupings_of(old.candidates[0])
-    added = [g.columns for key, g in groupings_of(new.candidates[0]).items() if key not in known]
-    yield from _lists("Groupings", [], [" & ".join(columns) for columns in added])
-    yield from _lists("Judged candidates", [], [candidate.name for candidate in matching.added])
-    yield from dict.fromkeys(line for pair in matching.pairs for line in _rules(pair))
-    for words, options in (
-        ("recommendation", (old.recommendation, new.recommendation)),
-        ("designed plan", (old.design, new.design)),
-    ):
+    shared = Pair(old.candidates[0], new.candidates[0]).groupings.values()
+    yield from _added_or_removed("Groupings", shared, new.candidates[0].groupings)
+    yield from _added_or_removed("Judged candidates", [], [candidate.name for candidate in added])
+    yield from dict.fromkeys(line for pair in pairs for line in _rule_changes(pair))
+    for field, words in {"recommendation": "recommendation", "design": "designed plan"}.items():
+        options = getattr(old, field), getattr(new, field)
         was, now = (f"{option.epsilon_total:.4g}" if option else "none" for option in options)
         if was != now:
             yield f"The total ε of the {words} went from {was} to {now}."
-    serious = [[f.code for f in a.findings if f.severity == "serious"] for a in (old, new)]
-    yield from _lists("Serious findings", serious[0], [c for c in serious[1] if c in serious[0]])
+    known, codes = ([f.code for f in a.findings if f.severity == "serious"] for a in (old, new))
+    yield from _added_or_removed("Serious findings", known, [c for c in codes if c in known])
     if old.candidates[0].id is None:
         yield "An earlier release wrote the old result, and only the figures it has are compared."
-    yield from _keys(_versions(old), _versions(new), set())
+    versions = _changed(old.provenance.versions, new.provenance.versions)
+    yield from (f"The version of {line}" for _, line in versions)
 
 
 def _settings(audit: Audit) -> dict[str, Any]:
-    return {
-        **audit.setup.model_dump(mode="json", include=_SETUP),
-        "seed": audit.provenance.seed,
-        "runs": min((candidate.runs for candidate in audit.training), default=None),
-        **stored_gate(audit).model_dump(mode="json"),
-    }
+    """Collect the settings whose changes are reported, under their keys in the config."""
+    setup = audit.setup.model_dump(mode="json", exclude=_LISTED_APART)
+    runs = min((candidate.runs for candidate in audit.training), default=None)
+    gate = stored_gate(audit).model_dump(mode="json")
+    return setup | {"seed": audit.provenance.seed, "runs": runs} | gate
 
 
-def _versions(audit: Audit) -> dict[str, str]:
-    return {f"The version of {name}": own for name, own in audit.provenance.versions.items()}
-
-
-def _keys(old: Mapping[str, Any], new: Mapping[str, Any], said: set[str]) -> Iterator[str]:
+def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """List each key whose value differs, with a sentence that says so."""
     for key in {**old, **new}:
-        if key not in said and (was := as_typed(old.get(key))) != (now := as_typed(new.get(key))):
-            yield f"{key} went from {was} to {now}."
+        if (was := as_typed(old.get(key))) != (now := as_typed(new.get(key))):
+            yield key, f"{key} went from {was} to {now}."
 
 
-def _lists(words: str, old: list[str], new: list[str]) -> Iterator[str]:
-    for verb, own, others in (("added", new, set(old)), ("removed", old, set(new))):
-        if names := [name for name in dict.fromkeys(own) if name not in others]:
-            yield f"{words} {verb}: {shortened(names, _MOST_NAMES)}."
+def _added_or_removed(words: str, old: Iterable[str], new: Iterable[str]) -> Iterator[str]:
+    for verb, names, others in (("added", new, set(old)), ("removed", old, set(new))):
+        if changed := [name for name in dict.fromkeys(names) if name not in others]:
+            yield f"{words} {verb}: {shortened(changed, most=6)}."
 
 
-def _domain(old: PrivateColumn, new: PrivateColumn) -> str | None:
-    """Categories go unnamed, since one may be a group of very few people."""
+def _domain_change(old: PrivateColumn, new: PrivateColumn) -> str | None:
+    """Say how a domain changed. No category is named, since it may hold very few people."""
 
     def words(column: PrivateColumn) -> str:
         if column.range is None:
@@ -326,17 +278,14 @@ def _domain(old: PrivateColumn, new: PrivateColumn) -> str | None:
     return None if (old.shape, old.one_hot) == (new.shape, new.one_hot) else "has another shape"
 
 
-def _rules(pair: Pair) -> Iterator[str]:
+def _rule_changes(pair: Pair) -> Iterator[str]:
+    """Say how the new candidate's rules differ from those of the one that it stands for."""
     old, new = pair.old, pair.new
     if pair.name != new.name:
         yield f"The candidate {old.name} was replaced by {new.name}."
     elif old.plan != new.plan:
         yield f"The plan of {new.name} is another one."
-    else:
-        # Another release may word the same rule in another way.
-        has_ids = old.id is not None and new.id is not None
-        if old.id != new.id if has_ids else old.epsilon_by_column != new.epsilon_by_column:
-            yield f"The rules of {new.stage}, {new.kind} changed."
-    if columns_may_rise(pair):
-        for column, (was, now) in dearer_columns(pair).items():
-            yield f"In {new.name}, the ε of {column} alone rose from {was:g} to {now:g}."
+    elif old.id != new.id if old.id and new.id else old.epsilon_by_column != new.epsilon_by_column:
+        yield f"The rules of {new.stage}, {new.kind} changed."
+    for column, was, now in _risen_columns(pair) if _columns_may_rise(pair) else ():
+        yield f"In {new.name}, the ε of {column} alone rose from {was:g} to {now:g}."

@@ -1,1 +1,1 @@
-"""Judging figures against limits, and saying what they show."""
+"""The gate: the user's limits, and the verdict that a result earns under them."""

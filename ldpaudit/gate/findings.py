@@ -1,30 +1,31 @@
-"""What the figures show that no check does.
+"""Findings that follow from the candidates' numbers, about things that no check measures.
 
-Harms that a candidate's figures show and that no default limit measures.
-
-Each is a serious finding, and fails the audit unless the gate accepts it.
+- `serious_harms` finds harm that no default limit would stop. It fails the audit unless accepted.
+- `single_run_findings` finds bad training runs that the mean over runs hides.
+- `group_findings` notes small groups, and gaps that the model has before any privacy.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Iterator, Sequence
+from itertools import product
 from typing import Any
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.pooling import is_pool
 from ldpaudit.errors import listing
 from ldpaudit.gate.limits import Gate
-from ldpaudit.schema.candidates import Accuracy, Candidate, Grouping
+from ldpaudit.schema.candidates import Accuracy, Candidate, Grouping, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.text import counted
 
 _NOTABLE_FALL = 0.1
+_NOTABLE_GAP = 0.05
+_FOUR_FIFTHS = 0.8
 _ROUNDING = 1e-9
 
-_Cases = Iterator[tuple[float, dict[str, Any]]]
-"""How bad each case is, and its facts."""
 
+def _harm(code: str, meaning: str, template: str) -> FindingKind:
+    """Declare a serious finding that words its worst candidate and counts the others."""
 
-def _kind(code: str, meaning: str, template: str) -> FindingKind:
     def words(candidate: str, others: int, **facts: Any) -> str:
         rest = f" The same holds for {counted(others, 'more judged candidate')}." if others else ""
         return f"For {candidate}, {template.format(**facts)}{rest}"
@@ -32,63 +33,87 @@ def _kind(code: str, meaning: str, template: str) -> FindingKind:
     return FindingKind(code, meaning, "serious", words)
 
 
-BELOW_MAJORITY = _kind(
+BELOW_MAJORITY = _harm(
     "below_majority",
     "Privacy takes a judged candidate from above the accuracy of always answering the commonest "
     "class to below it",
     "accuracy is {private:.3f} ({clean:.3f} without privacy). Always answering the commonest "
     "class gives {majority:.3f}.",
 )
-SELECTION_RATIO_FELL = _kind(
+SELECTION_RATIO_FELL = _harm(
     "selection_ratio_fell",
     "A judged candidate surely lowers the selection ratio by over 0.1",
     "the ratio of selection rates by {grouping} falls from {clean:.3f} to {private:.3f}.",
 )
+HARMS = BELOW_MAJORITY, SELECTION_RATIO_FELL
 
 
 def guards_majority(gate: Gate, accuracy: Accuracy) -> bool:
-    """Whether a fall below the majority class would block a pass, so a search must avoid it."""
+    """Return whether a fall below the majority class would block a pass."""
     return BELOW_MAJORITY.code not in gate.accept and accuracy.clean > (accuracy.majority or 0)
 
 
-def _below_majority(candidate: Candidate) -> _Cases:
+def _harms(candidate: Candidate) -> Iterator[tuple[FindingKind, float, dict[str, Any]]]:
+    """List each harm that the candidate does, with its size and the fields of its finding."""
     clean, private = candidate.accuracy.clean, candidate.accuracy.private.value
     majority = candidate.accuracy.majority or 0
     if private + _ROUNDING < majority < clean - _ROUNDING:
-        yield majority - private, {"private": private, "clean": clean, "majority": majority}
-
-
-def _selection_ratio_fell(candidate: Candidate) -> _Cases:
+        facts: dict[str, Any] = {"private": private, "clean": clean, "majority": majority}
+        yield BELOW_MAJORITY, majority - private, facts
     for name, grouping in candidate.groupings.items():
-        clean, private = grouping.selection_ratio.clean, grouping.selection_ratio.private
-        if (
-            clean
-            and private
-            and (fall := (clean.lower or 0) - (private.upper or 0)) > _NOTABLE_FALL
-        ):
-            yield fall, {"grouping": name, "clean": clean.value, "private": private.value}
-
-
-_HARMS: dict[FindingKind, Callable[[Candidate], _Cases]] = {
-    BELOW_MAJORITY: _below_majority,
-    SELECTION_RATIO_FELL: _selection_ratio_fell,
-}
-CODES = [kind.code for kind in _HARMS]
+        before, after = grouping.selection_ratio.clean, grouping.selection_ratio.private
+        if before and after and (fall := (before.lower or 0) - (after.upper or 0)) > _NOTABLE_FALL:
+            facts = {"grouping": name, "clean": before.value, "private": after.value}
+            yield SELECTION_RATIO_FELL, fall, facts
 
 
 def serious_harms(judged: Sequence[Candidate]) -> Iterator[Finding]:
-    """One finding for each stage and harm, which words the worst case and lists all of them."""
-    for _, of_stage in groupby(judged, lambda candidate: candidate.stage):
-        candidates = list(of_stage)
-        for kind, find in _HARMS.items():
-            if cases := [(size, facts, c) for c in candidates for size, facts in find(c)]:
-                _, facts, worst = max(cases, key=lambda case: case[0])
-                keys = dict.fromkeys(candidate.key for *_, candidate in cases)
-                yield kind(candidate=worst.name, others=len(keys) - 1, **facts).about(*keys)
+    """Give one finding for each stage and harm. It words the worst case, and lists all cases."""
+    for stage, kind in product(("inference", "training"), HARMS):
+        cases = [(c, *harm) for c in judged if c.stage == stage for harm in _harms(c)]
+        if cases := [case for case in cases if case[1] is kind]:
+            worst, *_, facts = max(cases, key=lambda case: case[2])
+            keys = dict.fromkeys(candidate.key for candidate, *_ in cases)
+            yield kind(candidate=worst.name, others=len(keys) - 1, **facts).about(*keys)
 
 
-_NOTABLE_GAP = 0.05
-_FOUR_FIFTHS = 0.8
+COLLAPSED_RUNS = FindingKind(
+    "collapsed_runs",
+    "Runs gave a model that predicts one class",
+    lambda judged, **_: "serious" if judged else "warning",
+    "For {candidate}, {collapsed} of {runs} runs gave a model that predicts one class for "
+    "everyone.",
+)
+RUNS_OVER_LIMIT = FindingKind(
+    "runs_over_limit",
+    "Single runs exceed the disparity limit, though their mean does not",
+    lambda judged, **_: "serious" if judged else "warning",
+    "For {candidate}, the disparity by {grouping} is within its limit on average, but {over} of "
+    "{runs} single runs exceed it, reaching {largest:.3f}. Set max_runs_over_limit to judge that.",
+)
+
+
+def single_run_findings(
+    candidates: Sequence[Candidate], gate: Gate, binding: set[frozenset[str]]
+) -> Iterator[Finding]:
+    """Find bad single runs. `binding` holds the columns of each grouping that must pass."""
+    for candidate in (c for c in candidates if isinstance(c, TrainingCandidate)):
+        facts = {"candidate": candidate.name, "runs": candidate.runs}
+        if collapsed := candidate.collapsed_runs:
+            judged = gate.judges(candidate)
+            yield COLLAPSED_RUNS(**facts, judged=judged, collapsed=collapsed).about(candidate.key)
+        for name, grouping in candidate.groupings.items():
+            share, mean = grouping.runs_over_limit, grouping.disparity
+            if share and share.value and mean and mean.value <= gate.max_disparity:
+                # Where max_runs_over_limit is set, its check says how many such runs are too many.
+                counts = frozenset(grouping.columns) in binding and not gate.max_runs_over_limit
+                yield RUNS_OVER_LIMIT(
+                    **facts,
+                    judged=counts and gate.judges(candidate),
+                    grouping=name,
+                    over=round(share.value * candidate.runs),
+                    largest=max(grouping.run_disparities or [0]),
+                ).about(candidate.key)
 
 
 def _about_small_groups(grouping: str, small: int, groups: int, pools: list[str], **_: bool) -> str:
@@ -131,7 +156,8 @@ _SELECTION_GAP = FindingKind(
 
 
 def group_findings(candidates: Sequence[Candidate]) -> Iterator[Finding]:
-    # Clean figures are the same for all candidates of a stage, and inference comes first.
+    """Note the small, pooled and swamped groups, and the gaps between groups without noise."""
+    # Clean values are the same for all candidates of a stage, and inference comes first.
     first = candidates[0]
     model = "the model" if first.stage == "inference" else "the retrained model"
     for name, grouping in first.groupings.items():
@@ -149,9 +175,8 @@ def group_findings(candidates: Sequence[Candidate]) -> Iterator[Finding]:
 
 
 def _before_privacy(name: str, grouping: Grouping, model: str) -> Iterator[Finding]:
-    accuracies = [
-        (g.accuracy_clean, g.name) for g in grouping.groups if g.accuracy_clean is not None
-    ]
+    """Note where groups already differ in accuracy or in selection rate with no noise at all."""
+    accuracies = [(a, g.name) for g in grouping.groups if (a := g.accuracy_clean) is not None]
     if accuracies and max(accuracies)[0] - min(accuracies)[0] >= _NOTABLE_GAP:
         (low, lowest), (high, highest) = min(accuracies), max(accuracies)
         yield _ACCURACY_GAP(

@@ -1,29 +1,31 @@
-"""The three-way gate. It reads stored figures only, so a result can be judged again.
+"""Judging candidates against a gate: each check, and the audit's verdict.
 
-A required check passes when its whole interval meets the limit. An advisory check fails when it
-surely breaks the limit, is inconclusive when its estimate does, and otherwise does not count. A
-serious finding blocks a pass unless the gate accepts it. The verdict is the worst of all these.
+A check holds one measurement of one candidate to one limit. It passes if its whole interval meets
+the limit, fails if none of the interval does, and is otherwise inconclusive. A required check
+always counts. An advisory check counts only if its estimate breaks the limit. A serious finding
+blocks a pass unless the gate accepts it. The verdict is the worst of all these.
 
-The sentences beside a check that did not pass: why, and what would settle it.
+Only stored numbers are read here, so a result can be judged again without its model.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from ldpaudit.gate import findings as harms
+from ldpaudit.gate.findings import HARMS, serious_harms, single_run_findings
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
-from ldpaudit.gate.single_runs import single_run_findings
+from ldpaudit.metrics.measurements import Measurement, measurement
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import METRICS
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.findings import Finding, FindingKind, most_severe_first
+from ldpaudit.schema.findings import SEVERITIES, Finding, FindingKind
 from ldpaudit.schema.result import Audit, Check, Comparison, Setup, Verdict
 
-_NEAR_THE_LIMIT = 100
-"""From this many times the rows, no number is promised."""
+FAILING_FINDINGS = {*(kind.code for kind in HARMS), "collections_understated", "proxy"}
+"""The serious findings that show harm or an untrue privacy claim, and so fail the audit. Every
+other one leaves the numbers in doubt, and makes the audit inconclusive."""
 
 BROKEN_WITHOUT_NOISE = FindingKind(
     "broken_without_noise",
@@ -36,114 +38,15 @@ BROKEN_WITHOUT_NOISE = FindingKind(
     ),
 )
 
-
-def why_undefined(figure: Metric, record: Candidate | Grouping, min_group_size: int) -> str:
-    grouping = record if isinstance(record, Grouping) else None
-    if grouping is None and not figure.of_candidates:
-        return "No groups were given to judge. Name them in `groups`."
-    if not figure.is_stored_in(record):
-        return "This result does not hold the figure. Run the audit again."
-    if grouping and not figure.by_class and sum(not group.small for group in grouping.groups) < 2:
-        return f"Under two groups have {min_group_size} people or more. Add test rows."
-    return figure.if_undefined
-
-
-def about_small_group(gap: SmallGroupGap, grouping: Grouping, verdict: Verdict) -> str:
-    """Name the small group or rare class behind an advisory check."""
-    note = f"The gap is {gap.where}, of which at least one has few rows."
-    if gap.label is not None:
-        note = f"The loss is {gap.where}, which has few rows."
-    if recall := grouping.recall_behind(gap):
-        note = (
-            f"Recall goes from {recall.clean:.3f} to {recall.private:.3f} {gap.where}, which has "
-            f"{recall.rows:,} people."
-        )
-    return note + " Add test rows of theirs to settle it." * (verdict == "inconclusive")
-
-
-def about_noise(figure: Metric, grouping: Grouping | None, estimate: Estimate | None) -> str | None:
-    """Where the noise in an already randomised column keeps a check from passing."""
-    if grouping is None or not grouping.corrected:
-        return None
-    names = [
-        group.name if group.swamped else f"the class {group.swamped_classes[0]} of {group.name}"
-        for group in grouping.groups
-        if group.swamped or (figure.by_class and group.swamped_classes)
-    ]
-    if names:
-        more = f" and {len(names) - 1:,} more" if names[1:] else ""
-        return (
-            f"The noise of the randomised responses swamps {names[0]}{more}. Add test rows, or "
-            "audit rows whose true values are known."
-        )
-    if estimate and estimate.basis == "approximate":
-        return "A single run's figure has no interval where true values are estimated."
-    return None
-
-
-def what_would_settle(figure: Metric, estimate: Estimate, limit: float, runs: int | None) -> str:
-    """`runs` is None in inference."""
-    if figure.if_inconclusive:
-        return figure.if_inconclusive
-    if runs == 1:
-        return "One training run cannot show how much runs vary. Raise `runs`."
-    more = "test rows" if runs is None else "test rows and training runs"
-    if (times := times_the_rows(estimate, limit)) > _NEAR_THE_LIMIT:
-        return f"The figure is so near the limit that even many more {more} may not settle it."
-    return f"If the figure holds, about {times:.0f} times the {more} would settle it."
-
-
-def times_the_rows(estimate: Estimate, limit: float) -> float:
-    """How many times the rows would move the interval clear of the limit, if the estimate holds.
-
-    An interval narrows with the square root of the data.
-    """
-    end = estimate.upper if estimate.value < limit else estimate.lower
-    if end is None or estimate.value == limit:
-        return math.inf
-    return max(2, round(((end - estimate.value) / (limit - estimate.value)) ** 2))
-
-
-def thinnest(figure: Metric, record: Candidate | Grouping, estimate: Estimate, limit: float) -> str:
-    """Name the judged group or class that has the fewest rows, and the rows that it needs."""
-    if isinstance(record, Candidate):
-        classes = record.classes if figure.by_class else {}
-        sizes = {f"the class {label}": recall.rows for label, recall in classes.items()}
-    elif figure.by_class:
-        sizes = {
-            f"the class {label} of {group.name}": recall.rows
-            for group in record.groups
-            for label, recall in (group.classes or {}).items()
-        }
-    else:
-        sizes = {group.name: group.rows for group in record.groups if not group.small}
-    if not sizes or figure.if_inconclusive:
-        return ""
-    name, times = min(sizes, key=lambda name: sizes[name]), times_the_rows(estimate, limit)
-    needed = f", and would need about {times * sizes[name]:,.0f}" * (times <= _NEAR_THE_LIMIT)
-    return f" The fewest rows are in {name}, which has {sizes[name]:,}{needed}."
-
-
-_COPIED = {"mechanism", "epsilon", "epsilon_total", "setting", "correction", "serve"}
-
-FAILING_FINDINGS = {*harms.CODES, "collections_understated", "proxy"}
-"""The serious findings that show harm or an untrue privacy claim, and so fail the audit. Every
-other one leaves the figures in doubt, and makes the audit inconclusive."""
-
-
-@dataclass(frozen=True)
-class Judgement:
-    verdict: Verdict
-    checks: list[Check]
-    unsettled: list[Check]
-    advisory: list[str]
-    findings: list[Finding]
+_COPIED_TO_CHECKS = {"mechanism", "epsilon", "epsilon_total", "setting", "correction", "serve"}
+_MOST_TIMES_THE_ROWS = 100
+"""A note promises no number of rows if it would take more than this many times the present ones."""
 
 
 def meets(value: float, comparison: Comparison, limit: float) -> bool:
-    return {"at most": value <= limit, "at least": value >= limit, "above": value > limit}[
-        comparison
-    ]
+    """Return whether a number is on the right side of a limit."""
+    outcomes = {"at most": value <= limit, "at least": value >= limit, "above": value > limit}
+    return outcomes[comparison]
 
 
 def compare(estimate: Estimate | None, comparison: Comparison, limit: float) -> Verdict:
@@ -154,30 +57,41 @@ def compare(estimate: Estimate | None, comparison: Comparison, limit: float) -> 
     return "pass" if all(ends) else "inconclusive" if any(ends) else "fail"
 
 
+def margin(estimate: Estimate | None, comparison: Comparison, limit: float) -> float:
+    """Return by how much the interval's worse end meets the limit. Only a pass has 0 or more."""
+    if estimate is None or estimate.lower is None or estimate.upper is None:
+        return -math.inf
+    room = limit - estimate.upper if comparison == "at most" else estimate.lower - limit
+    return room if compare(estimate, comparison, limit) == "pass" else min(room, -math.ulp(1.0))
+
+
 def breaks_limit(check: Check) -> bool:
-    """Whether the check's estimate is on the wrong side of its limit, surely or not."""
+    """Return whether the check's estimate is on the wrong side of its limit, surely or not."""
     return bool(check.estimate and not meets(check.estimate.value, check.comparison, check.limit))
 
 
 def worst_verdict(checks: Sequence[Check], findings: Iterable[Finding] = ()) -> Verdict:
-    """The worst of the checks and the findings. A pass needs at least one required check."""
+    """Return the worst verdict of the checks and findings. A pass needs a required check."""
     verdicts = {check.verdict for check in checks if not check.advisory or check.verdict != "pass"}
     verdicts |= {finding.blocks for finding in findings if finding.blocks}
     return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "inconclusive"
 
 
 def verdict_of(candidate: Candidate, audit: Audit) -> Verdict | None:
-    """One candidate's verdict, with the findings that bear on it. None if it was not judged."""
+    """Return one candidate's verdict, with the findings about it. None if it was not judged."""
     findings = [f for f in audit.findings if not f.candidates or candidate.key in f.candidates]
     return worst_verdict(checks, findings) if (checks := audit.checks_of(candidate)) else None
 
 
-def margin(estimate: Estimate | None, comparison: Comparison, limit: float) -> float:
-    """By how much the weak end of the interval meets the limit; negative unless it passes."""
-    if estimate is None or estimate.lower is None or estimate.upper is None:
-        return -math.inf
-    room = limit - estimate.upper if comparison == "at most" else estimate.lower - limit
-    return room if compare(estimate, comparison, limit) == "pass" else min(room, -math.ulp(1.0))
+@dataclass(frozen=True)
+class Judgement:
+    """The fields of a result that the gate decides. `Audit` describes each of them."""
+
+    verdict: Verdict
+    checks: list[Check]
+    unsettled: list[Check]
+    advisory: list[str]
+    findings: list[Finding]
 
 
 def judge(
@@ -186,98 +100,54 @@ def judge(
     """Judge the candidates that the gate selects.
 
     `findings` are those that do not depend on the gate. The judgement holds them together with
-    the ones that do, each marked with the verdict that it allows.
+    the ones that do, most severe first, each marked with the verdict that it allows.
     """
-    groupings = candidates[0].groupings
-    binding = binding_groupings(gate, [grouping.columns for grouping in groupings.values()])
+    binding = binding_groupings(gate, [g.columns for g in candidates[0].groupings.values()])
     judged = [candidate for candidate in candidates if gate.judges(candidate)]
     checks: list[Check] = []
     unsettled: list[Check] = []
-    for check in (c for candidate in judged for c in _checks(gate, setup, candidate, binding)):
-        counts = not check.advisory or check.verdict != "inconclusive" or breaks_limit(check)
-        (checks if counts else unsettled).append(check)
-    found = (
-        *findings,
-        *harms.serious_harms(judged),
-        *single_run_findings(candidates, gate, binding),
-        *_broken_without_noise(checks, gate, judged),
-    )
-    findings = most_severe_first(_with_effect(finding, gate) for finding in found)
-    advisory = [name for name, g in groupings.items() if frozenset(g.columns) not in binding]
-    advisory += [
-        f"{name} = {group.name}"
-        for name, grouping in groupings.items()
-        for group in grouping.groups
-        if group.small
-    ]
-    advisory += [f"class {label}" for label in candidates[0].rare_classes]
-    advisory += _rare_classes(gate, candidates[0])
-    return Judgement(
-        verdict=worst_verdict(checks, findings),
-        checks=checks,
-        unsettled=unsettled,
-        advisory=advisory,
-        findings=findings,
-    )
+    findings = [*findings, *serious_harms(judged), *single_run_findings(candidates, gate, binding)]
+    for candidate in judged:
+        for check in _checks(gate, setup, candidate, binding):
+            counts = not check.advisory or check.verdict != "inconclusive" or breaks_limit(check)
+            (checks if counts else unsettled).append(check)
+            if breaks_limit(check):
+                findings += _broken_without_noise(check, gate, candidate)
+    findings = list(dict.fromkeys(_with_effect(finding, gate) for finding in findings))
+    findings.sort(key=lambda finding: SEVERITIES.index(finding.severity))
+    advisory = list(_advisory(gate, candidates[0], binding))
+    return Judgement(worst_verdict(checks, findings), checks, unsettled, advisory, findings)
 
 
-def _broken_without_noise(
-    checks: Sequence[Check], gate: Gate, judged: Sequence[Candidate]
-) -> Iterator[Finding]:
-    """The limits that the model itself breaks, so that raising ε is no way out."""
-    by_key = {candidate.key: candidate for candidate in judged}
-    for check in filter(breaks_limit, checks):
-        candidate, figure = by_key[check.candidate_key], METRICS[check.figure]
-        record = candidate.groupings[check.grouping] if check.grouping else candidate
-        clean = figure.judged_by(gate.limit(figure), candidate).without_noise(record)
-        if clean is not None and not meets(clean, check.comparison, check.limit):
-            yield BROKEN_WITHOUT_NOISE(
-                model="model" if candidate.stage == "inference" else "retrained model",
-                key=check.name,
-                grouping=check.grouping,
-                clean=clean,
-                comparison=check.comparison,
-                limit=check.limit,
-            )
+def limits_to_check(
+    gate: Gate, candidate: Candidate, *, has_groups: bool
+) -> Iterator[tuple[Metric, str | None]]:
+    """List a candidate's checks as pairs of a metric and a grouping, which is None for everyone.
 
-
-def _with_effect(finding: Finding, gate: Gate) -> Finding:
-    if finding.severity != "serious":
-        return finding
-    reason = gate.accept.get(finding.code)
-    blocks = "fail" if finding.code in FAILING_FINDINGS else "inconclusive"
-    return finding.model_copy(update={"blocks": None if reason else blocks, "accepted": reason})
+    Without `has_groups`, a metric that compares groups is also listed for everyone. It is
+    undefined there, so its limit cannot pass for the mere lack of groups.
+    """
+    metrics = gate.figures(candidate.stage)
+    yield from ((m, name) for name in candidate.groupings for m in metrics if m.of_groupings)
+    yield from ((m, None) for m in metrics if not (m.of_candidates or has_groups))
+    yield from ((m, None) for m in metrics if m.of_candidates)
 
 
 def _checks(
     gate: Gate, setup: Setup, candidate: Candidate, binding: set[frozenset[str]]
 ) -> Iterator[Check]:
-    def check(figure: Metric, name: str | None = None, gap: SmallGroupGap | None = None) -> Check:
-        given = gate.limit(figure)
-        judged = figure.judged_by(given, candidate)
-        limit = judged.threshold(given, setup, candidate)
-        grouping = None if name is None else candidate.groupings[name]
-        estimate = gap.estimate if gap else judged.judged_estimate(grouping or candidate, setup)
-        verdict = compare(estimate, judged.comparison, limit)
-        if verdict == "inconclusive" and (noise := about_noise(judged, grouping, estimate)):
-            note = noise
-        elif estimate is None:
-            note = why_undefined(judged, grouping or candidate, setup.min_group_size)
-        elif gap and grouping:
-            note = about_small_group(gap, grouping, verdict)
-        elif judged.per_collection and setup.collections > 1:
-            note = f"That is the sum over a person's {setup.collections:,} collections."
-        else:
-            note = judged.behind(grouping) if grouping else judged.behind_overall(candidate)
-            if verdict == "inconclusive":
-                runs = getattr(candidate, "runs", None)
-                note += " " + what_would_settle(judged, estimate, limit, runs)
-                note += thinnest(judged, grouping or candidate, estimate, limit)
-        is_optional = grouping is not None and frozenset(grouping.columns) not in binding
+    """Make one candidate's checks. `binding` holds the columns of each grouping that must pass."""
+
+    def check(metric: Metric, name: str | None, gap: SmallGroupGap | None = None) -> Check:
+        judged, limit = gate.threshold(metric, candidate, setup)
+        measured = measurement(candidate, judged, name)
+        record = measured.record
+        estimate = gap.estimate if gap else judged.judged_estimate(record, setup)
+        is_optional = isinstance(record, Grouping) and frozenset(record.columns) not in binding
         return Check(
-            name=figure.key,
-            figure=figure.name,
-            verdict=verdict,
+            name=metric.key,
+            figure=metric.name,
+            verdict=compare(estimate, judged.comparison, limit),
             limit=limit,
             comparison=judged.comparison,
             estimate=estimate,
@@ -285,28 +155,142 @@ def _checks(
             candidate=candidate.name,
             candidate_id=candidate.id,
             grouping=name,
-            advisory=bool(gap) or is_optional or gate.is_advisory(figure),
-            note=note.strip(),
-            **candidate.model_dump(include=_COPIED),
+            advisory=bool(gap) or is_optional or gate.is_advisory(metric),
+            note=_note(replace(measured, estimate=estimate), limit, gap, setup).strip(),
+            **candidate.model_dump(include=_COPIED_TO_CHECKS),
         )
 
-    figures = gate.figures(candidate.stage)
-    for name, grouping in candidate.groupings.items():
-        for figure in (figure for figure in figures if figure.of_groupings):
-            yield check(figure, name)
-            gap = grouping.small_group_gaps.get(figure.name)
-            if gap and breaks_limit(small_group_check := check(figure, name, gap)):
-                yield small_group_check
-    if not binding:
-        yield from (check(figure) for figure in figures if not figure.of_candidates)
-    yield from (check(figure) for figure in figures if figure.of_candidates)
+    for metric, name in limits_to_check(gate, candidate, has_groups=bool(binding)):
+        yield check(metric, name)
+        gap = None if name is None else candidate.groupings[name].small_group_gaps.get(metric.name)
+        if gap and breaks_limit(with_small_groups := check(metric, name, gap)):
+            yield with_small_groups
 
 
-def _rare_classes(gate: Gate, candidate: Candidate) -> Iterator[str]:
-    """The classes of full-size groups that have too few rows for a required check."""
-    if any(figure.by_class for figure in gate.figures()):
-        for name, grouping in candidate.groupings.items():
-            for group in (g for g in grouping.groups if not (g.small or g.swamped)):
-                judged = {*(group.classes or {}), *group.swamped_classes}
-                rare = [label for label in candidate.classes if label not in judged]
-                yield from (f"{name} = {group.name}, class {label}" for label in rare)
+def _broken_without_noise(check: Check, gate: Gate, candidate: Candidate) -> Iterator[Finding]:
+    """Give a finding if the model breaks the check's limit by itself, with no noise."""
+    judged = METRICS[check.figure].judged_by(gate.limit(METRICS[check.figure]), candidate)
+    clean = measurement(candidate, judged, check.grouping).clean
+    if clean and not meets(clean.value, check.comparison, check.limit):
+        model = "model" if candidate.stage == "inference" else "retrained model"
+        facts = check.model_dump(include={"grouping", "comparison", "limit"})
+        yield BROKEN_WITHOUT_NOISE(model=model, key=check.name, clean=clean.value, **facts)
+
+
+def _with_effect(finding: Finding, gate: Gate) -> Finding:
+    """Mark a serious finding as accepted, or with the verdict that it forces."""
+    if finding.severity != "serious":
+        return finding
+    reason = gate.accept.get(finding.code)
+    blocks = "fail" if finding.code in FAILING_FINDINGS else "inconclusive"
+    return finding.model_copy(update={"blocks": None if reason else blocks, "accepted": reason})
+
+
+def _advisory(gate: Gate, candidate: Candidate, binding: set[frozenset[str]]) -> Iterator[str]:
+    """Name the groupings, small groups and rare classes that have no required check."""
+    groupings = candidate.groupings.items()
+    groups = [(f"{name} = {g.name}", g) for name, grouping in groupings for g in grouping.groups]
+    yield from (name for name, grouping in groupings if frozenset(grouping.columns) not in binding)
+    yield from (name for name, group in groups if group.small)
+    yield from (f"class {label}" for label in candidate.rare_classes)
+    if any(metric.by_class for metric in gate.figures()):
+        for name, group in ((name, g) for name, g in groups if not (g.small or g.swamped)):
+            judged = {*(group.classes or {}), *group.swamped_classes}
+            yield from (f"{name}, class {c}" for c in candidate.classes if c not in judged)
+
+
+def _note(measured: Measurement, limit: float, gap: SmallGroupGap | None, setup: Setup) -> str:
+    """Write a check's note: who is behind its number and, if it is inconclusive, what to do."""
+    metric, record, estimate = measured.metric, measured.record, measured.estimate
+    grouping = record if isinstance(record, Grouping) else None
+    is_unsure = compare(estimate, metric.comparison, limit) == "inconclusive"
+    if is_unsure and grouping and grouping.corrected:
+        if swamped := _swamped_note(metric, grouping):
+            return swamped
+        if estimate and estimate.basis == "approximate":
+            return "A single run's figure has no interval where true values are estimated."
+    if estimate is None:
+        return _undefined_note(metric, record, setup.min_group_size)
+    if gap and grouping:
+        return _gap_note(gap, grouping) + " Add test rows of theirs to settle it." * is_unsure
+    if metric.per_collection and setup.collections > 1:
+        return f"That is the sum over a person's {setup.collections:,} collections."
+    behind = metric.behind(grouping) if grouping else metric.behind_overall(record)
+    return f"{behind} {_remedy(measured, times_the_rows(estimate, limit))}" if is_unsure else behind
+
+
+def _swamped_note(metric: Metric, grouping: Grouping) -> str | None:
+    """Name the groups or classes that the noise of an already randomised column hides, if any."""
+    names = [
+        group.name if group.swamped else f"the class {group.swamped_classes[0]} of {group.name}"
+        for group in grouping.groups
+        if group.swamped or (metric.by_class and group.swamped_classes)
+    ]
+    if not names:
+        return None
+    more = f" and {len(names) - 1:,} more" if names[1:] else ""
+    remedy = "Add test rows, or audit rows whose true values are known."
+    return f"The noise of the randomised responses swamps {names[0]}{more}. {remedy}"
+
+
+def _undefined_note(metric: Metric, record: Candidate | Grouping, min_group_size: int) -> str:
+    """Say why a check has no estimate."""
+    if isinstance(record, Candidate) and not metric.of_candidates:
+        return "No groups were given to judge. Name them in `groups`."
+    if not metric.is_stored_in(record):
+        return "This result does not hold the figure. Run the audit again."
+    compares_groups = not metric.by_class and isinstance(record, Grouping)
+    if compares_groups and len(_judged_sizes(metric, record)) < 2:
+        return f"Under two groups have {min_group_size} people or more. Add test rows."
+    return metric.if_undefined
+
+
+def _gap_note(gap: SmallGroupGap, grouping: Grouping) -> str:
+    """Name the small group or rare class behind an advisory check."""
+    if gap.label is None:
+        return f"The gap is {gap.where}, of which at least one has few rows."
+    for group in grouping.groups:
+        if group.name == gap.groups[0] and (recall := group.small_classes.get(gap.label)):
+            change = f"from {recall.clean:.3f} to {recall.private:.3f}"
+            return f"Recall goes {change} {gap.where}, which has {recall.rows:,} people."
+    return f"The loss is {gap.where}, which has few rows."
+
+
+def times_the_rows(estimate: Estimate, limit: float) -> float:
+    """Return how many times the rows would move the interval clear of the limit.
+
+    This assumes that the estimate holds, and that the interval narrows with the root of the rows.
+    """
+    end = estimate.upper if estimate.value < limit else estimate.lower
+    if end is None or estimate.value == limit:
+        return math.inf
+    return max(2, round(((end - estimate.value) / (limit - estimate.value)) ** 2))
+
+
+def _remedy(measured: Measurement, times: float) -> str:
+    """Say what would settle an inconclusive check that needs `times` as much data."""
+    if measured.metric.if_inconclusive:
+        return measured.metric.if_inconclusive
+    runs, is_in_reach = getattr(measured.candidate, "runs", None), times <= _MOST_TIMES_THE_ROWS
+    more = "test rows" if runs is None else "test rows and training runs"
+    if runs == 1:
+        note = "One training run cannot show how much runs vary. Raise `runs`."
+    elif is_in_reach:
+        note = f"If the figure holds, about {times:.0f} times the {more} would settle it."
+    else:
+        note = f"The figure is so near the limit that even many more {more} may not settle it."
+    if sizes := _judged_sizes(measured.metric, measured.record):
+        name, rows = min(sizes.items(), key=lambda item: item[1])
+        needed = f", and would need about {times * rows:,.0f}" * is_in_reach
+        note += f" The fewest rows are in {name}, which has {rows:,}{needed}."
+    return note
+
+
+def _judged_sizes(metric: Metric, record: Candidate | Grouping) -> dict[str, int]:
+    """Count the rows of each group or class that the metric is taken over."""
+    if isinstance(record, Candidate):
+        return {f"the class {c}": r.rows for c, r in record.classes.items() if metric.by_class}
+    if not metric.by_class:
+        return {group.name: group.rows for group in record.groups if not group.small}
+    cells = [(g.name, *item) for g in record.groups for item in (g.classes or {}).items()]
+    return {f"the class {label} of {group}": recall.rows for group, label, recall in cells}

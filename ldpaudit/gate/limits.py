@@ -1,10 +1,14 @@
-"""The gate's settings. Each figure brings its own limit."""
+"""`Gate`: the limits that an audit must meet, and which candidates they apply to.
+
+The limits are not listed here. Each metric in the catalogue that has a `key` becomes a keyword of
+`Gate`, with the type, default and description that the metric declares.
+"""
 
 import math
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import BeforeValidator, create_model
+from pydantic import BeforeValidator, GetPydanticSchema, create_model
 
 from ldpaudit.errors import suggestion
 from ldpaudit.mechanisms.base import check_epsilon
@@ -13,17 +17,10 @@ from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.plans.rule import PLAN
+from ldpaudit.schema import options
 from ldpaudit.schema.candidates import Candidate, Stage
-from ldpaudit.schema.options import (
-    Epsilon,
-    Groups,
-    Options,
-    Serve,
-    Setting,
-    describing,
-    key,
-    plain_value,
-)
+from ldpaudit.schema.findings import KINDS
+from ldpaudit.schema.options import Epsilon, Groups, Options, Serve, Setting, describing, key
 from ldpaudit.schema.result import Setup
 from ldpaudit.schema.settings import Inference
 
@@ -33,21 +30,17 @@ SELECTOR_KEYS = (*SELECTORS["inference"], *SELECTORS["training"], "epsilon")
 
 
 def _gate_epsilon(value: Any) -> float | dict[str, float]:
+    """Validate one ε for both stages, or a mapping from stage to ε."""
     if not isinstance(value, Mapping):
-        return check_epsilon(plain_value(value))
+        return check_epsilon(options.plain_value(value))
     for stage in value:
         if stage not in SELECTORS:
             raise ValueError(f"unknown stage {stage!r}. {suggestion(stage, SELECTORS)}")
     return {stage: check_epsilon(epsilon) for stage, epsilon in value.items()}
 
 
-GateEpsilon = Annotated[
-    float | dict[str, float],
-    BeforeValidator(_gate_epsilon, json_schema_input_type=Epsilon | dict[Stage, Epsilon]),
-]
-
-
 def _reasons(accepted: Any) -> dict[str, str]:
+    """Validate `accept`, in which every code needs a reason."""
     if not isinstance(accepted, Mapping):
         raise ValueError('give each code with its reason: { proxy = "why this is acceptable" }.')
     for code, reason in accepted.items():
@@ -56,16 +49,21 @@ def _reasons(accepted: Any) -> dict[str, str]:
     return dict(accepted)
 
 
-def _limit(figure: Metric) -> tuple[Any, Any]:
-    needs = ["`positive`"] * figure.needs_positive + list(figure.stages or [])
-    description = figure.definition + (f" Needs {' and '.join(needs)}." if needs else "")
-    return figure.limit_type, key(
-        figure.default, description, unset="" if figure.default else "off"
-    )
+def _with_codes(core: Any, describe: Any) -> dict[str, Any]:
+    """List the findings' codes in the JSON Schema, for editors and for `scope.check_gate`."""
+    return describe(core) | {"propertyNames": {"enum": sorted(KINDS)}}
 
 
-_keys: dict[str, Any] = {figure.key: _limit(figure) for figure in LIMITED}
-_Limits = create_model("Limits", __base__=Options, **_keys)
+def _limit_field(metric: Metric) -> Any:
+    """Return the type and the key of a metric's limit."""
+    needs = ["`positive`"] * metric.needs_positive + list(metric.stages or [])
+    text = metric.definition + (f" Needs {' and '.join(needs)}." if needs else "")
+    return metric.limit_type, key(metric.default, text, unset="" if metric.default else "off")
+
+
+_Limits = create_model("Limits", __base__=Options, **{m.key: _limit_field(m) for m in LIMITED})
+_ONE_OR_BY_STAGE = BeforeValidator(_gate_epsilon, Epsilon | dict[Stage, Epsilon])
+_CODES = GetPydanticSchema(get_pydantic_json_schema=_with_codes)
 
 
 @describing()
@@ -76,6 +74,8 @@ class Gate(_Limits):
     `"auto"` is an advisory check, which counts only where its estimate breaks the limit. `False`
     turns a limit off.
 
+    Examples
+    --------
     >>> gate = Gate(mechanism="piecewise", epsilon=2, min_utility=0.95)
     >>> gate.min_utility, gate.max_disparity, gate.min_worst_utility
     (0.95, 0.2, False)
@@ -89,7 +89,7 @@ class Gate(_Limits):
     serve: Serve | None = key(
         None, 'Judge only what is served `"clean"`, or `"private"`, in training.', unset="all"
     )
-    epsilon: GateEpsilon | None = key(
+    epsilon: Annotated[float | dict[str, float], _ONE_OR_BY_STAGE] | None = key(
         None,
         "Judge this ε only: one number, or one for each stage.",
         unset="all",
@@ -101,7 +101,7 @@ class Gate(_Limits):
         unset="the single columns; with crossings alone, those",
         typed="'sex,sex & race'",
     )
-    accept: Annotated[dict[str, str], BeforeValidator(_reasons)] = key(
+    accept: Annotated[dict[str, str], BeforeValidator(_reasons), _CODES] = key(
         {},
         "The [serious findings](gate.md#serious-findings) that may stand, by code, each with the "
         "reason that page one prints.",
@@ -115,44 +115,60 @@ class Gate(_Limits):
         def __getattr__(self, limit: str) -> Any: ...
 
     def figures(self, stage: str | None = None) -> list[Metric]:
-        """Those with a limit in force; given a stage, those that it has."""
-        limited = [f for f in LIMITED if getattr(self, f.key) is not False]
-        return [figure for figure in limited if stage is None or figure.applies_to(stage)]
+        """List the metrics whose limit is on. With a `stage`, list only those that it measures."""
+        limited = [metric for metric in LIMITED if getattr(self, metric.key) is not False]
+        return [metric for metric in limited if stage is None or metric.applies_to(stage)]
 
-    def is_advisory(self, figure: Metric) -> bool:
-        """Whether the figure's limit is "auto", which makes all its checks advisory."""
-        return getattr(self, figure.key) == "auto"
+    def is_advisory(self, metric: Metric) -> bool:
+        """Return whether the metric's limit is "auto", which makes all its checks advisory."""
+        return getattr(self, metric.key) == "auto"
 
-    def limit(self, figure: Metric) -> Any:
-        """The value of the figure's key, with "auto" replaced by its number."""
-        return figure.auto_limit if self.is_advisory(figure) else getattr(self, figure.key)
+    def limit(self, metric: Metric) -> Any:
+        """Return the value of the metric's key, with "auto" replaced by its number."""
+        return metric.auto_limit if self.is_advisory(metric) else getattr(self, metric.key)
+
+    def threshold(self, metric: Metric, candidate: Candidate, setup: Setup) -> tuple[Metric, float]:
+        """Return the metric that is judged for this limit, and the number that it is held to.
+
+        These can depend on the candidate. `min_accuracy="majority"`, for one, compares a paired
+        estimate of accuracy with the share of the commonest class.
+        """
+        judged = metric.judged_by(self.limit(metric), candidate)
+        return judged, judged.threshold(self.limit(metric), setup, candidate)
 
     def targets(self) -> list[Metric]:
-        """The figures that a search for the least ε aims at: those whose limit the user wrote."""
-        return [f for f in self.figures() if f.is_target and not self.is_advisory(f)]
+        """List the metrics that a search for the least ε aims at: those with a required limit."""
+        return [m for m in self.figures() if m.is_target and not self.is_advisory(m)]
 
-    def most_epsilon(self, setup: Setup) -> float:
-        """The largest total ε that one collection may spend."""
+    def most_epsilon(self, setup: Setup, requested: float | None = None) -> float:
+        """Return the largest total ε that one of a person's collections may spend.
+
+        A `requested` total lowers that. It also overrides the advisory limit, "auto".
+        """
         limit = self.limit(TOTAL_EPSILON)
-        return math.inf if limit is False else limit / setup.collections
-
-    def selects(self, stage: str, choices: Mapping[str, str], epsilon: float) -> bool:
-        wanted = self.selectors(stage)
-        return all(wanted[key] in (None, own) for key, own in choices.items()) and math.isclose(
-            wanted["epsilon"] or epsilon, epsilon
-        )
-
-    def judges(self, candidate: Candidate) -> bool:
-        return self.selects(candidate.stage, candidate.choices, candidate.epsilon)
+        is_free = limit is False or (requested and self.is_advisory(TOTAL_EPSILON))
+        return min(requested or math.inf, math.inf if is_free else limit / setup.collections)
 
     def selectors(self, stage: str) -> dict[str, Any]:
+        """Return the keys that select among a stage's candidates, with None where any will do."""
         epsilon = self.epsilon.get(stage) if isinstance(self.epsilon, dict) else self.epsilon
         return {key: getattr(self, key) for key in SELECTORS[stage]} | {"epsilon": epsilon}
 
-    def for_stage(self, inference: Inference | None) -> "Gate":
-        """Where a plan has replaced the standard mechanisms, select it in their place.
+    def selects(self, stage: str, choices: Mapping[str, str], epsilon: float) -> bool:
+        """Return whether the selectors match a candidate with these `choices` and this ε."""
+        wanted = self.selectors(stage)
+        matches = all(wanted[key] in (None, choice) for key, choice in choices.items())
+        return matches and math.isclose(wanted["epsilon"] or epsilon, epsilon)
 
-        The gate's `mechanism` and its ε for inference then name a candidate that is gone.
+    def judges(self, candidate: Candidate) -> bool:
+        """Return whether the selectors match the candidate."""
+        return self.selects(candidate.stage, candidate.choices, candidate.epsilon)
+
+    def for_stage(self, inference: Inference | None) -> "Gate":
+        """Return a gate that selects the plan, if a plan has replaced the standard mechanisms.
+
+        The gate's `mechanism` and its ε for inference would otherwise name a candidate that is no
+        longer audited. In any other case, this returns the gate as it is.
         """
         is_plan_alone = inference and inference.plan and not inference.audited(any_numeric=True)
         if not is_plan_alone or self.mechanism not in MECHANISMS:
@@ -162,5 +178,5 @@ class Gate(_Limits):
         return self.model_copy(update={"mechanism": PLAN, "epsilon": epsilon})
 
     def unselective(self) -> "Gate":
-        """The same limits, for whichever candidate they are given."""
+        """Return a gate with the same limits and no selectors, which judges any candidate."""
         return self.model_copy(update=dict.fromkeys(SELECTOR_KEYS))

@@ -1,16 +1,22 @@
-"""Which candidates and groupings a gate judges, and whether it can judge them at all."""
+"""What an audit will cover, and whether a gate can judge that.
 
+A gate may select a candidate that is not audited, or limit a metric that nothing measures. The
+scope is known from the settings alone, so such mistakes are reported before any long work starts.
+"""
+
+import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from importlib.resources import files
 from itertools import product
 from typing import Self
 
 from ldpaudit.data.groups import columns_of
-from ldpaudit.errors import InputError, listing
+from ldpaudit.errors import InputError, listing, suggestion
 from ldpaudit.gate.limits import SELECTORS, Gate
 from ldpaudit.plans.rule import PLAN, plan_epsilon
-from ldpaudit.schema.candidates import Stage
+from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Skipped
 from ldpaudit.schema.settings import Inference, Training
 
@@ -21,14 +27,15 @@ _Choice = tuple[Mapping[str, str], float]
 def settle_stages(
     inference: Inference | None, training: Training | None, *, any_private: bool, has_train: bool
 ) -> tuple[Inference, Training, list[Skipped]]:
-    """The stages with the defaults that depend on the data, and why any is left out."""
-    reasons: dict[Stage, str] = {
+    """Fill in the stages' defaults that depend on the data, and list the stages that won't run."""
+    reasons = {
         "inference": "it is turned off",
         "training": "it is turned off" if training else "no training set was given",
     }
     inference, training = inference or Inference(), training or Training(enabled=has_train)
     if not any_private:
-        _check_labels_only(inference, training)
+        if problems := list(_needing_a_private_column(inference, training)):
+            raise InputError(*problems)
         reasons["inference"] = "no private column is named, so only the label is randomised"
         inference = inference.model_copy(update={"enabled": False})
         training = training.model_copy(update={"settings": ("labels",)})
@@ -37,26 +44,19 @@ def settle_stages(
     return inference, training, skipped
 
 
-def _check_labels_only(inference: Inference, training: Training) -> None:
-    problems = []
+def _needing_a_private_column(inference: Inference, training: Training) -> Iterator[str]:
+    """Report the settings that make no sense in an audit that randomises only the label."""
+    cause = "no private column is named"
     if inference.enabled and inference.model_fields_set:
-        problems.append(
-            "Inference is asked for, but no private column is named. Declare one, or leave the "
-            "inference settings out."
-        )
+        remedy = "Declare one, or leave the inference settings out."
+        yield f"Inference is asked for, but {cause}. {remedy}"
     more = [setting for setting in training.settings if setting != "labels"]
     if training.enabled and more and "settings" in training.model_fields_set:
-        problems.append(
-            f"settings: no private column is named, so there is nothing for {listing(more)} to "
-            "randomise beside the label. Declare one, or use `labels`."
-        )
+        effect = f"there is nothing for {listing(more)} to randomise beside the label"
+        yield f"settings: {cause}, so {effect}. Declare one, or use `labels`."
     if training.enabled and (training.plan or "private" in (training.serve or ())):
-        problems.append(
-            f"{'plan' if training.plan else 'serve'}: no private column is named, so no input is "
-            "randomised. Declare one, or leave this key out."
-        )
-    if problems:
-        raise InputError(*problems)
+        key = "plan" if training.plan else "serve"
+        yield f"{key}: {cause}, so no input is randomised. Declare one, or leave this key out."
 
 
 def _inference_choices(options: Inference, any_numeric: bool) -> Iterator[_Choice]:
@@ -66,11 +66,10 @@ def _inference_choices(options: Inference, any_numeric: bool) -> Iterator[_Choic
         yield {"mechanism": PLAN}, plan_epsilon(options.plan)
 
 
-def _training_choices(
-    options: Training, any_numeric: bool, with_inference: bool
-) -> Iterator[_Choice]:
+def _training_choices(options: Training, any_numeric: bool, both: bool) -> Iterator[_Choice]:
+    """List the training candidates. `both` says whether the inference stage runs too."""
     for setting in options.settings:
-        served = options.served(setting, with_inference=with_inference)
+        served = options.served(setting, with_inference=both)
         names = [kind.name for kind in options.audited(setting, any_numeric=any_numeric)]
         pairs = list(product(names, options.epsilons))
         if plan := options.plan_in(setting):
@@ -82,7 +81,7 @@ def _training_choices(
 
 @dataclass(frozen=True)
 class Scope:
-    """What an audit covers. It is known before any work, so a gate's faults come out early."""
+    """The candidates and groupings of an audit, and the settings that some limits depend on."""
 
     candidates: Mapping[str, Sequence[_Choice]]
     """For each stage that runs."""
@@ -90,6 +89,8 @@ class Scope:
     has_positive: bool
     runs: int
     confidence: float
+    codes: Collection[str] = ()
+    """The codes that a stored result has, which may be those of another release."""
 
     @classmethod
     def of(
@@ -102,61 +103,66 @@ class Scope:
         has_positive: bool,
         confidence: float,
     ) -> Self:
-        if not inference.enabled and not training.enabled:
-            raise InputError(
-                "Neither stage would run. Enable inference, or train on a training set."
-            )
+        """Work out the scope of an audit with these stages."""
         candidates = {}
-        if inference.enabled:
+        if both := inference.enabled:
             candidates["inference"] = list(_inference_choices(inference, any_numeric))
         if training.enabled:
-            candidates["training"] = list(
-                _training_choices(training, any_numeric, inference.enabled)
-            )
-        return cls(
-            candidates=candidates,
-            groupings=groupings,
-            has_positive=has_positive,
-            runs=training.runs,
-            confidence=confidence,
-        )
+            candidates["training"] = list(_training_choices(training, any_numeric, both))
+        if not candidates:
+            raise InputError("Neither stage would run. Enable inference, or give a training set.")
+        return cls(candidates, groupings, has_positive, training.runs, confidence)
 
 
 def binding_groupings(gate: Gate, groupings: Sequence[Sequence[str]]) -> set[frozenset[str]]:
-    """Those that the gate names; else the single columns; else, with none, the crossings."""
-    audited = {frozenset(columns) for columns in groupings}
+    """Return the columns of each grouping whose checks are required, and not only advisory.
+
+    Those are the groupings that the gate names. By default they are the single columns or, if
+    there are none, the crossings.
+    """
+    audited = {" & ".join(columns): frozenset(columns) for columns in groupings}
     if gate.groups is None:
-        return {columns for columns in audited if len(columns) == 1} or audited
-    by_name = {" & ".join(columns): frozenset(columns) for columns in groupings}
-    return {
-        by_name[spec] if spec in by_name else frozenset(columns_of(spec)) for spec in gate.groups
-    }
+        return {columns for columns in audited.values() if len(columns) == 1} or {*audited.values()}
+    return {audited.get(str(spec)) or frozenset(columns_of(spec)) for spec in gate.groups}
 
 
 def check_gate(gate: Gate, scope: Scope) -> None:
-    if problems := [*_unmatched(gate, scope), *_unanswerable(gate, scope)]:
+    """Raise one `InputError` for everything in the gate that the audit cannot answer."""
+    problems = [*_unmatched(gate, scope), *_unanswerable(gate, scope), *_misspelt(gate, scope)]
+    if problems:
         raise InputError(*problems)
 
 
 def check_limits(gate: Gate, groupings: Sequence[Sequence[str]], *, has_positive: bool) -> None:
-    """For a design, which follows the limits of inference and has no use for the selectors."""
+    """Check a gate for designing a plan, which uses the limits of inference and no selectors."""
     limits = gate.unselective().model_copy(update={"max_runs_over_limit": False})
-    scope = Scope({"inference": [({}, 1.0)]}, groupings, has_positive, runs=0, confidence=0.0)
-    check_gate(limits, scope)
+    check_gate(limits, Scope({"inference": [({}, 1.0)]}, groupings, has_positive, 0, 0.0))
+
+
+def _misspelt(gate: Gate, scope: Scope) -> Iterator[str]:
+    """Report each code in `accept` that no finding has.
+
+    `KINDS` lacks the findings of modules that are not imported, and some of those need a model
+    library. The shipped JSON Schema lists them all.
+    """
+    for code in gate.accept:
+        schema = json.loads((files("ldpaudit") / "schemas/config.schema.json").read_bytes())
+        shipped = schema["properties"]["gate"]["properties"]["accept"]["propertyNames"]["enum"]
+        if code not in (codes := sorted({*shipped, *KINDS, *scope.codes})):
+            yield f"accept: no finding has the code {code!r}. {suggestion(code, codes)}"
 
 
 def _unmatched(gate: Gate, scope: Scope) -> Iterator[str]:
+    """Report each selector that matches no candidate, and each grouping that is not audited."""
     for stage, candidates in scope.candidates.items():
         if not any(gate.selects(stage, *candidate) for candidate in candidates):
-            given = {k: v for k, v in gate.selectors(stage).items() if v is not None}
-            first, *others = SELECTORS[stage]
-            found = {
-                k: listing(dict.fromkeys(c[k] for c, _ in candidates)) for k in SELECTORS[stage]
-            }
-            more = "".join(f", with {key} {found[key]}" for key in others if key in given)
+            wanted = {k: v for k, v in gate.selectors(stage).items() if v is not None}
+            first, *others = keys = SELECTORS[stage]
+            values = {key: listing(dict.fromkeys(c[key] for c, _ in candidates)) for key in keys}
+            more = "".join(f", with {key} {values[key]}" for key in others if key in wanted)
             yield (
-                f"The gate's {' and '.join(f'{k} = {v!r}' for k, v in given.items())} "
-                f"matches no {stage} candidate. That stage has the {first}s {found[first]} at "
+                f"The gate's {' and '.join(f'{k} = {v!r}' for k, v in wanted.items())} "
+                f"matches no {stage} candidate. That stage has the {first}s {values[first]} at "
                 f"epsilons {listing(dict.fromkeys(e for _, e in candidates))}{more}. Select among "
                 "them, or audit more."
             )
@@ -165,19 +171,18 @@ def _unmatched(gate: Gate, scope: Scope) -> Iterator[str]:
             yield f"The gate's {key} needs the training stage. Run it, or drop the key."
     audited = {frozenset(columns) for columns in scope.groupings}
     for columns in sorted(map(sorted, binding_groupings(gate, scope.groupings) - audited)):
-        yield (
-            f"The gate's groups name {' & '.join(columns)!r}, which is not audited. Add it to "
-            "the data's `groups`."
-        )
+        remedy = "Add it to the data's `groups`."
+        yield f"The gate's groups name {' & '.join(columns)!r}, which is not audited. {remedy}"
 
 
 def _unanswerable(gate: Gate, scope: Scope) -> Iterator[str]:
-    for figure in gate.figures():
-        if not any(map(figure.applies_to, scope.candidates)):
-            stages = " or ".join(figure.stages or ())
-            yield f"The gate's {figure.key} needs the {stages} stage. Run it, or drop the limit."
-        if figure.needs_positive and not scope.has_positive:
-            yield f"The gate's {figure.key} needs `positive`. Name the class that is a selection."
+    """Report each limit whose metric is not measured, or that the runs could never meet."""
+    for metric in gate.figures():
+        if not any(map(metric.applies_to, scope.candidates)):
+            stages = " or ".join(metric.stages or ())
+            yield f"The gate's {metric.key} needs the {stages} stage. Run it, or drop the limit."
+        if metric.needs_positive and not scope.has_positive:
+            yield f"The gate's {metric.key} needs `positive`. Name the class that is a selection."
     limit = gate.max_runs_over_limit
     if limit is False or "training" not in scope.candidates:
         return

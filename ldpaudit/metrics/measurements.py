@@ -9,14 +9,16 @@ layout, and so that a metric which is added to the catalogue reaches all of them
 - `rates` lists what is stored for single groups and classes, such as one group's accuracy.
 """
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.schema.candidates import Candidate, ClassRecall, Group, Grouping
+from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.result import Comparison
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Measurement:
     group: Group | None = None
     label: str | None = None
     """The true class, for the recall of one class."""
-    rows: int | None = None
+    rows: int = 0
     """The number of people in the group or class, for a rate."""
 
     @property
@@ -68,19 +70,13 @@ def measurements(*candidates: Candidate) -> Iterator[Measurement]:
                     yield measurement(candidate, metric, name)
 
 
-def _rate(name: str, words: str) -> Metric:
-    heading = words.capitalize()
-    return Metric(name=name, words=words, heading=heading, definition="", comparison="at least")
+def _rate(name: str, comparison: Comparison = "at least") -> Metric:
+    words, heading = name.replace("_", " "), name.replace("_", " ").capitalize()
+    return Metric(name=name, words=words, heading=heading, definition="", comparison=comparison)
 
 
-GROUP_ACCURACY = _rate("accuracy", "accuracy")
-RECALL = _rate("recall", "recall")
-RATES = [
-    GROUP_ACCURACY,
-    _rate("selection_rate", "selection rate"),
-    RECALL,
-    replace(_rate("false_positive_rate", "false positive rate"), comparison="at most"),
-]
+GROUP_ACCURACY, RECALL = _rate("accuracy"), _rate("recall")
+RATES = [GROUP_ACCURACY, _rate("selection_rate"), RECALL, _rate("false_positive_rate", "at most")]
 """What every group stores. Without a `label`, the recall is that of the positive class."""
 
 
@@ -91,34 +87,20 @@ def rates(candidate: Candidate, grouping: str | None = None) -> Iterator[Measure
     it stores as `NAME_clean` and `NAME_private`, with optional `NAME_private_limits`. Undefined
     rates are left out, and so is every group or class of under ten people.
     """
-    if grouping is None:
-        yield from _recalls(candidate, candidate.classes.items())
-        return
-    for group in candidate.groupings[grouping].groups:
-        if group.rows < FEW_PEOPLE:
-            continue
-        stored = dict(group)
+    groups = [None] if grouping is None else candidate.groupings[grouping].groups
+    for group in (group for group in groups if group is None or group.rows >= FEW_PEOPLE):
+        rate = partial(Measurement, candidate, grouping=grouping, group=group)
+        stored = dict(group or ())
         for metric in (*RATES, *METRICS.values()):
             limits = stored.get(f"{metric.name}_private_limits")
             if private := _estimate(stored.get(f"{metric.name}_private"), limits):
                 clean = _estimate(stored.get(f"{metric.name}_clean"))
-                yield Measurement(
-                    candidate, metric, private, clean, grouping, group, None, group.rows
-                )
-        classes = (group.classes or {}) | group.small_classes
-        yield from _recalls(candidate, classes.items(), grouping, group)
-
-
-def _recalls(
-    candidate: Candidate,
-    classes: Iterable[tuple[str, ClassRecall]],
-    grouping: str | None = None,
-    group: Group | None = None,
-) -> Iterator[Measurement]:
-    for label, recall in classes:
-        if recall.rows >= FEW_PEOPLE:
-            values = _estimate(recall.private, recall.private_limits), _estimate(recall.clean)
-            yield Measurement(candidate, RECALL, *values, grouping, group, label, recall.rows)
+                yield rate(metric, private, clean, rows=stored["rows"])
+        classes = (group.classes or {}) | group.small_classes if group else candidate.classes
+        for label, recall in classes.items():
+            if recall.rows >= FEW_PEOPLE:
+                private = _estimate(recall.private, recall.private_limits)
+                yield rate(RECALL, private, _estimate(recall.clean), label=label, rows=recall.rows)
 
 
 def _estimate(value: float | None, limits: tuple[float, float] | None = None) -> Estimate | None:

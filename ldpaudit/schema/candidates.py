@@ -1,6 +1,7 @@
-"""The candidates of both stages, with their figures.
+"""The records of the audited candidates, with their numbers by class and by group.
 
-A candidate's figures by class and by group.
+A candidate is one way to randomise: a mechanism at an ε and, in training, a setting and a
+correction. `ldpaudit.metrics.measurements` gives a flat view of the numbers in these records.
 """
 
 from collections.abc import Callable
@@ -24,7 +25,7 @@ class ClassRecall(Record):
 
 
 class Group(Record):
-    """One group's figures. A small group's are null, as are those of a class of under ten."""
+    """One group's rates. They are null for a small group, and for a class of under ten people."""
 
     values: list[str]
     rows: int
@@ -59,12 +60,12 @@ class Group(Record):
         return " & ".join(self.values)
 
     def has_under(self, rows: int) -> bool:
-        """A swamped group's size is not known."""
+        """Whether the group is known to have fewer rows. A swamped group's size is not known."""
         return self.rows < rows and not self.swamped
 
 
 class SmallGroupGap(Record):
-    """A figure with the small groups or rare classes counted, where one of them is behind it."""
+    """A metric computed again with small groups and rare classes, where one of them decides it."""
 
     groups: list[str]
     label: str | None = None
@@ -73,13 +74,14 @@ class SmallGroupGap(Record):
 
     @property
     def where(self) -> str:
+        """The groups or the class, as a phrase such as "between A and B"."""
         if self.label is None:
             return f"between {' and '.join(self.groups)}"
         return f"in the class {self.label} of {self.groups[0]}"
 
 
 class Grouping(Record):
-    """Figures over the full-size groups of a column or crossing; null with under two."""
+    """Metrics across the full-size groups of a column or crossing. They need two such groups."""
 
     columns: list[str]
     disparity: Estimate | None
@@ -87,20 +89,15 @@ class Grouping(Record):
     selection_ratio: CleanAndPrivate
     run_disparities: list[float] | None = None
     runs_over_limit: Estimate | None = None
-    """The share of those over the gate's `max_disparity`."""
+    """The share of single training runs whose disparity exceeds the gate's `max_disparity`."""
     small_group_gaps: dict[str, SmallGroupGap] = {}
-    """By figure, what the advisory check of the small groups and rare classes judges."""
+    """For each metric, what the advisory check of the small groups and rare classes judges."""
     corrected: bool = False
     """Whether its figures and its groups' rows are estimated from randomised responses."""
     groups: list[Group]
 
-    def recall_behind(self, gap: SmallGroupGap) -> ClassRecall | None:
-        """The recall of the one class in one group that a gap is about, if it is about one."""
-        groups = (group for group in self.groups if group.name == gap.groups[0])
-        return next((group.small_classes.get(gap.label or "") for group in groups), None)
-
     def extremes(self, key: Callable[[Group], float]) -> tuple[Group, Group]:
-        """The lowest and the highest of the full-size groups."""
+        """Return the full-size groups with the lowest and the highest `key`."""
         ranked = sorted((g for g in self.groups if not (g.small or g.swamped)), key=key)
         return ranked[0], ranked[-1]
 
@@ -109,10 +106,12 @@ Stage = Literal["inference", "training"]
 
 
 class Accuracy(Record):
+    """The accuracy over all test rows, without noise and under privacy."""
+
     clean: float
     private: Estimate
     majority: float | None = None
-    """Of always answering the commonest class."""
+    """The accuracy of always answering the commonest class."""
 
 
 class Candidate(Record):
@@ -138,6 +137,9 @@ class Candidate(Record):
     """For each randomised column, the rule to deploy."""
     rules: list[dict[str, Any]] = []
     """The same rules as data: each column's mechanism, ε, δ, domain, levels, share and `fill`."""
+    unprotected_missing: list[str] = []
+    """The private columns whose missing values reach the model unchanged, so that ε does not
+    cover whether a value is missing. Only the rules of an earlier release have any."""
     plan: dict[str, Any] | None = None
     """The contents of `plan.json`, where the candidate is a plan."""
     accuracy: Accuracy
@@ -150,16 +152,17 @@ class Candidate(Record):
 
     @property
     def key(self) -> str:
-        """What its checks know it by. A result that was stored without ids has only names."""
+        """What checks and findings refer to it by: its id, or its name if it has none."""
         return self.id or self.name
 
     @property
     def choices(self) -> dict[str, str]:
-        """What the gate selects it by, beside its ε, under the gate's keys."""
+        """Its value for each of the gate's selector keys, apart from `epsilon`."""
         return {"mechanism": self.mechanism}
 
     @property
     def numbered_mechanism(self) -> str:
+        """The mechanism's name, with a number if an earlier mechanism has the same name."""
         return self.mechanism + f" ({self.namesake})" * (self.namesake > 1)
 
     @property
@@ -169,7 +172,7 @@ class Candidate(Record):
 
     @property
     def series(self) -> str:
-        """What it is, apart from its stage and its ε."""
+        """Its name without the stage and ε. The candidates of a series differ only in ε."""
         return self.kind
 
     @property
@@ -178,11 +181,15 @@ class Candidate(Record):
 
 
 class AverageAndWorst(Record):
+    """A quantity that each row has: its average, and its value for the worst row."""
+
     average: Estimate
     worst: Estimate
 
 
 class InferenceCandidate(Candidate):
+    """A candidate that randomises the inputs of the model as it was trained."""
+
     stage = "inference"
 
     method: str
@@ -202,6 +209,8 @@ class OneEnd(Record):
 
 
 class TrainingCandidate(Candidate):
+    """A candidate that randomises the training rows, on which the model is fitted again."""
+
     stage = "training"
 
     setting: str
@@ -209,9 +218,9 @@ class TrainingCandidate(Candidate):
     serve: str = "clean"
     """Whether the test rows were "clean", or "private": randomised by the same rule."""
     one_end: OneEnd | None = None
-    """Where the served rows are randomised."""
+    """Null unless the served rows are randomised."""
     gain: Estimate | None = None
-    """There too: its accuracy minus that of the result's `without`, paired by row."""
+    """With randomised served rows, its accuracy minus that of the result's `without`."""
     runs: int
     collapsed_runs: int = 0
     """Runs whose model gave every test row one class, though their baseline did not."""
@@ -238,17 +247,15 @@ class TrainingCandidate(Candidate):
 
     @property
     def name(self) -> str:
-        return (
-            f"training, {self.kind}, ε = {self.epsilon:g}, correction {self.correction}"
-            + served(self.serve)
-        )
+        correction = f"correction {self.correction}{served(self.serve)}"
+        return f"training, {self.kind}, ε = {self.epsilon:g}, {correction}"
 
 
 def collected_by(setting: str, mechanism: str) -> str:
-    """In a name, the default mechanism goes unsaid."""
+    """Name a training setting with its mechanism, leaving out the default mechanism."""
     return setting + f" by {mechanism}" * (mechanism != "rr")
 
 
 def served(serve: str) -> str:
-    """The end of a name. Clean rows go unsaid."""
+    """Return the end of a training candidate's name, which is empty for clean served rows."""
     return f", served {serve}" * (serve != "clean")

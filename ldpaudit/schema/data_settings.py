@@ -6,25 +6,18 @@ from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import pandas as pd
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    StrictInt,
-    StrictStr,
-    ValidationInfo,
-    field_validator,
-)
+import pydantic
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, field_validator
 
 from ldpaudit.mechanisms import Categorical
-from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key
+from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key, require
 
-_Position = Annotated[StrictInt, Field(ge=1)]
+_Position = Annotated[pydantic.StrictInt, Field(ge=1)]
 _detected = partial(key, None, unset="detected")
 
 
 class ReadOptions(Options):
-    """Each key that is left out is worked out from the file."""
+    """How to read a table's file. Each key that is left out is worked out from the file."""
 
     separator: str | None = _detected('One character between cells, or `"tab"`.')
     decimal: Literal[".", ","] | None = _detected('The decimal mark: `"."` or `","`.')
@@ -64,10 +57,10 @@ class ReadOptions(Options):
 
     @field_validator("thousands")
     @classmethod
-    def _not_the_decimal_mark(cls, thousands: str | None, given: ValidationInfo) -> str | None:
-        if thousands is not None and thousands == given.data.get("decimal"):
+    def _not_the_decimal_mark(cls, mark: str | None, info: pydantic.ValidationInfo) -> str | None:
+        if mark is not None and mark == info.data.get("decimal"):
             raise ValueError("this is also the decimal mark. Give two different marks.")
-        return thousands
+        return mark
 
 
 class Split(Options):
@@ -78,8 +71,8 @@ class Split(Options):
     train: OneOrMore[Any] | None = key(None, "Its values for the training rows.")
 
 
-def _categories(given: Any) -> Any:
-    return None if given is None else Categorical(given).categories
+def _categories(values: Any) -> Any:
+    return None if values is None else Categorical(values).categories
 
 
 class AlreadyRandomised(Options):
@@ -91,34 +84,16 @@ class AlreadyRandomised(Options):
     )
 
 
-def _already_randomised(given: Any) -> Any:
-    if isinstance(given, AlreadyRandomised):
-        return given
-    return AlreadyRandomised(**(given if isinstance(given, dict) else {"epsilon": given}))
+def _already_randomised(value: Any) -> Any:
+    """Take a bare number for the column's `epsilon`."""
+    keys = value if isinstance(value, dict) else {"epsilon": value}
+    return value if isinstance(value, AlreadyRandomised) else AlreadyRandomised(**keys)
 
 
-_AlreadyRandomised = Annotated[
-    AlreadyRandomised,
-    BeforeValidator(_already_randomised, json_schema_input_type=float | AlreadyRandomised),
-]
-
-
-def _column_of_weights(given: Any) -> Any:
-    if not isinstance(given, str | None):
-        raise ValueError(
-            "this is not a column's name. Put the weights in a column of the test table, and give "
-            "its name."
-        )
-    return given
-
-
-def _column_of_people(given: Any) -> Any:
-    if not (given is None or given is False or (isinstance(given, str) and given)):
-        raise ValueError(
-            "this is not a column's name. Name the column that says who each row is about, or "
-            "give false if the rows are independent."
-        )
-    return given
+def _split(value: Any) -> Any:
+    """Take a bare name for the split's `column`."""
+    keys = {"column": value} if isinstance(value, str) else value
+    return Split(**keys) if isinstance(keys, dict) else keys
 
 
 def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
@@ -133,25 +108,31 @@ def _rising(edges: tuple[float, ...]) -> tuple[float, ...]:
     return edges
 
 
-def _split(given: Any) -> Any:
-    given = {"column": given} if isinstance(given, str) else given
-    return Split(**given) if isinstance(given, dict) else given
-
-
-def _height_and_width(given: Any) -> Any:
-    sides = tuple(given) if isinstance(given, list | tuple) else (given, given)
+def _height_and_width(size: Any) -> Any:
+    sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
     if len(sides) != 2 or not all(type(side) is int and side > 0 for side in sides):
-        raise ValueError(f"{given!r} is not valid. Give a number of pixels, or [height, width].")
+        raise ValueError(f"{size!r} is not valid. Give a number of pixels, or [height, width].")
     return sides
 
 
-_ImageSize = Annotated[
-    tuple[int, int],
-    BeforeValidator(_height_and_width, json_schema_input_type=Count | tuple[Count, Count]),
-]
+_NAMES_WEIGHTS = require(
+    lambda name: isinstance(name, str | None),
+    "this is not a column's name. Put the weights in a column of the test table, and give its "
+    "name.",
+)
+_NAMES_PEOPLE = require(
+    lambda name: name is None or name is False or (isinstance(name, str) and name),
+    "this is not a column's name. Name the column that says who each row is about, or give false "
+    "if the rows are independent.",
+)
+_EPSILON_OR_TABLE = BeforeValidator(_already_randomised, float | AlreadyRandomised)
+_COLUMN_OR_TABLE = BeforeValidator(_split, str | Split)
+_SIDE_OR_SIDES = BeforeValidator(_height_and_width, Count | tuple[Count, Count])
 
 
 class DataOptions(ReadOptions):
+    """What the tables hold: the label, the groups, the people and the model's inputs."""
+
     label: str = key(..., "The column of true labels.")
     positive: Any = key(
         None, "The class that counts as being selected; needed for selection rates and recall."
@@ -160,18 +141,18 @@ class DataOptions(ReadOptions):
     bands: dict[str, Annotated[OneOrMore[Number], AfterValidator(_rising)]] = key(
         {}, "For each numeric group column, the edges at which to cut it: `{ age = [40, 65] }`."
     )
-    weights: Annotated[str | None, BeforeValidator(_column_of_weights)] = key(
+    weights: Annotated[str | None, _NAMES_WEIGHTS] = key(
         None,
         "The column of the test rows' [sampling weights](gate.md#weights).",
         unset="all alike",
     )
-    person: Annotated[str | Literal[False] | None, BeforeValidator(_column_of_people)] = key(
+    person: Annotated[str | Literal[False] | None, _NAMES_PEOPLE] = key(
         None,
         "The column that says [who each row is about](data.md#people-with-several-rows), or "
         "`false` if the rows are independent.",
         unset="independent, unless an identifier repeats",
     )
-    already_randomised: dict[str, _AlreadyRandomised] = key(
+    already_randomised: dict[str, Annotated[AlreadyRandomised, _EPSILON_OR_TABLE]] = key(
         {},
         "The test columns that were [collected by randomized "
         "response](data.md#already-randomised), each with its ε, as in `{ sex = 1.0 }`, or with "
@@ -195,12 +176,10 @@ class DataOptions(ReadOptions):
     drop_unlabelled: bool = key(
         False, "Leave out, and count, the rows with no label. Otherwise they are an error."
     )
-    split: Annotated[Split | None, BeforeValidator(_split, json_schema_input_type=str | Split)] = (
-        key(
-            None,
-            'The column that [splits](data.md#labels-and-rows) `test` into "test" and "train" '
-            "rows; or that `column` with its values for `test` and `train`.",
-        )
+    split: Annotated[Split | None, _COLUMN_OR_TABLE] = key(
+        None,
+        'The column that [splits](data.md#labels-and-rows) `test` into "test" and "train" '
+        "rows; or that `column` with its values for `test` and `train`.",
     )
     min_group_size: Count = key(
         30,
@@ -210,7 +189,7 @@ class DataOptions(ReadOptions):
     images: str | None = key(
         None, "The column of [image files](data.md#image-files) that are the model's input."
     )
-    image_size: _ImageSize | None = key(
+    image_size: Annotated[tuple[int, int], _SIDE_OR_SIDES] | None = key(
         None, "A side in pixels, or `[height, width]`, to resize the images to.", unset="as stored"
     )
     image_channels: Literal[1, 3] | None = key(None, "3 for colour, 1 for grey.", unset="3")

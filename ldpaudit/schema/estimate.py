@@ -1,7 +1,4 @@
-"""A number that says how sure it is.
-
-The base of everything that is stored.
-"""
+"""A number with its uncertainty, and the base class of everything in `result.json`."""
 
 from contextlib import suppress
 from typing import Any, Literal, Self
@@ -12,13 +9,23 @@ Basis = Literal["exact", "bounded", "sampled", "approximate"]
 
 
 class Estimate(BaseModel):
-    """A figure with its limits.
+    """A measured number, with the interval that holds the true value.
 
-    `exact` is right to 1e-6. `bounded` lies between the limits for certain, and `sampled` at the
-    audit's confidence. `approximate` carries no guarantee and no limits.
+    Parameters
+    ----------
+    value : float
+        The best estimate.
+    lower, upper : float or None
+        The ends of the interval. They are None where the basis is "approximate".
+    basis : {"exact", "bounded", "sampled", "approximate"}
+        How sure the interval is. An exact value is right to 1e-6. A bounded one lies in the
+        interval for certain, and a sampled one at the audit's confidence. An approximate one has
+        no guarantee.
 
-    >>> Estimate.between(0.82, 0.80, 0.85)
-    Estimate(value=0.82, lower=0.8, upper=0.85, basis='sampled')
+    Examples
+    --------
+    >>> Estimate(value=0.82, lower=0.80, upper=0.85, basis="sampled").upper
+    0.85
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
@@ -38,43 +45,73 @@ class Estimate(BaseModel):
 
     @classmethod
     def exact(cls, value: float) -> Self:
+        """Make an estimate whose interval is the single point `value`.
+
+        Examples
+        --------
+        >>> Estimate.exact(0.5)
+        Estimate(value=0.5, lower=0.5, upper=0.5, basis='exact')
+        """
         return cls.between(value, value, value, "exact")
 
     @classmethod
     def approximate(cls, value: float) -> Self:
+        """Make an estimate of `value` that has no interval.
+
+        Examples
+        --------
+        >>> Estimate.approximate(0.5)
+        Estimate(value=0.5, lower=None, upper=None, basis='approximate')
+        """
         return cls(value=float(value), lower=None, upper=None, basis="approximate")
 
     @classmethod
     def between(cls, value: float, lower: float, upper: float, basis: Basis = "sampled") -> Self:
-        """The limits are widened to the value where rounding left it outside."""
-        return cls(
-            value=float(value),
-            lower=float(min(lower, value)),
-            upper=float(max(upper, value)),
-            basis=basis,
-        )
+        """Make an estimate from a value and the ends of its interval.
+
+        Parameters
+        ----------
+        value, lower, upper : float
+            The interval is widened to `value` if rounding left the value outside it.
+        basis : str, default "sampled"
+            How sure the interval is.
+
+        Returns
+        -------
+        Estimate
+
+        Examples
+        --------
+        >>> Estimate.between(0.82, 0.80, 0.85)
+        Estimate(value=0.82, lower=0.8, upper=0.85, basis='sampled')
+        """
+        lower, upper = float(min(lower, value)), float(max(upper, value))
+        return cls(value=float(value), lower=lower, upper=upper, basis=basis)
 
 
 class Record(BaseModel):
-    """Strict JSON: an undefined figure is null, never NaN.
+    """A part of `result.json`. It is strict JSON, so an undefined number is null and never NaN.
 
-    Keys that are not declared are kept. They are figures, which `ldpaudit.metrics` declares, or
-    come from a later release.
+    Keys that a subclass does not declare are kept. That is how a metric of the catalogue is stored
+    without a change here, and how the keys of a later release survive loading and saving.
     """
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False, extra="allow")
 
     @model_validator(mode="after")
-    def _read_figures(self) -> Self:
+    def _parse_metrics(self) -> Self:
+        """Turn each undeclared key that has the form of an estimate into one."""
         extra: dict[str, Any] = self.model_extra or {}
         for key, value in extra.items():
             for kind in (Estimate, CleanAndPrivate):
                 if isinstance(value, dict) and value.keys() >= kind.model_fields.keys():
-                    with suppress(ValidationError):  # Then it is no figure of this release.
+                    with suppress(ValidationError):  # Something else then, which is kept as it is.
                         extra[key] = kind.model_validate(value)
         return self
 
 
 class CleanAndPrivate(Record):
+    """One metric, without noise and under privacy."""
+
     clean: Estimate | None = None
     private: Estimate | None = None

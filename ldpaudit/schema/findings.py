@@ -1,5 +1,8 @@
-"""Findings: facts for the reviewer, as fields. Each kind is declared beside the code that finds it,
-and is the one place that words it."""
+"""Findings: what an audit tells its reviewer beside the checks, such as a guess or a risk.
+
+Each kind of finding is declared as a `FindingKind` beside the code that detects it. The kind
+builds the message from the finding's fields, so the wording is in one place.
+"""
 
 import json
 from collections.abc import Callable, Iterable
@@ -16,6 +19,8 @@ SEVERITIES = get_args(Severity)
 
 
 class Finding(Record):
+    """One fact for the reviewer. A serious one blocks a pass unless the gate accepts it."""
+
     code: str
     severity: Severity
     message: str
@@ -29,7 +34,7 @@ class Finding(Record):
     """The ids of the candidates that it is about. Empty where it is about the whole audit."""
 
     def about(self, *candidate_keys: str) -> "Finding":
-        """The same finding, held against these candidates alone."""
+        """Return a copy that counts against these candidates only."""
         return self.model_copy(update={"candidates": list(candidate_keys)})
 
     def __hash__(self) -> int:
@@ -64,17 +69,13 @@ class FindingKind:
 
 
 KINDS: dict[str, FindingKind] = {}
-"""By code: those of the modules that have been imported."""
-
-
-def serious_if_judged(judged: bool, **_: Any) -> Severity:
-    return "serious" if judged else "warning"
+"""The kinds by code. A kind is here only once the module that declares it has been imported."""
 
 
 def confirmed(finding: Finding) -> Finding:
-    """The finding as it stands once `expected_accuracy` shows that the model is read rightly.
+    """Rebuild a finding now that `expected_accuracy` shows the model to be read correctly.
 
-    That bears on the kinds that have a field `confirmed`.
+    Only the kinds with a field `confirmed` change.
     """
     if "confirmed" not in finding.fields:
         return finding
@@ -82,14 +83,14 @@ def confirmed(finding: Finding) -> Finding:
 
 
 def accuracy_advice(confirmed: bool) -> str:
-    """The last sentence of a finding that `expected_accuracy` settles."""
+    """Return the last sentence for a finding that `expected_accuracy` can settle."""
     if confirmed:
         return "The model's accuracy matches `expected_accuracy`."
     return "To show that all is read rightly, set `expected_accuracy` to the one you measured."
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """One finding for all those that differ in their counts alone, which are added."""
+    """Combine the findings that differ only in their counts, by adding the counts up."""
     totals: dict[tuple[str, str], dict[str, Any]] = {}
     for finding in findings:
         counts = KINDS[finding.code].counts
@@ -97,7 +98,3 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
         total = totals.setdefault((finding.code, json.dumps(rest)), rest)
         total |= {name: total.get(name, 0) + finding.fields[name] for name in counts}
     return [KINDS[code](**fields) for (code, _), fields in totals.items()]
-
-
-def most_severe_first(findings: Iterable[Finding]) -> list[Finding]:
-    return sorted(dict.fromkeys(findings), key=lambda finding: SEVERITIES.index(finding.severity))

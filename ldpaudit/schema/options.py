@@ -1,19 +1,16 @@
-"""The base of all settings, and the types of their keys."""
+"""The base class of all settings, and the value types that their keys share.
+
+A key is declared once, with `key(...)`. Its description feeds `help()`, `--help`, the JSON Schema
+and the manual. Each type below rejects a bad value with a sentence that says what to give instead.
+"""
 
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    GetPydanticSchema,
-    ValidationError,
-    WrapValidator,
-)
+import pydantic
+from pydantic import BeforeValidator, Field, ValidationError, WrapValidator
 
 from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.mechanisms.base import check_epsilon
@@ -25,10 +22,10 @@ GroupSpec = str | tuple[str, ...]
 T = TypeVar("T")
 
 
-class Options(BaseModel):
-    """Frozen keywords whose faults are raised together as one `InputError`."""
+class Options(pydantic.BaseModel):
+    """Immutable settings. All bad keywords are reported together, in one `InputError`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    model_config = pydantic.ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     def __init__(self, /, **keywords: Any) -> None:
         try:
@@ -38,9 +35,13 @@ class Options(BaseModel):
             raise InputError(*dict.fromkeys(problems)) from None
 
     @classmethod
-    def salvage(cls, given: Mapping[str, Any], problems: Problems, where: str = "") -> Self | None:
-        """Record the faults, and build from the keys that have none. None stands for a default."""
-        keywords = {key: value for key, value in given.items() if value is not None}
+    def salvage(cls, keys: Mapping[str, Any], problems: Problems, where: str = "") -> Self | None:
+        """Add each bad key to `problems`, and build the settings from the good keys.
+
+        That lets the caller go on to find further problems. A value of None stands for the key's
+        default, and `where` starts each message. Returns None if the good keys are not enough.
+        """
+        keywords = {key: value for key, value in keys.items() if value is not None}
         try:
             return cls(**keywords)
         except InputError as error:
@@ -55,7 +56,7 @@ class Options(BaseModel):
 
     @classmethod
     def _explain(cls, fault: Mapping[str, Any]) -> str:
-        """One problem, which starts with its key."""
+        """Word one of pydantic's errors as a message that starts with the key."""
         key = fault["loc"][0]
         if fault["type"] == "extra_forbidden":
             return f"{key}: unknown key. {suggestion(key, cls.model_fields)}"
@@ -67,39 +68,45 @@ class Options(BaseModel):
 
 
 def plain_value(value: Any) -> Any:
-    """Python's own number or list for one of numpy's."""
+    """Convert a numpy number or array to a Python number or list."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def key(default: Any, description: str, *, unset: str = "", typed: str = "") -> Any:
-    """A key whose description, in Markdown, feeds the help, the schema and the manual.
+    """Declare a key, with a description in Markdown.
 
     `unset` says what holds without the key, and `typed` how its flag is written, where the default
     and the type do not show that.
     """
     notes: dict[str, Any] = {"x-unset": unset, "x-typed": typed}
-    given = {name: note for name, note in notes.items() if note}
-    return Field(default, description=description, json_schema_extra=given)
+    extra = {name: note for name, note in notes.items() if note}
+    return Field(default, description=description, json_schema_extra=extra)
 
 
 def without_links(markdown: str) -> str:
+    """Replace each Markdown link by its text."""
     return re.sub(r"\[([^][]+)\]\([^()]+\)", r"\1", markdown)
 
 
 def describing(*kinds: type[Options]) -> Callable[[type[T]], type[T]]:
-    """Ends a class's docstring with the keys of `kinds`, or else with its own."""
+    """Make a decorator that lists keys in a class's docstring, before its examples.
+
+    The keys are those of `kinds` or, with no `kinds`, those of the class itself.
+    """
 
     def describe(cls: Any) -> Any:
+        text, marker, examples = inspect.cleandoc(cls.__doc__).partition("\n\nExamples\n")
+        heading = "Other Parameters" if kinds else "Parameters"
         fields = [field for kind in kinds or [cls] for field in kind.model_fields.items()]
-        lines = [f"    {name}: {without_links(field.description or '')}" for name, field in fields]
-        cls.__doc__ = "\n".join([inspect.cleandoc(cls.__doc__ or ""), "", "Keyword Args:", *lines])
+        lines = [f"{name}\n    {without_links(field.description or '')}" for name, field in fields]
+        cls.__doc__ = "\n".join([text, "", heading, "-" * len(heading), *lines]) + marker + examples
         return cls
 
     return describe
 
 
 def give(wanted: str) -> WrapValidator:
-    """Words the remedy for any value that the type before it refuses."""
+    """Make a validator that replaces pydantic's error by "… is not valid. Give `wanted`."."""
 
     def check(value: Any, validate: Callable[[Any], Any]) -> Any:
         try:
@@ -110,7 +117,22 @@ def give(wanted: str) -> WrapValidator:
     return WrapValidator(check)
 
 
+def require(is_valid: Callable[[Any], object], problem: str) -> BeforeValidator:
+    """Make a validator that raises `problem` unless the value, as it was given, passes a test.
+
+    Unlike `give`, it does not quote the value, which may be a column of private data.
+    """
+
+    def check(value: Any) -> Any:
+        if not is_valid(value):
+            raise ValueError(problem)
+        return value
+
+    return BeforeValidator(check)
+
+
 def _off_or_limit(value: Any, validate: Callable[[Any], Any]) -> Any:
+    """Read None and False as "off", and validate anything else as a limit."""
     if (value := plain_value(value)) is None or value is False:
         return False
     # 0 equals False, and must never turn a limit off.
@@ -120,11 +142,13 @@ def _off_or_limit(value: Any, validate: Callable[[Any], Any]) -> Any:
 
 
 def _item_or_list(core: Any, describe: Any) -> dict[str, Any]:
+    """Give the JSON Schema of a key that takes one item or a list of them."""
     several = describe(core) | {"minItems": 1}
     return {"anyOf": [several.get("items") or {"not": {"type": "array"}}, several]}
 
 
 def _one_or_more(value: Any) -> tuple[Any, ...]:
+    """Turn one value or several into a tuple without repeats."""
     value = plain_value(value)
     several = isinstance(value, Iterable) and not isinstance(value, str | Mapping)
     items = list(value) if several else [value]
@@ -134,6 +158,7 @@ def _one_or_more(value: Any) -> tuple[Any, ...]:
 
 
 def _group_specs(value: Any) -> tuple[GroupSpec, ...]:
+    """Turn `groups` into a tuple of column names and of crossings, which are tuples of names."""
     specs = [value] if isinstance(value, str) else plain_value(value)
     if isinstance(specs, list | tuple) and all(
         isinstance(spec, str)
@@ -154,7 +179,7 @@ _Crossing = Annotated[list[str], Field(min_length=1)]
 OneOrMore = Annotated[
     tuple[T, ...],
     BeforeValidator(_one_or_more),
-    GetPydanticSchema(get_pydantic_json_schema=_item_or_list),
+    pydantic.GetPydanticSchema(get_pydantic_json_schema=_item_or_list),
 ]
 Groups = Annotated[
     tuple[GroupSpec, ...],
@@ -169,11 +194,8 @@ Confidence = Annotated[Real, Field(ge=0.5, lt=1), give("a number from 0.5 to bel
 Delta = Annotated[Positive, Field(lt=1), give("a number between 0 and 1")]
 NotNegative = Annotated[Real, Field(ge=0), give("a number, 0 or more")]
 Rate = Annotated[Positive, give("a number above 0")]
-Device = Annotated[
-    str,
-    Field(strict=True, pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$"),
-    give('"auto", "cpu", "cuda" or "cuda:N"'),
-]
+_DeviceName = Annotated[str, Field(strict=True, pattern=r"^(auto|cpu|cuda(:[0-9]+)?)$")]
+Device = Annotated[_DeviceName, give('"auto", "cpu", "cuda" or "cuda:N"')]
 Function = Annotated[Callable[..., Any], give("a function, which only Python can do")]
 
 Limit = Annotated[T | Literal[False], WrapValidator(_off_or_limit)]
@@ -187,6 +209,5 @@ ShareOrAuto = Annotated[
     Limit[Share | Literal["auto"]], give('a number from 0 to 1, "auto", or false for off')
 ]
 EpsilonOrAuto = Annotated[
-    Limit[Annotated[Real, Field(ge=0)] | Literal["auto"]],
-    give('a number, 0 or more, "auto", or false for off'),
+    Limit[NotNegative | Literal["auto"]], give('a number, 0 or more, "auto", or false for off')
 ]

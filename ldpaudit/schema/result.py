@@ -1,10 +1,7 @@
-"""The contents of `result.json`. Every other output is rendered from these records alone.
+"""The records of `result.json`, apart from the candidates and the findings.
 
-What was audited, with what, and when.
-
-One limit, as it was judged.
-
-What an audit suggests beside its verdict.
+`Audit` is the whole file, and every other output is rendered from it alone. The docstrings of the
+records and of their fields also become the descriptions in the JSON Schema.
 """
 
 from typing import Any, Literal
@@ -19,8 +16,17 @@ from ldpaudit.schema.candidates import (
 from ldpaudit.schema.estimate import Estimate, Record
 from ldpaudit.schema.findings import Finding
 
+FORMAT_VERSION = 1
+GATE_VERSION = 2
+PROXY = 0.3
+"""The score from which other inputs are said to partly give a private one away."""
+SURE_PROXY = 0.8
+"""The score from which they give it away, so that its ε promises nothing."""
+
 
 class Skipped(Record):
+    """A stage that did not run, and why."""
+
     stage: str
     reason: str
 
@@ -41,6 +47,8 @@ class PrivateColumn(Record):
 
 
 class DroppedRows(Record):
+    """How many rows of a table were left out, and why."""
+
     table: str
     rows: int
     reason: str
@@ -77,11 +85,13 @@ class Setup(Record):
     min_group_size: int
 
     def budget_of(self, stage: str) -> str:
+        """Return whether the stage's ε is per column or a total."""
         return (self.inference_budget if stage == "inference" else None) or self.budget
 
     @property
     def unprotected(self) -> list[str]:
-        covered = {c for name, own in self.private.items() for c in own.one_hot or [name]}
+        """The model's inputs that get no noise."""
+        covered = {c for name, column in self.private.items() for c in column.one_hot or [name]}
         return [name for name in self.features if name not in covered]
 
     @property
@@ -90,6 +100,8 @@ class Setup(Record):
 
 
 class Provenance(Record):
+    """What it takes to repeat the audit, and when it ran."""
+
     versions: dict[str, str]
     seed: int
     hashes: dict[str, str | None]
@@ -192,7 +204,7 @@ class PlanPoint(Record):
 
 
 class Advice(Record):
-    """What stands beside the recommendation."""
+    """The alternatives to the recommendation and the design, and why either is missing."""
 
     note: str | None = None
     """Why there is no recommendation."""
@@ -208,15 +220,9 @@ class Advice(Record):
     """By rising ε, from collecting nothing."""
 
 
-FORMAT_VERSION = 1
-GATE_VERSION = 2
-PROXY = 0.3
-"""The score from which other inputs are said to partly give a private one away."""
-SURE_PROXY = 0.8
-"""The score from which they give it away, so that its ε promises nothing."""
-
-
 class RegionSummary(Record):
+    """The robustness regions of the test rows: boxes in which a prediction stays the same."""
+
     rows: int
     proved_share: float
     empty_share: float
@@ -227,6 +233,8 @@ class RegionSummary(Record):
 
 
 class Proxy(Record):
+    """How well one unprotected input predicts a private one."""
+
     column: str
     score: float
     flagged: bool
@@ -238,11 +246,11 @@ class Exposure(Record):
     column: str
     measure: str
     score: float
-    """Of all those inputs together."""
+    """The score of all those inputs together."""
     proxies: list[Proxy]
     """The inputs that do best alone."""
     inputs_tried: int = 100
-    """How many of the unprotected inputs were tried. Earlier releases stopped at the first 100."""
+    """How many of the unprotected inputs were tried, counted from the first."""
 
 
 class SurfaceAxis(Record):
@@ -265,7 +273,7 @@ class Surface(Record):
 
 
 class Audit(Record):
-    """A whole result."""
+    """A whole result: what was audited, what was measured, and how it was judged."""
 
     format_version: Literal[1] = 1
     title: str
@@ -311,7 +319,7 @@ class Audit(Record):
 
     @property
     def collections_per_person(self) -> int:
-        """How often one person is asked. Earlier releases' checks counted only one of them."""
+        """How often one person is asked, even if the stored checks counted fewer collections."""
         return max(self.setup.collections, self.collections or 1)
 
     @property
@@ -327,12 +335,12 @@ class Audit(Record):
         return next((c for c in self.candidates if c.key == check.candidate_key), None)
 
     def small_group_gap_of(self, check: Check) -> SmallGroupGap | None:
-        """What the check judges, where it is the advisory one of small groups or rare classes."""
+        """Return what the check judges, if it is the one for small groups and rare classes."""
         candidate = self.candidate_of(check)
         grouping = candidate.groupings.get(check.grouping or "") if candidate else None
         gap = grouping.small_group_gaps.get(check.figure) if grouping else None
         return gap if gap and gap.estimate == check.estimate else None
 
     def checks_of(self, candidate: Candidate) -> list[Check]:
-        """Those that count. With none, the candidate was not judged."""
+        """Return the candidate's checks that count. With none, it was not judged."""
         return [check for check in self.checks if check.candidate_key == candidate.key]

@@ -5,71 +5,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import (
-    BeforeValidator,
-    PlainValidator,
-    StrictBool,
-    ValidationInfo,
-    WithJsonSchema,
-    field_validator,
-)
+import pydantic
+from pydantic import BeforeValidator, StrictBool, ValidationInfo, WithJsonSchema, field_validator
 
-from ldpaudit.mechanisms import Domain, Mechanism
+from ldpaudit.mechanisms import Domain, Mechanism, registry
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
-from ldpaudit.mechanisms.registry import (
-    DEFAULT_MECHANISMS,
-    MECHANISMS,
-    find_for_training,
-    find_mechanism,
-)
 from ldpaudit.plans.plan import Plan, load_plan
+from ldpaudit.schema import options
 from ldpaudit.schema.data_settings import DataOptions
-from ldpaudit.schema.options import (
-    Confidence,
-    Correction,
-    Count,
-    Delta,
-    Device,
-    Epsilon,
-    Function,
-    NotNegative,
-    OneOrMore,
-    Options,
-    Rate,
-    Seed,
-    Serve,
-    Setting,
-    describing,
-    key,
-)
+from ldpaudit.schema.options import Count, Epsilon, OneOrMore, Options, Rate, Serve, Setting, key
 
 
 def _names(value: Any) -> Any:
     return (value,) if isinstance(value, str) else value
-
-
-def _known_mechanism(choice: Any) -> Any:
-    find_mechanism(choice)
-    return choice
-
-
-MechanismChoice = Annotated[
-    str | type[Mechanism],
-    BeforeValidator(_known_mechanism),
-    WithJsonSchema({"enum": list(MECHANISMS)}),
-]
-
-
-def _known_in_training(choice: Any) -> Any:
-    find_for_training(choice)
-    return choice
-
-
-TrainingChoice = Annotated[
-    str | type[Mechanism],
-    BeforeValidator(_known_in_training),
-    WithJsonSchema({"enum": [*MECHANISMS, *ENCODINGS]}),
-]
 
 
 def _loaded(plan: Any) -> Plan:
@@ -78,7 +26,18 @@ def _loaded(plan: Any) -> Plan:
     return plan if isinstance(plan, Plan) else load_plan(plan)
 
 
-PlanChoice = Annotated[Plan, PlainValidator(_loaded), WithJsonSchema({"type": "string"})]
+# The registry's look-ups raise an error of their own for an unknown mechanism.
+MechanismChoice = Annotated[
+    str | type[Mechanism],
+    options.require(registry.find_mechanism, "unknown mechanism."),
+    WithJsonSchema({"enum": list(registry.MECHANISMS)}),
+]
+TrainingChoice = Annotated[
+    str | type[Mechanism],
+    options.require(registry.find_for_training, "unknown mechanism."),
+    WithJsonSchema({"enum": [*registry.MECHANISMS, *ENCODINGS]}),
+]
+PlanChoice = Annotated[Plan, pydantic.PlainValidator(_loaded), WithJsonSchema({"type": "string"})]
 
 
 class AuditOptions(Options):
@@ -97,8 +56,8 @@ class AuditOptions(Options):
         unset="with `person`, the most rows that one person has",
     )
     epsilon_rationale: str | None = key(None, "Why this ε was chosen, for the report.")
-    seed: Seed = key(0, "The same seed gives the same result.")
-    confidence: Confidence = key(0.95, "Of every sampled interval.")
+    seed: options.Seed = key(0, "The same seed gives the same result.")
+    confidence: options.Confidence = key(0.95, "Of every sampled interval.")
     budget: Literal["per_column", "total"] = key(
         "per_column", 'With `"total"`, each ε is the [sum per person](mechanisms.md#budgets).'
     )
@@ -114,21 +73,25 @@ class Settings:
     """None for a domain that is to be inferred."""
 
 
-@describing()
+@options.describing()
 class Inference(Options):
     """Which mechanisms and ε to audit for inputs that arrive randomised.
 
+    The model stays as it was trained. Each mechanism at each ε is one candidate.
+
+    Examples
+    --------
     >>> Inference(mechanisms="laplace", epsilons=[1, 2]).epsilons
     (1.0, 2.0)
     """
 
     enabled: bool = key(True, "Run this stage.")
     mechanisms: OneOrMore[MechanismChoice] = key(
-        DEFAULT_MECHANISMS,
+        registry.DEFAULT_MECHANISMS,
         "The [mechanisms](mechanisms.md) to audit. With no numeric private column, only `rr` is.",
     )
     epsilons: OneOrMore[Epsilon] = key((0.5, 1.0, 2.0, 4.0, 8.0), "The values of ε to audit.")
-    delta: Delta = key(1e-5, "Per column, for `gaussian`.")
+    delta: options.Delta = key(1e-5, "Per column, for `gaussian`.")
     regions: bool = key(True, "Find [robustness regions](inference.md#robustness-regions).")
     plan: PlanChoice | None = key(
         None,
@@ -137,7 +100,7 @@ class Inference(Options):
     budget: Literal["per_column", "total"] | None = key(
         None, "For this stage alone.", unset="the top level's"
     )
-    shares: dict[str, NotNegative] = key(
+    shares: dict[str, options.NotNegative] = key(
         {},
         "For this stage alone, columns' `share`, with 0 for one that is not collected: "
         "`{ age = 1, sex = 0 }`.",
@@ -147,16 +110,37 @@ class Inference(Options):
     )
 
     def audited(self, *, any_numeric: bool) -> list[type[Mechanism]]:
-        """Categorical columns always use randomized response, so alone they leave no choice."""
+        """List the mechanisms that this stage audits, apart from a plan.
+
+        Parameters
+        ----------
+        any_numeric : bool
+            Whether any private column is numeric. Categorical columns always use randomized
+            response, so without a numeric one there is no other mechanism to audit.
+
+        Returns
+        -------
+        list of Mechanism classes
+
+        Examples
+        --------
+        >>> [kind.name for kind in Inference(mechanisms="laplace").audited(any_numeric=False)]
+        ['rr']
+        """
         if self.plan and "mechanisms" not in self.model_fields_set:
             return []
-        return list(dict.fromkeys(map(find_mechanism, self.mechanisms if any_numeric else ["rr"])))
+        choices = self.mechanisms if any_numeric else ["rr"]
+        return list(dict.fromkeys(map(registry.find_mechanism, choices)))
 
 
-@describing()
+@options.describing()
 class Design(Options):
     """Whether and how an audit designs a plan. That never changes its verdict.
 
+    A plan is a mechanism that is made for this model, to meet the gate's targets with less ε.
+
+    Examples
+    --------
     >>> Design(epsilon=2, joint=False).enabled
     True
     """
@@ -178,12 +162,15 @@ _LOOP_KEYS = ("epochs", "batch_size", "optimiser", "learning_rate")
 TORCH_KEYS = (*_LOOP_KEYS, "weights", "freeze", "device", "fit")
 
 
-@describing()
+@options.describing()
 class Training(Options):
     """How to simulate training on data that is collected under local differential privacy.
 
-    The keys from `weights` on are for torch modules only.
+    Each run randomises the training rows afresh and fits a copy of the model on them. The keys
+    from `weights` on are for torch modules only.
 
+    Examples
+    --------
     >>> Training(settings="labels", epsilons=[1, 2], runs=10).settings
     ('labels',)
     """
@@ -195,7 +182,7 @@ class Training(Options):
     )
     epsilons: OneOrMore[Epsilon] = key((0.5, 1.0, 2.0, 4.0), "The values of ε to audit.")
     runs: Count = key(20, "Collections and fits per candidate.")
-    correction: OneOrMore[Correction] = key(
+    correction: OneOrMore[options.Correction] = key(
         ("auto",), "A [correction](training.md#corrections), or a list to compare them."
     )
     serve: OneOrMore[Serve] | None = key(
@@ -207,24 +194,24 @@ class Training(Options):
     mechanisms: OneOrMore[TrainingChoice] = key(
         ("rr",), "The [mechanisms](training.md#mechanisms-and-plans) that collect the features."
     )
-    delta: Delta = key(1e-5, "Per column, for `gaussian`.")
+    delta: options.Delta = key(1e-5, "Per column, for `gaussian`.")
     plan: PlanChoice | None = key(
         None,
         "A [plan](plans.md) that collects the features. It is the only candidate, unless "
         "`mechanisms` or `settings` is named too.",
     )
 
-    # The checks below look at the keys before their own.
+    # The checks below can see only the keys that are declared before the one they check.
     weights: Literal["fresh", "own"] = key(
         "fresh", 'Start from `"fresh"` weights, or from the module\'s `"own"`.'
     )
-    freeze: Annotated[
-        tuple[str, ...], BeforeValidator(_names, json_schema_input_type=str | list[str])
-    ] = key((), 'With `"own"` weights, the layers that stay as they are: `["conv1", "layer1.0"]`.')
-    device: Device = key(
+    freeze: Annotated[tuple[str, ...], BeforeValidator(_names, str | list[str])] = key(
+        (), 'With `"own"` weights, the layers that stay as they are: `["conv1", "layer1.0"]`.'
+    )
+    device: options.Device = key(
         "auto", '`"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes a CUDA GPU if there is one.'
     )
-    fit: Function | None = key(
+    fit: options.Function | None = key(
         None,
         "Python only: [a function](training.md#your-own-training-function) that replaces "
         "`epochs`, `batch_size`, `optimiser` and `learning_rate`.",
@@ -240,47 +227,93 @@ class Training(Options):
 
     @field_validator("plan")
     @classmethod
-    def _needs_features(cls, plan: Plan | None, given: ValidationInfo) -> Plan | None:
-        if plan and given.data.get("settings") == ("labels",):
+    def _needs_features(cls, plan: Plan | None, info: ValidationInfo) -> Plan | None:
+        if plan and info.data.get("settings") == ("labels",):
             raise ValueError('a plan collects features. Add "features" or "both" to `settings`.')
         return plan
 
     @field_validator("freeze")
     @classmethod
-    def _needs_own_weights(cls, names: tuple[str, ...], given: ValidationInfo) -> tuple[str, ...]:
-        if names and given.data.get("weights") == "fresh":
+    def _needs_weights(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
+        if names and info.data.get("weights") == "fresh":
             raise ValueError('fresh layers would stay random if frozen. Set `weights` to "own".')
         return names
 
     @field_validator(*_LOOP_KEYS)
     @classmethod
-    def _needs_the_loop(cls, value: Any, given: ValidationInfo) -> Any:
-        if value is not None and given.data.get("fit"):
+    def _needs_the_loop(cls, value: Any, info: ValidationInfo) -> Any:
+        if value is not None and info.data.get("fit"):
             raise ValueError("`fit` replaces the loop that this key sets. Keep one of them.")
         return value
 
     def audited(
         self, setting: Setting, *, any_numeric: bool
     ) -> list[type[Mechanism] | type[Encoding]]:
-        """The label uses randomized response, as do categorical columns that are not encoded."""
+        """List the mechanisms that this stage audits in one setting, apart from a plan.
+
+        Parameters
+        ----------
+        setting : {"labels", "features", "both"}
+            What is randomised. The label always uses randomized response.
+        any_numeric : bool
+            Whether any private column is numeric. Categorical columns use randomized response,
+            unless an encoding is named.
+
+        Returns
+        -------
+        list of Mechanism or Encoding classes
+
+        Examples
+        --------
+        >>> training = Training(mechanisms="laplace")
+        >>> [kind.name for kind in training.audited("labels", any_numeric=True)]
+        ['rr']
+        """
         chosen_by = "settings" if setting == "labels" else "mechanisms"
         if self.plan and not self.model_fields_set & {"mechanisms", chosen_by}:
             return []
         choices = ["rr"] if setting == "labels" else self.mechanisms
-        applied = (own if any_numeric or own in ENCODINGS else "rr" for own in choices)
-        return list(dict.fromkeys(map(find_for_training, applied)))
+        applied = (choice if any_numeric or choice in ENCODINGS else "rr" for choice in choices)
+        return list(dict.fromkeys(map(registry.find_for_training, applied)))
 
     def served(self, setting: Setting, *, with_inference: bool) -> tuple[Serve, ...]:
-        """Columns that both stages randomise are, by default, judged with noise at both ends."""
+        """List the kinds of test rows on which the refitted models of one setting are scored.
+
+        Parameters
+        ----------
+        setting : {"labels", "features", "both"}
+            What is randomised.
+        with_inference : bool
+            Whether the inference stage runs too. Randomised features are then, by default, also
+            judged with noise at both ends.
+
+        Returns
+        -------
+        tuple of "clean" and "private"
+
+        Examples
+        --------
+        >>> Training().served("features", with_inference=True)
+        ('clean', 'private')
+        """
         both_ends = with_inference and setting != "labels"
         return self.serve or (("clean", "private") if both_ends else ("clean",))
 
     def plan_in(self, setting: Setting) -> Plan | None:
+        """Return the plan if it is audited in `setting`, and otherwise None.
+
+        A plan is audited in "features", and in "both" only if `settings` names that.
+
+        Examples
+        --------
+        >>> Training().plan_in("labels") is None
+        True
+        """
         is_named = setting == "both" and "settings" in self.model_fields_set
         return self.plan if setting == "features" or is_named else None
 
     @property
     def torch_keys(self) -> list[str]:
-        """Those given that only a torch module can follow."""
-        given = [name for name in TORCH_KEYS if name in self.model_fields_set]
-        return [name for name in given if getattr(self, name) not in (None, ())]
+        """The keys that were set and that apply to torch modules only."""
+        named = [name for name in TORCH_KEYS if name in self.model_fields_set]
+        return [name for name in named if getattr(self, name) not in (None, ())]

@@ -1,5 +1,6 @@
 """A missing private value is replaced by the column's fill before the noise, so it is private."""
 
+import json
 import math
 import tomllib
 
@@ -236,13 +237,12 @@ def test_a_deployed_system_that_sent_gaps_is_not_taken_for_a_candidate(last):
     assert ("deployed_with_gaps" in codes) == np.isnan(last)
 
 
-def test_a_stored_result_whose_rules_have_no_fill_says_so_and_does_not_pass_again():
+def test_a_stored_result_whose_rules_have_no_fill_says_so_and_does_not_pass_again(tmp_path):
     result = laplace(lab_auditor(patients(400).assign(ill=lambda t: (t["lab"] > 6) * 1)))
-    (candidate,) = result.inference
-    rules = [{key: value for key, value in candidate.rules[0].items() if key != "fill"}]
-    earlier = result.model_copy(
-        update={"inference": [candidate.model_copy(update={"rules": rules})]}
-    )
+    (candidate,) = (stored := result.to_dict())["inference"]
+    del candidate["rules"][0]["fill"], candidate["unprotected_missing"]
+    (tmp_path / "result.json").write_text(json.dumps(stored))
+    earlier = ldpaudit.load(tmp_path)
     assert "missing" in " ".join(unprotected(earlier, earlier.inference).sentences)
     for audit, expected in ((result, []), (earlier, ["inconclusive"])):
         findings = audit.judged(Gate(min_utility=0.1)).findings

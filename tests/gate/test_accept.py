@@ -1,6 +1,8 @@
 """Serious findings block a pass until the gate accepts them by name, and page one says so."""
 
 import json
+import subprocess
+import sys
 import tomllib
 from xml.etree import ElementTree
 
@@ -82,6 +84,18 @@ def test_a_finding_is_not_accepted_without_a_reason(accept):
 def test_an_unknown_code_is_refused():
     with pytest.raises(InputError, match="Did you mean 'proxy'"):
         audit(*PARTS, gate={"accept": {"proxi": REASON}})
+
+
+def test_judging_again_knows_every_code_without_the_model_libraries(with_proxy, tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'proxy'"):
+        with_proxy.judged(Gate(accept={"proxi": REASON}))
+    with_proxy.save(tmp_path, "json")
+    program = (
+        "import sys; from ldpaudit import Gate, load\n"
+        "load(sys.argv[1]).judged(Gate(accept={'own_weights': 'Trained on other people.'}))\n"
+        "assert not {'sklearn', 'torch', 'ldpaudit.training'} & sys.modules.keys()"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path], check=True)
 
 
 @pytest.mark.parametrize("effect", [{"blocks": None}, {"blocks": None, "accepted": "Forged."}])

@@ -9,8 +9,9 @@ from sklearn.naive_bayes import GaussianNB
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, Numeric, Training, compare
-from ldpaudit.comparison import metrics as levels
-from ldpaudit.comparison.metrics import Reading, judge_figures
+from ldpaudit.comparison.metrics import Reading, judge_readings
+from ldpaudit.metrics.catalogue.accuracy import ACCURACY
+from ldpaudit.metrics.measurements import Measurement
 from ldpaudit.schema.estimate import Estimate
 from tests.comparison.audits import audit, messages, people, usual
 from tests.released import audits as released
@@ -94,16 +95,22 @@ def test_one_model_on_fresh_rows_rarely_fails():
     assert sum(comparison.verdict == "fail" for comparison in found) <= 0.05 * len(found)
 
 
+def reading(old, new):
+    return Reading("", old, Measurement(None, ACCURACY, new))
+
+
 def normal_readings(values, error, confidence=0.95):
     reach = norm.ppf((1 + confidence) / 2) * error
     estimates = [[Estimate.between(v, v - reach, v + reach) for v in pair] for pair in values]
-    return [Reading(candidate="", name="", words="", old=a, new=b) for a, b in estimates]
+    return [reading(a, b) for a, b in estimates]
 
 
 def test_many_independent_figures_share_the_five_percent():
     draws = np.random.default_rng(0).normal(0.7, 0.02, (300, 20, 2))
     failed = [
-        any(d.verdict == "fail" for d in judge_figures(normal_readings(one, 0.02), (0.95, 0.95), 0))
+        any(
+            d.verdict == "fail" for d in judge_readings(normal_readings(one, 0.02), (0.95, 0.95), 0)
+        )
         for one in draws
     ]
     z_tests = (draws[..., 0] - draws[..., 1]) / (0.02 * math.sqrt(2)) > norm.isf(0.05 / 20)
@@ -114,14 +121,13 @@ def test_many_independent_figures_share_the_five_percent():
 @pytest.mark.parametrize("confidence", [0.8, 0.99])
 def test_the_audits_confidence_does_not_move_the_comparison(confidence):
     readings = normal_readings([(0.8, 0.6)] * 10, 0.02, confidence)
-    first = next(judge_figures(readings, (confidence, confidence), 0.01))
+    first = next(judge_readings(readings, (confidence, confidence), 0.01))
     assert first.worse_by_lower == pytest.approx(0.2 - norm.isf(0.005) * 0.02 * math.sqrt(2))
 
 
 def test_bounds_add_up_and_a_figure_without_limits_is_never_sure():
     def verdict(old, new):
-        reading = Reading(candidate="", name="", words="", old=old, new=new)
-        return next(judge_figures([reading], (0.95, 0.95), 0.01)).verdict
+        return next(judge_readings([reading(old, new)], (0.95, 0.95), 0.01)).verdict
 
     old = Estimate.between(0.9, 0.86, 0.94, "bounded")
     assert verdict(old, Estimate.between(0.815, 0.775, 0.855, "bounded")) == "inconclusive"
@@ -129,14 +135,13 @@ def test_bounds_add_up_and_a_figure_without_limits_is_never_sure():
     assert verdict(old, Estimate.approximate(0.1)) == verdict(old, None) == "inconclusive"
 
 
-def test_a_groups_rates_imply_its_classes():
-    grouping = usual().inference[0].groupings["region"]
-    for group in grouping.groups:
-        bare = group.model_copy(update={"classes": None})
-        implied = levels.classes_of(bare, bare, grouping, usual().setup)
-        for label, recall in group.classes.items():
-            assert implied[label].rows == recall.rows
-            assert implied[label].private == pytest.approx(recall.private)
+def test_a_group_with_a_recall_and_no_classes_is_compared_by_that_recall(worse):
+    stored = usual().to_dict()
+    for group in stored["inference"][0]["groupings"]["region"]["groups"]:
+        group["classes"] = None
+    bare, whole = (compare(old, worse) for old in (ldpaudit.Result(**stored), usual()))
+    assert (bare.regressions[0].group, bare.regressions[0].label) == ("south", "1")
+    assert bare.regressions[0].worse_by == pytest.approx(whole.regressions[0].worse_by)
 
 
 @pytest.mark.parametrize("name", VERDICTS)
