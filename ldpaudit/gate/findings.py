@@ -183,5 +183,5 @@ def _before_privacy(name: str, grouping: Grouping, model: str) -> Iterator[Findi
             grouping=name, model=model, lowest=lowest, low=low, highest=highest, high=high
         )
     ratio = grouping.selection_ratio.clean
-    if ratio is not None and ratio.upper is not None and ratio.upper < _FOUR_FIFTHS:
+    if ratio and ratio.upper is not None and ratio.upper < _FOUR_FIFTHS:
         yield _SELECTION_GAP(grouping=name, model=model, ratio=ratio.value)

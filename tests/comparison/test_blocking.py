@@ -11,10 +11,10 @@ from tests.metrics import planted
 from tests.released.pins import command
 
 
-def with_recall(found, positives=38, **options):
+def with_recall(hits, positives=38, **options):
     """Group B has few positives, of which the model finds only so many."""
     b = planted.group("B", 1000, exposed=0.1)
-    missed = b[b["y"] == 1][-positives:].assign(copy=1 * (np.arange(positives) < found))
+    missed = b[b["y"] == 1][-positives:].assign(copy=1 * (np.arange(positives) < hits))
     return planted.audit(planted.group("A", 4000, exposed=0.1), b[b["y"] == 0], missed, **options)
 
 

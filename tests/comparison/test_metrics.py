@@ -25,13 +25,20 @@ def worse():
 
 def test_a_fall_in_one_groups_recall_fails_though_the_gate_passes_both(worse):
     old, new = (result.judged(Gate(max_recall_loss=0.1)) for result in (usual(), worse))
-    found = compare(old, new)
-    assert (old.verdict, new.verdict, found.verdict, found.exit_code) == ("pass", "pass", "fail", 1)
-    assert {row.group for row in found.regressions} - {None} == {"south"}
-    assert "recall of the class 1 under privacy for region = south" in str(found).splitlines()[4]
-    assert "recall_loss" not in {row.name for row in found.regressions}
+    comparison = compare(old, new)
+    assert (old.verdict, new.verdict, comparison.verdict, comparison.exit_code) == (
+        "pass",
+        "pass",
+        "fail",
+        1,
+    )
+    assert {row.group for row in comparison.regressions} - {None} == {"south"}
+    assert (
+        "recall of the class 1 under privacy for region = south" in str(comparison).splitlines()[4]
+    )
+    assert "recall_loss" not in {row.name for row in comparison.regressions}
     with pytest.raises(ldpaudit.VerdictError, match="south"):
-        found.raise_for_verdict()
+        comparison.raise_for_verdict()
 
 
 def test_the_frame_has_the_fall_and_the_tolerance_decides(worse):
@@ -47,8 +54,8 @@ def test_the_frame_has_the_fall_and_the_tolerance_decides(worse):
 
 
 def test_a_result_is_no_worse_than_itself():
-    found = compare(usual(), usual(), tolerance=0)
-    assert (found.verdict, found.exit_code, found.unsettled) == ("pass", 0, [])
+    comparison = compare(usual(), usual(), tolerance=0)
+    assert (comparison.verdict, comparison.exit_code, comparison.unsettled) == ("pass", 0, [])
 
 
 def test_a_rare_class_of_a_group_and_weighted_rows_are_compared():
@@ -65,9 +72,9 @@ def test_a_rare_class_of_a_group_and_weighted_rows_are_compared():
 
 def test_a_judged_loss_fails_when_the_noise_does_more_harm():
     gate = {"min_utility": 0.5}
-    found = compare(audit(epsilons=8, gate=gate), audit(epsilons=0.1, gate=gate))
-    assert "population_utility" in {row.name for row in found.regressions}
-    assert all(row.kind == "figure" for row in found.regressions)
+    comparison = compare(audit(epsilons=8, gate=gate), audit(epsilons=0.1, gate=gate))
+    assert "population_utility" in {row.name for row in comparison.regressions}
+    assert all(row.kind == "figure" for row in comparison.regressions)
 
 
 def test_audits_that_differ_only_in_their_seed_rarely_fail():
@@ -83,16 +90,18 @@ def test_audits_that_differ_only_in_their_seed_rarely_fail():
 
     results = [run(seed) for seed in range(8)]
     assert len({result.training[0].accuracy.private.value for result in results}) == 8
-    found = [compare(a, b).regressions for a in results for b in results if a is not b]
-    assert sum(any(row.kind == "figure" for row in rows) for rows in found) <= 0.05 * len(found)
+    regressions = [compare(a, b).regressions for a in results for b in results if a is not b]
+    assert sum(any(row.kind == "figure" for row in rows) for rows in regressions) <= 0.05 * len(
+        regressions
+    )
 
 
 def test_one_model_on_fresh_rows_rarely_fails():
     groups = ["region", "side", ["region", "side"]]
     results = [audit(people(900, seed), groups=groups) for seed in range(6)]
-    found = [compare(a, b, tolerance=0) for a in results for b in results if a is not b]
-    assert all(comparison.unsettled for comparison in found)
-    assert sum(comparison.verdict == "fail" for comparison in found) <= 0.05 * len(found)
+    pairs = [compare(a, b, tolerance=0) for a in results for b in results if a is not b]
+    assert all(comparison.unsettled for comparison in pairs)
+    assert sum(comparison.verdict == "fail" for comparison in pairs) <= 0.05 * len(pairs)
 
 
 def reading(old, new):
@@ -146,8 +155,8 @@ def test_a_group_with_a_recall_and_no_classes_is_compared_by_that_recall(worse):
 
 @pytest.mark.parametrize("name", VERDICTS)
 def test_a_released_result_is_no_worse_than_itself(name, tmp_path):
-    found = compare(unpack(name, tmp_path), tmp_path)
-    assert (found.verdict, found.unsettled) == ("pass", [])
+    comparison = compare(unpack(name, tmp_path), tmp_path)
+    assert (comparison.verdict, comparison.unsettled) == ("pass", [])
 
 
 def test_a_released_result_matches_a_new_one_and_catches_a_worse_model(tmp_path):
@@ -162,10 +171,10 @@ def test_a_released_result_matches_a_new_one_and_catches_a_worse_model(tmp_path)
         return auditor.run(inference, training, jobs=1)
 
     same = again(train.income, Training(settings="labels", epsilons=4, runs=2))
-    for found in (compare(old, same), compare(same, old)):
-        assert (found.verdict, found.candidates) == ("pass", 2)
+    for comparison in (compare(old, same), compare(same, old)):
+        assert (comparison.verdict, comparison.candidates) == ("pass", 2)
     biased = train.income.mask((train.sex == "Female") & (train.age < 80), "<=50K")
-    found = compare(old, again(biased, Training(enabled=False)))
-    named = {(row.group, row.label) for row in found.regressions if row.group}
+    comparison = compare(old, again(biased, Training(enabled=False)))
+    named = {(row.group, row.label) for row in comparison.regressions if row.group}
     assert ("Female", ">50K") in named
     assert all(group == "Female" for group, _ in named)

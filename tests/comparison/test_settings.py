@@ -12,10 +12,10 @@ def under(**gate):
 
 def test_order_and_further_candidates_do_not_matter():
     new = audit(epsilons=[8, 4, 1, 2], groups=[["side", "region"], "side", "region"])
-    found = compare(sweep(), new, tolerance=0)
-    assert (found.verdict, found.candidates, found.unsettled) == ("pass", 3, [])
-    assert found.to_frame().worse_by.abs().max() < 1e-9
-    assert "Judged candidates added: inference, rr, ε = 8." in found.changes
+    comparison = compare(sweep(), new, tolerance=0)
+    assert (comparison.verdict, comparison.candidates, comparison.unsettled) == ("pass", 3, [])
+    assert comparison.to_frame().worse_by.abs().max() < 1e-9
+    assert "Judged candidates added: inference, rr, ε = 8." in comparison.changes
 
 
 @pytest.mark.parametrize(
@@ -63,7 +63,7 @@ def test_an_audit_that_asks_less_or_spends_more_fails(settings, said):
     assert said in messages(compare(usual(), audit(**settings)).regressions)
 
 
-def test_selecting_a_dearer_candidate_fails_and_a_cheaper_one_is_compared():
+def test_selecting_a_larger_epsilon_fails_and_a_smaller_one_is_compared():
     assert messages(compare(under(epsilon=2), under(epsilon=4)).regressions) == (
         "The total ε rose from 4 to 8."
     )
@@ -72,30 +72,30 @@ def test_selecting_a_dearer_candidate_fails_and_a_cheaper_one_is_compared():
     assert any("was replaced by inference, rr, ε = 2" in line for line in cheaper.changes)
 
 
-def test_a_plan_can_take_a_candidates_place_unless_it_is_dearer():
-    same, dearer = (audit(inference={"plan": auditor().plan("rr", e)}) for e in (2, 3))
+def test_a_plan_can_take_a_candidates_place_unless_its_epsilon_is_larger():
+    same, larger = (audit(inference={"plan": auditor().plan("rr", e)}) for e in (2, 3))
     assert compare(usual(), same).verdict == compare(same, usual()).verdict == "pass"
     for old in (usual(), same):
-        assert messages(compare(old, dearer).regressions) == "The total ε rose from 4 to 6."
+        assert messages(compare(old, larger).regressions) == "The total ε rose from 4 to 6."
 
 
 def test_a_group_at_the_least_size_may_fall_under_it_by_chance():
     table = people()
     east = table.index[table.region == "east"]
-    found = compare(audit(table.drop(east[31:])), audit(table.drop(east[29:])))
-    assert found.verdict == "pass"
-    assert "east of region was judged, and now has too few rows" in messages(found.unsettled)
-    assert "The test data changed." in found.changes
+    comparison = compare(audit(table.drop(east[31:])), audit(table.drop(east[29:])))
+    assert comparison.verdict == "pass"
+    assert "east of region was judged, and now has too few rows" in messages(comparison.unsettled)
+    assert "The test data changed." in comparison.changes
 
 
 def test_other_changes_are_named():
     new = audit(private=PRIVATE | {"a": Categorical([0, 1, 2])}, seed=3)
     versions = new.provenance.versions | {"numpy": "9"}
     provenance = new.provenance.model_copy(update={"versions": versions})
-    found = compare(usual(), new.model_copy(update={"provenance": provenance}))
-    assert (found.verdict, found.candidates) == ("pass", 1)
+    comparison = compare(usual(), new.model_copy(update={"provenance": provenance}))
+    assert (comparison.verdict, comparison.candidates) == ("pass", 1)
     for said in ("domain of a went from 2 categories to 3", "seed went", "version of numpy"):
-        assert said in " ".join(found.changes)
+        assert said in " ".join(comparison.changes)
 
 
 def test_bad_input_is_listed_at_once(tmp_path):

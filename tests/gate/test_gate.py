@@ -112,8 +112,8 @@ def test_a_small_group_shows_its_count_and_does_not_hold_the_gate():
 
 def test_a_small_group_whose_estimate_breaks_a_limit_is_inconclusive():
     result = audit(group("A", 2000), group("B", 2000), group("C", 12, exposed=1))
-    found = {c.name: c.estimate.value for c in result.checks if c.verdict == "inconclusive"}
-    assert found == pytest.approx({"max_disparity": 0.25, "min_accuracy_ratio": 0.75})
+    values = {c.name: c.estimate.value for c in result.checks if c.verdict == "inconclusive"}
+    assert values == pytest.approx({"max_disparity": 0.25, "min_accuracy_ratio": 0.75})
     assert (result.verdict, result.exit_code) == ("inconclusive", 3)
 
 
@@ -227,6 +227,6 @@ def test_a_run_right_at_the_limit_is_not_over_it():
         run_disparities=[0.8 - 0.6, 0.21, 0.1, 0.0],
         groups=[],
     )
-    found = runs_over_limit(grouping, 0.2, 0.95)
-    assert found.value == 0.25
-    assert (found.lower, found.upper) == pytest.approx(tuple(stats.binomtest(1, 4).proportion_ci()))
+    share = runs_over_limit(grouping, 0.2, 0.95)
+    assert share.value == 0.25
+    assert (share.lower, share.upper) == pytest.approx(tuple(stats.binomtest(1, 4).proportion_ci()))

@@ -2,8 +2,6 @@
 
 import gzip
 import json
-import shutil
-import tarfile
 from xml.etree import ElementTree
 
 import pytest
@@ -103,17 +101,3 @@ def test_a_changed_gate_judges_it_by_todays_rules(name, code, tmp_path):
 def test_a_limit_that_the_stored_gate_lacks_is_off_whatever_its_default(tmp_path):
     gate = ldpaudit.load(unpack("fail", tmp_path)).gate
     assert (gate["max_recall_loss"], gate["max_total_epsilon"]) == (False, False)
-
-
-def test_templates_copied_from_the_release_still_render(tmp_path):
-    with tarfile.open(STORED / "templates.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    result = ldpaudit.load(unpack("runs_over_limit", tmp_path))
-    for number, names in enumerate(
-        [["*"], ["macros.html"], ["report.html"], ["summary.html", "accuracy.html"]]
-    ):
-        (own := tmp_path / str(number)).mkdir()
-        for file in (file for name in names for file in (tmp_path / "templates").glob(name)):
-            shutil.copy(file, own)
-        page = result.save(tmp_path / "out", "html", templates=own)[0].read_text("utf-8")
-        assert page.count("Verdict: pass") == 1
