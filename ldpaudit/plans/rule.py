@@ -73,10 +73,6 @@ def _check_fits(part: Part, name: str, column: Column, domain: Domain) -> None:
         )
 
 
-def parts_of(rule_set: RuleSet) -> list[PartRule]:
-    return rule_set.parts
-
-
 def plan_of(rule_set: RuleSet, provenance: Origin, collections: int) -> Plan:
     """Turn a standard mechanism into a plan that has one part for each column."""
     rules = [rule for rule in rule_set.rules if isinstance(rule, NumericRule | CategoricalRule)]
