@@ -56,10 +56,10 @@ _OF_ONE_VALUE = "variance explained of whether it has one particular value"
 class _Input:
     """One input that is not private, prepared for every predictor."""
 
-    numbers: pd.Series | None
-    """Its values in the regression's rows, if they are numbers or dates."""
+    levels: Ints | None
+    """For numbers and dates, each regression row's place among the sorted values. A gap is -1."""
     scaled: Floats | None
-    """Those numbers on a scale that the ridge hardly shrinks, if there are over two of them."""
+    """The numbers on a scale that the ridge hardly shrinks, if there are over two of them."""
     bins: Ints
     """Its bin in the regression's rows."""
     codes: Ints
@@ -70,18 +70,19 @@ class _Input:
     @classmethod
     def of(cls, column: pd.Series, rows: Ints, lookup_rows: Ints) -> "_Input":
         """Bin many numbers by quantile, and else by value. Rare values share the last bin."""
-        few, many, scaled = column.take(rows), column.take(lookup_rows), None
-        numbers, codes, sortable = _numbers(few), value_codes(many), _numbers(many)
-        if numbers is not None and (distinct := numbers.nunique()) > 2:
-            values = numbers.to_numpy()
-            scaled = np.nan_to_num(10 * (values - np.nanmean(values)) / np.nanstd(values))
-            if distinct > _BINS:
-                few = np.ceil(numbers.rank(pct=True, method="max") * _BINS)
-        bins = value_codes(few)
+        few, many, levels, scaled = column.take(rows), column.take(lookup_rows), None, None
+        if (numbers := _numbers(few)) is not None:
+            levels = np.where(np.isnan(numbers), -1, np.unique(numbers, return_inverse=True)[1])
+            if levels.max() >= 2:
+                scaled = np.nan_to_num(10 * (numbers - np.nanmean(numbers)) / np.nanstd(numbers))
+            if levels.max() >= _BINS:
+                at_most = np.bincount(levels[levels >= 0]).cumsum()
+                few = pd.Series(np.append(np.ceil(at_most / at_most[-1] * _BINS), np.nan)[levels])
+        bins, codes, sortable = value_codes(few), value_codes(many), _numbers(many)
         by_frequency = np.argsort(np.argsort(-np.bincount(bins), kind="stable"))
         bins = np.minimum(by_frequency[bins], 2 * _BINS)
-        order = np.argsort(codes if sortable is None else sortable.to_numpy())
-        return cls(numbers, scaled, bins, codes.astype(np.int32), order.astype(np.int32))
+        order = np.argsort(codes if sortable is None else sortable)
+        return cls(levels, scaled, bins, codes.astype(np.int32), order.astype(np.int32))
 
     def regressors(self, known: Bools) -> Floats:
         """Build its columns of the regression: an indicator for each bin, and its numbers."""
@@ -123,14 +124,14 @@ class _Scores:
         return max(self.joint, *self.single)
 
 
-def _numbers(column: pd.Series) -> pd.Series | None:
+def _numbers(column: pd.Series) -> Floats | None:
     """Convert numbers and dates to floats, with NaN for a gap. Any other column gives None."""
     if is_datetime64_any_dtype(column):
         column = (column - column.min()).dt.total_seconds()
     if not is_any_real_numeric_dtype(column):
         return None
     values = column.to_numpy(dtype=float, na_value=np.nan)
-    return pd.Series(np.where(np.isfinite(values), values, np.nan))
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def _sample(subject: Subject, seed: int) -> _Sample:
@@ -254,23 +255,31 @@ def _copy_scores(sample: _Sample, known: Bools, targets: Floats) -> Iterator[flo
     `targets` are the private numbers of the `known` rows.
     """
     values = targets[sample.is_first[known]]
-    ranks = pd.Series(values).rank().to_numpy()
-    if len(values) - np.unique(ranks, return_counts=True)[1].max(initial=0) < _FEWEST_UNUSUAL:
+    _, levels, counts = np.unique(values, return_inverse=True, return_counts=True)
+    if len(values) - counts.max(initial=0) < _FEWEST_UNUSUAL:
         yield from repeat(0.0, len(sample.inputs))
         return
-    places = np.flatnonzero(known[sample.is_first])
+    ranks, places = _ranks(levels), np.flatnonzero(known[sample.is_first])
+    scored = sample.is_first & known
     for other in sample.inputs:
         codes, score = other.codes[places], 0.0
         # The ranks must be predicted too, or two outliers that share a code would be enough.
         if (banded := _variance_explained(codes, values)) >= SURE_PROXY:
             banded = min(banded, _variance_explained(codes, ranks))
             score = banded if banded >= SURE_PROXY else 0.0
-        if other.numbers is not None:
-            order = other.numbers[sample.is_first & known].rank()
-            if order.max() > order.min():
-                rescaled = np.corrcoef(ranks, order.fillna(order.mean()))[0, 1] ** 2
-                score = max(score, rescaled) if rescaled >= _SAME_ORDER else score
+        if other.levels is not None and np.ptp(order := _ranks(other.levels[scored])):
+            rescaled = np.corrcoef(ranks, order)[0, 1] ** 2
+            score = max(score, rescaled) if rescaled >= _SAME_ORDER else score
         yield round(float(score), 3)
+
+
+def _ranks(levels: Ints) -> Floats:
+    """Turn places among sorted values into ranks, without sorting again.
+
+    Ties share their mean rank, and a gap, which is -1, gets the mean of all ranks.
+    """
+    counts = np.bincount(levels[levels >= 0], minlength=1)
+    return np.append(counts.cumsum() - (counts - 1) / 2, (counts.sum() + 1) / 2)[levels]
 
 
 def _target(subject: Subject, name: str, rows: Ints) -> tuple[Bools, Array]:
