@@ -6,7 +6,7 @@ import pytest
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 from ldpaudit.attach.proxies import about_proxies, exposures, lookup_score, neighbour_score
-from ldpaudit.report.sections.privacy import privacy_section
+from ldpaudit.report.html import render_html
 
 
 def exposed(rows, codes, spell=int):
@@ -131,9 +131,10 @@ def test_the_104th_input_is_tried_and_only_a_stored_result_says_that_some_were_n
     result = audit_with(derive, 120)
     [exposure] = result.exposure
     assert (result.verdict, exposure.proxies[0].column) == ("fail", "born")
-    assert privacy_section(result).unread == 0
+    assert "not tried" not in render_html(result)
     stored = type(exposure).model_validate(exposure.model_dump(exclude={"inputs_tried"}))
-    assert privacy_section(result.model_copy(update={"exposure": [stored]})).unread == 10
+    page = render_html(result.model_copy(update={"exposure": [stored]}))
+    assert "last 10 unprotected inputs were not tried" in page
 
 
 def test_late_inputs_count_together_and_the_best_of_many_noisy_ones_do_not():
