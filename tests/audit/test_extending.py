@@ -76,8 +76,8 @@ def audit(epsilon, **limits):
 without = audit(1)
 failing, passing = (audit(epsilon, min_first_class_recall=0.9) for epsilon in (1, 4))
 failing.save("reports", "html")
-results = {"without": without.to_dict(), "failing": failing.to_dict(), "passing": passing.to_dict()}
-print(json.dumps(results | {"comparison": ldpaudit.compare(passing, failing).to_dict()}))
+worse = [row.name for row in ldpaudit.compare(passing, failing).regressions]
+print(json.dumps([without.to_dict(), failing.to_dict(), passing.verdict, worse]))
 """
 
 MECHANISM = """
@@ -117,6 +117,17 @@ regions = false
 """
 
 
+def python(folder, *arguments):
+    """Runs Python on the copy of the package in that folder."""
+    environment = os.environ | {"PYTHONPATH": str(folder)}
+    done = subprocess.run(
+        [sys.executable, *arguments], cwd=folder, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode in (0, 1), done.stderr
+    assert "Traceback" not in done.stderr, done.stderr
+    return done.stdout
+
+
 @pytest.fixture
 def extended(tmp_path):
     """Adds a file, and audits a model that answers 0 for the red team and 1 for the blue."""
@@ -130,14 +141,7 @@ def extended(tmp_path):
         (tmp_path / "ldpaudit" / file).write_text(code)
         (tmp_path / "audit.toml").write_text(CONFIG.format(epsilon=math.log(3)) + keys)
         command = f"ldpaudit run audit.toml --trust-model --format {formats} --jobs 1"
-        done = subprocess.run(
-            [sys.executable, "-m", *command.split()],
-            cwd=tmp_path,
-            env=os.environ | {"PYTHONPATH": str(tmp_path)},
-            capture_output=True,
-            text=True,
-        )
-        assert done.returncode in (0, 1), done.stderr
+        python(tmp_path, "-m", *command.split())
         out = tmp_path / "reports"
         stored = json.loads((out / "result.json").read_text("utf-8"))
         return stored, (out / "report.html").read_text("utf-8") if formats == "html" else None
@@ -159,6 +163,39 @@ def test_a_metric_reaches_the_gate_the_result_and_the_report(extended, tmp_path)
     assert "gap in the first class&#39;s rate by team is 0.423" in page
     # To the package as it is, that result comes from a later release.
     assert ldpaudit.load(tmp_path / "reports").to_dict() == stored
+
+
+@pytest.mark.usefixtures("extended")
+def test_a_target_reaches_the_gate_both_searches_the_comparison_and_the_report(tmp_path):
+    (tmp_path / "ldpaudit/metrics/catalogue/first_class.py").write_text(TARGET_METRIC)
+    without, failing, verdict, worse = json.loads(python(tmp_path, "-c", THREE_AUDITS))
+
+    (failed,) = (check for check in failing["checks"] if check["verdict"] != "pass")
+    assert (failed["name"], failing["verdict"], verdict) == (
+        "min_first_class_recall",
+        "fail",
+        "pass",
+    )
+    assert failed["estimate"]["value"] == pytest.approx(1 / (1 + math.exp(-1)))
+
+    # Randomized response keeps nine in ten from an ε of ln 9.
+    totals = [stored["recommendation"]["epsilon_total"] for stored in (without, failing)]
+    assert totals[0] < math.log(9) < totals[1]
+
+    def recalls(stored):
+        """The model answers x, so a class's recall is its chance of sending its true x."""
+        plan = ldpaudit.Plan.model_validate(stored["design"]["plan"])
+        (part,), cells = plan.parts, plan.cells(pd.DataFrame({"x": [0, 1]}))[:, 0]
+        return [part.chances[cells[x], part.responses.index({"x": x})] for x in (0, 1)]
+
+    # A plan that only stopped at a higher ε would favour neither class.
+    assert max(recalls(without)) < 0.9 <= recalls(failing)[0]
+    assert recalls(failing)[1] < 0.6
+    assert failing["design"]["verdict"] == "pass"
+    assert failing["design"]["epsilon_total"] < totals[1]
+
+    assert "first_class_recall" in worse
+    assert "Recall of the first class" in (tmp_path / "reports/report.html").read_text("utf-8")
 
 
 def test_a_mechanism_reaches_the_gate_the_result_and_the_report(extended):
