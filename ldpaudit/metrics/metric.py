@@ -162,8 +162,8 @@ class Metric:
     name: str
     words: str
     """Its name within a sentence."""
-    heading: str
-    """The heading of its column in the report."""
+    heading: str = ""
+    """The heading of its column in the report. By default it is `words`, with a capital."""
     detail: str = ""
     """A few words that go under that heading."""
     definition: str
@@ -229,6 +229,9 @@ class Metric:
     if_undefined: str = "The test rows leave it undefined."
     if_inconclusive: str | None = None
     """What would settle an inconclusive check, where more rows would not."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "heading", self.heading or self.words[0].upper() + self.words[1:])
 
     @property
     def of_candidates(self) -> bool:

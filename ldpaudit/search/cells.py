@@ -291,6 +291,5 @@ def grow_cells(
         )
 
     root, columns = node(0), {name: Column.of(column.domain) for name, column in private.items()}
-    return root, find_cells(
-        root, {name: column.values for name, column in private.items()}, columns
-    )
+    values = {name: column.values for name, column in private.items()}
+    return root, find_cells(root, values, columns)

@@ -80,10 +80,10 @@ class PlanSearch:
         self._settings, self._options, self._progress, self._done = settings, options, progress, 0
         self._columns = columns_of(subject.domains)
         self._designing, self._judging, self._split = design_rows(subject, settings)
-        self._setup = provenance.setup(self._judging, settings)
+        setup = provenance.setup(self._judging, settings)
         held_out = Evaluator(self._judging, audit.seed, audit.confidence, None)
-        self._test = FixedSequenceTest(held_out, settings, self._gate, self._setup, Work())
-        self._most = min(options.epsilon or math.inf, self._gate.most_epsilon(self._setup))
+        self._test = FixedSequenceTest(held_out, settings, self._gate, setup, Work())
+        self._most = min(options.epsilon or math.inf, self._gate.most_epsilon(setup))
         if options.epsilon and self._gate.max_total_epsilon == "auto":
             self._most = options.epsilon  # A default never overrules the total that was asked for.
         self._has_target_on_labels = any(metric.uses_labels for metric in self._gate.targets())
@@ -142,7 +142,7 @@ class PlanSearch:
         first, *later = self._attempts()
         tried, chosen = self._test_sequence(self._designer(*first))
         if len(later) > 1:
-            self._test.share_error_rate(len(later))
+            self._test = self._test.shared_by(len(later))
         for constant, made_up in later:
             if chosen and chosen.meets_targets:
                 break
@@ -167,7 +167,7 @@ class PlanSearch:
         lines = fixed_sequence.config_lines({"plan": path}, self._gate, PLAN, None)
 
         def propose(parts: list[Part]) -> Proposal:
-            plan = Plan.of(self._columns, parts, self._origin, self._setup.collections)
+            plan = Plan.of(self._columns, parts, self._origin, self._test.setup.collections)
             proposal = Proposal(plan_rules(plan, self._judging.domains), lambda: lines)
             tried.append(self._test.audit(proposal))
             if len(tried) % 10 == 0:

@@ -45,9 +45,8 @@ class Designer(ABC):
     def __post_init__(self) -> None:
         self._maker = ResponseMaker(self.subject, self.constant, self.rng)
         self._collected = [name for name, domain in self.subject.domains.items() if domain.collect]
-        self._uncollected = {
-            n: v for n, v in self._maker.levels.items() if n not in self._collected
-        }
+        levels = self._maker.levels
+        self._uncollected = {name: levels[name] for name in levels if name not in self._collected}
         if self.makes_up_rows:
             self.subject = self._with_made_up_rows()
 
@@ -276,9 +275,7 @@ class ColumnDesigner(Designer):
         """
         subject, levels = self._rows, distinct({name: self._maker.levels[name]})[name]
         rows = np.arange(len(subject.test)).repeat(len(levels))
-        replaced = {
-            other: np.repeat(value, len(rows)) for other, value in self._uncollected.items()
-        }
+        replaced = {other: fill.repeat(len(rows)) for other, fill in self._uncollected.items()}
         predictions = subject.predict(rows, replaced | {name: np.resize(levels, len(rows))})
         scores = self._constraints.scores(predictions.reshape(-1, len(levels)))
         _, program = self._grow([name], scores, _COLUMN_LEAVES)
@@ -304,10 +301,9 @@ class ColumnDesigner(Designer):
         others = [self._chances(other) for other in names if other != name]
         before = math.prod(len(self._values[other]) for other in names[: names.index(name)])
         chances = joint_chances([np.ones((rows, 1), np.float32), *others]).reshape(rows, before, -1)
-        shape, scores = (rows, before, len(self._values[name]), -1), self._scores.items()
-        return {
-            s: np.einsum("iarb,iab->ir", values.reshape(shape), chances) for s, values in scores
-        }
+        shape = rows, before, len(self._values[name]), -1
+        scores = {score: values.reshape(shape) for score, values in self._scores.items()}
+        return {s: np.einsum("iarb,iab->ir", values, chances) for s, values in scores.items()}
 
     def _regrow(self, name: str, epsilon: float) -> None:
         """Grow new cells for one column, and solve its part at this ε."""

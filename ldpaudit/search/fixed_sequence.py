@@ -13,7 +13,7 @@ proposal beyond the first miss.
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import tomlkit
@@ -49,35 +49,32 @@ class Proposal:
     compute than a whole audit. Without one, the test audits the proposal."""
 
 
+@dataclass
 class FixedSequenceTest:
     """Judges sequences of proposals by the gate's limits, and returns the cheapest that holds."""
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        settings: Settings,
-        gate: Gate,
-        setup: Setup,
-        work: Work,
-        mechanisms: Sequence[type[Mechanism]] = (),
-    ) -> None:
-        """Proposals are audited on the evaluator's rows, so those must be held out unless every
-        proposal has a margin. `mechanisms` are the audit's, among which namesakes are numbered."""
-        self._gate, self._setup, self._work, self._mechanisms = gate, setup, work, mechanisms
-        self._levels = [(evaluator, settings)]
-        self._audited: dict[tuple[str, str], Option] = {}
+    evaluator: Evaluator
+    """Proposals are audited on its rows, which must be held out unless they come with margins."""
+    settings: Settings
+    gate: Gate
+    setup: Setup
+    work: Work
+    mechanisms: Sequence[type[Mechanism]] = ()
+    """Those of the audit, among which any that share a name are numbered."""
+    _stricter: "FixedSequenceTest | None" = None
+    _audited: dict[tuple[str, str], Option] = field(default_factory=dict)
 
-    def share_error_rate(self, sequences: int) -> None:
-        """From now on, let this many sequences share the error rate that one would have.
+    def shared_by(self, sequences: int) -> "FixedSequenceTest":
+        """Return a test for this many sequences, which share the error rate that one would have.
 
         A proposal must then also meet the targets at a higher confidence (Bonferroni).
         """
-        evaluator, settings = self._levels[0]
-        confidence = 1 - (1 - settings.audit.confidence) / sequences
-        audit = settings.audit.model_copy(update={"confidence": confidence})
-        stricter = Evaluator(evaluator.subject, audit.seed, confidence, None)
-        self._levels[1:] = [(stricter, replace(settings, audit=audit))]
-        self._audited.clear()
+        confidence = 1 - (1 - self.settings.audit.confidence) / sequences
+        audit = self.settings.audit.model_copy(update={"confidence": confidence})
+        evaluator = Evaluator(self.evaluator.subject, audit.seed, confidence, None)
+        settings = replace(self.settings, audit=audit)
+        stricter = replace(self, evaluator=evaluator, settings=settings, _audited={})
+        return replace(self, _stricter=stricter, _audited={})
 
     def run(self, proposals: Iterable[Proposal]) -> Option | None:
         """Return the last proposal before the first miss, audited; or None if none is accepted.
@@ -93,12 +90,12 @@ class FixedSequenceTest:
                 is_miss, is_blocked = proposal.margin < 0, False
             else:
                 option = self.audit(proposal)
-                needed = {(c.name, c.grouping): rows_needed(c) for c in unmet_targets(option)}
+                unmet = unmet_targets(option)
+                needed = {(check.name, check.grouping): rows_needed(check) for check in unmet}
                 if position == 0:
                     allowances = {key: max(_LEAST_ALLOWANCE, n) for key, n in needed.items()}
-                is_miss = any(map(breaks_limit, unmet_targets(option))) or any(
-                    times > allowances.get(key, 0) for key, times in needed.items()
-                )
+                lacks_rows = any(times > allowances.get(key, 0) for key, times in needed.items())
+                is_miss = lacks_rows or any(map(breaks_limit, unmet))
                 is_blocked = bool(option.findings) or any(c.advisory for c in _blocking(option))
             # Advisory checks promise no error rate, so the first proposals may be passed over.
             if is_miss or (is_blocked and accepted):
@@ -135,31 +132,26 @@ class FixedSequenceTest:
     def audit(self, proposal: Proposal) -> Option:
         """Measure and judge one proposal, as an audit that adopts it will."""
         key = candidate_id("inference", proposal.rules), proposal.adoption_lines()
-        if key not in self._audited:
-            option = self._audit_at(*self._levels[0], proposal.rules.checked(), key[1])
-            for level in self._levels[1:] if option.meets_targets else ():
-                strict = self._audit_at(*level, proposal.rules, key[1])
-                if not strict.meets_targets:
-                    # Its values stay those that an audit gives; only the judgement changes.
-                    judgement = ("meets_targets", "verdict", "checks", "findings")
-                    option = option.model_copy(update={k: getattr(strict, k) for k in judgement})
-            self._audited[key] = option
-        return self._audited[key]
-
-    def _audit_at(
-        self, evaluator: Evaluator, settings: Settings, rules: RuleSet, toml: str
-    ) -> Option:
-        (candidate,), _ = audit_rules(evaluator, settings, [rules], self._work, self._mechanisms)
-        judged = judge(self._gate.unselective(), self._setup, [candidate])
+        if key in self._audited:
+            return self._audited[key]
+        rules = [proposal.rules.checked()]
+        measured, _ = audit_rules(self.evaluator, self.settings, rules, self.work, self.mechanisms)
+        judged = judge(self.gate.unselective(), self.setup, measured)
         findings = [finding for finding in judged.findings if finding.blocks]
-        return Option(
-            **dict(candidate),
+        option = Option(
+            **dict(measured[0]),
             verdict=judged.verdict,
             meets_targets=not findings and not any(map(_blocks, judged.checks)),
             checks=judged.checks,
             findings=findings,
-            toml=toml,
+            toml=key[1],
         )
+        strict = self._stricter.audit(proposal) if self._stricter and option.meets_targets else None
+        if strict and not strict.meets_targets:
+            # Its values stay those that an audit gives; only the judgement changes.
+            judgement = ("meets_targets", "verdict", "checks", "findings")
+            option = option.model_copy(update={name: getattr(strict, name) for name in judgement})
+        return self._audited.setdefault(key, option)
 
 
 def _blocks(check: Check) -> bool:

@@ -43,10 +43,8 @@ _MOST_RESPONSES = 40
 
 def _design_sample(subject: Subject, gate: Gate, evidence: Evidence, judging: int) -> DesignSample:
     """Describe the design rows for the metrics, with the largest groups that must pass."""
-    labels, per_row = subject.test.labels, judging / len(subject.test)
-    sample = DesignSample(
-        labels, subject.clean, subject.weights, subject.positive, [], evidence, per_row
-    )
+    rows = subject.test.labels, subject.clean, subject.weights
+    sample = DesignSample(*rows, subject.positive, [], evidence, judging / len(subject.test))
     binding = binding_groupings(gate, [partition.columns for partition in subject.partitions])
     groupings = []
     for codes in (p.codes for p in subject.partitions if frozenset(p.columns) in binding):
@@ -99,14 +97,12 @@ class Constraints:
             self._by_score[score] = places, weights
         clean, people = subject.clean, population_of(subject)
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
-        self._wanted = {s: s.target(people, unchanged) for s in (SURVIVED, *self._by_score)}
+        scores = (SURVIVED, *self._by_score)
+        self._wanted = {s: np.array(s.target(people, unchanged)).reshape(-1, 1) for s in scores}
 
     def scores(self, predictions: Ints) -> ResponseScores:
         """Score the classes that the model predicts, which are by row and response."""
-        wanted = self._wanted.items()
-        return {
-            s: (predictions == np.array(c).reshape(-1, 1)).astype(np.float32) for s, c in wanted
-        }
+        return {s: (predictions == wanted).astype(np.float32) for s, wanted in self._wanted.items()}
 
     def margins(self, row_scores: ResponseScores) -> Floats:
         """Return each constraint's margin in widths, given one expected score for each row."""
@@ -259,10 +255,9 @@ class LinearProgram:
         # Each cell's probabilities add up to 1.
         sums_of_x = sparse.kron(eye(cells), np.ones((1, count)))
         sums = sums_of_x, np.full((cells, count), floor), np.zeros((cells, rest))
+        tie_break = _TIE_BREAK * coefficients(self._average)
         result = linprog(
-            np.concatenate(
-                [-_TIE_BREAK * coefficients(self._average), [-1], penalties[~is_target]]
-            ),
+            np.concatenate([-tie_break, [-1], penalties[~is_target]]),
             A_ub=sparse.vstack([limits, privacy]),
             b_ub=np.append(-(constraints.bounds / constraints.widths)[active], np.zeros(size)),
             A_eq=sparse.hstack(list(map(sparse.csr_array, sums))),

@@ -53,7 +53,7 @@ def advise(
     standard = [candidate for candidate in audited if candidate.plan is None]
     quiet = replace(work, progress=silent)
     test = FixedSequenceTest(stage.evaluator, stage.settings, gate, setup, quiet, stage.mechanisms)
-    return _Recommender(stage, gate, setup, standard, test).recommend(work.progress)
+    return _Recommender(stage, test, standard).recommend(work.progress)
 
 
 @dataclass(frozen=True)
@@ -74,14 +74,9 @@ class _Recommender:
     """Proposes standard mechanisms to the fixed-sequence test, and picks among its answers."""
 
     def __init__(
-        self,
-        stage: InferenceStage,
-        gate: Gate,
-        setup: Setup,
-        audited: Sequence[InferenceCandidate],
-        test: FixedSequenceTest,
+        self, stage: InferenceStage, test: FixedSequenceTest, audited: Sequence[InferenceCandidate]
     ) -> None:
-        self._stage, self._gate, self._test = stage, gate, test
+        self._stage, self._test, gate, setup = stage, test, test.gate, test.setup
         self._trials = Trials(stage, gate, setup, audited[0])
         self._is_exact = all(candidate.utility.average.basis == "exact" for candidate in audited)
         most = _MOST_EPSILON_PER_COLUMN * len(stage.evaluator.subject.domains)
@@ -103,7 +98,7 @@ class _Recommender:
         searched = self._confirm(shortlist.best, shortlist.nothing)
         if searched and not searched.meets_targets and any(map(breaks_limit, searched.checks)):
             # Checks that are no targets cost more to try, so they join only if they are in the way.
-            closest, self._metrics = searched, self._gate.figures("inference")
+            closest, self._metrics = searched, self._test.gate.figures("inference")
             shortlist = self._choose()
             searched = self._confirm(shortlist.best, shortlist.nothing)
         progress(_STEP_NAME, 1, 2)
@@ -212,7 +207,7 @@ class _Recommender:
 
     def _declared_sequence(self) -> Iterator[Proposal]:
         """Propose the gate's mechanism (or the first) with the declared split at falling totals."""
-        kind = min(self._mechanisms, key=lambda kind: kind.name != self._gate.mechanism)
+        kind = min(self._mechanisms, key=lambda kind: kind.name != self._test.gate.mechanism)
         fills = tuple(domain.fill for domain in self._stage.domains.values())
         growth, batch_size, most = *((1.1, 16) if self._is_exact else (1.5, 1)), max(self._totals)
         steps = (round(most / growth**i, 2) for i in range(int(math.log(most / 0.1, growth))))
@@ -245,7 +240,7 @@ class _Recommender:
         }
         delta = stage.options.delta
         rules = inference_rules(subject, choice.mechanism, choice.total, "total", delta, domains)
-        return Proposal(rules, partial(adoption_lines, rules, domains, self._gate))
+        return Proposal(rules, partial(adoption_lines, rules, domains, self._test.gate))
 
 
 def adoption_lines(rule_set: RuleSet, domains: Mapping[str, Domain], gate: Gate) -> str:

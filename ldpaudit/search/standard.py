@@ -38,6 +38,8 @@ from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Comparison, Setup
 from ldpaudit.stage import evidence_of, population_of
 
+_Rows = Ints | slice
+
 STEP = 0.01
 """Totals of ε are multiples of this."""
 _SCAN_GROWTH = 1.6
@@ -121,11 +123,7 @@ class Trials:
         return margins
 
     def _by_check(
-        self,
-        outcomes: list[Outcome],
-        rows: Ints | slice,
-        metrics: Sequence[Metric],
-        side: TrialRows,
+        self, outcomes: list[Outcome], rows: _Rows, metrics: Sequence[Metric], side: TrialRows
     ) -> list[list[float]]:
         """Return the margins by check and outcome. `rows` picks the side's rows of an outcome."""
         gate, people, evidence = self._gate, side.people, side.evidence

@@ -1,4 +1,4 @@
-"""A metric, or a mechanism, is one new file. Each test adds it to a copy of the package."""
+"""A metric is one new file, and a mechanism one class. Tests add them to a copy of the package."""
 
 import json
 import math
@@ -46,7 +46,6 @@ ANSWERED_FIRST = Score("answered_first", lambda people, predictions: 0)
 FIRST_CLASS_RECALL = Metric(
     name="first_class_recall",
     words="recall of the first class",
-    heading="Recall of the first class",
     definition="The share of the first class that is predicted rightly under privacy.",
     score=ANSWERED_FIRST,
     overall=lambda sums, evidence: intervals.level(
@@ -66,8 +65,8 @@ import json, joblib, ldpaudit
 auditor = ldpaudit.Auditor(
     joblib.load("model.joblib"), "test.csv", label="y", private={"x": ldpaudit.Categorical([0, 1])}
 )
-gate = {"min_utility": 0.6, "max_recall_loss": False}
-gate["accept"] = {"below_majority": "Not under test."}
+gate = dict.fromkeys(["max_recall_loss", "max_disparity", "min_accuracy_ratio"], False)
+gate["min_utility"] = 0.6
 
 def audit(epsilon, **limits):
     inference = ldpaudit.Inference(epsilons=epsilon, regions=False)
@@ -130,7 +129,7 @@ def python(folder, *arguments):
 
 @pytest.fixture
 def extended(tmp_path):
-    """Adds a file, and audits a model that answers 0 for the red team and 1 for the blue."""
+    """Adds code, and audits a model that answers 0 for the red team and 1 for the blue."""
     for folder in ("ldpaudit", "templates"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
     table = pd.DataFrame({"team": ["red", "blue"] * 200, "x": [0.0, 1.0] * 200, "y": [0, 1] * 200})
@@ -138,7 +137,8 @@ def extended(tmp_path):
     joblib.dump(DecisionTreeClassifier().fit(table[["x"]], table.y), tmp_path / "model.joblib")
 
     def run(file, code, keys, formats="html"):
-        (tmp_path / "ldpaudit" / file).write_text(code)
+        with (tmp_path / "ldpaudit" / file).open("a", encoding="utf-8") as module:
+            module.write(code)
         (tmp_path / "audit.toml").write_text(CONFIG.format(epsilon=math.log(3)) + keys)
         command = f"ldpaudit run audit.toml --trust-model --format {formats} --jobs 1"
         python(tmp_path, "-m", *command.split())
@@ -201,7 +201,7 @@ def test_a_target_reaches_the_gate_both_searches_the_comparison_and_the_report(t
 def test_a_mechanism_reaches_the_gate_the_result_and_the_report(extended):
     keys = 'mechanisms = ["ends"]\n[gate]\nmechanism = "ends"\nmin_utility = 0.7\n'
     keys += "[design]\nenabled = false\n"
-    stored, page = extended("mechanisms/standard/ends.py", MECHANISM, keys)
+    stored, page = extended("mechanisms/standard.py", MECHANISM, keys)
     (candidate,) = stored["inference"]
     assert candidate["utility"]["average"]["value"] == pytest.approx(0.75)
     assert candidate["rules"][0]["mechanism"] == "ends"
@@ -212,6 +212,6 @@ def test_a_mechanism_reaches_the_gate_the_result_and_the_report(extended):
 
 
 def test_a_new_mechanism_is_not_among_the_defaults(extended):
-    stored, _ = extended("mechanisms/standard/ends.py", MECHANISM, "", "json")
+    stored, _ = extended("mechanisms/standard.py", MECHANISM, "", "json")
     six = ["piecewise", "square_wave", "laplace", "gaussian", "rr", "exponential"]
     assert [candidate["mechanism"] for candidate in stored["inference"]] == six

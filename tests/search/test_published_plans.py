@@ -123,13 +123,13 @@ def test_a_group_is_one_constant_unless_no_plan_passes_that_way(monkeypatch):
 
     gate = Gate(max_accuracy_loss=0.2, **TARGETS_ONLY)
     assert len(sent(lambda rows: 1 * (rows["a"] + 0.3 * (rows["c"] == "z") > 0.6), gate)) == 1
-    confidences, audit_at = set(), FixedSequenceTest._audit_at
+    confidences, audit = set(), FixedSequenceTest.audit
 
-    def spy(test, evaluator, settings, *proposal):
-        confidences.add(settings.audit.confidence)
-        return audit_at(test, evaluator, settings, *proposal)
+    def spy(test, proposal):
+        confidences.add(test.settings.audit.confidence)
+        return audit(test, proposal)
 
-    monkeypatch.setattr(FixedSequenceTest, "_audit_at", spy)
+    monkeypatch.setattr(FixedSequenceTest, "audit", spy)
     assert len(sent(lambda rows: 1 * (rows["c"] == "z"), gate)) == 2
     # One sequence has half of the error rate, and the three that may follow share the other half.
     assert sorted(confidences) == pytest.approx([0.95, 1 - 0.05 / 3])

@@ -95,7 +95,6 @@ ACCURACY_LOSS = Metric(
 BALANCED_ACCURACY = Metric(
     name="balanced_accuracy",
     words="balanced accuracy",
-    heading="Balanced accuracy",
     detail="private",
     definition="The mean recall of the k classes in the test set. It must exceed 1/k, because a "
     "coin flip has no disparity.",

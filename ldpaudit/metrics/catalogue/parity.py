@@ -82,7 +82,6 @@ DISPARITY = Metric(
 ACCURACY_RATIO = Metric(
     name="accuracy_ratio",
     words="ratio of kept accuracy",
-    heading="Ratio of kept accuracy",
     definition="The smallest share of clean accuracy that a group keeps, over the largest. It "
     "catches one group gaining what another loses.",
     by_groups=Gap(CORRECT, intervals.kept, gaps.ratio, is_defined=lambda sums: sums.clean_mean > 0),
@@ -97,7 +96,6 @@ ACCURACY_RATIO = Metric(
 SELECTION_RATIO = Metric(
     name="selection_ratio",
     words="ratio of selection rates",
-    heading="Ratio of selection rates",
     definition="The lowest group's rate of the `positive` class, over the highest.",
     score=SELECTED,
     by_groups=Gap(SELECTED, intervals.level, gaps.ratio),

@@ -6,7 +6,6 @@ from ldpaudit.schema.options import EpsilonOrAuto
 TOTAL_EPSILON = Metric(
     name="epsilon_total",
     words="total ε",
-    heading="Total ε",
     definition='The total ε per person, times `collections`. "auto" is an advisory check at 10.',
     given_for="candidate",
     section=None,

@@ -7,13 +7,13 @@ too. It depends on a limit, so the gate computes it.
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
 from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
-from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown
+from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown, Classes
 from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
 from ldpaudit.schema.options import ShareOrAuto
@@ -77,20 +77,34 @@ def _steer_loss(sample: DesignSample, limit: float | Literal["auto"]) -> Iterato
         yield sample.target(CORRECT, rows, recall - limit, recall, widths)
 
 
-def _steer_gap(
-    sample: DesignSample, limit: float, a: Bools, b: Bools, *, among_positives: bool
-) -> Iterator[Constraint]:
-    """Keep two groups' selection rates close, among the positive rows or among the others."""
-    rows = (sample.labels == sample.positive) == among_positives
-    if sample.is_full_size(a & rows) and sample.is_full_size(b & rows):
-        weights = sample.mean(a & rows) - sample.mean(b & rows)
-        yield from sample.guard(SELECTED, weights, -limit, limit, 0.15)
+def _rate_gap(rate: str, classes: Classes, **fields: Any) -> Metric:
+    """Declare the gap between groups in the selection rate among the rows of those `classes`.
+
+    `rate` is the name under which a group stores that rate.
+    """
+
+    def steer(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
+        rows = (sample.labels == sample.positive) == (classes == "positive")
+        if sample.is_full_size(a & rows) and sample.is_full_size(b & rows):
+            weights = sample.mean(a & rows) - sample.mean(b & rows)
+            yield from sample.guard(SELECTED, weights, -limit, limit, 0.15)
+
+    return Metric(
+        score=SELECTED,
+        by_groups=Gap(SELECTED, intervals.level, gaps.difference, classes),
+        without_privacy=Gap(SELECTED, intervals.clean_level, gaps.difference, classes),
+        by_class=True,
+        needs_positive=True,
+        comparison="at most",
+        pair_constraints=steer,
+        behind=partial(_explain_gap, rate),
+        **fields,
+    )
 
 
 RECALL_LOSS = Metric(
     name="recall_loss",
     words="largest loss of recall",
-    heading="Largest loss of recall",
     detail="of any class",
     definition="The largest fall in any class's recall, clean minus private: overall, and in each "
     'group. "auto" is an advisory check at 0.1.',
@@ -109,44 +123,29 @@ RECALL_LOSS = Metric(
     if_undefined="No group has enough rows of any one class. Add test rows.",
 )
 
-RECALL_GAP = Metric(
+RECALL_GAP = _rate_gap(
+    "recall",
+    "positive",
     name="recall_gap",
     words="gap in recall",
-    heading="Gap in recall",
     definition="The highest group's recall of the `positive` class under privacy, minus the "
     "lowest: equal opportunity.",
-    score=SELECTED,
-    by_groups=Gap(SELECTED, intervals.level, gaps.difference, "positive"),
-    without_privacy=Gap(SELECTED, intervals.clean_level, gaps.difference, "positive"),
-    by_class=True,
-    needs_positive=True,
     key="max_recall_gap",
-    comparison="at most",
-    pair_constraints=partial(_steer_gap, among_positives=True),
     steering_order=1,
-    behind=partial(_explain_gap, "recall"),
     if_undefined="Under two groups have enough rows of the positive class. Add test rows.",
 )
 
-FALSE_POSITIVE_GAP = Metric(
+FALSE_POSITIVE_GAP = _rate_gap(
+    "false_positive_rate",
+    "negative",
     name="false_positive_gap",
     words="gap in false positive rates",
-    heading="Gap in false positive rates",
     definition="The highest group's false positive rate under privacy, minus the lowest. With the "
     "gap in recall, that is equalised odds.",
-    score=SELECTED,
-    by_groups=Gap(SELECTED, intervals.level, gaps.difference, "negative"),
-    without_privacy=Gap(SELECTED, intervals.clean_level, gaps.difference, "negative"),
-    by_class=True,
-    needs_positive=True,
     key="max_false_positive_gap",
-    comparison="at most",
-    pair_constraints=partial(_steer_gap, among_positives=False),
     steering_order=2,
-    behind=partial(_explain_gap, "false_positive_rate"),
     if_undefined="Under two groups have enough rows outside the positive class. Add test rows.",
 )
-
 
 RUNS_OVER_LIMIT = Metric(
     name="runs_over_limit",

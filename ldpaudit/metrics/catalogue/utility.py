@@ -5,6 +5,7 @@ two estimate utility for the population that those rows were drawn from.
 """
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -43,70 +44,54 @@ def _steer_rows(sample: DesignSample, limit: float) -> Iterator[Constraint]:
         yield Constraint(SURVIVED, identity[[row]], limit + 0.005, 0.01)
 
 
-POPULATION_UTILITY = Metric(
-    name="population_utility",
-    words="average utility",
-    heading="Average utility",
-    definition="The average utility, with an interval that counts the sampling of rows.",
-    score=SURVIVED,
-    overall=lambda sums, e: intervals.level(sums.by_group(SURVIVED), e.alpha).estimates(),
-    stored_as="utility.population",
-    stages=("inference",),
-    section="utility",
-    comparison="at least",
+_utility_metric = partial(
+    Metric, score=SURVIVED, stages=("inference",), section="utility", comparison="at least"
 )
 
-UTILITY = Metric(
+POPULATION_UTILITY = _utility_metric(
+    name="population_utility",
+    words="average utility",
+    definition="The average utility, with an interval that counts the sampling of rows.",
+    overall=lambda sums, e: intervals.level(sums.by_group(SURVIVED), e.alpha).estimates(),
+    stored_as="utility.population",
+)
+
+UTILITY = _utility_metric(
     name="utility",
     words="average utility",
-    heading="Average utility",
     definition="The chance that a row's prediction survives, on average. The gate judges it for "
     "the population, not for these rows alone.",
-    score=SURVIVED,
     given_for="candidate",
     stored_as="utility.average",
-    stages=("inference",),
-    section="utility",
     key="min_utility",
     stand_in=lambda _, c: POPULATION_UTILITY if POPULATION_UTILITY.is_stored_in(c) else None,
-    comparison="at least",
     is_target=True,
     constraints=lambda sample, limit: [sample.target(SURVIVED, sample.everyone, limit, 1)],
     steering_order=-2,
     if_inconclusive=_COMPUTATION,
 )
 
-WORST_UTILITY = Metric(
+WORST_UTILITY = _utility_metric(
     name="worst_utility",
     words="worst-case utility",
-    heading="Worst-case utility",
     definition="The chance that a row's prediction survives, for the row where it is lowest.",
-    score=SURVIVED,
     given_for="candidate",
     is_worst_row=True,
     stored_as="utility.worst",
-    stages=("inference",),
-    section="utility",
     key="min_worst_utility",
-    comparison="at least",
     is_target=True,
     constraints=_steer_rows,
     if_inconclusive=_COMPUTATION,
 )
 
-WORST_CLASS_UTILITY = Metric(
+WORST_CLASS_UTILITY = _utility_metric(
     name="worst_class_utility",
     words="utility of the worst class",
-    heading="Utility of the worst class",
     definition="The lowest average utility among the rows of one predicted class. It stops a high "
     "average that is bought by never predicting the rare class.",
-    score=SURVIVED,
     overall=_worst_class,
     stored_as="utility.worst_class",
-    stages=("inference",),
-    section="utility",
     key="min_class_utility",
-    comparison="at least",
     is_target=True,
     constraints=_steer_classes,
     steering_order=-2,
