@@ -19,7 +19,7 @@ from ldpaudit.attach.people import rare_categories, without_rare_names
 from ldpaudit.attach.proxies import about_proxies, exposures
 from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
-from ldpaudit.errors import AuditError, Problems, describe, suggestion
+from ldpaudit.errors import AuditError, Problems, describe
 from ldpaudit.gate.findings import group_findings
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
@@ -33,7 +33,6 @@ from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Predictions, Tally
 from ldpaudit.parallel.checkpoints import Work, code_hash
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Advice, Check
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch
@@ -128,8 +127,6 @@ class PlannedAudit:
                 confidence=settings.audit.confidence,
             )
             check_gate(self._gate, scope)
-        for code in self._gate.accept.keys() - KINDS.keys():
-            problems.add(f"accept: no finding has the code {code!r}. {suggestion(code, KINDS)}")
         problems.raise_if_any()
         config = (settings.audit, settings.data, subject.private, inference, self._gate)
         self._hashes = {**hashes, "config": provenance.settings_hash(training, *config)}

@@ -263,13 +263,6 @@ class Metric:
             return Estimate.exact(round(estimate.value * setup.collections, 10))
         return estimate
 
-    def without_noise(self, record: Candidate | Grouping) -> float | None:
-        """Return its value for the clean model, or None if it only measures what noise does."""
-        if isinstance(record, Candidate):
-            return self.clean_overall(record)
-        clean = self.read(record, clean=True) if self.without_privacy else None
-        return clean.value if clean else None
-
     def path(self, *, clean: bool = False) -> list[str]:
         """Return the keys that lead from a stored candidate or grouping to its value."""
         side = ["clean" if clean else "private"] if self.without_privacy else []
@@ -288,10 +281,6 @@ class Metric:
             value = getattr(value, key, _ABSENT)
         return value
 
-    def is_stored_for(self, candidate: Candidate) -> bool:
-        records = [candidate] if self.of_candidates else candidate.groupings.values()
-        return all(map(self.is_stored_in, records))
-
     def is_stored_in(self, record: Record) -> bool:
-        """A result from before the metric was added lacks it."""
+        """Whether a candidate or a grouping has an entry for it, even an undefined one."""
         return self._find(record) is not _ABSENT

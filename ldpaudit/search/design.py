@@ -6,7 +6,6 @@ made-up rows, and with responses that may differ in a group's column. The first 
 the audit's error rate, and those that follow share the other half.
 """
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -83,9 +82,7 @@ class PlanSearch:
         setup = provenance.setup(self._judging, settings)
         held_out = Evaluator(self._judging, audit.seed, audit.confidence, None)
         self._test = FixedSequenceTest(held_out, settings, self._gate, setup, Work())
-        self._most = min(options.epsilon or math.inf, self._gate.most_epsilon(setup))
-        if options.epsilon and self._gate.max_total_epsilon == "auto":
-            self._most = options.epsilon  # A default never overrules the total that was asked for.
+        self._most = self._gate.most_epsilon(setup, options.epsilon)
         self._has_target_on_labels = any(metric.uses_labels for metric in self._gate.targets())
         rows = {"design_rows": len(self._designing.test), "split": self._split}
         self._origin = provenance.origin("design", subject.model, hashes, **rows)

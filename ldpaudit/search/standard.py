@@ -131,7 +131,7 @@ class Trials:
         majority = class_sizes.max() / class_sizes.sum()
         accuracy = self._audited.accuracy.model_copy(update={"majority": majority})
         candidate = self._audited.model_copy(update={"accuracy": accuracy})
-        judged = {metric: metric.judged_by(gate.limit(metric), candidate) for metric in metrics}
+        judged = {metric: gate.threshold(metric, candidate, self._setup) for metric in metrics}
         if not any(metric.by_groups for metric in metrics):
             people = replace(people, partitions=())
 
@@ -140,15 +140,14 @@ class Trials:
             clean = self._sample.subject.clean[side.rows]
             return Predictions.of_probabilities(clean, outcome.probabilities[rows], errors)
 
-        scores = {CORRECT, *(metric.score for metric in judged.values())}
+        scores = {CORRECT, *(metric.score for metric, _ in judged.values())}
         tally = Tally.of_candidates(people, map(predictions, outcomes), scores)
         # An accuracy that falls under the majority's is a serious finding.
         correct = tally.everyone.by_group(CORRECT)
         is_guarded = guards_majority(gate, self._audited.accuracy)
         falls = is_guarded & (correct.private_mean < majority) & (majority < correct.clean_mean)
         margins = [np.where(falls, correct.private_mean - majority, np.inf).ravel().tolist()]
-        for limited, metric in judged.items():
-            limit = metric.threshold(gate.limit(limited), self._setup, candidate)
+        for limited, (metric, limit) in judged.items():
             is_required = not gate.is_advisory(limited)
             margin_of = partial(_margin, metric.comparison, limit, limited.is_target)
             if metric.overall:
