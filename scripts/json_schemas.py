@@ -5,6 +5,7 @@
 
 import ast
 import inspect
+import re
 from itertools import pairwise
 from typing import Any
 
@@ -80,12 +81,17 @@ def _add_metric(record: _Schema, metric: Metric) -> None:
         place["description"] = without_links(metric.definition)
 
 
+def _prose(docstring: str) -> str:
+    """Cut a docstring before its first numpy-style section or example."""
+    return re.split(r"\n\n(?:>>>|[\w ]+\n---)", docstring)[0]
+
+
 def _result_schema() -> _Schema:
     result = Audit.model_json_schema(schema_generator=_AsStored)
     result["required"].insert(0, "format_version")
     for record in (result, *result["$defs"].values()):
         if "description" in record:
-            record["description"] = record["description"].partition("\n\n>>>")[0]
+            record["description"] = _prose(record["description"])
         for name in record.pop("metrics", []):
             _add_metric(record, METRICS[name])
     return result
@@ -93,7 +99,7 @@ def _result_schema() -> _Schema:
 
 def _plan_schema() -> _Schema:
     plan = Plan.model_json_schema(schema_generator=_AsStored)
-    plan["description"] = plan["description"].partition("\n\n>>>")[0]
+    plan["description"] = _prose(plan["description"])
     for record in (plan, *plan["$defs"].values()):
         del record["metrics"]
     return plan

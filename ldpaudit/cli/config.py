@@ -6,6 +6,7 @@ can still be checked and the user sees every problem at once.
 """
 
 import hashlib
+import re
 import tomllib
 from dataclasses import dataclass
 from pathlib import Path
@@ -162,17 +163,25 @@ def _narrowed(kind: type[_Kind], whole: Options) -> _Kind:
     return cast(_Kind, kind.model_construct(whole.model_fields_set & keys.keys(), **keys))
 
 
+def _parse(content: bytes, path: Path) -> _Section:
+    """Parse TOML. An error quotes its line, so that a character such as a no-break space shows."""
+    try:
+        return tomllib.loads(content.decode("utf-8-sig"))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        cause = str(error)
+    if place := re.search(r"at line (\d+)", cause):
+        line = content.decode("utf-8-sig").split("\n")[int(place[1]) - 1]
+        cause += f", which reads {line[:100]!r}"
+    raise InputError(f"{path} is not valid TOML in UTF-8: {cause}. Correct it.")
+
+
 def read_config(path: Path, problems: Problems) -> Config:
     """Read as much of a config as is valid, and add its faults to `problems`.
 
     Only a file that cannot be read as TOML at all raises an error. Paths start from its folder.
     """
     content, earlier = read_file(path, "config"), len(problems)
-    try:
-        raw = tomllib.loads(content.decode("utf-8-sig"))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}. Correct it.") from None
-    document = _Document.salvage(raw, problems, f"{path}: ") or _Document()
+    document = _Document.salvage(_parse(content, path), problems, f"{path}: ") or _Document()
 
     def locate(name: str) -> Path:
         return path.parent / Path(name).expanduser()

@@ -78,7 +78,8 @@ def load_data(
     the user's argument, not yet validated. With `is_part`, `test` is one file of a folder, and may
     be left with no rows. Faults go to `problems`, which is raised only if nothing more can be done.
     """
-    label, split, person, tables = options.label, options.split, options.person or None, {}
+    label, split, person = options.label, options.split, options.person or None
+    tables: dict[str, Table] = {}
     names = names_in([label, inputs, options.features, split and split.column])
     # A reader would otherwise take an identifier such as 1,234 for a number, and quote it.
     verbatim = [person] if person and person not in names else []

@@ -104,3 +104,17 @@ def test_only_the_flag_lets_a_pickle_run(project, old, new):
     assert not marker.exists()
     assert project.run().exit_code == 2
     assert marker.exists()
+
+
+def test_a_syntax_error_shows_a_character_that_cannot_be_seen(project):
+    project.config.write_text('[model]\npath =\xa0"model.joblib"\n', encoding="utf-8")
+    outcome = project.run()
+    assert outcome.exit_code == 2
+    assert r"path =\xa0" in outcome.stderr
+
+
+def test_a_mechanism_in_another_letter_case_is_refused(project):
+    project.edit("", '\n[gate]\nmechanism = "RR"\n')
+    outcome = project.run()
+    assert outcome.exit_code == 2
+    assert "'RR'" in outcome.stderr

@@ -50,8 +50,8 @@ TRAINING = '\n[training]\nsettings = ["labels"]\nepsilons = [4]\nruns = 3\n'
 @pytest.fixture
 def sweep(project):
     """Six fits, each of which notes its process."""
-    (project.folder / "own_recipe.py").write_text(RECIPE)
-    project.edit("[data]", 'recipe = "own_recipe:build"\n\n[data]\ntrain = "test.csv"')
+    (project.folder / "my_recipe.py").write_text(RECIPE)
+    project.edit("[data]", 'recipe = "my_recipe:build"\n\n[data]\ntrain = "test.csv"')
     project.edit("", TRAINING)
     return project
 
@@ -104,7 +104,7 @@ def test_an_edit_to_the_users_code_reuses_nothing(sweep, monkeypatch):
     here(sweep, "--jobs", "1")
     here(sweep, "--jobs", "1")
     assert len(fits(sweep)) == 6
-    (sweep.folder / "own_recipe.py").write_text(RECIPE.replace("fit(features", "fit(-features"))
+    (sweep.folder / "my_recipe.py").write_text(RECIPE.replace("fit(features", "fit(-features"))
     here(sweep, "--jobs", "1")
     assert len(fits(sweep)) == 12
 
@@ -179,12 +179,14 @@ def test_a_factorys_module_trains_on_two_workers(project, monkeypatch):
         "ldpaudit.parallel.checkpoints._SECONDS_PER_BATCH", 0
     )  # Else one batch stays here.
     workers, start = [], Cores._start
-    monkeypatch.setattr(Cores, "_start", lambda own, jobs: workers.append(jobs) or start(own, jobs))
-    (project.folder / "own_net.py").write_text(
+    monkeypatch.setattr(
+        Cores, "_start", lambda cores, jobs: workers.append(jobs) or start(cores, jobs)
+    )
+    (project.folder / "my_net.py").write_text(
         "import torch\nclass Net(torch.nn.Linear): ...\ndef build(): return Net(2, 2)\n"
     )
     torch.save(torch.nn.Linear(2, 2).state_dict(), project.folder / "weights.pt")
-    project.edit('"model.joblib"', '"weights.pt"\nfactory = "own_net:build"')
+    project.edit('"model.joblib"', '"weights.pt"\nfactory = "my_net:build"')
     project.edit("[data]", '[data]\ntrain = "test.csv"\nfeatures = ["age", "zone"]')
     project.edit("", TRAINING + 'epochs = 1\ndevice = "cpu"\n')
     assert here(project, "--jobs", "2").exit_code in (0, 1, 3)
@@ -201,7 +203,7 @@ def test_a_scheduler_gives_the_local_result_and_names_a_module_that_it_lacks(swe
             client.run(exec, "import sys; del sys.modules['sklearn.naive_bayes']")
         assert outcome.exit_code == 2
         assert "A worker cannot load the model" in outcome.stderr
-        sweep.edit('recipe = "own_recipe:build"', "")
+        sweep.edit('recipe = "my_recipe:build"', "")
         code = here(sweep, "--scheduler", cluster.scheduler_address).exit_code
     remote = result(sweep)
     assert here(sweep, "--jobs", "1").exit_code == code

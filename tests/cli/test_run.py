@@ -34,9 +34,9 @@ def test_exit_code_follows_the_verdict(project, gate, verdict, code):
 def test_result_has_the_models_accuracy_and_the_files_hashes(project):
     outcome = project.run()
     result = ldpaudit.load(project.out)
-    own = project.model.score(project.test[["age", "zone"]], project.test.y)
-    assert result.inference[0].accuracy.clean == pytest.approx(own)
-    assert f"{own:.3f} →" in outcome.stdout
+    accuracy = project.model.score(project.test[["age", "zone"]], project.test.y)
+    assert result.inference[0].accuracy.clean == pytest.approx(accuracy)
+    assert f"{accuracy:.3f} →" in outcome.stdout
     for key, name in {"model": "model.joblib", "test": "test.csv", "config": "audit.toml"}.items():
         content = (project.folder / name).read_bytes()
         assert result.provenance.hashes[key] == hashlib.sha256(content).hexdigest()
@@ -136,9 +136,9 @@ def test_demo_goes_from_a_fail_to_a_plan_that_passes_and_never_overwrites_an_edi
     assert project.call("demo", "--out", out, "--format", "json", "--jobs", 1).exit_code == 0
     result, test = ldpaudit.load(out), pd.read_csv(out / "test.csv")
     test = test.astype(dict.fromkeys(test.select_dtypes(exclude="number"), "category"))
-    own = joblib.load(out / "model.joblib").score(test.drop(columns="income"), test.income)
-    assert own > 0.86
-    assert result.inference[0].accuracy.clean == pytest.approx(own)
+    accuracy = joblib.load(out / "model.joblib").score(test.drop(columns="income"), test.income)
+    assert accuracy > 0.86
+    assert result.inference[0].accuracy.clean == pytest.approx(accuracy)
     first, plan = ldpaudit.load(out / "standard"), ldpaudit.load_plan(out)
     assert (first.verdict, result.verdict) == ("fail", "pass")
     assert "max_recall_loss" in {check.name for check in first.checks if check.verdict == "fail"}

@@ -174,13 +174,13 @@ def test_only_one_module_writes_files():
     }
     into_memory = {
         ("demo/__init__.py", "dump"),
-        ("models/formats/pickled.py", "dump"),
-        ("parallel/code_hash.py", "dump"),
-        ("parallel/codec.py", "savez"),
+        ("models/pickles.py", "dump"),
+        ("parallel/checkpoints.py", "dump"),
+        ("parallel/checkpoints.py", "savez"),
         ("report/charts.py", "savefig"),
     }
     # CatBoost describes a model only through a file, which goes in a temporary folder.
-    scratch = {(f"models/catboost/{name}.py", "save_model") for name in ("facts", "trial")}
+    scratch = {(f"models/{name}.py", "save_model") for name in ("catboost", "catboost_trial")}
     # The null device, and the CI runner's summary page, which other steps append to as well.
     not_ours = {("cli/terminal.py", "open"), ("cli/output.py", "open")}
     assert found - into_memory - scratch - not_ours == set()
