@@ -24,7 +24,6 @@ from ldpaudit.gate.rejudging import later_keys, stored_gate
 from ldpaudit.plans.plan import Plan, load_plan
 from ldpaudit.report import folder
 from ldpaudit.schema.data_settings import ReadOptions
-from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import one_line
 
@@ -114,7 +113,10 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
             if key == "epsilon":
                 keys[key] = _epsilon(typed, keys.get(key))
             elif key == "accept":
-                keys[key] = keys.get(key, {}) | dict(_accepted(typed, audit))
+                pairs = (value.partition("=") for value in typed)
+                keys[key] = keys.get(key, {}) | {
+                    code.strip(): why.strip() for code, _, why in pairs
+                }
             elif key == "groups":
                 keys[key] = list(_groups(typed, audit.candidates[0].groupings))
             elif key in _SELECTORS or isinstance(typed, bool):
@@ -146,17 +148,6 @@ def _epsilon(typed: str, stored: float | dict[str, float] | None) -> object:
     if isinstance(stored, int | float):
         stored = {"inference": stored, "training": stored}
     return {**(stored or {}), **by_stage}
-
-
-def _accepted(typed: Sequence[str], audit: Audit) -> Iterator[tuple[str, str]]:
-    """Parse each `CODE=REASON`. The code must be in this result, or one that a gate can raise."""
-    codes = dict.fromkeys([*(finding.code for finding in audit.findings), *KINDS])
-    for code, _, reason in (value.partition("=") for value in typed):
-        if code.strip() not in codes:
-            raise InputError(
-                f"accept: this result has no finding {code!r}. {suggestion(code, codes)}"
-            )
-        yield code.strip(), reason.strip()
 
 
 def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | list[str]]:
