@@ -15,19 +15,14 @@ from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, VerdictError
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.rejudging import beside_verdict, rejudge
+from ldpaudit.gate.rejudging import rejudge
 from ldpaudit.metrics.measurements import measurements
-from ldpaudit.report import wording
-from ldpaudit.report.advice import cautions, describe_design, describe_recommendation
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
 from ldpaudit.report.mlflow import flat_metrics, log_to_mlflow
-from ldpaudit.report.notebook import render_notebook
-from ldpaudit.report.small_groups import without_tiny_groups
+from ldpaudit.report.notebook import render_notebook, render_text
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import FORMAT_VERSION, Audit
-from ldpaudit.text import one_line
 
-_MOST_CHECKS = 5
 EXIT_CODES = {"pass": 0, "fail": 1, "inconclusive": 3}
 _CHOICES = ("stage", "mechanism", "setting", "correction", "serve")
 _BUDGET = ("epsilon", "epsilon_total", "delta_total")
@@ -198,18 +193,7 @@ class Result(Audit):
             raise VerdictError(str(self))
 
     def __str__(self) -> str:
-        shown = without_tiny_groups(self)
-        lines = [f"{self.title}: {self.verdict.upper()}", *wording.verdict_lines(shown)]
-        deciding = wording.deciding_checks(shown, most=len(self.checks))
-        lines += [f"- {wording.describe_check(c, self)}" for c in deciding[:_MOST_CHECKS]]
-        if self.verdict != "pass" and (rest := len(deciding) - _MOST_CHECKS) > 0:
-            lines.append(f"- And {rest:,} more with this verdict.")
-        lines += [wording.describe_finding(f) for f in beside_verdict(self.findings)]
-        if self.recommendation:
-            lines.append(f"Recommendation: {describe_recommendation(self)[0]}")
-            lines += cautions(self.recommendation, self)
-        lines += describe_design(self)[:1]
-        return "\n".join(map(one_line, lines))
+        return render_text(self)
 
     def _repr_html_(self) -> str:
         return render_notebook(self)

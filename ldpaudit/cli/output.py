@@ -1,12 +1,8 @@
-"""Where a command's result goes: its folder, the terminal and a CI job's summary page.
-
-The short table and verdict that end a run.
-"""
+"""Sends a command's result to its folder, the terminal and a CI job's summary page."""
 
 import os
 import shlex
 import sys
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,15 +17,13 @@ from ldpaudit.atomic_files import PREVIOUS, check_writable
 from ldpaudit.audit.result import Result
 from ldpaudit.cli.terminal import say, write
 from ldpaudit.errors import InputError, Problems, describe
-from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import beside_verdict
-from ldpaudit.metrics.catalogue.utility import UTILITY
-from ldpaudit.report import folder, wording
+from ldpaudit.report import folder, notebook, wording
 from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import told_in_full
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.schema.result import Audit, Check
+from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted, one_line
 
 _MOST_ROWS = 12
@@ -37,6 +31,7 @@ _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
 def print_summary(audit: Audit) -> None:
+    """Print the judged candidates, the verdict, page one's topics and the recommendation."""
     audit = without_tiny_groups(audit)
     console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
     with console.capture() as captured:
@@ -48,58 +43,41 @@ def print_summary(audit: Audit) -> None:
     lines = [f"{topic.heading}: {topic.text}" for topic in told_in_full(audit)]
     lines += ["", *wording.verdict_lines(audit)]
     if audit.verdict != "pass":
-        lines += [
-            f"- {wording.describe_check(c, audit)}" for c in wording.deciding_checks(audit, 3)
-        ]
+        lines += notebook.check_lines(audit, most=3)
     if others := len(audit.findings) - len(beside_verdict(audit.findings)):
         lines.append(f"The report has {counted(others, 'other finding')}.")
-    if advice := describe_recommendation(audit):
-        lines += [
-            "",
-            "Recommendation, not covered by the verdict:",
-            *(f"- {line}" for line in advice),
-        ]
+    if advice := [f"- {line}" for line in describe_recommendation(audit)]:
+        lines += ["", "Recommendation, not covered by the verdict:", *advice]
     for line in lines:
         say(one_line(line))
 
 
 def _table(audit: Audit) -> Table:
-    by_candidate: dict[str, list[Check]] = defaultdict(list)
-    for check in sorted(audit.checks, key=wording.worst_first):
-        by_candidate[check.candidate_key].append(check)
-    shown = list(by_candidate.values())[:_MOST_ROWS]
+    """Lay out the overview's worst judged candidates, without the intervals."""
+    rows = [(name, cells, verdict) for name, cells, verdict in notebook.overview(audit) if verdict]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
-    if len(by_candidate) > len(shown):
-        table.caption = f"The {len(shown)} weakest of {len(by_candidate)} judged candidates."
+    if len(rows) > _MOST_ROWS:
+        table.caption = f"The {_MOST_ROWS} weakest of {len(rows)} judged candidates."
     table.add_column("Candidate", overflow="fold")
-    for heading in ("ε", "Total ε", "Utility", "Accuracy", "Disparity"):
+    for heading in notebook.OVERVIEW_HEADINGS:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Verdict", no_wrap=True)
-    for checks in shown:
-        candidate = audit.candidate_of(checks[0])
-        verdict = verdict_of(candidate, audit) if candidate else None
-        assert candidate is not None and verdict is not None  # noqa: PT018
-        name, utility = f"{candidate.stage}, {candidate.series}", UTILITY.read(candidate)
-        disparities = [c.estimate.value for c in checks if c.figure == "disparity" and c.estimate]
-        table.add_row(
-            Text(one_line(name)),
-            f"{candidate.epsilon:g}",
-            f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total),
-            f"{utility.value:.3f}" if utility else "-",
-            f"{candidate.accuracy.clean:.3f} → {candidate.accuracy.private.value:.3f}",
-            f"{max(disparities):.3f}" if disparities else "-",
-            Text(verdict, _COLOURS[verdict]),
-        )
+    for name, cells, verdict in rows[:_MOST_ROWS]:
+        values = (value for value, _ in cells)
+        table.add_row(Text(one_line(name)), *values, Text(verdict, _COLOURS[verdict]))
     return table
 
 
 @dataclass(frozen=True)
 class Output:
+    """The flags `--out`, `--format` and `--templates`, which say what files a command writes."""
+
     out: Path
     formats: str
     templates: Path | None
 
     def check(self, problems: Problems) -> None:
+        """Add whatever is wrong with the three flags to `problems`."""
         with problems.collect():
             folder.parse_formats(self.formats)
         with problems.collect():
@@ -108,13 +86,14 @@ class Output:
             folder.check_templates(self.templates)
 
     def flags(self) -> list[object]:
-        """The flags that ask for the same files."""
+        """Give the words of a command line that asks for the same files."""
         words: list[object] = ["--out", self.out]
         if self.formats != ",".join(folder.DEFAULT_FORMATS):
             words += ["--format", self.formats]
         return words + (["--templates", self.templates] if self.templates else [])
 
     def locked(self) -> AbstractContextManager[None]:
+        """Keep other ldpaudit commands from writing to the folder."""
         try:
             check_writable(self.out)
         except InputError:  # `check` lists this with the other problems.
@@ -123,7 +102,10 @@ class Output:
 
     @contextmanager
     def replacing(self) -> Iterator[None]:
-        """Entered early, so that not even a killed command leaves an earlier verdict in place."""
+        """Move an earlier report to `previous/`, and say so in any error that follows.
+
+        Commands enter this early, so that not even a killed one leaves an old verdict in place.
+        """
         had_report = folder.set_aside(self.out)
         try:
             yield
@@ -138,20 +120,26 @@ class Output:
 
 
 def command_line(*words: object) -> str:
+    """Quote the words as an `ldpaudit` command that can be pasted into a shell."""
     return one_line(shlex.join(["ldpaudit", *map(str, words)]))
 
 
 def with_command(result: Result, command: str) -> Result:
+    """Copy the result, and record the command that repeats it."""
     provenance = result.provenance.model_copy(update={"command": command})
     return result.model_copy(update={"provenance": provenance})
 
 
 def append_step_summary(result: Result) -> None:
+    """Add the result's `summary.md` to the job's page, when running in GitHub Actions."""
     append_step_page(lambda: render_markdown(result))
 
 
 def append_step_page(render: Callable[[], str]) -> None:
-    """The file is the CI runner's, so it is appended to, and a failed write is only a warning."""
+    """Append the Markdown from `render` to the file that `GITHUB_STEP_SUMMARY` names, if it is set.
+
+    The file belongs to the CI runner, so a failed write is only a warning.
+    """
     if not (path := os.environ.get("GITHUB_STEP_SUMMARY")):
         return
     content = f"\n{render()}".encode()

@@ -1,6 +1,7 @@
-"""How a command ends when it reaches no verdict: on an error, a crash or a signal.
+"""Talks to the terminal or a CI log: plain lines, progress, and errors with their exit codes.
 
-Writing to the terminal or a CI log. Users' text is never markup or a control sequence.
+Users' text is never read as markup or as a control sequence. A command that ends on an error, a
+crash or a signal never exits with the code of a verdict.
 """
 
 import os
@@ -28,11 +29,14 @@ from ldpaudit.text import one_line, printable
 _AT_ONCE, _LONG_SECONDS = 0.2, 10
 _STEADY_REPORTS, _STEADY_SECONDS = 4, 4
 _SLOW_SECONDS = 60
-"""A first piece that takes so long dwarfs any start-up."""
+"""If the first piece of work takes this long, start-up time is too small to distort a forecast."""
 
 
 def write(text: str, *, error: bool = False) -> None:
-    """A reader that has gone, as after `| head`, or a full log, must not change the exit code."""
+    """Print text as it is. A closed pipe, as after `| head`, or a full disk is no error.
+
+    Such an error would replace the exit code of the verdict.
+    """
     stream = sys.stderr if error else sys.stdout
     try:
         print(text, file=stream, flush=True)
@@ -41,25 +45,29 @@ def write(text: str, *, error: bool = False) -> None:
 
 
 def say(text: str, *, error: bool = False) -> None:
+    """Print text with its control characters spelled out, to stderr if `error` is set."""
     write(printable(text), error=error)
 
 
 @dataclass
 class _Pace:
-    """Of one step."""
+    """Measures how fast one step goes, leaving out its start-up and any work that was resumed."""
 
     since: float
+    """When the measurement started."""
     before: int
-    """What was done at that time."""
+    """How many pieces were done at that time."""
     latest: int
+    """How many were done at the last report."""
     reports: int = 0
-    """Of more work done, since then."""
+    """How many reports of progress the measurement covers."""
     warm: bool = False
+    """Whether the start-up is over."""
     end: float | None = None
-    """The time that was last said."""
+    """When the step will end, according to the last forecast that was printed."""
 
     def seconds_each(self, now: float, done: int) -> float | None:
-        """None until it can be told."""
+        """Take a report of progress, and give the seconds per piece once the pace is steady."""
         if done == self.latest:
             return None
         self.latest, elapsed = done, now - self.since
@@ -77,7 +85,7 @@ class _Pace:
 
 
 class Forecast:
-    """Says how long each long step will take, and again where that turns out to be far off."""
+    """Prints how long a long step will take, and prints it again if that proves far off."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -109,7 +117,7 @@ def _duration(seconds: float) -> str:
 
 @contextmanager
 def show_progress() -> Iterator[Progress]:
-    """A bar for each step on a terminal; elsewhere a plain line for each quarter of a step."""
+    """Yield a progress callback. It draws bars on a terminal, and in a log prints each quarter."""
     forecast = Forecast()
     if not sys.stderr.isatty() or os.environ.get("CI"):
         shown: dict[str, int] = {}
@@ -143,11 +151,11 @@ def list_files(written: Sequence[Path]) -> None:
 BAD_INPUT = 2
 INTERNAL_ERROR = 4
 _BY_SIGNAL = 128
-"""Plus the signal's number, as shells report it."""
+"""A command that a signal ends exits with this plus the signal's number, as in shells."""
 
 
 class _Signalled(KeyboardInterrupt):
-    """Libraries let an interrupt through, and clean up after it."""
+    """A signal such as SIGTERM, raised like Ctrl-C because libraries clean up after that."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -158,7 +166,8 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
 
 
 def _as_ctrl_c(number: int, handler: object) -> Handler | None:
-    is_default = handler is signal.SIG_DFL  # `nohup` ignores one.
+    """Choose the handler that turns a signal into an interrupt, or None to leave it alone."""
+    is_default = handler is signal.SIG_DFL  # Under `nohup`, SIGHUP stays ignored.
     return _interrupt if is_default and number != signal.SIGINT else None
 
 
@@ -182,7 +191,7 @@ def _code(error: BaseException) -> int:
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
-    """Whatever goes wrong, the exit code is never that of a verdict."""
+    """Print any error that the command raises, and exit with a code that is no verdict's."""
     try:
         with handlers_replaced(_as_ctrl_c), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", error=True)

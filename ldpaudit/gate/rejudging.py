@@ -68,11 +68,6 @@ def beside_verdict(findings: Sequence[Finding]) -> list[Finding]:
     return changed + [finding for finding in findings if finding.severity == "serious"]
 
 
-def unprotected_gaps(candidate: Candidate, setup: Setup) -> list[str]:
-    """List the private columns whose missing values reach the model unchanged."""
-    return candidate.unprotected_missing
-
-
 def gap_findings(audit: Audit, candidates: Iterable[Candidate]) -> list[Finding]:
     """Find the candidates that leave missing values unprotected in a column that has some."""
     gaps = [f.fields for f in audit.findings if f.code == "missing_private_values"]

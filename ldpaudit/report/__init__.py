@@ -1,1 +1,8 @@
-"""Outputs rendered from a result alone. Import each by name: some load heavy libraries."""
+"""Renders every output from a result alone: the report, the CI files and MLflow's metrics.
+
+- `wording`, `advice`, `topics` and `page_one` write the sentences that all formats share.
+- `metric_tables`, `privacy`, `plans` and `charts` work out what the report's sections show.
+- `html`, `pdf`, `ci`, `notebook` and `mlflow` lay those out, and `folder` writes the files.
+
+Import each module by name, since `html` and `pdf` load libraries that the others do not need.
+"""

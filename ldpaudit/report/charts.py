@@ -1,230 +1,269 @@
-"""Figures against ε, drawn as SVG.
+"""Works out where things go in the report's pictures. The templates draw them as inline SVG.
 
-No user text is drawn. Names go in the page's own legend, where any script and any length is laid
-out properly and nothing is read as mathematics.
+There are line charts of a metric against ε, interval bars inside table cells, and a picture of one
+robustness region. Places along an axis are percentages, so the templates decide the size, colours
+and markers.
 """
 
-import io
 import math
-import re
-import threading
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from hashlib import sha256
+from itertools import groupby
+from string import ascii_lowercase
+from typing import NamedTuple, Self
 
-import matplotlib.style
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+import numpy as np
+from scipy import ndimage
 
-from ldpaudit.report.tables import by_series
-from ldpaudit.schema.candidates import Candidate
+from ldpaudit.numerics import Ints
 from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.result import PrivateColumn, Setup, Surface, SurfaceAxis
 
-# Okabe and Ito's colours. Shape and dashes repeat what colour says, for print in grey.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#222222", "#cc79a7", "#e69f00", "#56b4e9")
-_DASHES = ((), (4.0, 1.5), (1.0, 1.5), (5.0, 1.5, 1.0, 1.5), (2.5, 2.5))
-_SHAPES = (
-    tuple((0.9 * math.cos(i * math.pi / 8), 0.9 * math.sin(i * math.pi / 8)) for i in range(16)),
-    ((-0.8, -0.8), (0.8, -0.8), (0.8, 0.8), (-0.8, 0.8)),
-    ((-1.0, -0.8), (1.0, -0.8), (0.0, 1.0)),
-    ((-1.0, 0.0), (0.0, -1.0), (1.0, 0.0), (0.0, 1.0)),
-)
-_MOST_TICKS = 7
-_INK = "#39434f"
-# matplotlib reads these from settings that the whole process shares, so drawing takes turns.
-_SETTINGS = {"svg.fonttype": "none", "font.size": 7.5, "axes.unicode_minus": False}
-_DRAWING = threading.Lock()
+NARROWEST_SCALE = 0.05
+"""A closer view would make trivial differences look large."""
+_MOST_X_TICKS, _MOST_Y_TICKS = 7, 5
+
+Tick = tuple[float, str]
+"""A place along an axis, in percent, and its label."""
 
 
-@dataclass(frozen=True)
-class Pen:
-    """How one series is drawn, in the chart and in its legend."""
-
-    colour: str
-    dashes: tuple[float, ...]
-    shape: tuple[tuple[float, float], ...]
-    fill: str
-    width: float = 0.9
-
-    @classmethod
-    def number(cls, index: int) -> "Pen":
-        colour = _COLOURS[index % len(_COLOURS)]
-        hollow = index // len(_SHAPES) % 2
-        shape = _SHAPES[index % len(_SHAPES)]
-        return cls(colour, _DASHES[index % len(_DASHES)], shape, "#ffffff" if hollow else colour)
-
-    @classmethod
-    def prominent(cls) -> "Pen":
-        return cls("#000000", (), _SHAPES[0], "#000000", 2.0)
+def interval_of(estimate: Estimate) -> tuple[float, float, float]:
+    """Give the lower end, the value and the upper end. With no interval, all are the value."""
+    value, lower, upper = estimate.value, estimate.lower, estimate.upper
+    return value if lower is None else lower, value, value if upper is None else upper
 
 
 @dataclass(frozen=True)
-class Point:
+class Scale:
+    """A linear axis, which turns values into percentages of its length."""
+
+    low: float
+    high: float
+
+    @classmethod
+    def around(cls, estimates: Iterable[Estimate], *values: float | None) -> Self:
+        """Make the scale that holds all these intervals and values, with a small margin."""
+        ends = [end for estimate in estimates for end in interval_of(estimate)]
+        ends += [value for value in values if value is not None]
+        middle, width = (min(ends) + max(ends)) / 2, max(max(ends) - min(ends), NARROWEST_SCALE)
+        return cls(middle - 0.55 * width, middle + 0.55 * width)
+
+    def place(self, value: float) -> float:
+        return round(100 * (value - self.low) / (self.high - self.low), 1)
+
+    def places(self, estimate: Estimate) -> list[float]:
+        """Place an estimate's lower end, value and upper end."""
+        return list(map(self.place, interval_of(estimate)))
+
+    @property
+    def ticks(self) -> list[Tick]:
+        """Ticks at the multiples of a round step, which is 1, 2 or 5 times a power of ten."""
+        least = (self.high - self.low) / _MOST_Y_TICKS
+        power = 10 ** math.floor(math.log10(least))
+        step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= least)
+        decimals = max(0, -math.floor(math.log10(step)))
+        multiples = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        return [(self.place(n * step), f"{n * step:.{decimals}f}") for n in multiples]
+
+
+class Point(NamedTuple):
+    """A metric's estimate at one budget: the ε that was asked for, and the total per person."""
+
     epsilon: float
     total: float
     estimate: Estimate | None
-    unit: str = "column"
+
+
+class Series(NamedTuple):
+    """One line of a chart, with its name for the legend."""
+
+    name: str
+    points: list[Point]
+    prominent: bool = False
 
 
 @dataclass(frozen=True)
 class Chart:
+    """A metric against the logarithm of the total ε, with a line for each series."""
+
     title: str
-    series: tuple[tuple[Point, ...], ...]
+    x_label: str
+    x_ticks: list[Tick]
+    lines: list[tuple[Series, list[float]]]
+    """Each series, with the horizontal place of each of its points."""
+    scale: Scale
     limit: float | None
-    height: float
-    nothing: float | None = None
-    """The figure where nothing is collected."""
-    pens: tuple[Pen, ...] = ()
-    """Where the series are not drawn by their numbers."""
-
-    @property
-    def svg(self) -> str:
-        return _svg(self)
+    baseline: float | None
+    """The metric's value when nothing is collected."""
 
 
-def chart_of(
+def line_chart(
     title: str,
-    candidates: list[Candidate],
-    figure: Callable[[Candidate], Estimate | None],
+    series: Sequence[Series],
     limit: float | None,
-    height: float = 1.68,
+    *,
+    unit: str | None,
+    baseline: float | None = None,
 ) -> Chart | None:
-    """One line for each series, in the order of `legend_of`; None with nothing to draw."""
-    series: dict[str, list[Point]] = {}
-    for candidate in by_series(candidates):
-        unit = "element" if candidate.epsilon_per_element else "column"
-        point = Point(candidate.epsilon, candidate.epsilon_total, figure(candidate), unit)
-        series.setdefault(candidate.series, []).append(point)
-    if all(point.estimate is None for points in series.values() for point in points):
+    """Lay out a chart, or return None if no point has a value.
+
+    `unit` is what one ε is spent on: a column or an element. With None, only totals are labelled.
+    """
+    points = [point for line in series for point in line.points]
+    if not (estimates := [point.estimate for point in points if point.estimate]):
         return None
-    return Chart(title, tuple(tuple(points) for points in series.values()), limit, height)
-
-
-def legend_of(candidates: list[Candidate]) -> list[tuple[str, Pen]]:
-    deltas: dict[str, float] = {}
-    for candidate in by_series(candidates):
-        name = candidate.series
-        deltas[name] = max(deltas.get(name, 0.0), candidate.delta_total)
-    return [
-        (f"{name} (total δ {delta:g})" if delta else name, Pen.number(index))
-        for index, (name, delta) in enumerate(deltas.items())
+    places = _log_places(sorted({point.total for point in points}))
+    # The ticks also give the ε per column, if that differs from the total and all series agree.
+    budgets = {(point.total, point.epsilon) for point in points}
+    epsilon_at = dict(budgets)
+    shows_both = len(budgets) == len(places) == len(set(epsilon_at.values()))
+    shows_both &= bool(unit) and any(0 < total != epsilon for total, epsilon in budgets)
+    ticks: list[Tick] = []
+    for total, place in places.items():
+        if not ticks or place - ticks[-1][0] >= 84 / _MOST_X_TICKS:
+            label = f"{epsilon_at[total]:.4g} ({total:.4g})" if shows_both else f"{total:.3g}"
+            ticks.append((place, label))
+    # The series are shifted slightly apart, or their intervals would hide each other.
+    gap = min(1.4, 8.4 / len(series), 42 / len(places) / len(series))
+    shifts = gap * (np.arange(len(series)) - (len(series) - 1) / 2)
+    lines = [
+        (line, [places[point.total] + shift for point in line.points])
+        for line, shift in zip(series, shifts.tolist(), strict=True)
     ]
+    x_label = f"ε per {unit} (total per person)" if shows_both else "total ε per person"
+    scale = Scale.around(estimates, limit, baseline)
+    return Chart(title, x_label, ticks, lines, scale, limit, baseline)
 
 
-@lru_cache(maxsize=128)
-def _svg(chart: Chart) -> str:
-    """Kept, because the page and the PDF of one audit show the same charts."""
-    # The salt fixes the ids inside this drawing, and keeps them apart from the page's others.
-    salt = sha256(repr(chart).encode()).hexdigest()
-    text = io.StringIO()
-    with _DRAWING, matplotlib.style.context(["default", {**_SETTINGS, "svg.hashsalt": salt}]):
-        figure = Figure(figsize=(3.5, chart.height))
-        bottom = 0.5 / chart.height
-        _draw(figure.add_axes((0.125, bottom, 0.86, 0.97 - bottom)), chart)
-        figure.savefig(text, format="svg", transparent=True, metadata={"Date": None})
-    svg = text.getvalue()
-    svg = svg[svg.index("<svg") :]
-    # Inside a page, the drawing's stylesheet would reach everything and its group ids would clash.
-    svg = re.sub(r"<(metadata|style)\b.*?</\1>", "", svg, flags=re.DOTALL)
-    svg = re.sub(r'<g id="[^"]*"', "<g", svg)
-    svg = re.sub(r"font-family:[^;\"]*", "font-family: Noto Sans, sans-serif", svg)
-    svg = re.sub(r' (width|height)="[\d.]+pt"', "", svg, count=2)
-    svg = re.sub(r'style="([^"]*)"', _as_attributes, svg)
-    return re.sub(r"\s+", " ", svg)
-
-
-def _as_attributes(style: re.Match[str]) -> str:
-    """WeasyPrint reads an inline style as the page's CSS, and logs each SVG property in it."""
-    rules = re.findall(r"([\w-]+):\s*([^;]+)", style[1])
-    # The `font` shorthand, which older matplotlib writes, has no attribute.
-    return " ".join(
-        f'style="font: {value}"' if name == "font" else f'{name}="{value}"' for name, value in rules
-    )
-
-
-def _draw(axes: Axes, chart: Chart) -> None:
-    places = _mark_epsilons(axes, [point for points in chart.series for point in points])
-    left, right = min(places.values()), max(places.values())
-    span = right - left or 1.0
-    axes.set_xlim(left - 0.09 * span, right + 0.09 * span)
-    # Series are set slightly apart, or their intervals would hide each other.
-    step = min(0.017, 0.1 / len(chart.series), 0.5 / len(places) / len(chart.series)) * span
-    for index, points in enumerate(chart.series):
-        shift = (index - (len(chart.series) - 1) / 2) * step
-        pen = chart.pens[index] if chart.pens else Pen.number(index)
-        _draw_series(axes, points, [places[p.total] + shift for p in points], pen)
-    if chart.nothing is not None:
-        axes.axhline(chart.nothing, color=_INK, linewidth=0.8, linestyle=":", zorder=1)
-        across = axes.get_yaxis_transform()
-        axes.text(
-            1,
-            chart.nothing,
-            "collect nothing",
-            transform=across,
-            ha="right",
-            va="bottom",
-            color=_INK,
-        )
-    if chart.limit is not None:
-        axes.axhline(chart.limit, color="#9aa3ad", linewidth=2.2, zorder=1)
-    low, high = axes.get_ylim()
-    if high - low < 0.05:
-        # A closer view would make trivial differences look large.
-        axes.set_ylim((low + high) / 2 - 0.025, (low + high) / 2 + 0.025)
-    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-    axes.grid(axis="y", color="#e6e9ed", linewidth=0.5)
-    axes.set_axisbelow(True)
-    axes.tick_params(length=0, labelcolor=_INK)
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.spines["bottom"].set_color("#9aa3ad")
-
-
-def _mark_epsilons(axes: Axes, points: list[Point]) -> dict[float, float]:
-    """Label the axis, which is the logarithm of total ε, and return the place of each total."""
-    totals = sorted({point.total for point in points})
+def _log_places(totals: list[float]) -> dict[float, float]:
+    """Spread rising totals of ε by their logarithm over the middle 84% of the axis."""
     # Collecting nothing spends 0, which has no logarithm. It goes a step left of the others.
     zero = min(filter(None, totals), default=1.0) / 2
-    places = [math.log(total or zero) for total in totals]
-    pairs = {(point.total, point.epsilon) for point in points}
-    both = len(pairs) == len(totals) and any(0 < total != epsilon for total, epsilon in pairs)
-    # Where series randomise different numbers of columns, only the total is common to them.
-    both = both and len({epsilon for _, epsilon in pairs}) == len(totals)
-    epsilon_at = dict(pairs)
-    ticks: dict[float, str] = {}
-    for total, place in zip(totals, places, strict=True):
-        if not ticks or place - max(ticks) >= (places[-1] - places[0]) / _MOST_TICKS:
-            ticks[place] = f"{epsilon_at[total]:.4g} ({total:.4g})" if both else f"{total:.3g}"
-    if max(map(len, ticks.values())) > 9:
-        ticks = {place: label.replace(" ", "\n") for place, label in ticks.items()}
-    axes.set_xticks(list(ticks), list(ticks.values()))
-    unit = "element" if any(point.unit == "element" for point in points) else "column"
-    axes.set_xlabel(
-        f"ε per {unit} (total per person)" if both else "total ε per person", color=_INK
-    )
+    logs = np.log([total or zero for total in totals])
+    places = np.interp(logs, logs[[0, -1]], [8, 92]).tolist() if len(totals) > 1 else [50.0]
     return dict(zip(totals, places, strict=True))
 
 
-def _draw_series(axes: Axes, points: tuple[Point, ...], places: list[float], pen: Pen) -> None:
-    # NaN breaks a line: the values at an undefined figure, the intervals between each other.
-    values = [point.estimate.value if point.estimate else math.nan for point in points]
-    across: list[float] = []
-    ends: list[float] = []
-    for place, point in zip(places, points, strict=True):
-        estimate = point.estimate
-        if estimate and estimate.lower is not None and estimate.upper is not None:
-            across += [place, place, math.nan]
-            ends += [estimate.lower, estimate.upper, math.nan]
-    axes.plot(across, ends, color=pen.colour, linewidth=0.6)
-    axes.plot(
-        places,
-        values,
-        color=pen.colour,
-        linewidth=pen.width,
-        linestyle=(0, pen.dashes) if pen.dashes else "solid",
-        marker=[*pen.shape, pen.shape[0]],
-        markersize=4,
-        markeredgewidth=0.7,
-        markerfacecolor=pen.fill,
+_WIDTH, _HEIGHT, _STRIP_HEIGHT = 240.0, 110.0, 36.0
+_MOST_NUMBERED = 40
+_ROOM_FOR_A_NUMBER = 4.5
+# Classes differ in lightness, so they survive grey print. Numbers on the patches repeat it.
+_LIGHTEST, _DARKEST = np.array([243, 247, 251]), np.array([104, 152, 196])
+
+
+class Shade(NamedTuple):
+    """The area in which one class is predicted, as an SVG colour and path."""
+
+    name: str
+    fill: str
+    path: str
+
+
+class PictureAxis(NamedTuple):
+    """One private column along a side of the region's picture."""
+
+    column: str
+    ticks: list[Tick]
+    key: str
+    """The categories' names, if the ticks are only letters."""
+    region: str
+    """The region's extent along this column, in words."""
+
+
+@dataclass(frozen=True)
+class SurfacePicture:
+    """The model's predictions over one or two private columns, with one point and its region."""
+
+    width: float
+    height: float
+    axes: list[PictureAxis]
+    shades: list[Shade]
+    numbers: list[tuple[float, float, int]]
+    """Where to write the number of a shade on one of its patches."""
+    box: str
+    """The region's outline, as an SVG path."""
+    point: tuple[float, float]
+    predicted: str
+
+
+def surface_picture(surface: Surface, setup: Setup) -> SurfacePicture:
+    """Turn the stored grid of predictions into shapes. With one column, the picture is a strip."""
+    axes, classes = surface.axes, np.array(surface.classes)
+    height = _HEIGHT if len(axes) > 1 else _STRIP_HEIGHT
+    across, up = _WIDTH / classes.shape[0], height / classes.shape[1]
+    point_y, box_y = (axes[1].point, axes[1].box) if len(axes) > 1 else (0, [0])
+    point = axes[0].point, point_y
+
+    def rectangle(xs: tuple[int, int], ys: tuple[int, int]) -> str:
+        left, right, low, high = *(x * across for x in xs), *(height - y * up for y in ys)
+        return f"M{left:.2f} {low:.2f}H{right:.2f}V{high:.2f}H{left:.2f}Z"
+
+    def centre(x: int, y: int) -> tuple[float, float]:
+        return round((x + 0.5) * across, 2), round(height - (y + 0.5) * up, 2)
+
+    names, present, shades = [*setup.classes, "any other class"], np.unique(classes).tolist(), []
+    for label, colour in zip(present, np.linspace(_LIGHTEST, _DARKEST, len(present)), strict=True):
+        path = "".join(
+            rectangle(run, (y, y + 1))
+            for y, line in enumerate(classes.T)
+            for run in _runs(np.flatnonzero(line == label).tolist())
+        )
+        shades.append(Shade(names[label], "#" + bytes(map(round, colour)).hex(), path))
+    middles = _patch_middles(classes, point, (across, up))
+    return SurfacePicture(
+        width=_WIDTH,
+        height=height,
+        axes=[_axis(axis, setup.private[axis.column]) for axis in axes],
+        shades=shades,
+        numbers=[(*centre(x, y), present.index(classes[x, y]) + 1) for x, y in middles],
+        box="".join(rectangle(xs, ys) for xs in _runs(axes[0].box) for ys in _runs(box_y)),
+        point=centre(*point),
+        predicted=names[classes[point]],
+    )
+
+
+def _runs(cells: list[int]) -> list[tuple[int, int]]:
+    """Merge neighbouring cells into half-open ranges."""
+    grouped = groupby(enumerate(sorted(cells)), key=lambda pair: pair[1] - pair[0])
+    runs = [[cell for _, cell in run] for _, run in grouped]
+    return [(run[0], run[-1] + 1) for run in runs]
+
+
+def _patch_middles(
+    classes: Ints, point: tuple[int, int], cell_size: tuple[float, float]
+) -> list[tuple[int, int]]:
+    """In each patch of one class, find the cell furthest from its edges and from the point."""
+    middles = []
+    for label in np.unique(classes):
+        inside = classes == label
+        patches, count = ndimage.label(inside)
+        inside[point] = False
+        room = ndimage.distance_transform_edt(np.pad(inside, 1), sampling=cell_size)[1:-1, 1:-1]
+        for x, y in ndimage.maximum_position(room, patches, range(1, count + 1)):
+            middles.append((room[x, y], int(x), int(y)))
+    roomiest = sorted(middles, reverse=True)[:_MOST_NUMBERED]
+    return [(x, y) for room, x, y in roomiest if room >= _ROOM_FOR_A_NUMBER]
+
+
+def _axis(axis: SurfaceAxis, column: PrivateColumn) -> PictureAxis:
+    if column.range is not None:
+        low, high = column.range
+
+        def value_at(share: float, digits: int = 4) -> str:
+            # A narrow range far from 0 needs more digits for its places to differ.
+            digits += max(0, int(np.log10(max(abs(low), abs(high)) / (high - low))))
+            return f"{float(f'{low + share * (high - low):.{digits}g}'):.12g}"
+
+        ends = [value_at(end / axis.cells, 3) for run in _runs(axis.box) for end in run]
+        region = f"from about {ends[0]} to {ends[-1]}" if ends else ""
+        return PictureAxis(axis.column, [(100 * s, value_at(s)) for s in (0, 0.5, 1)], "", region)
+    names = column.categories or []
+    # Long names and other scripts go in the page's text, which lays them out properly.
+    fit = len(names) <= 5 and all(name.isascii() and len(name) <= 8 for name in names)
+    labels = names if fit else list(ascii_lowercase[: len(names)])
+    return PictureAxis(
+        axis.column,
+        [(100 * (index + 0.5) / axis.cells, label) for index, label in enumerate(labels)],
+        "" if fit else "; ".join(f"{a} = {name}" for a, name in zip(labels, names, strict=False)),
+        " or ".join(f"“{names[cell]}”" for cell in axis.box),
     )

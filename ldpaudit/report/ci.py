@@ -1,8 +1,8 @@
-"""`summary.md`, for a pull request. It stays under the 65,536 characters of a GitHub comment.
+"""Renders the two files that CI systems read: `summary.md` and `junit.xml`.
 
-Users' text in Markdown, where it formats nothing, links nowhere and mentions nobody.
-
-`junit.xml`: a case for each check and serious finding. Only a pass shows as passed.
+`summary.md` is for a pull request, so it stays under the 65,536 characters of a GitHub comment.
+Users' text in it formats nothing, links nowhere and mentions nobody. `junit.xml` has a test case
+for each check and each serious finding, and only a pass shows as passed.
 """
 
 import re
@@ -16,11 +16,12 @@ from ldpaudit.report import wording
 from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.page_one import told_in_full
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import delta_after, format_estimate
+from ldpaudit.report.tables import format_estimate
 from ldpaudit.schema.result import Audit, Check
 from ldpaudit.text import one_line, printable_toml
 
-_SENTENCE_BYTES = 1200
+_MOST_CHECKS, _MOST_PASSES, _MOST_ITEMS = 10, 3, 8
+_SENTENCE_BYTES, _NAME_BYTES, _TOML_BYTES = 1200, 300, 4000
 
 _MARKUP = re.compile(
     r"[\\`*\[\]|~$#]"
@@ -40,7 +41,7 @@ def _escaped(text: str) -> str:
 
 
 def as_markdown(text: str, most: int = _SENTENCE_BYTES) -> str:
-    """Shown as typed, and cut to at most `most` bytes of Markdown."""
+    """Escape text so that Markdown shows it as typed, and cut it to at most `most` bytes."""
     text = one_line(text).strip()
     kept = min(len(text), most)
     while len((shown := _escaped(text[:kept]) + "…" * (kept < len(text))).encode()) > most:
@@ -48,11 +49,73 @@ def as_markdown(text: str, most: int = _SENTENCE_BYTES) -> str:
     return shown
 
 
+def render_markdown(audit: Audit) -> str:
+    """Write `summary.md`: page one, the deciding checks and the recommendation."""
+    audit = without_tiny_groups(audit)
+    blocks = [
+        f"## {audit.verdict.upper()}: {as_markdown(audit.title, _NAME_BYTES)}",
+        "\n".join(f"- **{t.heading}:** {as_markdown(t.text)}" for t in told_in_full(audit)),
+        "### Checks",
+        _bullets(wording.verdict_lines(audit)),
+        *_check_blocks(audit),
+        *_recommendation_blocks(audit),
+    ]
+    return "\n\n".join(blocks) + "\n"
+
+
+def _bullets(lines: Sequence[str]) -> str:
+    items = [f"- {as_markdown(line)}" for line in lines[:_MOST_ITEMS]]
+    if len(lines) > _MOST_ITEMS:
+        items.append(f"- And {len(lines) - _MOST_ITEMS:,} more, in the report.")
+    return "\n".join(items)
+
+
+def _check_blocks(audit: Audit) -> Iterator[str]:
+    passed, deciding = audit.verdict == "pass", wording.deciding_checks(audit)
+    if not (shown := deciding[: _MOST_PASSES if passed else _MOST_CHECKS]):
+        return
+    yield "### Checks nearest their limit" if passed else "### Deciding checks"
+    head = ["| Verdict | Check | Candidate | Metric | Limit | Note |", "|---" * 6 + "|"]
+    yield "\n".join(head + [_check_row(check, audit) for check in shown])
+    if not passed and (rest := len(deciding) - len(shown)):
+        yield f"The report has {rest:,} more with this verdict."
+
+
+def _check_row(check: Check, audit: Audit) -> str:
+    cells = [
+        check.verdict,
+        as_markdown(wording.check_title(check), _NAME_BYTES),
+        as_markdown(wording.candidate_title(wording.candidate_of(check, audit)), _NAME_BYTES),
+        format_estimate(check.estimate, check.limit),
+        wording.limit_words(check),
+        as_markdown(check.note),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def _recommendation_blocks(audit: Audit) -> Iterator[str]:
+    if lines := describe_recommendation(audit):
+        yield "### Recommendation"
+        yield _bullets(lines)
+    if audit.recommendation is None:
+        return
+    toml = printable_toml(audit.recommendation.toml).strip()
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", toml))])
+    block = f"{fence}toml\n{toml}\n{fence}"
+    if len(block.encode()) <= _TOML_BYTES:
+        yield "To adopt it, set these in `audit.toml`:"
+        yield block
+    else:
+        yield "The lines of `audit.toml` that adopt it are in the report."
+
+
 Outcome = Literal["passed", "failure", "error", "skipped"]
 
 
 @dataclass(frozen=True)
 class Case:
+    """One JUnit test case. `kind` becomes the `type` of a failure or an error."""
+
     classname: str
     name: str
     outcome: Outcome
@@ -61,14 +124,19 @@ class Case:
 
 
 def render_junit(audit: Audit) -> bytes:
+    """Write `junit.xml` for an audit."""
     return junit_file(audit.title, audit.verdict, list(_cases(without_tiny_groups(audit))))
 
 
 def junit_file(title: str, verdict: str, cases: Sequence[Case]) -> bytes:
-    # Jenkins' xUnit schema allows `skipped` on a suite, and not on the root.
-    totals = {key: count for key, count in _counts(cases).items() if key != "skipped"}
-    root = ElementTree.Element("testsuites", totals, name="ldpaudit")
-    suite = ElementTree.SubElement(root, "testsuite", _counts(cases), name=one_line(title))
+    """Write test cases as one suite, in the schema of Jenkins' xUnit plugin."""
+    counts = Counter(case.outcome for case in cases)
+    totals = {"tests": len(cases), "failures": counts["failure"], "errors": counts["error"]}
+    attributes = {key: str(count) for key, count in totals.items()}
+    root = ElementTree.Element("testsuites", attributes, name="ldpaudit")
+    # The schema allows `skipped` on a suite, and not on the root.
+    attributes["skipped"] = str(counts["skipped"])
+    suite = ElementTree.SubElement(root, "testsuite", attributes, name=one_line(title))
     properties = ElementTree.SubElement(suite, "properties")
     ElementTree.SubElement(properties, "property", name="verdict", value=verdict)
     seen: Counter[tuple[str, str]] = Counter()
@@ -88,16 +156,6 @@ def junit_file(title: str, verdict: str, cases: Sequence[Case]) -> bytes:
     return ElementTree.tostring(root, encoding="utf-8", xml_declaration=True) + b"\n"
 
 
-def _counts(cases: Sequence[Case]) -> dict[str, str]:
-    counts = Counter(case.outcome for case in cases)
-    return {
-        "tests": str(len(cases)),
-        "failures": str(counts["failure"]),
-        "errors": str(counts["error"]),
-        "skipped": str(counts["skipped"]),
-    }
-
-
 def _cases(audit: Audit) -> Iterator[Case]:
     outcomes: dict[str, tuple[Outcome, str]] = {
         "pass": ("passed", ""),
@@ -107,7 +165,7 @@ def _cases(audit: Audit) -> Iterator[Case]:
         else ("error", "Inconclusive. "),
     }
     for check in audit.checks:
-        yield _of_check(check, audit, *outcomes[check.verdict])
+        yield _check_case(check, audit, *outcomes[check.verdict])
     for finding in (finding for finding in audit.findings if finding.blocks or finding.accepted):
         outcome, opening = outcomes[finding.blocks] if finding.blocks else ("skipped", "")
         message = opening + wording.describe_finding(finding)
@@ -115,87 +173,12 @@ def _cases(audit: Audit) -> Iterator[Case]:
     if all(check.advisory for check in audit.checks):
         yield Case("gate", "has checks", "error", "inconclusive", wording.verdict_lines(audit)[0])
     for check in audit.unsettled:
-        yield _of_check(check, audit, "skipped", "Inconclusive, but advisory. ")
+        yield _check_case(check, audit, "skipped", "Inconclusive, but advisory. ")
     for skipped in audit.skipped:
         message = f"The {skipped.stage} stage did not run: {skipped.reason}"
         yield Case(skipped.stage, f"{skipped.stage} stage", "skipped", "skipped", message)
 
 
-def _of_check(check: Check, audit: Audit, outcome: Outcome, opening: str = "") -> Case:
-    name = check.name if check.grouping is None else f"{check.name} by {check.grouping}"
-    name += " (advisory)" if check.advisory else ""
-    message = opening + wording.describe_check(check, audit)
-    return Case(check.candidate, name, outcome, check.verdict, message)
-
-
-_MOST_CHECKS = 10
-_MOST_PASSES = 3
-_MOST_ITEMS = 8
-_NAME_BYTES = 300
-_TOML_BYTES = 4000
-
-
-def _items(lines: Sequence[str]) -> str:
-    items = [f"- {as_markdown(line)}" for line in lines[:_MOST_ITEMS]]
-    if len(lines) > _MOST_ITEMS:
-        items.append(f"- And {len(lines) - _MOST_ITEMS:,} more, in the report.")
-    return "\n".join(items)
-
-
-def render_markdown(audit: Audit) -> str:
-    audit = without_tiny_groups(audit)
-    blocks = [
-        f"## {audit.verdict.upper()}: {as_markdown(audit.title, _NAME_BYTES)}",
-        "\n".join(f"- **{t.heading}:** {as_markdown(t.text)}" for t in told_in_full(audit)),
-        "### Checks",
-        _items(wording.verdict_lines(audit)),
-        *_checks(audit),
-        *_recommendation(audit),
-    ]
-    return "\n\n".join(blocks) + "\n"
-
-
-def _checks(audit: Audit) -> Iterator[str]:
-    passed = audit.verdict == "pass"
-    deciding = wording.deciding_checks(audit, most=len(audit.checks))
-    if not (shown := deciding[: _MOST_PASSES if passed else _MOST_CHECKS]):
-        return
-    yield "### Checks nearest their limit" if passed else "### Deciding checks"
-    head = ["| Verdict | Check | Candidate | Metric | Limit | Note |", "|---" * 6 + "|"]
-    yield "\n".join(head + [_row(check, audit) for check in shown])
-    if not passed and (rest := len(deciding) - len(shown)):
-        yield f"The report has {rest:,} more with this verdict."
-
-
-def _row(check: Check, audit: Audit) -> str:
-    name = wording.figure_name(check.figure)
-    name += " (advisory)" if check.advisory else ""
-    name += "" if check.grouping is None else f" by {check.grouping}"
-    budget = f"total ε = {check.epsilon_total:g}"
-    if candidate := audit.candidate_of(check):
-        budget += delta_after(", ", candidate.delta_total)
-    cells = [
-        check.verdict,
-        as_markdown(name, _NAME_BYTES),
-        f"{as_markdown(check.candidate, _NAME_BYTES)} ({budget})",
-        format_estimate(check.estimate, limit=check.limit),
-        wording.limit_words(check),
-        as_markdown(check.note),
-    ]
-    return f"| {' | '.join(cells)} |"
-
-
-def _recommendation(audit: Audit) -> Iterator[str]:
-    if lines := describe_recommendation(audit):
-        yield "### Recommendation"
-        yield _items(lines)
-    if audit.recommendation is None:
-        return
-    toml = printable_toml(audit.recommendation.toml).strip()
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", toml))])
-    block = f"{fence}toml\n{toml}\n{fence}"
-    if len(block.encode()) <= _TOML_BYTES:
-        yield "To adopt it, set these in `audit.toml`:"
-        yield block
-    else:
-        yield "The lines of `audit.toml` that adopt it are in the report."
+def _check_case(check: Check, audit: Audit, outcome: Outcome, opening: str) -> Case:
+    name, message = wording.check_title(check, check.name), wording.describe_check(check, audit)
+    return Case(check.candidate, name, outcome, check.verdict, opening + message)

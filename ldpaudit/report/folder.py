@@ -1,4 +1,10 @@
-"""Writing a result's files, so that a folder never holds half a report or a mixed one."""
+"""Writes a result's files, so that a folder never holds half a report or a mixture of two.
+
+Everything is rendered and written under temporary names before anything is moved into place. An
+earlier report first moves to `previous/`, and is deleted once each of its files has a successor.
+A file that ldpaudit did not write, or that was edited since, is never deleted: it is kept in
+`previous/` under a new name, with a warning.
+"""
 
 import os
 import re
@@ -55,14 +61,14 @@ _OPENINGS = {
 
 
 def parse_formats(formats: str | Iterable[str]) -> list[str]:
-    """The formats asked for, with `json`, which is always written."""
+    """Check the names of a report's formats, and add `json`, which is always written."""
     return chosen_formats(formats, _FORMATS, always={"json"})
 
 
 def chosen_formats(
     formats: str | Iterable[str], known: Collection[str], always: Iterable[str] = ()
 ) -> list[str]:
-    """At least one, in the order of those `known`."""
+    """Check a list or a comma-separated string of formats, and put them in the order of `known`."""
     names = formats.split(",") if isinstance(formats, str) else formats
     wanted = {*(name.strip().lower() for name in names), *always} - {""}
     if unknown := sorted(wanted - set(known)) or [""] * (not wanted):
@@ -72,7 +78,10 @@ def chosen_formats(
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """One command at a time. The system lifts the lock when its process ends, even by a kill."""
+    """Create the folder and keep other ldpaudit commands from writing to it.
+
+    The system lifts the lock when its process ends, even if it is killed.
+    """
     lock = FileLock(folder / _LOCK, timeout=0)
     with writing_to(folder):
         made = [path for path in (folder, *folder.parents) if not path.exists()]
@@ -88,33 +97,32 @@ def locked(folder: Path) -> Iterator[None]:
         remove_unfinished(folder)
         yield
     finally:
-        # While it is held, so that it is nobody else's yet. On Windows, releasing removes it.
+        # Delete the file while it is still ours. On Windows that fails, and releasing deletes it.
         with suppress(OSError):
             (folder / _LOCK).unlink()
         lock.release()
-        with suppress(OSError):  # Only folders that stayed empty go.
+        with suppress(OSError):  # Remove the folders made above, if they stayed empty.
             for path in made:
                 path.rmdir()
 
 
 def check_templates(templates: Path | None) -> None:
+    """Refuse a folder of templates that does not exist."""
     if templates is not None and not templates.is_dir():
         raise InputError(f"The templates folder {templates} was not found. Correct the path.")
 
 
 def would_replace(folder: Path, file: Path) -> bool:
     """Whether writing a report to the folder could move or delete this file."""
-    ours = {
-        os.path.realpath(place / name) for place in (folder, folder / PREVIOUS) for name in _FILES
-    }
-    return os.path.realpath(file) in ours
+    ours = (place / name for place in (folder, folder / PREVIOUS) for name in _FILES)
+    return os.path.realpath(file) in map(os.path.realpath, ours)
 
 
-def _own_files(folder: Path) -> set[str]:
-    """The files that are as ldpaudit left them, and so the only ones that it may delete.
+def _untouched_files(folder: Path) -> set[str]:
+    """Name the files that are as ldpaudit left them, which are the only ones that it may delete.
 
-    A report's files all get one modification time. Any other is a user's own file, or a report
-    that was signed or annotated since.
+    A report's files all get one modification time. A file with another time is the user's, or is a
+    report that was signed or annotated since.
     """
     stored = folder / "result.json"
     if not (stored.is_file() and stored.read_bytes().startswith(b'{\n "format_version":')):
@@ -124,19 +132,18 @@ def _own_files(folder: Path) -> set[str]:
     return {file.name for file in files if file.is_file() and file.stat().st_mtime_ns == written}
 
 
-def _keep(file: Path, previous: Path) -> None:
-    kept = keep_in(previous, file)
-    warnings.warn(f"{file} is not as ldpaudit wrote it, so it is kept as {kept}.", stacklevel=2)
-
-
-def _keep_foreign(folder: Path, previous: Path, names: Iterable[str]) -> None:
-    own = _own_files(folder)
+def _keep_users_files(folder: Path, previous: Path, names: Iterable[str]) -> None:
+    """Move those of the named files that ldpaudit may not delete to a new name in `previous`."""
+    untouched = _untouched_files(folder)
     for name in names:
-        if name not in own and (folder / name).is_file():
-            _keep(folder / name, previous)
+        if name not in untouched and (file := folder / name).is_file():
+            kept = keep_in(previous, file)
+            message = f"{file} is not as ldpaudit wrote it, so it is kept as {kept}."
+            warnings.warn(message, stacklevel=1)
 
 
-def _holds_a_verdict(file: Path) -> bool:
+def _is_report_file(file: Path) -> bool:
+    """Whether the file exists, and is not another tool's `junit.xml` or `summary.md`."""
     opening = _OPENINGS.get(file.name)
     return file.is_file() and (opening is None or bool(opening.match(file.read_bytes())))
 
@@ -145,12 +152,12 @@ def set_aside(folder: Path) -> bool:
     """Move an earlier report into `previous/`, and say whether there was one."""
     previous = folder / PREVIOUS
     with writing_to(folder):
-        names = [name for name in _FILES if _holds_a_verdict(folder / name)]
-        _keep_foreign(folder, previous, names)
+        names = [name for name in _FILES if _is_report_file(folder / name)]
+        _keep_users_files(folder, previous, names)
         earlier = [name for name in reversed(names) if (folder / name).is_file()]
         if earlier:
             previous.mkdir(exist_ok=True)
-            _keep_foreign(previous, previous, _FILES)
+            _keep_users_files(previous, previous, _FILES)
             for name in _FILES:
                 (previous / name).unlink(missing_ok=True)
         for name in earlier:
@@ -159,9 +166,9 @@ def set_aside(folder: Path) -> bool:
 
 
 def _replaceable_plan(folder: Path, new: bytes | None) -> set[str]:
-    """`plan.json` where it is the new plan already, or was designed by the folder's latest report.
+    """Name `plan.json` if it equals the new plan or was written with the folder's latest report.
 
-    Any other may be the one that was approved, and is kept.
+    Any other plan may be the one that was approved, so it must be kept.
     """
     file = folder / PLAN_FILE
     results = (place / "result.json" for place in (folder, folder / PREVIOUS))
@@ -173,7 +180,10 @@ def _replaceable_plan(folder: Path, new: bytes | None) -> set[str]:
 def write_report(
     audit: Audit, folder: Path, formats: str | Iterable[str], templates: Path | None = None
 ) -> list[Path]:
-    """Render everything, write it to the side, and only then move it into place."""
+    """Write the chosen formats and any designed plan into the folder, and return the paths.
+
+    If the PDF's libraries are not installed, it is skipped with a warning.
+    """
     check_templates(templates)
     contents = {}
     if audit.design:
@@ -193,14 +203,14 @@ def write_report(
         with staged(folder, contents, modified=written):
             if not same:
                 set_aside(folder)
-            _keep_foreign(folder, folder / PREVIOUS, contents.keys() - replaceable)
+            _keep_users_files(folder, folder / PREVIOUS, contents.keys() - replaceable)
         _drop_superseded(folder / PREVIOUS, set(contents))
     return [folder / file_name for file_name in contents]
 
 
 def _drop_superseded(previous: Path, written: set[str]) -> None:
-    """The earlier report goes once each of its files has a successor."""
-    earlier = _own_files(previous)
+    """Delete the earlier report if each of its files has just been written anew."""
+    earlier = _untouched_files(previous)
     if earlier and earlier <= written:
         for name in earlier:
             (previous / name).unlink()

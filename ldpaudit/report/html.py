@@ -1,8 +1,8 @@
-"""The report as one web page.
+"""Renders the report as one web page, by filling the Jinja templates in `templates/`.
 
-Finds the templates and runs them: the built-in ones, under any that a user overrides.
-
-Fills the report's templates. The HTML page and the PDF are both made from them.
+The PDF is printed from the same templates. A user's folder can replace any of them, and the
+templates then run in a sandbox. Users' text is escaped and its control characters are spelled out,
+in a user's templates too.
 """
 
 import traceback
@@ -11,119 +11,143 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from jinja2 import (
-    BaseLoader,
-    ChoiceLoader,
-    Environment,
-    FileSystemLoader,
-    PrefixLoader,
-    StrictUndefined,
-)
+import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from markupsafe import Markup
 from pydantic import BaseModel
 
+from ldpaudit import text
 from ldpaudit.errors import InputError, describe, listing
-from ldpaudit.report import wording
-from ldpaudit.report.advice import describe_recommendation
+from ldpaudit.report import advice, charts, metric_tables, plans, privacy, tables, wording
 from ldpaudit.report.page_one import decide
-from ldpaudit.report.sections import scope
-from ldpaudit.report.sections.accuracy import accuracy_section
-from ldpaudit.report.sections.assessment import assessment_section
-from ldpaudit.report.sections.plans import plan_section, recommendation_section
-from ldpaudit.report.sections.privacy import privacy_section
-from ldpaudit.report.sections.scope import check_section
-from ldpaudit.report.sections.training import assumed_clean, both_ends_section, stages_section
-from ldpaudit.report.sections.utility import surface_picture, utility_section
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import format_number
 from ldpaudit.schema.findings import SEVERITIES
 from ldpaudit.schema.result import Audit
-from ldpaudit.text import counted, printable, printable_toml, shortened
+
+# A wheel holds the templates inside the package, and a checkout keeps them beside it.
+_PACKAGE = Path(__file__).resolve().parent.parent
+_TEMPLATES = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
 
 _FILTERS: dict[str, Callable[..., Any]] = {
-    "candidates": scope.describe_candidates,
-    "counted": counted,
-    "domain": scope.describe_domain,
-    "number": format_number,
-    "shortened": shortened,
-    "toml": printable_toml,
+    "as_typed": text.as_typed,
+    "counted": text.counted,
+    "shortened": text.shortened,
+    "toml": text.printable_toml,
+    "estimate_parts": tables.estimate_parts,
+    "limit": tables.format_limit,
+    "lower_bound": tables.format_lower_bound,
+    "number": tables.format_number,
+    "percentage": tables.format_percentage,
+    "candidate_of": wording.candidate_of,
+    "candidate_title": wording.candidate_title,
+    "check_title": wording.check_title,
+    "describe_candidates": wording.describe_candidates,
+    "describe_check": wording.describe_check,
+    "limit_words": wording.limit_words,
+    "metric_words": wording.metric_words,
+    "total_budget": wording.total_budget,
+    "worst_first": wording.worst_first,
+    "fill_words": advice.fill_words,
+    "formulas": privacy.formulas,
+    "check_grids": metric_tables.check_grids,
+    "verdict_counts": metric_tables.verdict_counts,
+    "unseen_percentage": metric_tables.unseen_percentage,
 }
 
 
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
-        # Some of pydantic's public methods read files and unpickle them.
-        inherited = isinstance(obj, BaseModel) and attr in dir(BaseModel)
-        return not inherited and super().is_safe_attribute(obj, attr, value)
+def render_html(audit: Audit, templates: Path | None = None) -> str:
+    """Render `report.html`, a self-contained page that runs no script and fetches nothing.
+
+    Files in the folder `templates` replace the built-in ones of the same name.
+    """
+    return render_page(audit, folded_parts=True, templates=templates)
 
 
-def fill(context: Mapping[str, Any], overrides: Path | None) -> str:
-    """`report.html`, filled. A file in `overrides` replaces the built-in one of its name."""
-    if overrides is None:
-        return _built_in().get_template("report.html").render(context)
-    folder = Path(overrides).absolute()
-    check_overrides(folder)
-    own = FileSystemLoader(_own_folder())
-    loader = ChoiceLoader([FileSystemLoader(folder), own, PrefixLoader({"default": own})])
-    try:
-        return _environment(_Sandbox, loader).get_template("report.html").render(context)
-    except Exception as error:
-        raise InputError(
-            f"Cannot use the templates in {overrides}{_place(error, folder)}: {describe(error)}. "
-            "Mend the file, or remove it to get the built-in one."
-        ) from error
+def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = None) -> str:
+    """Render the report. Paper cannot unfold anything, so the PDF leaves out the `folded_parts`."""
+    audit = without_tiny_groups(audit)
+    accuracy = (metric_tables.accuracy_section(stage, audit) for stage in metric_tables.STAGES)
+    context = {
+        "audit": audit,
+        "setup": audit.setup,
+        "folded_parts": folded_parts,
+        "confidence": f"{100 * audit.setup.confidence:.10g}%",
+        "inferred": [name for name, column in audit.setup.private.items() if column.inferred],
+        "judged": wording.judged_among(audit.candidates, audit),
+        "not_judged": [c for c in audit.candidates if not audit.checks_of(c)],
+        "detailed": metric_tables.detailed_keys(audit),
+        "page_one": decide(audit),
+        "privacy": privacy.privacy_section(audit),
+        "plans": plans.plan_section(audit),
+        "verdict_lines": wording.verdict_lines(audit),
+        "deciding_checks": wording.deciding_checks(audit),
+        "accuracy": list(filter(None, accuracy)),
+        "disparity": metric_tables.disparity_section(audit),
+        "both_ends": metric_tables.both_ends_section(audit),
+        "utility": metric_tables.utility_section(audit),
+        "surface": audit.surface and charts.surface_picture(audit.surface, audit.setup),
+        "advice": advice.describe_recommendation(audit),
+        "options": plans.option_section(audit),
+        "assessment": privacy.assessment_section(audit),
+        "findings": sorted(audit.findings, key=lambda f: SEVERITIES.index(f.severity)),
+    }
+    if templates is None:
+        return fill_other("report.html", context)
+    return _fill_with_overrides(Path(templates), context)
 
 
 def fill_other(name: str, context: Mapping[str, Any]) -> str:
-    """A page other than the report. Those are in subfolders, and cannot be overridden."""
-    return _built_in().get_template(name).render(context)
+    """Fill one of the built-in templates, with no overrides."""
+    return _built_in_environment().get_template(name).render(context)
 
 
-def check_overrides(folder: Path) -> None:
-    """A folder that overrides nothing is a mistake, which would otherwise go unnoticed."""
-    if not folder.is_dir():
-        raise InputError(f"There is no folder of templates at {folder}. Check the path.")
-    names = sorted(file.name for file in _own_folder().iterdir() if file.is_file())
+def _fill_with_overrides(folder: Path, context: Mapping[str, Any]) -> str:
+    """Fill `report.html` in the sandbox, preferring the templates in the user's folder."""
+    # A folder that replaces nothing is a mistake, which would otherwise go unnoticed.
+    names = sorted(file.name for file in _TEMPLATES.iterdir() if file.is_file())
     if not any((folder / name).is_file() for name in names):
         raise InputError(
             f"No file in {folder} replaces a template. Name one of them {listing(names, most=30)}."
         )
+    overrides, built_in = map(jinja2.FileSystemLoader, (folder.absolute(), _TEMPLATES))
+    loader = jinja2.ChoiceLoader([overrides, built_in, jinja2.PrefixLoader({"default": built_in})])
+    try:
+        return _environment(_Sandbox, loader).get_template("report.html").render(context)
+    except Exception as error:
+        raise InputError(
+            f"Cannot use the templates in {folder}{_place(error, folder.absolute())}: "
+            f"{describe(error)}. Fix the file, or remove it to get the built-in one."
+        ) from error
 
 
 def _place(error: Exception, folder: Path) -> str:
-    """Jinja puts each template's file and line in the traceback."""
+    """Find the user's template and line that raised an error. Jinja puts them in the traceback."""
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         if Path(frame.filename).is_relative_to(folder) and not frame.filename.endswith(".py"):
             return f" ({Path(frame.filename).name}, line {frame.lineno})"
     return ""
 
 
-def _own_folder() -> Path:
-    package = Path(__file__).resolve().parent.parent
-    # A wheel holds the templates inside the package; a checkout keeps them beside it.
-    inside = package / "templates"
-    return inside if inside.is_dir() else package.parent / "templates"
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Keeps a user's template from changing the result or reaching Python's internals."""
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        # Some of pydantic's public methods read files and unpickle them.
+        inherited = isinstance(obj, BaseModel) and attr in dir(BaseModel)
+        return not inherited and super().is_safe_attribute(obj, attr, value)
 
 
 @cache
-def _built_in() -> Environment:
-    return _environment(Environment, FileSystemLoader(_own_folder()))
+def _built_in_environment() -> jinja2.Environment:
+    return _environment(jinja2.Environment, jinja2.FileSystemLoader(_TEMPLATES))
 
 
-def _shown(value: Any) -> Any:
-    """Every value on its way into the page, in a user's templates too."""
-    if not isinstance(value, str):
-        return value
-    return Markup(printable(value)) if isinstance(value, Markup) else printable(value)
-
-
-def _environment(kind: type[Environment], loader: BaseLoader) -> Environment:
+def _environment(kind: type[jinja2.Environment], loader: jinja2.BaseLoader) -> jinja2.Environment:
     environment = kind(
         loader=loader,
         autoescape=True,
-        finalize=_shown,
-        undefined=StrictUndefined,
+        finalize=_printable,
+        undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -131,47 +155,8 @@ def _environment(kind: type[Environment], loader: BaseLoader) -> Environment:
     return environment
 
 
-def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = None) -> str:
-    """The whole report. Paper cannot unfold anything, so the PDF leaves out the `folded_parts`."""
-    audit = without_tiny_groups(audit)
-    judged, not_judged = scope.split_by_gate(audit)
-    sections = [accuracy_section("inference", audit), accuracy_section("training", audit)]
-    context = {
-        "audit": audit,
-        "setup": audit.setup,
-        "folded_parts": folded_parts,
-        "confidence": f"{100 * audit.setup.confidence:.10g}%",
-        "verdict_lines": wording.verdict_lines(audit),
-        "deciding": [
-            wording.describe_check(c, audit) for c in wording.deciding_checks(audit, most=3)
-        ],
-        "decision": decide(audit),
-        "detailed": scope.detailed_keys(audit),
-        "judged": judged,
-        "not_judged": not_judged,
-        "findings": sorted(audit.findings, key=lambda f: SEVERITIES.index(f.severity)),
-        "recommendation_lines": describe_recommendation(audit),
-        "recommendation": recommendation_section(audit),
-        "privacy": privacy_section(audit),
-        "plans": plan_section(audit),
-        "surface": surface_picture(audit),
-        "stages": stages_section(audit),
-        "utility": utility_section(audit),
-        "accuracy": [section for section in sections if section],
-        "both_ends": both_ends_section(audit),
-        "assumed_clean": assumed_clean(audit),
-        "checks": check_section(audit),
-        "assessment": assessment_section(audit),
-        "formulas": scope.formula_table(judged or not_judged),
-        "other_formulas": scope.formula_table(not_judged if judged else []),
-        "gate_settings": scope.gate_settings(audit),
-    }
-    return fill(context, templates)
-
-
-def render_html(audit: Audit, templates: Path | None = None) -> str:
-    """A self-contained page, which runs no script and fetches nothing.
-
-    Files in the folder `templates` replace the built-in ones of the same name.
-    """
-    return render_page(audit, folded_parts=True, templates=templates)
+def _printable(value: Any) -> Any:
+    """Spell out control characters. Jinja calls this on every value on its way into the page."""
+    if not isinstance(value, str):
+        return value
+    return Markup(text.printable(value)) if isinstance(value, Markup) else text.printable(value)

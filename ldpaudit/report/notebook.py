@@ -1,72 +1,119 @@
-"""A result as a notebook shows it. It brings no styles, so it follows the notebook's theme."""
+"""Summarises a result in a few lines, for `str(result)`, a notebook and the terminal.
+
+The notebook and the terminal show the same overview of the candidates. The notebook's HTML brings
+no styles, so it follows the notebook's theme.
+"""
 
 from collections.abc import Iterable
 from html import escape
+from typing import NamedTuple
 
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import beside_verdict
-from ldpaudit.report import wording
-from ldpaudit.report.advice import describe_recommendation
+from ldpaudit.metrics.catalogue.parity import DISPARITY
+from ldpaudit.metrics.catalogue.utility import UTILITY
+from ldpaudit.report import advice, wording
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import delta_after, format_estimate, format_number
-from ldpaudit.schema.candidates import Candidate, InferenceCandidate
-from ldpaudit.schema.result import Audit
+from ldpaudit.report.tables import estimate_parts, format_number
+from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import one_line
 
 _MOST_ROWS = 60
 _MOST_CHECKS = 5
-_HEADINGS = (
-    "Candidate",
-    "Total ε",
-    "Utility",
-    "Clean accuracy",
-    "Private accuracy",
-    "Largest disparity",
-    "Verdict",
-)
-_NOT_JUDGED = "not judged"
-_ORDER = ("fail", "inconclusive", "pass", _NOT_JUDGED)
+OVERVIEW_HEADINGS = ("Total ε", "Utility", "Accuracy", "Disparity")
 
 
-def _tags(tag: str, texts: Iterable[str]) -> str:
-    # Notebooks typeset what lies between two dollar signs, unless an element parts them.
-    escaped = (escape(one_line(text)).replace("$", "<span>$</span>") for text in texts)
-    return "".join(f"<{tag}>{text}</{tag}>" for text in escaped)
+class OverviewRow(NamedTuple):
+    """One candidate's headline metrics."""
+
+    name: str
+    cells: list[tuple[str, str]]
+    """Under each of the `OVERVIEW_HEADINGS`, a value and details that a narrow table can omit."""
+    verdict: Verdict | None
+    """None if the candidate was not judged."""
+
+
+def overview(audit: Audit) -> list[OverviewRow]:
+    """Make a row for each candidate, by its verdict and then by its worst check."""
+    keys = [check.candidate_key for check in wording.worst_first(audit.checks)]
+    keys += [candidate.key for candidate in audit.candidates]
+    rows = [_row(c, audit) for c in sorted(audit.candidates, key=lambda c: keys.index(c.key))]
+    return sorted(rows, key=lambda row: wording.WORST_VERDICT_FIRST.index(row.verdict))
+
+
+def _row(candidate: Candidate, audit: Audit) -> OverviewRow:
+    epsilon = f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total)
+    utility = UTILITY.read(candidate)
+    accuracy, interval = estimate_parts(candidate.accuracy.private)
+    cells = [
+        (epsilon, wording.delta_after("", candidate)),
+        estimate_parts(utility) if utility else ("-", ""),
+        (f"{format_number(candidate.accuracy.clean)} → {accuracy}", interval),
+        _largest_disparity(candidate, audit),
+    ]
+    return OverviewRow(candidate.name, cells, verdict_of(candidate, audit))
+
+
+def _largest_disparity(candidate: Candidate, audit: Audit) -> tuple[str, str]:
+    """Take it from the checks that count or, if there are none, from all that was measured."""
+    checks = [check for check in audit.checks_of(candidate) if check.figure == DISPARITY.name]
+    checked = [(check.estimate, check.grouping) for check in checks if check.estimate]
+    measured = [(g.disparity, name) for name, g in candidate.groupings.items() if g.disparity]
+    if not (disparities := checked if checks else measured):
+        return "-", ""
+    estimate, grouping = max(disparities, key=lambda pair: pair[0].value)
+    value, interval = estimate_parts(estimate, limit=checks[0].limit if checks else None)
+    return value, f"{interval}, by {grouping}"
+
+
+def check_lines(audit: Audit, most: int, bullet: str = "- ") -> list[str]:
+    """Describe the first few deciding checks. Unless the audit passed, also count the rest."""
+    checks = wording.deciding_checks(audit)
+    lines = [wording.describe_check(check, audit) for check in checks[:most]]
+    if audit.verdict != "pass" and len(checks) > most:
+        lines.append(f"And {len(checks) - most:,} more with this verdict.")
+    return [bullet + line for line in lines]
+
+
+def _summary_lines(audit: Audit, bullet: str) -> list[str]:
+    findings = map(wording.describe_finding, beside_verdict(audit.findings))
+    return [*wording.verdict_lines(audit), *check_lines(audit, _MOST_CHECKS, bullet), *findings]
+
+
+def render_text(audit: Audit) -> str:
+    """Write the verdict, the checks and findings behind it, and the advice, as plain text."""
+    audit = without_tiny_groups(audit)
+    lines = [f"{audit.title}: {audit.verdict.upper()}", *_summary_lines(audit, bullet="- ")]
+    if audit.recommendation:
+        lines.append(f"Recommendation: {advice.describe_recommendation(audit)[0]}")
+        lines += advice.cautions(audit.recommendation, audit)
+    return "\n".join(map(one_line, lines + advice.describe_design(audit)[:1]))
 
 
 def render_notebook(audit: Audit) -> str:
+    """Write the verdict, the checks and findings, the overview and the advice, as HTML."""
     audit = without_tiny_groups(audit)
-    rows = sorted((_row(c, audit) for c in audit.candidates), key=lambda r: _ORDER.index(r[-1]))
-    notes = wording.verdict_lines(audit)
-    if audit.verdict != "pass":
-        deciding = wording.deciding_checks(audit, _MOST_CHECKS)
-        notes += [wording.describe_check(check, audit) for check in deciding]
-    notes += [wording.describe_finding(f) for f in beside_verdict(audit.findings)]
-    rest = len(rows) - _MOST_ROWS
+    rows = []
+    for name, cells, verdict in overview(audit):
+        texts = [f"{value} ({details})" if details else value for value, details in cells]
+        rows.append(f"<tr>{_tags('td', [name, *texts, verdict or 'not judged'])}</tr>")
+    headings, rest = ["Candidate", *OVERVIEW_HEADINGS, "Verdict"], len(rows) - _MOST_ROWS
     parts = [
         '<div class="tex2jax_ignore mathjax_ignore">',
         _tags("h4", [f"{audit.title}: {audit.verdict.upper()}"]),
-        f"<ul>{_tags('li', notes)}</ul>",
-        f"<table><thead><tr>{_tags('th', _HEADINGS)}</tr></thead><tbody>",
-        *(f"<tr>{_tags('td', row)}</tr>" for row in rows[:_MOST_ROWS]),
-        "</tbody></table>",
+        f"<ul>{_tags('li', _summary_lines(audit, bullet=''))}</ul>",
+        f"<table><thead><tr>{_tags('th', headings)}</tr></thead>",
+        f"<tbody>{''.join(rows[:_MOST_ROWS])}</tbody></table>",
         _tags("p", [f"to_frame() has {rest:,} more."] if rest > 0 else []),
-        _tags("p", describe_recommendation(audit)),
+        _tags("p", advice.describe_recommendation(audit)),
         "</div>",
     ]
     return "\n".join(parts)
 
 
-def _row(candidate: Candidate, audit: Audit) -> list[str]:
-    gaps = [(g.disparity, name) for name, g in candidate.groupings.items() if g.disparity]
-    largest = max(gaps, key=lambda gap: gap[0].value, default=None)
-    utility = candidate.utility.average if isinstance(candidate, InferenceCandidate) else None
-    return [
-        candidate.name,
-        f"{candidate.epsilon_total:g}" + delta_after(", ", candidate.delta_total),
-        format_estimate(utility) if utility else "-",
-        format_number(candidate.accuracy.clean),
-        format_estimate(candidate.accuracy.private),
-        f"{format_estimate(largest[0])} by {largest[1]}" if largest else "-",
-        verdict_of(candidate, audit) or _NOT_JUDGED,
-    ]
+def _tags(tag: str, texts: Iterable[str]) -> str:
+    """Escape each text and wrap it in the tag."""
+    # Notebooks typeset what lies between two dollar signs, unless an element separates them.
+    escaped = (escape(one_line(text)).replace("$", "<span>$</span>") for text in texts)
+    return "".join(f"<{tag}>{text}</{tag}>" for text in escaped)

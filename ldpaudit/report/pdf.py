@@ -1,4 +1,8 @@
-"""The report as a PDF."""
+"""Prints the report as a tagged, archival PDF, by running WeasyPrint on the report's HTML.
+
+WeasyPrint needs the system's Pango library and fonts. When either is lacking, the message gives the
+command that installs it on this system.
+"""
 
 import gc
 import io
@@ -34,7 +38,7 @@ _OTHER_COMMANDS = ("conda install -c conda-forge pango", "the Noto fonts for tha
 
 
 def render_pdf(audit: Audit, templates: Path | None = None) -> bytes:
-    """Warns when the text has a character that no installed font can draw.
+    """Render `report.pdf`, and warn if it has a character that no installed font can draw.
 
     Raises `MissingDependencyError` when WeasyPrint or Pango is not installed.
     """
@@ -84,6 +88,7 @@ def _load_weasyprint() -> Any:
 
 
 def _install_commands() -> tuple[str, str]:
+    """Give this system's commands to install Pango and to install more fonts."""
     if sys.platform == "darwin":
         return _MAC_COMMANDS
     if sys.platform == "linux":
@@ -94,7 +99,7 @@ def _install_commands() -> tuple[str, str]:
 
 
 class _MissingGlyphs(logging.Handler):
-    """WeasyPrint reports a missing glyph only in its log."""
+    """Collects the characters that no font has, which WeasyPrint reports only in its log."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,6 +1,7 @@
-"""The guard for results of earlier releases, which can hold groups of under ten people.
+"""Keeps groups of under ten people out of everything that is rendered from a result.
 
-Today's audits pool such groups, so the guard leaves their results as they are.
+An audit pools such groups before it measures anything. But a stored `result.json` can come from
+anywhere and is always opened whole, so every output applies this guard before it shows anything.
 """
 
 import re
@@ -14,7 +15,10 @@ _NOT_SHOWN = f"It concerns {_UNNAMED}, so only result.json has the details."
 
 
 def without_tiny_groups(audit: Audit) -> Audit:
-    """A copy to render, with the same verdicts, and no name or figure of such a group."""
+    """Copy the result with the same verdicts, but with no name or number of such a group.
+
+    A result that has no such group is returned as it is.
+    """
     groupings = audit.candidates[0].groupings if audit.candidates else {}
     tiny = {
         name: {group.name for group in grouping.groups if group.has_under(FEW_PEOPLE)}

@@ -1,63 +1,191 @@
-"""What the verdict covers, what is sent, and what that leaves unprotected.
+"""Writes the topics of page one that describe the judged candidates.
 
-A heading and its sentences, and the short forms of users' names that they hold.
-
-What privacy costs in right answers, and who bears it.
+They say what the verdict covers, what a device sends, what stays unprotected, what privacy costs
+and who loses most. When several candidates were judged, each topic describes the one that is
+worst in its respect, so two topics may be about different candidates.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.gate.rejudging import unprotected_gaps
+from ldpaudit.metrics.catalogue.utility import UTILITY
+from ldpaudit.metrics.measurements import GROUP_ACCURACY, Measurement, rates
 from ldpaudit.plans.plan import Plan
-from ldpaudit.report.advice import sent_words
-from ldpaudit.report.sections.privacy import observer_odds
-from ldpaudit.report.tables import delta_after
-from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
+from ldpaudit.report.plans import sent_words
+from ldpaudit.report.privacy import observer_odds
+from ldpaudit.report.wording import brief, delta_after, name_list
+from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import PROXY, SURE_PROXY, Audit
 from ldpaudit.text import counted, shortened
 
+_MOST_BARS = 3
 
-@dataclass(frozen=True)
+
+@dataclass
 class Topic:
+    """A heading of page one, with its sentences."""
+
     heading: str
     sentences: list[str]
     more: list[str] = field(default_factory=list)
-    """Said where the page has room, the most telling first."""
+    """Sentences that are added if the page has room, the most useful first."""
 
     @property
     def text(self) -> str:
         return " ".join(self.sentences)
 
 
-def brief(name: str, width: int = 40) -> str:
-    words = name.split()
-    short = " ".join(words[: width // 8]) if len(words) > width // 8 else name
-    return short[: width - 1] + "…" if len(short) > width or short != name else name
+def total_words(candidate: Candidate) -> str:
+    return f"a total ε of {candidate.epsilon_total:.4g}{delta_after(' and ', candidate)}"
 
 
-def first_sentence(message: str, most_words: int = 30) -> str:
-    words = message.partition(". ")[0].removesuffix(".").split()
-    return " ".join(words[:most_words]) + ("…" if len(words) > most_words else ".")
+def _least_private(candidates: Sequence[Candidate]) -> Candidate:
+    return max(candidates, key=lambda candidate: candidate.epsilon_total)
 
 
-def some(names: Sequence[str], most: int = 4) -> str:
-    shown = list(map(brief, names if len(names) <= most else names[: most - 1]))
-    shown += [f"{len(names) - len(shown):,} more"] * (len(shown) < len(names))
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+def _collected(candidate: Candidate) -> list[str]:
+    return [name for name, epsilon in candidate.epsilon_by_column.items() if epsilon]
 
 
-_MOST_BARS = 3
+def _plan_and_others(candidate: Candidate) -> tuple[Plan | None, list[str]]:
+    """Give the candidate's plan, if it has one, and the collected columns that are in no plan."""
+    plan = Plan.model_validate(candidate.plan) if candidate.plan else None
+    return plan, [name for name in _collected(candidate) if not plan or name not in plan.columns]
+
+
+def _randomising_words(candidates: Sequence[Candidate]) -> str:
+    """Say which columns the least private of the candidates randomises, how, and at what ε."""
+    candidate = _least_private(candidates)
+    plan, others = _plan_and_others(candidate)
+    planned = [name for name in _collected(candidate) if name not in others]
+    # Beside a plan, a column can only be the label, which is sent by randomized response.
+    method = "rr" if plan else brief(candidate.numbered_mechanism)
+    if plan and planned:
+        method = f"plan {plan.hash[:8]}" + (f" and {name_list(others)} by rr" if others else "")
+    words = "no private column collected"
+    if names := planned or others:
+        words = f"{name_list(names)} randomised by {method}, at {total_words(candidate)} per person"
+    count = len(candidates)
+    return words if count == 1 else f"any of {count} ways to randomise, up to {words}"
+
+
+def covered(audit: Audit, judged: Sequence[Candidate]) -> Topic:
+    """Say what the verdict covers: the model, the columns, the mechanism and the total ε."""
+    heading = "What may be approved" if audit.verdict == "pass" else "What was judged"
+    if not judged:
+        return Topic(heading, ["Nothing: no check counts."])
+    inference, training = ([c for c in judged if c.stage == s] for s in ("inference", "training"))
+    model = f"{brief(audit.setup.model, 64)}, predicting {brief(audit.setup.label)}"
+    sentences = [f"Using {model}, with {_randomising_words(inference)}."] if inference else []
+    serves = {candidate.choices["serve"] for candidate in training}
+    if training:
+        action = "Training and using" if serves == {"private"} else "Training"
+        opening = f"Apart from that: {action} it" if inference else f"{action} {model},"
+        sentences.append(f"{opening} with {_randomising_words(training)}.")
+    for name, epsilon in audit.setup.already_randomised.items():
+        sentences.append(f"Figures are estimates for the true {brief(name)}, which was randomised.")
+        if name in audit.setup.private:
+            audited = (c.epsilon_by_column[name] for c in inference if not c.plan)
+            sentences.append(
+                f"The candidate rr with ε = {epsilon:g} for it is the deployed system."
+                if any(math.isclose(value, epsilon) for value in audited)
+                else f"The deployed system, rr with ε = {epsilon:g} for it, was not judged."
+            )
+    more = [] if training else ["The model stays as it was trained, without noise."]
+    if not inference and "private" not in serves:
+        more = ["It is assumed to be used on clean data."]
+    return Topic(heading, sentences, more)
+
+
+def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
+    """Say what leaves a person's device, and how sure an observer can become from it."""
+    candidate = _least_private(judged)
+    names, odds = _collected(candidate), observer_odds(judged, audit.setup)
+    plan, others = _plan_and_others(candidate)
+    randomised = f"a randomised {name_list(others)}"
+    if plan:
+        payload = sent_words(plan) + (f", and {randomised}" if others else "")
+    else:
+        payload = f"{randomised}, which may be the true value" if others else "nothing private"
+    sentences = [f"A person's device sends {payload}."]
+    # ε bounds what the response reveals, and nothing that the other inputs reveal.
+    exposed = [e.column for e in audit.exposure if e.score >= SURE_PROXY and e.column in names]
+    if protected := [name for name in names if name not in exposed]:
+        opening = f"For {name_list(protected)}, an" if exposed else "An"
+        sentences.append(
+            f"{opening} observer's odds between two people move by at most {odds.factor}: "
+            f"{odds.meaning}."
+        )
+    if exposed:
+        sentences.append(f"No odds are promised for {name_list(exposed)}.")
+    times, again = audit.collections or 1, "Each further collection spends that ε again."
+    if plan and not others:
+        again = (
+            f"The plan's client draws {counted(plan.collections, 'response')} for a person, and "
+            "then repeats the last. A lost store or another device spends that ε again."
+        )
+    if names and times > 1:
+        total = times * candidate.epsilon_total
+        sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
+    return Topic("What is sent", sentences, [again] if names and (plan or times == 1) else [])
+
+
+def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
+    """Say what the noise does not hide: the other inputs, what they give away, and who answered."""
+    setup, sentences = audit.setup, []
+    # The columns that make groups come first, as a reviewer will ask about those.
+    grouped = {name for grouping in judged[0].groupings.values() for name in grouping.columns}
+    if others := sorted(setup.unprotected, key=lambda name: name not in grouped):
+        count = counted(len(others), "other input")
+        sentences.append(f"The model's {count}: {name_list(others, 3)}.")
+    for verb, low, high in (("give", SURE_PROXY, math.inf), ("partly give", PROXY, SURE_PROXY)):
+        if exposed := [e.column for e in audit.exposure if low <= e.score < high]:
+            sentences.append(f"They {verb} away {name_list(exposed, 3)}.")
+    training = [candidate for candidate in judged if candidate.stage == "training"]
+    used = [*setup.private, setup.label]
+    if raw := [name for name in used if any(name not in c.epsilon_by_column for c in training)]:
+        sentences.append(f"In {'some ' * (len(training) > 1)}training, also {name_list(raw, 3)}.")
+    missing = any(candidate.unprotected_missing for candidate in judged)
+    sentences.append(f"Who answered and who did not{', and which values are missing' * missing}.")
+    more = ["What the model has already learnt."] if len(training) < len(judged) else []
+    return Topic("Not protected", sentences, more)
+
+
+def _opening(word: str, candidate: Candidate, judged: Sequence[Candidate]) -> str:
+    """Start a sentence with `word`, after naming the candidate if it is the worst of several."""
+    if len(judged) == 1:
+        return word.capitalize()
+    name = f"{candidate.stage}, {brief(candidate.series)}, ε = {candidate.epsilon:.4g}"
+    return f"At worst ({name}), {word}"
+
+
+def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
+    """Count the right answers in 1,000, without privacy and with it."""
+    candidate = max(judged, key=lambda candidate: candidate.accuracy_loss.value)
+    accuracy, more = candidate.accuracy, []
+    clean, private = round(1000 * accuracy.clean), round(1000 * accuracy.private.value)
+    sentences = [
+        f"{_opening('of', candidate, judged)} 1,000 people, {clean:,} get the right answer without "
+        f"privacy and {private:,} with it."
+    ]
+    if dropped := sum(entry.rows for entry in audit.setup.dropped_rows if entry.table == "test"):
+        sentences.append(f"That leaves out {counted(dropped, 'row')} of the test table.")
+    if accuracy.majority is not None:
+        majority = round(1000 * accuracy.majority)
+        more.append(f"Always predicting the majority class gives {majority:,}.")
+    if utility := UTILITY.read(candidate):
+        changed = round(1000 * (1 - utility.value))
+        more.append(f"The answer changes, for better or worse, for {changed:,}.")
+    return Topic("What it costs", sentences, more)
 
 
 @dataclass(frozen=True)
 class People:
-    """Some people, and the share of them who get the right answer."""
+    """A group, a class or a class within a group, and the share who get the right answer."""
 
     group: str
-    label: str | None
+    label: str
     clean: float
     private: float
 
@@ -70,76 +198,43 @@ class People:
         return self.clean - self.private
 
     @property
-    def in_hundred(self) -> tuple[int, int]:
-        clean, private = (round(100 * min(max(own, 0), 1)) for own in (self.clean, self.private))
-        return clean, private
+    def in_hundred(self) -> list[int]:
+        """The right answers in 100, without privacy and with it."""
+        return [round(100 * min(max(share, 0), 1)) for share in (self.clean, self.private)]
 
 
-def _opening(word: str, candidate: Candidate, judged: Sequence[Candidate]) -> str:
-    if len(judged) == 1:
-        return word.capitalize()
-    name = f"{candidate.stage}, {brief(candidate.series)}, ε = {candidate.epsilon:.4g}"
-    return f"At worst ({name}), {word}"
+def _people(rate: Measurement, audit: Audit) -> People:
+    assert rate.clean and rate.estimate  # noqa: PT018
+    group = f"{brief(rate.grouping or '')} {brief(rate.group.name)}" if rate.group else ""
+    label = "" if rate.label is None else f"{brief(audit.setup.label)} {brief(rate.label)}"
+    return People(group, label, rate.clean.value, rate.estimate.value)
 
 
-def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
-    candidate = max(judged, key=lambda own: own.accuracy_loss.value)
-    accuracy, opening = candidate.accuracy, _opening("of", candidate, judged)
-    clean, private = (round(1000 * own) for own in (accuracy.clean, accuracy.private.value))
-    sentences = [
-        f"{opening} 1,000 people, {clean:,} get the right answer without privacy "
-        f"and {private:,} with it."
-    ]
-    if dropped := sum(own.rows for own in audit.setup.dropped_rows if own.table == "test"):
-        sentences.append(f"That leaves out {counted(dropped, 'row')} of the test table.")
-    more = []
-    if accuracy.majority is not None:
-        more.append(
-            f"Always answering the commonest class gives {round(1000 * accuracy.majority):,}."
-        )
-    if isinstance(candidate, InferenceCandidate):
-        changed = round(1000 * (1 - candidate.utility.average.value))
-        more.append(f"The answer changes, for better or worse, for {changed:,}.")
-    return Topic("What it costs", sentences, more)
-
-
-def by_loss(candidate: Candidate, audit: Audit) -> list[People]:
-    """Each class of each group that can be named, from the largest loss down."""
-    found, label = [], brief(audit.setup.label)
-    failed = {check.grouping for check in audit.checks if check.verdict != "pass"}
+def _by_loss(candidate: Candidate, audit: Audit) -> list[People]:
+    """List each class of each group that is large enough to name, from the largest loss down."""
+    people = []
+    not_passed = {check.grouping for check in audit.checks if check.verdict != "pass"}
     for name, grouping in candidate.groupings.items():
-        # A crossing's many small groups would else always hold the largest loss, by chance.
-        if len(grouping.columns) > 1 and name in audit.advisory and name not in failed:
+        # A crossing's many small groups would otherwise always hold the largest loss, by chance.
+        if len(grouping.columns) > 1 and name in audit.advisory and name not in not_passed:
             continue
-        for group in (g for g in grouping.groups if not g.small):
-            who = f"{brief(name)} {brief(group.name)}"
-            for value, rates in (group.classes or {}).items():
-                found.append(People(who, f"{label} {brief(value)}", rates.clean, rates.private))
-            if not group.classes and None not in (
-                both := (group.accuracy_clean, group.accuracy_private)
-            ):
-                found.append(People(who, None, *both))  # type: ignore[arg-type]
-        found += [
-            People(f"{brief(name)} {brief(g.name)}", f"{label} {brief(c)}", r.clean, r.private)
-            for g in grouping.groups
-            for c, r in g.small_classes.items()
-        ]
+        for rate in rates(candidate, name):
+            # A group's accuracy stands in where none of its classes has enough rows.
+            lacks_classes = rate.group and not (rate.group.small or rate.group.classes)
+            if rate.label is not None or (lacks_classes and rate.metric is GROUP_ACCURACY):
+                people.append(_people(rate, audit))
     # A rare class can be too small to name in every group, or in those where it loses most.
-    for value, own in candidate.classes.items():
-        whole = People("", f"{label} {brief(value)}", own.clean, own.private)
-        parts = (part.loss for part in found if part.label == whole.label)
-        if own.rows >= FEW_PEOPLE and whole.loss > max(parts, default=-1) + 1e-9:
-            found.append(whole)
-    return sorted(found, key=lambda own: -own.loss)
+    for whole in (_people(rate, audit) for rate in rates(candidate)):
+        parts = (part.loss for part in people if part.label == whole.label)
+        if whole.loss > max(parts, default=-1) + 1e-9:
+            people.append(whole)
+    return sorted(people, key=lambda some: -some.loss)
 
 
-def harshest(audit: Audit, judged: Sequence[Candidate]) -> tuple[Candidate, list[People]]:
-    """The candidate under which some people lose most, and all its people by their loss."""
-    each = [(own, by_loss(own, audit)) for own in judged]
-    return max(each, key=lambda pair: max((own.loss for own in pair[1]), default=-1))
-
-
-def losers(candidate: Candidate, people: list[People], judged: Sequence[Candidate]) -> Topic:
+def losers(audit: Audit, judged: Sequence[Candidate]) -> tuple[Topic, list[People]]:
+    """Say who loses most under any judged candidate, and choose the people for the bar chart."""
+    ranked = [(candidate, _by_loss(candidate, audit)) for candidate in judged]
+    candidate, people = max(ranked, key=lambda pair: pair[1][0].loss if pair[1] else -1)
     sentences = []
     if people and (worst := people[0]).loss >= 0.005:
         clean, private = worst.in_hundred
@@ -152,143 +247,25 @@ def losers(candidate: Candidate, people: list[People], judged: Sequence[Candidat
         sentences.append("Of the full-size groups, none lose as much as 1 right answer in 100.")
     if not candidate.groupings:
         sentences.append("No groups were named, so nothing is known about them.")
-    if thin := _too_few_rows(candidate):
-        sentences.append(f"Too few rows to judge surely: {shortened(thin, 2)}.")
-    return Topic("Who loses most", sentences or ["This is not known."])
+    if too_small := _too_few_rows(candidate):
+        sentences.append(f"Too few rows to judge reliably: {shortened(too_small, 2)}.")
+    everyone = People("Everyone", "", candidate.accuracy.clean, candidate.accuracy.private.value)
+    topic = Topic("Who loses most", sentences or ["This is not known."])
+    return topic, [everyone, *people[:_MOST_BARS]]
 
 
 def _too_few_rows(candidate: Candidate) -> list[str]:
-    """Rare classes, small groups, and the other groups' rare classes. Single columns go first."""
-    groupings = sorted(candidate.groupings.items(), key=lambda item: len(item[1].columns))
-    groups = [
-        (f"{brief(name)} {brief(group.name)}", group)
-        for name, grouping in groupings
-        for group in grouping.groups
-        if not group.swamped
-    ]
-    rare = [f"class {brief(label)}" for label in candidate.rare_classes]
-    return (
-        rare
-        + [name for name, group in groups if group.small]
-        + [
-            f"{name}, class {brief(label)}"
-            for name, group in groups
-            for label in candidate.classes
-            if not group.small and label not in {*(group.classes or {}), *group.swamped_classes}
-        ]
-    )
-
-
-def bars(candidate: Candidate, people: list[People]) -> list[People]:
-    everyone = People("Everyone", None, candidate.accuracy.clean, candidate.accuracy.private.value)
-    return [everyone, *people[:_MOST_BARS]]
-
-
-def _collected(candidate: Candidate) -> list[str]:
-    return [name for name, epsilon in candidate.epsilon_by_column.items() if epsilon]
-
-
-def total_words(candidate: Candidate) -> str:
-    delta = delta_after(" and ", candidate.delta_total)
-    return f"a total ε of {candidate.epsilon_total:.4g}{delta}"
-
-
-def _way(candidate: Candidate) -> str:
-    if not (names := _collected(candidate)):
-        return "no private column collected"
-    by = brief(candidate.numbered_mechanism)
-    if candidate.plan:
-        plan = Plan.model_validate(candidate.plan)
-        by = f"plan {plan.hash[:8]}"
-        if others := [name for name in names if name not in plan.columns]:
-            names = [name for name in names if name not in others]
-            names, by = (names, f"{by} and {some(others)} by rr") if names else (others, "rr")
-    return f"{some(names)} randomised by {by}, at {total_words(candidate)} per person"
-
-
-def _ways(candidates: Sequence[Candidate]) -> str:
-    dearest = max(candidates, key=lambda own: own.epsilon_total)
-    if len(candidates) == 1:
-        return _way(dearest)
-    return f"any of {len(candidates)} ways to randomise, up to {_way(dearest)}"
-
-
-def covered(audit: Audit, judged: Sequence[Candidate]) -> Topic:
-    heading = "What may be approved" if audit.verdict == "pass" else "What was judged"
-    if not judged:
-        return Topic(heading, ["Nothing: no check counts."])
-    inferring, training = ([c for c in judged if c.stage == s] for s in ("inference", "training"))
-    model = f"{brief(audit.setup.model, 64)}, predicting {brief(audit.setup.label)}"
-    sentences = [f"Using {model}, with {_ways(inferring)}."] if inferring else []
-    serves = {c.serve for c in training if isinstance(c, TrainingCandidate)}
-    served = serves == {"private"}
-    if training:
-        action = f"Training{' and using' * served} {'it' if inferring else model + ','}"
-        sentences.append(f"{'Apart from that: ' * bool(inferring)}{action} with {_ways(training)}.")
-    for name, epsilon in audit.setup.already_randomised.items():
-        sentences.append(f"Figures are estimates for the true {brief(name)}, which was randomised.")
-        if name in audit.setup.private:
-            spent = (c.epsilon_by_column[name] for c in inferring if not c.plan)
-            sentences.append(
-                f"The candidate rr with ε = {epsilon:g} for it is the deployed system."
-                if any(math.isclose(own, epsilon) for own in spent)
-                else f"The deployed system, rr with ε = {epsilon:g} for it, was not judged."
-            )
-    more = [] if training else ["The model stays as it was trained, without noise."]
-    if not inferring and "private" not in serves:
-        more = ["It is assumed to be used on clean data."]
-    return Topic(heading, sentences, more)
-
-
-def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
-    dearest = max(judged, key=lambda own: own.epsilon_total)
-    names, odds = _collected(dearest), observer_odds(judged, audit.setup)
-    what = (
-        f"a randomised {some(names)}, which may be the true value" if names else "nothing private"
-    )
-    if dearest.plan:
-        plan = Plan.model_validate(dearest.plan)
-        others = [name for name in names if name not in plan.columns]
-        what = sent_words(plan, some) + (f", and a randomised {some(others)}" if others else "")
-    sentences = [f"A person's device sends {what}."]
-    # ε bounds what the response tells, and nothing that the other inputs tell.
-    exposed = [e.column for e in audit.exposure if e.score >= SURE_PROXY and e.column in names]
-    if kept := [name for name in names if name not in exposed]:
-        about = f"For {some(kept)}, an" if exposed else "An"
-        sentences.append(
-            f"{about} observer's odds between two people move by at most {odds.text}: "
-            f"{odds.detail}."
-        )
-    if exposed:
-        sentences.append(f"No odds are promised for {some(exposed)}.")
-    times, again = audit.collections or 1, "Each further collection spends that ε again."
-    if dearest.plan and not others:
-        again = (
-            f"The plan's client draws {counted(plan.collections, 'response')} for a person, and "
-            "then repeats the last. A lost store or another device spends that ε again."
-        )
-    if names and times > 1:
-        total = times * dearest.epsilon_total
-        sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
-        return Topic("What is sent", sentences, [again] if dearest.plan else [])
-    return Topic("What is sent", sentences, [again] if names else [])
-
-
-def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
-    setup, sentences, more = audit.setup, [], []
-    # The columns that make groups are those that a reviewer will ask about.
-    grouped = {name for own in judged[0].groupings.values() for name in own.columns}
-    if others := sorted(setup.unprotected, key=lambda name: name not in grouped):
-        sentences.append(f"The model's {counted(len(others), 'other input')}: {some(others, 3)}.")
-    for verb, low, high in (("give", SURE_PROXY, math.inf), ("partly give", PROXY, SURE_PROXY)):
-        if exposed := [e.column for e in audit.exposure if low <= e.score < high]:
-            sentences.append(f"They {verb} away {some(exposed, 3)}.")
-    trained = [own for own in judged if own.stage == "training"]
-    used = [*setup.private, setup.label]
-    if bare := [n for n in used if any(n not in own.epsilon_by_column for own in trained)]:
-        sentences.append(f"In {'some ' * (len(trained) > 1)}training, also {some(bare, 3)}.")
-    gaps = any(unprotected_gaps(candidate, setup) for candidate in judged)
-    sentences.append(f"Who answered and who did not{', and which values are missing' * gaps}.")
-    if len(trained) < len(judged):
-        more.append("What the model has already learnt.")
-    return Topic("Not protected", sentences, more)
+    """Name the rare classes, then the small groups, then the other groups' rare classes."""
+    small_groups, small_classes = [], []
+    for name, grouping in sorted(candidate.groupings.items(), key=lambda g: len(g[1].columns)):
+        for group in (group for group in grouping.groups if not group.swamped):
+            who = f"{brief(name)} {brief(group.name)}"
+            if group.small:
+                small_groups.append(who)
+                continue
+            large = {*(group.classes or {}), *group.swamped_classes}
+            small_classes += [
+                f"{who}, class {brief(c)}" for c in candidate.classes if c not in large
+            ]
+    rare_classes = [f"class {brief(label)}" for label in candidate.rare_classes]
+    return rare_classes + small_groups + small_classes

@@ -108,6 +108,18 @@ def _candidate(mechanism, epsilon, columns, groups, loss):
     }
 
 
+def _with_rules(fields):
+    """Add the stored rule of each number that is collected."""
+    domains = {"age": {"range": [17, 90]}, "hours": {"range": [1, 99], "integer": True}}
+    shared = {"mechanism": fields["mechanism"], "delta": fields["delta_total"] / 2, "levels": 100}
+    rules = [
+        {"name": name, "epsilon": epsilon, **domains[name], **shared}
+        for name, epsilon in fields["epsilon_by_column"].items()
+        if epsilon and name in domains
+    ]
+    return {"rules": rules} | fields
+
+
 def inference(mechanism="piecewise", epsilon=2.0, groups=GROUPS, **changes):
     handicap = MECHANISMS.index(mechanism) if mechanism in MECHANISMS else 0
     loss = (0.17 + 0.02 * handicap) * math.exp(-epsilon / 2.3)
@@ -120,7 +132,7 @@ def inference(mechanism="piecewise", epsilon=2.0, groups=GROUPS, **changes):
             average=Estimate.exact(0.887 - loss), worst=Estimate.exact(0.712 - 3 * loss)
         ),
     }
-    return InferenceCandidate(**fields | changes)
+    return InferenceCandidate(**_with_rules(fields | changes))
 
 
 def training(setting="both", epsilon=1.0, groups=GROUPS, **changes):
@@ -129,7 +141,7 @@ def training(setting="both", epsilon=1.0, groups=GROUPS, **changes):
     loss = 0.04 * len(randomised) * math.exp(-epsilon)
     fields = _candidate("rr", epsilon, randomised, groups, loss)
     fields |= {"setting": setting, "correction": "reconstruct", "runs": 20}
-    return TrainingCandidate(**fields | changes)
+    return TrainingCandidate(**_with_rules(fields | changes))
 
 
 def check(candidate=None, estimate=None, limit=0.2, comparison="at most", **changes):
@@ -239,7 +251,7 @@ def awkward_audit():
     names = AWKWARD_NAMES + [f"group {number}" for number in range(31)]
     groups = {"<b>band</b>": names}
     return audit(
-        [inference("$own_<i>", epsilon, groups) for epsilon in (0.001, 1, 1000)],
+        [inference("$mine_<i>", epsilon, groups) for epsilon in (0.001, 1, 1000)],
         title="</title><script>alert(1)</script> 模型",
         findings=[Finding(code="x", severity="serious", message="<link href=style.css>")],
     )

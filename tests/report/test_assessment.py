@@ -11,8 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
-from ldpaudit.report.sections.assessment import assessment_section
-from ldpaudit.report.sections.privacy import privacy_section
+from ldpaudit.report.privacy import assessment_section, privacy_section
 from ldpaudit.schema.findings import Finding
 from tests.metrics import planted
 from tests.released.pins import command
@@ -20,7 +19,7 @@ from tests.report.audits import around, audit, check, inference, training
 from tests.report.test_html import Page
 
 PEOPLE = pd.DataFrame({"age": np.arange(20, 80), "y": (np.arange(60) > 30) * 1})
-LARGE_EPSILON, DELTA, LOSS, BIAS = "2.2", "2.3", "3.2, 3.3.3", "3.3.1"
+LARGE_EPSILON, DELTA, LOSS, BIAS = "epsilon", "delta", "loss", "bias"
 
 
 def run(epsilon=2, **answers):
@@ -30,8 +29,9 @@ def run(epsilon=2, **answers):
 
 
 def checked(result):
-    rows = assessment_section(result).hazards.rows
-    return {row[1].text: row[3].text for row in rows if row[2].text == "Checked here"}
+    section = assessment_section(result)
+    hazards = {name: getattr(section, name) for name in (LARGE_EPSILON, DELTA, LOSS, BIAS)}
+    return {name: hazard.note for name, hazard in hazards.items() if hazard.is_checked}
 
 
 def test_the_answers_are_stored_and_shown_as_text(tmp_path):
@@ -49,7 +49,9 @@ def test_no_number_of_collections_is_assumed():
     for head in ("Lawful basis", "Retention", "Why this ε", "Collections"):
         assert f"{head} not given" in text
     assert "ε = 6 and δ = 0 for each collection" in text
-    assert privacy_section(audit()).table.columns[-1].head == "ε after 10 collections"
+    assert "ε after 10 collections" in text
+    assert "2.2 Left to the team No limit on ε was checked." in text
+    assert "2.3 Checked here" in text
 
 
 @pytest.mark.parametrize("collections", [0, -1, 2.5, True, "monthly"])
@@ -58,16 +60,16 @@ def test_collections_is_a_whole_number(collections):
         run(collections=collections)
 
 
-def test_the_total_is_that_of_the_dearest_judged_candidate():
+def test_the_total_is_that_of_the_least_private_judged_candidate():
     judged = [inference("gaussian", 1), training("both", 1)]
     checks = [check(candidate, around(0.1)) for candidate in judged]
     result = audit([*judged, inference("laplace", 8)], checks, collections=12)
     total = assessment_section(result).total
     assert total.startswith("ε = 48 and δ = 0 after 12 collections")
     assert "δ reaches 0.00024" in total
-    table = privacy_section(result).table
-    assert table.columns[-1].head == "ε after 12 collections"
-    assert [(r[-1].text, r[-1].detail) for r in table.rows] == [("48", ""), ("36", "δ = 0.00024")]
+    section = privacy_section(result)
+    assert section.collections == 12
+    assert [claim.repeated for *_, claim in section.rows] == [(48, 0), (36, pytest.approx(24e-5))]
 
 
 def test_the_limit_on_epsilon_counts_every_collection():
@@ -103,8 +105,8 @@ def test_a_limit_must_cover_every_judged_candidate():
 
 def test_a_delta_is_left_to_the_team_unless_it_is_surely_zero():
     assert DELTA not in checked(audit([inference("gaussian")]))
-    own = Finding(code="own_mechanism", severity="warning", message="Unproved.")
-    assert DELTA not in checked(audit(findings=[own]))
+    custom = Finding(code="own_mechanism", severity="warning", message="Unproved.")
+    assert DELTA not in checked(audit(findings=[custom]))
 
 
 def test_the_lines_of_init_work_once_uncommented(tmp_path):

@@ -10,10 +10,11 @@ from markdown_it import MarkdownIt
 import ldpaudit
 from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_junit, render_markdown
-from ldpaudit.report.notebook import render_notebook
+from ldpaudit.report.notebook import overview, render_notebook
+from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Skipped
-from tests.report.audits import AWKWARD_NAMES, around, audit, check
+from tests.report.audits import AWKWARD_NAMES, around, audit, check, inference
 
 STORED = Path(__file__).parents[1] / "fixtures" / "result-format-1.json"
 NAMES = [
@@ -120,6 +121,15 @@ def test_summary_names_the_groups_and_the_recommendation():
     assert summary.startswith("## INCONCLUSIVE: Made-up loans")
     for words in ("north", "south", "No recommendation", "The gate was changed"):
         assert words in summary
+
+
+def test_the_overview_gives_the_disparity_that_was_judged_with_the_worst_candidate_first():
+    good, bad, unjudged = (inference(epsilon=epsilon) for epsilon in (1, 2, 4))
+    checks = [check(good, around(0.11)), check(bad, Estimate.exact(0.2004))]
+    rows = overview(audit([unjudged, good, bad], checks))
+    assert [row.verdict for row in rows] == ["fail", "pass", None]
+    measured = f"{unjudged.groupings['sex'].disparity.value:.3f}"
+    assert [row.cells[-1][0] for row in rows] == ["0.2004", "0.110", measured]
 
 
 def test_notebook_has_a_row_per_candidate():

@@ -7,10 +7,10 @@ import pytest
 from pypdf import PdfReader
 
 from ldpaudit.cli.output import print_summary
-from ldpaudit.report import topics as cost
 from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import decide
 from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.topics import losers
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows
 from tests.metrics.planted import PLANTED, audit, group, planted_gate
@@ -40,7 +40,7 @@ def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
         "g B and y 1: 100 in 100 get the right answer without privacy, and 75 with it"
         in said["Who loses most"]
     )
-    assert "Too few rows to judge surely: g C." in said["Who loses most"]
+    assert "Too few rows to judge reliably: g C." in said["Who loses most"]
     assert said["What to do next"].startswith("Do not deploy this.")
     assert "passes the same limits" in decide(harmful).better.text
 
@@ -51,7 +51,7 @@ def test_only_a_pass_may_be_approved(harmful):
         harmful.judged(planted_gate(max_recall_loss=limit, accept=accept)) for limit in (0.5, 0.25)
     )
     assert (passed.verdict, unsettled.verdict) == ("pass", "inconclusive")
-    assert ["What may be approved" in topics(own) for own in (passed, unsettled, harmful)] == [
+    assert ["What may be approved" in topics(r) for r in (passed, unsettled, harmful)] == [
         True,
         False,
         False,
@@ -77,8 +77,8 @@ def test_rows_that_were_left_out_and_unprotected_groups_are_on_page_one(harmful)
     ("verdict", "opening"), [("fail", "A better"), ("inconclusive", "Another")]
 )
 def test_an_option_that_spends_more_is_better_only_than_a_fail(harmful, verdict, opening):
-    dearer = harmful.recommendation.model_copy(update={"epsilon_total": 5.0})
-    changed = {"verdict": verdict, "recommendation": dearer, "design": None}
+    spends_more = harmful.recommendation.model_copy(update={"epsilon_total": 5.0})
+    changed = {"verdict": verdict, "recommendation": spends_more, "design": None}
     better = decide(harmful.model_copy(update=changed)).better
     assert better.heading.startswith(opening)
 
@@ -114,7 +114,7 @@ def test_page_one_stays_short_and_the_pdf_is_tagged_and_archival():
     assert b"pdfaid" in pdf.root_object["/Metadata"].get_data()
 
 
-def test_with_several_candidates_the_dearest_and_the_costliest_are_named():
+def test_with_several_candidates_the_least_private_and_the_costliest_are_named():
     said = topics(audits.default_audit())
     assert "any of" in next(iter(said.values()))
     assert said["What it costs"].startswith("At worst (")
@@ -145,15 +145,15 @@ def test_those_who_lose_most_are_sought_under_every_judged_candidate(harmful):
         update={"epsilon": 7, "groupings": {"g": grouping.model_copy(update={"groups": groups})}}
     )
     judged = [first, second]
-    said = cost.losers(*cost.harshest(harmful, judged), judged).text
+    said = losers(harmful, judged)[0].text
     assert "ε = 7), people with g A and y 0: 100 in 100" in said
     assert "and 40 with it" in said
 
 
 def test_a_class_too_rare_for_any_group_can_lose_most():
     parts = [group(name, 600) for name in "ABC"]
-    parts = [own.assign(exposed=1 * (own.index < 8), y=1 * (own.index < 8)) for own in parts]
-    said = topics(audit(*(own.assign(bit=own["y"], copy=own["y"]) for own in parts)))
+    parts = [p.assign(exposed=1 * (p.index < 8), y=1 * (p.index < 8)) for p in parts]
+    said = topics(audit(*(p.assign(bit=p["y"], copy=p["y"]) for p in parts)))
     assert "People with y 1: 100 in 100" in said["Who loses most"]
     assert "and 75 with it" in said["Who loses most"]
 

@@ -2,10 +2,8 @@ import re
 import tomllib
 from html.parser import HTMLParser
 
-import matplotlib
 import pytest
 
-from ldpaudit.report import charts
 from ldpaudit.report.html import render_html
 from ldpaudit.schema.candidates import AverageAndWorst
 from ldpaudit.schema.estimate import CleanAndPrivate, Estimate
@@ -39,7 +37,7 @@ def with_groups(*groups, **changes):
 def test_user_text_stays_text_and_nothing_is_fetched():
     result = audits.awkward_audit()
     page = Page(result)
-    for text in [*audits.AWKWARD_NAMES, result.title, result.findings[0].message, "$own_<i>"]:
+    for text in [*audits.AWKWARD_NAMES, result.title, result.findings[0].message, "$mine_<i>"]:
         assert text in page.text
     assert not page.tags & {"script", "img", "link", "iframe"}
     targets = [value for name, value in page.attributes if name.endswith(("href", "src"))]
@@ -115,6 +113,13 @@ def test_region_mass_is_a_bound_only_when_exact(mass, cell):
     assert ("lower bound" in text) == (mass.basis == "exact")
 
 
+def test_the_utility_that_is_judged_stays_on_its_side_of_the_limit():
+    exact, population = Estimate.exact(0.934), Estimate.between(0.934, 0.9306, 0.937)
+    utility = AverageAndWorst(average=exact, worst=exact, population=population)
+    result = audit([inference(groups={}, utility=utility)], gate={"min_utility": 0.93})
+    assert "0.934 (0.9306 to 0.937)" in Page(result).text
+
+
 def test_the_summary_tells_judged_candidates_from_audited_ones():
     judged, other = inference("gaussian", groups={}), inference("laplace", groups={})
     text = Page(audit([judged, other], audits.checks_of(judged))).text
@@ -157,11 +162,3 @@ def test_absent_parts_are_said_to_be_absent(candidates, expected):
     text = Page(audit(candidates, regions=None, findings=[])).text
     assert expected in text
     assert not re.search(r"\b(None|nan)\b", text)
-
-
-def test_the_bytes_do_not_depend_on_the_callers_plot_settings():
-    first = render_html(audit())
-    charts._svg.cache_clear()
-    with matplotlib.rc_context({"text.usetex": True, "font.size": 30}):
-        assert render_html(audit()) == first
-        assert matplotlib.rcParams["font.size"] == 30

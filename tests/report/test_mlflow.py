@@ -46,8 +46,8 @@ def test_each_candidate_of_a_released_result_has_finite_floats(name, tmp_path):
     result = ldpaudit.load(unpack(name, tmp_path))
     metrics = result.metrics()
     assert all(type(value) is float and math.isfinite(value) for value in metrics.values())
-    own = [n for n in metrics if n.endswith("/epsilon_total") and "/eps_" in n]
-    assert len(own) == len(result.candidates)
+    totals = [n for n in metrics if n.endswith("/epsilon_total") and "/eps_" in n]
+    assert len(totals) == len(result.candidates)
 
 
 def test_a_real_store_takes_awkward_names_and_the_files(mlflow):

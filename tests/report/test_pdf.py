@@ -5,7 +5,6 @@ import pytest
 from pypdf import PdfReader
 
 from ldpaudit.errors import MissingDependencyError
-from ldpaudit.report import charts
 from ldpaudit.report.html import render_html
 from ldpaudit.report.pdf import render_pdf
 from tests.report import audits
@@ -39,14 +38,6 @@ def test_a_long_table_keeps_its_names_and_repeats_its_head(long_pdf):
     joined = "".join(with_rows).replace("\n", "")
     for name in ("<img src=x>", "$10k-$20k", "_other", "=1+1", "a|b", "Q" * 150, "group 79"):
         assert name in joined
-
-
-def test_the_pdf_reuses_the_pages_charts():
-    result = audits.audit([audits.inference(epsilon=3.3, groups={})])
-    render_html(result)
-    drawn = charts._svg.cache_info().misses
-    assert render_pdf(result).startswith(b"%PDF")
-    assert charts._svg.cache_info().misses == drawn
 
 
 def test_a_character_in_no_font_is_a_warning():

@@ -1,5 +1,6 @@
 """The privacy table against what the mechanisms do."""
 
+import json
 import math
 
 import numpy as np
@@ -7,15 +8,14 @@ import pandas as pd
 import pytest
 from scipy.stats import norm
 
-from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric
+from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, load
 from ldpaudit.mechanisms.registry import DEFAULT_MECHANISMS, MECHANISMS
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.report.page_one import decide
-from ldpaudit.report.sections.privacy import privacy_section
-from ldpaudit.report.stored_rules import truthful_share
+from ldpaudit.report.privacy import odds_bound, privacy_section, truthful_share
 from ldpaudit.schema.result import PrivateColumn
 from tests.released.audits import OneBit
-from tests.report.audits import audit, inference
+from tests.report.audits import advised, audit, inference, training
 from tests.report.test_html import Page
 
 AGE = Numeric(17, 90, integer=True)
@@ -30,11 +30,9 @@ def audited(private, mechanisms, epsilon, budget="per_column", **options):
 
 
 def claim(result):
-    """The chance of the truth and the odds, which are the same for a result without `rules`."""
-    older = [c.model_copy(update={"rules": []}) for c in result.inference]
-    row = privacy_section(result).table.rows[0]
-    assert privacy_section(result.model_copy(update={"inference": older})).table.rows[0] == row
-    return row[3].text, row[4]
+    """The first row's chance of the truth, and its odds."""
+    *_, first = privacy_section(result).rows[0]
+    return "; ".join(first.truthful), first.odds
 
 
 def test_rr_sends_most_whole_ages_as_they_are():
@@ -52,10 +50,10 @@ def test_clipped_gaussian_has_a_firm_bound_to_which_other_columns_add():
     # The standard deviation for ε = 1 and δ = 1e-5 is 3.7306.
     factor = 0.5 / norm.cdf(-1 / 3.7306)
     _, odds = claim(audited({"age": AGE}, "gaussian", 1))
-    assert odds.text == f"{math.ceil(100 * factor) / 100} times" == "1.27 times"
-    assert "ε = 0.24 with no δ" in odds.detail
+    assert odds.factor == f"{math.ceil(100 * factor) / 100} times" == "1.27 times"
+    assert "ε = 0.24 with no δ" in odds.meaning
     both = audited({"age": AGE, "sex": Categorical([0, 1])}, "gaussian", 2, budget="total")
-    assert claim(both)[1].text == f"{math.ceil(100 * factor * math.e) / 100} times"
+    assert claim(both)[1].factor == f"{math.ceil(100 * factor * math.e) / 100} times"
 
 
 @pytest.mark.parametrize(
@@ -64,7 +62,7 @@ def test_clipped_gaussian_has_a_firm_bound_to_which_other_columns_add():
         (["gaussian", "laplace"], 2, 1e-5, "at most 7.39 times"),
         # The standard deviation for ε = 0.1 and δ = 0.1 is 2.8469, and 0.5 / Φ(-1 / σ) = 1.379.
         (["laplace", "gaussian"], 0.1, 0.1, "at most 1.38 times"),
-        (["laplace", OneBit], 1, 1e-5, "unproved"),
+        (["laplace", OneBit], 1, 1e-5, "without proof"),
     ],
 )
 def test_page_one_bounds_the_odds_for_every_judged_candidate(mechanisms, epsilon, delta, words):
@@ -77,18 +75,19 @@ def test_each_element_of_an_array_adds_its_bound():
         update={"private": {"x": PrivateColumn(range=(0, 1), elements=10)}}
     )
     budget = {"epsilon_by_column": {"x": 10}, "epsilon_per_element": {"x": 1}, "epsilon_total": 10}
-    candidate = inference("gaussian", groups={}, delta_total=1e-4, **budget)
+    rule = {"name": "x", "mechanism": "gaussian", "epsilon": 1, "range": [0, 1], "levels": 100}
+    candidate = inference("gaussian", groups={}, delta_total=1e-4, rules=[rule], **budget)
     chance, odds = claim(audit([candidate], setup=setup))
     assert chance.endswith("(±0.01) per element")
     assert (
-        f"ε = {math.ceil(1000 * math.log(0.5 / norm.cdf(-1 / 3.7306))) / 100} with" in odds.detail
+        f"ε = {math.ceil(1000 * math.log(0.5 / norm.cdf(-1 / 3.7306))) / 100} with" in odds.meaning
     )
 
 
-def test_nothing_is_vouched_for_about_a_users_own_mechanism():
+def test_nothing_is_vouched_for_about_a_users_mechanism():
     chance, odds = claim(audited({"age": AGE}, OneBit, 1))
     assert chance == "age: not known"
-    assert "unproved" in odds.detail
+    assert "without proof" in odds.meaning
 
 
 @pytest.mark.parametrize("name", DEFAULT_MECHANISMS)
@@ -119,3 +118,47 @@ def test_the_share_is_what_the_sampler_gives(name, domain):
         assert np.abs(nearest - values[:, :1]).max() <= share.within
     assert hits.mean(axis=1).min() == pytest.approx(share.least, abs=0.015)
     assert hits.mean(axis=1).max() == pytest.approx(share.most, abs=0.015)
+
+
+@pytest.mark.parametrize(
+    ("epsilon", "factor", "meaning"),
+    [
+        (1, "2.72 times", "73.2% sure"),
+        (0.01, "1.02 times", "50.3% sure"),
+        (10, "22,027 times", "all but certain"),
+        (1e5, "over a million times", "next to no protection"),
+        (0, "nothing", "no value is collected"),
+    ],
+)
+def test_the_odds_bound_is_rounded_up(epsilon, factor, meaning):
+    odds = odds_bound(epsilon)
+    assert odds.factor == factor
+    assert meaning in odds.meaning
+
+
+def test_the_claim_names_what_a_candidate_leaves_unprotected():
+    result = advised(audit([training("labels", math.log(3), groups={})]))
+    labels, recommended = (claim for *_, claim in privacy_section(result).rows)
+    assert (labels.unprotected, labels.truthful) == (("age", "hours", "sex"), ("income: 75.0%",))
+    assert recommended.budgets == ("age: 2.5", "hours: not collected", "sex: 1")
+    # Piecewise has the density e^(ε/2) near the truth, here over 1% or 2% of the range.
+    assert recommended.truthful == ("age: 3.5% to 7.0% (±0.73)", "sex: 73.1%")
+    assert (recommended.total, recommended.repeated) == ((3.5, 0), (35, 0))
+    assert "unprotected: age; hours; sex 1.09861 δ = 0 income: 75.0% 3.0" in Page(result).text
+
+
+def test_an_array_is_kept_per_element_and_its_odds_use_the_total():
+    pixels = PrivateColumn(categories=["off", "on"], elements=4)
+    budget = {"epsilon_by_column": {"x": 4}, "epsilon_per_element": {"x": 1}, "epsilon_total": 4}
+    setup = audit().setup.model_copy(update={"private": {"x": pixels}})
+    chance, odds = claim(audit([inference(groups={}, **budget)], setup=setup))
+    assert (chance, odds.factor) == ("x: 73.1% per element", "54.60 times")
+
+
+@pytest.mark.parametrize("mechanism", ["gaussian", "rr"])
+def test_a_stored_result_without_rules_makes_the_same_claim(mechanism, tmp_path):
+    result = audited({"age": AGE, "sex": Categorical([0, 1])}, mechanism, 1)
+    stored = result.to_dict()
+    del stored["inference"][0]["rules"], stored["inference"][0]["unprotected_missing"]
+    (tmp_path / "result.json").write_text(json.dumps(stored))
+    assert claim(load(tmp_path)) == claim(result)

@@ -29,7 +29,7 @@ def test_an_estimate_says_how_sure_it_is(estimate, text):
 
 def test_a_signed_interval_rounds_outward_on_both_sides_of_zero():
     change = Estimate.between(0.012, -0.0101, 0.0301)
-    assert format_estimate(change, signed=True) == "+0.012 (-0.011 to +0.031)"
+    assert estimate_parts(change, signed=True) == ("+0.012", "-0.011 to +0.031")
 
 
 def test_a_failing_interval_does_not_seem_to_touch_its_limit():

@@ -69,8 +69,8 @@ def test_a_tiny_group_is_pooled_and_never_named(tiny, keys, capsys):
     result = audited(people(tiny), **keys)
     assert "Zennor" not in every_output(result, capsys)
     assert without_tiny_groups(result) is result
-    for found in result.inference[0].groupings.values():
-        assert sum(each.rows for each in found.groups) == pytest.approx(400, abs=2)
+    for split in result.inference[0].groupings.values():
+        assert sum(each.rows for each in split.groups) == pytest.approx(400, abs=2)
 
 
 def test_the_group_that_it_joins_is_still_required():
@@ -102,7 +102,7 @@ def test_a_folder_is_pooled_as_a_whole(tiny, is_named, tmp_path, capsys):
     results = [audited(source, groups=["town", ["sex", "town"]]) for source in (tmp_path, table)]
     assert ("Zennor" in every_output(results[0], capsys)) == is_named
     by_file, whole = (
-        {(g.name, g.rows) for found in r.inference[0].groupings.values() for g in found.groups}
+        {(g.name, g.rows) for split in r.inference[0].groupings.values() for g in split.groups}
         for r in results
     )
     assert by_file == whole

@@ -46,7 +46,7 @@ def test_a_broken_template_is_an_input_error_with_its_place(tmp_path, text, reas
 
 
 def test_a_folder_that_overrides_nothing_is_refused(tmp_path):
-    with pytest.raises(InputError, match="no folder of templates"):
+    with pytest.raises(InputError, match="absent replaces a template"):
         render_html(audits.audit([]), tmp_path / "absent")
     (tmp_path / "sumary.html").write_text("")
     with pytest.raises(InputError, match=r"replaces a template.*summary\.html"):

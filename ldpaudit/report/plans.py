@@ -1,0 +1,209 @@
+"""Chooses what the report says about plans, and about the other options beside the verdict.
+
+A plan sorts people into cells by their true values, and each cell has its chances of sending each
+response. The report shows that as a table, with the cells described in words. A chart and a second
+table set the plans and the recommendation beside the candidates that were audited.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ldpaudit.metrics.catalogue.accuracy import ACCURACY_LOSS
+from ldpaudit.metrics.catalogue.utility import UTILITY, WORST_UTILITY
+from ldpaudit.metrics.metric import Metric
+from ldpaudit.metrics.registry import TARGETS
+from ldpaudit.plans.columns import Column
+from ldpaudit.plans.parts import Part, Values, leaves
+from ldpaudit.plans.plan import Plan
+from ldpaudit.report import charts, wording
+from ldpaudit.report.metric_tables import chart_series, limit_of
+from ldpaudit.report.privacy import Odds, odds_bound
+from ldpaudit.report.tables import format_limit
+from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.result import Audit, Option
+
+_MOST_CATEGORIES, _MOST_CELLS, _MOST_RESPONSES, _MOST_PARTS, _MOST_POINTS = 4, 10, 7, 6, 14
+_ALWAYS_SHOWN = (ACCURACY_LOSS, UTILITY, WORST_UTILITY)
+
+
+def _value_words(value: Any) -> str:
+    if value is None:
+        return "missing"
+    return f"{value:.12g}" if isinstance(value, float) else str(value)
+
+
+def _response_words(response: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} {_value_words(value)}" for name, value in response.items())
+
+
+def _condition_words(name: str, values: Values, column: Column) -> str:
+    """Describe a set of one column's values, as in "age over 30 and up to 50" or "job not A"."""
+    if not values.any_present:
+        return f"{name} missing"
+    if column.categories is None:
+        ends = ("over", values.above), ("up to", values.at_most)
+        words = " and ".join(f"{word} {end:.12g}" for word, end in ends if math.isfinite(end))
+    else:
+        inside = [c for code, c in enumerate(column.categories) if code in (values.codes or ())]
+        outside = [category for category in column.categories if category not in inside]
+        is_negated = len(outside) < len(inside)
+        listed = list(map(_value_words, outside if is_negated else inside))
+        rest = len(listed) - _MOST_CATEGORIES
+        words = " or ".join(listed[:_MOST_CATEGORIES] + [f"{rest} others"] * (rest > 0))
+        words = f"not {words}" if words and is_negated else words
+    return f"{name} {words or 'present'}{' (or missing)' if values.missing else ''}"
+
+
+def _collecting_parts(plan: Plan) -> list[Part]:
+    """A part with one response gives the model a constant, and sends nothing."""
+    return [part for part in plan.parts if len(part.responses) > 1]
+
+
+def sent_words(plan: Plan, most_names: int = 4) -> str:
+    """Say what leaves a person's device under a plan."""
+    parts = _collecting_parts(plan)
+    columns = wording.name_list([name for part in parts for name in part.columns], most_names)
+    if len(parts) == 1:
+        return f"a code with {len(parts[0].responses)} possible values in the place of {columns}"
+    return f"{len(parts)} short codes in the place of {columns}" if parts else "nothing"
+
+
+def _evenly_spaced(count: int, most: int) -> list[int]:
+    """Pick at most `most` of `count` positions, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int)).tolist()
+
+
+class ChanceTable(NamedTuple):
+    """Some cells of one part of a plan, with their chances of sending its likeliest responses."""
+
+    part: Part
+    responses: dict[int, str]
+    """For each response that is shown, what the model gets."""
+    cells: list[tuple[list[str], list[float]]]
+    """For each cell that is shown, the kinds of people in it, simplest first, and its chances."""
+
+
+def _chance_table(plan: Plan, part: Part) -> ChanceTable:
+    chances = part.chances
+    people: list[list[str]] = [[] for _ in chances]
+    for cell, path in leaves(part.cells, plan.columns):
+        conditions = (_condition_words(name, path[name], plan.columns[name]) for name in path)
+        people[cell].append(", ".join(conditions) or "everyone")
+    cells = sorted(_evenly_spaced(len(chances), _MOST_CELLS), key=lambda c: chances[c].argmax())
+    likeliest = np.argsort(-chances[cells].max(axis=0), kind="stable")[:_MOST_RESPONSES]
+    responses = sorted(likeliest.tolist())
+    return ChanceTable(
+        part,
+        {number: _response_words(part.responses[number]) for number in responses},
+        [(sorted(people[cell], key=len), chances[cell, responses].tolist()) for cell in cells],
+    )
+
+
+class ShownPlan(NamedTuple):
+    """One plan as the report explains it."""
+
+    role: str
+    plan: Plan
+    sends: str
+    odds: Odds
+    is_joint: bool
+    """Whether it randomises several columns together."""
+    tables: list[ChanceTable]
+    constants: list[str]
+
+
+def _shown_plan(role: str, plan: Plan) -> ShownPlan:
+    parts = _collecting_parts(plan)
+    return ShownPlan(
+        role=role,
+        plan=plan,
+        sends=sent_words(plan, most_names=12),
+        odds=odds_bound(plan.epsilon_total),
+        is_joint=any(len(part.columns) > 1 for part in parts),
+        tables=[_chance_table(plan, part) for part in parts[:_MOST_PARTS]],
+        constants=[_response_words(part.responses[0]) for part in plan.parts if part not in parts],
+    )
+
+
+def _checks_not_passed(option: Option | None, audit: Audit) -> list[str]:
+    checks = wording.worst_first(option.checks if option else [])
+    return [wording.describe_check(c, audit, option) for c in checks if c.verdict != "pass"]
+
+
+class PlanSection(NamedTuple):
+    """The plans that were audited or designed, and the utility that each ε buys."""
+
+    plans: list[ShownPlan]
+    not_passed: list[str]
+    """The checks that the designed plan did not pass."""
+    chart: charts.Chart | None
+
+
+def plan_section(audit: Audit) -> PlanSection | None:
+    """Show each distinct plan of the candidates, the judged ones first, and then the design."""
+    roles: dict[Plan, str] = {}
+    for role, candidates in (
+        ("The plan that was judged", wording.judged_among(audit.candidates, audit)),
+        ("A plan that was audited, not judged", audit.candidates),
+    ):
+        for stored in filter(None, (candidate.plan for candidate in candidates)):
+            roles.setdefault(Plan.model_validate(stored), role)
+    plans = [_shown_plan(role, plan) for plan, role in roles.items()]
+    if audit.design:
+        role = "A plan designed for this model, which the verdict does not cover"
+        plans.append(_shown_plan(role, Plan.model_validate(audit.design.plan)))
+    if not (plans or audit.advice.plans):
+        return None
+    return PlanSection(plans, _checks_not_passed(audit.design, audit), _utility_chart(audit))
+
+
+def _utility_chart(audit: Audit) -> charts.Chart | None:
+    """Chart the plans that the search tried beside the candidates and collecting nothing."""
+    series = chart_series((c for c in audit.inference if c.epsilon_total), UTILITY)
+    if tried := [plan for plan in audit.advice.plans if plan.epsilon_total]:
+        shown = (tried[place] for place in _evenly_spaced(len(tried), _MOST_POINTS))
+        points = [charts.Point(p.epsilon_total, p.epsilon_total, p.utility) for p in shown]
+        series.append(charts.Series("designed plans", points, prominent=True))
+    baseline = next((p.utility.value for p in audit.advice.plans if not p.epsilon_total), None)
+    title, limit = "Average utility against total ε", limit_of(UTILITY, audit)
+    return charts.line_chart(title, series, limit, unit=None, baseline=baseline)
+
+
+@dataclass(frozen=True)
+class OptionSection:
+    """The recommendation beside the options of collecting less, on the targets of the search."""
+
+    limits: dict[Metric, float | None]
+    """The metrics that have a column. Utility and the loss of accuracy always have one."""
+    targets: list[str]
+    rows: list[tuple[str, Option, dict[Metric, Estimate | None]]]
+    not_passed: list[str]
+    """The checks that the recommended option, or else the closest one, did not pass."""
+
+
+def option_section(audit: Audit) -> OptionSection:
+    advice = audit.advice
+    options: dict[str, Option | None] = {
+        "Recommended": audit.recommendation,
+        "Closest tried, not recommended": advice.closest,
+        **{f"Do not collect {name}": option for name, option in advice.without_column.items()},
+    }
+    limits = {metric: limit_of(metric, audit) for metric in TARGETS}
+    limits = {m: limit for m, limit in limits.items() if limit is not None or m in _ALWAYS_SHOWN}
+    comparisons = {check.name: check.comparison for check in audit.checks}
+    targets = [
+        f"{metric.words} {comparisons.get(metric.key, metric.comparison)} {format_limit(limit)}"
+        for metric, limit in limits.items()
+        if limit is not None
+    ]
+    rows = [
+        (name, option, {m: m.judged_by(limits[m], option).read(option) for m in limits})
+        for name, option in options.items()
+        if option
+    ]
+    not_passed = _checks_not_passed(audit.recommendation or advice.closest, audit)
+    return OptionSection(limits, targets, rows, not_passed)

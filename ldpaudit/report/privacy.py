@@ -1,0 +1,316 @@
+"""Works out what a candidate's budget promises a person, in terms that need no statistics.
+
+The privacy claim gives the chance that the true value is reported, and the factor e^ε by which an
+observer's odds can move. Both are computed from the candidate's stored rules, and the odds are
+rounded up. The impact assessment adds the total over repeated collections, and says which hazards
+of NIST SP 800-226 this audit checked. The formulas are the same rules, in words.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ldpaudit.gate.judging import worst_verdict
+from ldpaudit.mechanisms.base import RandomizedResponse
+from ldpaudit.mechanisms.rule_set import load_rule
+from ldpaudit.mechanisms.rules import EncodedRule, NumericRule, Rule
+from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
+from ldpaudit.metrics.registry import TARGETS
+from ldpaudit.report import wording
+from ldpaudit.report.tables import format_percentage
+from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.result import Audit, Check, Setup
+from ldpaudit.text import counted, shortened
+
+_MOST_ROWS = 12
+_EXAMPLE_COLLECTIONS = 10
+_MOST_TRUE_VALUES = 2001
+_NEAR = 0.01
+"""A continuous output counts as the true value within this share of the range."""
+
+
+def _rules(candidate: Candidate) -> dict[str, Rule | None]:
+    """Rebuild the stored rules by name. A user's mechanism and a plan's part come back as None."""
+    return {stored["name"]: load_rule(stored) for stored in candidate.rules}
+
+
+def _numeric_rules(candidate: Candidate, setup: Setup) -> dict[str, NumericRule | None]:
+    """Find the rule of each number that is collected. It is None for a user's mechanism."""
+    rules = _rules(candidate)
+    return {
+        name: rule if isinstance(rule := rules.get(name), NumericRule) else None
+        for name, column in setup.private.items()
+        if column.range and candidate.epsilon_by_column.get(name) and not candidate.plan
+    }
+
+
+class Odds(NamedTuple):
+    """The most that an observer's odds between two sets of true values can move, in words."""
+
+    factor: str
+    meaning: str
+
+
+def odds_bound(epsilon: float) -> Odds:
+    """Give e^ε for an ε that needs no δ, and how sure it can make an even guess, rounded up."""
+    if epsilon == 0:
+        return Odds("nothing", "no value is collected")
+    if epsilon > math.log(1e6):
+        return Odds("over a million times", "next to no protection for the row as a whole")
+    factor = math.exp(epsilon)
+    shown = f"{math.ceil(100 * factor) / 100:.2f}" if factor < 100 else f"{math.ceil(factor):,}"
+    tenths = math.ceil(1000 * factor / (1 + factor))
+    belief = "all but certain" if tenths == 1000 else f"{tenths / 10:.1f}% sure"
+    return Odds(f"{shown} times", f"a 50:50 guess can become {belief}")
+
+
+def _pure_epsilon(candidate: Candidate, setup: Setup) -> float:
+    """Compute the total ε that holds with δ = 0. It is infinite if that is not known."""
+    if not candidate.delta_total:
+        return candidate.epsilon_total
+    epsilons = dict(candidate.epsilon_by_column)
+    for name, rule in _numeric_rules(candidate, setup).items():
+        per_element = rule.mechanism.pure_epsilon if rule else math.inf
+        epsilons[name] = per_element * setup.private[name].elements
+    return math.fsum(epsilons.values())
+
+
+def observer_odds(candidates: Sequence[Candidate], setup: Setup) -> Odds:
+    """Give a bound on the odds that holds for every one of the candidates.
+
+    With a δ, the total ε does not say which candidate is weakest, so their pure ε decides.
+    """
+    epsilon, has_no_delta = max((_pure_epsilon(c, setup), not c.delta_total) for c in candidates)
+    factor, meaning = odds_bound(epsilon)
+    if any(None in _numeric_rules(candidate, setup).values() for candidate in candidates):
+        if epsilon == math.inf:
+            return Odds("not known", "the mechanism is your own, and declares a δ")
+        meaning += "; as your own mechanism declares, without proof"
+    elif not has_no_delta:
+        meaning += f"; ε = {math.ceil(100 * epsilon) / 100:,.2f} with no δ"
+    return Odds(factor, meaning)
+
+
+class TruthfulShare(NamedTuple):
+    """The least and the greatest chance that a number is reported truly, over its range."""
+
+    least: float
+    most: float
+    within: float
+    """How far from the true value a report may lie and still count. It is 0 if it must be exact."""
+
+
+def truthful_share(rule: NumericRule) -> TruthfulShare:
+    """Count a grid's nearest point as true, or any continuous output within 1% of the range."""
+    domain, grid = rule.domain, rule.grid
+    values = np.linspace(domain.low, domain.high, _MOST_TRUE_VALUES)
+    if domain.integer:
+        values = np.unique(np.rint(values))
+    if grid is None:
+        within = 0.0 if domain.integer else _NEAR * domain.span
+        chances = rule.mass(values, values - within, values + within)
+    else:
+        nearest = grid[np.rint(domain.to_unit(values) * (len(grid) - 1)).astype(np.intp)]
+        within = domain.span / (len(grid) - 1) / 2
+        if domain.integer:  # Points that are at most 1 apart round to every whole number.
+            within = 0.0 if within <= 0.5 else math.floor(within + 0.5)
+        chances = rule.mass(values, nearest, nearest)
+    return TruthfulShare(float(chances.min()), float(chances.max()), within)
+
+
+def _chance_of_truth(name: str, rule: Rule | None, epsilon: float, setup: Setup) -> str:
+    """Say how likely one collected value is to be reported as it is."""
+    if isinstance(rule, NumericRule):
+        least, most, within = truthful_share(rule)
+        chances = " to ".join(dict.fromkeys(map(format_percentage, (least, most))))
+        return chances + (f" (±{float(f'{within:.3g}'):.12g})" if within else "")
+    if isinstance(rule, EncodedRule):
+        true, other = map(format_percentage, (rule.encoding.keep, rule.encoding.other))
+        return f"{true} in a set (each other value {other})"
+    if categories := setup.private[name].categories if name in setup.private else setup.classes:
+        return format_percentage(RandomizedResponse(size=len(categories), epsilon=epsilon).keep)
+    return "not known"
+
+
+def spent_after(collections: int, candidate: Candidate) -> tuple[float, float]:
+    """Add up ε and δ over repeated collections, by basic composition."""
+    return collections * candidate.epsilon_total, min(1.0, collections * candidate.delta_total)
+
+
+class Claim(NamedTuple):
+    """What one candidate promises a person. Candidates with equal claims share a row."""
+
+    budgets: tuple[str, ...]
+    """The ε of each column."""
+    unprotected: tuple[str, ...]
+    """The private columns, and in training the label, that this candidate leaves as they are."""
+    total: tuple[float, float]
+    """The ε and δ of one collection."""
+    truthful: tuple[str, ...]
+    """For each collected column, the chance that its true value is reported."""
+    odds: Odds
+    repeated: tuple[float, float]
+    """The ε and δ of all collections."""
+
+
+def _claim(candidate: Candidate, setup: Setup, collections: int) -> Claim:
+    rules, budgets, truthful = _rules(candidate), [], []
+    for name, epsilon in candidate.epsilon_by_column.items():
+        is_array = name in candidate.epsilon_per_element
+        per_element = candidate.epsilon_per_element.get(name, epsilon)
+        budget = f"{epsilon:g}" + f" ({per_element:g} per element)" * is_array
+        budgets.append(f"{name}: {budget if epsilon else 'not collected'}")
+        if candidate.plan and name in candidate.plan["columns"]:
+            truthful = ["no value, only a plan's response"]
+        elif epsilon:
+            chance = _chance_of_truth(name, rules.get(name), per_element, setup)
+            truthful.append(f"{name}: {chance}" + " per element" * is_array)
+    used = [*setup.private, setup.label] if candidate.stage == "training" else setup.private
+    return Claim(
+        budgets=tuple(budgets),
+        unprotected=tuple(name for name in used if name not in candidate.epsilon_by_column),
+        total=(candidate.epsilon_total, candidate.delta_total),
+        truthful=tuple(truthful),
+        odds=observer_odds([candidate], setup),
+        repeated=spent_after(collections, candidate),
+    )
+
+
+@dataclass(frozen=True)
+class PrivacySection:
+    """The table of privacy claims, and what the notes around it must mention."""
+
+    rows: list[tuple[str, list[str], Claim]]
+    """A stage or an option's role, the mechanisms that make the claim, and the claim."""
+    left_out: int
+    """The number of claims with no row. None has a larger total ε than those shown."""
+    collections: int
+    has_delta: bool
+    has_numbers: bool
+    unprotected_missing: list[str]
+    """The columns in which a candidate's rules leave a missing value missing."""
+
+
+def privacy_section(audit: Audit) -> PrivacySection:
+    """List the claims of the judged candidates, weakest first, and then those of the options."""
+    setup, collections = audit.setup, audit.collections or _EXAMPLE_COLLECTIONS
+    candidates = wording.judged_among(audit.candidates, audit) or audit.candidates
+    candidates.sort(key=lambda candidate: (-candidate.epsilon_total, -candidate.delta_total))
+    kinds: dict[tuple[str, Claim], list[str]] = {}
+    for candidate in candidates:
+        key = candidate.stage.capitalize(), _claim(candidate, setup, collections)
+        kinds.setdefault(key, []).append(candidate.kind)
+    rows = [(stage, names, claim) for (stage, claim), names in kinds.items()][:_MOST_ROWS]
+    if option := audit.recommendation:
+        rows.append(("Recommended", [option.kind], _claim(option, setup, collections)))
+        candidates.append(option)
+    if design := audit.design:
+        rows.append(("Designed", [design.mechanism], _claim(design, setup, collections)))
+    missing = (name for candidate in candidates for name in candidate.unprotected_missing)
+    return PrivacySection(
+        rows=rows,
+        left_out=max(0, len(kinds) - _MOST_ROWS),
+        collections=collections,
+        has_delta=any(candidate.delta_total for candidate in candidates),
+        has_numbers=any(_numeric_rules(candidate, setup) for candidate in candidates),
+        unprotected_missing=list(dict.fromkeys(missing)),
+    )
+
+
+def formulas(candidates: Sequence[Candidate]) -> dict[tuple[float, str, str], dict[str, list[str]]]:
+    """List each distinct rule once, as its ε, its columns and its formula.
+
+    With each rule come the names of the candidates that use it, by their total budget.
+    """
+    rules: dict[tuple[float, str, str], dict[str, list[str]]] = {}
+    for candidate in sorted(candidates, key=lambda candidate: candidate.epsilon):
+        user = "training " * (candidate.stage == "training") + candidate.kind
+        for formula in dict.fromkeys(candidate.formulas.values()):
+            columns = [name for name, text in candidate.formulas.items() if text == formula]
+            users = rules.setdefault((candidate.epsilon, shortened(columns, 40), formula), {})
+            users.setdefault(wording.total_budget(candidate), []).append(user)
+    return rules
+
+
+class Hazard(NamedTuple):
+    """Whether this audit checked a hazard, and what it found or leaves to the team."""
+
+    is_checked: bool
+    note: str
+
+
+class Assessment(NamedTuple):
+    """The total budget, and those hazards of an impact assessment that an audit can check."""
+
+    total: str | None
+    """What the least private judged candidate spends in all, or None if nothing was judged."""
+    epsilon: Hazard
+    delta: Hazard
+    loss: Hazard
+    bias: Hazard
+
+
+def assessment_section(audit: Audit) -> Assessment:
+    judged = wording.judged_among(audit.candidates, audit)
+    total = _total_spent(judged, audit.collections) if judged else None
+    hazards = _delta_hazard(audit, judged), _loss_hazard(audit, judged), _bias_hazard(audit, judged)
+    return Assessment(total, _epsilon_hazard(audit), *hazards)
+
+
+def _total_spent(judged: list[Candidate], collections: int | None) -> str:
+    weakest = max(judged, key=lambda candidate: (candidate.epsilon_total, candidate.delta_total))
+    epsilon, delta = spent_after(collections or 1, weakest)
+    when = f"after {counted(collections, 'collection')}" if collections else "for each collection"
+    which = "the judged candidate" + " with the largest ε" * (len(judged) > 1)
+    text = f"ε = {epsilon:g} and δ = {delta:g} {when}, under {which} ({weakest.name})."
+    if (largest := max(spent_after(collections or 1, c)[1] for c in judged)) > delta:
+        text += f" Under another, δ reaches {largest:g}."
+    if len({candidate.stage for candidate in judged}) > 1:
+        text += " Taking part in the other stage too spends more."
+    return text
+
+
+def _epsilon_hazard(audit: Audit) -> Hazard:
+    if not (checks := [check for check in audit.checks if check.name == TOTAL_EPSILON.key]):
+        return Hazard(False, "No limit on ε was checked.")
+    verdict = "fail" if any(check.verdict == "fail" for check in checks) else "pass"
+    collections = counted(audit.setup.collections, "collection")
+    note = f"At most {checks[0].limit:g} in {collections}: {verdict}."
+    return Hazard(True, note + " That is the default limit." * checks[0].advisory)
+
+
+def _delta_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+    if not judged:
+        return Hazard(False, "No candidate was judged.")
+    if delta := max(candidate.delta_total for candidate in judged):
+        return Hazard(False, f"Decide whether δ = {delta:g} in one collection is small enough.")
+    if any(finding.code == "own_mechanism" for finding in audit.findings):
+        return Hazard(False, "Your own mechanism declares that δ is 0, but that is not proved.")
+    return Hazard(True, "δ is 0 for all that was judged.")
+
+
+def _binding(checks: list[Check], judged: list[Candidate]) -> list[Check]:
+    """Keep the checks that are required and defined, if every judged candidate has such a check."""
+    binding = [check for check in checks if check.estimate is not None and not check.advisory]
+    covered = {check.candidate_key for check in binding}
+    return binding if all(candidate.key in covered for candidate in judged) else []
+
+
+def _loss_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+    checks = [check for check in audit.checks if check.name in {m.key for m in TARGETS}]
+    if not _binding(checks, judged):
+        return Hazard(False, "The loss is reported, but no limit on it covers all that was judged.")
+    verdict = worst_verdict(checks)
+    return Hazard(True, f"This model's predictions, and no other statistic: {verdict}.")
+
+
+def _bias_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+    checks = [check for check in audit.checks if check.grouping is not None]
+    if not (binding := _binding(checks, judged)):
+        return Hazard(False, "No limit on groups covers all that was judged.")
+    names = list(dict.fromkeys(check.grouping for check in binding if check.grouping))
+    note = f"For the groups of {shortened(names, 4)}: {worst_verdict(checks)}."
+    return Hazard(True, note + " Advisory groups may hide more." * bool(audit.advisory))

@@ -1,1 +1,0 @@
-"""What each section of the report shows. The templates lay it out."""
