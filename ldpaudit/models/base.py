@@ -1,16 +1,19 @@
-"""What the audit needs from a model, whatever its library.
+"""`Model`, the interface through which the audit uses a classifier from any library.
 
-Rows that come from the user's own code, as the frame that an adapter takes.
+The rest of the package holds rows as a DataFrame with one column per model input. An adapter turns
+that frame into whatever the user's object takes, and turns the object's answer into one label per
+row. Every label that the audit sees comes from `Model.predict`, and everything that an exact method
+knows about a model comes from `Model.structure`.
 """
 
 import copy
+import math
 import sys
-from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -20,166 +23,113 @@ from scipy import sparse
 from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.model_types import InputValues
-from ldpaudit.errors import AuditError, InputError, describe, listing
-from ldpaudit.models.source import importable
+from ldpaudit.errors import InputError, listing
+from ldpaudit.models import user_code
 from ldpaudit.models.structure import Structure, Unreadable
 from ldpaudit.numerics import Array
 from ldpaudit.schema.findings import Finding
 
+if TYPE_CHECKING:
+    from ldpaudit.models.sklearn import EstimatorRecipe
 
-def as_array(frame: pd.DataFrame) -> Array:
-    """The values, never a category's code, and with NaN where pandas has its own `NA`."""
-    cells = frame.to_numpy()
-    return np.where(pd.isna(cells), np.nan, cells) if cells.dtype == object else cells
-
-
-def _as_given(rows: Any) -> Any:
-    return rows
+_SCALARS = {str, int, float, bool, type(None)}
 
 
-def is_instance(model: Any, library: str, path: str) -> bool:
-    """A model of a library that nobody has imported cannot exist, so none is imported here."""
-    module = sys.modules.get(library)
-    return module is not None and isinstance(model, attrgetter(path)(module))
+class Model:
+    """An adapter around the user's model object, which it never changes.
 
-
-def in_order(answer: Any, index: pd.Index) -> Any:
-    """A model that sorts or groups its rows still says, by its index, which answer is whose."""
-    if not isinstance(answer, pd.Series | pd.DataFrame) or answer.index.equals(index):
-        return answer
-    same_rows = len(answer) == len(index) and index.isin(answer.index).all()
-    return answer.loc[index] if same_rows else answer
-
-
-class _Hasher(NumpyHasher):  # type: ignore[misc]
-    def save(self, item: Any) -> None:
-        if type(item) is dict and "_stop_words_id" in item:  # A text vectoriser notes an address.
-            item = {key: value for key, value in item.items() if key != "_stop_words_id"}
-        elif isinstance(item, np.ndarray) and item.dtype.names:  # The gaps in a tree's nodes vary.
-            item = {name: np.ascontiguousarray(item[name]) for name in item.dtype.names}
-        elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # It pickles its address.
-            item = item.detach().cpu().double().numpy()
-        super().save(item)
-
-
-def content_hash(item: Any) -> str:
-    """Unlike the hash of a pickle, it is the same for equal objects in every process."""
-    return str(_Hasher(hash_name="sha256").hash(item))
-
-
-class TrainingRecipe(Protocol):
-    estimator: Any
-
-    def blank(self, seed: int) -> Any: ...
-
-    def __call__(self, frame: pd.DataFrame, y: Array, seed: int, layout: Layout, /) -> "Model": ...
-
-
-class Model(ABC):
-    """An adapter. It never changes the user's object."""
+    A subclass implements `_scores`, or `_predict` if the object chooses its labels itself. That is
+    enough for inference by enumeration or sampling. The other methods have defaults that mean "not
+    known", and a subclass overrides those that its library can answer.
+    """
 
     needs_frame = False
-    """Whether it converts a frame itself, and does not hand `inputs` on to the user's object."""
+    """Whether the adapter has to convert a frame itself, as it does for torch. If not, it passes
+    `inputs(frame)` to the user's object, and could pass a transformer's output just as well."""
+    _threshold = 0.0
+    """Where `_scores` gives a single score, the second class wins above this value."""
 
-    def __init__(self, original: Any) -> None:
-        self.original = original
+    def __init__(self, original: Any, description: str, input_count: int | None = None) -> None:
+        self.original, self.description, self.input_count = original, description, input_count
+        self.reads_by_position = input_count is not None
+        """Whether the model, if it has no input names, would accept misordered columns silently."""
         self.layout = Layout()
+        """For array data, which of a frame's columns make up which array."""
         self.findings: list[Finding] = []
         self.signature: list[str] | None = None
-        """The names of its inputs, where they were saved beside a model that has none."""
-        self.recipe: TrainingRecipe | None = None
-        """The user's way to train it, which replaces any that the model remembers."""
+        """Input names that were saved beside a model that has none, as MLflow does."""
+        self.recipe: EstimatorRecipe | None = None
+        """If set, retraining follows this and not the settings that the model holds."""
         self.code_folders: list[Path] = []
-        """Where the modules lie that its own code may import as it runs."""
+        """The folders from which the model's code may import modules while it runs."""
         self.input_values: InputValues | None = None
-        """What it was found to be trained on, once it has met the data."""
-        self.labels: dict[str, Any] = {}
-        """Its own labels for columns, where those are not text."""
+        """The values that its inputs had in training, as worked out when the data was attached."""
+        self.column_labels: dict[str, Any] = {}
+        """The column labels that the model expects, by our name, where they are not strings."""
+
+    def replace(self, **attributes: Any) -> Self:
+        """Return a shallow copy of the adapter with some attributes changed."""
+        adapter = copy.copy(self)
+        vars(adapter).update(attributes)
+        return adapter
+
+    def with_findings(self, findings: list[Finding]) -> Self:
+        """Return a copy that has these findings as well as its earlier ones."""
+        return self.replace(findings=[*self.findings, *findings])
 
     def taking(self, layout: Layout) -> Self:
-        """This adapter, for frames whose columns are the elements of these arrays, in order."""
-        adapter = copy.copy(self)
-        adapter.layout = layout
-        return adapter
+        """Return a copy for frames whose columns are the elements of these arrays, in order."""
+        return self.replace(layout=layout)
 
     def knowing(self, values: InputValues, findings: list[Finding]) -> Self:
-        adapter = self.noting(findings)
-        adapter.input_values = values
-        return adapter
-
-    def noting(self, findings: list[Finding]) -> Self:
-        adapter = copy.copy(self)
-        adapter.findings = [*self.findings, *findings]
-        return adapter
-
-    def taking_rows_as_given(self) -> Self:
-        """For a transformer's output, whose form matters: to XGBoost, a sparse 0 is missing."""
-        adapter = copy.copy(self)
-        adapter.inputs = _as_given  # type: ignore[method-assign,assignment]
-        return adapter
+        """Return a copy with `input_values` set, and the findings from working them out."""
+        return self.with_findings(findings).replace(input_values=values)
 
     def labelled(self, labels: dict[str, Any]) -> Self:
-        adapter = copy.copy(self)
-        adapter.labels = labels
-        return adapter
-
-    @property
-    def description(self) -> str:
-        return type(self.original).__name__
-
-    @property
-    def input_count(self) -> int | None:
-        return None
-
-    @property
-    def reads_by_position(self) -> bool:
-        """Whether, without names for its inputs, it would take them in any order unawares."""
-        return self.input_count is not None
-
-    def dropped_inputs(self, columns: list[str]) -> set[str]:
-        """The inputs that the model is known to throw away."""
-        return set()
+        """Return a copy that renames columns to these labels before the model sees them."""
+        return self.replace(column_labels=labels)
 
     def libraries(self) -> list[str]:
-        """The top-level modules that the model comes from."""
+        """List the top-level modules that the model comes from, for the result's provenance."""
         return [kind.__module__.partition(".")[0] for kind in type(self.original).__mro__]
 
     def fingerprint(self) -> str | None:
-        """A SHA-256 of the model as it is in memory, where it can be serialised."""
+        """Return a SHA-256 of the model as it is in memory, or None if it cannot be serialised."""
         try:
             return content_hash(self.original)
-        except Exception:  # An object's own `__reduce__` may refuse with any error.
+        except Exception:  # An object's `__reduce__` may refuse with any error.
             return None
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
-        """The model's inputs in order, spelled as in `columns`; None if it does not name them."""
+        """Return the model's inputs in order, spelled as in `columns`, or None if unnamed."""
         return self.signature
 
+    def dropped_inputs(self, columns: list[str]) -> set[str]:
+        """Return those of the input columns that the model is known to throw away."""
+        return set()
+
     def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
-        """The categories that the model knows, by input."""
+        """Return the categories that the model was trained on, for each input where it says so."""
         return {}
 
     def category_lists(self) -> list[Vocabulary]:
-        """The categories that any part of it knows. Only its answers show for which input."""
+        """List the categories held by any part of the model, without saying for which input."""
         return []
 
     def classes(self, frame: pd.DataFrame) -> list[Any] | None:
-        """The labels that `predict` can give; None where only its answers can tell."""
+        """List the labels that `predict` can give, or return None if the model does not say.
+
+        This is the first call that sees rows, so adapters also check here that the model can
+        take them.
+        """
         return None
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        """The rows in the form that the user's object takes."""
-        return frame.rename(columns=self.labels) if self.labels else frame
-
-    def structure(self, frame: pd.DataFrame) -> Structure:
-        """Its trees, linear head or layers, and what surrounds them, from a few sample rows."""
-        raise Unreadable(f"{self.description} is not a tree or linear model that is understood")
-
-    @abstractmethod
-    def _predict(self, frame: pd.DataFrame) -> Any: ...
+        """Convert the rows to the form that the user's object takes."""
+        return frame.rename(columns=self.column_labels) if self.column_labels else frame
 
     def predict(self, frame: pd.DataFrame, doing: str) -> Array:
-        """One label per row. `doing` tells the user, on a failure, which rows these were."""
+        """Predict one label per row. `doing` names the rows in an error, as "the test rows"."""
         index = frame.index
         with self._predicting(doing):
             labels = np.asarray(in_order(self._predict(frame), index))
@@ -190,67 +140,125 @@ class Model(ABC):
             )
         return labels.ravel()
 
-    def _scores(self, frame: pd.DataFrame) -> Any | None:
-        return None
-
     def scores(self, frame: pd.DataFrame) -> Array:
-        """Its finest output, which shows a change that is too small to move a label."""
+        """Return the model's continuous output if it has one, and otherwise its labels.
+
+        The scale is the library's: probabilities, margins or logits. The input checks use this to
+        notice a change that is too small to move a label.
+        """
         with self._predicting("a trial"):
             scores = self._scores(frame)
         return scores if isinstance(scores, np.ndarray) else self.predict(frame, "a trial")
 
-    @contextmanager
-    def _predicting(self, doing: str) -> Iterator[None]:
-        try:
-            with importable(self.code_folders):
-                yield
-        except AuditError:
-            raise
-        except (Exception, SystemExit) as error:
-            given = f"the arrays {self._shapes()}" if self.layout else "these columns"
-            raise InputError(
-                f"The model failed to predict {doing} ({describe(error)}). Check that it takes "
-                f"{given}, and every value of the private columns' domains."
-            ) from error
+    def structure(self, frame: pd.DataFrame) -> Structure:
+        """Read the model's trees, weights or layers, or raise `Unreadable`.
+
+        `frame` holds a few sample rows, which show the form that data takes inside the model.
+        """
+        raise Unreadable(f"{self.description} is not a tree or linear model that is understood")
+
+    def _scores(self, frame: pd.DataFrame) -> Any:
+        return None
+
+    def _predict(self, frame: pd.DataFrame) -> Any:
+        return best_class(self._scores(frame), self._threshold)
+
+    def _predicting(self, doing: str) -> AbstractContextManager[None]:
+        """Return a context in which a failure of the model becomes an `InputError`."""
+        inputs = f"the arrays {self._shapes()}" if self.layout else "these columns"
+        advice = f"Check that it takes {inputs}, and every value of the private columns' domains."
+        return user_code.running(f"The model failed to predict {doing}", advice, self.code_folders)
 
     def _shapes(self) -> str:
+        """Describe the arrays of the layout for an error message."""
         return ", ".join(
             f"{name!r} of shape ({', '.join(['rows', *map(str, shape)])})"
             for name, shape in self.layout.shapes.items()
         )
 
     def why_not_retrainable(self) -> str | None:
+        """Say why the model cannot be retrained, as a clause, or return None if it can."""
         return None if self.recipe else self._why_not_refittable()
+
+    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
+        """Fit a fresh copy, on one thread so that no result depends on the number of cores."""
+        with user_code.importable(self.code_folders):
+            if self.recipe:
+                return self.recipe.fit(frame, labels, seed, self.layout)
+            return self._refitted(frame, labels, seed)
+
+    def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
+        """Return an unfitted estimator that trains as the model did, and its `fit` arguments."""
+        return (self.recipe.blank(seed), {}) if self.recipe else self._blank(seed)
+
+    def training_inputs(self, frame: pd.DataFrame) -> Any:
+        """Convert the rows to the form that the estimator from `blank` takes."""
+        if self.recipe:
+            return as_array(frame) if self.layout else frame
+        return self.inputs(frame)
+
+    # A subclass overrides these three to retrain from the settings that the model holds.
 
     def _why_not_refittable(self) -> str | None:
         return f"{self.description} has no training recipe that can be repeated"
 
-    def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
-        """A fresh copy fitted on one thread, so that no result depends on the number of cores."""
-        with importable(self.code_folders):
-            if self.recipe:
-                return self.recipe(frame, labels, seed, self.layout)
-            return self._refitted(frame, labels, seed)
-
-    def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        """An unfitted estimator that trains as the model did, and the arguments of its `fit`."""
-        return (self.recipe.blank(seed), {}) if self.recipe else self._blank(seed)
-
     def _blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
         raise InputError(f"The model cannot be retrained: {self.why_not_retrainable()}.")
-
-    def training_inputs(self, frame: pd.DataFrame) -> Any:
-        """The rows in the form that a `blank` estimator takes."""
-        if self.recipe:
-            return as_array(frame) if self.layout else frame
-        return self.inputs(frame)
 
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> "Model":
         raise InputError(f"The model cannot be retrained: {self.why_not_retrainable()}.")
 
 
+class FunctionModel(Model):
+    """A plain function from a DataFrame, or from arrays, to labels."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original, f"function {user_code.name_of(original)}")
+
+    def fingerprint(self) -> None:
+        """Return None: a function is pickled by name, which says nothing of what it does."""
+
+    def inputs(self, frame: pd.DataFrame) -> Any:
+        """Rebuild array data as one array, or a dict of several. The function gets copies."""
+        if not self.layout:
+            return super().inputs(frame)
+        arrays, start = {}, 0
+        for name, shape in self.layout.shapes.items():
+            cells = as_array(frame.iloc[:, start : (start := start + math.prod(shape))])
+            arrays[name] = np.array(cells, order="C").reshape(len(frame), *shape)
+        return arrays if len(arrays) > 1 else arrays.popitem()[1]
+
+    def _predict(self, frame: pd.DataFrame) -> Any:
+        return self.original(self.inputs(frame))
+
+
+def best_class(scores: Array, threshold: float) -> Array:
+    """Choose each row's class position by its greatest score, or by cutting a single score."""
+    if scores.ndim == 2 and scores.shape[1] > 1:
+        return scores.argmax(axis=1)
+    return (scores.ravel() > threshold).astype(int)
+
+
+def in_order(answer: Any, index: pd.Index) -> Any:
+    """Put a pandas answer back in the order of `index`, in case the model sorted its rows."""
+    if not isinstance(answer, pd.Series | pd.DataFrame) or answer.index.equals(index):
+        return answer
+    same_rows = len(answer) == len(index) and index.isin(answer.index).all()
+    return answer.loc[index] if same_rows else answer
+
+
+def as_array(frame: pd.DataFrame) -> Array:
+    """Return the frame's values (never a category's code), with NaN in place of pandas' `NA`."""
+    cells = frame.to_numpy()
+    return np.where(pd.isna(cells), np.nan, cells) if cells.dtype == object else cells
+
+
 def as_frame(model: Model, rows: Any, source: str) -> tuple[pd.DataFrame, Layout]:
-    """A table goes by the names of the model's inputs, if it has any, and an array by position."""
+    """Convert rows from the user's code to the frame that an adapter takes, and its layout.
+
+    A table's columns are matched to the model's inputs by name, if it has names, and an array's by
+    position. `source` names the rows in an error.
+    """
     rows, layout = rows.to_pandas() if hasattr(rows, "to_pandas") else rows, Layout()
     if isinstance(rows, pd.DataFrame):
         frame = rows.set_axis([str(name) for name in rows.columns], axis=1).reset_index(drop=True)
@@ -272,3 +280,40 @@ def as_frame(model: Model, rows: Any, source: str) -> tuple[pd.DataFrame, Layout
             "those that it was trained with, in order."
         )
     return frame, layout
+
+
+def is_instance(item: Any, library: str, path: str) -> bool:
+    """Check `isinstance(item, library.path)` without importing the library.
+
+    If nobody has imported a library, no object of its classes can exist.
+    """
+    module = sys.modules.get(library)
+    return module is not None and isinstance(item, attrgetter(path)(module))
+
+
+def library_class(item: Any, *libraries: str) -> str:
+    """Return the name of the item's class if one of the libraries defines it, and otherwise "".
+
+    A user's subclass gives "", because it may predict in a way that its parent does not.
+    """
+    return type(item).__name__ if type(item).__module__.partition(".")[0] in libraries else ""
+
+
+class _Hasher(NumpyHasher):  # type: ignore[misc]
+    """joblib's hasher, leaving out the memory addresses and padding that some objects hold."""
+
+    def save(self, item: Any) -> None:
+        if type(item) in _SCALARS:  # Most items are. This writes the same bytes, with fewer checks.
+            return self.dispatch[type(item)](self, item)
+        if type(item) is dict and "_stop_words_id" in item:  # A text vectoriser notes an address.
+            item = {key: value for key, value in item.items() if key != "_stop_words_id"}
+        elif isinstance(item, np.ndarray) and item.dtype.names:  # A tree's nodes have padding.
+            item = {name: np.ascontiguousarray(item[name]) for name in item.dtype.names}
+        elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # It pickles its address.
+            item = item.detach().cpu().double().numpy()
+        return super().save(item)
+
+
+def content_hash(item: Any) -> str:
+    """Return a SHA-256 that, unlike a pickle's, is the same for equal objects in every process."""
+    return str(_Hasher(hash_name="sha256").hash(item))

@@ -1,4 +1,8 @@
-"""A program that does with the `.cbm` file on its input all that an audit will, or fails."""
+"""A script that tries out the `.cbm` file on its standard input, and fails if CatBoost does.
+
+CatBoost follows a file's indices unchecked, so a damaged file can crash the process.
+`catboost.py` runs this script first. It imports nothing from ldpaudit, so that it starts quickly.
+"""
 
 import json
 import sys
@@ -12,6 +16,7 @@ _ROWS = 256
 
 
 def try_out(content: bytes) -> None:
+    """Do everything with the model that an audit will: load, copy, export and predict."""
     model = CatBoostClassifier().load_model(blob=content)
     CatBoostClassifier().__setstate__(model.__getstate__())
     json.loads(dict(model.get_metadata()).get("params", "{}"))
@@ -33,11 +38,11 @@ def try_out(content: bytes) -> None:
 
 
 if __name__ == "__main__":
-    given = sys.stdin.buffer.read()
+    file = sys.stdin.buffer.read()
     if sys.platform == "linux":  # A damaged length can ask for all of the machine's memory.
         import resource
 
-        most, hard = 2**32 + 500 * len(given), resource.getrlimit(resource.RLIMIT_DATA)[1]
+        most, hard = 2**32 + 500 * len(file), resource.getrlimit(resource.RLIMIT_DATA)[1]
         if hard == resource.RLIM_INFINITY:
             resource.setrlimit(resource.RLIMIT_DATA, (most, hard))
-    try_out(given)
+    try_out(file)

@@ -1,9 +1,8 @@
-"""Model files, from Python.
+"""Turning a model file, an MLflow folder or an object in memory into its adapter.
 
-Loading a model from a file or an MLflow folder.
-
-A format is a module with `NAME`, `matches(content)` and `load(source)`. Content alone chooses it.
-One that can run code calls `source.need_trust` first.
+A file's content alone chooses its format, from `_FORMATS`. The format's loader returns the
+library's object, and `adapt` wraps that. This module also applies the user's code that a config
+names beside the file, and explains why a file could not be loaded.
 """
 
 import hashlib
@@ -15,39 +14,134 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from sklearn.exceptions import InconsistentVersionWarning
 
 from ldpaudit.errors import AuditError, InputError, describe
-from ldpaudit.models import catboost as catboost_file
-from ldpaudit.models import lightgbm as lightgbm_file
-from ldpaudit.models import mlflow as mlflow_folder
-from ldpaudit.models import mlflow as pyfunc
-from ldpaudit.models import pickles as pickled
-from ldpaudit.models import skops_file
-from ldpaudit.models import xgboost as xgboost_file
-from ldpaudit.models.adapters import adapt
-from ldpaudit.models.base import Model, as_frame
-from ldpaudit.models.onnx import adapter as onnx_file
-from ldpaudit.models.onnx.adapter import SessionModel, origin_of
-from ldpaudit.models.pickles import unpickled_versions
+from ldpaudit.models import catboost, lightgbm, mlflow, onnx, pickles, torch, user_code, xgboost
+from ldpaudit.models.base import FunctionModel, Model, as_frame, is_instance
+from ldpaudit.models.pickles import PICKLE, SKOPS
 from ldpaudit.models.preprocessing import PreprocessedModel, joint_hash
-from ldpaudit.models.sklearn.adapter import EstimatorModel
-from ldpaudit.models.sklearn.recipe import with_recipe
-from ldpaudit.models.source import Source, call, find, importable, is_name
-from ldpaudit.models.torch import adapter as torch_file
+from ldpaudit.models.sklearn import CatBoostModel, EstimatorModel, with_recipe
+from ldpaudit.models.source import Format, Source
+from ldpaudit.models.torch.adapter import TorchModel
 from ldpaudit.numerics import Array
 
-# Some torch files start like a pickle, so they come first.
-_FORMATS = (torch_file, skops_file, lightgbm_file, xgboost_file, catboost_file, onnx_file, pickled)
-_EXTRAS = ("torch", "xgboost", "catboost")
+# Some torch files start like a pickle, so torch comes first.
+_FORMATS = (torch.FILE, SKOPS, lightgbm.FILE, xgboost.FILE, catboost.FILE, onnx.FILE, PICKLE)
+_ADAPTERS: dict[tuple[str, str], Callable[[Any], Model]] = {
+    ("torch", "nn.Module"): TorchModel,
+    ("lightgbm", "Booster"): lightgbm.LightGBMBooster,
+    ("xgboost", "Booster"): xgboost.XGBoostBooster,
+    ("mlflow.pyfunc", "PyFuncModel"): mlflow.PyfuncModel,
+}
+_NOT_MODELS = {
+    b"version https://git-lfs": "it is a Git LFS pointer, so run `git lfs pull`",
+    b"PK": "it is a zip archive that is cut short or is not itself a model",
+    b"\x1f\x8b": "it is compressed, and is cut short or holds no pickle",
+    b"\x89HDF": "it is an HDF5 file, as from Keras, which can be exported to ONNX",
+    b"binf": "it is in XGBoost's old binary format, so save it again as JSON",
+    b"": "it is in no known model format",
+}
+"""What to say of a file that no format matches, by how it starts."""
 _FAILED_LOOKUPS = (
     re.compile(r"Can't get attribute '(?P<name>.+?)' on <module '(?P<module>.+?)'"),
     re.compile(r"module '(?P<module>.+?)' has no attribute '(?P<name>.+?)'"),
 )
 _SAME_VERSION = "Use the version of {} that the model was saved with, or save the model again."
+
+Opened = tuple[Model, str | None]
+"""A model's adapter, and its hash if it has one."""
+
+
+@dataclass(repr=False, eq=False)
+class LoadedModel:
+    """A model that `load_model` has opened. Give it to `Auditor` as the model."""
+
+    adapter: Model
+    hash: str | None
+    """The SHA-256 of the model's files."""
+
+    def predict(self, X: Any) -> Array:
+        """Predict one label for each row of a table or an array."""
+        frame, layout = as_frame(self.adapter, X, "X")
+        return self.adapter.taking(layout).predict(frame, "the rows given")
+
+    def __repr__(self) -> str:
+        return f"<LoadedModel: {self.adapter.description}>"
+
+
+def load_model(
+    path: str | os.PathLike[str],
+    trust: bool = False,
+    *,
+    factory: Callable[[], Any] | str | None = None,
+) -> LoadedModel:
+    """Open any model file, or MLflow folder, that the command line takes.
+
+    The file's content decides its format, never its name. Prefer this to loading the file
+    yourself: it hashes the file, and notes whether another version of a library saved it.
+
+    Parameters
+    ----------
+    path : str or path-like
+        A file from joblib, pickle, skops, LightGBM, XGBoost, CatBoost, torch or ONNX, or the
+        folder of an MLflow model.
+    trust : bool, default False
+        Whether the file may run code. Pickles, joblib files, torch files and MLflow pyfunc models
+        need this, as they need `--trust-model` on the command line.
+    factory : callable or str, optional
+        For a file of torch weights, a function without arguments that returns the module that
+        they fit. A string is `module:function`, imported from the file's folder.
+
+    Returns
+    -------
+    LoadedModel
+        The model to give to `Auditor`. Its `predict` gives one label per row, and its `hash` is
+        the SHA-256 of its files.
+
+    Raises
+    ------
+    InputError
+        If the file is missing, damaged or of no known format, or needs trust or a library that it
+        does not have.
+
+    Examples
+    --------
+    >>> import joblib
+    >>> from sklearn.tree import DecisionTreeClassifier
+    >>> from tempfile import TemporaryDirectory
+    >>> tree = DecisionTreeClassifier().fit([[20], [80]], ["works", "retired"])
+    >>> with TemporaryDirectory() as folder:
+    ...     (file,) = joblib.dump(tree, f"{folder}/model.joblib")
+    ...     model = load_model(file, trust=True)
+    >>> model.predict([[70]]).tolist()
+    ['retired']
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"path is a {type(path).__name__}. Give the path of a model file.")
+    if not isinstance(trust, bool):  # Otherwise the string "false" would grant it.
+        raise InputError(f"trust is {trust!r}. Give True or False.")
+    file = Path(path).expanduser()
+    return LoadedModel(*ModelFile(file, trust, ModelCode(file.parent, factory), True).open())
+
+
+def adapt(model: Any) -> Model:
+    """Wrap a model in memory in the adapter for its library."""
+    if isinstance(model, type):
+        raise InputError(f"The model is the class {model.__name__}. Give a fitted instance of it.")
+    for (library, class_name), adapter in _ADAPTERS.items():
+        if is_instance(model, library, class_name):
+            return adapter(model)
+    if callable(getattr(model, "predict", None)):
+        return CatBoostModel(model) if catboost.is_plain(model) else EstimatorModel(model)
+    if callable(model):
+        return FunctionModel(model)
+    raise InputError(
+        f"The model is a {type(model).__name__}, which cannot predict. Give a fitted estimator or "
+        "pipeline, a torch module, a function from a DataFrame to labels, or a model file's path."
+    )
 
 
 @dataclass(frozen=True)
@@ -58,98 +152,142 @@ class ModelCode:
     factory: str | Callable[[], Any] | None = None
     recipe: str | None = None
     preprocess: str | None = None
-    """It may also be the path of a saved transformer, from that folder."""
+    """This one may also be the path of a saved transformer, relative to the folder."""
 
 
 @dataclass(frozen=True)
 class ModelFile:
-    """A saved model, and whether the user trusts it to run code."""
+    """A saved model, the code that goes with it, and whether the user trusts them to run."""
 
     path: Path
     trusted: bool
     code: ModelCode | None = None
     in_python: bool = False
 
-    def open(self) -> tuple[Model, str | None]:
-        """The model, and the hash of the very bytes that it was loaded from."""
+    def open(self) -> Opened:
+        """Load the model. Return its adapter, and a hash of the very bytes that were loaded."""
         code = self.code or ModelCode(self.path.parent)
-        source = Source(
-            self.path, self.trusted, code.folder, code.factory, in_python=self.in_python
-        )
-        named = {"factory": code.factory, "recipe": code.recipe}
-        named["preprocess"] = code.preprocess if is_name(code.preprocess or "") else None
-        for key, name in named.items():
+        folder, preprocess = code.folder, code.preprocess
+        source = Source(self.path, self.trusted, folder, code.factory, in_python=self.in_python)
+        for key, name in (("factory", code.factory), ("recipe", code.recipe)):
             if isinstance(name, str):
                 source.need_trust(f"comes with the {key} {name!r}, which is code to run")
-        names = mlflow_folder.enter(source) if mlflow_folder.matches(self.path) else None
-        loaded = _noticing_versions(_load, source)
-        try:
-            if source.class_names is not None:
-                loaded = EstimatorModel(loaded, source.class_names)
-            model = loaded if isinstance(loaded, Model) else adapt(loaded)
-        except InputError as error:
-            raise InputError(f"{self.path}: {error}") from None
-        if names and model.input_names(names) is None and model.input_count in (None, len(names)):
-            model.signature = names
-        model.code_folders = source.code_folders
-        model = model.noting(source.all_findings())
+        if preprocess and user_code.is_name(preprocess):
+            source.need_trust(f"comes with the preprocess {preprocess!r}, which is code to run")
+        model = _load_adapter(source)
         model_hash: str | None = source.digest.hexdigest()
-        if code.preprocess is not None:
-            model, own_hash = self._behind(code.preprocess, code.folder, model)
-            model_hash = joint_hash(model_hash, own_hash)
+        if preprocess and user_code.is_name(preprocess):
+            model, model_hash = _with_named_preprocess(model, model_hash, preprocess, folder)
+        elif preprocess is not None:
+            path = folder / Path(preprocess).expanduser()
+            file = Source(path, self.trusted, folder, role="preprocess")
+            model, model_hash = with_preprocess(model, model_hash, file)
         if code.recipe is not None:
-            model = with_recipe(model, call(code.recipe, code.folder, "recipe"), code.recipe)
+            model = with_recipe(model, user_code.call(code.recipe, "recipe", folder), code.recipe)
         return model, model_hash
 
-    def _behind(self, name: str, folder: Path, model: Model) -> tuple[Model, str | None]:
-        """The model behind a config's `preprocess`, and the hash of that."""
-        if not is_name(name):
-            path = folder / Path(name).expanduser()
-            file = Source(path, self.trusted, folder, None, role="preprocess")
-            transformer = open_transformer(file)
-            whole = PreprocessedModel(transformer, model.noting(file.all_findings()))
-            return whole, file.digest.hexdigest()
-        module, found = find(name, folder, "preprocess")
-        if inspect.isfunction(found) and not inspect.signature(found).parameters:
-            found = call(name, folder, "preprocess")
-        whole = PreprocessedModel(found, model.noting(unpickled_versions(found)))
-        if hasattr(found, "transform"):
-            return whole, whole.reader.fingerprint()
-        if not (own := getattr(module, "__file__", None)):
-            return whole, None
-        return whole, hashlib.sha256(name.encode() + Path(own).read_bytes()).hexdigest()
+
+def with_preprocess(model: Model, model_hash: str | None, preprocess: Any) -> Opened:
+    """Put a transformer, a function or a transformer's `Source` in front of the model.
+
+    Return the whole, and a hash that covers both parts.
+    """
+    if not isinstance(preprocess, Source):
+        model = model.with_findings(pickles.unpickled_versions(preprocess))
+        whole = PreprocessedModel(preprocess, model)
+        return whole, joint_hash(model_hash, whole.reader.fingerprint())
+    file = preprocess
+    if not (formats := [format_ for format_ in (SKOPS, PICKLE) if format_.matches(file.content)]):
+        raise file.refusal("is not from skops, joblib or pickle. Save the transformer with one.")
+    whole = PreprocessedModel(_load(file, formats[0]), model.with_findings(file.all_findings()))
+    return whole, joint_hash(model_hash, file.digest.hexdigest())
 
 
-def open_transformer(source: Source) -> Any:
-    def load(source: Source) -> Any:
-        for format_ in (skops_file, pickled):
-            if format_.matches(source.content):
-                return _load_as(format_, source)
-        raise source.refusal("is not from skops, joblib or pickle. Save the transformer with one.")
+def _with_named_preprocess(model: Model, model_hash: str | None, name: str, folder: Path) -> Opened:
+    """Like `with_preprocess`, for a config's `module:function`.
 
-    return _noticing_versions(load, source)
+    A function without parameters returns the transformer. A function of the table is the
+    transformer, and the hash then covers its module's file.
+    """
+    module, preprocess = user_code.find(name, folder, "preprocess")
+    if inspect.isfunction(preprocess) and not inspect.signature(preprocess).parameters:
+        preprocess = user_code.call(name, "preprocess", folder)
+    whole, whole_hash = with_preprocess(model, model_hash, preprocess)
+    if not hasattr(preprocess, "transform") and (file := getattr(module, "__file__", None)):
+        code_hash = hashlib.sha256(name.encode() + Path(file).read_bytes()).hexdigest()
+        whole_hash = joint_hash(model_hash, code_hash)
+    return whole, whole_hash
 
 
-def open_session(session: Any) -> tuple[Model, str]:
-    """The graph of an `onnxruntime.InferenceSession`, under the rules for an ONNX file."""
-    origin = origin_of(session)
-    path = origin if isinstance(origin, Path) else Path("of the InferenceSession")
-    source = Source(path, False, path.parent, None, in_python=True)
-    if isinstance(origin, bytes):
-        source.content = origin
-        source.digest.update(origin)
-    if not onnx_file.matches(source.content):
+def open_session(session: Any) -> Opened:
+    """Open the graph of an `onnxruntime.InferenceSession`, under the rules for an ONNX file.
+
+    A session cannot be read or sent to a worker. But it keeps the bytes or the path that it was
+    made from, in order to start again under another provider.
+    """
+    content, file = getattr(session, "_model_bytes", None), getattr(session, "_model_path", None)
+    if not content and not file:
+        raise InputError("The InferenceSession does not hold its graph. Give the ONNX file's path.")
+    path = Path(file or "of the InferenceSession")
+    source = Source(path, False, path.parent, in_python=True)
+    if content:
+        source.content = content
+        source.digest.update(content)
+    if not onnx.FILE.matches(source.content):
         raise source.refusal("is not in the ONNX format. Give a model that is.")
-    return SessionModel(_load_as(onnx_file, source), session), source.digest.hexdigest()
+    model = _load(source, onnx.FILE)
+    model.runtime.users_session = session
+    return model, source.digest.hexdigest()
 
 
-def _noticing_versions(load: Callable[[Source], Any], source: Source) -> Any:
+def _load_adapter(source: Source) -> Model:
+    """Load a model file or an MLflow folder, and give the adapter what loading found out."""
+    path = source.path
+    names = mlflow.enter(source) if path.is_dir() or path.name == "MLmodel" else None
+    loaded = _load(source, _format_of(source))
+    try:
+        if source.class_names is not None:
+            loaded = EstimatorModel(loaded, source.class_names)
+        model = loaded if isinstance(loaded, Model) else adapt(loaded)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    if names and model.input_names(names) is None and model.input_count in (None, len(names)):
+        model.signature = names
+    return model.with_findings(source.all_findings()).replace(code_folders=source.code_folders)
+
+
+def _format_of(source: Source) -> Format:
+    """Choose the format by the file's content, or raise an error that says what the file is."""
+    if source.path.is_dir() and (source.path / "MLmodel").is_file():
+        return mlflow.PYFUNC
+    if not source.content.strip():
+        raise source.refusal("is empty. Save or copy it again.")
+    for format_ in _FORMATS:
+        if format_.matches(source.content):
+            if source.factory and format_ is not torch.FILE:
+                raise source.refusal(f"is {format_.name}, not torch weights. Leave `factory` out.")
+            return format_
+    why = next(why for start, why in _NOT_MODELS.items() if source.content.startswith(start))
+    raise source.refusal(
+        f"cannot be loaded: {why}. Give a file from joblib.dump, pickle, skops, torch, ONNX, or "
+        "the `save_model` of LightGBM, XGBoost or CatBoost, or an MLflow model folder."
+    )
+
+
+def _load(source: Source, format_: Format) -> Any:
+    """Run a format's loader, explain any failure, and note which scikit-learn saved the file."""
     importlib.invalidate_caches()
-    shown = dict(pickled.shown_warnings())
-    with warnings.catch_warnings(record=True) as caught, importable(source.code_folders):
+    shown = dict(pickles.shown_warnings())
+    with warnings.catch_warnings(record=True) as caught, user_code.importable(source.code_folders):
         warnings.simplefilter("always")
-        loaded = load(source)
-    pickled.shown_warnings().update(shown)  # A warning under other filters has cleared them.
+        try:
+            loaded = format_.load(source)
+        except AuditError:
+            raise
+        except (Exception, SystemExit) as error:
+            why = _why_not_loaded(error, source)
+            raise source.refusal(f"is {format_.name}, but {why}") from error
+    pickles.shown_warnings().update(shown)  # A warning under other filters has cleared the record.
     for warning in caught:
         if isinstance(warning.message, InconsistentVersionWarning):
             source.is_pickle = True
@@ -157,38 +295,14 @@ def _noticing_versions(load: Callable[[Source], Any], source: Source) -> Any:
     return loaded
 
 
-def _load(source: Source) -> Any:
-    """The model as its library has it, or its adapter."""
-    if source.path.is_dir() and (source.path / "MLmodel").is_file():
-        return _load_as(pyfunc, source)
-    content = source.content
-    if not content.strip():
-        raise InputError(f"The model file {source.path} is empty. Save or copy it again.")
-    found = next((format_ for format_ in _FORMATS if format_.matches(content)), None)
-    if found is None:
-        raise InputError(
-            f"The model file {source.path} cannot be loaded: {_what_it_is(content)}. Give a file "
-            "from joblib.dump, pickle, skops, torch, ONNX, or the `save_model` of LightGBM, "
-            "XGBoost or CatBoost, or an MLflow model folder."
-        )
-    if source.factory and found is not torch_file:
-        raise source.refusal(f"is {found.NAME}, not torch weights. Leave `factory` out.")
-    return _load_as(found, source)
-
-
-def _load_as(found: ModuleType, source: Source) -> Any:
-    try:
-        return found.load(source)
-    except AuditError:
-        raise
-    except (Exception, SystemExit) as error:
-        raise source.refusal(f"is {found.NAME}, but {_why_not_loaded(error, source)}") from error
-
-
 def _why_not_loaded(error: BaseException, source: Source) -> str:
-    """A pickle holds only the names of its functions and classes, and looks them up again."""
+    """Explain a loader's error and give the remedy, as the rest of a sentence about the file.
+
+    A pickle holds only the names of its functions and classes, so the usual cause is that one of
+    them cannot be found here.
+    """
     if isinstance(error, ModuleNotFoundError) and error.name:
-        if (top := error.name.partition(".")[0]) in _EXTRAS:
+        if (top := error.name.partition(".")[0]) in ("torch", "xgboost", "catboost"):
             source.library(top, top)
         if top != error.name:
             return f"needs the module {error.name}, which is absent. {_SAME_VERSION.format(top)}"
@@ -219,60 +333,3 @@ def _why_not_loaded(error: BaseException, source: Source) -> str:
         f"cannot be loaded ({describe(error)}). If it is cut short or damaged, save or copy it "
         "again; else install the versions of the libraries that it was made with."
     )
-
-
-def _what_it_is(content: bytes) -> str:
-    signs = {
-        b"version https://git-lfs": "it is a Git LFS pointer, so run `git lfs pull`",
-        b"PK": "it is a zip archive that is cut short or is not itself a model",
-        b"\x1f\x8b": "it is compressed, and is cut short or holds no pickle",
-        b"\x89HDF": "it is an HDF5 file, as from Keras, which can be exported to ONNX",
-        b"binf": "it is in XGBoost's old binary format, so save it again as JSON",
-    }
-    known = (text for sign, text in signs.items() if content.startswith(sign))
-    return next(known, "it is in no known model format")
-
-
-class LoadedModel:
-    """What `load_model` gives, and `Auditor` takes. `hash` is the SHA-256 of its files."""
-
-    def __init__(self, adapter: Model, file_hash: str | None) -> None:
-        self.adapter, self.hash = adapter, file_hash
-
-    def predict(self, X: Any) -> Array:
-        """One label per row of a table or an array."""
-        frame, layout = as_frame(self.adapter, X, "X")
-        adapter = self.adapter.taking(layout) if layout else self.adapter
-        return adapter.predict(frame, "the rows given")
-
-    def __repr__(self) -> str:
-        return f"<LoadedModel: {self.adapter.description}>"
-
-
-def load_model(
-    path: str | os.PathLike[str],
-    trust: bool = False,
-    *,
-    factory: Callable[[], Any] | str | None = None,
-) -> LoadedModel:
-    """Open any model file, or MLflow folder, that the command line takes.
-
-    A format that can run code, such as a pickle, needs `trust=True`. `factory` returns the torch
-    module for a file of weights.
-
-    >>> import joblib
-    >>> from sklearn.tree import DecisionTreeClassifier
-    >>> from tempfile import TemporaryDirectory
-    >>> tree = DecisionTreeClassifier().fit([[20], [80]], ["works", "retired"])
-    >>> with TemporaryDirectory() as folder:
-    ...     (file,) = joblib.dump(tree, f"{folder}/model.joblib")
-    ...     model = load_model(file, trust=True)
-    >>> model.predict([[70]]).tolist()
-    ['retired']
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"path is a {type(path).__name__}. Give the path of a model file.")
-    if not isinstance(trust, bool):  # The text "false" would else grant it.
-        raise InputError(f"trust is {trust!r}. Give True or False.")
-    file = Path(path).expanduser()
-    return LoadedModel(*ModelFile(file, trust, ModelCode(file.parent, factory), True).open())

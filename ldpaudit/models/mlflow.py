@@ -1,6 +1,8 @@
-"""MLflow's `python_function` flavour: the user's own code, which MLflow loads and calls.
+"""MLflow model folders, and the adapter for MLflow's `python_function` (pyfunc) flavour.
 
-A local MLflow model folder. Only the `python_function` flavour needs the mlflow package.
+If a folder has the flavour of a library that the audit knows, its `MLmodel` file is read only to
+find the model's file, which then loads like any other. A folder with only the pyfunc flavour holds
+the user's code, and needs the mlflow package to load and call it.
 """
 
 import importlib
@@ -14,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.errors import InputError, describe, listing
-from ldpaudit.models.base import Model, as_array, content_hash, is_instance
-from ldpaudit.models.source import Source
+from ldpaudit.models.base import Model, as_array, content_hash
+from ldpaudit.models.source import Format, Source
 
 # For each flavour, the key of its file, its library, and the key of that library's version.
 _FLAVOURS = {
@@ -29,12 +31,11 @@ _FLAVOURS = {
 _PINNED = re.compile(r"^(scikit-learn|lightgbm|xgboost|catboost|torch)(?:-cpu)?==([\w.]+)", re.M)
 
 
-def matches(path: Path) -> bool:
-    return path.is_dir() or path.name == "MLmodel"
-
-
 def enter(source: Source) -> list[str] | None:
-    """Point the source at the model's file, or a pyfunc's folder. Returns the signature's names."""
+    """Move `source.path` from an MLflow folder to the model's file, or to a pyfunc's folder.
+
+    Return the input names in the model's signature, if it has any.
+    """
     folder = source.path if source.path.is_dir() else source.path.parent
     if not (folder / "MLmodel").is_file():
         raise InputError(
@@ -56,21 +57,23 @@ def enter(source: Source) -> list[str] | None:
 
 
 def _model_file(source: Source, folder: Path, flavours: dict[str, Any]) -> Path:
-    name = next((name for name in _FLAVOURS if name in flavours), None)
-    if name is None and "python_function" in flavours:
-        _note_requirements(source, folder)
+    """Choose a flavour and return its path. Note its code folder and the versions that saved it."""
+    known = [*_FLAVOURS, "python_function"]
+    if not (name := next((name for name in known if name in flavours), None)):
+        choices = listing(known)
+        raise source.refusal(f"has the flavours {listing(flavours)}. Save it as one of {choices}.")
+    # These two flavours may hold parts from other libraries.
+    if name in ("sklearn", "python_function") and (folder / "requirements.txt").is_file():
+        for library, version in _PINNED.findall((folder / "requirements.txt").read_text("utf-8")):
+            source.saved_by(library, version)
+    if name == "python_function":
         return folder
-    if name is None:
-        known = listing([*_FLAVOURS, "python_function"])
-        raise source.refusal(f"has the flavours {listing(flavours)}. Save it as one of {known}.")
     flavour, general = flavours[name], flavours.get("python_function", {})
     if code := flavour.get("code") or general.get("code"):
         source.need_trust(f"comes with the folder {code!r}, which is code to run")
         source.code_folders.insert(0, source.within(folder, code).resolve())
     file_key, library, version_key = _FLAVOURS[name]
     source.saved_by(library, flavour.get(version_key))
-    if name == "sklearn":  # Its steps may come from other libraries.
-        _note_requirements(source, folder)
     path = source.within(folder, flavour[file_key])
     if name == "pytorch" and path.is_dir():
         file = "model.pt2" if (path / "model.pt2").exists() else "model.pth"
@@ -78,23 +81,16 @@ def _model_file(source: Source, folder: Path, flavours: dict[str, Any]) -> Path:
     return path
 
 
-def _note_requirements(source: Source, folder: Path) -> None:
-    if (file := folder / "requirements.txt").is_file():
-        for library, version in _PINNED.findall(file.read_text("utf-8")):
-            source.saved_by(library, version)
-
-
 def _input_names(document: dict[str, Any]) -> list[str] | None:
+    """Return the column names in an `MLmodel` file's signature. Tensors have none."""
     columns = json.loads((document.get("signature") or {}).get("inputs") or "[]")
     named = all(isinstance(c.get("name"), str) and c.get("type") != "tensor" for c in columns)
     return [column["name"] for column in columns] if columns and named else None
 
 
-NAME = "an MLflow pyfunc model"
-
-
-def load(source: Source) -> "PyfuncModel":
-    source.need_trust(f"is {NAME}, and loading one runs its code")
+def _load_pyfunc(source: Source) -> "PyfuncModel":
+    """Load a pyfunc folder. Every file in it counts toward the hash."""
+    source.need_trust(f"is {PYFUNC.name}, and loading one runs its code")
     source.library("mlflow.pyfunc", "mlflow")
     source.is_pickle = True
     for file in sorted(source.path.rglob("*")):
@@ -103,8 +99,11 @@ def load(source: Source) -> "PyfuncModel":
     return PyfuncModel(_FromFolder(source.path.resolve()))
 
 
+PYFUNC = Format("an MLflow pyfunc model", _load_pyfunc)
+
+
 class _FromFolder:
-    """A worker loads it from the folder again, since its code may have no importable name."""
+    """A pyfunc model that a worker loads from its folder, as its code may not be importable."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -116,28 +115,19 @@ class _FromFolder:
 
 
 class PyfuncModel(Model):
+    """A pyfunc model: a black box that returns labels, and whose signature names its inputs."""
+
     needs_frame = True
 
     def __init__(self, original: Any) -> None:
-        super().__init__(original)
+        super().__init__(original, "MLflow pyfunc")
         schema = original.metadata.get_input_schema()
         self._specs = list(schema.inputs) if schema else []
         self._takes_tensor = bool(schema and schema.is_tensor_spec() and not self._specs[0].name)
-
-    @staticmethod
-    def accepts(model: Any) -> bool:
-        return is_instance(model, "mlflow.pyfunc", "PyFuncModel")
-
-    @property
-    def description(self) -> str:
-        return "MLflow pyfunc"
-
-    @property
-    def reads_by_position(self) -> bool:
-        return self._takes_tensor
+        self.reads_by_position = self._takes_tensor
 
     def fingerprint(self) -> str:
-        """MLflow gives each model that it saves an identifier, which its metadata holds."""
+        """Hash the metadata, which holds the identifier that MLflow gives each saved model."""
         return content_hash(self.original.metadata.to_yaml())
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
@@ -146,7 +136,7 @@ class PyfuncModel(Model):
         return [name for name in names if name in required or name in columns] or None
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        """In the signature's types: MLflow itself turns no int64 into an int32 or a double."""
+        """Cast to the signature's types. MLflow turns no int64 into an int32 or a double."""
         if self._takes_tensor:
             (spec,) = self._specs
             cells = _as_type(as_array(frame), spec.type, "its input")
@@ -165,7 +155,7 @@ class PyfuncModel(Model):
 
 
 def _as_type(cells: Any, dtype: np.dtype[Any], name: str) -> Any:
-    """Anything but a change from numbers to numbers is left to MLflow, to convert or to refuse."""
+    """Cast between numeric types, never rounding to an integer. Leave the rest to MLflow."""
     if cells.dtype.kind not in "iuf" or dtype.kind not in "iuf":
         return cells
     if dtype.kind == "f":

@@ -1,11 +1,17 @@
-"""Pickle, cloudpickle and joblib files, compressed or not."""
+"""Files that hold Python objects: pickle, cloudpickle and joblib files, and skops archives.
+
+Loading a pickle runs whatever code it holds, so it always needs the user's trust. A skops archive
+lists the types that it holds, and needs trust only if one of them is not known to be safe.
+"""
 
 import bz2
 import io
+import json
 import lzma
 import pickletools
 import re
 import sys
+import zipfile
 import zlib
 from contextlib import suppress
 from typing import Any
@@ -14,33 +20,61 @@ import cloudpickle
 import joblib
 import sklearn.base
 
-from ldpaudit.models.source import Source, version_finding
+from ldpaudit.errors import listing
+from ldpaudit.models.source import Format, Source, version_findings, zip_members
 from ldpaudit.parallel.pool import UNPICKLABLE
 from ldpaudit.schema.findings import Finding
 
-NAME = "a pickle or joblib file"
-
-_HEAD = 2**16
+MOST_UNPACKED_BYTES = 8 * 2**30
+_HEAD_BYTES = 2**16
 _ENOUGH_OPCODES = 16
 _LZ4 = b"\x04\x22\x4d\x18"
 _WARNING = re.compile(r"Trying to unpickle estimator (?P<name>\w+) from version (?P<version>\S+)")
+# These are safe as well as those that skops accepts: none runs code that the file chooses.
+_SAFE_TYPES = {
+    f"{module}.{name}"
+    for module, names in {
+        "collections": "OrderedDict defaultdict",
+        "numpy": "dtype",
+        "lightgbm.basic": "Booster",
+        "lightgbm.sklearn": "LGBMClassifier",
+        "xgboost.core": "Booster",
+        "xgboost.sklearn": "XGBClassifier XGBRFClassifier",
+        "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
+        "sklearn.compose._column_transformer": "make_column_selector _RemainderColsList",
+        "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
+        "sklearn.metrics._classification": "accuracy_score balanced_accuracy_score f1_score",
+        "sklearn.metrics._dist_metrics": "EuclideanDistance64 ManhattanDistance64",
+        "sklearn.metrics._ranking": "roc_auc_score",
+        "sklearn.metrics._scorer": "_CurveScorer _PassthroughScorer _Scorer",
+        "sklearn.model_selection._split": "KFold StratifiedKFold",
+        "sklearn.neighbors._ball_tree": "BallTree",
+        "sklearn.neighbors._kd_tree": "KDTree",
+        "sklearn.neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+        "sklearn.tree._tree": "Tree",
+        "sklearn.utils._bunch": "Bunch",
+        "sklearn.utils._metadata_requests": "MetadataRequest MethodMetadataRequest",
+    }.items()
+    for name in names.split()
+}
 
 
-def matches(content: bytes) -> bool:
+def _is_pickle(content: bytes) -> bool:
+    """Check whether the content, once decompressed, starts with valid pickle opcodes."""
     if content.startswith((_LZ4, b"ZF0x")):  # The second is joblib's oldest format.
         return True
-    try:
-        for count, (opcode, value, _) in enumerate(pickletools.genops(_unpacked(content, _HEAD))):
+    with suppress(ValueError, OSError, EOFError, zlib.error, lzma.LZMAError):
+        opcodes = pickletools.genops(_decompressed(content, _HEAD_BYTES))
+        for count, (opcode, value, _) in enumerate(opcodes):
             if opcode.name == "PROTO":
                 return isinstance(value, int) and 2 <= value <= 5
             if count >= _ENOUGH_OPCODES or (count and opcode.name in ("STOP", "REDUCE")):
                 return True
-    except (ValueError, OSError, EOFError, zlib.error, lzma.LZMAError):
-        pass
     return False
 
 
-def _unpacked(content: bytes, most: int = sys.maxsize) -> bytes:
+def _decompressed(content: bytes, most: int = sys.maxsize) -> bytes:
+    """Return up to `most` bytes of content that may be compressed with zlib, gzip, bz2 or xz."""
     if content.startswith((b"\x1f\x8b", b"\x78")):
         return zlib.decompressobj(wbits=47).decompress(content, most)
     if content.startswith(b"BZh"):
@@ -50,34 +84,62 @@ def _unpacked(content: bytes, most: int = sys.maxsize) -> bytes:
     return content[:most]
 
 
-def load(source: Source) -> Any:
-    source.need_trust(f"is {NAME}, and loading one runs any code in it")
-    if source.content.startswith(_LZ4):
-        content = source.library("lz4.frame", None).decompress(source.content)
-    else:
-        content = _unpacked(source.content)
+def _load_pickle(source: Source) -> Any:
+    source.need_trust(f"is {PICKLE.name}, and loading one runs any code in it")
+    is_lz4 = source.content.startswith(_LZ4)
+    decompress = source.library("lz4.frame").decompress if is_lz4 else _decompressed
     source.is_pickle = True
-    source.note_boosters(content)
+    source.note_boosters(decompress(source.content))
     return joblib.load(io.BytesIO(source.content))
 
 
+def _load_skops(source: Source) -> Any:
+    archive = zipfile.ZipFile(io.BytesIO(source.content))
+    if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_BYTES:
+        raise source.refusal(
+            f"unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB. Give a smaller model."
+        )
+    skops = source.library("skops.io")
+    schema = json.loads(archive.read("schema.json"))
+    # skops would read a newer protocol as if it were the current one.
+    current = json.loads(zipfile.ZipFile(io.BytesIO(skops.dumps(None))).read("schema.json"))
+    if schema["protocol"] > current["protocol"]:
+        raise source.refusal(
+            f"is in a newer format than skops {current['_skops_version']} reads. Run: pip install "
+            f"'skops>={schema['_skops_version']}'"
+        )
+    source.is_pickle = True
+    for member in archive.infolist():
+        source.note_boosters(archive.read(member))
+    types = skops.get_untrusted_types(data=source.content)
+    if unknown := sorted(set(types) - _SAFE_TYPES):
+        source.need_trust(f"holds types that may run code: {listing(unknown, most=20)}")
+    if any(name.startswith("xgboost.") for name in types):
+        source.library("xgboost", "xgboost")
+    return skops.loads(source.content, trusted=types)
+
+
+PICKLE = Format("a pickle or joblib file", _load_pickle, _is_pickle)
+SKOPS = Format("a skops file", _load_skops, lambda content: "schema.json" in zip_members(content))
+
+
 def shown_warnings() -> dict[Any, Any]:
-    """Python's record of the warnings of scikit-learn's unpickling. A key starts with the text."""
+    """Return Python's record of warnings shown from `sklearn.base`. A key starts with the text."""
     return vars(sklearn.base).setdefault("__warningregistry__", {})
 
 
 def unpickled_versions(model: Any) -> list[Finding]:
-    """Findings for an object that the user has unpickled from another version of scikit-learn.
+    """Give findings for an object that the user unpickled from another version of scikit-learn.
 
-    The object keeps no trace of that version. Python does keep the warnings that it has shown, and
-    scikit-learn's names the class and the version.
+    The object keeps no trace of that version. But Python remembers the warnings that it has shown,
+    and scikit-learn's warning names the class and the version. So the object is pickled again, and
+    the pickle is searched for those classes.
     """
-    warned = [found for key in list(shown_warnings()) if (found := _WARNING.match(str(key[0])))]
+    warned = [match for key in list(shown_warnings()) if (match := _WARNING.match(str(key[0])))]
     if not warned:
         return []
-    held = io.BytesIO()
-    with suppress(*UNPICKLABLE):  # Then the parts that were written up to there are searched.
-        cloudpickle.dump(model, held, protocol=3)
-    names, library = held.getvalue(), "scikit-learn"
-    versions = {found["version"] for found in warned if f"\n{found['name']}\n".encode() in names}
-    return [f for saved in sorted(versions) for f in version_finding(library, saved, pickled=True)]
+    file = io.BytesIO()
+    with suppress(*UNPICKLABLE):  # The parts that were written before a failure are still searched.
+        cloudpickle.dump(model, file, protocol=3)
+    held = [match for match in warned if f"\n{match['name']}\n".encode() in file.getvalue()]
+    return version_findings({("scikit-learn", match["version"]) for match in held}, pickled=True)

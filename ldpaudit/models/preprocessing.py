@@ -1,58 +1,43 @@
-"""A model behind the user's `preprocess`, which turns the raw table into the model's input."""
+"""The adapter for a model behind the user's `preprocess`, which turns raw rows into its input.
 
-import copy
+Noise is added to the raw columns, so the audit treats the two as one model. `preprocess` is a
+fitted transformer or a function. It answers the questions about inputs, and the inner model those
+about classes. A transformer that learns from data is fitted afresh in every training run.
+"""
+
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 from sklearn.pipeline import Pipeline
 from sklearn.preprocessing import FunctionTransformer
 
-from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary
-from ldpaudit.errors import AuditError, InputError, describe
-from ldpaudit.models.adapters import FunctionModel
-from ldpaudit.models.base import Model, as_frame, in_order
-from ldpaudit.models.sklearn import refit
-from ldpaudit.models.sklearn.adapter import EstimatorModel
+from ldpaudit.errors import InputError
+from ldpaudit.models.base import FunctionModel, Model, as_frame, in_order
+from ldpaudit.models.sklearn import EstimatorModel, refit
 from ldpaudit.models.sklearn.parts import is_sampler, resamples
 from ldpaudit.models.sklearn.pipelines import Effect, Step
-from ldpaudit.models.source import importable
 from ldpaudit.models.structure import Structure, call_user_model
+from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Array
 
 _OUTPUT = "the output of `preprocess`"
 
 
-class _Transformer(EstimatorModel):
-    """A transformer says what it takes just as the first step of a pipeline does."""
-
-    noun = "`preprocess`"
-
-
-class _Handover(Step):
-    """It lays values out, and changes none."""
-
-    name, effect = "preprocess", Effect.AFFINE
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-
-    def transform(self, rows: Any) -> Any:
-        return self._model.inputs(as_frame(self._model, rows, _OUTPUT)[0])
-
-
 def joint_hash(model: str | None, preprocess: str | None) -> str | None:
-    """Behind another `preprocess`, it is another model."""
+    """Combine the hashes of a model and its `preprocess`. If either has none, the pair has none."""
     return model and preprocess and hashlib.sha256((model + preprocess).encode()).hexdigest()
 
 
 class PreprocessedModel(Model):
+    """`reader` is the adapter of `preprocess`, and `inner` is the adapter of the model."""
+
     def __init__(self, preprocess: Any, inner: Model) -> None:
-        super().__init__((preprocess, inner.original))
+        original = preprocess, inner.original
         if is_sampler(preprocess):
             raise InputError(
                 f"`preprocess` is the sampler {type(preprocess).__name__}, which transforms no "
@@ -69,21 +54,12 @@ class PreprocessedModel(Model):
                 "from the table to the model's input."
             )
         self._learns = self._is_transformer and hasattr(preprocess, "fit")
-        self.reader = (_Transformer if self._is_transformer else FunctionModel)(preprocess)
-        self.inner = inner if inner.needs_frame else inner.taking_rows_as_given()
-        self._by_shape: dict[Any, Model] = {(): self.inner}
+        self.reader = (_transformer if self._is_transformer else FunctionModel)(preprocess)
+        # The form of the transformer's output matters: to XGBoost, a sparse 0 is missing.
+        self.inner = inner if inner.needs_frame else inner.replace(inputs=_unchanged)
+        description = f"{inner.description}, after {self.reader.description}"
+        super().__init__(original, description, self.reader.input_count)
         self.findings, self.code_folders = list(inner.findings), inner.code_folders
-
-    @property
-    def description(self) -> str:
-        return f"{self.inner.description}, after {self.reader.description}"
-
-    @property
-    def input_count(self) -> int | None:
-        return self.reader.input_count
-
-    def dropped_inputs(self, columns: list[str]) -> set[str]:
-        return self.reader.dropped_inputs(columns)
 
     def libraries(self) -> list[str]:
         return self.inner.libraries() + self.reader.libraries()
@@ -94,6 +70,9 @@ class PreprocessedModel(Model):
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
         return self.reader.input_names(columns)
 
+    def dropped_inputs(self, columns: list[str]) -> set[str]:
+        return self.reader.dropped_inputs(columns)
+
     def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         return self.reader.vocabularies(frame)
 
@@ -101,104 +80,91 @@ class PreprocessedModel(Model):
         return self.reader.category_lists() + self.inner.category_lists()
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        return self.reader.taking(self.layout).labelled(self.labels).inputs(frame)
+        return self.reader.taking(self.layout).labelled(self.column_labels).inputs(frame)
+
+    training_inputs = inputs
 
     @property
     def _function(self) -> Callable[[Any], Any]:
         return self.reader.original.transform if self._is_transformer else self.reader.original
 
     def prepared(self, frame: pd.DataFrame) -> tuple[Model, Any]:
-        """The model's own adapter, and the rows as that takes them."""
-        try:
-            with importable(self.code_folders):
-                rows = _row_for_row(self._function, self.inputs(frame.copy()))
-        except AuditError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise InputError(
-                f"`preprocess` failed ({describe(error)}). Check that it takes the raw columns, "
-                "and every value of the private columns' domains."
-            ) from error
+        """Run `preprocess` on raw rows, and return what `handed_over` does for its output."""
+        advice = "Check that it takes the raw columns, and every value in the private domains."
+        with running("`preprocess` failed", advice, self.code_folders):
+            rows = _row_for_row(self._function, self.inputs(frame.copy()))
         return self.handed_over(rows)
 
     def handed_over(self, rows: Any) -> tuple[Model, Any]:
+        """Return the inner adapter, and the output of `preprocess` in the form that it takes."""
         if not self.inner.needs_frame:
             return self.inner, rows
         frame, layout = as_frame(self.inner, rows, _OUTPUT)
-        # A copy of an ONNX adapter opens a session of its own, so each is kept.
-        if (shape := tuple(layout.shapes.values())) not in self._by_shape:
-            self._by_shape[shape] = self.inner.taking(layout)
-        return self._by_shape[shape], frame
+        return self.inner.taking(layout), frame
 
     def classes(self, frame: pd.DataFrame) -> list[Any] | None:
         if not self.inner.needs_frame:
             return self.inner.classes(frame)
         inner, rows = self.prepared(frame)
-        inner = inner.taking(inner.layout)
-        inner.findings = self.findings  # Its answers may show how they are read.
         with importable(self.code_folders):
-            return inner.classes(rows)
+            # The list is shared, since the inner adapter may add a finding on its scores.
+            return inner.replace(findings=self.findings).classes(rows)
 
     def structure(self, frame: pd.DataFrame) -> Structure:
+        """Read the inner model, and put `preprocess` before the steps of each member."""
         inner, rows = call_user_model(self.prepared, frame)
+
+        def hand_over(output: Any) -> Any:
+            return inner.inputs(as_frame(inner, output, _OUTPUT)[0])
+
         first = self.reader.original
-        steps = (
-            first if self._is_transformer else FunctionTransformer(first),
-            *([_Handover(inner)] if inner.needs_frame else []),
-        )
-        found = inner.structure(rows)
-        members = (replace(member, steps=(*steps, *member.steps)) for member in found.members)
-        return replace(found, members=tuple(members))
+        steps = [first if self._is_transformer else FunctionTransformer(first)]
+        if inner.needs_frame:
+            steps.append(Step("preprocess", Effect.AFFINE, hand_over))
+        inside = inner.structure(rows)
+        members = (replace(member, steps=(*steps, *member.steps)) for member in inside.members)
+        return replace(inside, members=tuple(members))
 
     def _predict(self, frame: pd.DataFrame) -> Any:
         inner, rows = self.prepared(frame)
         return inner._predict(rows)
 
-    def _scores(self, frame: pd.DataFrame) -> Any | None:
+    def _scores(self, frame: pd.DataFrame) -> Any:
         inner, rows = self.prepared(frame)
         return inner._scores(rows)
 
     def why_not_fitted_afresh(self) -> str | None:
+        """Say why `preprocess` cannot be fitted again, or return None if it can or need not be."""
         reason = refit.why_not_refittable(self.reader.original) if self._learns else None
         return reason and f"`preprocess` must be fitted afresh, but {reason}"
 
     def why_not_retrainable(self) -> str | None:
-        of_model = None if self.recipe else self.inner.why_not_retrainable()
-        return of_model or self.why_not_fitted_afresh()
+        return self._trainable.why_not_retrainable() or self.why_not_fitted_afresh()
 
-    def _blank_step(self, seed: int) -> Any:
-        if self._learns:
-            return refit.blank_like(self.reader.original, seed)[0]
-        return FunctionTransformer(partial(_row_for_row, self._function))
+    def afresh(self, frame: pd.DataFrame, labels: Array, seed: int) -> tuple[Self, Any, Array]:
+        """Fit a fresh copy of `preprocess` on these rows, if it is a transformer that learns.
 
-    def afresh(
-        self, frame: pd.DataFrame, labels: Array, seed: int
-    ) -> tuple["PreprocessedModel", Any, Array]:
-        """The same model behind a transformer fitted on these rows, and the rows and labels that
-        the transformer hands on for training."""
+        Return this model behind that copy, and the rows and labels on which to train the inner
+        model. A sampler changes both.
+        """
         with importable(self.code_folders):
             if not self._learns:
                 return self, _row_for_row(self._function, self.inputs(frame)), labels
             step = self._blank_step(seed)
             rows, labels = refit.fit_transform(step, self.inputs(frame), labels, seed)
-        fresh = copy.copy(self)
-        fresh.reader = _Transformer(step)
-        return fresh, rows if resamples(step) else in_order(rows, frame.index), labels
+        rows = rows if resamples(step) else in_order(rows, frame.index)
+        return self.replace(reader=_transformer(step)), rows, labels
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         fresh, rows, labels = self.afresh(frame, labels, seed)
-        with importable(self.code_folders):
-            if self.recipe:
-                inner = self.recipe(rows, labels, seed, Layout())
-            else:
-                inner = self.inner.retrained(rows, labels, seed)
+        inner = self._trainable.retrained(rows, labels, seed)
         whole = PreprocessedModel(fresh.reader.original, inner)
         whole.code_folders = self.code_folders
-        return whole.taking(self.layout).labelled(self.labels)
+        return whole.taking(self.layout).labelled(self.column_labels)
 
     def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
-        """One flat pipeline, since the corrections look at its last step."""
-        last, options = (self.recipe.blank(seed), {}) if self.recipe else self.inner.blank(seed)
+        """Return both parts as one flat pipeline, since the corrections look at its last step."""
+        last, options = self._trainable.blank(seed)
         if type(last) is not Pipeline:
             last = Pipeline([("model", last)])
             options = {f"model__{key}": value for key, value in options.items()}
@@ -208,13 +174,30 @@ class PreprocessedModel(Model):
         steps = [(f"preprocess {number}", step) for number, step in enumerate(before)]
         return kind([*steps, *last.steps]), options
 
-    def training_inputs(self, frame: pd.DataFrame) -> Any:
-        return self.inputs(frame)
+    @property
+    def _trainable(self) -> Model:
+        """The inner adapter with the recipe, which trains on the output of `preprocess`."""
+        return self.inner.replace(recipe=self.recipe)
+
+    def _blank_step(self, seed: int) -> Any:
+        if self._learns:
+            return refit.blank_like(self.reader.original, seed)[0]
+        return FunctionTransformer(partial(_row_for_row, self._function))
+
+
+def _transformer(fitted: Any) -> Model:
+    """Wrap a transformer, which names its inputs just as the first step of a pipeline does."""
+    return EstimatorModel(fitted, noun="`preprocess`")
+
+
+def _unchanged(rows: Any) -> Any:
+    return rows
 
 
 def _row_for_row(function: Callable[[Any], Any], rows: Any) -> Any:
-    given = next(iter(rows.values())) if isinstance(rows, dict) else rows
-    count, index = len(given), getattr(given, "index", None)
+    """Call `preprocess`, check that it gave one row for each row, and restore their order."""
+    first = next(iter(rows.values())) if isinstance(rows, dict) else rows
+    count, index = len(first), getattr(first, "index", None)
     prepared = function(rows)
     if prepared is None or getattr(prepared, "shape", (count,))[:1] != (count,):
         raise InputError(

@@ -1,17 +1,16 @@
-"""Scorers behind their transformers, and how their scores choose a class.
+"""The inside of a model, in one form for all libraries, as the exact methods read it.
 
-Why a model cannot be read, and which errors of other code say so.
+    rows -> transformers -> score function -> link -> class
 
-Rows on their way through a model: prepared, as floats, and as scores.
-
-Decision trees in one form for all libraries.
-
-What gives a model's scores from prepared rows: trees, a linear head or a network.
+A score function is a tree ensemble, a linear head or a ReLU network. With the transformers in front
+of it, it is a `Member`. A `Structure` has one member, or several for a calibrated model, and says
+how their scores choose a class. A model that does not fit this form raises `Unreadable`, and the
+audit then enumerates or samples it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -21,24 +20,28 @@ from scipy import sparse
 from scipy.special import expit, softmax
 
 from ldpaudit.errors import describe
-from ldpaudit.numerics import Array, Bools, Floats, Ints
+from ldpaudit.numerics import Bools, Floats, Ints
 
-_OWN_OBJECTS = ("ldpaudit", "builtins", "numpy", "pandas", "scipy")
+_STABLE_LIBRARIES = ("ldpaudit", "builtins", "numpy", "pandas", "scipy")
+"""An attribute that is missing from one of their objects is our bug, and not a version's change."""
 
 
 class Unreadable(Exception):
-    """Why no exact analysis applies, as a clause for the result."""
+    """No exact analysis applies to the model. The message is a clause that the result quotes."""
 
 
 class ReadFailure(Unreadable):
-    """A model of a kind that is understood failed when it was taken apart."""
+    """A model of a supported kind raised an error while it was being read."""
 
     def __init__(self, error: Exception) -> None:
         super().__init__(f"the model could not be read ({describe(error, cells=0)})")
 
 
 def call_user_model(function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
-    """Call a part of the user's model, which may refuse made-up rows with any error."""
+    """Call a part of the user's model, and turn any error into a `ReadFailure`.
+
+    The exact methods probe with made-up rows, which a model may refuse with any error.
+    """
     try:
         return function(*arguments, **keywords)
     except Exception as error:
@@ -46,36 +49,27 @@ def call_user_model(function: Callable[..., Any], *arguments: Any, **keywords: A
 
 
 @contextmanager
-def library_insides() -> Iterator[None]:
-    """Another version of a library may lack an attribute of its objects, or a saved field."""
+def library_internals() -> Iterator[None]:
+    """Raise a `ReadFailure` if a library's version lacks a private attribute or a saved field."""
     try:
         yield
     except (KeyError, ValueError) as error:
         raise ReadFailure(error) from error
     except AttributeError as error:
-        if type(error.obj).__module__.partition(".")[0] in _OWN_OBJECTS:
+        if type(error.obj).__module__.partition(".")[0] in _STABLE_LIBRARIES:
             raise
         raise ReadFailure(error) from error
 
 
 def apply(steps: Sequence[Any], rows: Any) -> Any:
+    """Pass rows through transformers in order. The outcome is called the prepared rows."""
     for step in steps:
         rows = call_user_model(step.transform, rows)
     return rows
 
 
-def with_codes(frame: pd.DataFrame, known: Mapping[str, Any]) -> pd.DataFrame:
-    """Each `category` column as its codes in the model's list, with NaN for any other value."""
-    frame = frame.copy(deep=False)
-    for name in frame.select_dtypes("category").columns:
-        column = frame[name].cat
-        codes = column.set_categories(known.get(name, column.categories)).cat.codes
-        frame[name] = codes.where(codes >= 0)
-    return frame
-
-
 def dense(prepared: Any, features: Ints | None = None) -> Floats:
-    """Prepared rows as floats, all features or some."""
+    """Convert a frame, an array or a sparse matrix to floats, keeping all features or some."""
     chosen = slice(None) if features is None else features
     if sparse.issparse(prepared):
         return prepared.tocsr()[:, chosen].toarray().astype(float)
@@ -84,90 +78,70 @@ def dense(prepared: Any, features: Ints | None = None) -> Floats:
     return call_user_model(np.asarray(prepared)[:, chosen].astype, float)
 
 
-def as_single(values: Floats) -> Floats:
-    with np.errstate(over="ignore"):
-        return values.astype(np.float32).astype(float)
+def output_of(function: Callable[[Any], Any], rows: Any) -> Floats:
+    """Call a part of the user's model, and return its output as a matrix with a line per row."""
+    output = call_user_model(function, rows)
+    return np.asarray(output, dtype=float).reshape(len(output), -1)
 
 
-def by_row(scores: Any) -> Floats:
-    return np.asarray(scores, dtype=float).reshape(len(scores), -1)
+def single_if_two(scores: Floats) -> Floats:
+    """Replace two columns of class scores by their difference. Other widths stay as they are."""
+    return np.diff(scores) if scores.shape[1] == 2 else scores
+
+
+def logistic(scores: Floats, scale: float = 1.0) -> Floats:
+    """Turn log-odds into class probabilities: a sigmoid for one score, a softmax for several."""
+    if scores.shape[1] > 1:
+        return softmax(scale * scores, axis=1)
+    second = expit(scale * scores)
+    return np.hstack([1 - second, second])
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreFunction:
+    """The part of a model that turns prepared rows into scores.
+
+    Two classes have one score, which rises with the second class. More classes have one each.
+    """
+
+    scores: Callable[[Any], Floats]
+    """The library's answer for prepared rows, by row and score."""
+    probabilities: Callable[[Floats], Floats] | None = None
+    """Turns scores into probabilities by row and class. None if that link is not known."""
+    threshold: float = 0.0
+    """The value of a single score at which the prediction changes."""
+    votes: bool = False
+    """Whether the scores are sums of class shares, as in a forest, and so have no intercept."""
+    single_precision: bool = False
+    """Whether the library adds the scores up in float32."""
 
 
 @dataclass(frozen=True)
 class Nodes:
-    """Decision trees as flat arrays. A value goes left when it is at most the threshold."""
+    """Decision trees as flat arrays by node. A value goes left if it is at most the threshold."""
 
     feature: Ints
-    """-1 at a leaf."""
+    """The feature that the node splits on, or -1 at a leaf."""
     threshold: Floats
     left: Ints
     right: Ints
     missing_left: Bools
     honours_markers: Bools
-    """Whether the split takes each of the `markers` for a missing value."""
+    """Whether the split treats each of the `markers` as a missing value."""
     category_set: Ints
-    """For a split on categories, its line of `sets`; else -1."""
+    """For a split on categories, its position in `sets`. Otherwise -1."""
     values: Floats
     """What each leaf adds to each score."""
     roots: Ints
+    """The first node of each tree."""
     sets: Sequence[Ints]
-    """The categories that go left."""
+    """For each split on categories, the codes that go left."""
     markers: tuple[float, ...] = ()
-    """The numbers that stand for a missing value, in rising order."""
-
-    @classmethod
-    def tree(
-        cls,
-        *,
-        feature: Array,
-        threshold: Array,
-        left: Array,
-        right: Array,
-        missing_left: Array,
-        values: Array,
-        honours_markers: Array | bool = True,
-        sets: Mapping[int, Ints] | None = None,
-    ) -> Self:
-        """One tree, whose root is its first node. `sets` is by node."""
-        category_set = np.full(len(feature), -1)
-        category_set[list(sets or {})] = np.arange(len(sets or {}))
-        return cls(
-            feature=np.asarray(feature, dtype=np.intp),
-            threshold=np.asarray(threshold, dtype=float),
-            left=np.asarray(left, dtype=np.intp),
-            right=np.asarray(right, dtype=np.intp),
-            missing_left=np.asarray(missing_left, dtype=bool),
-            honours_markers=np.full(len(feature), honours_markers),
-            category_set=category_set,
-            values=np.asarray(values, dtype=float),
-            roots=np.zeros(1, dtype=np.intp),
-            sets=list((sets or {}).values()),
-        )
-
-    @classmethod
-    def joined(cls, trees: Sequence[Self], markers: Iterable[float] = ()) -> Self:
-        if not trees:
-            raise Unreadable("the model has no trees")
-        arrays = {
-            field.name: np.concatenate([getattr(tree, field.name) for tree in trees])
-            for field in fields(cls)
-            if field.name not in ("sets", "markers")
-        }
-        sizes = [len(tree.feature) for tree in trees]
-        arrays["roots"] = np.cumsum([0, *sizes[:-1]])
-        for child in ("left", "right"):
-            arrays[child] += np.repeat(arrays["roots"], sizes)
-        earlier_sets = np.repeat(np.cumsum([0, *(len(tree.sets) for tree in trees[:-1])]), sizes)
-        arrays["category_set"] += np.where(arrays["category_set"] < 0, 0, earlier_sets)
-        return cls(
-            **arrays,
-            sets=[members for tree in trees for members in tree.sets],
-            markers=tuple(sorted(markers)) if arrays["honours_markers"].any() else (),
-        )
+    """The numbers that stand for a missing value besides NaN, in rising order."""
 
     @cached_property
     def membership(self) -> Bools:
-        """The last column stands for every category that no set holds."""
+        """`sets` as a table by set and code. The last column stands for every unlisted code."""
         width = max(int(members.max(initial=0)) for members in self.sets) + 2
         table = np.zeros((len(self.sets), width), dtype=bool)
         for line, members in zip(table, self.sets, strict=True):
@@ -175,7 +149,7 @@ class Nodes:
         return table
 
     def goes_left(self, nodes: Ints, values: Floats) -> Bools:
-        """`nodes` may be a column, with a line of values for each."""
+        """Say which values go left at their node. `nodes` is broadcast against `values`."""
         left, missing = values <= self.threshold[nodes], np.isnan(values)
         if self.sets:
             lines = np.broadcast_to(self.category_set[nodes], values.shape)
@@ -189,48 +163,30 @@ class Nodes:
         return left
 
 
-def one_output(values: Array, output: int, outputs: int) -> Floats:
-    """Leaf values of a tree that adds to a single score."""
-    spread = np.zeros((len(values), outputs))
-    spread[:, output] = values
-    return spread
-
-
-def bits_set(words: Array) -> Ints:
-    """The positions of the ones in a bitset of 32-bit words."""
-    return np.flatnonzero(np.unpackbits(words.astype("<u4").view(np.uint8), bitorder="little"))
-
-
-@dataclass(frozen=True, kw_only=True)
-class ScoreFunction:
-    """Two classes have one score, which rises with the second. More have one each."""
-
-    scores: Callable[[Any], Floats]
-    """The library's own answer for prepared rows, by row and score."""
-    probabilities: Callable[[Floats], Floats] | None
-    """From scores, by row and class; None where that link is not known."""
-    threshold: float = 0.0
-    """The single score at which the prediction changes."""
-    votes: bool = False
-    """Whether scores are sums of class shares, as in a forest, and so start from 0."""
-    single_precision: bool = False
+Encode = Callable[[Any, Ints], Floats]
+"""Gives the chosen features of prepared rows, exactly as the splits compare them."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TreeEnsemble(ScoreFunction):
+    """Scores that are sums of leaf values, plus a constant."""
+
     nodes: Nodes
-    encode: Callable[[Any, Ints], Floats]
-    """Some features of prepared rows, exactly as the splits compare them."""
+    encode: Encode
 
 
 @dataclass(frozen=True, kw_only=True)
 class LinearHead(ScoreFunction):
+    """Scores that are linear in the prepared features, plus a constant."""
+
     weights: Floats
     """By score and feature."""
 
 
 @dataclass(frozen=True)
 class Layer:
+    """An affine map, followed by a leaky ReLU whose slope may differ from unit to unit."""
+
     weights: Floats
     """By input and unit."""
     bias: Floats
@@ -239,7 +195,7 @@ class Layer:
 
 
 def forward(layers: Sequence[Layer], features: Floats) -> Floats:
-    """In the precision of the features."""
+    """Run features through the layers, in the precision that the features have."""
     dtype = features.dtype
     for layer in layers:
         features = features @ layer.weights.astype(dtype) + layer.bias.astype(dtype)
@@ -249,7 +205,7 @@ def forward(layers: Sequence[Layer], features: Floats) -> Floats:
 
 @dataclass(frozen=True, kw_only=True)
 class Network(ScoreFunction):
-    """Its last layer gives the scores. Two classes may have one each."""
+    """A piecewise linear network. Its last layer gives scores; two classes may have one each."""
 
     layers: tuple[Layer, ...]
     labels: Sequence[Any]
@@ -257,6 +213,7 @@ class Network(ScoreFunction):
 
     @classmethod
     def of(cls, layers: Sequence[Layer], dtype: str, labels: Iterable[Any]) -> Self:
+        """Make the network of a model that computes in `dtype`. Half precision is unreadable."""
         if dtype not in ("float32", "float64"):
             raise Unreadable(f"the network computes in {dtype}, which rounds too much")
         return cls(
@@ -264,53 +221,17 @@ class Network(ScoreFunction):
             single_precision=dtype == "float32",
             labels=list(labels),
             scores=lambda rows: forward(layers, dense(rows)),
-            probabilities=logistic(),
+            probabilities=logistic,
         )
 
 
-def boosted(
-    nodes: Nodes,
-    encode: Callable[[Any, Ints], Floats],
-    margins: Callable[[Any], Any],
-    scale: float = 1.0,
-    *,
-    single_precision: bool = False,
-) -> TreeEnsemble:
-    """Trees that add up log-odds. Where two classes have a score each, the difference decides."""
-    paired = nodes.values.shape[1] == 2
-
-    def scores(rows: Any) -> Floats:
-        found = by_row(call_user_model(margins, rows))
-        return np.diff(found) if paired else found
-
-    return TreeEnsemble(
-        nodes=replace(nodes, values=np.diff(nodes.values)) if paired else nodes,
-        encode=encode,
-        scores=scores,
-        probabilities=logistic(scale),
-        single_precision=single_precision,
-    )
-
-
-def logistic(scale: float = 1.0) -> Callable[[Floats], Floats]:
-    """The link of log-odds: a sigmoid for one score, a softmax for several."""
-
-    def link(scores: Floats) -> Floats:
-        if scores.shape[1] > 1:
-            return softmax(scale * scores, axis=1)
-        second = expit(scale * scores)
-        return np.hstack([1 - second, second])
-
-    return link
-
-
 Link = Callable[[Sequence[Floats]], Floats]
-"""From each member's scores, by row."""
+"""A function from each member's scores to values by row, such as class probabilities."""
 
 
 @dataclass(frozen=True)
 class Member:
-    """Trees, a linear head or a network, behind the transformers that prepare their features."""
+    """A score function, behind the transformers that prepare its features."""
 
     steps: tuple[Any, ...]
     scorer: ScoreFunction
@@ -322,30 +243,34 @@ class Structure:
 
     members: tuple[Member, ...]
     link: Link | None = None
-    """To merits by row and class, the greatest of which wins. None where the scores decide."""
+    """Gives `merits` for a wrapper that calibrates the scores or moves the decision threshold."""
 
     @property
     def plain(self) -> bool:
+        """Whether the one member's scores choose the class directly."""
         return self.link is None
 
     def merits(self, scores: Sequence[Floats]) -> Floats:
+        """Turn each member's scores into a value by row and class. The greatest value wins."""
         if self.link:
             return self.link(scores)
-        (own,), threshold = scores, self.members[0].scorer.threshold
-        return own if own.shape[1] > 1 else np.hstack([np.full_like(own, threshold), own])
+        (values,), threshold = scores, self.members[0].scorer.threshold
+        if values.shape[1] > 1:
+            return values
+        return np.hstack([np.full_like(values, threshold), values])
+
+
+Reader = Callable[[Any, Any], ScoreFunction | None]
+"""Reads a model, given a few prepared rows. It returns None for a class that it does not know."""
 
 
 def read_member(
-    readers: Mapping[str, Callable[[Any, Any], ScoreFunction | None]],
-    model: Any,
-    sample: Any,
-    steps: tuple[Any, ...] = (),
+    readers: Iterable[Reader], model: Any, sample: Any, steps: tuple[Any, ...] = ()
 ) -> Structure:
-    """`readers` are by library. A user's subclass has none: it may predict in a way of its own."""
-    kind, prepared = type(model), apply(steps, sample)
-    reader = readers.get(kind.__module__.partition(".")[0])
-    with library_insides():
-        scorer = reader(model, prepared) if reader else None
-    if scorer is None:
-        raise Unreadable(f"{kind.__name__} is not a tree or linear model that is understood")
-    return Structure((Member(steps, scorer),))
+    """Read a model that lies behind `steps`, with the first reader that knows its class."""
+    prepared = apply(steps, sample)
+    with library_internals():
+        for reader in readers:
+            if scorer := reader(model, prepared):
+                return Structure((Member(steps, scorer),))
+    raise Unreadable(f"{type(model).__name__} is not a tree or linear model that is understood")

@@ -1,19 +1,15 @@
-"""An XGBoost `Booster`, as `xgboost.train` returns it. Like its `predict`, it uses every tree.
+"""XGBoost: the adapter for a `Booster`, its JSON and UBJSON files, and its trees.
 
-Reading Universal Binary JSON, as far as XGBoost writes it.
-
-What a fitted XGBoost model remembers of its inputs and its training.
-
-XGBoost's trees, read from its JSON format.
-
-XGBoost's JSON and UBJSON files, loaded as the classifier or the Booster that was saved.
+An `XGBClassifier` goes through the adapter for scikit-learn, which calls the functions here to find
+its categories, to read its trees and to refit it. The two predict differently: the classifier stops
+at its best iteration and has a `missing` marker, while a Booster uses every tree.
 """
 
 import json
 import re
 import struct
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -23,87 +19,16 @@ from scipy import sparse
 
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import InputError, listing
-from ldpaudit.models.base import Model, as_array, is_instance
-from ldpaudit.models.source import Source, check_tree, release
-from ldpaudit.models.structure import (
-    Nodes,
-    Structure,
-    TreeEnsemble,
-    Unreadable,
-    as_single,
-    boosted,
-    dense,
-    one_output,
-    read_member,
-    with_codes,
-)
+from ldpaudit.models import trees
+from ldpaudit.models.base import Model, as_array, best_class, is_instance, library_class
+from ldpaudit.models.source import Format, Source, release
+from ldpaudit.models.structure import Structure, TreeEnsemble, Unreadable, dense, read_member
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.schema.findings import FindingKind
 
-_NUMBERS = {b"i": "b", b"U": "B", b"I": "h", b"l": "i", b"L": "q", b"d": "f", b"D": "d"}
-_CONSTANTS = {b"Z": None, b"T": True, b"F": False}
-
-
-def loads(content: bytes) -> Any:
-    return _Reader(content).value()
-
-
-class _Reader:
-    def __init__(self, content: bytes) -> None:
-        self.content, self.at = content, 0
-
-    def take(self, count: int) -> bytes:
-        if not 0 <= count <= len(self.content) - self.at:
-            raise ValueError("its end is missing")
-        self.at += count
-        return self.content[self.at - count : self.at]
-
-    def skip(self, mark: bytes) -> bool:
-        found = self.content.startswith(mark, self.at)
-        self.at += found
-        return found
-
-    def numbers(self, mark: bytes, count: int) -> list[Any]:
-        content = self.take(count * struct.calcsize(">" + _NUMBERS[mark]))
-        return list(struct.unpack(f">{count}{_NUMBERS[mark]}", content))
-
-    def text(self) -> str:
-        return self.take(self.value()).decode()
-
-    def value(self) -> Any:
-        mark = self.take(1)
-        if mark in _NUMBERS:
-            return self.numbers(mark, 1)[0]
-        if mark == b"S":
-            return self.text()
-        if mark == b"[":
-            return self.array()
-        if mark == b"{":
-            entries = {}
-            while not self.skip(b"}"):
-                key = self.text()
-                entries[key] = self.value()
-            return entries
-        return _CONSTANTS[mark]
-
-    def array(self) -> list[Any]:
-        kind = self.take(1) if self.skip(b"$") else None
-        if self.skip(b"#"):
-            count = self.value()
-            return self.numbers(kind, count) if kind else [self.value() for _ in range(count)]
-        items = []
-        while not self.skip(b"]"):
-            items.append(self.value())
-        return items
-
-
-LOG_ODDS = "binary:logitraw"
-OBJECTIVES = (
-    *("binary:logistic", "reg:logistic", "binary:hinge", LOG_ODDS),
-    *("multi:softprob", "multi:softmax"),
-)
-# These would override `device`, `n_jobs` and `random_state`.
-_OLDER_KEYS = ("gpu_id", "n_gpus", "predictor", "nthread", "seed")
+_LOG_ODDS = "binary:logitraw"
+_BINARY = ("binary:logistic", "reg:logistic", "binary:hinge", _LOG_ODDS)
+_CLASSIFYING = (*_BINARY, "multi:softprob", "multi:softmax")
 _CPU_TWINS = {
     "gpu_hist": "hist",
     "gpu_exact": "exact",
@@ -111,18 +36,63 @@ _CPU_TWINS = {
     "grow_gpu_approx": "grow_histmaker",
     "gpu_coord_descent": "coord_descent",
 }
+_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(learner"|version"\s*:\s*\[)')
+_UBJSON = re.compile(rb"\{(L\x00{7}|[iU])\x07learner")
+_UBJSON_NUMBERS = {b"i": "b", b"U": "B", b"I": "h", b"l": "i", b"L": "q", b"d": "f", b"D": "d"}
+"""The `struct` format of each type marker."""
+_PAST_BEST = FindingKind(
+    "past_best_iteration",
+    "An XGBoost Booster has trees past its best iteration, and all were used",
+    "warning",
+    "The XGBoost Booster was best after {best} rounds, but like its own `predict` the audit uses "
+    "all {rounds}. If it is served with fewer, save `booster[:{best}]`.",
+)
 
 
-def matrix(rows: Any) -> Any:
+class XGBoostBooster(Model):
+    """A `Booster`, as `xgboost.train` returns it. Its classes are 0, 1 and so on."""
+
+    def __init__(self, original: Any) -> None:
+        super().__init__(original, "XGBoost Booster", original.num_features())
+        learner = json.loads(original.save_config())["learner"]
+        objective = learner["objective"]["name"]
+        trees.check_objective(self.description, objective, _CLASSIFYING)
+        self._class_count = max(2, int(learner["learner_model_param"]["num_class"]))
+        self._threshold = 0.0 if objective == _LOG_ODDS else 0.5
+
+    def input_names(self, columns: Sequence[str]) -> list[str] | None:
+        return self.original.feature_names or self.signature
+
+    def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+        return vocabularies(self.original, frame)
+
+    def classes(self, frame: pd.DataFrame) -> list[Any]:
+        return list(range(self._class_count))
+
+    def inputs(self, frame: pd.DataFrame) -> Any:
+        return frame if self.original.feature_names else as_array(frame).astype(float)
+
+    def structure(self, frame: pd.DataFrame) -> Structure:
+        return read_member([read], self.original, self.inputs(frame))
+
+    def _scores(self, frame: pd.DataFrame) -> Any:
+        return self.original.predict(_matrix(self.inputs(frame)))
+
+    def _predict(self, frame: pd.DataFrame) -> Any:
+        scores = self._scores(frame)
+        are_labels = scores.ndim == 1 and self._class_count > 2  # As under `multi:softmax`.
+        return scores.astype(int) if are_labels else best_class(scores, self._threshold)
+
+    def _why_not_refittable(self) -> str:
+        return "an XGBoost Booster does not keep all the settings that it was trained with"
+
+
+def _matrix(rows: Any) -> Any:
     return sys.modules["xgboost"].DMatrix(rows, enable_categorical=True)
 
 
-def is_estimator(estimator: Any) -> bool:
-    return is_instance(estimator, "xgboost", "XGBModel")
-
-
 def categories(booster: Any) -> dict[str, list[Any]]:
-    """From version 3.1, XGBoost keeps the categories it was trained on and recodes to them."""
+    """Return the training categories by input. XGBoost keeps and recodes to them from 3.1 on."""
     if "c" not in (booster.feature_types or []) or not hasattr(booster, "get_categories"):
         return {}
     stored = booster.get_categories(export_to_arrow=True)
@@ -131,6 +101,7 @@ def categories(booster: Any) -> dict[str, list[Any]]:
 
 
 def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
+    """Return the categories that the booster holds. For any others, the frame needs the dtype."""
     known = categories(booster)
     kinds = zip(booster.feature_names or [], booster.feature_types or [], strict=False)
     lost = [name for name, kind in kinds if kind == "c" and name in frame and name not in known]
@@ -142,34 +113,39 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
     return {name: Vocabulary(known[name], category_dtype=True) for name in known if name in frame}
 
 
+def is_estimator(estimator: Any) -> bool:
+    """Check whether this is one of XGBoost's estimators for scikit-learn."""
+    return is_instance(estimator, "xgboost", "XGBModel")
+
+
 def was_reloaded(estimator: Any) -> bool:
-    """`load_model` fills in the kind of booster and the base score, and no other setting."""
+    """Check whether an estimator came from XGBoost's `load_model`, and so lost its settings.
+
+    That method fills in the kind of booster and the base score, and nothing else.
+    """
     filled = estimator.booster is not None and estimator.base_score is not None
-    stated = (estimator.n_estimators, estimator.max_depth, estimator.learning_rate)
-    return (
-        filled
-        and estimator.__sklearn_is_fitted__()
-        and estimator.n_estimators is None
-        and (isinstance(estimator.base_score, list) or all(value is None for value in stated))
-    )
+    if not filled or not estimator.__sklearn_is_fitted__() or estimator.n_estimators is not None:
+        return False
+    are_defaults = estimator.max_depth is None and estimator.learning_rate is None
+    return are_defaults or isinstance(estimator.base_score, list)
 
 
 def make_repeatable(fresh: Any) -> None:
-    """One thread of the CPU, wherever the model was trained."""
+    """Set an unfitted estimator to use one CPU thread, wherever the model was trained."""
     extra = getattr(fresh, "kwargs", {})
-    for key in _OLDER_KEYS:
+    # These older names would override `device`, `n_jobs` and `random_state`.
+    for key in ("gpu_id", "n_gpus", "predictor", "nthread", "seed"):
         extra.pop(key, None)
     if updaters := extra.get("updater"):
         extra["updater"] = ",".join(_CPU_TWINS.get(name, name) for name in updaters.split(","))
     fresh.tree_method = _CPU_TWINS.get(fresh.tree_method, fresh.tree_method)
     fresh.device, fresh.n_jobs = "cpu", 1
-    version = tuple(map(int, sys.modules["xgboost"].__version__.split(".")[:2]))
-    if version < (3, 2):  # Until then, only a GPU could sample rows by their gradients.
-        fresh.sampling_method = None
+    if release(sys.modules["xgboost"].__version__) < (3, 2):
+        fresh.sampling_method = None  # Until then, only a GPU could sample rows by their gradients.
 
 
-def stop_as_before(fitted: Any, fresh: Any) -> None:
-    """Early stopping needs validation rows, so the copy gets the rounds that it once chose."""
+def train_as_before(fitted: Any, fresh: Any) -> None:
+    """Replace early stopping, which needs validation rows, by the rounds that it chose."""
     stopper = sys.modules["xgboost"].callback.EarlyStopping
     if (best := getattr(fitted, "best_iteration", None)) is not None:
         fresh.n_estimators, fresh.early_stopping_rounds = best + 1, None
@@ -177,7 +153,7 @@ def stop_as_before(fitted: Any, fresh: Any) -> None:
 
 
 def expect_classes(fresh: Any, count: int) -> None:
-    """Fitting on three classes leaves settings behind that fail on two."""
+    """Clear the settings that a fit on another number of classes left behind."""
     extra = getattr(fresh, "kwargs", {})
     if extra.get("num_class") != count:
         extra.pop("num_class", None)
@@ -186,43 +162,44 @@ def expect_classes(fresh: Any, count: int) -> None:
 
 
 def read(model: Any, sample: Any) -> TreeEnsemble | None:
-    """`sample` shows the form of the prepared rows: in a sparse matrix, a zero is missing."""
-    kind = type(model).__name__
+    """Read the trees of a Booster or a classifier, as its `predict` uses them.
+
+    `sample` shows the form of the prepared rows: in a sparse matrix, an absent entry is missing.
+    """
+    kind = library_class(model, "xgboost")
     if kind not in ("Booster", "XGBClassifier", "XGBRFClassifier"):
         return None
     is_booster = kind == "Booster"
     booster = model if is_booster else model.get_booster()
     learner = json.loads(booster.save_raw("json"))["learner"]
-    if (objective := learner["objective"]["name"]) not in OBJECTIVES:
+    if (objective := learner["objective"]["name"]) not in _CLASSIFYING:
         raise Unreadable(f"XGBoost's objective {objective} is not understood")
     marker = np.nan if is_booster or model.missing is None else float(np.float32(model.missing))
     markers = {m for m in (marker, 0.0 if sparse.issparse(sample) else np.nan) if not np.isnan(m)}
-    # The classifier stops at the best iteration. Its own booster does not.
-    rounds = None if is_booster else getattr(model, "best_iteration", None)
-    nodes = Nodes.joined(_trees(learner, rounds), markers)
-    known = categories(booster)
+    best = None if is_booster else getattr(model, "best_iteration", None)
+    nodes, known = trees.join(_trees(learner, best), markers), categories(booster)
 
     def encode(prepared: Any, features: Ints) -> Floats:
         if isinstance(prepared, pd.DataFrame):
-            prepared = with_codes(prepared, known)
+            prepared = trees.with_codes(prepared, known)
         if marker != 0 and sparse.issparse(prepared):
-            # Only an absent entry is missing. A stored zero is kept apart by a tiny value.
+            # A stored zero is not missing, so it becomes a tiny value to keep it apart.
             stored = prepared.tocsr()[:, features].astype(float)
-            single = as_single(stored.data)
+            single = trees.as_single(stored.data)
             stored.data = np.where(single == 0, np.copysign(np.finfo(float).tiny, single), single)
             return stored.toarray()
-        return as_single(dense(prepared, features))
+        return trees.as_single(dense(prepared, features))
 
     def margins(rows: Any) -> Any:
-        return model.predict(matrix(rows) if is_booster else rows, output_margin=True)
+        return model.predict(_matrix(rows) if is_booster else rows, output_margin=True)
 
-    ensemble = boosted(nodes, encode, margins, single_precision=True)
-    # The classifier cuts any single output at 0.5, log-odds too.
-    cuts_log_odds = objective == LOG_ODDS and not is_booster
-    return replace(ensemble, threshold=0.5) if cuts_log_odds else ensemble
+    # The classifier cuts any single output at 0.5, even if it is log-odds.
+    cut = 0.5 if objective == _LOG_ODDS and not is_booster else 0.0
+    return replace(trees.boosted(nodes, encode, margins), threshold=cut, single_precision=True)
 
 
-def _trees(learner: dict[str, Any], best: int | None) -> list[Nodes]:
+def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Tree]:
+    """Convert the trees of the JSON format up to the iteration `best`, with DART's weights."""
     outer = learner["gradient_booster"]
     if outer["name"] == "gblinear":
         raise Unreadable("XGBoost's linear booster is not understood")
@@ -230,78 +207,52 @@ def _trees(learner: dict[str, Any], best: int | None) -> list[Nodes]:
     count = len(stored["trees"]) if best is None else stored["iteration_indptr"][best + 1]
     outputs = max(1, int(learner["learner_model_param"]["num_class"]))
     weights = outer.get("weight_drop") or stored.get("weight_drop") or [1.0] * count
-    return [
-        _tree(tree, output, outputs, weight)
-        for tree, output, weight in zip(
-            stored["trees"][:count], stored["tree_info"], weights, strict=False
-        )
-    ]
+    used = zip(stored["trees"][:count], stored["tree_info"], weights, strict=False)
+    return [_tree(tree, output, outputs, weight) for tree, output, weight in used]
 
 
-def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> Nodes:
+def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> trees.Tree:
+    """Convert one tree. XGBoost stores a leaf's value in the place of a split's threshold."""
     if int(tree["tree_param"]["size_leaf_vector"]) > 1:
         raise Unreadable("XGBoost's multi-output trees are not understood")
     left, right = np.array(tree["left_children"]), np.array(tree["right_children"])
     conditions = np.array(tree["split_conditions"], dtype=np.float32)
-    sets = {
-        node: np.array(tree["categories"][start : start + size], dtype=np.intp)
-        for node, start, size in zip(
-            tree["categories_nodes"],
-            tree["categories_segments"],
-            tree["categories_sizes"],
-            strict=True,
-        )
-    }
-    # Listed categories go right, so those splits are mirrored.
+    leaves = np.where(left < 0, conditions, 0).astype(float) * weight
+    codes = np.array(tree["categories"], dtype=np.intp)
+    spans = zip(*(tree[f"categories_{key}"] for key in ("nodes", "segments", "sizes")), strict=True)
+    sets = {node: codes[start : start + size] for node, start, size in spans}
+    # XGBoost sends the listed categories right, so those splits are mirrored.
     mirrored = np.isin(np.arange(len(left)), list(sets))
-    return Nodes.tree(
+    return trees.Tree(
         feature=np.where(left < 0, -1, tree["split_indices"]),
         # XGBoost goes left on "less than", in single precision.
         threshold=np.nextafter(conditions, np.float32(-np.inf)),
         left=np.where(mirrored, right, left),
         right=np.where(mirrored, left, right),
         missing_left=np.array(tree["default_left"], dtype=bool) ^ mirrored,
-        values=one_output(
-            np.where(left < 0, conditions, 0).astype(float) * weight, output, outputs
-        ),
+        values=trees.one_output(leaves, output, outputs),
         sets=sets,
     )
 
 
-NAME = "an XGBoost model"
-
-_JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(learner"|version"\s*:\s*\[)')
-_UBJSON = re.compile(rb"\{(L\x00{7}|[iU])\x07learner")
-_PAST_BEST = FindingKind(
-    "past_best_iteration",
-    "An XGBoost Booster has trees past its best iteration, and all were used",
-    "warning",
-    "The XGBoost Booster was best after {best} rounds, but like its own `predict` the audit uses "
-    "all {rounds}. If it is served with fewer, save `booster[:{best}]`.",
-)
-
-
-def matches(content: bytes) -> bool:
-    return bool(_JSON.match(content) or _UBJSON.match(content))
-
-
-def load(source: Source) -> Any:
+def _load(source: Source) -> Any:
+    """Check a JSON or UBJSON file, and load it as what was saved: a classifier or a Booster."""
     xgboost = source.library("xgboost", "xgboost")
     content = source.content.removeprefix(b"\xef\xbb\xbf")
     if _JSON.match(content):
         # XGBoost tells JSON from UBJSON by the second byte.
         document, content = json.loads(content), b"{" + content.lstrip()[1:].lstrip()
     else:
-        document = loads(content)
+        document = _UbjsonReader(content).value()
     learner = document["learner"]
     source.saved_by("xgboost", ".".join(map(str, document["version"])))
     _check(learner)
-    trees = learner["gradient_booster"]
+    gbtree = learner["gradient_booster"]
     is_newer = tuple(document["version"][:2]) > release(xgboost.__version__)
-    if is_newer and "weight_drop" in trees.get("model", {}):
+    if is_newer and "weight_drop" in gbtree.get("model", {}):
         # Older versions look for DART's weights beside the trees, and ignore them in here.
-        weights = trees["model"].pop("weight_drop")
-        learner["gradient_booster"] = {"name": "dart", "gbtree": trees, "weight_drop": weights}
+        weights = gbtree["model"].pop("weight_drop")
+        learner["gradient_booster"] = {"name": "dart", "gbtree": gbtree, "weight_drop": weights}
         content = json.dumps(document, ensure_ascii=False).encode()
     attributes = learner.get("attributes", {})
     if "scikit_learn" not in attributes:
@@ -314,17 +265,17 @@ def load(source: Source) -> Any:
     kind = saved.get("_estimator_type") or saved.get("type", "classifier")
     if "classifier" not in kind.lower():
         raise source.refusal(f"holds an XGBoost {kind}. Give a classifier.")
-    # Only files from before version 2 keep the mark for missing values and the classes' names.
-    model = xgboost.XGBClassifier(
-        missing=np.nan if saved.get("missing") is None else saved["missing"]
-    )
+    # Only files from before version 2 keep the marker for missing values and the classes' names.
+    missing, names = saved.get("missing"), saved.get("_le", {}).get("classes_")
+    model = xgboost.XGBClassifier(missing=np.nan if missing is None else missing)
     model.load_model(bytearray(content))
-    names = saved.get("_le", {}).get("classes_") or saved.get("classes_")
-    source.class_names = np.array(names) if names else None
+    if names := names or saved.get("classes_"):
+        source.class_names = np.array(names)
     return model
 
 
 def _check(learner: dict[str, Any]) -> None:
+    """Raise a `ValueError` unless a saved model has one target and its indices are in range."""
     outer, sizes = learner["gradient_booster"], learner["learner_model_param"]
     model = outer.get("gbtree", outer)["model"]
     if int(sizes.get("num_target", 1)) > 1:
@@ -336,56 +287,55 @@ def _check(learner: dict[str, Any]) -> None:
         # A pruned node stays in the file, with an index that stands for no input.
         features = [f if c >= 0 else 0 for f, c in zip(tree["split_indices"], left, strict=True)]
         if int(tree["tree_param"]["size_leaf_vector"]) <= 1:
-            check_tree(left, right, features, int(sizes["num_feature"]))
+            trees.check_tree(left, right, features, int(sizes["num_feature"]))
 
 
-class XGBoostBoosterModel(Model):
-    def __init__(self, original: Any) -> None:
-        super().__init__(original)
-        learner = json.loads(original.save_config())["learner"]
-        self._class_count = max(2, int(learner["learner_model_param"]["num_class"]))
-        if (objective := learner["objective"]["name"]) not in OBJECTIVES:
-            raise InputError(
-                f"The XGBoost Booster's objective is {objective!r}, so its classes are unknown. "
-                "Give a logistic or multiclass one, or a function from a DataFrame to labels."
-            )
-        self._cut = 0.0 if objective == LOG_ODDS else 0.5
+class _UbjsonReader:
+    """Parses the part of Universal Binary JSON that XGBoost writes, so a file can be checked."""
 
-    @staticmethod
-    def accepts(model: Any) -> bool:
-        return is_instance(model, "xgboost", "Booster")
+    def __init__(self, content: bytes) -> None:
+        self._content, self._at = content, 0
 
-    @property
-    def description(self) -> str:
-        return "XGBoost Booster"
+    def value(self) -> Any:
+        """Read the next value, which starts with a byte that marks its type."""
+        mark = self._take(1)
+        if mark in _UBJSON_NUMBERS:
+            return self._numbers(mark, 1)[0]
+        if mark == b"S":
+            return self._text()
+        if mark == b"{":
+            return {self._text(): self.value() for _ in self._until(b"}")}
+        if mark != b"[":
+            return {b"Z": None, b"T": True, b"F": False}[mark]
+        # An array may state the type of its items and their number, and then has no closing mark.
+        kind = self._take(1) if self._skip(b"$") else None
+        if not self._skip(b"#"):
+            return [self.value() for _ in self._until(b"]")]
+        count = self.value()
+        return self._numbers(kind, count) if kind else [self.value() for _ in range(count)]
 
-    @property
-    def input_count(self) -> int:
-        return self.original.num_features()
+    def _take(self, count: int) -> bytes:
+        if not 0 <= count <= len(self._content) - self._at:
+            raise ValueError("its end is missing")
+        self._at += count
+        return self._content[self._at - count : self._at]
 
-    def input_names(self, columns: Sequence[str]) -> list[str] | None:
-        return self.original.feature_names or self.signature
+    def _skip(self, mark: bytes) -> bool:
+        """Step over `mark` if it comes next, and say whether it did."""
+        is_next = self._content.startswith(mark, self._at)
+        self._at += is_next
+        return is_next
 
-    def vocabularies(self, frame: pd.DataFrame) -> dict[str, Vocabulary]:
-        return vocabularies(self.original, frame)
+    def _until(self, mark: bytes) -> Iterator[bool]:
+        """Iterate once for each item before the closing `mark`."""
+        return iter(lambda: self._skip(mark), True)
 
-    def _why_not_refittable(self) -> str:
-        return "an XGBoost Booster does not keep all the settings that it was trained with"
+    def _numbers(self, mark: bytes, count: int) -> list[Any]:
+        content = self._take(count * struct.calcsize(">" + _UBJSON_NUMBERS[mark]))
+        return list(struct.unpack(f">{count}{_UBJSON_NUMBERS[mark]}", content))
 
-    def classes(self, frame: pd.DataFrame) -> list[Any]:
-        return list(range(self._class_count))
+    def _text(self) -> str:
+        return self._take(self.value()).decode()
 
-    def inputs(self, frame: pd.DataFrame) -> Any:
-        return frame if self.original.feature_names else as_array(frame).astype(float)
 
-    def structure(self, frame: pd.DataFrame) -> Structure:
-        return read_member({"xgboost": read}, self.original, self.inputs(frame))
-
-    def _scores(self, frame: pd.DataFrame) -> Any:
-        return self.original.predict(matrix(self.inputs(frame)))
-
-    def _predict(self, frame: pd.DataFrame) -> Any:
-        scores = self._scores(frame)
-        if scores.ndim == 2:
-            return scores.argmax(axis=1)
-        return (scores > self._cut if self._class_count == 2 else scores).astype(int)
+FILE = Format("an XGBoost model", _load, lambda file: _JSON.match(file) or _UBJSON.match(file))

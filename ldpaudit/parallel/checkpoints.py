@@ -1,10 +1,9 @@
-"""Finished pieces of one audit, so that a killed audit resumes where it stopped.
+"""Doing an audit's work piece by piece, so that a killed audit resumes where it stopped.
 
-Finished work as data only: JSON and arrays in one zip file, whose checksums show damage.
-
-A hash of what a model's file leaves out: its recipe, its layers, and the user's own code.
-
-Performing named pieces of work: in order for the caller, once only, and wherever is best.
+`Work.perform` saves the result of each piece as a checkpoint, and loads it in place of doing the
+piece again. A checkpoint is an `.npz` file of JSON and arrays. It is never a pickle, so loading one
+runs no code, and the zip format's checksums show damage. Its name is a hash of the piece's name and
+of everything that could change the result, which includes the user's code (`code_hash`).
 """
 
 import dataclasses
@@ -38,118 +37,21 @@ from ldpaudit.parallel.payload import Function, Probe, ProcessState
 from ldpaudit.parallel.pool import UNPICKLABLE, Pool
 from ldpaudit.progress import Progress, silent
 
-UNREADABLE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, KeyError, ValueError)
-"""What `decode` raises for a damaged file, or one of other work."""
-
-
-def encode(value: Any, key: str) -> bytes:
-    arrays: dict[str, Array] = {}
-
-    def plain(item: Any) -> Any:
-        if isinstance(item, np.ndarray):
-            arrays[name := f"a{len(arrays)}"] = item
-            return {"array": name}
-        if isinstance(item, BaseModel):
-            return {"kind": type(item).__name__, "record": item.model_dump(mode="json")}
-        if dataclasses.is_dataclass(item):
-            fields = {f.name: plain(getattr(item, f.name)) for f in dataclasses.fields(item)}
-            return {"kind": type(item).__name__, "fields": fields}
-        if isinstance(item, dict):
-            return {"dict": {name: plain(element) for name, element in item.items()}}
-        if isinstance(item, list | tuple):
-            return {type(item).__name__: [plain(element) for element in item]}
-        return item.item() if isinstance(item, np.generic) else item
-
-    text = json.dumps({"key": key, "value": plain(value)})
-    file = io.BytesIO()
-    np.savez(file, json=np.frombuffer(text.encode(), dtype=np.uint8), **arrays)  # type: ignore[arg-type]
-    return file.getvalue()
-
-
-def decode(content: bytes, key: str, kinds: Iterable[type]) -> Any:
-    """Only the `kinds` given are ever built. Raises unless the content was encoded under `key`."""
-    by_name: dict[str, Any] = {kind.__name__: kind for kind in kinds}
-    arrays = np.load(io.BytesIO(content), allow_pickle=False)
-    if arrays.zip.testzip() is not None:
-        raise ValueError("a checksum is wrong")
-
-    def built(item: Any) -> Any:
-        if not isinstance(item, dict):
-            return item
-        if "array" in item:
-            return arrays[item["array"]]
-        if "dict" in item:
-            return {name: built(element) for name, element in item["dict"].items()}
-        if "record" in item:
-            return by_name[item["kind"]].model_validate(item["record"])
-        if "fields" in item:
-            return by_name[item["kind"]](**{k: built(v) for k, v in item["fields"].items()})
-        return (
-            tuple(map(built, item["tuple"])) if "tuple" in item else list(map(built, item["list"]))
-        )
-
-    stored = json.loads(arrays["json"].tobytes())
-    if stored["key"] != key:
-        raise ValueError("it belongs to other work")
-    return built(stored["value"])
-
-
+_SECONDS_PER_BATCH = 0.5
+"""Quick pieces go to a worker together, in batches that take about this long."""
+_FILE_NAME = re.compile(r"[0-9a-f]{32}\.npz")
+_DAMAGE = (BadZipFile, zlib.error, EOFError, OSError, RuntimeError, KeyError, ValueError)
+"""What `_decode` raises for a damaged file, or for one that belongs to other work."""
 _TRAINING_LIBRARIES = ("lightgbm", "xgboost", "xgboost-cpu", "torch")
 
 
-class _ModuleFinder(pickle.Pickler):
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.modules: set[str | None] = set()
-
-    def reducer_override(self, item: Any) -> Any:
-        self.modules.add(getattr(item, "__module__", None))
-        return NotImplemented
-
-
-def _own_files() -> set[Path]:
-    """The imported modules that are neither Python's, nor installed, nor this package's."""
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    others = (*folders, str(Path(__file__).parents[1]))
-    files = set()
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_main = name in ("__main__", "__mp_main__")
-        if isinstance(file, str) and not is_main and not file.startswith(others):
-            files.add(Path(file))
-    return {file for file in files if file.is_file()}
-
-
-def code_hash(model: Any, recipe: Any) -> str | None:
-    """None where a recipe holds a lambda, or some code has no file, as in a notebook."""
-    finder = _ModuleFinder()
-    with suppress(*UNPICKLABLE):  # Such a model, as TorchScript, is whole in its file.
-        finder.dump(model)
-    try:
-        finder.dump(recipe)
-        files = _own_files()
-        if "__main__" in finder.modules:
-            files.add(Path(sys.modules["__main__"].__file__ or ""))
-        # A factory's layers are in no file of weights, but a module lists them.
-        parts = [re.sub(r"0x[0-9a-fA-F]+", "", repr(model)), joblib.hash(recipe)]
-        parts.append(repr(ProcessState.current().settings))
-        parts += sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
-    except (*UNPICKLABLE, OSError) as error:
-        message = f"No checkpoints are kept: the model's code has no hash ({describe(error)})."
-        warnings.warn(message, stacklevel=2)
-        return None
-    for name in _TRAINING_LIBRARIES:
-        with suppress(metadata.PackageNotFoundError):
-            parts.append(f"{name} {metadata.version(name)}")
-    return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-_OURS = re.compile(r"[0-9a-f]{32}\.npz")
-
-
 class Checkpoints:
+    """The finished pieces of one audit, as files in `folder`. With no folder, nothing is kept.
+
+    `audit` identifies the audit. It must change with anything that could change a result.
+    """
+
     def __init__(self, folder: Path | None, audit: str) -> None:
-        """`audit` must change with anything that could change a result. None keeps nothing."""
         self._folder, self._audit = folder, audit
         if folder is not None:
             with self._writing():
@@ -157,6 +59,7 @@ class Checkpoints:
 
     @property
     def how_to_resume(self) -> str:
+        """The sentence to add to the message of an audit that stopped early."""
         if self._folder is None:
             return "No checkpoints were kept, so the next run starts from the beginning."
         return f"Finished work is kept in {self._folder}: run the same audit again to resume."
@@ -172,25 +75,26 @@ class Checkpoints:
         return hashlib.sha256(f"{self._audit}\n{piece}".encode()).hexdigest()[:32]
 
     def load(self, piece: str, kinds: Iterable[type]) -> Any:
-        """None where the piece is not there, or is damaged in any way."""
+        """Return a piece's result, made of the classes `kinds`, or None if absent or damaged."""
         if self._folder is None:
             return None
         key = self._key(piece)
         try:
-            return decode((self._folder / f"{key}.npz").read_bytes(), key, kinds)
+            return _decode((self._folder / f"{key}.npz").read_bytes(), key, kinds)
         except FileNotFoundError:
             return None
-        except UNREADABLE as error:
+        except _DAMAGE as error:
             message = f"A checkpoint cannot be read ({describe(error)}), so its work is done again."
             warnings.warn(message, stacklevel=2)
             return None
 
     def save(self, piece: str, value: Any) -> None:
+        """Keep a piece's result."""
         if self._folder is not None:
             key = self._key(piece)
             with self._writing():
                 # A piece that a power cut damages is done again, so it need not wait for the disk.
-                write_files(self._folder, {f"{key}.npz": encode(value, key)}, sync=False)
+                write_files(self._folder, {f"{key}.npz": _encode(value, key)}, sync=False)
 
 
 def clear(folder: Path) -> None:
@@ -198,30 +102,31 @@ def clear(folder: Path) -> None:
     with suppress(OSError):
         remove_unfinished(folder)
         for file in folder.iterdir():
-            if _OURS.fullmatch(file.name):
+            if _FILE_NAME.fullmatch(file.name):
                 file.unlink()
         folder.rmdir()
 
 
-_SECONDS_PER_BATCH = 0.5
-"""Quick pieces travel together."""
-
-
 @dataclass(frozen=True)
 class Piece:
+    """One piece of work, such as a chunk of test rows or a training run."""
+
     name: str
-    """Unique within the audit. It keys the checkpoint."""
+    """The key of its checkpoint, which must be unique within the audit."""
     task: Callable[[], Any]
     """Makes the task when it is due, since tasks may hold many rows."""
     size: int = 1
+    """How much it counts toward the progress."""
 
 
-def _each(function: Function, shared: Any, tasks: list[Any]) -> list[Any]:
+def _run_batch(function: Function, shared: Any, tasks: list[Any]) -> list[Any]:
     return [function(shared, task) for task in tasks]
 
 
 @dataclass(frozen=True)
 class Work:
+    """Where an audit's pieces run, are kept and report progress. By default, here and unsaved."""
+
     pool: Pool = field(default_factory=Pool)
     checkpoints: Checkpoints = field(default_factory=lambda: Checkpoints(None, ""))
     progress: Progress = silent
@@ -237,7 +142,12 @@ class Work:
         seconds_each: float,
         probe: Probe | None = None,
     ) -> Iterator[Any]:
-        """Each piece's result, in order. `kinds` are the classes that a result is made of."""
+        """Yield `function(shared, task)` for each piece's task, in the order of the pieces.
+
+        `step` names the work in the progress display. `kinds` are the classes that a result is made
+        of. `seconds_each` is a guess at one piece's time, which decides on workers and batches.
+        `probe` checks each worker before its results are used.
+        """
         stored = {i for i, piece in enumerate(pieces) if self.checkpoints.load(piece.name, kinds)}
         wanted = [i for i in range(len(pieces)) if i not in stored]
         together = int(min(50, max(1, _SECONDS_PER_BATCH / max(seconds_each, 1e-6))))
@@ -247,10 +157,8 @@ class Work:
         self.progress(step, done, total)
 
         ready: dict[int, Any] = {}
-        seconds = seconds_each * len(wanted)
-        results = self.pool.map(
-            partial(_each, function), shared, tasks, len(batches), seconds, probe
-        )
+        run_batch, seconds = partial(_run_batch, function), seconds_each * len(wanted)
+        results = self.pool.map(run_batch, shared, tasks, len(batches), seconds, probe)
         with closing(results):
             for position, piece in enumerate(pieces):
                 if position in stored:
@@ -263,3 +171,109 @@ class Work:
                         ready[finished], done = value, done + pieces[finished].size
                     self.progress(step, done, total)
                 yield ready.pop(position)
+
+
+def _encode(value: Any, key: str) -> bytes:
+    """Serialise nested arrays, records, dataclasses, dicts, lists and tuples as an `.npz` file."""
+    arrays: dict[str, Array] = {}
+
+    def as_json(item: Any) -> Any:
+        if isinstance(item, np.ndarray):
+            arrays[name := f"a{len(arrays)}"] = item
+            return {"array": name}
+        if isinstance(item, BaseModel):
+            return {"kind": type(item).__name__, "record": item.model_dump(mode="json")}
+        if dataclasses.is_dataclass(item):
+            fields = {f.name: as_json(getattr(item, f.name)) for f in dataclasses.fields(item)}
+            return {"kind": type(item).__name__, "fields": fields}
+        if isinstance(item, dict):
+            return {"dict": {name: as_json(element) for name, element in item.items()}}
+        if isinstance(item, list | tuple):
+            return {type(item).__name__: [as_json(element) for element in item]}
+        return item.item() if isinstance(item, np.generic) else item
+
+    text = json.dumps({"key": key, "value": as_json(value)})
+    file = io.BytesIO()
+    np.savez(file, json=np.frombuffer(text.encode(), dtype=np.uint8), **arrays)  # type: ignore[arg-type]
+    return file.getvalue()
+
+
+def _decode(content: bytes, key: str, kinds: Iterable[type]) -> Any:
+    """Undo `_encode`, building no classes but `kinds`. Raise unless the file was made for `key`."""
+    by_name: dict[str, Any] = {kind.__name__: kind for kind in kinds}
+    arrays = np.load(io.BytesIO(content), allow_pickle=False)
+    if arrays.zip.testzip() is not None:
+        raise ValueError("a checksum is wrong")
+
+    def rebuild(item: Any) -> Any:
+        if not isinstance(item, dict):
+            return item
+        if "array" in item:
+            return arrays[item["array"]]
+        if "dict" in item:
+            return {name: rebuild(element) for name, element in item["dict"].items()}
+        if "record" in item:
+            return by_name[item["kind"]].model_validate(item["record"])
+        if "fields" in item:
+            return by_name[item["kind"]](**{k: rebuild(v) for k, v in item["fields"].items()})
+        sequence = tuple if "tuple" in item else list
+        return sequence(map(rebuild, item[sequence.__name__]))
+
+    stored = json.loads(arrays["json"].tobytes())
+    if stored["key"] != key:
+        raise ValueError("it belongs to other work")
+    return rebuild(stored["value"])
+
+
+class _ModuleFinder(pickle.Pickler):
+    """A pickler that is run only to collect the modules that an object's parts come from."""
+
+    def __init__(self) -> None:
+        super().__init__(io.BytesIO())
+        self.modules: set[str | None] = set()
+
+    def reducer_override(self, item: Any) -> Any:
+        self.modules.add(getattr(item, "__module__", None))
+        return NotImplemented
+
+
+def _users_files() -> set[Path]:
+    """Find the files of imported modules that are not Python's, not installed and not ours."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    others = (*folders, str(Path(__file__).parents[1]))
+    files = set()
+    for name, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        is_main = name in ("__main__", "__mp_main__")
+        if isinstance(file, str) and not is_main and not file.startswith(others):
+            files.add(Path(file))
+    return {file for file in files if file.is_file()}
+
+
+def code_hash(model: Any, recipe: Any) -> str | None:
+    """Hash what a model's file leaves out, but could change a result.
+
+    That is the recipe, a factory's layers, the user's imported modules, and the settings and
+    versions of libraries. If a recipe holds a lambda, or some code has no file, as in a notebook,
+    warn and return None.
+    """
+    finder = _ModuleFinder()
+    with suppress(*UNPICKLABLE):  # Such a model, as TorchScript, is whole in its file.
+        finder.dump(model)
+    try:
+        finder.dump(recipe)
+        files = _users_files()
+        if "__main__" in finder.modules:
+            files.add(Path(sys.modules["__main__"].__file__ or ""))
+        # A factory's layers are in no file of weights, but a module lists them.
+        parts = [re.sub(r"0x[0-9a-fA-F]+", "", repr(model)), joblib.hash(recipe)]
+        parts.append(repr(ProcessState.current().settings))
+        parts += sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
+    except (*UNPICKLABLE, OSError) as error:
+        message = f"No checkpoints are kept: the model's code has no hash ({describe(error)})."
+        warnings.warn(message, stacklevel=2)
+        return None
+    for name in _TRAINING_LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            parts.append(f"{name} {metadata.version(name)}")
+    return hashlib.sha256(repr(parts).encode()).hexdigest()

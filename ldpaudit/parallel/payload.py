@@ -1,8 +1,9 @@
-"""What goes to each worker once: the function, what its tasks share, and the probe.
+"""What goes to a worker, and the check that the worker gives the same results as this process.
 
-The libraries' global settings, which can change what a model gives and which a worker lacks.
-
-Making sure that a worker's model behaves as the caller's does, whatever might part them.
+The `Payload` goes to each worker once. It holds the function to run, the object that all tasks
+share, and the libraries' global settings, which can change a model's output. Other state cannot be
+sent, such as a patched function. So each worker also repeats a small prediction, and the `Probe`
+compares that with this process's before any of the worker's results is used.
 """
 
 import pickle
@@ -13,7 +14,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import cloudpickle
 import numpy as np
@@ -27,36 +28,37 @@ from ldpaudit.version import __version__
 _PANDAS_GROUPS = ("compute", "future", "mode")
 _TORCH_DEFAULTS = {"default_dtype": "torch.float32", "float32_matmul_precision": "highest"}
 # A filter is pickled with its category, whose module a worker must be able to import.
-_ON_EVERY_WORKER = ("builtins", "numpy", "pandas", "scipy", "sklearn")
+_EVERYWHERE = ("builtins", "numpy", "pandas", "scipy", "sklearn")
 
 
 @dataclass(frozen=True)
 class ProcessState:
+    """The global settings of the libraries, and the warning filters, in one process."""
+
     settings: dict[str, dict[str, Any]]
     """By library."""
     warning_filters: list[Any]
 
     @classmethod
     def current(cls) -> Self:
+        """Read the state of this process."""
         settings = {
             "sklearn": get_config(),
             "numpy": dict(np.geterr()),
             "pandas": _pandas_options(),
             "torch": _torch_settings(),
         }
-        filters = [
-            f for f in warnings.filters if f[2].__module__.partition(".")[0] in _ON_EVERY_WORKER
-        ]
+        filters = [f for f in warnings.filters if f[2].__module__.split(".")[0] in _EVERYWHERE]
         return cls(settings, filters)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """A cluster's worker has other users, so its own settings come back afterwards."""
+        """Apply the state within the block only, since a cluster's worker has other users."""
         with ExitStack() as stack:
             stack.enter_context(config_context(**self.settings["sklearn"]))
             stack.enter_context(np.errstate(**self.settings["numpy"]))
-            for name, own in _pandas_options().items():
-                if (wanted := self.settings["pandas"].get(name, own)) != own:
+            for name, current in _pandas_options().items():
+                if (wanted := self.settings["pandas"].get(name, current)) != current:
                     stack.enter_context(pd.option_context(name, wanted))
             for name, wanted in self.settings["torch"].items():
                 import torch
@@ -77,7 +79,7 @@ def _pandas_options() -> dict[str, Any]:
 
 
 def _torch_settings() -> dict[str, Any]:
-    """Only those that were changed, so that no worker imports torch for nothing."""
+    """Read only the settings that were changed, so that no worker imports torch for nothing."""
     changed = {}
     for name, default in _TORCH_DEFAULTS.items() if sys.modules.get("torch") else ():
         with suppress(RuntimeError):  # A precision that was set by backend has no single value.
@@ -87,14 +89,16 @@ def _torch_settings() -> dict[str, Any]:
 
 
 Function = Callable[[Any, Any], Any]
+"""Computes a task's result from the shared object and the task."""
 Predict = Callable[[], Array]
 
 # Warning filters and global seeds belong to a process, so its threads must take turns.
 _one_at_a_time = threading.Lock()
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
+    """A worker's result for the task with this number."""
+
     number: int
     value: Any
     probed: Array | None
@@ -103,7 +107,11 @@ class Reply:
 
 @dataclass(frozen=True)
 class Payload:
-    """It is unpickled on first use, and that copy of the data lives no longer than this object."""
+    """The pickled `ProcessState`, and the pickled function, shared object and probe.
+
+    The content is unpickled on first use, and that copy of the data lives no longer than this
+    object.
+    """
 
     version: str
     state: bytes
@@ -111,14 +119,16 @@ class Payload:
 
     @classmethod
     def of(cls, function: Function, shared: Any, probe: Predict | None) -> Self:
+        """Pickle the work, with the current state of this process."""
         state, content = ProcessState.current(), (function, shared, probe)
         return cls(__version__, cloudpickle.dumps(state), cloudpickle.dumps(content))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        """Dask copies it between workers, each of which must run the probe itself."""
+        """Leave the opened content out, as each worker that Dask copies to must run the probe."""
         return Payload, (self.version, self.state, self.content)
 
     def __sizeof__(self) -> int:
+        """Tell Dask how much memory this takes."""
         return len(self.content)
 
     @cached_property
@@ -128,6 +138,7 @@ class Payload:
         return function, shared, probe() if probe else None
 
     def perform(self, number: int, task: bytes) -> Reply:
+        """Run one pickled task on a worker, under the caller's state."""
         if self.version != __version__:
             raise InputError(
                 f"A worker has ldpaudit {__version__}, and this process has {self.version}. "
@@ -142,6 +153,7 @@ class Payload:
 
 @contextmanager
 def _loading() -> Iterator[None]:
+    """Explain a failure to unpickle: the worker lacks some of the caller's code."""
     try:
         yield
     except (ImportError, AttributeError) as error:
@@ -152,14 +164,16 @@ def _loading() -> Iterator[None]:
 
 
 class Probe:
+    """A prediction that each worker repeats once. `expected` is its result here, if it has run."""
+
     def __init__(self, predict: Predict, expected: Array | None = None) -> None:
-        """Each worker calls `predict` once. `expected` is what it gave here, if it has run."""
         self.predict, self._expected, self._repeatable = predict, expected, True
 
-    def check(self, found: Array) -> None:
+    def check(self, predicted: Array) -> None:
+        """Raise if a worker's predictions differ. Only warn if they vary in this process too."""
         if self._expected is None:
             self._expected = self.predict()
-        if not self._repeatable or np.array_equal(found, self._expected):
+        if not self._repeatable or np.array_equal(predicted, self._expected):
             return
         if not np.array_equal(self.predict(), self._expected):
             self._repeatable = False
@@ -170,9 +184,9 @@ class Probe:
             )
             return
         raise InputError(
-            f"A worker's predictions differ from this process's on "
-            f"{np.sum(found != self._expected):,} of {found.size:,} rows, so the audit stops. "
-            "The worker has other code, libraries or hardware, or lacks a global variable that "
-            "was set here. Reload any module that you edited and restart a cluster's workers, "
-            "or use one job."
+            "A worker's predictions differ from this process's on "
+            f"{np.sum(predicted != self._expected):,} of {predicted.size:,} rows, so the audit "
+            "stops. The worker has other code, libraries or hardware, or lacks a global variable "
+            "that was set here. Reload any module that you edited and restart a cluster's "
+            "workers, or use one job."
         )

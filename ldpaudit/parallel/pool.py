@@ -1,14 +1,11 @@
-"""The one way to spread work: over local cores, or a Dask cluster.
+"""Running tasks in this process, on local workers or on a Dask cluster.
 
-A task's result must depend on the shared object and the task alone, so that it cannot matter who
-performs it. A probe tests that on every worker before any of its results is used.
+A task's result must depend only on the shared object and the task, so that it cannot matter who
+runs it. Tasks are made and sent a few at a time, since each may hold many rows.
 
-Worker processes on this machine. They start with one audit, and end with it or its process.
-
-joblib's own pool is not used, since its workers outlive a call, with the modules, folder and
-environment of their first one. The data goes through pipes, so that no signal can leave it on disk.
-
-The workers of a Dask cluster.
+Local workers start with one audit, and end with it or with its process. joblib's usual pool is not
+used, because its workers outlive a call and keep the modules, folder and environment of their first
+one. The data goes through pipes, so that no signal can leave it on disk.
 """
 
 import os
@@ -25,7 +22,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from itertools import islice
 from multiprocessing import Pipe
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import cloudpickle
 from joblib import cpu_count, effective_n_jobs, parallel_config
@@ -35,25 +32,27 @@ from threadpoolctl import ThreadpoolController
 from ldpaudit.errors import InputError, MissingDependencyError, WorkersLostError, describe
 from ldpaudit.parallel.payload import Function, Payload, Probe, Reply
 
-if TYPE_CHECKING:
-    from ldpaudit.parallel.payload import Payload, Reply
-
+UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
+"""How pickle refuses a lambda, a lock, a local class, a pointer or TorchScript."""
+_SECONDS_WORTH_WORKERS = 10
 _THREAD_LIMITS = (
-    "OMP_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "BLIS_NUM_THREADS",
+    *(f"{name}_NUM_THREADS" for name in ("OMP", "OPENBLAS", "MKL", "BLIS", "NUMBA", "NUMEXPR")),
     "VECLIB_MAXIMUM_THREADS",
-    "NUMBA_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
     "LOKY_MAX_CPU_COUNT",  # LightGBM's estimators ask joblib, and ignore OpenMP's limit.
 )
 
-_held: dict[str, "Payload"] = {}
+Tasks = Iterator[tuple[int, bytes]]
+"""Pickled tasks, each with its number."""
+
+_held: dict[str, Payload] = {}
+"""In a local worker, the payload of the current call, by that call's key."""
 
 
-def _follow(lifeline: Any) -> None:
-    """Nothing is ever sent: the system closes the caller's end, however its process ends."""
+def _exit_with_caller(lifeline: Any) -> None:
+    """Make this worker exit when the caller's process ends, however it ends.
+
+    Nothing is ever sent through the pipe `lifeline`. The system closes the caller's end.
+    """
 
     def watch() -> None:
         with suppress(EOFError, OSError):
@@ -64,23 +63,26 @@ def _follow(lifeline: Any) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _perform(key: str, payload: "Payload | None", number: int, task: bytes) -> "Reply | None":
-    """None where this worker has yet to get the payload."""
+def _perform(key: str, payload: Payload | None, number: int, task: bytes) -> Reply | None:
+    """Run a task in a local worker, or return None if the worker has yet to get the payload."""
     if key not in _held:
         if payload is None:
             return None
         _held.clear()
         _held[key] = payload
-    with parallel_config("threading"):  # A model's own `n_jobs` must start no further processes.
+    with parallel_config("threading"):  # A model's `n_jobs` must start no further processes.
         return _held[key].perform(number, task)
 
 
 class Cores:
+    """Worker processes on this machine. They start when they are first needed."""
+
     def __init__(self) -> None:
         self._executor: Any = None
         self._jobs = 0
 
     def _start(self, jobs: int) -> None:
+        """Start `jobs` workers, and share the machine's threads among them."""
         self.close()
         threads = str(max(1, cpu_count() // jobs))
         self._lifeline = Pipe(duplex=False)
@@ -91,22 +93,26 @@ class Cores:
                 stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             self._executor = ProcessPoolExecutor(
                 jobs,
-                initializer=_follow,
+                initializer=_exit_with_caller,
                 initargs=(self._lifeline[0],),
                 env={name: os.environ.get(name, threads) for name in _THREAD_LIMITS},
             )
         self._jobs = jobs
 
     def close(self) -> None:
+        """Kill the workers, if there are any."""
         if self._jobs:
             self._jobs = 0
             self._executor.shutdown(kill_workers=True)
             for end in self._lifeline:
                 end.close()
 
-    def replies(
-        self, jobs: int, payload: "Payload", tasks: Iterator[tuple[int, bytes]]
-    ) -> Generator["Reply", None, None]:
+    def replies(self, jobs: int, payload: Payload, tasks: Tasks) -> Generator[Reply, None, None]:
+        """Run the tasks, and yield the replies as they finish.
+
+        A task cannot be aimed at one worker. So the first few carry the payload, and a later one
+        is sent again with it if it reaches a worker that has none.
+        """
         if jobs != self._jobs:
             self._start(jobs)
         key = uuid.uuid4().hex
@@ -136,42 +142,34 @@ class Cores:
             ) from None
 
 
-@contextmanager
-def connected(scheduler: str) -> Iterator[Any]:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise MissingDependencyError(
-            "A scheduler needs Dask. Install ldpaudit with its extra `dask`."
-        ) from None
-    try:
-        client = Client(scheduler, timeout=10, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"Cannot reach the Dask scheduler at {scheduler} ({describe(error)}). Check "
-            "the address."
-        ) from None
-    with client:
-        if not client.nthreads():
-            warnings.warn("The Dask cluster has no workers yet. Waiting for one.", stacklevel=2)
-        yield client
-
-
-def active_client() -> Any:
-    try:
-        return sys.modules["distributed"].default_client()
-    except (KeyError, ValueError):
-        return None
-
-
-def cluster_replies(
-    client: Any, payload: Payload, tasks: Iterator[tuple[int, bytes]]
-) -> Generator[Reply, None, None]:
-    from distributed import KilledWorker
+def _cluster_replies(client: Any, payload: Payload, tasks: Tasks) -> Generator[Reply, None, None]:
+    """Run the tasks on a Dask cluster, and yield the replies as they finish."""
+    from distributed import KilledWorker, as_completed
     from distributed.comm import CommClosedError
 
+    def submit(work: Any, *arguments: Any) -> Any:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Sending large graph")
+            futures.add(future := client.submit(work, *arguments, pure=False))
+        return future
+
+    def start(count: int) -> list[Any]:
+        return [submit(Payload.perform, shared, *task) for task in islice(tasks, count)]
+
+    futures: set[Any] = set()
     try:
-        yield from _replies(client, payload, tasks)
+        try:
+            # The payload is a task, since scattered data dies with the workers that hold it. The
+            # scheduler can repeat a task, and drops its result once it is released.
+            shared = submit(partial(Payload, payload.version), payload.state, payload.content)
+            finishing = as_completed(start(2 * max(2, len(client.nthreads()))), loop=client.loop)
+            for future in finishing:
+                futures.remove(future)
+                yield future.result()
+                finishing.update(start(1))
+        finally:
+            for future in futures:
+                future.release()
     except KilledWorker:
         raise WorkersLostError(
             "Dask's workers kept dying on one piece of work, so there is no verdict. "
@@ -187,76 +185,15 @@ def cluster_replies(
         ) from None
 
 
-def _replies(client: Any, payload: Payload, tasks: Iterator[tuple[int, bytes]]) -> Iterator[Reply]:
-    from distributed import as_completed
-
-    def submit(work: Any, *arguments: Any) -> Any:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Sending large graph")
-            return client.submit(work, *arguments, pure=False)
-
-    # Scattered data dies with the workers that hold it. The scheduler can repeat a task, and it
-    # has the workers drop the result once this client releases it or is gone.
-    shared = submit(partial(Payload, payload.version), payload.state, payload.content)
-
-    def start(count: int) -> list[Any]:
-        return [submit(Payload.perform, shared, *task) for task in islice(tasks, count)]
-
-    running: set[Any] = set()
-    try:
-        running.update(start(2 * max(2, len(client.nthreads()))))
-        finishing = as_completed(running, loop=client.loop)
-        for future in finishing:
-            running.remove(future)
-            yield future.result()
-            finishing.update(following := start(1))
-            running.update(following)
-    finally:
-        for future in (shared, *running):
-            future.release()
-
-
-Results = Generator[tuple[int, Any], None, None]
-
-UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
-"""How pickle refuses a lambda, a lock, a local class, a C pointer and TorchScript."""
-
-_SECONDS_WORTH_WORKERS = 10
-
-
-@lru_cache(maxsize=1)
-def _thread_pools(modules: int) -> ThreadpoolController:
-    """Finding the pools takes longer than a small fit. Only an import can add one."""
-    return ThreadpoolController()
-
-
-def one_thread(user_api: str | None = None) -> Any:
-    """A context in which native libraries, or those of one kind, use one thread."""
-    return _thread_pools(len(sys.modules)).limit(limits=1, user_api=user_api)
-
-
-def _payload(function: Function, shared: Any, probe: Probe | None) -> Payload | None:
-    try:
-        return Payload.of(function, shared, probe.predict if probe else None)
-    except UNPICKLABLE as error:
-        message = f"The model cannot be sent to workers ({describe(error)}), so none are used."
-        warnings.warn(message, stacklevel=2)
-        return None
-
-
 @dataclass(frozen=True)
 class Pool:
-    """Get one that has workers from `open_pool`, which ends them."""
+    """Where tasks run. Get one that has workers from `open_pool`, which also ends them."""
 
     jobs: int | None = 1
-    """Local processes: -1 for every core, or None for every core where the work is long."""
+    """Local processes: -1 for every core, or None for every core if the work is long."""
     client: Any = None
+    """A Dask client. If there is one, its cluster gets all the work."""
     cores: Cores = field(default_factory=Cores)
-
-    def _local_jobs(self, count: int, seconds: float) -> int:
-        jobs = self.jobs or (-1 if seconds > _SECONDS_WORTH_WORKERS else 1)
-        with parallel_config("loky"):  # It gives 1, and warns, in a process that may start none.
-            return effective_n_jobs(max(1, min(count, cpu_count() if jobs == -1 else jobs)))
 
     def map(
         self,
@@ -266,33 +203,81 @@ class Pool:
         count: int,
         seconds: float,
         probe: Probe | None = None,
-    ) -> Results:
-        """Each task's number and result, as they finish. `seconds` is a guess at all the work."""
-        jobs = 1 if self.client else self._local_jobs(count, seconds)
-        payload = _payload(function, shared, probe) if jobs > 1 or (self.client and count) else None
+    ) -> Generator[tuple[int, Any], None, None]:
+        """Yield each task's number and `function(shared, task)`, in the order that they finish.
+
+        `count` is the number of tasks, and `seconds` is a guess at the time for all of them. Work
+        that cannot be pickled is done here, with a warning.
+        """
+        jobs, payload = 1 if self.client else self._local_jobs(count, seconds), None
+        if jobs > 1 or (self.client and count):
+            try:
+                payload = Payload.of(function, shared, probe.predict if probe else None)
+            except UNPICKLABLE as error:
+                failure = f"The model cannot be sent to workers ({describe(error)})"
+                warnings.warn(f"{failure}, so none are used.", stacklevel=2)
         if payload is None:
             yield from ((number, function(shared, task)) for number, task in enumerate(tasks))
             return
-        # As bytes, since Dask would search a task's dataclasses for futures, and rebuild them.
+        # Tasks go as bytes, since Dask would search their dataclasses for futures and rebuild them.
         pickled = enumerate(map(cloudpickle.dumps, tasks))
-        replies = (
-            cluster_replies(self.client, payload, pickled)
-            if self.client
-            else self.cores.replies(jobs, payload, pickled)
-        )
+        if self.client:
+            replies = _cluster_replies(self.client, payload, pickled)
+        else:
+            replies = self.cores.replies(jobs, payload, pickled)
         with closing(replies):
             for reply in replies:
                 if probe and reply.probed is not None:
                     probe.check(reply.probed)
                 yield reply.number, reply.value
 
+    def _local_jobs(self, count: int, seconds: float) -> int:
+        jobs = self.jobs or (-1 if seconds > _SECONDS_WORTH_WORKERS else 1)
+        with parallel_config("loky"):  # It gives 1, and warns, in a process that may start none.
+            return effective_n_jobs(max(1, min(count, cpu_count() if jobs == -1 else jobs)))
+
 
 @contextmanager
 def open_pool(jobs: int | None, scheduler: str | None) -> Iterator[Pool]:
-    """A cluster where one is named, or a Dask client is active and `jobs` is not given."""
-    if scheduler is not None:
-        with connected(scheduler) as client:
-            yield Pool(jobs, client)
-    else:
-        with closing(Cores()) as cores:
-            yield Pool(jobs, None if jobs else active_client(), cores)
+    """Give a pool for the block, and end its workers or its connection afterwards.
+
+    The pool uses a cluster if `scheduler` names one, or if a Dask client is active and `jobs` is
+    not given.
+    """
+    with ExitStack() as stack:
+        client = None if scheduler is None else stack.enter_context(_connect(scheduler))
+        if client and not client.nthreads():
+            warnings.warn("The Dask cluster has no workers yet. Waiting for one.", stacklevel=2)
+        if not client and not jobs:
+            with suppress(KeyError, ValueError):  # Dask is not imported, or no client is active.
+                client = sys.modules["distributed"].default_client()
+        yield Pool(jobs, client, stack.enter_context(closing(Cores())))
+
+
+def _connect(scheduler: str) -> Any:
+    """Return a Dask client for the scheduler at this address."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise MissingDependencyError(
+            "A scheduler needs Dask. Install ldpaudit with its extra `dask`."
+        ) from None
+    try:
+        return Client(scheduler, timeout=10, set_as_default=False)
+    except (OSError, ValueError) as error:
+        failure = f"Cannot reach the Dask scheduler at {scheduler} ({describe(error)})"
+        raise InputError(f"{failure}. Check the address.") from None
+
+
+def one_thread(user_api: str | None = None) -> Any:
+    """Return a context in which native libraries, or those of one kind, use one thread."""
+    return _thread_pools(len(sys.modules)).limit(limits=1, user_api=user_api)
+
+
+@lru_cache(maxsize=1)
+def _thread_pools(modules: int) -> ThreadpoolController:
+    """Find the native thread pools, which takes longer than a small fit.
+
+    Only an import can add a pool, so the answer is cached by the number of imported modules.
+    """
+    return ThreadpoolController()

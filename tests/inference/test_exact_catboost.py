@@ -7,7 +7,7 @@ from sklearn.model_selection import FixedThresholdClassifier
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
-from ldpaudit.models import catboost as facts
+from ldpaudit.models.catboost import exported
 from tests.inference.brute_force import Case
 from tests.inference.lattice import half_steps, private, tables
 
@@ -40,8 +40,8 @@ def test_categories_and_missing_values(kind):
     train, test = (t.fillna({"colour": "red"}).astype({"flag": bool}) for t in (train, test))
     model = catboost(**settings).fit(train, y, cat_features=["colour", "flag", "visits"])
     if kind.startswith("counters"):
-        counters = facts.exported(model)["features_info"]["ctrs"]
-        assert any("border" in element for own in counters for element in own["elements"])
+        counters = exported(model)["features_info"]["ctrs"]
+        assert any("border" in element for counter in counters for element in counter["elements"])
     check(model, test, "age", "colour", "debt")
 
 

@@ -86,8 +86,8 @@ def by_id(rng, prefix, targets, low):
     # A set of categories, as a chain with one true child.
     branches[0], branches[2] = (4, "EQ", 1.0, 0, 1, 2), (4, "EQ", 3.0, 0, 1, 6)
     for tree in range(6):
-        own = branches[7 * tree : 7 * tree + 7]
-        lines += [(tree, at, f, f"BRANCH_{m}", *rest) for at, (f, m, *rest) in enumerate(own)]
+        nodes = branches[7 * tree : 7 * tree + 7]
+        lines += [(tree, at, f, f"BRANCH_{m}", *rest) for at, (f, m, *rest) in enumerate(nodes)]
         lines += [(tree, at, 0, "LEAF", 0.0, 0, 0, 0) for at in range(7, 15)]
     lines = [line for line in lines if line[:2] not in ((0, 5), (0, 11), (0, 12))]
     names = "treeids nodeids featureids modes values missing_value_tracks_true"
@@ -134,18 +134,18 @@ def ml_node(kind, outputs, **settings):
 def test_node_modes_and_the_conventions_of_two_classes(
     labels, targets, low, settings, output, tmp_path
 ):
-    own = by_id(np.random.default_rng(len(targets)), "class", targets, low) | settings
-    node = ml_node("TreeEnsembleClassifier", ["label", "scores"], classlabels_int64s=labels, **own)
+    spec = by_id(np.random.default_rng(len(targets)), "class", targets, low) | settings
+    node = ml_node("TreeEnsembleClassifier", ["label", "scores"], classlabels_int64s=labels, **spec)
     test = tables(1, len(labels), gaps=True)[2]
     test["visits"] = test.visits.where(test.index != 5)
     check_trees(case_of(model_of([node], output), test, ["age", "debt"], tmp_path))
 
 
 def test_a_regressor_as_a_score_in_double_precision(tmp_path):
-    own = by_id(np.random.default_rng(3), "target", [0], -1 / 6)
-    own |= {"n_targets": 1, "aggregate_function": "AVERAGE", "base_values": [0.01]}
+    spec = by_id(np.random.default_rng(3), "target", [0], -1 / 6)
+    spec |= {"n_targets": 1, "aggregate_function": "AVERAGE", "base_values": [0.01]}
     nodes = [
-        ml_node("TreeEnsembleRegressor", ["z"], **own),
+        ml_node("TreeEnsembleRegressor", ["z"], **spec),
         helper.make_node("Sigmoid", ["z"], ["p"]),
     ]
     graph, test = model_of(nodes, "p", TensorProto.DOUBLE), tables(2, gaps=True)[2]
@@ -158,10 +158,10 @@ def test_a_regressor_as_a_score_in_double_precision(tmp_path):
 def test_the_newer_operator(tmp_path):
     rng = np.random.default_rng(5)
     feature, mode, value, missing, *children = zip(*random_branches(rng, 9, MODES), strict=True)
-    own, tree = {}, np.arange(63) // 7
+    spec, tree = {}, np.arange(63) // 7
     for side, at in zip(("true", "false"), np.array(children), strict=True):
-        own[f"nodes_{side}leafs"] = (at >= 7).astype(int).tolist()
-        own[f"nodes_{side}nodeids"] = np.where(at >= 7, 8 * tree + at - 7, 7 * tree + at).tolist()
+        spec[f"nodes_{side}leafs"] = (at >= 7).astype(int).tolist()
+        spec[f"nodes_{side}nodeids"] = np.where(at >= 7, 8 * tree + at - 7, 7 * tree + at).tolist()
     members = [x for m, v in zip(mode, value, strict=True) if m == "MEMBER" for x in (v, 5, np.nan)]
     tensors = {
         "nodes_modes": np.array([MODES.index(m) for m in mode], np.uint8),
@@ -177,7 +177,7 @@ def test_the_newer_operator(tmp_path):
         nodes_featureids=feature,
         nodes_missing_value_tracks_true=missing,
         leaf_targetids=(np.arange(72) // 8 % 3).tolist(),
-        **own,
+        **spec,
         **{name: numpy_helper.from_array(values) for name, values in tensors.items()},
     )
     graph, test = model_of([node], "scores", version=5), tables(3, 3, gaps=True)[2]
@@ -196,8 +196,8 @@ def assert_close(case, chances):
     for row, region in regions[~regions["empty"]].iterrows():
         points = {}
         for name in case.private:
-            if pd.isna(own := case.rows[name][row]) or name == "colour":
-                points[name] = np.array([own] if pd.isna(own) else region[f"{name}_values"])
+            if pd.isna(cell := case.rows[name][row]) or name == "colour":
+                points[name] = np.array([cell] if pd.isna(cell) else region[f"{name}_values"])
             else:
                 low, high = region[f"{name}_lower"], region[f"{name}_upper"]
                 inward = (high - low) * np.r_[0, np.geomspace(1e-9, 0.5, 30)]

@@ -77,8 +77,8 @@ def assert_exact(model, table, domains, predict, **options):
     case.auditor = Auditor(model, table, label="y", private=case.private, **options)
     for found in case.audit(epsilons=[1.0, 6.0]).inference:
         assert (found.method, found.utility.worst.basis) == ("network", "exact"), found.method_note
-        own = truth[:, CANDIDATES.index((found.mechanism, found.epsilon))]
-        assert found.utility.average.value == pytest.approx(own.mean(), abs=1e-5)
+        expected = truth[:, CANDIDATES.index((found.mechanism, found.epsilon))]
+        assert found.utility.average.value == pytest.approx(expected.mean(), abs=1e-5)
     assert_safe_regions(case)
 
 

@@ -97,7 +97,7 @@ def marking(marker):
 @pytest.mark.parametrize(
     ("model", "marker"), [(light(zero_as_missing=True), 0), (marking(0), 0), (marking(-1), -1)]
 )
-def test_a_marker_of_missing_values_is_a_cell_of_its_own(model, marker):
+def test_a_marker_of_missing_values_is_a_separate_cell(model, marker):
     train, y, test = tables(22)
     model.fit(train, np.where(train.debt == marker, 1, y * (train.debt > 1)))
     near = test.drop(columns="y").iloc[[2] * 3].assign(debt=marker + np.array([-0.01, 0, 0.01]))

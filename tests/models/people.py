@@ -86,7 +86,7 @@ def both_stages(model, test, train, private=AGE, correction="none", **keywords):
 def assert_faithful(model, predictions, test, train, folder, private=AGE, forms=("frame", "csv")):
     """For a model whose fit has no randomness: the audit and its baseline both reproduce it."""
     before, copies = pickle.dumps(model), (test.copy(deep=True), train.copy(deep=True))
-    own = np.mean(predictions == test.y.to_numpy())
+    expected = np.mean(predictions == test.y.to_numpy())
     results = [
         both_stages(
             model,
@@ -97,8 +97,8 @@ def assert_faithful(model, predictions, test, train, folder, private=AGE, forms=
         for form in forms
     ]
     for result in results:
-        assert clean_accuracy(result) == pytest.approx(own, abs=1e-12)
-        assert result.training[0].accuracy.clean == pytest.approx(own, abs=1e-12)
+        assert clean_accuracy(result) == pytest.approx(expected, abs=1e-12)
+        assert result.training[0].accuracy.clean == pytest.approx(expected, abs=1e-12)
         assert result.candidates == results[0].candidates
         assert not codes(result) & {"random_predictions", "unseen_category"}
     assert pickle.dumps(model) == before

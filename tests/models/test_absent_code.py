@@ -34,7 +34,7 @@ def refusal(path):
     ("module", "message"),
     [
         ("__main__", "'tidy' from `__main__`, the script or notebook that saved it. Move it to a"),
-        ("own_steps", "Install it, or if it is your own, put own_steps.py in"),
+        ("my_steps", "Install it, or if it is your own, put my_steps.py in"),
         ("sklearn.moved", "sklearn.moved, which is absent. Use the version of sklearn"),
         ("sklearn.base", "'tidy', which sklearn.base does not have. Use the version of sklearn"),
     ],

@@ -10,8 +10,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import ldpaudit
-from ldpaudit.models import catboost as facts
 from ldpaudit.models import open_model
+from ldpaudit.models.catboost import exported
 from ldpaudit.models.files import ModelFile
 from tests.models.people import NUMBERS, both_stages, clean_accuracy, infer, inputs, people
 
@@ -41,8 +41,8 @@ def test_a_pickled_model_gets_its_columns_by_name(wrap, classes, tmp_path):
 def test_a_model_fitted_on_an_array_counts_its_inputs(tmp_path):
     model = catboost(cat_features=[2]).fit(TRAIN[NUMBERS].astype(object).to_numpy(), TRAIN.y)
     file = saved(model, tmp_path)
-    own = model.score(TEST[NUMBERS].astype(object).to_numpy(), TEST.y)
-    assert clean_accuracy(infer(file, TEST, features=NUMBERS)) == own
+    expected = model.score(TEST[NUMBERS].astype(object).to_numpy(), TEST.y)
+    assert clean_accuracy(infer(file, TEST, features=NUMBERS)) == expected
     with pytest.raises(ldpaudit.InputError, match="takes 3 inputs"):
         infer(file, TEST)
 
@@ -72,11 +72,13 @@ def reordering():
 @pytest.mark.parametrize("given", ["setting", "argument"])
 @pytest.mark.parametrize("piped", [False, True])
 def test_retraining_repeats_the_categories_quietly(given, piped, tmp_path, monkeypatch, capfd):
-    own = {"cat_features": CATEGORIES}
-    model = catboost(class_weights={0: 1, 1: 3}, **own if given == "setting" else {})
+    kinds = {"cat_features": CATEGORIES}
+    model = catboost(class_weights={0: 1, 1: 3}, **kinds if given == "setting" else {})
     whole = make_pipeline(reordering(), model) if piped else model
     prefix = "catboostclassifier__" * piped
-    whole.fit(inputs(TRAIN), TRAIN.y, **{prefix + k: own[k] for k in own if given == "argument"})
+    whole.fit(
+        inputs(TRAIN), TRAIN.y, **{prefix + k: kinds[k] for k in kinds if given == "argument"}
+    )
     del model._init_params["verbose"], model._init_params["allow_writing_files"]
     monkeypatch.chdir(tmp_path)
     np.testing.assert_array_equal(retrained_scores(whole), whole.predict_proba(inputs(TEST)))
@@ -124,7 +126,7 @@ def test_a_damaged_cbm_file_is_refused(tmp_path):
     model = catboost().fit(TRAIN[NUMBERS], TRAIN.y)
     model.save_model(tmp_path / "model")
     content = (tmp_path / "model").read_bytes()
-    trees = facts.exported(model)["oblivious_trees"]
+    trees = exported(model)["oblivious_trees"]
     splits = np.int32([split["split_index"] for split in trees[0]["splits"]]).tobytes()
     assert splits in content
     for damaged in (content[:-100], content.replace(splits, b"\x70" * len(splits))):
@@ -137,8 +139,8 @@ def test_a_model_from_train_predicts_classes_and_other_kinds_are_refused():
     quiet = {"iterations": 4, "verbose": 0, "allow_writing_files": False, "thread_count": 1}
     pool = Pool(TRAIN[NUMBERS], TRAIN.y)
     model = CatBoost(quiet | {"loss_function": "Logloss"}).fit(pool)
-    own = np.mean((model.predict(TEST[NUMBERS]) > 0) == TEST.y)
-    assert clean_accuracy(infer(model, TEST)) == own
+    expected = np.mean((model.predict(TEST[NUMBERS]) > 0) == TEST.y)
+    assert clean_accuracy(infer(model, TEST)) == expected
     assert type(model) is CatBoost
     labels = np.c_[TRAIN.y, TRAIN.age > 50]
     for other, message in [

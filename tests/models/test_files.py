@@ -52,10 +52,10 @@ def test_file_gives_the_exact_audit_of_its_model(kind, tmp_path):
     model = SAVERS[kind][0]
     TEST.to_csv(tmp_path / "test.csv", index=False)
     found = audit(ModelFile(saved(kind, tmp_path), kind == "joblib"), tmp_path / "test.csv")
-    own = audit(model, with_categories(TEST))
+    expected = audit(model, with_categories(TEST))
     assert found.method == "trees"
-    assert found.accuracy.clean == own.accuracy.clean
-    assert found.utility.average.value == pytest.approx(own.utility.average.value)
+    assert found.accuracy.clean == expected.accuracy.clean
+    assert found.utility.average.value == pytest.approx(expected.utility.average.value)
 
 
 @pytest.mark.parametrize("kind", SAVERS)
@@ -71,8 +71,8 @@ def test_lightgbm_file_with_windows_line_ends_is_retrained(tmp_path):
     path = saved("txt", tmp_path)
     path.write_bytes(path.read_bytes().replace(b"\n", b"\r\n"))
     result = both_stages(ModelFile(path, False), TEST, TRAIN)
-    own = LIGHT.score(inputs(with_categories(TEST)), TEST.y)
-    assert result.training[0].accuracy.clean == pytest.approx(own)
+    expected = LIGHT.score(inputs(with_categories(TEST)), TEST.y)
+    assert result.training[0].accuracy.clean == pytest.approx(expected)
 
 
 class MakesFolder:
@@ -139,14 +139,14 @@ def test_xgboost_file_is_retrained_only_by_a_trusted_recipe(tmp_path):
     path = saved("ubj", tmp_path)
     with pytest.raises(ldpaudit.InputError, match=r"cannot be retrained.*`recipe`"):
         both_stages(ModelFile(path, False), TEST, TRAIN)
-    (tmp_path / "own_recipes.py").write_text(
+    (tmp_path / "my_recipes.py").write_text(
         "import xgboost\ndef build():\n    return xgboost.XGBClassifier(learning_rate=0.9, "
         f"n_estimators={STOPPED.best_iteration + 1}, enable_categorical=True)"
     )
-    code = ModelCode(tmp_path, recipe="own_recipes:build")
+    code = ModelCode(tmp_path, recipe="my_recipes:build")
     with pytest.raises(ldpaudit.InputError, match="--trust-model"):
         open_model(ModelFile(path, False, code))
-    assert "own_recipes" not in sys.modules
+    assert "my_recipes" not in sys.modules
     for model in (ModelFile(path, True, code), STOPPED):
         result = both_stages(model, TEST, TRAIN)
         assert result.training[0].accuracy.clean == pytest.approx(

@@ -116,9 +116,9 @@ def test_booster(classes, reloaded, tmp_path):
 def test_booster_from_an_array_gets_values_not_category_codes():
     data = lightgbm.Dataset(TRAIN[NUMBERS].to_numpy(), TRAIN.y)
     booster = lightgbm.train(SETTINGS | {"objective": "binary"}, data, 8)
-    own = np.mean((booster.predict(TEST[NUMBERS].to_numpy()) > 0.5) == TEST.y)
+    expected = np.mean((booster.predict(TEST[NUMBERS].to_numpy()) > 0.5) == TEST.y)
     result = infer(booster, TEST.astype({"zone": "category"}), features=NUMBERS)
-    assert clean_accuracy(result) == pytest.approx(own)
+    assert clean_accuracy(result) == pytest.approx(expected)
 
 
 def test_regression_booster_is_refused():

@@ -24,7 +24,7 @@ from ldpaudit.cli import app
 from tests.models.people import AGE, NO_INFERENCE, RR, both_stages, codes, infer, inputs, people
 
 NUMBERS = ["age", "hours worked"]
-TEST, TRAIN = (own[[*NUMBERS, "job", "y"]] for own in (people(200), people(300, 1)))
+TEST, TRAIN = (frame[[*NUMBERS, "job", "y"]] for frame in (people(200), people(300, 1)))
 
 
 def encoder(**keywords):
@@ -42,7 +42,7 @@ def utility(model, **keywords):
 
 
 def accuracies(result):
-    return [(own.accuracy.clean, own.accuracy.private.value) for own in result.candidates]
+    return [(c.accuracy.clean, c.accuracy.private.value) for c in result.candidates]
 
 
 def as_module(head):
@@ -66,7 +66,7 @@ def test_both_stages_are_those_of_the_pipeline(head, correction):
     assert found.inference[0].method in ("trees", "linear")
 
 
-def test_a_target_encoder_keeps_each_rows_own_label_out():
+def test_a_target_encoder_keeps_each_rows_label_out():
     steps = make_column_transformer(("passthrough", NUMBERS), (TargetEncoder(), ["job"]))
     whole = make_pipeline(steps, DecisionTreeClassifier()).fit(inputs(TRAIN), TRAIN.y)
     found = both_stages(whole[1], TEST, TRAIN, preprocess=whole[0])
@@ -89,8 +89,8 @@ def test_a_booster_is_read_and_retrained(correction):
     settings = {"objective": "binary", "verbose": -1, "num_threads": 1}
     booster = lightgbm.train(settings, lightgbm.Dataset(PREPARED, TRAIN.y), 5)
     result = both_stages(booster, TEST, TRAIN, correction=correction, preprocess=PREPROCESS)
-    own = ((booster.predict(PREPROCESS.transform(TEST)) > 0.5) == TEST.y).mean()
-    assert [clean for clean, _ in accuracies(result)] == pytest.approx([own] * 3)
+    expected = ((booster.predict(PREPROCESS.transform(TEST)) > 0.5) == TEST.y).mean()
+    assert [clean for clean, _ in accuracies(result)] == pytest.approx([expected] * 3)
     assert result.inference[0].method == "trees"
 
 
@@ -219,14 +219,14 @@ def prepare(table):
 
 
 @pytest.mark.parametrize(
-    "name", ["steps.skops", "steps.joblib", "own_steps:build", "own_steps:prepare"]
+    "name", ["steps.skops", "steps.joblib", "my_steps:build", "my_steps:prepare"]
 )
 def test_a_config_names_a_file_or_a_function_and_grants_no_trust(name, tmp_path, request):
-    request.addfinalizer(lambda: sys.modules.pop("own_steps", None))
+    request.addfinalizer(lambda: sys.modules.pop("my_steps", None))
     skops.io.dump(HEAD, tmp_path / "model.skops")
     skops.io.dump(PREPROCESS, tmp_path / "steps.skops")
     joblib.dump(PREPROCESS, tmp_path / "steps.joblib")
-    (tmp_path / "own_steps.py").write_text(STEPS)
+    (tmp_path / "my_steps.py").write_text(STEPS)
     (tmp_path / "audit.toml").write_text(CONFIG.format(name))
     TEST.to_csv(tmp_path / "test.csv", index=False)
     command = ["run", str(tmp_path / "audit.toml"), "--out", str(tmp_path), "--format", "json"]
@@ -234,7 +234,7 @@ def test_a_config_names_a_file_or_a_function_and_grants_no_trust(name, tmp_path,
     if name != "steps.skops":
         assert done.exit_code == 2
         assert "--trust-model" in done.output
-        assert "own_steps" not in sys.modules
+        assert "my_steps" not in sys.modules
         CliRunner().invoke(app, [*command, "--trust-model"], catch_exceptions=False)
     result = ldpaudit.load(tmp_path / "result.json")
     expected = infer(make_pipeline(PREPROCESS, HEAD), TEST)

@@ -109,12 +109,12 @@ def test_array_model_takes_nullable_columns_in_the_order_of_features():
     cells = TRAIN[NUMBERS].to_numpy()
     model = make_pipeline(SimpleImputer(), GaussianNB()).fit(cells, TRAIN.y)
     test = TEST[[*NUMBERS, "y"]].assign(zone=TEST.zone.mask(TEST.age < 30))
-    own = model.score(inputs(test).to_numpy(), test.y)
+    expected = model.score(inputs(test).to_numpy(), test.y)
     nullable = test.convert_dtypes()
 
     assumed = infer(model, nullable)
     named = infer(model, nullable[nullable.columns[::-1]], features=NUMBERS)
-    assert clean_accuracy(assumed) == clean_accuracy(named) == pytest.approx(own)
+    assert clean_accuracy(assumed) == clean_accuracy(named) == pytest.approx(expected)
     assert codes(assumed) - codes(named) == {"assumed_feature_order"}
     with pytest.raises(ldpaudit.InputError, match=r"takes 3 inputs and would get 6.*`features`"):
         infer(model, TEST)
@@ -141,8 +141,8 @@ def test_read_only_frame():
     cells.flags.writeable = False
     test = pd.DataFrame(cells, columns=[*NUMBERS, "y"], copy=False)
     model = make_pipeline(StandardScaler(copy=False), GaussianNB()).fit(TRAIN[NUMBERS], TRAIN.y)
-    own = model.score(TEST[NUMBERS], TEST.y)
-    assert clean_accuracy(infer(model, test)) == pytest.approx(own)
+    expected = model.score(TEST[NUMBERS], TEST.y)
+    assert clean_accuracy(infer(model, test)) == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("form", ["frame", "csv"])
@@ -183,7 +183,7 @@ def test_frozen_model_is_audited_but_never_retrained(wrap):
         both_stages(model, TEST, TRAIN)
 
 
-class OwnWrapper(ClassifierMixin, BaseEstimator):
+class UsersWrapper(ClassifierMixin, BaseEstimator):
     def fit(self, frame, labels):
         self.inner = GaussianNB().fit(frame[NUMBERS], labels)
         return self
@@ -192,8 +192,8 @@ class OwnWrapper(ClassifierMixin, BaseEstimator):
         return self.inner.predict(frame[NUMBERS])
 
 
-def test_own_class_need_not_mark_itself_fitted(tmp_path):
-    model = OwnWrapper().fit(TRAIN, TRAIN.y)
+def test_a_users_class_need_not_mark_itself_fitted(tmp_path):
+    model = UsersWrapper().fit(TRAIN, TRAIN.y)
     assert_faithful(model, model.predict(TEST), TEST, TRAIN, tmp_path, forms=["frame"])
 
 

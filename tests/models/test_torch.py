@@ -35,8 +35,8 @@ def test_module_left_in_training_mode_is_audited_in_eval_mode_and_unchanged(outp
     assert all(layer.training for layer in module.modules())
     assert all(torch.equal(state[name], now) for name, now in module.state_dict().items())
     scores = module.eval()(TENSOR).detach().numpy()
-    own = scores[:, 0] > 0 if outputs == 1 else scores.argmax(axis=1)
-    assert clean_accuracy(result) == pytest.approx(np.mean(own == TEST.y))
+    expected = scores[:, 0] > 0 if outputs == 1 else scores.argmax(axis=1)
+    assert clean_accuracy(result) == pytest.approx(np.mean(expected == TEST.y))
     assert result.setup.classes == ["0", "1", "2"][: max(2, outputs)]
     assert not codes(result) & {"random_predictions", "assumed_feature_order"}
 

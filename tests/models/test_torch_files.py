@@ -49,9 +49,9 @@ def test_file_predicts_as_its_module(kind, tmp_path):
     with pytest.raises(ldpaudit.InputError, match="--trust-model"):
         open_model(ModelFile(path, False, code))
     model, _ = open_model(ModelFile(path, True, code))
-    own = module.eval()(ROWS).argmax(1).tolist()
-    assert len(set(own)) > 1
-    assert pickle.loads(pickle.dumps(model)).predict(FRAME, "rows").tolist() == own
+    expected = module.eval()(ROWS).argmax(1).tolist()
+    assert len(set(expected)) > 1
+    assert pickle.loads(pickle.dumps(model)).predict(FRAME, "rows").tolist() == expected
     found = [(finding.code, finding.severity) for finding in model.findings]
     assert found == [("exported_in_training", "serious")] * ("training" in kind)
     if factory:

@@ -11,7 +11,7 @@ from sklearn.base import clone
 from ldpaudit import Inference, InputError
 from ldpaudit.inference import chunks as evaluation
 from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.parallel import checkpoints as codec
+from ldpaudit.parallel import checkpoints
 from ldpaudit.parallel.checkpoints import Checkpoints, code_hash
 from ldpaudit.training.runs import Runner
 from tests.parallel.audits import INFERENCE, MODEL, TABLE, audit, auditor_of, comparable
@@ -114,10 +114,10 @@ def test_damage_at_any_byte_is_told_or_harmless(tmp_path, recwarn):
     assert "done again" in str(recwarn.pop(UserWarning).message)
 
 
-def test_our_own_fault_is_not_taken_for_damage(tmp_path, monkeypatch):
+def test_our_fault_is_not_taken_for_damage(tmp_path, monkeypatch):
     kept = Checkpoints(tmp_path, "audit")
     kept.save("piece", 1)
-    monkeypatch.delattr(codec, "json")
+    monkeypatch.delattr(checkpoints, "json")
     with pytest.raises(NameError):
         kept.load("piece", [])
 
@@ -128,10 +128,10 @@ def test_code_with_no_hash_says_that_nothing_is_kept():
 
 
 def test_a_model_or_mechanism_with_no_hash_says_that_nothing_is_kept(tmp_path):
-    class Own(MECHANISMS["laplace"]):
+    class Custom(MECHANISMS["laplace"]):
         name = "own"
 
-    inference = Inference(mechanisms=[Own], epsilons=1, regions=False)
+    inference = Inference(mechanisms=[Custom], epsilons=1, regions=False)
     with pytest.warns(UserWarning, match="no hash of the model or your own mechanism"):
         auditor_of(lambda frame: frame.c).run(inference, jobs=1, checkpoints=tmp_path)
     assert list(tmp_path.iterdir()) == []

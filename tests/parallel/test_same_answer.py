@@ -62,9 +62,9 @@ def test_pandas_output_with_a_category_passed_through(chunks):
         model.fit(table[["x", "z", "c"]], table.y)
         auditor = auditor_of(model, table, train=table, private={"x": Numeric(0, 1)})
         one, two = (comparable(auditor.run(INFERENCE, TRAINING, jobs=n)) for n in (1, 2))
-        own = model.predict(table[["x", "z", "c"]])
+        before = model.predict(table[["x", "z", "c"]])
     assert two == one
-    assert (model.predict(table[["x", "z", "c"]]) != own).any()  # The setting matters.
+    assert (model.predict(table[["x", "z", "c"]]) != before).any()  # The setting matters.
 
 
 def test_a_module_that_is_edited_and_reloaded_between_audits(chunks, steps):
@@ -125,13 +125,13 @@ def test_workers_get_the_callers_state_and_end_with_the_audit(tmp_path, monkeypa
             pd.get_option("mode.string_storage"),
             torch.get_default_dtype(),
             os.getcwd(),
-            os.environ["OWN_SETTING"],
+            os.environ["MY_SETTING"],
             str(tmp_path) in sys.path,
         )
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setenv("OWN_SETTING", "on")
+    monkeypatch.setenv("MY_SETTING", "on")
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
     torch.set_default_dtype(torch.float64)
     with (

@@ -1,18 +1,18 @@
-"""A torch module's layers, from the operators that it runs on a few rows.
+"""Working with the operators that a torch module runs. This module imports torch.
 
-Plain modules, TorchScript and exported programs all come down to the same operators. A branch on
-the data shows as an operator too, and is not understood.
+It has three parts:
 
-Keeping torch from computing in less than a module's own precision.
-
-Saved torch programs as ordinary modules. They reach a worker as their file's bytes.
+- `own_precision` keeps the operators from computing in less than the module's precision.
+- `TorchScript` and `Exported` wrap saved programs as ordinary modules.
+- `read` finds a module's layers by recording the operators that it runs on a few rows. Plain
+  modules and saved programs all come down to the same operators. A branch on the data shows as an
+  operator too, and makes the module unreadable.
 """
 
 import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -21,15 +21,15 @@ from torch.export.passes import move_to_device_pass
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ldpaudit.models import builders as layers
-from ldpaudit.models.builders import Chain, NotByRow
+from ldpaudit.models.layers import Affine, NetworkBuilder, NotByRow, concatenate
 from ldpaudit.models.structure import Network, Unreadable, call_user_model
-from ldpaudit.numerics import Floats
 
 
 @contextmanager
 def own_precision() -> Iterator[None]:
-    """No autocast and no TF32, whatever the process has set. TF32 rounds 2049 to 2048.
+    """Turn off autocast and TF32 within the block, whatever the process has set.
+
+    TF32 rounds 2049 to 2048, so it would change predictions.
 
     From torch 2.9 there are two sets of switches. Reading an older one, as `cudnn.flags` does,
     raises unless the two sets agree, so both are set.
@@ -59,14 +59,17 @@ def own_precision() -> Iterator[None]:
 
 
 def numpy_dtype(dtype: torch.dtype) -> str:
-    """The floats through which a table's cells reach a module of this dtype."""
+    """Name the numpy type through which a table's cells reach a module of this torch dtype."""
     return "float64" if dtype == torch.float64 else "float32"
 
 
 _SWITCHES = {"train": False, "training": False, "dropout_p": 0.0}
+"""The arguments that put an operator in training mode, and the values that turn that off."""
 
 
 class _Saved(torch.nn.Module):  # type: ignore[misc]
+    """A saved program. It cannot be pickled, so it reaches a worker as its file's bytes."""
+
     def __init__(self, content: bytes) -> None:
         super().__init__()
         self.content = content
@@ -76,6 +79,8 @@ class _Saved(torch.nn.Module):  # type: ignore[misc]
 
 
 class TorchScript(_Saved):
+    """A file from `torch.jit.save`, either scripted or traced."""
+
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         with warnings.catch_warnings():
@@ -83,16 +88,19 @@ class TorchScript(_Saved):
             self.inner = torch.jit.load(io.BytesIO(content), map_location="cpu")
 
     def traced_in_training(self) -> bool:
-        """A trace has the mode as a constant, where a script reads it from the module."""
-        graph = self.inner.inlined_graph
+        """Check for dropout or batch norm that is fixed in training mode.
+
+        A trace has the mode as a constant, while a script reads it from the module.
+        """
+        graph = self.inner.inlined_graph  # Its nodes are valid only while it is held.
         for node in graph.nodes():
-            if "dropout" in node.kind() or node.kind() == "aten::batch_norm":
-                values = list(node.inputs())
-                is_norm = node.kind() == "aten::batch_norm"
-                if is_norm and values[3].type().kind() == "NoneType":
-                    continue
-                if values[5 if is_norm else 2].toIValue() and (is_norm or values[1].toIValue()):
-                    return True
+            kind, values = node.kind(), list(node.inputs())
+            # Dropout takes (input, p, train). Batch norm's running mean is at 3, its mode at 5.
+            if "dropout" in kind and values[2].toIValue() and values[1].toIValue():
+                return True
+            has_statistics = kind == "aten::batch_norm" and values[3].type().kind() != "NoneType"
+            if has_statistics and values[5].toIValue():
+                return True
         return False
 
     def forward(self, rows: Any) -> Any:
@@ -100,6 +108,11 @@ class TorchScript(_Saved):
 
 
 class Exported(_Saved):
+    """A `.pt2` file from `torch.export.save`, with any training mode turned off.
+
+    The program takes batches of `fewest` to `most` rows. This module takes any number.
+    """
+
     def __init__(self, content: bytes) -> None:
         super().__init__(content)
         program = torch.export.load(io.BytesIO(content))
@@ -120,28 +133,25 @@ class Exported(_Saved):
 
     def _unpack(self, program: Any) -> None:
         self.inner = program.module()
-        switched = [_switch_off_training(node) for node in self.inner.graph.nodes]
-        self.was_training = any(switched)
+        self.was_training = sum(map(_switch_off_training, self.inner.graph.nodes)) > 0
         self.inner.recompile()
 
     def _apply(self, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
-        """What `to` and `cpu` call. They would leave the graph and its constants behind."""
+        """Move the graph and its constants too, when `to` or `cpu` moves the module."""
         super()._apply(convert, recurse)
         device = convert(torch.empty(0, device=self._device)).device
         if device != self._device:
             earlier, self._device = self.inner, device
             self._unpack(move_to_device_pass(torch.export.load(io.BytesIO(self.content)), device))
             # The tensors stay the same objects, as they may be trained or frozen by now.
-            for name, tensor in chain(
-                earlier.named_parameters(remove_duplicate=False),
-                earlier.named_buffers(remove_duplicate=False),
-            ):
+            parameters = earlier.named_parameters(remove_duplicate=False)
+            for name, tensor in (*parameters, *earlier.named_buffers(remove_duplicate=False)):
                 owner, _, attribute = name.rpartition(".")
                 setattr(self.inner.get_submodule(owner), attribute, tensor)
         return self
 
     def forward(self, rows: Any) -> Any:
-        """A short batch is filled up with its own rows."""
+        """Run the program in batches, filling up a short one by repeating its rows."""
         answers = []
         for batch in rows.to(self.dtype).split(self.most):
             filled = batch[torch.arange(max(len(batch), self.fewest)) % len(batch)]
@@ -150,14 +160,15 @@ class Exported(_Saved):
 
 
 def _switch_off_training(node: Any) -> bool:
+    """Put one node of an exported graph in evaluation mode, and say whether it was in training."""
     schema = getattr(node.target, "_schema", None)
     names = [argument.name for argument in schema.arguments] if schema else []
-    given = dict(zip(names, node.args, strict=False)) | node.kwargs
-    if "batch_norm" in str(node.target) and given.get("running_mean") is None:
+    named = dict(zip(names, node.args, strict=False)) | node.kwargs
+    if "batch_norm" in str(node.target) and named.get("running_mean") is None:
         return False  # It has only the batch's statistics, in either mode.
-    if given.get("p") == 0:
+    if named.get("p") == 0:
         return False
-    live = [name for name in _SWITCHES if given.get(name)]
+    live = [name for name in _SWITCHES if named.get(name)]
     for name in live:
         if name in node.kwargs:
             node.update_kwarg(name, _SWITCHES[name])
@@ -172,154 +183,151 @@ _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training", "cu
 # Not a sigmoid, which rounds large scores to the same 1, and then the first class wins.
 _KEEP_THE_ORDER = {"_softmax", "_log_softmax"}
 
-Call = tuple[Any, dict[str, Any], Any]
-"""An operator, its arguments by name, and its result."""
-
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
-    """Keeps the calls that depend on the rows, and with them every tensor that does."""
+    """Records each operator that depends on the rows, with its arguments by name and its result.
+
+    The record keeps those tensors alive, so that their ids stay unique.
+    """
 
     def __init__(self, rows: Any) -> None:
         super().__init__()
-        self.calls: list[Call] = []
+        self.calls: list[tuple[Any, dict[str, Any], Any]] = []
         self._reached = {id(rows)}
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Skipping it would import it, which takes seconds."""
+        """Return False, since skipping dynamo would import it, which takes seconds."""
         return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, schema = func(*args, **(kwargs or {})), func._schema.arguments
         if any(id(leaf) in self._reached for leaf in tree_leaves((args, kwargs))):
-            given = {argument.name: argument.default_value for argument in schema}
-            given |= dict(zip(given, args, strict=False)) | (kwargs or {})
-            self.calls.append((func, given, result))
+            named = {argument.name: argument.default_value for argument in schema}
+            named |= dict(zip(named, args, strict=False)) | (kwargs or {})
+            self.calls.append((func, named, result))
             self._reached.update(id(leaf) for leaf in tree_leaves(result) if torch.is_tensor(leaf))
         return result
 
 
 def read(module: Callable[[Any], Any], rows: Any) -> Network:
-    """The module must be in evaluation."""
+    """Read the layers of a module that is in evaluation mode, by running it on `rows`."""
     with _Recorder(rows) as recorder:
         scores = call_user_model(module, rows)
-    return _Reader(rows).network(recorder.calls, scores)
+    replay = _Replay(rows)
+    for operator, arguments, result in recorder.calls:
+        replay.follow(operator, arguments, tree_leaves(result)[0])
+    if id(scores) not in replay.tensors:
+        raise Unreadable("the torch module computes its scores outside torch")
+    dtype = max(replay.dtypes, key=lambda dtype: torch.finfo(dtype).eps)
+    return replay.builder.network(replay.tensors[id(scores)], str(dtype).removeprefix("torch."))
 
 
-class _Reader:
+class _Replay:
+    """Repeats recorded operators symbolically, to give each tensor its `Affine`."""
+
     def __init__(self, rows: Any) -> None:
-        self._count, self._dtypes = len(rows), {rows.dtype}
-        self._chain = Chain(rows[0].numel())
-        self._tensors = {id(rows): self._chain.inputs}
+        self._count, self.dtypes = len(rows), {rows.dtype}
+        self.builder = NetworkBuilder(rows[0].numel())
+        self.tensors = {id(rows): self.builder.inputs}
         self._memory = {id(rows): rows.untyped_storage().data_ptr()}
+        """The address of every tensor that depends on the rows, even one overwritten since."""
         self._squashed: dict[int, str] = {}
         """Tensors that keep only the order of a row's scores, and the operator that made them."""
 
-    def network(self, calls: list[Call], scores: Any) -> Network:
-        for operator, given, result in calls:
-            self._follow(operator, given, tree_leaves(result)[0])
-        if id(scores) not in self._tensors:
-            raise Unreadable("the torch module computes its scores outside torch")
-        dtype = max(self._dtypes, key=lambda dtype: torch.finfo(dtype).eps)
-        return self._chain.network(self._tensors[id(scores)], str(dtype).removeprefix("torch."))
-
-    def _follow(self, operator: Any, given: dict[str, Any], result: Any) -> None:
+    def follow(self, operator: Any, arguments: dict[str, Any], result: Any) -> None:
+        """Work out the result of one call, or raise `Unreadable`."""
         name = operator.overloadpacket.__name__.removesuffix("_")
-        first = next(iter(given.values()))
-        squashed = [self._squashed[id(t)] for t in tree_leaves(given) if id(t) in self._squashed]
+        first = next(iter(arguments.values()))
+        taken = map(id, tree_leaves(arguments))
+        squashed = [self._squashed[key] for key in taken if key in self._squashed]
         if name in _VIEWS or name in ("clone", "_to_copy"):
-            found = self._tensor(first, name)
+            tensor = self._tensor(first, name)
         elif squashed:
             raise _unknown(squashed[0])
         elif name in _KEEP_THE_ORDER:
-            if result.ndim != 2 or result.shape[1] == 1 or given.get("dim", 1) not in (1, -1):
+            if result.ndim != 2 or result.shape[1] == 1 or arguments.get("dim", 1) not in (1, -1):
                 raise _unknown(name)
-            found, squashed = self._tensor(first, name), [name]
+            tensor, squashed = self._tensor(first, name), [name]
         else:
-            found = self._applied(name, operator, given)
+            tensor = self._applied(name, operator, arguments)
         if not result.is_floating_point():
             raise _unknown(f"conversion to {result.dtype}")
-        if result.shape[:1] != (self._count,) or result[0].numel() != found.shape[1]:
+        if result.shape[:1] != (self._count,) or result[0].numel() != tensor.width:
             raise NotByRow(name)
         memory = result.untyped_storage().data_ptr()
         if operator._schema.is_mutable:  # Other views of the same memory have changed too.
-            self._tensors = {k: t for k, t in self._tensors.items() if self._memory[k] != memory}
-        self._dtypes.add(result.dtype)
-        self._tensors[id(result)], self._memory[id(result)] = found, memory
-        self._squashed |= {id(result): own for own in squashed}
+            self.tensors = {k: t for k, t in self.tensors.items() if self._memory[k] != memory}
+        self.dtypes.add(result.dtype)
+        self.tensors[id(result)], self._memory[id(result)] = tensor, memory
+        self._squashed |= {id(result): maker for maker in squashed}
 
-    def _tensor(self, value: Any, name: str) -> Floats:
-        if id(value) not in self._tensors:
+    def _tensor(self, value: Any, name: str) -> Affine:
+        if id(value) not in self.tensors:
             raise NotByRow(name)
-        return self._tensors[id(value)]
+        return self.tensors[id(value)]
 
-    def _constant(self, value: Any, name: str, default: float = 0.0) -> Any:
-        if id(value) in self._memory:
-            raise _unknown(f"{name} of two varying tensors")
-        if torch.is_tensor(value):
-            return value.detach().cpu().double().numpy()
-        return default if value is None else value
+    def _applied(self, name: str, operator: Any, arguments: dict[str, Any]) -> Affine:
+        """Apply an operator that computes something. The names are those of torch's ATen."""
 
-    def _applied(self, name: str, operator: Any, given: dict[str, Any]) -> Floats:
-        def tensor(key: str = "self") -> Floats:
-            return self._tensor(given[key], name)
+        def varies(key: str) -> bool:
+            return id(arguments[key]) in self._memory
+
+        def tensor(key: str = "self") -> Affine:
+            return self._tensor(arguments[key], name)
 
         def constant(key: str, default: float = 0.0) -> Any:
-            return self._constant(given[key], name, default)
+            if varies(key):
+                raise _unknown(f"{name} of two varying tensors")
+            if torch.is_tensor(value := arguments[key]):
+                return value.detach().cpu().double().numpy()
+            return default if value is None else value
 
         match name:
             case "relu":
-                return self._chain.activated(tensor(), 0.0)
+                return self.builder.activated(tensor(), 0.0)
             case "leaky_relu":
-                return self._chain.activated(tensor(), constant("negative_slope"))
+                return self.builder.activated(tensor(), constant("negative_slope"))
             case "_prelu_kernel":
-                return self._chain.activated(tensor(), constant("weight"))
+                return self.builder.activated(tensor(), constant("weight"))
             case "mm" | "mv":
-                return layers.times(tensor(), constant("mat2" if name == "mm" else "vec"))
+                return tensor() @ constant("mat2" if name == "mm" else "vec")
             case "addmm":
-                product = layers.times(tensor("mat1"), constant("mat2"))
-                return layers.scaled(product, given["alpha"], given["beta"] * constant("self"))
+                product = tensor("mat1") @ constant("mat2")
+                return product * arguments["alpha"] + arguments["beta"] * constant("self")
             case "add" | "sub" | "rsub":
-                factor = given["alpha"] * (1 if name == "add" else -1)
-                sides = ("other", "self") if name == "rsub" else ("self", "other")
-                return self._sum(given[sides[0]], given[sides[1]], factor)
+                factor = arguments["alpha"] * (1 if name == "add" else -1)
+                first, second = ("other", "self") if name == "rsub" else ("self", "other")
+                if not varies(second):
+                    return tensor(first) + factor * constant(second)
+                return tensor(second) * factor + (tensor if varies(first) else constant)(first)
             case "mul":
-                varying, fixed = sorted(given, key=lambda key: id(given[key]) not in self._memory)
-                return layers.scaled(tensor(varying), constant(fixed))
-            case "div" if not given.get("rounding_mode"):
-                return layers.scaled(tensor(), 1 / constant("other"))
+                varying, fixed = ("self", "other") if varies("self") else ("other", "self")
+                return tensor(varying) * constant(fixed)
+            case "div" if not arguments.get("rounding_mode"):
+                return tensor() * (1 / constant("other"))
             case "neg":
-                return -tensor()
-            case "cat" if given["dim"] in (1, 1 - given["tensors"][0].ndim):
-                return layers.joined([self._tensor(part, name) for part in given["tensors"]])
-            case _ if name in _BATCH_NORMS and not given.get("training"):
-                epsilon = given["eps" if "eps" in given else "epsilon"]
+                return tensor() * -1
+            case "cat" if arguments["dim"] in (1, 1 - arguments["tensors"][0].ndim):
+                return concatenate([self._tensor(part, name) for part in arguments["tensors"]])
+            case _ if name in _BATCH_NORMS and not arguments.get("training"):
+                epsilon = arguments["eps" if "eps" in arguments else "epsilon"]
                 stored = constant("running_mean"), constant("running_var"), epsilon
-                learnt = constant("weight", 1.0), constant("bias")
-                return layers.normalised(tensor("input"), *stored, *learnt)
+                return tensor("input").normalised(*stored, constant("weight", 1)) + constant("bias")
             case _ if name in _PICKS:
-                return self._picked(name, operator, given)
+                return self._picked(name, operator, arguments)
         raise _unknown(name)
 
-    def _sum(self, first: Any, second: Any, factor: float) -> Floats:
-        if id(second) not in self._memory:
-            shift = factor * self._constant(second, "sum")
-            return layers.scaled(self._tensor(first, "sum"), shift=shift)
-        term = factor * self._tensor(second, "sum")
-        if id(first) not in self._memory:
-            return layers.scaled(term, shift=self._constant(first, "sum"))
-        return layers.added(self._tensor(first, "sum"), term)
-
-    def _picked(self, name: str, operator: Any, given: dict[str, Any]) -> Floats:
-        """Run on the elements' own numbers, the operator shows which it takes."""
-        source, *others = given.values()
+    def _picked(self, name: str, operator: Any, arguments: dict[str, Any]) -> Affine:
+        """Apply an indexing operator. Run on the elements' positions, it shows which it takes."""
+        source, *others = arguments.values()
         tensor = self._tensor(source, name)
-        numbers = torch.arange(source.numel(), device=source.device).reshape(source.shape)
-        taken = np.atleast_1d(operator(numbers, *others).cpu().numpy())
-        row, element = np.divmod(taken.reshape(len(taken), -1), tensor.shape[1])
+        positions = torch.arange(source.numel(), device=source.device).reshape(source.shape)
+        taken = np.atleast_1d(operator(positions, *others).cpu().numpy())
+        row, element = np.divmod(taken.reshape(len(taken), -1), tensor.width)
         if (row != np.arange(len(row))[:, None]).any() or (element != element[0]).any():
             raise NotByRow(name)
-        return tensor[:, element[0]]
+        return Affine(tensor.matrix[:, element[0]])
 
 
 def _unknown(name: str) -> Unreadable:
