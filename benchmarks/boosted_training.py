@@ -52,9 +52,13 @@ def _plain_run(
         return clone(model).fit(x, y).predict(test)
     y = noise.sample(y, rng)
     (start,) = prior_scores(y, noise)
-    own = {"objective": partial(_objective, noise), "metric": "None", "feature_pre_filter": False}
+    forward_loss = {
+        "objective": partial(_objective, noise),
+        "metric": "None",
+        "feature_pre_filter": False,
+    }
     data = lightgbm.Dataset(x, y, init_score=np.full(len(y), start))
-    return lightgbm.train(_SETTINGS | own, data).predict(test, raw_score=True) + start > 0
+    return lightgbm.train(_SETTINGS | forward_loss, data).predict(test, raw_score=True) + start > 0
 
 
 def measure(data: Path, quick: bool) -> Iterator[Figure]:

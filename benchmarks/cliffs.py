@@ -24,27 +24,30 @@ import ldpaudit
 from benchmarks.baseline import DRAWS, draw
 from benchmarks.figure import Figure
 
-ROWS, EPSILON = 2000, 2.0
+EPSILON = 2.0
 SHAPES = {
-    "3 columns": (3, 0, 2),
-    "20 columns": (20, 0, 2),
-    "1 column, 100 categories": (1, 100, 2),
-    "2 columns, 100 categories": (2, 100, 2),
-    "1 column, 30 classes": (1, 0, 30),
-    "2 columns, 30 classes": (2, 0, 30),
+    "3 columns": (3, 0, 2, 2000),
+    "20 columns": (20, 0, 2, 2000),
+    "1 column, 100 categories": (1, 100, 2, 2000),
+    "1 column, 150 categories": (1, 150, 2, 1000),
+    "2 columns, 100 categories": (2, 100, 2, 2000),
+    "1 column, 30 classes": (1, 0, 30, 2000),
+    "2 columns, 30 classes": (2, 0, 30, 2000),
 }
-"""Numeric private columns, the categories of another, and classes."""
+"""Numeric private columns, the categories of another, classes, and rows."""
 
 _ROWS_PER_CALL = 50
 
 
-def _fitted(model: Any, numeric: int, categories: int, classes: int) -> tuple[Any, pd.DataFrame]:
+def _fitted(
+    model: Any, numeric: int, categories: int, classes: int, rows: int
+) -> tuple[Any, pd.DataFrame]:
     """The private columns come first, and the categorical one last."""
     rng = np.random.default_rng(0)
-    cells = rng.random((ROWS, numeric + 4))
+    cells = rng.random((rows, numeric + 4))
     scores = (cells - 0.5) @ rng.normal(size=(numeric + 4, classes))
     if categories:
-        codes = rng.permutation(ROWS) % categories
+        codes = rng.permutation(rows) % categories
         scores += rng.normal(0, 0.2, (categories, classes))[codes]
         cells = np.column_stack([cells, codes])
         encoder = make_column_transformer((OneHotEncoder(), [numeric + 4]), remainder="passthrough")
@@ -87,11 +90,12 @@ def measure(data: Path, quick: bool) -> Iterator[Figure]:
         "Forest": lambda: RandomForestClassifier(30, random_state=0),
     }
     for kind, make in models.items():
-        for name, (numeric, categories, classes) in SHAPES.items():
-            model, table = _fitted(make(), numeric, categories, classes)
-            _audit(model, table[:20], numeric, categories)  # Imports are no part of the time.
-            seconds, found = _audit(model, table, numeric, categories)
+        for name, (numeric, categories, classes, rows) in SHAPES.items():
+            model, table = _fitted(make(), numeric, categories, classes, rows)
+            # Imports are no part of the time. Fewer rows could take a method with other imports.
+            _audit(model, table, numeric, categories)
+            seconds, candidate = _audit(model, table, numeric, categories)
             cells = table.to_numpy()[:: 10 if quick else 1, :-1]
-            plain = _plain_seconds(model, cells, numeric, categories) * ROWS / len(cells)
-            detail = f"{seconds:.2f} s against {plain:.2f} s; {found.utility.average.basis}"
+            plain = _plain_seconds(model, cells, numeric, categories) * rows / len(cells)
+            detail = f"{seconds:.2f} s against {plain:.2f} s; {candidate.utility.average.basis}"
             yield Figure(f"{kind}, {name}: time", seconds / plain, 2, detail, at_most=True)

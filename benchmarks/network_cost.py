@@ -49,7 +49,7 @@ def measure(data: Path, quick: bool) -> Iterator[Figure]:
         seconds, result = timed(partial(audit, model, table[:rows], columns))
         assert {found.method for found in result.inference} == {"network"}
         averages = [found.utility.average for found in result.inference]
-        width = max(own.upper - own.lower for own in averages)
+        width = max(average.upper - average.lower for average in averages)
         assert width <= (0.002 if columns > 1 else 0)
         detail = (
             f"{seconds:.2f} s; P is {floor * 1e6:.2f} µs; the greatest mean width is {width:.4f}"

@@ -41,8 +41,8 @@ class Task:
         train = table[end:][:30_000]
         model = self.estimator.fit(train.drop(columns=label), train[label])
         first, second = (
-            Auditor(model, own, label=label, private=self.private)
-            for own in (table[:rows], table[rows:end])
+            Auditor(model, part, label=label, private=self.private)
+            for part in (table[:rows], table[rows:end])
         )
         return first, second
 

@@ -22,7 +22,9 @@ def _compared(task: Task, target: float) -> Figure:
         Inference(plan=Plan.model_validate(design.plan), regions=False),
         Inference(**tomllib.loads(rival.toml)["inference"], regions=False),
     ]
-    found = [fresh.run(own, gate=Gate(), jobs=1).inference[0].utility for own in adopted]
+    found = [
+        fresh.run(inference, gate=Gate(), jobs=1).inference[0].utility for inference in adopted
+    ]
     holds = all(u.population.upper >= task.utility and u.worst_class.upper >= 0.8 for u in found)
     kept = " and ".join(f"{u.average.value:.3f}/{u.worst_class.value:.3f}" for u in found)
     detail = f"{design.epsilon_total:.2f} against {rival.mechanism} at {rival.epsilon_total:g}"

@@ -133,11 +133,6 @@ ONLY_RR = FindingKind(
 )
 
 
-def checked(rule_set: RuleSet) -> RuleSet:
-    """Refuses a user's mechanism that does not do as it says."""
-    return rule_set.checked()
-
-
 def namesake(rule_set: RuleSet, mechanisms: Sequence[type[Mechanism] | type[Encoding]]) -> int:
     """Number a candidate's mechanism, from 1, among the `mechanisms` that share its name."""
     alike = [kind for kind in mechanisms if kind.name == rule_set.mechanism]

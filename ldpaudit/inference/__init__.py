@@ -1,1 +1,5 @@
-"""How often a prediction survives when the inputs arrive randomised."""
+"""Measures how often a prediction survives when the model's inputs arrive randomised.
+
+Read `stage` first, then `chunks` and `analysis`. The exact methods are `enumeration`, `trees`,
+`linear` and `networks`, and `sampling` serves where none of them applies.
+"""

@@ -1,4 +1,9 @@
-"""Choosing the first method that applies to each candidate, and sampling where none does."""
+"""Finds each candidate's class probabilities by the first method that applies, or else by sampling.
+
+For a test row x, a model h and a mechanism M, every inference metric follows from the probabilities
+P[h(M(x)) = c] of the classes c. A method that reads the model's structure is tried first, and then
+enumeration. Each may refuse a model or a candidate, and its reason goes into the result.
+"""
 
 import warnings
 from collections import defaultdict
@@ -11,29 +16,19 @@ import numpy as np
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError
-from ldpaudit.inference import enumeration as responses
-from ldpaudit.inference.enumeration import Enumeration
-from ldpaudit.inference.linear.method import linear
+from ldpaudit.inference.enumeration import Enumeration, Responses
+from ldpaudit.inference.linear import linear_method
 from ldpaudit.inference.method import AUDIT_DRAWS, ClassProbabilities, Method
-from ldpaudit.inference.networks import networks
 from ldpaudit.inference.regions import SAMPLED_ROWS, Regions
-from ldpaudit.inference.sampling import Sampler, sample_candidate, sample_regions, sample_rows
-from ldpaudit.inference.tracing import Mismatch, spaced_rows
-from ldpaudit.inference.trees import trees
+from ldpaudit.inference.sampled_regions import sample_regions
+from ldpaudit.inference.sampling import Sampler, sample_candidate, sample_rows
+from ldpaudit.inference.tracing import Mismatch, TracedModel, spaced_rows
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.models.structure import ReadFailure, Structure, Unreadable
+from ldpaudit.models.structure import Network, ReadFailure, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Floats, stream
 from ldpaudit.progress import Meter, Progress, silent
 from ldpaudit.schema.estimate import Basis, Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
-
-METHODS: list[Callable[[Subject, Structure | None], Method | None]] = [
-    trees,
-    linear,
-    networks,
-    Enumeration,
-]
-"""In order of preference. Each gives None for a model that is not of its kind."""
 
 _DRAWS_PER_ROW_ALONE = 20_000
 _EXACT = 5e-7
@@ -52,6 +47,30 @@ _NOT_READ = FindingKind(
 )
 
 T = TypeVar("T")
+_Answer = tuple[str, ClassProbabilities | str]
+"""A method's name with its probabilities, or "sampling" with the reason to sample."""
+
+
+def _by_structure(subject: Subject) -> Method:
+    """Read the model's trees, layers or coefficients, and return the method for those."""
+    if not subject.numeric:
+        raise Unreadable("no private column is numeric")
+    structure = subject.model.structure(subject.test.inputs(spaced_rows(subject), {}))
+    traced, scorer = TracedModel(subject, structure), structure.members[0].scorer
+    # These two import numba, which takes half a second.
+    if isinstance(scorer, TreeEnsemble):
+        from ldpaudit.inference.trees import Trees
+
+        return Trees(traced)
+    if isinstance(scorer, Network):
+        from ldpaudit.inference.networks import PiecewiseLinear
+
+        return PiecewiseLinear(traced, scorer, "network")
+    return linear_method(traced)
+
+
+METHODS: list[Callable[[Subject], Method]] = [_by_structure, Enumeration]
+"""In order of preference. Each raises `Unreadable` for a model that it cannot handle."""
 
 
 @dataclass(frozen=True)
@@ -94,16 +113,16 @@ class Analysis:
         draws are spent on finding the worst row.
         """
         subject = self._subject
-        answers = sorted(self._solve(rule_sets, progress, AUDIT_DRAWS), key=lambda a: a[0])
-        sampled = sum(isinstance(answer, str) for *_, answer in answers)
+        answers = self._solve(rule_sets, progress, AUDIT_DRAWS)
+        sampled = sum(isinstance(answer, str) for _, answer in answers)
         meter = Meter(progress, "Inference by sampling", sampled, len(subject.test))
-        for position, name, answer in answers:
+        for position, (name, answer) in enumerate(answers):
             if isinstance(answer, str):
                 sampler = self._sampler(rule_sets[position], "trial" if trial else "inference")
                 sampler.advance = meter.advance
                 q, average, lowest = sample_candidate(sampler, self._confidence, worst=worst)
                 meter.finish()
-                yield position, Outcome(q, average, lowest, "sampling", answer)
+                yield position, Outcome(q, average, lowest, name, answer)
                 continue
             value, lower, upper, basis = self._utility(answer)
             ends = np.where(subject.weights < 0, [upper, lower], [lower, upper])
@@ -112,17 +131,15 @@ class Analysis:
             if subject.copies:  # Any copy may be the true one, and one of each person's is.
                 upper, basis = subject.copies.highest(upper), "bounded"
             least = Estimate.between(value.min(), lower.min(), upper.min(), basis)
-            yield (
-                position,
-                Outcome(answer.probabilities, average, least, name, None, answer.error_bound),
-            )
+            q, bound = answer.probabilities, answer.error_bound
+            yield position, Outcome(q, average, least, name, None, bound)
 
     def utility(self, rule_set: RuleSet, precision: float) -> tuple[Floats, Floats, Floats, Basis]:
         """Each row's utility, its limits and their basis."""
-        ((_, _, found),) = self._solve([rule_set], silent, _DRAWS_PER_ROW_ALONE)
-        if isinstance(found, str):
+        ((_, answer),) = self._solve([rule_set], silent, _DRAWS_PER_ROW_ALONE)
+        if isinstance(answer, str):
             return *sample_rows(self._sampler(rule_set), self._confidence, precision), "sampled"
-        return self._utility(found)
+        return self._utility(answer)
 
     def regions(self, most_sampled: int = SAMPLED_ROWS, progress: Progress = silent) -> Regions:
         """Proved regions for every row where that can be done, else sampled ones for some.
@@ -149,56 +166,47 @@ class Analysis:
             self._sampled[size] = sample_regions(subject, rows, self._confidence, rng, progress)
         return self._sampled[size]
 
-    def _utility(self, found: ClassProbabilities) -> tuple[Floats, Floats, Floats, Basis]:
-        value = found.probabilities[np.arange(len(found.error_bound)), self._subject.clean]
-        if found.error_bound.max() <= _EXACT:
+    def _utility(self, answer: ClassProbabilities) -> tuple[Floats, Floats, Floats, Basis]:
+        bound = answer.error_bound
+        value = answer.probabilities[np.arange(len(bound)), self._subject.clean]
+        if bound.max() <= _EXACT:
             return value, value, value, "exact"
-        lower, upper = (
-            np.maximum(value - found.error_bound, 0),
-            np.minimum(value + found.error_bound, 1),
-        )
-        return value, lower, upper, "bounded"
+        return value, np.maximum(value - bound, 0), np.minimum(value + bound, 1), "bounded"
 
     def _sampler(self, rule_set: RuleSet, purpose: str = "inference") -> Sampler:
         rng = stream(self._seed, purpose, rule_set.mechanism, rule_set.epsilon)
         return Sampler(self._subject, rule_set, rng)
 
     @cached_property
-    def _responses(self) -> responses.Responses:
-        return responses.Responses(self._subject)
+    def _responses(self) -> Responses:
+        return Responses(self._subject)
 
     @cached_property
     def _methods(self) -> list[Method]:
-        subject, structure = self._subject, None
-        if not subject.repeatable:
+        """The methods that are still in use, in order of preference."""
+        if not self._subject.repeatable:
             self._reasons.append(_RANDOM)
             return []
-        if subject.numeric:
-            sample = subject.test.inputs(spaced_rows(subject), {})
-            structure = self._attempt(partial(subject.model.structure, sample))
-        else:
-            self._reasons.append("no private column is numeric")
-        made = (self._attempt(partial(make, subject, structure)) for make in METHODS)
+        made = (self._attempt(partial(make, self._subject)) for make in METHODS)
         return [method for method in made if method]
 
-    def _solve(
-        self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int
-    ) -> Iterator[tuple[int, str, ClassProbabilities | str]]:
-        """Each candidate's position, with a method's name and answer, or the reason to sample."""
-        positions = defaultdict(list)
+    def _solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> list[_Answer]:
+        """Answer for each candidate. Those that fill missing values alike are solved together."""
+        answers: dict[int, _Answer] = {}
+        alike: dict[Analysis, dict[int, RuleSet]] = defaultdict(dict)
         for position, rule_set in enumerate(rule_sets):
-            if not (parts := rule_set.parts):
+            if not rule_set.parts:
                 # What a column that is not collected starts from makes no difference.
                 fills = {r.name: rule_set.fills[r.name] for r in rule_set.rules if r.epsilon}
-                positions[self._without_gaps({**self._subject.fills, **fills})].append(position)
-            elif self._subject.repeatable:
-                yield position, responses.NAME, self._responses.solve(parts, progress, draws)
-            else:
-                yield position, "", _RANDOM
-        for analysis, alike in positions.items():
-            answers = analysis._by_methods([rule_sets[i] for i in alike], progress, draws)
-            for i, name, answer in answers:
-                yield alike[i], name, answer
+                alike[self._without_gaps({**self._subject.fills, **fills})][position] = rule_set
+                continue
+            answer: ClassProbabilities | str = _RANDOM
+            if self._subject.repeatable:
+                answer = self._responses.solve(rule_set.parts, progress, draws)
+            answers[position] = "sampling" if isinstance(answer, str) else Enumeration.name, answer
+        for analysis, unsolved in alike.items():
+            answers.update(analysis._by_methods(unsolved, progress, draws))
+        return [answers[position] for position in range(len(rule_sets))]
 
     @cached_property
     def _with_gaps(self) -> list[str]:
@@ -211,7 +219,7 @@ class Analysis:
         ]
 
     def _without_gaps(self, fills: Mapping[str, Any]) -> "Analysis":
-        """The analysis of the rows as a standard mechanism gets them. No method meets a gap."""
+        """The analysis of the same rows with missing values filled, so no method meets one."""
         if not self._with_gaps:
             return self
         fills = {name: fills[name] for name in self._with_gaps}
@@ -221,26 +229,27 @@ class Analysis:
         return self._filled[key]
 
     def _by_methods(
-        self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int
-    ) -> Iterator[tuple[int, str, ClassProbabilities | str]]:
-        unsolved: dict[int, list[str]] = {position: [] for position in range(len(rule_sets))}
+        self, unsolved: dict[int, RuleSet], progress: Progress, draws: int
+    ) -> Iterator[tuple[int, _Answer]]:
+        """Offer the candidates to each method in turn, and yield the answers by position."""
+        refusals: dict[int, list[str]] = defaultdict(list)
         for method in list(self._methods):
-            if not unsolved:
-                return
-            work = partial(method.solve, [rule_sets[i] for i in unsolved], progress, draws)
-            for position, answer in zip(
-                list(unsolved), self._attempt(work, method) or [], strict=False
-            ):
+            work = partial(method.solve, list(unsolved.values()), progress, draws)
+            answers = self._attempt(work, method) if unsolved else None
+            for position, answer in zip(list(unsolved), answers or [], strict=False):
                 if isinstance(answer, str):
-                    unsolved[position].append(answer)
+                    refusals[position].append(answer)
                 else:
                     del unsolved[position]
-                    yield position, method.name, answer
-        for position, reasons in unsolved.items():
-            yield position, "", ", and ".join(self._reasons + reasons)
+                    yield position, (method.name, answer)
+        for position in unsolved:
+            yield position, ("sampling", ", and ".join(self._reasons + refusals[position]))
 
     def _attempt(self, work: Callable[[], T], method: Method | None = None) -> T | None:
-        """Only `Unreadable` is a reason to fall back. The method is then not used again."""
+        """Run some work. If it raises `Unreadable`, note why, drop the `method`, and return None.
+
+        Any other error is a fault, and must not turn into a fallback.
+        """
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # The model's own `predict` has given them already.

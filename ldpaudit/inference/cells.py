@@ -1,19 +1,22 @@
-"""Tables of cells on which the prediction is constant, kept as the signed corners of each class.
+"""Tables of cells on which the prediction is constant, and the class probabilities that they give.
 
-Take a class's indicator over a table, and difference it along every axis. What is not zero is a
-corner, and the indicator is the signed sum of the boxes from the first cell up to each corner. A
-box's chance is a product of distribution functions. Corners depend neither on the mechanism nor
-on ε, so they are found once for all candidates, and they are far fewer than the cells.
+Trees, linear models with one column, and any model with finitely many outputs all cut a row's
+private columns into a grid of cells with one class each. Then
 
-Finding, to the last bit, where a function of one number changes.
+    P[class c] = Σ over the cells of class c of Π_j P[column j's output lies in the cell].
 
-Class probabilities from signed corners: each weighs the product of its columns' chances.
+Most cells need not be kept. Take a class's indicator over the grid, and difference it along every
+axis. What is not zero is a signed corner, and the indicator is the signed sum of the boxes from the
+first cell up to each corner. A box's chance is a product of distribution functions, so
 
-Where each corner finds its chances does not depend on the candidate, so it is worked out once.
+    P[class c] = Σ over the corners k of class c of sign_k · Π_j P[column j's output ≤ k_j].
+
+Corners are far fewer than cells, and depend neither on the mechanism nor on ε. They are found once,
+and each candidate costs only that sum.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,12 +26,11 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.models.structure import Unreadable
 from ldpaudit.numerics import Array, Floats, Ints
 
-_POINTS_PER_CALL = 4096
-_MOST_BOUNDARIES = 2_000_000
-_MAGNITUDE = np.int64(2**63 - 1)
+Corners = Sequence[Ints]
+_NUMBERS_AT_ONCE = 400_000
+_MOST_CUTS_IN_A_LINE = 16
 
 
 def after(cuts: Floats, domain: Numeric) -> Floats:
@@ -41,80 +43,74 @@ def cell_ends(cuts: Floats, domain: Numeric) -> tuple[Floats, Floats]:
     return np.append(domain.low, after(cuts, domain)), np.append(cuts, domain.high)
 
 
-def _ranks(values: Floats, integer: bool) -> Ints:
-    """Whole numbers that count the outputs: neighbouring floats get neighbouring ranks."""
-    if integer:
-        return values.astype(np.int64)
-    bits = np.ascontiguousarray(values, dtype=float).view(np.int64)
-    return np.where(bits < 0, -(bits & _MAGNITUDE), bits)
+def joint_chances(parts: Sequence[Floats]) -> Floats:
+    """Multiply independent chances by row and value into chances by row and combination."""
+    chances = parts[0]
+    for part in parts[1:]:
+        chances = (chances[:, :, None] * part[:, None, :]).reshape(len(part), -1)
+    return chances
 
 
-def _values(ranks: Ints, integer: bool) -> Floats:
-    return ranks.astype(float) if integer else np.copysign(np.abs(ranks).view(float), ranks)
+class Combinations:
+    """Numbers every combination of the private categories. The last column changes fastest.
 
-
-def find_boundaries(
-    function: Callable[[Ints, Floats], Array], lows: Floats, highs: Floats, *, integer: bool
-) -> tuple[Ints, Floats]:
-    """Each last point before a change in `function(interval, x)`, with the number of its interval.
-
-    Within an interval the function must never return to a value that it has left. Equal values
-    at two points then prove that nothing lies between them. A value may be a line of numbers.
+    Binned numeric columns can be listed too: `bins` has the last value in each of their bins.
     """
 
-    def evaluate(owners: Ints, ranks: Ints) -> Array:
-        points = _values(ranks.ravel(), integer)
-        return np.asarray(function(np.repeat(owners, ranks.shape[1]), points)).reshape(
-            *ranks.shape, -1
-        )
+    def __init__(self, subject: Subject, bins: Mapping[str, Floats] | None = None) -> None:
+        self._subject, self._bins, domains = subject, bins or {}, subject.domains.items()
+        self.categories = {n: len(d.categories) for n, d in domains if isinstance(d, Categorical)}
+        self._sizes = self.categories | {name: len(last) for name, last in self._bins.items()}
+        self.count = math.prod(self._sizes.values())
 
-    owners: Ints = np.arange(len(lows))
-    ranks = np.column_stack([_ranks(lows, integer), _ranks(highs, integer)])
-    values = evaluate(owners, ranks)
-    found_owners, found_ranks = [], []
-    while True:
-        line, place = np.nonzero((values[:, 1:] != values[:, :-1]).any(axis=2))
-        owners, low, high = owners[line], ranks[line, place], ranks[line, place + 1]
-        wide = low + 1 < high
-        found_owners.append(owners[~wide])
-        found_ranks.append(low[~wide])
-        if not wide.any():
-            break
-        if wide.sum() > _MOST_BOUNDARIES:
-            raise Unreadable("the prediction changes in too many places")
-        owners, low, high = owners[wide], low[wide], high[wide]
-        line, place = line[wide], place[wide]
-        # A call has a fixed cost, so few intervals are split many ways.
-        ways = int(np.clip(_POINTS_PER_CALL // len(owners), 2, 256))
-        width = (high - low).view(np.uint64)[:, None]
-        steps = np.maximum(width // np.uint64(ways), 1) * np.arange(1, ways, dtype=np.uint64)
-        inner = low[:, None] + np.minimum(steps, width - np.uint64(1)).view(np.int64)
-        ranks = np.column_stack([low, inner, high])
-        ends = values[line, place, None], values[line, place + 1, None]
-        values = np.concatenate([ends[0], evaluate(owners, inner), ends[1]], axis=1)
-    owners, cuts = np.concatenate(found_owners), np.concatenate(found_ranks)
-    order = np.lexsort((cuts, owners))
-    return owners[order], _values(cuts[order], integer)
+    def codes(self, numbers: Ints) -> dict[str, Ints]:
+        """Each column's category or bin in the combinations with these numbers."""
+        codes = np.unravel_index(numbers, tuple(self._sizes.values())) if self._sizes else ()
+        return dict(zip(self._sizes, codes, strict=True))
 
+    def values(self, numbers: Ints) -> dict[str, Array]:
+        """Every private column's value in those combinations. Other numbers are at the low end."""
+        numeric = self._subject.numeric.items()
+        values: dict[str, Array] = {name: np.full(len(numbers), d.low) for name, d in numeric}
+        for name, codes in self.codes(numbers).items():
+            values[name] = self._bins[name][codes] if name in self._bins else codes
+        return values
 
-_NUMBERS_AT_ONCE = 100_000  # So that the lines that are multiplied stay in the processor's cache.
+    def numbers(self, values: Mapping[str, Array], size: int) -> Ints:
+        """The combination of each of `size` points, from their private values."""
+        numbers, bins = np.zeros(size, dtype=np.intp), self._bins
+        for name, count in self._sizes.items():
+            codes = np.searchsorted(bins[name][:-1], values[name]) if name in bins else values[name]
+            numbers = numbers * count + codes
+        return numbers
 
-
-def categories(subject: Subject) -> dict[str, int]:
-    """The size of each categorical private column. In a combination, the last changes fastest."""
-    domains = subject.domains.items()
-    return {name: len(own.categories) for name, own in domains if isinstance(own, Categorical)}
+    def chances(self, rows: Ints, rule_set: RuleSet) -> Floats:
+        """For some test rows, the chance that each combination is the randomised one."""
+        each: list[Floats] = [np.ones((len(rows), 1))]
+        for name in self._sizes:
+            values = self._subject.test.private[name].values[rows]
+            if name in self._bins:
+                below = rule_set.numeric[name].cdf(values[:, None], self._bins[name][:-1])
+                each.append(np.diff(below, prepend=0.0, append=1.0))
+            else:
+                each.append(rule_set.categorical[name].probabilities(values))
+        return joint_chances(each)
 
 
-def combination_of(subject: Subject, values: Mapping[str, Array], size: int) -> Ints:
-    combination = np.zeros(size, dtype=np.intp)
-    for name, count in categories(subject).items():
-        combination = combination * count + values[name]
-    return combination
+def private_values(subject: Subject, rows: Ints) -> dict[str, Array]:
+    """The true values of some test rows, by private column."""
+    return {name: column.values[rows] for name, column in subject.test.private.items()}
+
+
+def listed_outputs(domain: Numeric, grid: Floats | None, most: int) -> Floats | None:
+    """A column's possible outputs, if it has a mechanism's `grid` or up to `most` whole numbers."""
+    if grid is not None:
+        return np.unique(grid)
+    return np.arange(domain.low, domain.high + 1) if domain.integer and domain.span < most else None
 
 
 def sign_type(shape: Sequence[int]) -> type[np.signedinteger]:
-    """Each difference can double a corner's sign."""
+    """The smallest type for the signs of a grid's corners. Each axis can double a sign."""
     return np.int8 if sum(size > 1 for size in shape) < 8 else np.int32
 
 
@@ -142,29 +138,28 @@ class CellTables:
 
     @classmethod
     def of_labels(
-        cls, subject: Subject, rows: Ints, table_of: Ints, cuts: Mapping[str, Floats], labels: Ints
+        cls, rows: Ints, table_of: Ints, cuts: Mapping[str, Floats], labels: Ints
     ) -> Self:
-        """`labels` has an axis of tables, then one per private column in the subject's order.
+        """Find the corners from the class of every cell.
 
-        Each numeric column has a line of `cuts` per table, or one for all.
+        `labels` is by table, combination of categories, and cell along each column of `cuts`.
+        Each of those has a row of cuts per table, or one for all.
         """
-        axis_of = {name: axis for axis, name in enumerate(subject.domains, 1)}
-        cuts = {name: cuts[name] for name in subject.numeric if cuts[name].size}
-        labels = labels.transpose(0, *map(axis_of.get, [*categories(subject), *subject.numeric]))
-        labels = labels.reshape(len(labels), -1, *(own.shape[1] + 1 for own in cuts.values()))
+        cuts = {name: lines for name, lines in cuts.items() if lines.size}
+        labels = labels.reshape(len(labels), -1, *(lines.shape[1] + 1 for lines in cuts.values()))
         background = labels.reshape(len(labels), -1)[:, -1]
         in_front = labels != background.reshape(-1, *[1] * (labels.ndim - 1))
-        found = [np.empty((3, 0), dtype=np.intp)]
+        parts = [np.empty((3, 0), dtype=np.intp)]
         for label in np.flatnonzero(np.bincount(labels[in_front])):
             signs = (in_front & (labels == label)).astype(sign_type(labels.shape[1:]))
             for axis in range(1, labels.ndim):
                 signs = -np.diff(signs, axis=axis, append=signs.dtype.type(0))
             at = np.flatnonzero(signs)
-            found.append(np.stack([at, np.full(len(at), label), signs.ravel()[at]]))
-        corners = np.hstack(found)
+            parts.append(np.stack([at, np.full(len(at), label), signs.ravel()[at]]))
+        corners = np.hstack(parts)
         at, label, sign = corners[:, np.argsort(corners[0] // labels[0].size, kind="stable")]
         table, *places = np.unravel_index(at, labels.shape)
-        return cls.of_corners(rows, table_of, cuts, background, table, label, sign, places)
+        return cls.of_corners(rows, table_of, cuts, background, [table, label, sign, *places])
 
     @classmethod
     def of_corners(
@@ -173,12 +168,14 @@ class CellTables:
         table_of: Ints,
         cuts: Mapping[str, Floats],
         background: Ints,
-        table: Ints,
-        label: Ints,
-        sign: Ints,
-        places: Sequence[Ints],
+        corners: Corners,
     ) -> Self:
-        """From corners in the order of their `table`. Only the cuts that have a corner are kept."""
+        """Pack corners into small types, and keep only the cuts that have a corner.
+
+        `corners` has an array each of their tables (in rising order), classes, signs, combinations
+        of categories, and cells along each column of `cuts`.
+        """
+        table, label, sign, *places = corners
         count, kept_cuts, kept_places = len(background), {}, [_narrow(places[0])]
         for (name, lines), place in zip(cuts.items(), places[1:], strict=True):
             size = lines.shape[1] + 1
@@ -204,34 +201,40 @@ class CellTables:
 
     @property
     def nbytes(self) -> int:
-        return sum(own.nbytes for own in (*self.cuts.values(), *self.places, self.label, self.sign))
+        return sum(a.nbytes for a in (*self.cuts.values(), *self.places, self.label, self.sign))
 
     def by_row(self, subject: Subject, table_of: Ints) -> Iterator["RowCorners"]:
-        """In parts, those of some tables that have more than one class. Repeats are allowed."""
+        """Yield the corners of the tables in `table_of`, in batches of bounded size.
+
+        A table may be asked for several times. Those with a single class have no corners, and are
+        skipped.
+        """
         counts = np.diff(self.starts)[table_of]
         varied = np.flatnonzero(counts)
-        combinations = math.prod(categories(subject).values())
-        cells = combinations + sum(own.shape[1] for own in self.cuts.values())
+        combinations = Combinations(subject).count
+        cells = combinations + sum(lines.shape[1] for lines in self.cuts.values())
         load = np.maximum(counts[varied], cells)
         firsts = np.flatnonzero(np.diff((np.cumsum(load) - load) // _NUMBERS_AT_ONCE, prepend=-1))
         for part in np.split(varied, firsts)[1:]:
             yield RowCorners(self, part, table_of[part], combinations)
 
     def labels_at(self, subject: Subject, table_of: Ints, values: Mapping[str, Array]) -> Ints:
-        """The class of one point in each of some tables."""
+        """Look up the class of one point, given by `values`, in each table of `table_of`."""
         labels = self.background[table_of].astype(np.intp)
-        combination = combination_of(subject, values, len(table_of))
-        for own in self.by_row(subject, table_of):
-            cells = [combination[own.positions]] + [
-                (cuts < values[name][own.positions, None]).sum(axis=1)
-                for name, cuts in own.cuts.items()
+        combination = Combinations(subject).numbers(values, len(table_of))
+        for corners in self.by_row(subject, table_of):
+            cells = [combination[corners.positions]] + [
+                (cuts < values[name][corners.positions, None]).sum(axis=1)
+                for name, cuts in corners.cuts.items()
             ]
-            signs = own.sign.copy()
-            for place, cell in zip(own.places, cells, strict=True):
-                signs *= place >= own.each(cell.astype(np.min_scalar_type(cell.max())))
-            held = own.total(signs.astype(np.int32))
-            labels[own.positions] += own.total(np.multiply(signs, own.label, dtype=np.int32))
-            labels[own.positions] -= held * own.background
+            signs = corners.sign.copy()
+            for place, cell in zip(corners.places, cells, strict=True):
+                signs *= place >= corners.each(cell.astype(np.min_scalar_type(cell.max())))
+            held = corners.total(signs.astype(np.int32))
+            labels[corners.positions] += corners.total(
+                np.multiply(signs, corners.label, dtype=np.int32)
+            )
+            labels[corners.positions] -= held * corners.background
         return labels
 
 
@@ -240,7 +243,11 @@ def _narrow(numbers: Ints) -> Ints:
 
 
 class RowCorners:
-    """Some rows' corners in one line, row after row."""
+    """The corners of several rows' tables in flat arrays, one row after another.
+
+    `positions` says which of the requested tables the rows are. `sizes` has the number of cells on
+    each axis.
+    """
 
     def __init__(
         self, tables: CellTables, positions: Ints, table_of: Ints, combinations: int
@@ -249,24 +256,28 @@ class RowCorners:
         self._counts = tables.starts[table_of + 1] - tables.starts[table_of]
         self._firsts = np.cumsum(self._counts) - self._counts
         shifts = tables.starts[table_of] - self._firsts
-        corners: Ints | slice = slice(shifts[0], shifts[0] + self._counts.sum())
+        arrays, count = (tables.label, tables.sign, *tables.places), self._counts.sum()
         if np.ptp(shifts):  # Some rows share a table.
-            corners = np.arange(self._counts.sum()) + self.each(shifts)
-        self.label, self.sign = tables.label[corners], tables.sign[corners]
+            corners = np.arange(count) + self.each(shifts)
+            self.label, self.sign, *places = (array.take(corners) for array in arrays)
+        else:
+            self.label, self.sign, *places = (array[shifts[0] :][:count] for array in arrays)
         self.cuts: dict[str, Floats] = {}
-        self.places, self.sizes = [tables.places[0][corners]], [combinations]
-        for (name, lines), place in zip(tables.cuts.items(), tables.places[1:], strict=True):
+        self.places, self.sizes = places[:1], [combinations]
+        for (name, lines), place in zip(tables.cuts.items(), places[1:], strict=True):
             lines = lines[table_of]
             if width := int(np.isfinite(lines.min(axis=0)).sum()):
                 self.cuts[name] = lines[:, :width]
-                self.places.append(np.minimum(place[corners], width))
+                self.places.append(np.minimum(place, width))
                 self.sizes.append(width + 1)
 
     def each(self, by_row: Array) -> Array:
+        """Repeat each row's value for each of its corners."""
         return np.repeat(by_row, self._counts)
 
     def total(self, by_corner: Array) -> Array:
-        return np.add.reduceat(by_corner, self._firsts)
+        """Sum a value over each row's corners."""
+        return np.add.reduceat(by_corner, self._firsts, dtype=by_corner.dtype)
 
     def flat(self, axis: int) -> Ints:
         """Each corner's position in an array by row and cell of one axis."""
@@ -274,19 +285,12 @@ class RowCorners:
         return np.add(flat, self.places[axis], out=flat)
 
 
-def joint_chances(parts: Sequence[Floats]) -> Floats:
-    """By row and combination, from each part's chances by row and value."""
-    chances = parts[0]
-    for own in parts[1:]:
-        chances = (chances[:, :, None] * own[:, None, :]).reshape(len(own), -1)
-    return chances
-
-
-_MOST_CUTS_IN_A_LINE = 16
-
-
 class _NumericAxis:
-    """Each pair of a value and a cut is evaluated once, however many rows and corners have it."""
+    """Gives each corner the chance that one numeric column's output is at most its cut.
+
+    Each pair of a true value and a cut is evaluated once, however many rows and corners have it.
+    `positions` says where each corner finds its pair in an array from `chances`.
+    """
 
     def __init__(self, corners: RowCorners, axis: int, name: str, values: Floats) -> None:
         self._name, cuts = name, corners.cuts[name]
@@ -314,25 +318,31 @@ class _NumericAxis:
 
 
 class _CombinationAxis:
-    """Rows with the same categories share their chances."""
+    """Gives each corner the chance of the combinations of categories up to its own.
+
+    Rows with the same true categories share their chances.
+    """
 
     def __init__(self, corners: RowCorners, rows: Ints, subject: Subject) -> None:
-        codes = {name: subject.test.private[name].values[rows] for name in categories(subject)}
-        combination = combination_of(subject, codes, len(rows))
-        _, first, line = np.unique(combination, return_index=True, return_inverse=True)
-        self._codes = {name: own[first] for name, own in codes.items()}
+        self._combinations = Combinations(subject)
+        numbers = self._combinations.numbers(private_values(subject, rows), len(rows))
+        _, first, line = np.unique(numbers, return_index=True, return_inverse=True)
+        self._rows = rows[first]
         positions = corners.each(line) * corners.sizes[0] + corners.places[0]
         self.positions: Ints = positions.astype(np.int32)
         self.nbytes = self.positions.nbytes
 
     def chances(self, rule_sets: Sequence[RuleSet]) -> Iterator[Floats]:
         for rule_set in rule_sets:
-            each = [rule_set.categorical[n].probabilities(own) for n, own in self._codes.items()]
-            yield joint_chances(each).cumsum(axis=1)
+            yield self._combinations.chances(self._rows, rule_set).cumsum(axis=1)
 
 
 class Weighing:
-    """The corners of some test rows, ready for any candidate."""
+    """Computes class probabilities from the corners of some test rows, for any candidate.
+
+    Where each corner looks up its chances does not depend on the candidate, so that is worked out
+    once.
+    """
 
     def __init__(self, corners: RowCorners, rows: Ints, subject: Subject) -> None:
         self._rows, self._background, self._sign = rows, corners.background, corners.sign
@@ -349,22 +359,22 @@ class Weighing:
         self.nbytes = self._sign.nbytes + sum(axis.nbytes for axis in self._axes)
 
     def fill(self, q: Floats, rule_sets: Sequence[RuleSet]) -> None:
-        """Its rows of `q`, which is indexed by candidate, test row and class."""
+        """Write its rows' probabilities into `q`, which is by candidate, test row and class."""
         sign, count = self._sign.astype(float), len(rule_sets)
         axes = [(axis.chances(rule_sets), axis.positions.astype(np.intp)) for axis in self._axes]
-        found = np.zeros((count, len(self._rows), self._width))
+        totals = np.zeros((count, len(self._rows), self._width))
         weights, factor = np.empty((2, len(sign)))
-        for line in found.reshape(count, -1):
+        for line in totals.reshape(count, -1):
             product = sign
             for chances, positions in axes:
                 next(chances).take(positions, out=factor, mode="clip")
                 product = np.multiply(product, factor, out=weights)
             line[self._entries] = np.add.reduceat(product, self._firsts)
-        found[:, np.arange(len(self._rows)), self._background] = 1 - found.sum(axis=2)
-        q[:, self._rows] = np.clip(found, 0, 1, out=found)
+        totals[:, np.arange(len(self._rows)), self._background] = 1 - totals.sum(axis=2)
+        q[:, self._rows] = np.clip(totals, 0, 1, out=totals)
 
 
 def weighings(tables: CellTables, subject: Subject) -> Iterator[Weighing]:
-    """For the rows whose tables have more than one class."""
+    """Yield the weighings of all rows whose tables have more than one class."""
     for corners in tables.by_row(subject, tables.table_of):
         yield Weighing(corners, tables.rows[corners.positions], subject)

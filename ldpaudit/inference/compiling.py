@@ -1,6 +1,7 @@
-"""Compiling the kernels with numba.
+"""Compiles the kernels with numba, and caches the compiled code where that is possible.
 
-Its cache notices a change in a kernel's own file only, so a kernel calls none from another.
+numba's cache notices a change in a kernel's own file only, so a kernel never calls one from another
+file.
 """
 
 from collections.abc import Callable
@@ -38,8 +39,16 @@ class _OptionalCache(FunctionCache):  # type: ignore[misc]
 
 
 def compiled(function: Kernel, **options: Any) -> Kernel:
-    """On first use. The code is cached beside the source or, failing that, in the user's folder."""
+    """Mark a function to be compiled on first use.
+
+    The code is cached beside the source or, failing that, in the user's cache folder.
+    """
     kernel = njit(function, error_model="numpy", **options)
     with suppress(RuntimeError, OSError):  # Neither is writable, so each process compiles.
         kernel._cache = _OptionalCache(function)  # `cache=True` sets this to numba's own class.
     return cast(Kernel, kernel)
+
+
+def inner(function: Kernel) -> Kernel:
+    """Compile a kernel that allocates nothing. Counting references would double its time."""
+    return compiled(function, _nrt=False)

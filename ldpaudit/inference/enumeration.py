@@ -1,6 +1,8 @@
-"""Exact class probabilities under a plan: predict each row with each combination of responses.
+"""Exact class probabilities for any model, where the randomised outputs are few enough to list.
 
-Exact class probabilities for any model: predict each possible output once.
+Each test row is predicted once with every possible output, and the outputs' chances are added up by
+class. `Enumeration` does that for categories, whole numbers and mechanisms with a grid, and
+`Responses` for the responses of a plan.
 """
 
 import math
@@ -10,49 +12,51 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.inference import method as costs
-from ldpaudit.inference.cells import CellTables, joint_chances
+from ldpaudit.inference import cells, method
 from ldpaudit.inference.method import AUDIT_DRAWS, Answers, ClassProbabilities, Method, Tabulated
 from ldpaudit.inference.regions import Regions
-from ldpaudit.mechanisms import Categorical
-from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.mechanisms.rule_set import PartRule, RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.models.structure import Structure
 from ldpaudit.numerics import Array, Ints
-from ldpaudit.plans.rule import PartRule
 from ldpaudit.progress import Progress
 
 MOST_OUTPUTS = 65_536
 # Enumeration may cost this many predictions in all, or more where sampling would too.
 _MOST_PREDICTIONS = 20_000_000
-_FREE_PREDICTIONS = 1_000_000
 
 Outputs = Mapping[str, Array]
-"""Every value that each private column can take, in the subject's order of columns."""
+"""Every value that each private column can take, with the categorical columns first."""
+_FREE_PLAN_PREDICTIONS = 50_000_000
+_MOST_KEPT = 512
+_CELLS_AT_ONCE = 4_000_000
 
 
 def _outputs(subject: Subject, rules: Mapping[str, NumericRule]) -> Outputs | None:
-    """Under these rules, or with none under any mechanism. None where they are continuous."""
-    outputs: dict[str, Array] = {}
-    for name, domain in subject.domains.items():
-        if isinstance(domain, Categorical):
-            outputs[name] = np.arange(len(domain.categories))
-        elif name in rules and (grid := rules[name].grid) is not None:
-            outputs[name] = np.unique(grid)
-        elif domain.integer and domain.span < MOST_OUTPUTS:
-            outputs[name] = np.arange(domain.low, domain.high + 1)
-        else:
+    """List the outputs under these rules, or, given none, under any mechanism.
+
+    Returns None where some column's outputs are continuous.
+    """
+    categories = cells.Combinations(subject).categories
+    outputs: dict[str, Array] = {name: np.arange(size) for name, size in categories.items()}
+    for name, domain in subject.numeric.items():
+        listed = cells.listed_outputs(domain, rules[name].grid if rules else None, MOST_OUTPUTS)
+        if listed is None:
             return None
+        outputs[name] = listed
     return outputs
 
 
 def count(outputs: Outputs) -> int:
+    """The number of combinations of outputs."""
     return math.prod(len(values) for values in outputs.values())
 
 
 def _affordable(subject: Subject, outputs: Outputs, draws: int, candidates: int) -> bool:
-    """A listed output needs no draw, so somewhat more of them cost what plain sampling does."""
-    plain = max(_FREE_PREDICTIONS, 1.5 * costs.plain_predictions(subject, draws, candidates))
+    """Whether predicting every output fits the budget.
+
+    A listed output needs no draw, so half as many again cost what plain sampling does.
+    """
+    plain = max(method.FREE_PREDICTIONS, 1.5 * method.plain_predictions(subject, draws, candidates))
     budget = min(plain, max(_MOST_PREDICTIONS, draws * len(subject.test)))
     return count(outputs) <= MOST_OUTPUTS and count(outputs) * len(subject.patterns[0]) <= budget
 
@@ -67,20 +71,32 @@ def _key(outputs: Outputs) -> bytes:
     return b"|".join(values.tobytes() for values in outputs.values())
 
 
+def combinations(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
+    """Each column's value in every combination of responses. The last part's change fastest."""
+    sizes = [len(next(iter(part.values()))) for part in parts]
+    columns: dict[str, Array] = {}
+    inner = math.prod(sizes)
+    for part, size in zip(parts, sizes, strict=True):
+        inner //= size
+        places = np.arange(math.prod(sizes)) // inner % size
+        columns |= {name: values[places] for name, values in part.items()}
+    return columns
+
+
 def label_outputs(subject: Subject, outputs: Outputs, rows: Ints) -> Ints:
-    """For each row, the class of every combination of outputs."""
-    size, grids = count(outputs), np.meshgrid(*outputs.values(), indexing="ij")
-    replaced = {
-        name: np.tile(grid.ravel(), len(rows)) for name, grid in zip(outputs, grids, strict=True)
-    }
-    labels = subject.predict(np.repeat(rows, size), replaced)
+    """Predict some rows with every combination of outputs. Each column gets an axis."""
+    points = combinations([{name: values} for name, values in outputs.items()])
+    replaced = {name: np.tile(values, len(rows)) for name, values in points.items()}
+    labels = subject.predict(np.repeat(rows, count(outputs)), replaced)
     return labels.reshape(len(rows), *(len(values) for values in outputs.values()))
 
 
 class Enumeration(Method):
+    """Predicts every possible output. Candidates with the same outputs share the predictions."""
+
     name = "enumeration"
 
-    def __init__(self, subject: Subject, structure: Structure | None) -> None:
+    def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._grids: dict[bytes, _Grid] = {}
 
@@ -89,12 +105,12 @@ class Enumeration(Method):
         grids = [whole] * len(rule_sets)
         if isinstance(whole, str):
             each = [_outputs(self._subject, rule_set.numeric) for rule_set in rule_sets]
-            sharing = Counter(own and _key(own) for own in each)
-            grids = [self._grid(own, draws, sharing[own and _key(own)]) for own in each]
+            sharing = Counter(listed and _key(listed) for listed in each)
+            grids = [self._grid(listed, draws, sharing[listed and _key(listed)]) for listed in each]
         answers = {}
         for grid in dict.fromkeys(grids):
             if isinstance(grid, _Grid):
-                alike = [r for r, own in zip(rule_sets, grids, strict=True) if own is grid]
+                alike = [r for r, its in zip(rule_sets, grids, strict=True) if its is grid]
                 answers[grid] = iter(grid.solve(alike, progress, draws))
         return [grid if isinstance(grid, str) else next(answers[grid]) for grid in grids]
 
@@ -103,7 +119,7 @@ class Enumeration(Method):
         return None if isinstance(whole, str) else whole.regions(progress)
 
     def _grid(self, outputs: Outputs | None, draws: int, candidates: int) -> "_Grid | str":
-        """One that was worth its cost before stays in use."""
+        """The tables for these outputs, or why there are none. Those made earlier stay in use."""
         if outputs is None:
             return "the outputs are continuous"
         subject, key, size = self._subject, _key(outputs), count(outputs)
@@ -114,42 +130,28 @@ class Enumeration(Method):
 
 
 class _Grid(Tabulated):
+    """Tables of cells with one cell for each possible output."""
+
     name = Enumeration.name
 
     def __init__(self, subject: Subject, outputs: Outputs) -> None:
         super().__init__(subject)
         self._outputs = outputs
 
-    def _build(self) -> Iterator[CellTables]:
+    def _build(self) -> Iterator[cells.CellTables]:
         subject, outputs = self._subject, self._outputs
         cuts = {name: outputs[name][None, :-1] for name in subject.numeric}
-        for leaders, rows, table_of in subject.pattern_batches(
-            subject.batch_rows // count(outputs)
-        ):
+        size = subject.batch_rows // count(outputs)
+        for leaders, rows, table_of in subject.pattern_batches(size):
             labels = label_outputs(subject, outputs, leaders)
-            yield CellTables.of_labels(subject, rows, table_of, cuts, labels)
-
-
-NAME = "enumeration"
-_FREE_PLAN_PREDICTIONS = 50_000_000
-_MOST_KEPT = 512
-_CELLS_AT_ONCE = 4_000_000
-
-
-def combinations(parts: Sequence[Mapping[str, Array]]) -> dict[str, Array]:
-    """Each column's value in every combination of responses. The last part's change fastest."""
-    sizes = [len(next(iter(part.values()))) for part in parts]
-    found: dict[str, Array] = {}
-    inner = math.prod(sizes)
-    for part, size in zip(parts, sizes, strict=True):
-        inner //= size
-        places = np.arange(math.prod(sizes)) // inner % size
-        found |= {name: values[places] for name, values in part.items()}
-    return found
+            yield cells.CellTables.of_labels(rows, table_of, cuts, labels)
 
 
 class Responses:
-    """Plans that are tried in turn share most responses, so their predictions are kept."""
+    """Predicts the test rows under a plan's responses.
+
+    Plans that are tried in turn share most responses, so the latest predictions are kept.
+    """
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
@@ -157,24 +159,22 @@ class Responses:
         self._kept: dict[bytes, Ints] = {}
 
     def _predict(self, leaders: Ints, values: Mapping[str, Array]) -> Ints:
-        """By response and leader."""
+        """Predict some rows with each response. The result is by response and row."""
         count = len(next(iter(values.values())))
-        replaced = {name: np.repeat(own, len(leaders)) for name, own in values.items()}
+        replaced = {name: np.repeat(values[name], len(leaders)) for name in values}
         labels = self._subject.predict(np.tile(leaders, count), replaced)
         return labels.reshape(count, -1).astype(np.min_scalar_type(self._subject.classes.width))
 
     def labels(self, values: Mapping[str, Array]) -> Ints:
-        """By row and response, from each column's value in each response."""
-        keys = [
-            row.tobytes()
-            for row in np.column_stack([values[n] for n in self._subject.domains]).astype(float)
-        ]
+        """The class of every test row under each response, given each column's value in those."""
+        responses = np.column_stack([values[name] for name in self._subject.domains]).astype(float)
+        keys = [response.tobytes() for response in responses]
         new = np.array([i for i, key in enumerate(keys) if key not in self._kept], dtype=np.intp)
         step = max(1, self._subject.batch_rows // len(self._leaders))
         for start in range(0, len(new), step):
             some = new[start : start + step]
-            found = self._predict(self._leaders, {name: own[some] for name, own in values.items()})
-            self._kept.update(zip((keys[i] for i in some), found, strict=True))
+            predicted = self._predict(self._leaders, {name: values[name][some] for name in values})
+            self._kept.update(zip((keys[i] for i in some), predicted, strict=True))
         labels = np.array([self._kept[key] for key in keys])
         self._kept = dict(list(self._kept.items())[-_MOST_KEPT:])
         return labels.T[self._pattern_of]
@@ -182,15 +182,15 @@ class Responses:
     def solve(
         self, parts: Sequence[PartRule], progress: Progress, draws: int
     ) -> ClassProbabilities | str:
-        subject, count = self._subject, math.prod(len(own.part.responses) for own in parts)
+        """The exact class probabilities under a plan, or the reason that it must be sampled."""
+        subject, count = self._subject, math.prod(len(rule.part.responses) for rule in parts)
         rows = len(subject.test)
-        if count > _CELLS_AT_ONCE or count * len(self._leaders) > max(
-            _FREE_PLAN_PREDICTIONS, draws * rows
-        ):
+        budget = max(_FREE_PLAN_PREDICTIONS, draws * rows)
+        if count > _CELLS_AT_ONCE or count * len(self._leaders) > budget:
             return "the plan has too many combinations of responses to list"
         private = {name: column.values for name, column in subject.test.private.items()}
-        by_part = [(own.part.chances, own.cells(private)) for own in parts]
-        values = combinations([own.responses for own in parts])
+        by_part = [(rule.part.chances, rule.cells(private)) for rule in parts]
+        values = combinations([rule.responses for rule in parts])
         kept = self.labels(values) if count <= _MOST_KEPT else None
         q = np.zeros((rows, subject.classes.width))
         order = np.argsort(self._pattern_of, kind="stable")
@@ -201,7 +201,7 @@ class Responses:
                 labels = self._predict(self._leaders[patterns], values).T[places]
             else:
                 labels = kept[some]
-            chances = joint_chances([table[cells[some]] for table, cells in by_part])
+            chances = cells.joint_chances([table[cell[some]] for table, cell in by_part])
             for label in np.unique(labels):
                 q[some, label] = (chances * (labels == label)).sum(axis=1)
             progress("Inference for the plan", start + len(some), rows)

@@ -1,21 +1,20 @@
-"""Checking tables that were derived from a model's insides against its own `predict`.
+"""What the methods that replace sampling have in common: their interface, budget, cache and check.
 
-What a method may cost: about as much as plain sampling would.
-
-Costs are estimated from sizes, in nanoseconds of a typical core. They are never timed, so the
-choice of a method is the same on every machine.
-
-What a way to get class probabilities without sampling must give.
+A method may cost about as much as plain sampling would. Costs are estimated from sizes, in
+nanoseconds of a typical core. They are never timed, so the same audit gets the same method, and the
+same figures, on every machine.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.inference.cells import CellTables, Weighing, after, weighings
+from ldpaudit.inference.cells import CellTables, Weighing, after, private_values, weighings
 from ldpaudit.inference.regions import Regions, prove_regions
 from ldpaudit.inference.tracing import Mismatch, random_values
 from ldpaudit.mechanisms.rule_set import RuleSet
@@ -23,43 +22,74 @@ from ldpaudit.numerics import Array, Floats, Ints, stream
 from ldpaudit.progress import Progress
 
 PLAIN_DRAWS = 2000
+AUDIT_DRAWS = 500
+"""Draws per row and candidate: in plain sampling, and roughly in the audit's adaptive sampling."""
 FREE = 300_000_000
-"""So little is always worth an exact answer."""
+FREE_PREDICTIONS = 1_000_000
+"""So little time, or so few predictions, are always worth an exact answer."""
+BYTES_KEPT = 256_000_000
 
-_DRAW = 20
-_FEATURE = 3
+_DRAW_COST = 20
+_FEATURE_COST = 3
 # The audit's own sampling is far cheaper than the plain kind, and many candidates would hide that.
 _MOST_CANDIDATES = 8
+_PROBES = 6000
+_MOST_CORNERS_PROBED = 10_000_000
 
 
 def plain_predictions(subject: Subject, draws: int, candidates: int = 1) -> int:
-    """`draws` counts where a question needs more of them than usual."""
+    """The predictions that plain sampling makes. `draws` counts only if it is above the usual."""
     return len(subject.test) * max(draws, PLAIN_DRAWS) * min(candidates, _MOST_CANDIDATES)
 
 
 def draw_cost(subject: Subject, features: int) -> float:
-    """Of randomising a row, and preparing so many features from it."""
-    return _DRAW * len(subject.domains) + _FEATURE * features
+    """The cost of randomising a row, and preparing so many features from it."""
+    return _DRAW_COST * len(subject.domains) + _FEATURE_COST * features
 
 
 def allowance(subject: Subject, each: float, draws: int, candidates: int = 1) -> float:
-    """`each` is the cost of one draw with its prediction."""
+    """What work that all candidates share may cost, if a draw with its prediction costs `each`."""
     return max(FREE, each * plain_predictions(subject, draws, candidates))
 
 
 def allowance_each(subject: Subject, each: float, draws: int, candidates: int) -> float:
-    """For work that the candidates cannot share."""
+    """What the work for a single one of the candidates may cost."""
     return allowance(subject, each, draws, candidates) / min(candidates, _MOST_CANDIDATES)
 
 
-AUDIT_DRAWS = 500
-_BYTES_KEPT = 256_000_000
-_WEIGHING_BYTES_KEPT = 128_000_000
+class _Sized(Protocol):
+    @property
+    def nbytes(self) -> int: ...
+
+
+_Item = TypeVar("_Item", bound=_Sized)
+
+
+class Cache(Generic[_Item]):
+    """Keeps what does not depend on the candidate, as far as it fits in `room` bytes."""
+
+    def __init__(self, room: int) -> None:
+        self._room = room
+        self._kept: dict[object, list[_Item]] = {}
+
+    def get(self, key: object, make: Callable[[], Iterable[_Item]]) -> Iterator[_Item]:
+        """Yield the items under a key, made anew unless an earlier call could keep them all."""
+        if key in self._kept:
+            yield from self._kept[key]
+            return
+        items, size = [], 0
+        for item in make():
+            yield item
+            items.append(item)
+            if (size := size + item.nbytes) > self._room:
+                items.clear()
+        if size <= self._room:
+            self._kept[key], self._room = items, self._room - size
 
 
 @dataclass(frozen=True)
 class ClassProbabilities:
-    """By row and class, each within its row's `error_bound` of the truth."""
+    """Probabilities by row and class, each within its row's `error_bound` of the truth."""
 
     probabilities: Floats
     error_bound: Floats
@@ -70,13 +100,16 @@ Answers = Sequence[ClassProbabilities | str]
 
 
 class Method(ABC):
-    """Raising `Unreadable`, at any time, takes a method out of use for the subject."""
+    """A way to compute class probabilities without sampling, for one subject.
+
+    Raising `Unreadable`, at any time, takes it out of use for that subject.
+    """
 
     name: str
 
     @abstractmethod
     def solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> Answers:
-        """`draws` is about what sampling would cost instead, in predictions per row."""
+        """Answer for each candidate. Sampling would take about `draws` predictions per row."""
 
     def regions(self, progress: Progress) -> Regions | None:
         """Proved regions for every row, where this method has them."""
@@ -84,51 +117,33 @@ class Method(ABC):
 
 
 class Tabulated(Method):
-    """Tables of cells. They are kept while they are small, so that a further ε costs little."""
+    """A method that finds tables of cells. Small tables are kept, so a further ε costs little."""
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
-        self._kept: list[CellTables] | None = None
-        self._weighings: dict[int, list[Weighing]] = {}
-        """By batch of tables, for as many as there is room."""
-        self._room = _WEIGHING_BYTES_KEPT
+        self._kept_tables = Cache[CellTables](BYTES_KEPT)
+        self._kept_weighings = Cache[Weighing](BYTES_KEPT // 2)
 
     @abstractmethod
     def _build(self) -> Iterator[CellTables]:
-        """The same batches each time."""
+        """Yield the tables of all test rows, in the same batches each time."""
 
     def _tables(self, progress: Progress, step: str) -> Iterator[CellTables]:
-        subject, kept, size, done = self._subject, [], 0, 0
-        progress(step, 0, len(subject.test))
-        for tables in self._kept or self._build():
+        done, rows = 0, len(self._subject.test)
+        progress(step, done, rows)
+        for tables in self._kept_tables.get(None, self._build):
             yield tables
-            kept.append(tables)
-            if (size := size + tables.nbytes) > _BYTES_KEPT:
-                kept.clear()
             done += len(tables.rows)
-            progress(step, done, len(subject.test))
-        self._kept = kept or None
-
-    def _weighed(self, batch: int, tables: CellTables) -> Iterator[Weighing]:
-        if batch in self._weighings:
-            yield from self._weighings[batch]
-            return
-        kept = []
-        for weighing in weighings(tables, self._subject):
-            yield weighing
-            self._room -= weighing.nbytes
-            kept += [weighing] * (self._room >= 0)
-        if self._room >= 0:
-            self._weighings[batch] = kept
+            progress(step, done, rows)
 
     def solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> Answers:
         subject = self._subject
         q = np.zeros((len(rule_sets), len(subject.test), subject.classes.width))
         for batch, tables in enumerate(self._tables(progress, f"Inference by {self.name}")):
             q[:, tables.rows, tables.background[tables.table_of]] = 1.0
-            for weighing in self._weighed(batch, tables):
+            for weighing in self._kept_weighings.get(batch, partial(weighings, tables, subject)):
                 weighing.fill(q, rule_sets)
-        return [ClassProbabilities(own, np.zeros(len(own))) for own in q]
+        return [ClassProbabilities(each, np.zeros(len(each))) for each in q]
 
     def regions(self, progress: Progress) -> Regions:
         regions = Regions.whole(self._subject, np.arange(len(self._subject.test)), proved=True)
@@ -137,27 +152,25 @@ class Tabulated(Method):
         return regions
 
 
-_PROBES = 6000
-_MOST_CORNERS = 10_000_000
-
 _Probes = tuple[Ints, dict[str, Array], Ints]
 """Test rows, their private values, and the classes that the tables give there."""
 
 
-def checked(
+def self_checked(
     batches: Iterable[CellTables], subject: Subject, *, at_cuts: bool
 ) -> Iterator[CellTables]:
-    """Pass the tables on, and raise `Mismatch`, by the end at the latest, if a probe disagrees.
+    """Pass tables on while comparing them with the model's own `predict`, at probe points.
 
-    Probes are spread evenly over the tables, at random points. With `at_cuts` most lie on either
-    side of a cut, and every row is also checked at its own values.
+    A disagreement raises `Mismatch`, after the last batch at the latest. Probes are spread evenly
+    over the tables, at random points. With `at_cuts` most lie on either side of a cut, and every
+    row is also checked at its true values.
     """
     rng = stream(0, "self-check")
     waiting: list[_Probes] = []
     for tables in batches:
         waiting.append(_probes(tables, subject, at_cuts, rng))
         if at_cuts:
-            waiting.append(_at_own_values(tables, subject))
+            waiting.append(_at_true_values(tables, subject))
         if sum(len(rows) for rows, _, _ in waiting) >= subject.batch_rows // 8:
             _compare(waiting, subject)
             waiting = []
@@ -168,9 +181,11 @@ def checked(
 def _probes(
     tables: CellTables, subject: Subject, at_cuts: bool, rng: np.random.Generator
 ) -> _Probes:
+    """Pick a batch's share of the random probe points, and look up their classes."""
     first = np.unique(tables.table_of, return_index=True)[1]
     # Looking a point up takes a pass over its table's corners.
-    wanted = np.clip(_MOST_CORNERS * len(first) / (len(tables.sign) + 1), _PROBES / 10, _PROBES)
+    affordable = _MOST_CORNERS_PROBED * len(first) / (len(tables.sign) + 1)
+    wanted = np.clip(affordable, _PROBES / 10, _PROBES)
     count = int(np.ceil(wanted * len(first) / len(subject.patterns[0])))
     chosen = first[np.arange(count) * len(first) // count]
     rows, table = tables.rows[chosen], tables.table_of[chosen]
@@ -184,21 +199,25 @@ def _probes(
     return rows, values, tables.labels_at(subject, table, values)
 
 
-def _at_own_values(tables: CellTables, subject: Subject) -> _Probes:
-    """The clean predictions answer for most rows. Clipping or rounding may explain the others."""
-    private = subject.test.private
-    values = {name: column.values[tables.rows] for name, column in private.items()}
+def _at_true_values(tables: CellTables, subject: Subject) -> _Probes:
+    """The rows whose true values must be put to `predict`.
+
+    The clean prediction already confirms a row, unless it differs from the table's, or clipping or
+    rounding moves the row.
+    """
+    values = private_values(subject, tables.rows)
     moved = np.zeros(len(tables.rows), dtype=bool)
     for name, domain in subject.numeric.items():
-        own = values[name]
-        values[name] = np.clip(np.rint(own) if domain.integer else own, domain.low, domain.high)
-        moved |= np.abs(values[name] - own) > 0
+        true = values[name]
+        values[name] = np.clip(np.rint(true) if domain.integer else true, domain.low, domain.high)
+        moved |= np.abs(values[name] - true) > 0
     labels = tables.labels_at(subject, tables.table_of, values)
     asked = moved | (labels != subject.clean[tables.rows])
-    return tables.rows[asked], {name: own[asked] for name, own in values.items()}, labels[asked]
+    return tables.rows[asked], {name: values[name][asked] for name in values}, labels[asked]
 
 
 def _compare(probes: list[_Probes], subject: Subject) -> None:
+    """Raise `Mismatch` unless the model predicts the expected class at every probe."""
     if probes:
         rows, values, expected = zip(*probes, strict=True)
         joined = {name: np.concatenate([part[name] for part in values]) for name in subject.domains}

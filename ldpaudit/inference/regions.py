@@ -1,11 +1,14 @@
-"""Robustness regions (Zheng and Hu): per row, a radius and a box that keep the prediction.
+"""Robustness regions (Zheng and Hu): for each row, a radius and a box that keep its prediction.
 
-Regions read off tables of cells that cover the whole domain.
+The radius comes first: how far all numeric private values can move at once. The box is grown from
+there, by categories and then one side at a time.
 
-The signed corners count, exactly, the cells of a box in which the prediction has changed.
+Where a method has tables of cells, the regions are read off those: the signed corners count,
+exactly, the cells of a box in which the prediction has changed. Linear models and networks can
+instead test any one box, so they grow theirs by bisection, with `GrowingBoxes`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -13,7 +16,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.inference.cells import CellTables, RowCorners, after, categories, combination_of
+from ldpaudit.inference.cells import CellTables, Combinations, RowCorners, after, private_values
 from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.numerics import Bools, Floats, Ints
@@ -22,6 +25,7 @@ from ldpaudit.schema.estimate import Estimate
 
 SAMPLED_ROWS = 200
 TOLERANCE = 0.01
+"""The share of a sampled region's volume that may change the prediction."""
 
 
 @dataclass(frozen=True)
@@ -33,56 +37,48 @@ class Regions:
     radius: Floats
     """In unit scale, with categories held at the row's own; 1 where nothing changes it."""
     empty: Bools
+    """Whether clipping or rounding alone changes the prediction."""
     low: dict[str, Floats]
     high: dict[str, Floats]
     allowed: dict[str, Bools]
+    """For each categorical column, by row and category, whether it is in the box."""
 
     @classmethod
     def whole(cls, subject: Subject, rows: Ints, *, proved: bool) -> Self:
         """Each row's box as the whole domain, to be narrowed in place."""
-        n = len(rows)
-        return cls(
-            rows=rows,
-            proved=proved,
-            radius=np.ones(n),
-            empty=np.zeros(n, dtype=bool),
-            low={name: np.full(n, domain.low) for name, domain in subject.numeric.items()},
-            high={name: np.full(n, domain.high) for name, domain in subject.numeric.items()},
-            allowed={
-                name: np.ones((n, len(domain.categories)), dtype=bool)
-                for name, domain in subject.domains.items()
-                if isinstance(domain, Categorical)
-            },
-        )
+        n, categories = len(rows), Combinations(subject).categories
+        low = {name: np.full(n, domain.low) for name, domain in subject.numeric.items()}
+        high = {name: np.full(n, domain.high) for name, domain in subject.numeric.items()}
+        allowed = {name: np.ones((n, size), dtype=bool) for name, size in categories.items()}
+        return cls(rows, proved, np.ones(n), np.zeros(n, dtype=bool), low, high, allowed)
 
     @property
     def radii(self) -> Floats:
-        """NaN with no numeric column, where a radius has no meaning."""
+        """The radii as they are reported: 0 for an empty region, and NaN with no numeric column."""
         return np.where(self.empty, 0.0, self.radius) if self.low else self.radius * np.nan
 
     def mass(self, subject: Subject, rule_set: RuleSet) -> Floats:
         """The probability that each randomised row stays in its box."""
-        mass = np.where(self.empty, 0.0, 1.0)
-        values = {name: column.values[self.rows] for name, column in subject.test.private.items()}
+        mass, values = np.where(self.empty, 0.0, 1.0), private_values(subject, self.rows)
         for name, rule in rule_set.numeric.items():
-            mass *= rule.mass(values[name], self.low[name], self.high[name])
+            low, high, domain = self.low[name], self.high[name], subject.numeric[name]
+            if (cut := np.flatnonzero((low > domain.low) | (high < domain.high))).size:
+                mass[cut] *= rule.mass(values[name][cut], low[cut], high[cut])
         for name, response in rule_set.categorical.items():
             inside = (response.probabilities(values[name]) * self.allowed[name]).sum(axis=1)
             mass *= np.minimum(inside, 1.0)
         return mass
 
     def mass_summary(self, subject: Subject, rule_set: RuleSet) -> AverageAndWorst:
+        """The average and the least mass. They are exact only for proved regions of true rows."""
         mass = self.mass(subject, rule_set)
         estimate = Estimate.exact if self.proved and not subject.copies else Estimate.approximate
         average = np.clip(np.average(mass, weights=subject.weights[self.rows]), 0, 1)
         return AverageAndWorst(average=estimate(float(average)), worst=estimate(mass.min()))
 
     def to_frame(self, subject: Subject) -> pd.DataFrame:
-        table: dict[str, object] = {
-            "radius": self.radii,
-            "proved": self.proved,
-            "empty": self.empty,
-        }
+        """The table that `Auditor.regions` returns."""
+        table = {"radius": self.radii, "proved": self.proved, "empty": self.empty}
         for name, domain in subject.domains.items():
             if isinstance(domain, Categorical):
                 table[f"{name}_values"] = [
@@ -100,36 +96,44 @@ Box = Sequence[Bools]
 
 
 def prove_regions(tables: CellTables, subject: Subject, regions: Regions) -> None:
-    """Narrow the tables' rows in `regions`, which holds every test row."""
+    """Narrow the regions of the tables' rows to the largest boxes that keep their predictions.
+
+    `regions` holds every test row, and is changed in place.
+    """
     regions.empty[tables.rows] = tables.background[tables.table_of] != subject.clean[tables.rows]
     for corners in tables.by_row(subject, tables.table_of):
         _prove_rows(corners, tables.rows[corners.positions], subject, regions)
 
 
 class _Changes:
-    """The cells whose class is not their row's clean one."""
+    """Counts the cells of a box whose class is not their row's clean prediction.
+
+    It counts in 32 bits, for speed. A term may wrap around, but the totals fit and so come out
+    right.
+    """
 
     def __init__(self, corners: RowCorners, clean: Ints) -> None:
         self._corners, self._in_background = corners, corners.background != clean
         # Where the background has changed, so has all but what the clean class's corners hold.
         is_clean = corners.label == corners.each(clean)
         factor = corners.each(~self._in_background).view(np.int8) - is_clean
-        self._sign = (corners.sign * factor).astype(float)
-        self._product, self._factor = np.empty((2, len(factor)))
+        self._sign = (corners.sign * factor).astype(np.int32)
+        self._product, self._factor = np.empty((2, len(factor)), dtype=np.int32)
         self._flat = [corners.flat(axis) for axis in range(len(corners.sizes))]
 
-    def _counts(self, box: Box, without: int | None = None) -> tuple[Floats, Floats]:
+    def _counts(self, box: Box, without: int | None = None) -> tuple[Ints, Ints]:
         """The changed cells that each corner adds, and those of each row's background."""
-        by_corner, by_row = self._sign, self._in_background.astype(float)
+        by_corner, by_row = self._sign, self._in_background.astype(np.int32)
         for axis, inside in enumerate(box):
             if axis != without and inside.shape[1] > 1:
-                up_to = inside.cumsum(axis=1, dtype=float)
+                up_to = inside.cumsum(axis=1, dtype=np.int32)
                 up_to.take(self._flat[axis], out=self._factor, mode="clip")
                 by_corner = np.multiply(by_corner, self._factor, out=self._product)
                 by_row *= up_to[:, -1]
         return by_corner, by_row
 
     def any_in(self, box: Box) -> Bools:
+        """For each row, whether its box holds a changed cell."""
         by_corner, by_row = self._counts(box)
         return self._corners.total(by_corner) + by_row > 0
 
@@ -137,18 +141,20 @@ class _Changes:
         """By row and cell of one axis, whether the box, moved there, would hold a change."""
         by_corner, by_row = self._counts(box, without=axis)
         steps = np.bincount(self._flat[axis], by_corner, box[axis].size).reshape(box[axis].shape)
-        return steps[:, ::-1].cumsum(axis=1)[:, ::-1] + by_row[:, None] > 0
+        changed = steps.astype(np.int64)[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]
+        return changed + by_row[:, None] > 0
 
 
 def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regions) -> None:
-    values = {name: column.values[rows] for name, column in subject.test.private.items()}
+    """Grow each row's box from `home`, the cell that holds the row itself."""
+    values, combinations = private_values(subject, rows), Combinations(subject)
     changes = _Changes(corners, subject.clean[rows])
-    own, distances = [combination_of(subject, values, len(rows))], []
+    home, distances = [combinations.numbers(values, len(rows))], []
     for name, cuts in corners.cuts.items():
         cell, distance = _distances(values[name], cuts, subject.numeric[name])
-        own.append(cell)
+        home.append(cell)
         distances.append(distance)
-    box = [np.arange(size) == cell[:, None] for size, cell in zip(corners.sizes, own, strict=True)]
+    box = [np.arange(size) == cell[:, None] for size, cell in zip(corners.sizes, home, strict=True)]
     regions.empty[rows] = empty = changes.any_in(box)
     radius = _radius(changes, box[0], distances)
     for inside, distance in zip(box[1:], distances, strict=True):
@@ -157,7 +163,7 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
     regions.radius[kept] = np.minimum(radius[~empty], 1.0)
 
     # A side that is blocked stays blocked as the box grows, so one pass makes it maximal.
-    if sizes := categories(subject):
+    if sizes := combinations.categories:
         blocked = changes.along(0, box).reshape(len(rows), *sizes.values())
         inside = box[0].reshape(blocked.shape)
         for axis, name in enumerate(sizes, 1):
@@ -168,24 +174,20 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
             regions.allowed[name][kept] = allowed.reshape(len(rows), -1)[~empty]
         box[0] = inside.reshape(len(rows), -1)
     for axis, (name, cuts) in enumerate(corners.cuts.items(), 1):
-        blocked, cells, domain = (
-            changes.along(axis, box),
-            np.arange(cuts.shape[1] + 1),
-            subject.numeric[name],
-        )
-        first = np.where(blocked & (cells < own[axis][:, None]), cells + 1, 0).max(axis=1)
-        last = np.where(blocked & (cells > own[axis][:, None]), cells - 1, cells[-1]).min(axis=1)
+        blocked, cells = changes.along(axis, box), np.arange(cuts.shape[1] + 1)
+        first = np.where(blocked & (cells < home[axis][:, None]), cells + 1, 0).max(axis=1)
+        last = np.where(blocked & (cells > home[axis][:, None]), cells - 1, cells[-1]).min(axis=1)
         box[axis] = (first[:, None] <= cells) & (cells <= last[:, None])
-        (below,), (above,) = (
-            np.nonzero(~empty & (first > 0)),
-            np.nonzero(~empty & (last < cells[-1])),
+        below, above = (
+            np.flatnonzero(~empty & (first > 0)),
+            np.flatnonzero(~empty & (last < cells[-1])),
         )
-        regions.low[name][rows[below]] = after(cuts[below, first[below] - 1], domain)
+        regions.low[name][rows[below]] = after(cuts[below, first[below] - 1], subject.numeric[name])
         regions.high[name][rows[above]] = cuts[above, last[above]]
 
 
 def _radius(changes: _Changes, combination: Bools, distances: Sequence[Floats]) -> Floats:
-    """The distance of the nearest change, by bisection over those of the cells; else inf."""
+    """Find the distance of the nearest change, by bisection over the cells' distances; else inf."""
     each = np.arange(len(combination))
     steps = np.sort(np.hstack([*distances, np.full((len(each), 1), np.inf)]), axis=1)
     low, high = np.zeros_like(each), np.isfinite(steps).sum(axis=1)
@@ -205,3 +207,98 @@ def _distances(values: Floats, cuts: Floats, domain: Numeric) -> tuple[Ints, Flo
     gaps[:, :-1] = np.where(is_below, values - after(cuts, domain), 0.0)
     gaps[:, 1:] += np.where(is_below, 0.0, cuts - values)
     return is_below.sum(axis=1), np.maximum(gaps, 0.0) / domain.span
+
+
+def farthest(
+    safe: Floats, end: float, passes: Callable[[Ints, Floats], Bools], halvings: int
+) -> Floats:
+    """For each row, bisect from `safe` toward `end` for the last value that passes a test.
+
+    `passes` gets the positions of some rows and a value for each. Where nothing passes, the
+    result is `safe` itself.
+    """
+    live, last = np.flatnonzero(safe != end), np.full(len(safe), end)
+    live = live[~passes(live, last[live])]
+    # Many cannot move at all, as the radius has already taken a side up to the boundary.
+    last[live] = safe[live]
+    live = live[passes(live, safe[live] + (end - safe[live]) / 2**halvings)]
+    near, far = safe[live], np.full(len(live), end)
+    for _ in range(halvings if live.size else 0):
+        middle = (near + far) / 2
+        passed = passes(live, middle)
+        near, far = np.where(passed, middle, near), np.where(passed, far, middle)
+    last[live] = near
+    return last
+
+
+class GrowingBoxes:
+    """The boxes of some test rows, for a method that grows them by testing one box after another.
+
+    `sides` is by end (low, high), row and column of `names`, in the columns' own units. `inside`
+    says which `combinations` have their categories in each row's box.
+    """
+
+    def __init__(
+        self, subject: Subject, rows: Ints, names: list[str], combinations: Combinations
+    ) -> None:
+        self.rows, self._names, values = rows, names, private_values(subject, rows)
+        centres = {n: np.clip(values[n], d.low, d.high) for n, d in subject.numeric.items()}
+        starts = {n: np.rint(v) if subject.numeric[n].integer else v for n, v in centres.items()}
+        self._empty = subject.predict(rows, starts) != subject.clean[rows]
+        self._centre, self._start = (
+            np.reshape([each[name] for name in names], (-1, len(rows))).T
+            for each in (centres, starts)
+        )
+        self.domains = [subject.numeric[name] for name in names]
+        self._integer = np.array([domain.integer for domain in self.domains], dtype=bool)
+        sizes = combinations.categories
+        self._allowed = {name: values[name][:, None] == np.arange(sizes[name]) for name in sizes}
+        self._count, self.codes = (
+            combinations.count,
+            combinations.codes(np.arange(combinations.count)),
+        )
+        self._radius: Floats = np.zeros(len(rows))
+        self.sides: Floats = np.array([self._start, self._start])
+        self.inside = self._inside()
+
+    def _inside(self, ignored: str | None = None) -> Bools:
+        inside = np.ones((len(self.rows), self._count), dtype=bool)
+        for name in self._allowed.keys() - {ignored}:
+            inside &= self._allowed[name][:, self.codes[name]]
+        return inside
+
+    def outputs(self, sides: Floats) -> Floats:
+        """Draw the sides of `integer` columns in to whole numbers."""
+        if not self._integer.any():
+            return sides
+        return np.where(self._integer, [np.ceil(sides[0]), np.floor(sides[1])], sides)
+
+    def _ball(self, live: Ints, radius: Floats) -> Floats:
+        low, high = np.reshape([[d.low, d.high] for d in self.domains], (-1, 2)).T
+        centre, start, reach = self._centre[live], self._start[live], radius[:, None] * (high - low)
+        return np.array([np.clip(centre - reach, low, start), np.clip(centre + reach, start, high)])
+
+    def grow_ball(self, passes: Callable[[Ints, Floats], Bools], halvings: int) -> None:
+        """Find each radius, and start the box there. `passes` tests some rows with their sides."""
+        self._radius = farthest(
+            self._radius, 1.0, lambda live, radius: passes(live, self._ball(live, radius)), halvings
+        )
+        self.sides = self.outputs(self._ball(np.arange(len(self.rows)), self._radius))
+
+    def grow_categories(self, failing: Bools) -> None:
+        """Add every category that can be added. `failing` is by row and combination."""
+        for name, allowed in self._allowed.items():
+            row, combination = np.nonzero(failing & self._inside(ignored=name))
+            blocked = np.zeros_like(allowed)
+            blocked[row, self.codes[name][combination]] = True
+            allowed |= ~blocked
+        self.inside = self._inside()
+
+    def fill(self, regions: Regions) -> None:
+        """Write the boxes into `regions`, which holds every test row."""
+        rows, (low, high) = self.rows, self.outputs(self.sides)
+        regions.radius[rows], regions.empty[rows] = self._radius, self._empty
+        for column, name in enumerate(self._names):
+            regions.low[name][rows], regions.high[name][rows] = low[:, column], high[:, column]
+        for name, allowed in self._allowed.items():
+            regions.allowed[name][rows] = allowed

@@ -1,4 +1,7 @@
-"""The decision surface around a made-up typical point, for a picture of a region."""
+"""Computes the report's picture of a region: the decision surface around a typical row.
+
+The row is made up from medians and commonest values, so that the picture shows no real person.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +13,7 @@ from pandas.api.types import is_any_real_numeric_dtype
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import value_codes
 from ldpaudit.errors import InputError
-from ldpaudit.inference.cells import CellTables
+from ldpaudit.inference.cells import CellTables, Combinations
 from ldpaudit.inference.enumeration import label_outputs
 from ldpaudit.inference.regions import Regions, prove_regions
 from ldpaudit.mechanisms import Categorical, Numeric
@@ -24,17 +27,17 @@ _FIRST = np.zeros(1, dtype=np.intp)
 
 
 def decision_surface(subject: Subject) -> Surface | None:
-    """Over the first two private columns, numeric ones first. A picture with a boundary is
-    preferred: the typical row is tried, then that of each class."""
-    names = [
-        name
-        for name, domain in sorted(
-            subject.domains.items(), key=lambda p: p[0] not in subject.numeric
-        )
-        if isinstance(domain, Numeric) or len(domain.categories) <= _MOST_CATEGORIES
-    ][:2]
+    """The predicted classes over the first two private columns, numeric ones first.
+
+    A picture with a boundary in it is preferred: the typical row of the whole test set is tried,
+    and then that of each predicted class. Returns None where no picture can be made.
+    """
+    categories = Combinations(subject).categories
+    names = [*subject.numeric, *(n for n, size in categories.items() if size <= _MOST_CATEGORIES)][
+        :2
+    ]
     first = None
-    for rows in _crowds(subject) if names and not subject.layout.wide else ():
+    for rows in _row_sets(subject) if names and not subject.layout.wide else ():
         try:
             surface = _surface(_typical(subject, rows, names))
         except InputError:  # A model may refuse a combination of values that nobody has.
@@ -45,14 +48,12 @@ def decision_surface(subject: Subject) -> Surface | None:
     return first
 
 
-def _crowds(subject: Subject) -> Iterator[Ints]:
-    """The middle of fewer rows would say too much about one of them."""
-    crowds = [np.flatnonzero(subject.clean == label) for label in np.unique(subject.clean)[:4]]
-    for rows in (np.arange(len(subject.test)), *crowds):
-        if (
-            len(rows if subject.persons is None else np.unique(subject.persons[rows]))
-            >= _FEWEST_ROWS
-        ):
+def _row_sets(subject: Subject) -> Iterator[Ints]:
+    """Yield the sets of rows to take a typical row from. A small set would reveal too much."""
+    by_class = [np.flatnonzero(subject.clean == label) for label in np.unique(subject.clean)[:4]]
+    for rows in (np.arange(len(subject.test)), *by_class):
+        people = rows if subject.persons is None else np.unique(subject.persons[rows])
+        if len(people) >= _FEWEST_ROWS:
             yield rows
 
 
@@ -67,13 +68,13 @@ def _middle(column: pd.Series) -> int:
 
 
 def _typical(subject: Subject, rows: Ints, names: list[str]) -> Subject:
-    """A subject with one row, each of whose values is its own column's middle."""
+    """A subject with one made-up row, which has each column's median or commonest value."""
     test = subject.test
     middles = {name: rows[[_middle(column.take(rows))]] for name, column in test.features.items()}
-    for name, own in test.private.items():
-        if own.indicators:  # Each one's own middle would make an answer that nobody gives.
-            at = rows[[_middle(pd.Series(own.values[rows], dtype=object))]]
-            middles |= dict.fromkeys([name, *own.indicators], at)
+    for name, answer in test.private.items():
+        if answer.indicators:  # Each one's own middle would make an answer that nobody gives.
+            at = rows[[_middle(pd.Series(answer.values[rows], dtype=object))]]
+            middles |= dict.fromkeys([name, *answer.indicators], at)
     frame = pd.DataFrame(
         {n: column.take(middles[n]).reset_index(drop=True) for n, column in test.features.items()}
     )
@@ -81,12 +82,11 @@ def _typical(subject: Subject, rows: Ints, names: list[str]) -> Subject:
     for name in names:
         column, value = test.private[name], test.private[name].values[middles[name]]
         if isinstance(column.domain, Numeric):
-            value = _points(column.domain)[
-                np.abs(_points(column.domain) - np.nan_to_num(value)).argmin(0, keepdims=True)
-            ]
-        private[name] = replace(
-            column, values=value if name in subject.numeric else np.maximum(value, 0)
-        )
+            points = _points(column.domain)
+            value = points[np.abs(points - np.nan_to_num(value)).argmin(0, keepdims=True)]
+        else:
+            value = np.maximum(value, 0)
+        private[name] = replace(column, values=value)
     one = replace(subject, test=replace(test, features=frame, labels=_FIRST, private=private))
     return replace(one, clean=one.predict(_FIRST, {n: c.values for n, c in private.items()}))
 
@@ -100,6 +100,7 @@ def _points(domain: Numeric) -> Array:
 
 
 def _surface(one: Subject) -> Surface:
+    """Predict the only row of a subject at the centre of each cell, and grow its box there."""
     outputs = {
         name: _points(domain) if isinstance(domain, Numeric) else np.arange(len(domain.categories))
         for name, domain in one.domains.items()
@@ -114,17 +115,15 @@ def _surface(one: Subject) -> Surface:
     one = replace(one, test=replace(one.test, private=private))
     cuts = {name: _edges(domain)[None, 1:-1] for name, domain in one.numeric.items()}
     regions = Regions.whole(one, _FIRST, proved=False)
-    prove_regions(CellTables.of_labels(one, _FIRST, _FIRST, cuts, labels), one, regions)
+    categories_first = np.moveaxis(labels, 1, -1) if len(cuts) == 1 else labels
+    prove_regions(CellTables.of_labels(_FIRST, _FIRST, cuts, categories_first), one, regions)
     axes = []
     for name, column in private.items():
         if isinstance(column.domain, Categorical):
-            inside = np.flatnonzero(regions.allowed[name][0]).tolist()
+            values, inside = outputs[name], regions.allowed[name][0]
         else:
-            centres = _points(column.domain)
-            inside = np.flatnonzero(
-                (regions.low[name] <= centres) & (centres <= regions.high[name])
-            ).tolist()
-        values = _points(column.domain) if isinstance(column.domain, Numeric) else outputs[name]
-        point = int(np.abs(values - column.values).argmin())
-        axes.append(SurfaceAxis(column=name, cells=len(values), point=point, box=inside))
+            values = _points(column.domain)
+            inside = (regions.low[name] <= values) & (values <= regions.high[name])
+        point, box = int(np.abs(values - column.values).argmin()), np.flatnonzero(inside).tolist()
+        axes.append(SurfaceAxis(column=name, cells=len(values), point=point, box=box))
     return Surface(axes=axes, classes=labels[0].reshape(labels.shape[1], -1).tolist())

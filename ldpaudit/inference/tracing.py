@@ -1,14 +1,15 @@
-"""A model's structure, with the subject's private columns traced through it.
+"""Follows the numeric private columns through a model's preprocessing, by running it on probe rows.
 
-Following the numeric private columns through a member's transformers.
+The exact methods work on the features that reach the final estimator, so they must know how each
+private column moves those. A `Trace` accepts only steps whose effect is understood, and otherwise
+raises `Unreadable`.
 
-Once a trace is built, each prepared feature depends on at most one of those columns, and then on
-nothing else. Between the column's `breaks` it is monotone, so its values at the ends of those
+Once a trace is built, each prepared feature depends on at most one numeric private column, and then
+on nothing else. Between the column's `breaks` it is monotone, so its values at the ends of those
 segments show everything that it does. The `mixed` columns are the exception: they share features,
-which are then sums of one term per column.
+as after PCA, which are then sums of one term per column.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -19,18 +20,134 @@ import pandas as pd
 from scipy import sparse
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.inference.cells import categories, cell_ends, find_boundaries
-from ldpaudit.mechanisms import Categorical
+from ldpaudit.inference.cells import Combinations, cell_ends
+from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.models.sklearn import pipelines as transformers
 from ldpaudit.models.sklearn.pipelines import Effect
 from ldpaudit.models.structure import Member, Structure, Unreadable, apply, call_user_model, dense
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
+_POINTS_PER_CALL = 4096
+_MOST_BOUNDARIES = 2_000_000
+_MOST_KNOTS = 2_000_000
+_MAGNITUDE = np.int64(2**63 - 1)
+
 Feed = Callable[[Any], Any]
 """From the model's input to the input of one of its steps."""
+MOST_COMBINATIONS = 4096
+_SAMPLE_ROWS = 64
+_FARTHEST_SCORE = 1e12
+
+
+class Mismatch(Unreadable):
+    """What was read from the model does not predict as the model does."""
+
+    def __init__(self) -> None:
+        super().__init__("the model's own `predict` disagreed with what was read from it")
+
+
+def _ranks(values: Floats, integer: bool) -> Ints:
+    """Whole numbers that count the outputs: neighbouring floats get neighbouring ranks."""
+    if integer:
+        return values.astype(np.int64)
+    bits = np.ascontiguousarray(values, dtype=float).view(np.int64)
+    return np.where(bits < 0, -(bits & _MAGNITUDE), bits)
+
+
+def _values(ranks: Ints, integer: bool) -> Floats:
+    return ranks.astype(float) if integer else np.copysign(np.abs(ranks).view(float), ranks)
+
+
+def find_boundaries(
+    function: Callable[[Ints, Floats], Array], lows: Floats, highs: Floats, *, integer: bool
+) -> tuple[Ints, Floats]:
+    """Find, to the last bit, where `function(interval, x)` changes within each interval.
+
+    Returns each last point before a change, with the number of its interval. Within an interval the
+    function must never return to a value that it has left: equal values at two points then prove
+    that nothing lies between them. A value may be a row of numbers.
+    """
+
+    def evaluate(owners: Ints, ranks: Ints) -> Array:
+        points = _values(ranks.ravel(), integer)
+        values = np.asarray(function(np.repeat(owners, ranks.shape[1]), points))
+        return values.reshape(*ranks.shape, -1)
+
+    owners: Ints = np.arange(len(lows))
+    ranks = np.column_stack([_ranks(lows, integer), _ranks(highs, integer)])
+    values = evaluate(owners, ranks)
+    found_owners, found_ranks = [], []
+    while True:
+        line, place = np.nonzero((values[:, 1:] != values[:, :-1]).any(axis=2))
+        owners, low, high = owners[line], ranks[line, place], ranks[line, place + 1]
+        wide = low + 1 < high
+        found_owners.append(owners[~wide])
+        found_ranks.append(low[~wide])
+        if not wide.any():
+            break
+        if wide.sum() > _MOST_BOUNDARIES:
+            raise Unreadable("the prediction changes in too many places")
+        owners, low, high = owners[wide], low[wide], high[wide]
+        line, place = line[wide], place[wide]
+        # A call has a fixed cost, so few intervals are split many ways.
+        ways = int(np.clip(_POINTS_PER_CALL // len(owners), 2, 256))
+        width = (high - low).view(np.uint64)[:, None]
+        steps = np.maximum(width // np.uint64(ways), 1) * np.arange(1, ways, dtype=np.uint64)
+        inner = low[:, None] + np.minimum(steps, width - np.uint64(1)).view(np.int64)
+        ranks = np.column_stack([low, inner, high])
+        ends = values[line, place, None], values[line, place + 1, None]
+        values = np.concatenate([ends[0], evaluate(owners, inner), ends[1]], axis=1)
+    owners, cuts = np.concatenate(found_owners), np.concatenate(found_ranks)
+    order = np.lexsort((cuts, owners))
+    return owners[order], _values(cuts[order], integer)
+
+
+def tabulate(
+    curve: Callable[[Floats], Floats], name: str, domain: Numeric, start: Floats, error: float
+) -> tuple[Floats, Floats]:
+    """Approximate a monotone curve of one column by straight lines, to within `error`.
+
+    Each stretch is halved until a straight line meets its middle. Returns the points, which include
+    those in `start`, and the curve's values there.
+    """
+
+    def snap(points: Floats) -> Floats:
+        return np.floor(points) if domain.integer else points
+
+    points = np.union1d(start, snap(np.linspace(domain.low, domain.high, 4097)))
+    values = curve(points)
+    unsettled = np.arange(len(points) - 1)
+    while True:
+        low, high = points[unsettled], points[unsettled + 1]
+        middle = snap((low + high) / 2)
+        # Below 2^-80 of the range, a stretch can hold no mass that matters.
+        has_middle = (low < middle) & (middle < high) & (high - low > domain.span * 2.0**-80)
+        unsettled, middle = unsettled[has_middle], middle[has_middle]
+        if not unsettled.size:
+            break
+        if len(points) > _MOST_KNOTS:
+            raise Unreadable(f"a transform of {name} bends too much to be tabulated")
+        middles = curve(middle)
+        share = ((middle - low[has_middle]) / (high - low)[has_middle])[:, None]
+        straight = values[unsettled] * (1 - share) + values[unsettled + 1] * share
+        bent = np.abs(middles - straight).max(axis=1) > error
+        places = unsettled[bent] + 1
+        points = np.insert(points, places, middle[bent])
+        values = np.insert(values, places, middles[bent], axis=0)
+        moved = places + np.arange(len(places))
+        unsettled = np.column_stack([moved - 1, moved]).ravel()
+    # Rounding must not undo the order that `inverse` relies on.
+    sign = np.where(values[-1] >= values[0], 1.0, -1.0)
+    return points, sign * np.maximum.accumulate(sign * values, axis=0)
 
 
 class Trace:
+    """How the numeric private columns pass through the steps before one estimator.
+
+    `breaks` has each column's bin edges. `curved` names the columns that pass a non-linear step,
+    and `mixed` those that a step combines with other features.
+    """
+
     def __init__(self, member: Member, subject: Subject) -> None:
         self.member, self._subject = member, subject
         self.breaks: dict[str, Floats] = {name: np.empty(0) for name in subject.numeric}
@@ -44,20 +161,24 @@ class Trace:
                 raise Unreadable(f"{name} is transformed in several ways, and then mixed")
 
     def prepared(self, rows: Ints, replaced: Mapping[str, Array]) -> Any:
-        """Test rows with new private values, as the member's scorer takes them."""
+        """The estimator's input for some test rows, with new values in private columns."""
         subject = self._subject
         return apply(self.member.steps, subject.model.inputs(subject.test.inputs(rows, replaced)))
 
     def along(self, name: str, points: Floats) -> Any:
-        """One prepared row, with a column set to each point and the others to their low ends."""
+        """The estimator's input as one column takes each point, the others at their low ends."""
         return apply(self.member.steps, self._probe({name: points}))
 
     def at_segment_ends(self, convert: Feed) -> dict[str, Array]:
-        """Per column, converted prepared features by end (first, last), segment and feature."""
+        """For each column, the estimator's input at the ends of its segments.
+
+        The input is passed through `convert`. Each array is by end (first, last), segment and
+        feature.
+        """
         return self._at_segment_ends(lambda rows: convert(apply(self.member.steps, rows)))
 
     def _probe(self, points: Mapping[str, Floats]) -> Any:
-        """A block of rows for each column named."""
+        """Copies of the first test row: a block for each column named, in which that one varies."""
         subject, start = self._subject, 0
         size = sum(map(len, points.values()))
         replaced = {name: np.full(size, domain.low) for name, domain in subject.numeric.items()}
@@ -93,6 +214,7 @@ class Trace:
             self._follow(step, _then(feed, partial(apply, steps[:position])))
 
     def _follow(self, step: Any, feed: Feed) -> None:
+        """Record what one step does to the columns that reach it, or refuse the step."""
         if (steps := transformers.chain(step)) is not None:
             return self._follow_chain(steps, feed)
         if (branches := transformers.branches(step)) is not None:
@@ -127,6 +249,7 @@ class Trace:
         return None
 
     def _add_breaks(self, name: str, binned: Feed) -> None:
+        """Find the edges of a binning step, in the column's raw values."""
         domain = self._subject.numeric[name]
         _, cuts = find_boundaries(
             lambda _, points: dense(binned(self._probe({name: points}))),
@@ -141,30 +264,16 @@ def _then(first: Feed, second: Feed) -> Feed:
 
 
 def differ(first: Array, second: Array) -> Bools:
-    """Element by element, with missing values equal to each other."""
+    """Compare element by element, with missing values equal to each other."""
     gaps = pd.isna(first), pd.isna(second)
     # The cells are the user's own objects, which need not compare.
-    unequal = call_user_model(
-        np.not_equal, np.where(gaps[0], 0, first), np.where(gaps[1], 0, second)
-    )
-    return unequal | (gaps[0] != gaps[1])
-
-
-MOST_COMBINATIONS = 4096
-_SAMPLE_ROWS = 64
-_FARTHEST_SCORE = 1e12
-
-
-class Mismatch(Unreadable):
-    """What was read from the model does not predict as the model does."""
-
-    def __init__(self) -> None:
-        super().__init__("the model's own `predict` disagreed with what was read from it")
+    filled = np.where(gaps[0], 0, first), np.where(gaps[1], 0, second)
+    return call_user_model(np.not_equal, *filled) | (gaps[0] != gaps[1])
 
 
 @dataclass(frozen=True)
 class Cut:
-    """A two-class rule on a single score."""
+    """A two-class rule on a single score: the class up to `score`, and the class above it."""
 
     score: float
     below: int
@@ -172,31 +281,36 @@ class Cut:
 
 
 def spaced_rows(subject: Subject) -> Ints:
+    """A few evenly spaced test rows."""
     return np.linspace(0, len(subject.test) - 1, _SAMPLE_ROWS).astype(np.intp)
 
 
 class TracedModel:
-    """Categorical private columns are not traced: each combination of them is tried in turn."""
+    """A model's structure, with a trace for each of its estimators.
+
+    Categorical private columns are not traced: each combination of them is tried in turn.
+    """
 
     def __init__(self, subject: Subject, structure: Structure) -> None:
         self.subject, self.structure = subject, structure
-        self.categories = categories(subject)
-        self.combinations = math.prod(self.categories.values())
-        if self.combinations > MOST_COMBINATIONS:
-            raise Unreadable(f"the categories make {self.combinations:,} combinations")
+        self.combinations = Combinations(subject)
+        if self.combinations.count > MOST_COMBINATIONS:
+            raise Unreadable(f"the categories make {self.combinations.count:,} combinations")
         self.traces = [Trace(member, subject) for member in self.structure.members]
 
     @cached_property
     def cut(self) -> Cut | None:
-        """Where one score decides alone. Every rule that wraps it is monotone in it."""
+        """The rule of a model that decides by one score; else None.
+
+        Calibration and thresholds are monotone in the score, so bisection finds where the class
+        turns.
+        """
         scorer = self.structure.members[0].scorer
         if len(self.traces) > 1 or len(self.subject.classes.values) != 2:
             return None
         if self.structure.plain:
             return Cut(scorer.threshold, 0, 1)
-        ends = np.array(
-            [0, 2 * scorer.threshold] if scorer.votes else [-_FARTHEST_SCORE, _FARTHEST_SCORE]
-        )
+        ends = np.r_[0, 2 * scorer.threshold] if scorer.votes else np.r_[-1, 1] * _FARTHEST_SCORE
 
         def classes(_: Ints, scores: Floats) -> Ints:
             return self.structure.merits([scores[:, None]]).argmax(axis=1)
@@ -205,34 +319,16 @@ class TracedModel:
         _, cuts = find_boundaries(classes, ends[:1], ends[1:], integer=False)
         return Cut(float(cuts[0] if len(cuts) else ends[1]), int(below), int(above))
 
-    def codes(self, combinations: Ints) -> dict[str, Ints]:
-        """Each categorical column's value in the combinations so numbered."""
-        if not self.categories:
-            return {}
-        values = np.unravel_index(combinations, tuple(self.categories.values()))
-        return dict(zip(self.categories, values, strict=True))
-
     def variants(self, rows: Ints) -> tuple[Ints, dict[str, Array]]:
         """Each row under every combination, with its numeric private values at their low ends."""
-        repeated = np.repeat(rows, self.combinations)
-        values: dict[str, Array] = {**self.codes(np.arange(len(repeated)) % self.combinations)}
-        for name, domain in self.subject.numeric.items():
-            values[name] = np.full(len(repeated), domain.low)
-        return repeated, values
-
-    def in_subject_order(self, table: Array) -> Array:
-        """Split an axis of combinations, which follows the first axis, and order the columns."""
-        table = table.reshape(len(table), *self.categories.values(), *table.shape[2:])
-        axes = {
-            name: axis for axis, name in enumerate([*self.categories, *self.subject.numeric], 1)
-        }
-        return np.ascontiguousarray(
-            table.transpose(0, *map(axes.__getitem__, self.subject.domains))
+        count = self.combinations.count
+        return np.repeat(rows, count), self.combinations.values(
+            np.tile(np.arange(count), len(rows))
         )
 
 
 def random_values(subject: Subject, rows: Ints, rng: np.random.Generator) -> dict[str, Array]:
-    """A point of the domain for each row; one coordinate in five is at an end of its range."""
+    """Draw a point of the domain for each row. One number in five is at an end of its range."""
     values: dict[str, Array] = {}
     for name, domain in subject.domains.items():
         if isinstance(domain, Categorical):

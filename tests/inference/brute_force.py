@@ -72,9 +72,9 @@ def unit(domain, values):
 def outputs(domain, value, edges):
     """Points that stand for all of a column's outputs, and their weights by candidate."""
     if isinstance(domain, Categorical):
-        own = np.array([category == value for category in domain.categories])
+        is_true = np.array([category == value for category in domain.categories])
         return np.array(domain.categories), np.array(
-            [special.softmax(epsilon * own) for _, epsilon in CANDIDATES]
+            [special.softmax(epsilon * is_true) for _, epsilon in CANDIDATES]
         )
     grid = np.linspace(domain.low, domain.high, domain.levels)
     if domain.integer:
@@ -126,7 +126,7 @@ class Case:
             values = np.concatenate([mesh[axis].ravel() for mesh in meshes], dtype=kind)
             frame[name] = pd.Series(values).astype(dtype)
         found = np.split(np.asarray(self.predict(frame)), np.cumsum(sizes)[:-1])
-        return [own.reshape(mesh[0].shape) for own, mesh in zip(found, meshes, strict=True)]
+        return [flat.reshape(mesh[0].shape) for flat, mesh in zip(found, meshes, strict=True)]
 
     def by_cells(self, edges):
         """The chances of the clean class and of the true one, by row and candidate.
@@ -137,7 +137,9 @@ class Case:
             {n: outputs(d, self.rows[n][row], edges(row, n)) for n, d in self.private.items()}
             for row in self.rows.index
         ]
-        blocks = [(row, {n: o[0] for n, o in own.items()}) for row, own in enumerate(columns)]
+        blocks = [
+            (row, {n: o[0] for n, o in by_name.items()}) for row, by_name in enumerate(columns)
+        ]
         chances = np.zeros((2, len(blocks), len(CANDIDATES)))
         for row, labels in enumerate(self.on_product(blocks)):
             first, *others = (weights for _, weights in columns[row].values())
@@ -165,7 +167,7 @@ class Case:
                 lines = np.moveaxis(labels, axis, 0).reshape(steps, -1)
                 changes = np.flatnonzero((lines[1:] != lines[:-1]).any(axis=1))
                 spans += [(row, *points[name][i : i + 2]) for i in changes]
-        return self.by_cells(lambda row, _: [low for own, low, _ in spans if own == row])
+        return self.by_cells(lambda row, _: [low for owner, low, _ in spans if owner == row])
 
     def _crossing(self, frame, name, halvings):
         """Where each row's prediction changes along a column, and the classes at its two ends."""
@@ -184,15 +186,15 @@ class Case:
         chances = np.zeros((2, len(self.rows), len(CANDIDATES)))
         near = np.r_[0, np.geomspace(1e-10, 0.1, 80), np.linspace(0, 0.012, 120)] * outer.span
         for row in self.rows.index:
-            own = np.clip(self.rows[first][row], outer.low, outer.high)
+            true = np.clip(self.rows[first][row], outer.low, outer.high)
             lines = bends(inner, self.rows[second][row])
             frame = self.rows.iloc[[row] * len(lines)].assign(**{second: lines})
-            edges = np.r_[self._crossing(frame, first, 36)[0], bends(outer, own)]
-            edges = np.r_[edges, np.linspace(outer.low, outer.high, 2001), own - near, own + near]
+            edges = np.r_[self._crossing(frame, first, 36)[0], bends(outer, true)]
+            edges = np.r_[edges, np.linspace(outer.low, outer.high, 2001), true - near, true + near]
             edges = np.unique(edges.clip(outer.low, outer.high))
             # The midpoint rule at two resolutions, combined so that their errors cancel.
-            coarse = outputs(outer, own, edges)
-            fine = outputs(outer, own, np.r_[edges, (edges[1:] + edges[:-1]) / 2])
+            coarse = outputs(outer, true, edges)
+            fine = outputs(outer, true, np.r_[edges, (edges[1:] + edges[:-1]) / 2])
             points, weights = np.r_[fine[0], coarse[0]], np.hstack([4 * fine[1], -coarse[1]]) / 3
             frame = self.rows.iloc[[row] * len(points)].assign(**{first: points})
             crossing, start, end = self._crossing(frame, second, 32)
@@ -253,22 +255,22 @@ class Case:
 
         centre, box, ball, beyond = {}, {}, {}, []
         for name, domain in self.private.items():
-            own = self.rows[name][row]
-            centre[name] = box[name] = ball[name] = np.array([own])
+            true = self.rows[name][row]
+            centre[name] = box[name] = ball[name] = np.array([true])
             if isinstance(domain, Categorical):
                 box[name] = np.array(region[f"{name}_values"])
                 beyond += [(name, [c]) for c in domain.categories if c not in box[name]]
-                assert region["empty"] or own in box[name]
+                assert region["empty"] or true in box[name]
                 continue
-            own = np.clip(float(own), domain.low, domain.high)
-            centre[name] = np.array([np.rint(own) if domain.integer else own])
+            true = np.clip(float(true), domain.low, domain.high)
+            centre[name] = np.array([np.rint(true) if domain.integer else true])
             if region["empty"]:
                 continue
             low, high = region[f"{name}_lower"], region[f"{name}_upper"]
             assert low <= centre[name][0] <= high
             reach = max(0, region.radius - 1e-12) * domain.span
             box[name] = line(name, low, high)
-            within = line(name, max(own - reach, domain.low), min(own + reach, domain.high))
+            within = line(name, max(true - reach, domain.low), min(true + reach, domain.high))
             ball[name] = np.r_[centre[name], within]
             step = 1 if domain.integer else 1e-6 * domain.span
             for side, way, end in ((low, -1, domain.low), (high, 1, domain.high)):

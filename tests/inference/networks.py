@@ -51,9 +51,9 @@ def random_network(seed, sizes, names):
     rng = np.random.default_rng(seed)
     weights = [rng.normal(size=shape) / shape[0] ** 0.5 for shape in pairwise(sizes)]
     features, biases = rng.random((500, sizes[0])), []
-    for own in weights:
-        biases.append(-np.median(features @ own, axis=0))
-        features = np.maximum(features @ own + biases[-1], 0)
+    for matrix in weights:
+        biases.append(-np.median(features @ matrix, axis=0))
+        features = np.maximum(features @ matrix + biases[-1], 0)
     return with_weights(weights, biases, names)
 
 
@@ -64,8 +64,8 @@ def on_a_lattice(case, cells):
     """
     bounds = np.zeros((2, len(case.rows), len(CANDIDATES)))
     for row in case.rows.index:
-        own = {name: unit(d, case.rows[name][row]) for name, d in case.private.items()}
-        edges = {n: np.unique(np.r_[np.linspace(0, 1, cells), _around(t)]) for n, t in own.items()}
+        true = {name: unit(d, case.rows[name][row]) for name, d in case.private.items()}
+        edges = {n: np.unique(np.r_[np.linspace(0, 1, cells), _around(t)]) for n, t in true.items()}
         grids = {name: np.linspace(0, 1, d.levels) for name, d in case.private.items()}
         blocks = [
             (row, {n: case.private[n].low + x * case.private[n].span for n, x in points.items()})
@@ -77,11 +77,11 @@ def on_a_lattice(case, cells):
         sure, possible = corners.all(axis=0) * 1.0, corners.any(axis=0) * 1.0
         for position, candidate in enumerate(CANDIDATES):
             if candidate[0] in GRIDS:
-                first, second = (grid_weights(*candidate, own[n], len(grids[n])) for n in own)
+                first, second = (grid_weights(*candidate, true[n], len(grids[n])) for n in true)
                 bounds[:, row, position] = first @ on_grid @ second
                 continue
             first, second = (
-                np.diff(below(*candidate, own[n], edges[n]), prepend=0, append=1) for n in own
+                np.diff(below(*candidate, true[n], edges[n]), prepend=0, append=1) for n in true
             )
             bounds[:, row, position] = first @ sure @ second, first @ possible @ second
     return bounds
@@ -102,18 +102,20 @@ def assert_safe_regions(case, draws=400):
     box, ball = rows.copy(), rows.copy()
     for name, domain in case.private.items():
         if not hasattr(domain, "low"):
-            chosen = [rng.choice(own) if own else None for own in regions[f"{name}_values"]]
+            chosen = [
+                rng.choice(allowed) if allowed else None for allowed in regions[f"{name}_values"]
+            ]
             box[name] = rows[name].where(rows[name].isna(), chosen).astype(rows[name].dtype)
             continue
         share = rng.uniform(-1, 2, len(live)).clip(0, 1)
-        own, reach = rows[name].clip(domain.low, domain.high), regions.radius * domain.span
-        around = (own - reach).clip(lower=domain.low), (own + reach).clip(upper=domain.high)
+        true, reach = rows[name].clip(domain.low, domain.high), regions.radius * domain.span
+        around = (true - reach).clip(lower=domain.low), (true + reach).clip(upper=domain.high)
         sides = regions[f"{name}_lower"], regions[f"{name}_upper"]
         for frame, (low, high) in ((box, sides), (ball, around)):
             if domain.integer:
                 low, high = (
-                    np.minimum(np.ceil(low), own.round()),
-                    np.maximum(high // 1, own.round()),
+                    np.minimum(np.ceil(low), true.round()),
+                    np.maximum(high // 1, true.round()),
                 )
             values = (low + share * (high - low)).clip(low, high)
             frame[name] = values.round() if domain.integer else values

@@ -57,7 +57,7 @@ def test_many_categories_beside_two_columns_are_bounded_around_the_exact_answer(
     exact = few.auditor.utility("laplace", 2)
     assert set(exact.basis) == {"exact"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ldpaudit.inference.linear.method.FREE", 0)
+        patch.setattr("ldpaudit.inference.linear.integration.FREE", 0)
         bounded = few.auditor.utility("laplace", 2)
     assert set(bounded.basis) == {"bounded"}
     assert exact.value.between(bounded.lower, bounded.upper).all()
@@ -65,7 +65,7 @@ def test_many_categories_beside_two_columns_are_bounded_around_the_exact_answer(
 
 @pytest.mark.parametrize("classes", [2, 4])
 def test_many_categories_beside_one_column_stay_exact(classes, monkeypatch):
-    monkeypatch.setattr("ldpaudit.inference.linear.method._FREE_PREDICTIONS", 0)
+    monkeypatch.setattr("ldpaudit.inference.method.FREE_PREDICTIONS", 0)
     case = logistic(3, 1, 12, classes)
     truth = case.by_scanning()
     case.assert_exact("linear", truth)
@@ -83,7 +83,7 @@ def test_a_boundary_that_would_cost_more_than_sampling_is_not_traced(monkeypatch
 
 
 def test_outputs_are_listed_when_enough_candidates_share_the_cost(monkeypatch):
-    monkeypatch.setattr("ldpaudit.inference.enumeration._FREE_PREDICTIONS", 0)
+    monkeypatch.setattr("ldpaudit.inference.method.FREE_PREDICTIONS", 0)
     rows = pd.DataFrame({"a": [0.2, 0.8], "b": [0.5, 0.6], "y": [0, 1]})
     private = dict.fromkeys("ab", Numeric(0, 1))
     auditor = Auditor(lambda frame: 1 * (frame.a > frame.b), rows, label="y", private=private)
@@ -107,3 +107,17 @@ def test_progress_moves_within_a_single_candidate(numeric, step):
     assert done == sorted(done)
     assert (done[0], done[-1]) == (0, 300)
     assert len(set(done)) > 3
+
+
+def test_the_cache_keeps_a_whole_series_or_none_of_it():
+    cache, made = costs.Cache(100), []
+
+    def get(key, *sizes):
+        items = cache.get(key, lambda: made.append(key) or [np.zeros(n, np.uint8) for n in sizes])
+        assert [len(item) for item in items] == list(sizes)
+
+    for _ in range(2):
+        get("fits", 30, 30)
+        get("too large for the rest", 30, 30, 1)
+        get("fits the rest", 40)
+    assert made == ["fits", "too large for the rest", "fits the rest", "too large for the rest"]

@@ -122,7 +122,7 @@ def test_outputs_on_a_tie_go_as_predict_says(shape, names):
     kept = case.on_product([(row, dict.fromkeys(names, grid)) for row in rows.index])
     found = case.auditor.utility("rr", 1e-9)
     assert set(found.basis) == {"exact"}
-    shares = [(own == clean).mean() for own, clean in zip(kept, case.clean, strict=True)]
+    shares = [(drawn == clean).mean() for drawn, clean in zip(kept, case.clean, strict=True)]
     np.testing.assert_allclose(found.value, shares, atol=1e-8)
 
 

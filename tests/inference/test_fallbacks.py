@@ -29,8 +29,8 @@ def audit(model, features=X):
     [
         "models.sklearn.structure.one_output",
         "models.sklearn.structure.dense",
-        "stages.inference.methods.trees.boxes.find_boundaries",
-        "stages.inference.methods.base.weighings",
+        "inference.trees.boxes.find_boundaries",
+        "inference.method.weighings",
     ],
 )
 @pytest.mark.parametrize(

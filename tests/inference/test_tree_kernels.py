@@ -15,10 +15,10 @@ from sklearn.ensemble import RandomForestClassifier
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
-from ldpaudit.inference import cells
+from ldpaudit.inference import cells, trees
 from ldpaudit.inference import method as base
 from ldpaudit.inference.compiling import compiled
-from ldpaudit.inference.trees import labelling, tables
+from ldpaudit.inference.trees import labelling
 
 MODELS = {
     "boosting": lambda: LGBMClassifier(n_estimators=12, min_child_samples=3, verbose=-1, n_jobs=1),
@@ -48,10 +48,10 @@ def assert_agrees(model, features, sizes, categorical=()):
     private = {n: whole(k) for n, k in sizes.items()}
     private |= {n: Categorical(range(sizes[n]), fill=0) for n in categorical}
     auditor = Auditor(model, features.assign(y=features.index % 2), label="y", private=private)
-    stays, own = by_brute_force(model, features, sizes), features[list(sizes)].fillna(0).to_numpy()
+    stays, true = by_brute_force(model, features, sizes), features[list(sizes)].fillna(0).to_numpy()
     for epsilon in (0.5, 3):
         truth = []
-        for same, values in zip(stays, own, strict=True):
+        for same, values in zip(stays, true, strict=True):
             pairs = zip(sizes.values(), values, strict=True)
             chances = [softmax(epsilon * (np.arange(size) == value)) for size, value in pairs]
             truth.append((reduce(np.multiply.outer, chances) * same).sum())
@@ -61,7 +61,7 @@ def assert_agrees(model, features, sizes, categorical=()):
 
     for same, (row, box) in zip(stays, auditor.regions().iterrows(), strict=True):
         if box["empty"]:  # The fill alone changes the prediction.
-            assert not same[tuple(own[row].astype(int))]
+            assert not same[tuple(true[row].astype(int))]
             continue
         sides = [
             box[f"{name}_values"]
@@ -80,12 +80,11 @@ def assert_agrees(model, features, sizes, categorical=()):
 @pytest.mark.parametrize("kind", MODELS)
 def test_many_rows_in_many_batches_agree_with_brute_force(kind, classes, monkeypatch):
     rng = np.random.default_rng([classes, *kind.encode()])
-    if classes > 2:  # Nothing fits at once, and nothing is kept.
-        monkeypatch.setattr(tables, "_SCORES_AT_ONCE", 20_000)
-        monkeypatch.setattr(tables, "_LINKED_SCORES_AT_ONCE", 50_000)
+    if classes > 2:  # Nothing fits at once, and little is kept.
+        monkeypatch.setattr(trees, "_SCORES_AT_ONCE", 20_000)
+        monkeypatch.setattr(trees, "_LINKED_SCORES_AT_ONCE", 50_000)
         monkeypatch.setattr(cells, "_NUMBERS_AT_ONCE", 3000)
-        monkeypatch.setattr(base, "_BYTES_KEPT", 0)
-        monkeypatch.setattr(base, "_WEIGHING_BYTES_KEPT", 30_000)
+        monkeypatch.setattr(base, "BYTES_KEPT", 30_000)
         monkeypatch.setattr(labelling, "_TIES_KEPT", 3)
     sizes = {"a": 5, "colour": 3, "b": 4, "c": 3, "flag": 2, "d": 3}
     frame = pd.DataFrame({n: rng.integers(k, size=400) for n, k in sizes.items()}, dtype=float)
@@ -128,7 +127,7 @@ def test_a_further_epsilon_neither_labels_nor_predicts(monkeypatch):
     expected = fresh.utility("piecewise", 2.5)
     auditor.utility("laplace", 1)
     monkeypatch.setattr(labelling, "sweep", None)
-    monkeypatch.setattr(base, "weighings", None)
+    monkeypatch.setattr(cells, "Weighing", None)
     monkeypatch.setattr(model, "predict", None)
     pd.testing.assert_frame_equal(auditor.utility("piecewise", 2.5), expected)
 

@@ -63,7 +63,7 @@ def test_every_point_value(classes, weights):
         for sent in range(3)
     ).reset_index()
     same = pytest.approx
-    accuracy = [by_group(accuracy_score, own) for own in (clean, noisy)]
+    accuracy = [by_group(accuracy_score, table) for table in (clean, noisy)]
     assert (found.accuracy.clean, found.accuracy.private.value) == same(
         [a.overall for a in accuracy]
     )
@@ -78,17 +78,17 @@ def test_every_point_value(classes, weights):
     assert grouping.recall_loss.value == same(
         max((a.by_group - b.by_group).max() for a, b in pairs)
     )
-    for side, own in (("clean", positive_or_not(clean)), ("private", positive_or_not(noisy))):
+    for side, table in (("clean", positive_or_not(clean)), ("private", positive_or_not(noisy))):
         recall, false = (
             getattr(g, side).value for g in (grouping.recall_gap, grouping.false_positive_gap)
         )
-        assert recall == same(by_group(fairlearn.true_positive_rate, own).difference())
-        assert false == same(by_group(fairlearn.false_positive_rate, own).difference())
+        assert recall == same(by_group(fairlearn.true_positive_rate, table).difference())
+        assert false == same(by_group(fairlearn.false_positive_rate, table).difference())
         odds = fairlearn.equalized_odds_difference(
-            own["y"], own["p"], sensitive_features=own["g"], sample_weight=own["w"]
+            table["y"], table["p"], sensitive_features=table["g"], sample_weight=table["w"]
         )
         assert max(recall, false) == same(odds)
-        selection = by_group(fairlearn.selection_rate, own).ratio()
+        selection = by_group(fairlearn.selection_rate, table).ratio()
         assert getattr(grouping.selection_ratio, side).value == same(selection)
 
     kept = accuracy_score(noisy["was"], noisy["p"], sample_weight=noisy["w"])

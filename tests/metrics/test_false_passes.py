@@ -46,7 +46,7 @@ def truths(flipped):
         "balanced_accuracy": mean(private, 0).mean(),
         "recall_loss": mean(RIGHT - private, 0).max(),
         "population_utility": mean(1 - flipped),
-        "worst_class_utility": min(mean(own * (1 - flipped)) / mean(own) for own in predicted),
+        "worst_class_utility": min(mean(rows * (1 - flipped)) / mean(rows) for rows in predicted),
     }, {
         "disparity": np.ptp(np.abs(mean(RIGHT - private, 1))),
         "accuracy_ratio": kept.min() / kept.max(),
@@ -120,7 +120,9 @@ def test_majority():
     flipped = np.full((2, 2), (clean - majority) / (2 * clean - 1))
     assert truths(flipped)[0]["accuracy_private"] == pytest.approx(majority)
     found = [draw(rng, flipped, False)["accuracy"] for _ in range(TRIALS)]
-    verdicts = [compare(own["against_majority"], "above", own["majority"]) for own in found]
+    verdicts = [
+        compare(record["against_majority"], "above", record["majority"]) for record in found
+    ]
     assert verdicts.count("pass") <= 0.05 * TRIALS
     assert verdicts.count("fail") <= 0.05 * TRIALS
 
@@ -130,7 +132,7 @@ def test_runs_over_limit():
     each = (
         blank.model_copy(update={"run_disparities": list(rng.random(30))}) for _ in range(TRIALS)
     )
-    verdicts = [compare(runs_over_limit(own, 0.7, 0.95), "at most", 0.3) for own in each]
+    verdicts = [compare(runs_over_limit(runs, 0.7, 0.95), "at most", 0.3) for runs in each]
     assert verdicts.count("pass") <= 0.05 * TRIALS
 
 

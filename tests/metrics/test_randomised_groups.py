@@ -40,7 +40,7 @@ def adult():
         model = LGBMClassifier(n_estimators=30, learning_rate=0.25, n_jobs=1, verbose=-1)
         model.fit(table[inputs][:32_561], labels[:32_561])
         answers[takes] = np.array(
-            [[model.predict(own.assign(sex=g)[inputs]) for g in (0, 1)] for own in (test, aged)]
+            [[model.predict(table.assign(sex=g)[inputs]) for g in (0, 1)] for table in (test, aged)]
         )
     return labels[32_561:], test.sex.to_numpy(), answers
 
@@ -74,13 +74,13 @@ def trials(data, epsilon, takes, count, size):
         person = copies.person if takes else np.arange(size)
         groups, rows = [regrouped(by_sex(told), person, values, columns)], rows[person]
         people = Population(labels[rows], ["0", "1"], 1, groups, copies and copies.factor, copies)
-        for name, (figure, own) in estimates(
+        for name, (figure, estimate) in estimates(
             people, answers, values.get("sex", told), rows
         ).items():
             true = truth[name][1].value
-            misses[name] += own is not None and not own.lower <= true <= own.upper
-            passes[name] += compare(own, figure.comparison, true) == "pass"
-            widths[name] += (own.upper - own.lower if own else 1) / count
+            misses[name] += estimate is not None and not estimate.lower <= true <= estimate.upper
+            passes[name] += compare(estimate, figure.comparison, true) == "pass"
+            widths[name] += (estimate.upper - estimate.lower if estimate else 1) / count
     return misses, passes, widths
 
 

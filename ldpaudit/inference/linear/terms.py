@@ -1,48 +1,54 @@
-"""Proved regions of a linear model.
+"""Writes a linear model's scores as a row's offset plus one term per numeric private column.
 
-A box is safe when the predicted class leads every rival at the box's worst point. The lead is a
-sum of one-column terms, so that point is found column by column.
+The offset holds all that the row's other columns and its private categories add. A term is what one
+column adds after the preprocessing, so it may be a straight line, a monotone curve or steps.
 
-What each numeric private column adds to a linear model's scores.
-
-A linear model's scores as each row's own offset plus a term per numeric private column.
+That form also proves regions. A box is safe when the predicted class leads every rival at the box's
+worst point, and as the lead is a sum of terms, that point is found column by column.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Literal
 
 import numpy as np
 
-from ldpaudit.inference.cells import cell_ends, combination_of, joint_chances
-from ldpaudit.inference.regions import Regions
-from ldpaudit.inference.tracing import Mismatch, Trace, TracedModel, random_values, spaced_rows
+from ldpaudit.inference import tracing
+from ldpaudit.inference.cells import cell_ends
+from ldpaudit.inference.regions import GrowingBoxes, Regions, farthest
+from ldpaudit.inference.tracing import Trace, TracedModel
 from ldpaudit.mechanisms import Numeric
-from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import LinearHead, Unreadable, dense
 from ldpaudit.numerics import Bools, Floats, Ints, stream
 from ldpaudit.progress import Progress
 
 _CURVE_ERROR = 1e-9
 _SINGLE_ERROR = 2.0**-22
-_MOST_KNOTS = 2_000_000
+_PROBES = 4096
+_MOST_OFFSETS = 100_000_000
+_BISECTIONS = 44
+_NUMBERS_AT_ONCE = 2_000_000
 
 
-def _weights(trace: Trace) -> Floats:
+def head_weights(trace: Trace) -> Floats:
+    """The linear model's coefficients, by score and feature."""
     assert isinstance(trace.member.scorer, LinearHead)
     return trace.member.scorer.weights
 
 
 def weighted_ends(trace: Trace) -> dict[str, Floats]:
-    """Per column, what each feature that it moves adds, by end, segment, feature and score."""
-    weights, found = _weights(trace), {}
+    """For each column, what the features that it moves add to the scores at its segments' ends.
+
+    Each array is by end, segment, feature and score, and counts from the low end of the range.
+    """
+    weights, added = head_weights(trace), {}
     for name, ends in trace.at_segment_ends(dense).items():
         if not np.isfinite(ends).all():
             raise Unreadable(f"a transform of {name} is not finite on all of its range")
         moved = np.flatnonzero((ends != ends[0, 0]).any(axis=(0, 1)) & weights.any(axis=0))
-        found[name] = (ends - ends[0, 0])[:, :, moved, None] * weights.T[moved]
-    return found
+        added[name] = (ends - ends[0, 0])[:, :, moved, None] * weights.T[moved]
+    return added
 
 
 def single_rounding(traced: TracedModel, moving: Mapping[str, Floats]) -> float:
@@ -50,8 +56,8 @@ def single_rounding(traced: TracedModel, moving: Mapping[str, Floats]) -> float:
     trace, subject = traced.traces[0], traced.subject
     if not trace.member.scorer.single_precision:
         return 0.0
-    prepared = trace.prepared(spaced_rows(subject), {})
-    sizes = np.abs(dense(prepared)) @ np.abs(_weights(trace)).T
+    prepared = trace.prepared(tracing.spaced_rows(subject), {})
+    sizes = np.abs(dense(prepared)) @ np.abs(head_weights(trace)).T
     scale = float(np.nanmax(sizes + np.abs(trace.member.scorer.scores(prepared)), initial=0))
     for name, ends in moving.items():
         # A value is rounded before it is centred, when it may be far larger than its range.
@@ -88,13 +94,13 @@ class Term:
     error: float = 0.0
 
     def exactly(self, points: Floats) -> Floats:
-        """By point and score."""
+        """The term by point and score, from the preprocessing itself if it is a curve."""
         if self.kind == "curved":
             return _evaluate(self.trace, self.name, self.domain, points)
         return self.at(points)
 
     def at(self, points: Floats) -> Floats:
-        """With a last axis of scores."""
+        """The term at some points, as tabulated, with a last axis of scores."""
         if self.kind == "steps":
             return self.values[np.searchsorted(self.points[:-1], points)]
         return np.stack([np.interp(points, self.points, line) for line in self.values.T], axis=-1)
@@ -110,7 +116,8 @@ class Term:
 
 
 def _evaluate(trace: Trace, name: str, domain: Numeric, points: Floats) -> Floats:
-    weights = _weights(trace)
+    """What points of one column add to the scores, by running the preprocessing on them."""
+    weights = head_weights(trace)
     step = max(256, 4_000_000 // weights.shape[1])
     parts = []
     for start in range(0, len(points), step):
@@ -120,6 +127,7 @@ def _evaluate(trace: Trace, name: str, domain: Numeric, points: Floats) -> Float
 
 
 def read_term(trace: Trace, name: str, domain: Numeric, ends: Floats, rounding: float) -> Term:
+    """Work out a column's term from its `weighted_ends`. One that is not monotone is refused."""
     totals, (lows, highs) = ends.sum(axis=2), cell_ends(trace.breaks[name], domain)
     if (ends[0] == ends[1]).all():
         return Term(trace, name, domain, "steps", highs, totals[1])
@@ -131,50 +139,16 @@ def read_term(trace: Trace, name: str, domain: Numeric, ends: Floats, rounding: 
         raise Unreadable(f"the score both rises and falls with {name}")
     error = max(rounding, _CURVE_ERROR * float(np.abs(totals).max()))
     curve = partial(_evaluate, trace, name, domain)
-    points, values = tabulate(curve, name, domain, np.append(lows, highs), error)
+    points, values = tracing.tabulate(curve, name, domain, np.append(lows, highs), error)
     return Term(trace, name, domain, "curved", points, values, 2 * error)
 
 
-def tabulate(
-    curve: Callable[[Floats], Floats], name: str, domain: Numeric, start: Floats, error: float
-) -> tuple[Floats, Floats]:
-    """Halve each stretch until a straight line meets its middle, or it has no middle."""
-
-    def snap(points: Floats) -> Floats:
-        return np.floor(points) if domain.integer else points
-
-    points = np.union1d(start, snap(np.linspace(domain.low, domain.high, 4097)))
-    values = curve(points)
-    unsettled = np.arange(len(points) - 1)
-    while True:
-        low, high = points[unsettled], points[unsettled + 1]
-        middle = snap((low + high) / 2)
-        # Below 2^-80 of the range, a stretch can hold no mass that matters.
-        has_middle = (low < middle) & (middle < high) & (high - low > domain.span * 2.0**-80)
-        unsettled, middle = unsettled[has_middle], middle[has_middle]
-        if not unsettled.size:
-            break
-        if len(points) > _MOST_KNOTS:
-            raise Unreadable(f"a transform of {name} bends too much to be tabulated")
-        found = curve(middle)
-        share = ((middle - low[has_middle]) / (high - low)[has_middle])[:, None]
-        straight = values[unsettled] * (1 - share) + values[unsettled + 1] * share
-        bent = np.abs(found - straight).max(axis=1) > error
-        places = unsettled[bent] + 1
-        points = np.insert(points, places, middle[bent])
-        values = np.insert(values, places, found[bent], axis=0)
-        moved = places + np.arange(len(places))
-        unsettled = np.column_stack([moved - 1, moved]).ravel()
-    # Rounding must not undo the order that `inverse` relies on.
-    sign = np.where(values[-1] >= values[0], 1.0, -1.0)
-    return points, sign * np.maximum.accumulate(sign * values, axis=0)
-
-
-_PROBES = 4096
-_MOST_OFFSETS = 100_000_000
-
-
 class AdditiveScores:
+    """A linear model's scores as offsets and `terms`, checked against the model itself.
+
+    `error` is how far a score in this form may be from the model's.
+    """
+
     def __init__(self, traced: TracedModel, moving: dict[str, Floats]) -> None:
         """`moving` holds the weighted segment ends of the columns that move the scores."""
         if traced.cut is None and not traced.structure.plain:
@@ -183,33 +157,31 @@ class AdditiveScores:
         (self._trace,), numeric = traced.traces, traced.subject.numeric
         single = single_rounding(traced, moving)
         self.terms = [read_term(self._trace, n, numeric[n], e, single) for n, e in moving.items()]
+        self._offsets = self._read_offsets()
         scale = np.abs(self._offsets).max() + sum(np.abs(t.values).max() for t in self.terms)
         self.rounding = max(single, (1e-7 if single else 1e-13) * (float(scale) + 1e-300))
         """Scores this near to a tie may fall either way."""
+        self.error = self.rounding + sum(term.error for term in self.terms)
         self._check()
 
-    @cached_property
-    def _offsets(self) -> Floats:
-        traced, leaders = self.traced, self.subject.patterns[0]
-        if len(leaders) * traced.combinations > _MOST_OFFSETS:
+    def _read_offsets(self) -> Floats:
+        traced, leaders, count = (
+            self.traced,
+            self.subject.patterns[0],
+            self.traced.combinations.count,
+        )
+        if len(leaders) * count > _MOST_OFFSETS:
             raise Unreadable("the rows and their combinations of categories are too many")
-        step = max(1, self.subject.batch_rows // traced.combinations)
+        step = max(1, self.subject.batch_rows // count)
         parts = [
             self._trace.member.scorer.scores(self._trace.prepared(*traced.variants(part)))
             for part in np.split(leaders, range(step, len(leaders), step))
         ]
-        return np.concatenate(parts).reshape(len(leaders), traced.combinations, -1)
+        return np.concatenate(parts).reshape(len(leaders), count, -1)
 
     def offsets(self, rows: Ints) -> Floats:
         """The scores with every term at 0, by row, combination and score."""
         return self._offsets[self.subject.patterns[1][rows]]
-
-    def combination_weights(self, rows: Ints, rule_set: RuleSet) -> Floats:
-        weights: list[Floats] = [np.ones((len(rows), 1))]
-        for name in self.traced.categories:
-            rule = rule_set.categorical[name]
-            weights.append(rule.probabilities(self.subject.test.private[name].values[rows]))
-        return joint_chances(weights)
 
     def _check(self) -> None:
         """At random points, the sums must give the library's scores and the model's classes."""
@@ -217,12 +189,12 @@ class AdditiveScores:
         rows = np.resize(subject.patterns[0], max(_PROBES, len(subject.patterns[0])))
         rng = stream(0, "self-check")
         for part in np.split(rows, range(subject.batch_rows, len(rows), subject.batch_rows)):
-            values = random_values(subject, part, rng)
-            combination = combination_of(subject, values, len(part))
+            values = tracing.random_values(subject, part, rng)
+            combination = traced.combinations.numbers(values, len(part))
             scores = self._offsets[subject.patterns[1][part], combination]
             for term in self.terms:
                 scores = scores + term.at(values[term.name])
-            allowed = 10 * (self.rounding + sum(term.error for term in self.terms))
+            allowed = 10 * self.error
             actual = self._trace.member.scorer.scores(self._trace.prepared(part, values))
             if cut := traced.cut:
                 classes = np.where(scores[:, 0] > cut.score, cut.above, cut.below)
@@ -232,130 +204,89 @@ class AdditiveScores:
                 clear = ranked[:, -1] - ranked[:, -2] > 2 * allowed
             wrong = (subject.predict(part, values) != classes) & clear
             if wrong.any() or not np.abs(actual - scores).max() <= allowed:
-                raise Mismatch
-
-
-_BISECTIONS = 44
-_NUMBERS_AT_ONCE = 2_000_000
+                raise tracing.Mismatch
 
 
 def linear_regions(additive: AdditiveScores, progress: Progress) -> Regions:
+    """Prove a region for every test row."""
     rows = np.arange(len(additive.subject.test))
     regions = Regions.whole(additive.subject, rows, proved=True)
-    widest = max(
-        additive.traced.combinations,
-        len(additive.terms),
-        *(len(t.points) for t in additive.terms if t.kind == "steps"),
-    )
+    steps = (len(term.points) for term in additive.terms if term.kind == "steps")
+    widest = max(additive.traced.combinations.count, len(additive.terms), *steps)
     step = max(1, _NUMBERS_AT_ONCE // (widest * additive.subject.classes.width))
     for part in np.split(rows, range(step, len(rows), step)):
         progress("Regions", int(part[0]), len(rows))
-        _Growth(additive, part).fill(regions)
+        _LinearBoxes(additive, part).fill(regions)
     progress("Regions", len(rows), len(rows))
     return regions
 
 
-def _farthest(safe: Floats, end: Floats | float, is_safe: Callable[[Floats], Bools]) -> Floats:
-    """From `safe` toward `end`, the last value that passes; `safe` itself if none does."""
-    unsafe = np.broadcast_to(end, safe.shape)
-    safe = np.where(is_safe(unsafe), unsafe, safe)
-    for _ in range(_BISECTIONS if (safe != unsafe).any() else 0):
-        middle = (safe + unsafe) / 2
-        passes = is_safe(middle)
-        safe, unsafe = np.where(passes, middle, safe), np.where(passes, unsafe, middle)
-    return safe
+class _LinearBoxes(GrowingBoxes):
+    """Grows the boxes of some rows. In its methods, `live` holds positions among those rows."""
 
-
-def _outputs_within(term: Term, low: Floats, high: Floats) -> tuple[Floats, Floats]:
-    return (np.ceil(low), np.floor(high)) if term.domain.integer else (low, high)
-
-
-class _Growth:
     def __init__(self, additive: AdditiveScores, rows: Ints) -> None:
-        self._additive, self._rows, subject = additive, rows, additive.subject
-        self._clean = subject.clean[rows]
-        self._margin = 2 * (additive.rounding + sum(term.error for term in additive.terms))
-        own = {name: column.values[rows] for name, column in subject.test.private.items()}
-        self._centre = {n: np.clip(own[n], d.low, d.high) for n, d in subject.numeric.items()}
-        self._start = {
-            n: np.rint(v) if subject.numeric[n].integer else v for n, v in self._centre.items()
-        }
-        self._empty = subject.predict(rows, self._start) != self._clean
-        self._allowed = {
-            name: own[name][:, None] == np.arange(size)
-            for name, size in additive.traced.categories.items()
-        }
-        offsets = additive.offsets(rows)
-        if cut := additive.traced.cut:
-            self._offset_leads = self._leads(offsets - cut.score)
+        self._terms, self._cut, subject = additive.terms, additive.traced.cut, additive.subject
+        super().__init__(subject, rows, [t.name for t in self._terms], additive.traced.combinations)
+        self._clean, self._margin = subject.clean[rows], 2 * additive.error
+        self._all, offsets = np.arange(len(rows)), additive.offsets(rows)
+        if self._cut:
+            self._offset_leads = self._leads(self._all, offsets - self._cut.score)
         else:
             rivals = self._clean[:, None, None] != np.arange(offsets.shape[2])
-            self._offset_leads = np.where(rivals, self._leads(offsets), np.inf)
+            self._offset_leads = np.where(rivals, self._leads(self._all, offsets), np.inf)
 
-    def _leads(self, scores: Floats) -> Floats:
-        """From scores by row, case and score: the predicted class's lead over each rival."""
-        if cut := self._additive.traced.cut:
-            is_above = (self._clean == cut.above) & (cut.above != cut.below)
-            return np.where(is_above[:, None, None], scores, -scores)
-        return np.take_along_axis(scores, self._clean[:, None, None], axis=2) - scores
+    def _leads(self, live: Ints, scores: Floats) -> Floats:
+        """From scores by row, case and class, the predicted class's lead over each rival."""
+        clean = self._clean[live, None, None]
+        if cut := self._cut:
+            return np.where((clean == cut.above) & (cut.above != cut.below), scores, -scores)
+        return np.take_along_axis(scores, clean, axis=2) - scores
 
-    def _least(self, term: Term, low: Floats, high: Floats) -> Floats:
-        """A term's least lead over each rival between two values."""
+    def _least(self, live: Ints, term: Term, low: Floats, high: Floats) -> Floats:
+        """The least that a term adds to the lead over each rival, between two values."""
         if term.kind == "steps":
             first, last = (np.searchsorted(term.points[:-1], end)[:, None] for end in (low, high))
             steps = np.arange(len(term.points))
-            leads = self._leads(np.broadcast_to(term.values, (len(low), *term.values.shape)))
+            leads = self._leads(live, np.broadcast_to(term.values, (len(low), *term.values.shape)))
             inside = (first <= steps) & (steps <= last)
             return np.where(inside[..., None], leads, np.inf).min(axis=1)
-        return np.minimum(*(self._leads(term.at(end)[:, None])[:, 0] for end in (low, high)))
+        return np.minimum(*(self._leads(live, term.at(end)[:, None])[:, 0] for end in (low, high)))
 
-    def _least_offset(self, allowed: dict[str, Bools]) -> Floats:
-        traced = self._additive.traced
-        inside = np.ones(self._offset_leads.shape[:2], dtype=bool)
-        for name, codes in traced.codes(np.arange(traced.combinations)).items():
-            inside &= allowed[name][:, codes]
-        return np.where(inside[..., None], self._offset_leads, np.inf).min(axis=1)
+    def _least_by_term(self, live: Ints, sides: Floats) -> list[Floats]:
+        return [self._least(live, term, *sides[:, :, i]) for i, term in enumerate(self._terms)]
 
-    def _is_safe(self, lead: Floats) -> Bools:
-        return np.asarray(lead.min(axis=1) > self._margin)
+    def _least_offset(self) -> Floats:
+        return np.where(self.inside[..., None], self._offset_leads, np.inf).min(axis=1)
 
-    def _ball(self, term: Term, radius: Floats) -> tuple[Floats, Floats]:
-        domain, centre, start = term.domain, self._centre[term.name], self._start[term.name]
-        low = np.maximum(centre - radius * domain.span, domain.low)
-        high = np.minimum(centre + radius * domain.span, domain.high)
-        return np.minimum(low, start), np.maximum(high, start)
+    def _is_safe(self, leads: Floats) -> Bools:
+        return np.asarray(leads.min(axis=-1) > self._margin)
 
     def fill(self, regions: Regions) -> None:
-        terms, rows = self._additive.terms, self._rows
-        offset = self._least_offset(self._allowed)
+        offset = self._least_offset()
 
-        def ball_is_safe(radius: Floats) -> Bools:
-            return self._is_safe(
-                sum((self._least(t, *self._ball(t, radius)) for t in terms), offset)
-            )
+        def passes(live: Ints, sides: Floats) -> Bools:
+            return self._is_safe(sum(self._least_by_term(live, sides), offset[live]))
 
-        radius = _farthest(np.zeros(len(rows)), 1.0, ball_is_safe)
-        sides = [_outputs_within(term, *self._ball(term, radius)) for term in terms]
-        leads = [self._least(term, *own) for term, own in zip(terms, sides, strict=True)]
+        self.grow_ball(passes, _BISECTIONS)
+        leads = self._least_by_term(self._all, self.sides)
         total = np.sum(leads, axis=0)
-        for name, allowed in self._allowed.items():
-            for code in range(allowed.shape[1]):
-                only = np.broadcast_to(np.arange(allowed.shape[1]) == code, allowed.shape)
-                allowed[:, code] |= self._is_safe(
-                    total + self._least_offset(self._allowed | {name: only})
-                )
-            regions.allowed[name][rows] = allowed
-        total = total + self._least_offset(self._allowed)
-        for term, own, lead in zip(terms, sides, leads, strict=True):
-            low, high = self._grow(term, *own, total - lead)
-            total = total - lead + self._least(term, low, high)
-            regions.low[term.name][rows], regions.high[term.name][rows] = low, high
-        regions.radius[rows], regions.empty[rows] = radius, self._empty
+        self.grow_categories(~self._is_safe(total[:, None] + self._offset_leads))
+        total = total + self._least_offset()
+        for column, lead in enumerate(leads):
+            total = total - lead + self._grow_column(column, total - lead)
+        super().fill(regions)
 
-    def _grow(self, term: Term, low: Floats, high: Floats, rest: Floats) -> tuple[Floats, Floats]:
-        def is_safe(first: Floats, last: Floats) -> Bools:
-            return self._is_safe(rest + self._least(term, *_outputs_within(term, first, last)))
+    def _grow_column(self, column: int, rest: Floats) -> Floats:
+        """Push out both sides of a column, given the `rest` of the lead. Returns its new part."""
+        term, (low, high) = self._terms[column], self.sides[:, :, column]
 
-        low = _farthest(low, term.domain.low, lambda x: is_safe(x, high))
-        high = _farthest(high, term.domain.high, lambda x: is_safe(low, x))
-        return _outputs_within(term, low, high)
+        def least(live: Ints, first: Floats, last: Floats) -> Floats:
+            ends = (np.ceil(first), np.floor(last)) if term.domain.integer else (first, last)
+            return self._least(live, term, *ends)
+
+        def passes(live: Ints, first: Floats, last: Floats) -> Bools:
+            return self._is_safe(rest[live] + least(live, first, last))
+
+        low[:] = farthest(low, term.domain.low, lambda i, x: passes(i, x, high[i]), _BISECTIONS)
+        high[:] = farthest(high, term.domain.high, lambda i, x: passes(i, low[i], x), _BISECTIONS)
+        return least(self._all, low, high)

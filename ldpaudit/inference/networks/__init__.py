@@ -1,22 +1,269 @@
-"""The way in to the analysis of networks.
+"""Class probabilities and regions for networks of linear layers and ReLU-like units.
 
-Networks of linear layers and piecewise-linear activations.
+With a row's other columns fixed (`restriction`), such a network is piecewise linear in its numeric
+private columns. For up to two of those, `pieces` and `boundary` find the decision boundary as
+straight segments, and `probabilities` weighs it under each mechanism.
+
+Regions are the largest boxes that pass a test, found by bisection. With the boundary, the test is
+that no segment touches the box. Without it, bounds are propagated through the layers, which works
+for any number of columns but gives smaller boxes.
 """
 
-from ldpaudit.attach.subject import Subject
-from ldpaudit.inference.method import Method
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from ldpaudit.inference import method
+from ldpaudit.inference.enumeration import MOST_OUTPUTS, lists_all_outputs
+from ldpaudit.inference.method import Answers, ClassProbabilities
+from ldpaudit.inference.networks.boundary import Boundary, Tracer
+from ldpaudit.inference.networks.probabilities import WIDTH, Atoms, Lines, Outlines
+from ldpaudit.inference.networks.restriction import RestrictedNetwork
+from ldpaudit.inference.regions import GrowingBoxes, Regions, farthest
 from ldpaudit.inference.tracing import TracedModel
-from ldpaudit.models.structure import Network, Structure
+from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.models.structure import Network
+from ldpaudit.numerics import Bools, Floats, Ints
+from ldpaudit.progress import Progress
+
+_MOST_LINES = 4096
+_CROSSING_COST = 60
+_SEGMENT_COST = 400
+
+# Up to here, the units' own ranges follow each axis. Beyond, they come from intervals.
+_MOST_FOLLOWED = 12
+_BOUNDS_AT_ONCE = 2**16
 
 
-def networks(subject: Subject, structure: Structure | None) -> Method | None:
-    if not (structure and isinstance(network := structure.members[0].scorer, Network)):
-        return None
-    return by_pieces(TracedModel(subject, structure), network, "network")
+_Weighing = tuple[type[Lines | Outlines], Atoms, Atoms]
+"""How to turn the boundary into probabilities, with the atoms of x and of y."""
+_HALVINGS = 24
+_BOUNDED_RADIUS_HALVINGS = 12
+_BOUNDED_SIDE_HALVINGS = 5
+_PREDICTIONS_PER_ROW = 1000
+_BOXES_AT_ONCE = 50_000
+_NUMBERS_AT_ONCE = 4_000_000
+_BATCH_COST = 1e9
 
 
-def by_pieces(traced: TracedModel, network: Network, name: str) -> Method:
-    # Importing numba takes half a second.
-    from ldpaudit.inference.networks.probabilities import PiecewiseLinear
+class PiecewiseLinear(method.Method):
+    """The method for networks. It also serves some linear models, under their `name`."""
 
-    return PiecewiseLinear(traced, network, name)
+    def __init__(self, traced: TracedModel, network: Network, name: str) -> None:
+        self.name, self._subject = name, traced.subject
+        self._network = RestrictedNetwork(traced, network)
+        self._tracer = Tracer(self._network) if len(self._network.axes) <= 2 else None
+        self._boundary: Boundary | None = None
+        self._kept = method.Cache[Lines | Outlines](method.BYTES_KEPT)
+
+    def _traced(self, progress: Progress, draws: int, candidates: int) -> Boundary | None:
+        """The boundary, if it was found before or is worth finding for so many candidates."""
+        if self._tracer and not self._boundary:
+            allowance = method.allowance(self._subject, self._network.cost, draws, candidates)
+            self._boundary = self._tracer.boundary(allowance, progress)
+        return self._boundary
+
+    def regions(self, progress: Progress) -> Regions | None:
+        boundary = self._traced(progress, method.AUDIT_DRAWS, 1)
+        if not boundary and lists_all_outputs(self._subject):
+            return None  # Enumeration proves larger ones.
+        return network_regions(self._network, boundary, progress)
+
+    def solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> Answers:
+        if not self._tracer:
+            return ["a network has over two numeric private columns"] * len(rule_sets)
+        if not (boundary := self._traced(progress, draws, len(rule_sets))):
+            return ["the boundary would cost more to find than sampling"] * len(rule_sets)
+        allowance = method.allowance_each(self._subject, self._network.cost, draws, len(rule_sets))
+        alike = defaultdict(list)
+        for position, rule_set in enumerate(rule_sets):
+            alike[_weighing(boundary, rule_set, allowance)].append(position)
+        count, step = len(self._subject.test), f"Inference by {self.name}"
+        q = np.zeros((len(rule_sets), count, self._subject.classes.width))
+        errors = np.zeros(q.shape[:2])
+
+        def prepare(rows: Ints, weighing: _Weighing) -> list[Lines | Outlines]:
+            kind, xs, ys = weighing
+            return [kind(boundary, boundary.of(rows), xs, ys)]
+
+        for rows in boundary.batches():
+            progress(step, int(rows[0]), count)
+            part = slice(rows[0], rows[-1] + 1)
+            for weighing in filter(None, alike):
+                (prepared,) = self._kept.get((rows[0], *weighing), partial(prepare, rows, weighing))
+                for i in alike[weighing]:
+                    q[i, part], errors[i, part] = prepared.probabilities(rule_sets[i])
+        progress(step, count, count)
+        answers: list[ClassProbabilities | str] = [
+            *map(ClassProbabilities, q.clip(0, 1, q), errors)
+        ]
+        for position in np.flatnonzero(2 * errors.max(axis=1) > WIDTH).tolist():
+            answers[position] = "too much mass lies on the decision boundary to bound it"
+        for position in alike[None]:
+            answers[position] = "the boundary would cost more to weigh than sampling"
+        return answers
+
+
+def _weighing(boundary: Boundary, rule_set: RuleSet, allowance: float) -> _Weighing | None:
+    """Choose the exact way if it applies and is affordable, else the bounded one, else none."""
+    xs = Atoms.of(boundary.x, rule_set, _MOST_LINES)
+    if xs.finite and _CROSSING_COST * boundary.crossings(len(xs.values)) <= allowance:
+        return Lines, xs, Atoms.of(boundary.y, rule_set, MOST_OUTPUTS)
+    if boundary.x and _SEGMENT_COST * boundary.lengths.sum() <= allowance:
+        return Outlines, xs, Atoms.of(boundary.y, rule_set, _MOST_LINES)
+    return None
+
+
+Test = Callable[[Ints, Ints, Floats, Floats], Bools]
+"""From rows, cases and boxes of positions by axis: whether each is sure to keep the prediction."""
+
+
+def network_regions(
+    network: RestrictedNetwork, boundary: Boundary | None, progress: Progress
+) -> Regions:
+    """Prove a region for every test row. Without the boundary, a box grows as its cost allows."""
+    count = len(network.subject.test)
+    regions = Regions.whole(network.subject, np.arange(count), proved=True)
+    boxes = _BOXES_AT_ONCE if boundary else _NUMBERS_AT_ONCE // network.widest
+    rows_at_once = np.inf if boundary else _BATCH_COST / (_PREDICTIONS_PER_ROW * network.cost)
+    step = max(1, int(min(boxes / network.cases, rows_at_once)))
+    tests = _PREDICTIONS_PER_ROW // Propagation.passes(network) // network.cases
+    sides = 2 * (len(network.axes) + len(network.bins)) * (_BOUNDED_SIDE_HALVINGS + 1)
+    for start in range(0, count, step):
+        progress("Regions", start, count)
+        rows = np.arange(start, min(start + step, count))
+        growth = _NetworkBoxes(network, rows, (boundary or Propagation(network, rows)).holds)
+        growth.grow_ball(growth.passes, _HALVINGS if boundary else _BOUNDED_RADIUS_HALVINGS)
+        if (boundary or tests) and network.combinations.categories:
+            everyone = np.arange(len(rows))
+            growth.grow_categories(
+                growth.failing(everyone, growth.sides, np.ones_like(growth.inside))
+            )
+        if boundary or tests >= sides:
+            growth.grow_sides(_HALVINGS if boundary else _BOUNDED_SIDE_HALVINGS)
+        growth.fill(regions)
+    progress("Regions", count, count)
+    return regions
+
+
+class _NetworkBoxes(GrowingBoxes):
+    """Grows the boxes of some rows. In its methods, `live` holds positions among those rows."""
+
+    def __init__(self, network: RestrictedNetwork, rows: Ints, test: Test) -> None:
+        names = [*(axis.name for axis in network.axes), *network.bins]
+        super().__init__(network.subject, rows, names, network.combinations)
+        self._network, self._test = network, test
+
+    def failing(self, live: Ints, sides: Floats, cases: Bools) -> Bools:
+        """By row and case, where a box fails the test, among the `cases` that are marked."""
+        network, sides = self._network, self.outputs(sides)
+        for column, (name, last) in enumerate(network.bins.items(), len(network.axes)):
+            low, high = np.searchsorted(last[:-1], sides[:, :, column, None])
+            cases = cases & (low <= self.codes[name]) & (self.codes[name] <= high)
+        positions = np.empty((2, len(live), len(network.axes)))
+        for column, axis in enumerate(network.axes):
+            positions[:, :, column] = axis.position(sides[:, :, column])
+        (box, case), failed = np.nonzero(cases), np.zeros_like(cases)
+        failed[box, case] = ~self._test(self.rows[live[box]], case, *positions.take(box, axis=1))
+        return failed
+
+    def passes(self, live: Ints, sides: Floats) -> Bools:
+        return np.logical_not(self.failing(live, sides, self.inside[live]).any(axis=1))
+
+    def grow_sides(self, halvings: int) -> None:
+        """Push out each side in turn, as far as the box passes."""
+
+        def passes(side: int, column: int, live: Ints, values: Floats) -> Bools:
+            sides = self.sides[:, live]
+            sides[side, :, column] = values
+            return self.passes(live, sides)
+
+        for column, domain in enumerate(self.domains):
+            for side, end in enumerate((domain.low, domain.high)):
+                safe = self.sides[side, :, column]
+                safe[:] = farthest(safe, end, partial(passes, side, column), halvings)
+
+
+class Propagation:
+    """Tests boxes of some consecutive test rows by bound propagation.
+
+    Each activation is enclosed between two parallel lines, and the predicted class's lead is
+    carried back through them to the box (Weng et al., 2018, "Fast-Lin").
+    """
+
+    def __init__(self, network: RestrictedNetwork, rows: Ints) -> None:
+        self._network, self._first_row, cases = network, rows[0], np.arange(network.cases)
+        rows, cases = np.repeat(rows, len(cases)), np.tile(cases, len(rows))
+        self._first, self._size = network.starts(rows, cases)
+
+    @staticmethod
+    def passes(network: RestrictedNetwork) -> int:
+        """What one box costs, in predictions."""
+        axes = len(network.axes)
+        return 4 + len(network.classes) + axes * (axes <= _MOST_FOLLOWED)
+
+    def holds(self, rows: Ints, cases: Ints, low: Floats, high: Floats) -> Bools:
+        """Whether each box of positions is sure to keep its row's prediction."""
+        network = self._network
+        step = max(16, _BOUNDS_AT_ONCE // (network.widest * self.passes(network) // 4))
+        holding = np.empty(len(rows), dtype=bool)
+        for start in range(0, len(rows), step):
+            part = slice(start, start + step)
+            holding[part] = self._holds(rows[part], cases[part], low[part], high[part])
+        return holding
+
+    def _holds(self, rows: Ints, cases: Ints, low: Floats, high: Floats) -> Bools:
+        network, directions = self._network, self._network.directions
+        start, clean = (rows - self._first_row) * network.cases + cases, network.subject.clean[rows]
+        reach = (high - low) / 2 + [axis.error for axis in network.axes]
+        middle = self._first[start] + ((low + high) / 2) @ directions
+        slopes, gaps = self._enclose(middle, reach)
+
+        scores = np.eye(len(network.classes))
+        best = (network.classes == clean[:, None]).argmax(axis=1)
+        rivals = np.arange(len(scores) - 1) + (np.arange(len(scores) - 1) >= best[:, None])
+        weights, lead = scores[best, None] - scores[rivals], np.zeros(rivals.shape)
+        for layer, slope, gap in reversed(list(zip(network.layers[1:], slopes, gaps, strict=True))):
+            lead += weights @ layer.bias
+            weights = _times(weights, layer.weights.T)
+            lead += _dot(weights, gap) - _dot(np.abs(weights), np.abs(gap))
+            weights *= slope[:, None]
+        lead += _dot(weights, middle) - _dot(np.abs(_times(weights, directions.T)), reach)
+        sure = lead.min(axis=1) > network.rounding * self._size[start]
+        return sure & (network.classes[best] == clean)
+
+    def _enclose(self, middle: Floats, reach: Floats) -> tuple[list[Floats], list[Floats]]:
+        """Enclose each hidden layer's activations, over boxes with this middle and reach.
+
+        Returns for each layer the slope of the two lines, and half the gap from the one through 0
+        to the other.
+        """
+        network, slopes, gaps = self._network, [], []
+        *hidden, _ = network.layers
+        if len(network.axes) <= _MOST_FOLLOWED:
+            moves, error = reach[:, :, None] * network.directions, np.zeros_like(middle)
+        else:
+            moves, error = middle[:, None][:, :0], reach @ np.abs(network.directions)
+        for place, layer in enumerate(hidden, 1):
+            radius = np.abs(moves).sum(axis=1) + error
+            least, most = np.minimum(middle - radius, 0), np.maximum(middle + radius, 0)
+            negative = least / np.minimum(least - most, -1e-300)
+            slopes.append(1 - (1 - layer.leak) * negative)
+            gaps.append((layer.leak - slopes[-1]) * least / 2)
+            if place < len(hidden):
+                weights, slope = hidden[place].weights, slopes[-1]
+                middle = (slope * middle + gaps[-1]) @ weights + hidden[place].bias
+                moves = _times(moves * slope[:, None], weights)
+                error = (np.abs(slope) * error + np.abs(gaps[-1])) @ np.abs(weights)
+        return slopes, gaps
+
+
+def _times(stacked: Floats, matrix: Floats) -> Floats:
+    """Multiply a stack of matrices as one product, which is much faster than one for each box."""
+    return (stacked.reshape(-1, len(matrix)) @ matrix).reshape(*stacked.shape[:2], matrix.shape[1])
+
+
+def _dot(stacked: Floats, lines: Floats) -> Floats:
+    return np.einsum("bkw,bw->bk", stacked, lines)

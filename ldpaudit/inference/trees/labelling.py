@@ -1,32 +1,42 @@
-"""Labelling rows' cells from the pieces that they reach.
+"""The kernels that label each row's cells from the pieces that it reaches, and find the corners.
 
-Scores are summed as fixed-point integers, whose prefix sums are exact.
+Each row gets a grid with only the cuts that its pieces use. The sweep moves along the first axis,
+one slab of cells at a time. When a piece enters or leaves, its value is added at its corners on the
+other axes, and prefix sums of those marks give the slab's scores, which stay in the processor's
+cache. With three axes or more, a mark covers the piece's whole range on the last axis, so that
+every loop can use vector instructions.
 
-Each row's own grid of cells, which has only the cuts that its pieces use.
-
-The kernel that adds up each row's pieces over its cells, and turns the sums into classes.
-
-It sweeps the first axis. A piece enters and leaves as marks at its corners on the other axes, and
-prefix sums of the marks give one slab's scores, which stay in the processor's cache.
+Scores are fixed-point integers, whose prefix sums are exact. The model itself adds floats, so a
+cell near a tie is left to its `predict`. A forest's votes often tie exactly, so those answers are
+kept in a hash table and asked for once.
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from ldpaudit.inference.compiling import compiled
+from ldpaudit.inference.cells import sign_type
+from ldpaudit.inference.compiling import compiled, inner
 from ldpaudit.inference.tracing import TracedModel
 from ldpaudit.inference.trees.boxes import Forest, Pieces
 from ldpaudit.numerics import Floats, Ints
 
+FREE, ASKED = -2, -1
+_SLOTS_TRIED = 8
+_BYTES_PER_WORD = 8
+# Votes that are multiples of 1 / this add up without rounding in the model's own floats too.
+_EXACT_VOTES = 2**8
+_TIES_KEPT = 65_521
+_BITS = 60
 
-@dataclass(frozen=True)
-class Grids:
-    """For some rows. The edges of all the model's cells are numbered in one line, axis by axis."""
+
+class Grids(NamedTuple):
+    """The grid of cells of each of some rows.
+
+    The edges of all the model's cells are numbered in one sequence, axis by axis.
+    """
 
     combinations: int
     starts: Ints
@@ -43,38 +53,40 @@ class Grids:
 
     @classmethod
     def of(cls, combinations: int, starts: Ints, pieces: Ints, ends: Ints, offsets: Ints) -> Self:
-        """`ends` has each piece's two edges on each axis."""
+        """Build the grids from the pieces that the rows reach. `ends` has each piece's edges."""
         rows = (len(starts) - 1) // combinations
         shapes = np.empty((rows, len(offsets) - 1), dtype=np.int64)
         edges, lasts = np.zeros((2, rows, offsets[-1]), dtype=np.int32)
         by_row = np.array(starts[::combinations])
-        _number(
-            by_row, pieces, ends.reshape(-1, 2 * shapes.shape[1]), offsets, shapes, edges, lasts
-        )
+        ends = ends.reshape(-1, 2 * shapes.shape[1])
+        _number(by_row, pieces, ends, offsets, shapes, edges, lasts)
         return cls(combinations, starts, pieces, offsets, shapes, edges, lasts)
 
-    @cached_property
+    @property
     def cells(self) -> Floats:
         """By row, under all combinations. The product can pass any integer."""
         return self.combinations * self.shapes.prod(axis=1, dtype=float)
 
-    @cached_property
+    @property
     def firsts(self) -> Ints:
         """Each row's first cell among those of all rows, and the end."""
         return np.append(0, self.cells.cumsum()).astype(np.int64)
 
     def part(self, first: int, stop: int) -> Self:
+        """The grids of the rows from `first` up to `stop`."""
         starts = self.starts[first * self.combinations : stop * self.combinations + 1]
-        own = (array[first:stop] for array in (self.shapes, self.edges, self.lasts))
-        return type(self)(self.combinations, starts, self.pieces, self.offsets, *own)
+        shapes, edges, lasts = (
+            array[first:stop] for array in (self.shapes, self.edges, self.lasts)
+        )
+        return self._replace(starts=starts, shapes=shapes, edges=edges, lasts=lasts)
 
     def locate(self, cells: Ints) -> tuple[Ints, Ints, list[Ints]]:
         """Each cell's row and combination, and on each axis the last of the model's cells in it."""
         row = np.searchsorted(self.firsts, cells, side="right") - 1
         rest, places = cells - self.firsts[row], []
         for axis in reversed(range(self.shapes.shape[1])):
-            rest, own = np.divmod(rest, self.shapes[row, axis])
-            places.append(self.lasts[row, self.offsets[axis] + own])
+            rest, cell = np.divmod(rest, self.shapes[row, axis])
+            places.append(self.lasts[row, self.offsets[axis] + cell])
         return row, rest, places[::-1]
 
 
@@ -82,6 +94,7 @@ class Grids:
 def _number(
     starts: Ints, pieces: Ints, ends: Ints, offsets: Ints, shapes: Ints, edges: Ints, lasts: Ints
 ) -> None:
+    """Number the edges that each row's pieces use, and fill `shapes`, `edges` and `lasts`."""
     for row in range(len(shapes)):
         for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
             piece = np.uint64(pieces[i])
@@ -97,22 +110,22 @@ def _number(
             shapes[row, axis] = count
 
 
-FREE, ASKED = -2, -1
-_PROBES = 8
+class Thresholds(NamedTuple):
+    """How sums give a class: with one layer by a cut, and with more by the greatest."""
 
-
-class Decision(NamedTuple):
-    """How sums give a class. With one layer, by `least` and `most`; with more, by the greatest."""
-
-    least: int = 0
-    most: int = 0
-    below: int = 0
-    above: int = 0
-    tie: int = 0
-    tied: int = 0
-    """A sum between `least` and `most` whose class is known, and that class."""
+    bases: Ints
+    """By layer, what is added to the sums before the greatest is taken."""
     margin: int = 0
     """The greatest must lead by more than this."""
+    least: int = 0
+    most: int = 0
+    """A single sum from `least` to `most` is too near the cut to tell."""
+    tie: int = 0
+    """One such sum whose class is known all the same."""
+    cut: int = 0
+    below: int = 0
+    above: int = 0
+    """The classes up to `cut` and above it. They are right for `tie` too."""
 
 
 class Ties(NamedTuple):
@@ -125,53 +138,47 @@ class Ties(NamedTuple):
     """`FREE`, `ASKED`, or the class."""
 
 
+_Swept = tuple[Ints, Ints, Ints]
+"""The labels of all cells, the doubts, and the scores by layer and cell."""
+
+
 @compiled
 def sweep(
-    starts: Ints,
-    pieces: Ints,
-    shapes: Ints,
-    edges: Ints,
-    ends: Ints,
-    layer_of: Ints,
-    values: Ints,
-    bases: Ints,
-    decision: Decision,
-    ties: Ties,
-    space: Ints,
-    heads: Ints,
-    links: Ints,
-    labels: Ints,
-    doubts: Ints,
-    scores: Ints,
+    grids: Grids, pieces: Pieces, thresholds: Thresholds, ties: Ties, out: _Swept, space: Ints
 ) -> int:
-    """Fill `labels`, or `scores` if it has room, and count the doubtful cells.
+    """Add up the pieces over each row's cells. Returns the number of cells that are near a tie.
 
-    `doubts` gets each one's position and its slot in `ties`, for as many as it can hold.
+    It fills the scores in `out` if they have room, and else the labels. The doubts get each near
+    cell's position and its slot in `ties`, for as many as they can hold.
     """
-    marks, sums, spots, amounts = space[0], space[1], space[2], space[3]
-    layers, last = len(bases), shapes.shape[1] - 1
-    combinations, position, doubtful = (len(starts) - 1) // len(shapes), 0, 0
+    combinations, starts, reached, _, shapes, edges, _ = grids
+    (ends, layer_of, values), (labels, doubts, scores) = pieces, out
+    marks, spots, amounts = space[0], space[3], space[4]
+    # For each step along the first axis, a linked list of the pieces that enter or leave there.
+    heads, links = np.empty(edges.shape[1], np.int64), np.empty(2 * len(values), np.int64)
+    layers, last, position, doubtful = len(thresholds.bases), shapes.shape[1] - 1, 0, 0
     for variant in range(len(starts) - 1):
         row, first, slab = variant // combinations, starts[variant], 1
         for axis in range(1, last + 1):
             slab *= shapes[row, axis]
         line, size = shapes[row, last], layers * slab
-        for i in range(shapes[row, 0] + 1):
-            heads[i] = -1
-        for i in range(size + 1):
-            marks[i] = 0
+        heads[: shapes[row, 0] + 1], marks[: size + 1] = -1, 0
         for i in range(starts[variant + 1] - first):
             for end in range(2):
-                edge = np.uint64(edges[row, ends[np.uint64(pieces[first + i]), 0, end]])
+                edge = np.uint64(edges[row, ends[np.uint64(reached[first + i]), 0, end]])
                 links[2 * i + end], heads[edge] = heads[edge], 2 * i + end
 
         for step in range(shapes[row, 0]):
             event = heads[step]
             while event >= 0:
-                piece = np.uint64(pieces[np.uint64(first + (event >> 1))])
+                piece = np.uint64(reached[np.uint64(first + (event >> 1))])
                 spot, amount = np.int64(layer_of[piece]), values[piece] * (1 - 2 * (event & 1))
                 event, count = links[np.uint64(event)], 0
                 low, high = edges[row, ends[piece, last, 0]], edges[row, ends[piece, last, 1]]
+                if last == 1:
+                    marks[np.uint64(spot * line + low)] += amount
+                    marks[np.uint64(spot * line + high)] -= amount
+                    continue
                 # One corner is at the low end of every axis between. The others are listed.
                 for axis in range(1, last):
                     near, far = edges[row, ends[piece, axis, 0]], edges[row, ends[piece, axis, 1]]
@@ -181,43 +188,23 @@ def sweep(
                         spots[i], amounts[count + i] = spots[i] * extent + near, -amounts[i]
                     spots[2 * count], amounts[2 * count] = spot * extent + far, -amount
                     spot, count = spot * extent + near, count + (count + 1) * (far < extent)
-                while True:
-                    marks[np.uint64(spot * line + low)] += amount
-                    marks[np.uint64(spot * line + high)] -= amount
-                    if not count:
-                        break
-                    count -= 1
-                    spot, amount = spots[np.uint64(count)], amounts[np.uint64(count)]
+                spots[count], amounts[count] = spot, amount
+                for i in range(count + 1):
+                    start, amount = spots[i] * line, amounts[i]
+                    for j in range(np.uint64(start + low), np.uint64(start + high)):
+                        marks[j] += amount
 
-            # The marks of each line cancel, so one total serves all lines of the last axis.
-            total, back = 0, np.uint64(line)
-            stride = line * shapes[row, last - 1] if last > 1 else line
-            for start in range(0, size, stride):
-                for j in range(np.uint64(start), np.uint64(start + line)):
-                    total += marks[j]
-                    sums[j] = total
-                for j in range(np.uint64(start + line), np.uint64(start + stride)):
-                    total += marks[j]
-                    sums[j] = total + sums[j - back]
-            for axis in range(last - 2, 0, -1):
-                block = stride * shapes[row, axis]
-                for start in range(0, size, block):
-                    for at in range(start + stride, start + block, stride):
-                        here, before = np.uint64(at), np.uint64(at - stride)
-                        for j in range(np.uint64(stride)):
-                            sums[here + j] += sums[before + j]
-                stride = block
-
+            sums = space[_prefix_sums(space, shapes[row], size)]
             if scores.shape[1]:
                 for layer in range(layers):
                     for i in range(slab):
                         scores[layer, position + i] = sums[layer * slab + i]
-            elif _decide(sums, slab, bases, decision, spots, amounts, labels, position):
+            elif _decide(sums, thresholds, spots, amounts, labels[position : position + slab]):
                 for i in range(slab):
                     if layers == 1:
-                        if not decision.least <= sums[i] <= decision.most:
+                        if not thresholds.least <= sums[i] <= thresholds.most:
                             continue
-                    elif spots[i] - amounts[i] > decision.margin:
+                    elif spots[i] - amounts[i] > thresholds.margin:
                         continue
                     slot = _slot(sums, i, slab, ties)
                     if slot >= 0 and ties.labels[slot] >= 0:
@@ -230,51 +217,68 @@ def sweep(
     return doubtful
 
 
-@compiled
-def _decide(
-    sums: Ints,
-    slab: int,
-    bases: Ints,
-    decision: Decision,
-    best: Ints,
-    second: Ints,
-    labels: Ints,
-    position: int,
-) -> bool:
-    """Label one slab, and say whether any of its cells is near a tie."""
-    least, most, below, above, tie, tied, margin = decision
-    at, cells, near = np.uint64(position), np.uint64(slab), 0
+@inner
+def _prefix_sums(space: Ints, shape: Ints, size: int) -> int:
+    """Turn the marks in `space[0]` into a slab's sums, and return the row of `space` with those."""
+    if len(shape) == 2:  # The marks of each layer cancel, so one total serves all.
+        total = 0
+        for j in range(size):
+            total += space[0, j]
+            space[1, j] = total
+    source, target, stride = 0, 1, shape[-1]
+    for axis in range(len(shape) - 2, 0, -1):
+        old, new, block = space[source], space[target], stride * shape[axis]
+        for start in range(0, size, block):
+            for j in range(np.uint64(start), np.uint64(start + stride)):
+                new[j] = old[j]
+            for at in range(start + stride, start + block, stride):
+                here, before = np.uint64(at), np.uint64(at - stride)
+                for j in range(np.uint64(stride)):
+                    new[here + j] = old[here + j] + new[before + j]
+        source, target, stride = target, 3 - target, block
+    return max(source, 1)
+
+
+@inner
+def _decide(sums: Ints, thresholds: Thresholds, best: Ints, second: Ints, labels: Ints) -> bool:
+    """Label one slab, and say whether any of its cells is near a tie.
+
+    With several layers, `best` and `second` get each cell's two greatest scores.
+    """
+    bases, margin, least, most, tie, cut, below, above = thresholds
+    cells, near, far = np.uint64(len(labels)), False, -1
     if len(bases) == 1:
+        # Sign bits are faster than comparisons here. That of `far` stays set until a cell is near.
         for i in range(cells):
-            own = sums[i]
-            labels[at + i] = below + (own > most) * (above - below) + (own == tie) * (tied - below)
-            near += (own >= least) & (own <= most) & (own != tie)
-        return near > 0
+            total = sums[i]
+            labels[i] = below + ((cut - total) >> 63 & (above - below))
+            far &= (total - least) | (most - total) | -np.int64(total == tie)
+        return bool(far >= 0)
     for i in range(cells):
-        best[i], labels[at + i] = sums[i] + bases[0], 0
+        best[i], labels[i] = sums[i] + bases[0], 0
         second[i] = best[i] - margin - 1
     for layer in range(1, len(bases)):
-        first, base = np.uint64(layer * slab), bases[layer]
+        first, base = np.uint64(layer * len(labels)), bases[layer]
         for i in range(cells):
             score, leader = sums[first + i] + base, best[i]
-            labels[at + i] = layer if score > leader else labels[at + i]
+            labels[i] = layer if score > leader else labels[i]
             best[i], second[i] = max(score, leader), max(second[i], min(score, leader))
     for i in range(cells):
-        near += best[i] - second[i] <= margin
-    return near > 0
+        near |= best[i] - second[i] <= margin
+    return near
 
 
 @compiled
 def _slot(sums: Ints, cell: int, slab: int, ties: Ties) -> int:
-    """Where a cell's exact votes are kept, or are from now on; -1 if they cannot be."""
+    """Find or claim the slot of a cell's exact votes in `ties`. Returns -1 if there is none."""
     layers, code = ties.sums.shape[1], np.uint64(0)
     for layer in range(layers):
-        own = sums[layer * slab + cell]
-        if own & ties.inexact:
+        votes = sums[layer * slab + cell]
+        if votes & ties.inexact:
             return -1
-        code = (code ^ np.uint64(own)) * np.uint64(0x9E3779B97F4A7C15)
+        code = (code ^ np.uint64(votes)) * np.uint64(0x9E3779B97F4A7C15)
         code ^= code >> np.uint64(48)
-    for probe in range(_PROBES if len(ties.labels) else 0):
+    for probe in range(_SLOTS_TRIED if len(ties.labels) else 0):
         slot = np.int64((code + np.uint64(probe)) % np.uint64(len(ties.labels)))
         if ties.labels[slot] == FREE:
             ties.labels[slot] = ASKED
@@ -290,18 +294,14 @@ def _slot(sums: Ints, cell: int, slab: int, ties: Ties) -> int:
 
 @compiled
 def find_slots(sums: Ints, cells: int, ties: Ties, doubts: Ints) -> None:
-    """For doubtful cells that were found outside the sweep."""
+    """Fill in the slots of doubtful cells that were found outside the sweep."""
     for i in range(len(doubts)):
         doubts[i, 1] = _slot(sums, doubts[i, 0], cells, ties)
 
 
-# Votes that are multiples of 1 / this add up without rounding in the model's own floats too.
-_EXACT_VOTES = 2**8
-_TIES_KEPT = 65_521
-_BITS = 60
-
-
 class Labeller:
+    """Runs the sweep for one model, and keeps what `predict` has said about ties."""
+
     def __init__(self, traced: TracedModel, forests: Sequence[Forest]) -> None:
         self._traced, self._forests = traced, forests
         self.layers = sum(len(forest.start) for forest in forests)
@@ -317,11 +317,14 @@ class Labeller:
         # A forest's votes often tie exactly, and all such cells get the same prediction.
         slots = _TIES_KEPT * all(forest.scorer.votes for forest in forests)
         sums = np.zeros((slots, self.layers), dtype=np.int64)
-        self.ties = Ties(self._step - 1, sums, np.full(slots, FREE))
+        self._ties = Ties(self._step - 1, sums, np.full(slots, FREE))
         self._doubts = np.empty((100_000, 2), dtype=np.int64)
 
     def fixed(self, values: Floats) -> Ints:
-        """In the low bits, a sum of these counts the values that are not exact votes."""
+        """Convert leaves' values to fixed point.
+
+        In its low bits, a sum of these counts the values that are not exact votes.
+        """
         votes = values * _EXACT_VOTES
         whole = np.rint(values * self._scale / self._step).astype(np.int64)
         return whole * self._step + (votes != np.rint(votes))
@@ -331,50 +334,138 @@ class Labeller:
         cells, width = int(grids.firsts[-1]), self._traced.subject.classes.width
         labels = np.empty(cells, dtype=np.min_scalar_type(width))
         scores = np.empty((self.layers, 0 if self.in_kernel else cells), dtype=np.int64)
-        starts = np.concatenate([forest.start for forest in self._forests])
         slab = int(grids.shapes[:, 1:].prod(axis=1).max())
+        space = np.empty((5, (self.layers + 1) * slab + 1), dtype=np.int64)
         while True:
-            doubtful = sweep(
-                grids.starts,
-                grids.pieces,
-                grids.shapes,
-                grids.edges,
-                pieces.ends,
-                pieces.layer,
-                pieces.value,
-                np.rint(starts * self._scale).astype(np.int64),
-                self._decision(),
-                self.ties,
-                np.empty((4, (self.layers + 1) * slab + 1), dtype=np.int64),
-                np.empty(grids.shapes[:, 0].max() + 1, dtype=np.int64),
-                np.empty(2 * np.diff(grids.starts).max(), dtype=np.int64),
-                labels,
-                self._doubts,
-                scores,
-            )
+            out = labels, self._doubts, scores
+            doubtful = sweep(grids, pieces, self._thresholds(), self._ties, out, space)
             if doubtful <= len(self._doubts):
                 break
             self._doubts = np.empty((doubtful, 2), dtype=np.int64)
         return labels, self._doubts[:doubtful] if self.in_kernel else self._link(scores, labels)
 
-    def _decision(self) -> Decision:
+    def settle(self, labels: Ints, doubts: Ints, predict: Callable[[Ints], Ints]) -> int:
+        """Have `predict` label the doubtful cells, and return the number that it was asked about.
+
+        Of the cells with the same exact votes, it is asked about one only.
+        """
+        (cells, slots), known = doubts.T, self._ties.labels
+        alone, shared, slots = cells[slots < 0], cells[slots >= 0], slots[slots >= 0]
+        new, first = np.unique(slots, return_index=True)
+        is_open = known[new] == ASKED
+        asked = np.concatenate([alone, shared[first[is_open]]])
+        if asked.size:
+            labels[alone], known[new[is_open]] = np.split(predict(asked), [len(alone)])
+        labels[shared] = known[slots]
+        return len(asked)
+
+    def _thresholds(self) -> Thresholds:
+        starts = np.concatenate([forest.start for forest in self._forests])
+        bases = np.rint(starts * self._scale).astype(np.int64)
         if (cut := self._traced.cut) is None:
-            return Decision(margin=math.ceil(2 * self._tolerance * self._scale))
-        level = cut.score - float(self._forests[0].start[0])
-        ends = (level + np.array([-self._tolerance, self._tolerance])) * self._scale
-        least, most = np.clip(ends, -(2.0 ** (_BITS + 1)), 2.0 ** (_BITS + 1))
-        tie = math.floor(least) - 1, cut.below
-        if (known := np.flatnonzero(self.ties.labels >= 0)).size:
-            tie = int(self.ties.sums[known[0], 0]), int(self.ties.labels[known[0]])
-        return Decision(math.floor(least), math.ceil(most), cut.below, cut.above, *tie)
+            return Thresholds(bases, margin=math.ceil(2 * self._tolerance * self._scale))
+        ends = (cut.score - starts[0] + np.array([-self._tolerance, self._tolerance])) * self._scale
+        low, high = np.clip(ends, -(2.0 ** (_BITS + 1)), 2.0 ** (_BITS + 1))
+        tie = last_below = math.floor(low) - 1
+        if (known := np.flatnonzero(np.isin(self._ties.labels, [cut.below, cut.above]))).size:
+            tie = int(self._ties.sums[known[0], 0])
+            last_below = tie - int(self._ties.labels[known[0]] == cut.above)
+        near = math.floor(low), math.ceil(high)
+        return Thresholds(bases, 0, *near, tie, last_below, cut.below, cut.above)
 
     def _link(self, sums: Ints, labels: Ints) -> Ints:
+        """Label the cells through the model's link, such as a calibration. Returns the doubts."""
         members = zip(np.split(sums, len(self._forests)), self._forests, strict=True)
-        scores = [own.T / self._scale + forest.start for own, forest in members]
+        scores = [layers.T / self._scale + forest.start for layers, forest in members]
         merits = np.ascontiguousarray(self._traced.structure.merits(scores).T)
         # Calibration can be steep, and magnifies rounding as much.
         near_best = merits >= merits.max(axis=0) - 100 * self._tolerance
         labels[:] = near_best.argmax(axis=0)
         doubts = np.repeat(np.flatnonzero(near_best.sum(axis=0) > 1)[:, None], 2, axis=1)
-        find_slots(sums.ravel(), len(labels), self.ties, doubts)
+        find_slots(sums.ravel(), len(labels), self._ties, doubts)
         return doubts
+
+
+def find_corners(grids: Grids, labels: Ints, classes: int) -> Ints:
+    """Find the signed corners of the rows' labelled cells, as `CellTables.of_corners` takes them.
+
+    This is `CellTables.of_labels` for grids that differ in shape.
+    """
+    shapes = np.column_stack([np.full(len(grids.shapes), grids.combinations), grids.shapes])
+    size = int(grids.cells.max()) // _BYTES_PER_WORD * _BYTES_PER_WORD + _BYTES_PER_WORD
+    space = np.empty((2, size), dtype=sign_type(shapes.max(axis=0)))
+    room = 64 * len(shapes) + len(labels) // 64
+    while True:
+        corners = np.empty((3 + shapes.shape[1], room), dtype=np.int32)
+        words = space.view(np.uint64)
+        count = _find(labels, classes, shapes, grids, space, words, corners)
+        if count <= room:
+            return corners[:, :count]
+        room = count
+
+
+@compiled
+def _find(
+    labels: Ints, classes: int, shapes: Ints, grids: Grids, space: Ints, words: Ints, out: Ints
+) -> int:
+    """Count the corners, and write those that fit. A row's last cell gives its background.
+
+    `words` is a view of `space`, through which cells with no corner are skipped several at a time.
+    """
+    offsets, lasts = grids.offsets, grids.lasts
+    per_word, stop, count = space.shape[1] // words.shape[1], 0, 0
+    for row in range(len(shapes)):
+        cells = 1
+        for axis in range(shapes.shape[1]):
+            cells *= shapes[row, axis]
+        first, stop = stop, stop + cells
+        for label in range(classes):
+            if label == labels[stop - 1] or not _indicate(labels[first:stop], label, space[0]):
+                continue
+            side, stride = 0, 1
+            for axis in range(shapes.shape[1] - 1, -1, -1):
+                block = stride * shapes[row, axis]
+                if block > stride:
+                    _difference(space[side], space[1 - side], cells, stride, block)
+                    side, stride = 1 - side, block
+            for word in range((cells + per_word - 1) // per_word):
+                if not words[side, word]:
+                    continue
+                for cell in range(word * per_word, min((word + 1) * per_word, cells)):
+                    if not space[side, cell]:
+                        continue
+                    if count < out.shape[1]:
+                        rest = np.uint32(cell)  # Division is fastest on these.
+                        for axis in range(shapes.shape[1] - 1, 0, -1):
+                            size = np.uint32(shapes[row, axis])
+                            place, rest = np.uint32(rest % size), np.uint32(rest // size)
+                            out[3 + axis, count] = lasts[row, offsets[axis - 1] + place]
+                        out[0, count], out[1, count] = row, label
+                        out[2, count], out[3, count] = space[side, cell], rest
+                    count += 1
+    return count
+
+
+@compiled
+def _indicate(labels: Ints, label: int, inside: Ints) -> bool:
+    """Mark the cells of one class, and say whether there are any."""
+    wanted, any_inside = labels.dtype.type(label), np.uint8(0)
+    for i in range(len(labels)):
+        inside[i] = same = np.uint8(labels[i] == wanted)
+        any_inside = np.uint8(any_inside | same)
+    return bool(any_inside)
+
+
+@compiled
+def _difference(old: Ints, new: Ints, cells: int, stride: int, block: int) -> None:
+    """Each cell less the next along one axis. One long loop is fastest; the ends come after."""
+    step = np.uint64(stride)
+    for i in range(np.uint64(cells - stride)):
+        new[i] = old[i] - old[i + step]
+    if stride == 1:
+        for i in range(np.uint64(block - 1), np.uint64(cells), np.uint64(block)):
+            new[i] = old[i]
+        return
+    for end in range(block, cells + 1, block):
+        for i in range(np.uint64(end - stride), np.uint64(end)):
+            new[i] = old[i]
