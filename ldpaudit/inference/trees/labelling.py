@@ -412,7 +412,7 @@ def _find(
 
     `words` is a view of `space`, through which cells with no corner are skipped several at a time.
     """
-    offsets, lasts = grids.offsets, grids.lasts
+    offsets, lasts, busy = grids.offsets, grids.lasts, np.empty(words.shape[1], np.int64)
     per_word, stop, count = space.shape[1] // words.shape[1], 0, 0
     for row in range(len(shapes)):
         cells = 1
@@ -428,9 +428,7 @@ def _find(
                 if block > stride:
                     _difference(space[side], space[1 - side], cells, stride, block)
                     side, stride = 1 - side, block
-            for word in range((cells + per_word - 1) // per_word):
-                if not words[side, word]:
-                    continue
+            for word in busy[: _list_nonzero(words[side, : -(-cells // per_word)], busy)]:
                 for cell in range(word * per_word, min((word + 1) * per_word, cells)):
                     if not space[side, cell]:
                         continue
@@ -446,7 +444,17 @@ def _find(
     return count
 
 
-@compiled
+@inner
+def _list_nonzero(words: Ints, positions: Ints) -> int:
+    """Write the positions of the words that are not 0, without branching, and count them."""
+    count = 0
+    for i in range(len(words)):
+        positions[np.uint64(count)] = i
+        count += words[i] != 0
+    return count
+
+
+@inner
 def _indicate(labels: Ints, label: int, inside: Ints) -> bool:
     """Mark the cells of one class, and say whether there are any."""
     wanted, any_inside = labels.dtype.type(label), np.uint8(0)
@@ -456,7 +464,7 @@ def _indicate(labels: Ints, label: int, inside: Ints) -> bool:
     return bool(any_inside)
 
 
-@compiled
+@inner
 def _difference(old: Ints, new: Ints, cells: int, stride: int, block: int) -> None:
     """Each cell less the next along one axis. One long loop is fastest; the ends come after."""
     step = np.uint64(stride)
