@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 LOWEST := build/lowest
 
-.PHONY: demo sample generate test lint lowest newest libraries
+.PHONY: demo sample generate quick test lint lowest newest libraries
 
 demo: .venv/.runtime libraries
 	$(BIN)/ldpaudit demo --out reports/demo
@@ -12,6 +12,9 @@ sample: .venv/.runtime libraries
 
 generate: .venv/.dev
 	$(BIN)/python -m scripts.generate
+
+quick: .venv/.dev libraries
+	$(BIN)/pytest -n auto --maxprocesses 4 -m quick
 
 test: .venv/.dev libraries
 	$(BIN)/pytest -n auto --maxprocesses 4 --require-extras

@@ -13,7 +13,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from ldpaudit import Auditor, Categorical, Gate, Numeric
-from ldpaudit.mechanisms import Domain
+from ldpaudit.domains import Domain
 
 AUDITED_ROWS = 4000
 

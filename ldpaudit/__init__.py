@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from ldpaudit.audit.result import Result, load
     from ldpaudit.clients.black_box import verify
     from ldpaudit.comparison.comparing import Comparison, compare
+    from ldpaudit.domains import Categorical, Numeric
     from ldpaudit.gate.limits import Gate
     from ldpaudit.integrations.randomiser import Randomiser
     from ldpaudit.integrations.scorer import make_scorer
-    from ldpaudit.mechanisms import Categorical, Mechanism, Numeric
+    from ldpaudit.mechanisms import Mechanism
     from ldpaudit.models.files import load_model
     from ldpaudit.plans.plan import Plan, load_plan
     from ldpaudit.schema.estimate import Estimate
@@ -57,10 +58,11 @@ _HOMES = {
     "audit.result": ("Result", "load"),
     "clients.black_box": ("verify",),
     "comparison.comparing": ("Comparison", "compare"),
+    "domains": ("Categorical", "Numeric"),
     "gate.limits": ("Gate",),
     "integrations.randomiser": ("Randomiser",),
     "integrations.scorer": ("make_scorer",),
-    "mechanisms": ("Categorical", "Mechanism", "Numeric"),
+    "mechanisms": ("Mechanism",),
     "models.files": ("load_model",),
     "plans.plan": ("Plan", "load_plan"),
     "schema.estimate": ("Estimate",),

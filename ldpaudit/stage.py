@@ -102,7 +102,7 @@ def rule_fields(rule_set: RuleSet) -> Fields:
         "epsilon_per_element": {
             rule.name: rule.epsilon for rule in rules if len(rule.columns) > len(rule.names)
         },
-        "fill_by_column": {name: fill for rule in rules for name, fill in rule.fills.items()},
+        "fill_by_column": {name: fill for rule in rules for name, fill in rule.constants.items()},
         "epsilon_total": rule_set.epsilon_total,
         "delta_total": rule_set.delta_total,
         "formulas": {name: rule.formula for rule in rules for name in rule.names},
@@ -116,7 +116,7 @@ def candidate_record(
     return kind(**measure(tally, kind.stage, evidence_of(settings), rule_fields(rule_set) | fields))
 
 
-OWN_MECHANISM = FindingKind(
+CUSTOM_MECHANISM = FindingKind(
     "own_mechanism",
     "The ε of your own mechanism was tested on a grid, which cannot prove it",
     "warning",

@@ -37,6 +37,13 @@ def pytest_sessionstart(session):
         raise pytest.UsageError(f"Not installed: {', '.join(absent)}. Install the extra `dev`.")
 
 
+def pytest_ignore_collect(collection_path, config):
+    """For the quick tier, leave the other files unopened: importing them takes half a minute."""
+    if config.getoption("markexpr") == "quick" and collection_path.match("test_*.py"):
+        return "mark.quick" not in collection_path.read_text("utf-8")
+    return None
+
+
 def absent_extra(error):
     """The reason to skip, where this error comes from a library that cannot be had here."""
     seen = set()  # A chain of causes can loop.

@@ -33,17 +33,13 @@ from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.private import fill_of
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Domain, by_input, check_apart, indicators_in
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.mechanisms import Domain
-from ldpaudit.mechanisms.domains import by_input, check_apart, indicators_in
 from ldpaudit.models import Model
 from ldpaudit.numerics import Array, stream
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.findings import confirmed
 from ldpaudit.schema.settings import Settings
-
-__all__ = ["named_by_text", "names_in", "private_domains"]
-
 
 SAMPLE_ROWS = 20_000
 """How many rows of a folder are read to check it and to attach the model."""
@@ -196,14 +192,14 @@ def attach(
     usable = [name for name in features or declared if _all_have(tables, name)]
     complete, flat = usable == features, layout.columns(usable)
     if model is not None:
-        model = model.taking(layout.only(usable))
+        model = model.with_layout(layout.only(usable))
         if complete and inspected:
             complete = False  # It stays so if probing raises.
             with problems.collect():
                 model, complete = with_input_values(model, tables, flat, declared), True
         elif complete:
             rows = model_features(tables[0], flat, {}, {})
-            model = model.knowing(InputValues(model.vocabularies(rows)), [])
+            model = model.with_input_values(InputValues(model.vocabularies(rows)), [])
     known = (model and model.input_values) or InputValues()
     typed = typed_data(data, flat, known, private, problems)
     tables, frames = typed.tables, typed.features

@@ -25,8 +25,8 @@ from ldpaudit.data import model_types
 from ldpaudit.data.columns import Vocabulary, is_missing_word, parsed, shares_in, value_codes
 from ldpaudit.data.rows import with_values
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Categorical, Domain
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms import Categorical, Domain
 from ldpaudit.numerics import Array, Bools, Ints
 
 _MOST_CELLS = 48

@@ -27,8 +27,8 @@ from ldpaudit.data import model_types
 from ldpaudit.data.columns import Vocabulary, meanings
 from ldpaudit.data.model_types import InputValues
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms import Domain
 from ldpaudit.models import Model
 from ldpaudit.numerics import Ints
 from ldpaudit.schema.findings import Finding, FindingKind, accuracy_advice
@@ -73,7 +73,7 @@ def with_input_values(
     frame = model_types.model_features(table, names, {}, {})
     known = model.input_values or InputValues(model.vocabularies(frame))
     if table.layout:
-        return model.knowing(known, [])
+        return model.with_input_values(known, [])
     spelled = model_types.in_known_form(table, known, private)
     changed = [n for n in names if n in known or n in private]
     respelled = model_types.model_features(spelled, changed, known.vocabularies, private)
@@ -91,12 +91,14 @@ def with_input_values(
     if not columns and model.input_values:
         return model
     if (start := _first_accepted(model, sample, columns)) is None:
-        return model.knowing(known, [])  # Predicting the test rows then says what is wrong.
+        return model.with_input_values(
+            known, []
+        )  # Predicting the test rows then says what is wrong.
     probe, forms = start
     choices, moving = _choices(probe, {column: forms[column] for column in columns}, tables)
     values, findings = _settled(known, choices, had_type=not table.untyped)
     responsive = tuple(sorted({*known.responsive, *moving}))
-    return probe.model.knowing(replace(values, responsive=responsive), findings)
+    return probe.model.with_input_values(replace(values, responsive=responsive), findings)
 
 
 def _fullest_rows(frame: pd.DataFrame) -> Ints:
@@ -144,7 +146,7 @@ def _first_accepted(
     listed = {column: column.listed[0] for column in columns if column.listed}
     worded = {c: form for c, form in listed.items() if not is_numeric_dtype(c.default.values)}
     labels = _original_labels(list(sample.columns))
-    adapters = [model, model.labelled(labels)] if labels else [model]
+    adapters = [model, model.with_column_labels(labels)] if labels else [model]
     tries = deque((each, default | more) for more in ({}, listed, worded) for each in adapters)
     others: list[tuple[InputColumn, Form]] | None = None
     errors: set[str] = set()

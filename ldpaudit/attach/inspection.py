@@ -16,8 +16,8 @@ from ldpaudit.attach.people import overlap_findings
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import UNKNOWN, Vocabulary, as_text, distinct_values, is_missing_word
 from ldpaudit.data.model_types import variants
+from ldpaudit.domains import Numeric
 from ldpaudit.errors import listing
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.numerics import Bools, Ints
 from ldpaudit.schema.findings import KINDS, Finding, FindingKind, accuracy_advice, merged
 

@@ -23,8 +23,8 @@ from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.pooling import may_be_alike, pooled, refuse_alike
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError, listing
-from ldpaudit.mechanisms import Categorical
 from ldpaudit.models import Model
 from ldpaudit.numerics import Ints
 from ldpaudit.schema.data_settings import DataOptions

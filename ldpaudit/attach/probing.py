@@ -20,8 +20,8 @@ from pandas.api.types import infer_dtype, is_numeric_dtype
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import meaning
 from ldpaudit.data.rows import with_values
+from ldpaudit.domains import Numeric
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.models import Model, structure
 from ldpaudit.models.structure import LinearHead
 from ldpaudit.numerics import Array, Bools, Floats, Ints

@@ -11,7 +11,7 @@ import numpy as np
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import as_text
-from ldpaudit.mechanisms import Numeric
+from ldpaudit.domains import Numeric
 from ldpaudit.models import Model
 from ldpaudit.models.sklearn.parts import parts
 from ldpaudit.plans.plan import Origin

@@ -431,7 +431,7 @@ _PROXY = FindingKind(
 )
 
 
-def about_proxies(exposed: Sequence[Exposure]) -> Iterator[Finding]:
+def proxy_findings(exposed: Sequence[Exposure]) -> Iterator[Finding]:
     """Report each private column whose score is high enough to matter."""
     for exposure in exposed:
         if exposure.score >= PROXY:

@@ -19,8 +19,8 @@ from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import UNKNOWN, as_text, distinct_values, match
 from ldpaudit.data.groups import MISSING_GROUP, Partition
 from ldpaudit.data.rows import Rows
+from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.models import Model
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.schema.data_settings import AlreadyRandomised, DataOptions

@@ -14,10 +14,12 @@ from typing import Any, Literal, Self, TypeAlias
 import pandas as pd
 
 from ldpaudit.attach import provenance
-from ldpaudit.attach.attaching import named_by_text, names_in, open_subject, private_domains
+from ldpaudit.attach.attaching import named_by_text, open_subject, private_domains
 from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.audit.result import Result
 from ldpaudit.audit.steps import PlannedAudit, WithoutNoise, warn_of_broken_limits
+from ldpaudit.data.groups import names_in
+from ldpaudit.domains import Domain
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import check_limits
@@ -25,14 +27,14 @@ from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
 from ldpaudit.inference.stage import inference_rules
-from ldpaudit.mechanisms import Domain, Mechanism
+from ldpaudit.mechanisms import Mechanism
+from ldpaudit.mechanisms.plans import plan_of
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet
 from ldpaudit.models import open_model
 from ldpaudit.parallel.checkpoints import Checkpoints, Work
 from ldpaudit.parallel.pool import open_pool
 from ldpaudit.plans.plan import Plan
-from ldpaudit.plans.rule import plan_of
 from ldpaudit.progress import Progress, silent
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import describing

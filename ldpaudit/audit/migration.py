@@ -17,11 +17,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from ldpaudit.data.groups import FEW_PEOPLE
+from ldpaudit.domains import INFERENCE_LEVELS
 from ldpaudit.gate import judging
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import AnyAudit, later_keys, stored_gate
 from ldpaudit.gate.scope import binding_groupings
-from ldpaudit.mechanisms.domains import INFERENCE_LEVELS
 from ldpaudit.metrics.registry import LIMITED, METRICS
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Check, Setup
@@ -128,7 +128,7 @@ def contradictions(audit: Audit) -> Iterator[str]:
     for check in (*audit.checks, *audit.unsettled):
         checks_by_key[check.candidate_key].append(check)
         owners = [c for c in audit.candidates if c.key == check.candidate_key]
-        if check.verdict != judging.compare(check.estimate, check.comparison, check.limit):
+        if check.verdict != judging.interval_verdict(check.estimate, check.comparison, check.limit):
             yield f"the verdict on {check.name} for {check.candidate} is not that of its interval"
         if not any(_is_about(check, owner, gate, audit.setup) for owner in owners):
             yield f"{check.name} for {check.candidate} has another figure or limit than is stored"
@@ -167,7 +167,7 @@ def _missing_checks(
             yield f"{candidate.name} lacks a check of {metric.key}"
         if name is not None and (gap := groupings[name].small_group_gaps.get(metric.name)):
             _, limit = gate.threshold(metric, candidate, audit.setup)
-            fails = judging.compare(gap.estimate, metric.comparison, limit) == "fail"
+            fails = judging.interval_verdict(gap.estimate, metric.comparison, limit) == "fail"
             breaks = not judging.meets(gap.estimate.value, metric.comparison, limit)
             counts = breaks if audit.gate_version > 1 else fails
             if counts and all(check.estimate != gap.estimate for check in checks):

@@ -19,7 +19,7 @@ from ldpaudit.gate.rejudging import rejudge
 from ldpaudit.metrics.measurements import measurements
 from ldpaudit.report.folder import DEFAULT_FORMATS, write_report
 from ldpaudit.report.mlflow import flat_metrics, log_to_mlflow
-from ldpaudit.report.notebook import render_notebook, render_text
+from ldpaudit.report.summary import render_notebook, render_text
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import FORMAT_VERSION, Audit
 

@@ -16,7 +16,7 @@ import numpy as np
 
 from ldpaudit.attach import provenance
 from ldpaudit.attach.people import rare_categories, without_rare_names
-from ldpaudit.attach.proxies import about_proxies, exposures
+from ldpaudit.attach.proxies import exposures, proxy_findings
 from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
 from ldpaudit.errors import AuditError, Problems, describe
@@ -65,7 +65,7 @@ class WithoutNoise:
 
 def warn_of_broken_limits(subject: Subject, settings: Settings, gate: Gate) -> None:
     """Warn of each limit that the model breaks by itself. The audit's result says so too."""
-    by_groups = any(metric.without_privacy for metric in gate.figures("inference"))
+    by_groups = any(metric.without_privacy for metric in gate.metrics("inference"))
     model = WithoutNoise(subject, settings, by_groups=by_groups)
     for finding in judge(gate.unselective(), model.setup, [model.candidate]).findings:
         if finding.code == BROKEN_WITHOUT_NOISE.code:
@@ -192,7 +192,7 @@ class PlannedAudit:
         exposure = exposures(subject.as_reported(), options.seed)
         findings = [*measured.findings, *group_findings(candidates)]
         findings += plan_findings(candidates, self._all_rows, self._hashes, self._person)
-        findings += about_proxies(exposure)
+        findings += proxy_findings(exposure)
         result = Result(
             **options.model_dump(include=set(Result.model_fields)),
             setup=setup,

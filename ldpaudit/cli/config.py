@@ -15,9 +15,9 @@ from typing import Annotated, Any, TypeVar, cast
 from pydantic import Field
 
 from ldpaudit.data.tables import read_file
+from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.models.files import ModelCode
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import Levels, Number, Options, give, key

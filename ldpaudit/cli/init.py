@@ -20,9 +20,9 @@ from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.terminal import say
 from ldpaudit.data.pooling import AlikeGroupingsError
 from ldpaudit.data.tables import Table, as_table
+from ldpaudit.domains import Numeric
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions

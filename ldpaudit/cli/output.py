@@ -18,10 +18,10 @@ from ldpaudit.audit.result import Result
 from ldpaudit.cli.terminal import say, write
 from ldpaudit.errors import InputError, Problems, describe
 from ldpaudit.gate.rejudging import beside_verdict
-from ldpaudit.report import folder, notebook, wording
+from ldpaudit.report import folder, summary, wording
 from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.ci import render_markdown
-from ldpaudit.report.page_one import told_in_full
+from ldpaudit.report.page_one import topics_for_logs
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted, one_line
@@ -40,10 +40,10 @@ def print_summary(audit: Audit) -> None:
             console.print(_table(audit))
         console.print(Text(f"Verdict: {audit.verdict.upper()}", f"bold {_COLOURS[audit.verdict]}"))
     write(captured.get().rstrip("\n"))
-    lines = [f"{topic.heading}: {topic.text}" for topic in told_in_full(audit)]
+    lines = [f"{topic.heading}: {topic.text}" for topic in topics_for_logs(audit)]
     lines += ["", *wording.verdict_lines(audit)]
     if audit.verdict != "pass":
-        lines += notebook.check_lines(audit, most=3)
+        lines += summary.check_lines(audit, most=3)
     if others := len(audit.findings) - len(beside_verdict(audit.findings)):
         lines.append(f"The report has {counted(others, 'other finding')}.")
     if advice := [f"- {line}" for line in describe_recommendation(audit)]:
@@ -54,12 +54,12 @@ def print_summary(audit: Audit) -> None:
 
 def _table(audit: Audit) -> Table:
     """Lay out the overview's worst judged candidates, without the intervals."""
-    rows = [(name, cells, verdict) for name, cells, verdict in notebook.overview(audit) if verdict]
+    rows = [(name, cells, verdict) for name, cells, verdict in summary.overview(audit) if verdict]
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, caption_justify="left")
     if len(rows) > _MOST_ROWS:
         table.caption = f"The {_MOST_ROWS} weakest of {len(rows)} judged candidates."
     table.add_column("Candidate", overflow="fold")
-    for heading in notebook.OVERVIEW_HEADINGS:
+    for heading in summary.OVERVIEW_HEADINGS:
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Verdict", no_wrap=True)
     for name, cells, verdict in rows[:_MOST_ROWS]:

@@ -26,9 +26,8 @@ from ldpaudit.data.groups import FEW_PEOPLE, is_identifier, name_words
 from ldpaudit.data.model_types import InputValues, in_known_form, model_features
 from ldpaudit.data.private import outward_range
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import UNCLEAR, Categorical, Domain, Numeric, codes_of, indicators_in
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import UNCLEAR, codes_of, indicators_in
 from ldpaudit.models import Model
 from ldpaudit.schema.data_settings import DataOptions
 

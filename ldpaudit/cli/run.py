@@ -20,9 +20,9 @@ from ldpaudit.cli.terminal import list_files, say, show_progress
 from ldpaudit.data.groups import columns_of
 from ldpaudit.data.tables import check_file
 from ldpaudit.demo import write_demo, write_without_loss
+from ldpaudit.domains import Categorical
 from ldpaudit.errors import AuditError, Problems
 from ldpaudit.gate.scope import Scope, check_gate, settle_stages
-from ldpaudit.mechanisms import Categorical
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.parallel import checkpoints

@@ -99,7 +99,7 @@ def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> G
     if audit.gate_version == 1:
         # These limits had no "auto" then, so being off was nobody's choice.
         defaults = Gate()
-        automatic = [figure.key for figure in defaults.figures() if defaults.is_advisory(figure)]
+        automatic = [figure.key for figure in defaults.metrics() if defaults.is_advisory(figure)]
         keys |= {key: "auto" for key in automatic if keys[key] is False}
     for key in dict.fromkeys(clear):
         if key in (*_SELECTORS, "accept"):

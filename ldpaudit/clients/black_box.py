@@ -22,8 +22,8 @@ import pandas as pd
 from scipy.special import expit
 
 from ldpaudit.clients.deviations import count_table
+from ldpaudit.domains import is_finite_number
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms.domains import is_finite_number
 from ldpaudit.numerics import Array, Floats, Ints, lower_limit, upper_limit
 
 _PLAIN = {int, float, str, bool, type(None)}

@@ -22,7 +22,7 @@ from ldpaudit.comparison.metrics import judge_readings, readings
 from ldpaudit.errors import InputError, Problems, VerdictError
 from ldpaudit.report.ci import Case, Outcome, as_markdown, junit_file
 from ldpaudit.report.folder import chosen_formats
-from ldpaudit.report.html import fill_other
+from ldpaudit.report.html import fill_built_in
 from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import counted, one_line
 
@@ -285,7 +285,7 @@ def _render(comparison: Comparison, format_name: str) -> bytes:
         return render_markdown(comparison).encode()
     if format_name == "html":
         texts = {"summary": _summary(comparison), "lists": _lists(comparison)}
-        return fill_other("comparison/page.html", {"comparison": comparison, **texts}).encode()
+        return fill_built_in("comparison/page.html", {"comparison": comparison, **texts}).encode()
     cases = []
     for row in comparison.rows:
         outcome = "error" if row.is_large_but_unsure else _OUTCOMES[row.verdict]

@@ -27,7 +27,7 @@ from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY
 from ldpaudit.metrics.measurements import RATES, Measurement, measurement, measurements, rates
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.numerics import lower_limit, upper_limit
-from ldpaudit.report.tables import format_lower_bound, format_number
+from ldpaudit.report.rounding import format_lower_bound, format_number
 from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Setup, Verdict
@@ -80,7 +80,7 @@ def _overall(pair: Pair, was: Measurement, now: Measurement, old: Audit, new: Au
     elif was.metric is UTILITY and not same_rows(old, new):
         was = _with_interval(was, old.setup.test_rows, old.setup)
         now = _with_interval(now, new.setup.test_rows, new.setup)
-    behind = now.metric.behind_overall(pair.new) if now.estimate else ""
+    behind = now.metric.explain_candidate(pair.new) if now.estimate else ""
     return Reading(pair.name, was.estimate, now, behind)
 
 
@@ -97,7 +97,7 @@ def _across_groups(
     if metric is RUNS_OVER_LIMIT:  # Both shares must count the runs over the same limit.
         share = runs_over_limit(after, old.gate["max_disparity"], new.setup.confidence)
         now = replace(now, estimate=share)
-    behind = without_tiny_groups(metric.behind(after)) if now.estimate else ""
+    behind = without_tiny_groups(metric.explain_grouping(after)) if now.estimate else ""
     yield Reading(pair.name, was.estimate, now, behind)
     # Gate version 1 stored such a gap only if it was sure, so the lack of one says nothing.
     if (gap := after.small_group_gaps.get(metric.name)) and old.gate_version > 1:

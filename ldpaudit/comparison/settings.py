@@ -90,7 +90,7 @@ def loosened_limits(old: Audit, new: Audit) -> Iterator[Difference]:
     before, after = stored_gate(old), stored_gate(new)
     # Both limits become numbers for the same rows, since "majority" depends on the rows.
     audit = old if new.candidates[0].accuracy.majority is None else new
-    for metric in before.figures():
+    for metric in before.metrics():
         key, was, now = metric.key, getattr(before, metric.key), getattr(after, metric.key)
         if now is False:
             yield _failed(key, f"The check {key} = {as_typed(was)} was dropped.")

@@ -18,7 +18,7 @@ from ldpaudit.data.columns import Vocabulary, folded
 from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import LoadedData
 from ldpaudit.data.tables import Table
-from ldpaudit.mechanisms import Domain
+from ldpaudit.domains import Domain
 from ldpaudit.schema.findings import Finding, FindingKind
 
 _UNCONFIRMED = FindingKind(

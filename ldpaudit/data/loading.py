@@ -22,7 +22,7 @@ from ldpaudit.data.groups import group_columns, names_in, read_persons, rows_by_
 from ldpaudit.data.tables import Table, as_table, read_file, table_hash
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array, Floats, Ints
-from ldpaudit.schema.data_settings import DataOptions, Split
+from ldpaudit.schema.data_settings import DataOptions, SplitColumn
 from ldpaudit.schema.options import Groups, Options
 from ldpaudit.schema.result import DroppedRows
 
@@ -182,8 +182,8 @@ def _per_row_groups(table: Table, groups: Any) -> Table | None:
     return replace(table, frame=groups.to_frame(name), untyped=False, layout=Layout(), guesses=())
 
 
-def _split_table(table: Table, split: Split) -> dict[str, Table]:
-    """Split a table into its "test" rows and, if it has any, its "train" rows."""
+def _split_table(table: Table, split: SplitColumn) -> dict[str, Table]:
+    """SplitColumn a table into its "test" rows and, if it has any, its "train" rows."""
     table.require(split.column, "named in `split`", single=True)
     column = typed_column(table, split.column, codes_as_text=True)
     test = match(column, split.test) >= 0

@@ -24,9 +24,8 @@ from ldpaudit.data.loading import LoadedData
 from ldpaudit.data.private import PrivateValues, private_columns
 from ldpaudit.data.rows import with_values, with_written_cells
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Categorical, Domain, Numeric, by_input
 from ldpaudit.errors import Problems
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
-from ldpaudit.mechanisms.domains import by_input
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows
 from ldpaudit.text import counted

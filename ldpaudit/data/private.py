@@ -19,12 +19,13 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
+from ldpaudit import domains
 from ldpaudit.data import columns
 from ldpaudit.data.columns import MISSING, UNKNOWN, Vocabulary, distinct_values, match
 from ldpaudit.data.groups import FEW_PEOPLE, LONGEST_USUAL_LIST, refuse_identifier
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms import Categorical, Domain, Numeric, domains
 from ldpaudit.numerics import Array, Bools, Floats
 
 _BRIGHTEST_PIXEL = 255

@@ -16,8 +16,8 @@ import pandas as pd
 
 from ldpaudit.data.private import PrivateValues, WrittenCell
 from ldpaudit.data.tables import Table
+from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.errors import Problems
-from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.columns import try_read
 from ldpaudit.plans.plan import Plan

@@ -21,7 +21,7 @@ from ldpaudit.metrics.registry import METRICS
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import SEVERITIES, Finding, FindingKind
-from ldpaudit.schema.result import Audit, Check, Comparison, Setup, Verdict
+from ldpaudit.schema.result import Audit, Check, Direction, Setup, Verdict
 
 FAILING_FINDINGS = {*(kind.code for kind in HARMS), "collections_understated", "proxy"}
 """The serious findings that show harm or an untrue privacy claim, and so fail the audit. Every
@@ -43,13 +43,13 @@ _MOST_TIMES_THE_ROWS = 100
 """A note promises no number of rows if it would take more than this many times the present ones."""
 
 
-def meets(value: float, comparison: Comparison, limit: float) -> bool:
+def meets(value: float, comparison: Direction, limit: float) -> bool:
     """Return whether a number is on the right side of a limit."""
     outcomes = {"at most": value <= limit, "at least": value >= limit, "above": value > limit}
     return outcomes[comparison]
 
 
-def compare(estimate: Estimate | None, comparison: Comparison, limit: float) -> Verdict:
+def interval_verdict(estimate: Estimate | None, comparison: Direction, limit: float) -> Verdict:
     """Pass when the whole interval meets the limit, and fail when none of it does."""
     if estimate is None or estimate.lower is None or estimate.upper is None:
         return "inconclusive"
@@ -57,12 +57,16 @@ def compare(estimate: Estimate | None, comparison: Comparison, limit: float) -> 
     return "pass" if all(ends) else "inconclusive" if any(ends) else "fail"
 
 
-def margin(estimate: Estimate | None, comparison: Comparison, limit: float) -> float:
+def margin(estimate: Estimate | None, comparison: Direction, limit: float) -> float:
     """Return by how much the interval's worse end meets the limit. Only a pass has 0 or more."""
     if estimate is None or estimate.lower is None or estimate.upper is None:
         return -math.inf
     room = limit - estimate.upper if comparison == "at most" else estimate.lower - limit
-    return room if compare(estimate, comparison, limit) == "pass" else min(room, -math.ulp(1.0))
+    return (
+        room
+        if interval_verdict(estimate, comparison, limit) == "pass"
+        else min(room, -math.ulp(1.0))
+    )
 
 
 def breaks_limit(check: Check) -> bool:
@@ -127,7 +131,7 @@ def limits_to_check(
     Without `has_groups`, a metric that compares groups is also listed for everyone. It is
     undefined there, so its limit cannot pass for the mere lack of groups.
     """
-    metrics = gate.figures(candidate.stage)
+    metrics = gate.metrics(candidate.stage)
     yield from ((m, name) for name in candidate.groupings for m in metrics if m.of_groupings)
     yield from ((m, None) for m in metrics if not (m.of_candidates or has_groups))
     yield from ((m, None) for m in metrics if m.of_candidates)
@@ -147,7 +151,7 @@ def _checks(
         return Check(
             name=metric.key,
             figure=metric.name,
-            verdict=compare(estimate, judged.comparison, limit),
+            verdict=interval_verdict(estimate, judged.comparison, limit),
             limit=limit,
             comparison=judged.comparison,
             estimate=estimate,
@@ -193,7 +197,7 @@ def _advisory(gate: Gate, candidate: Candidate, binding: set[frozenset[str]]) ->
     yield from (name for name, grouping in groupings if frozenset(grouping.columns) not in binding)
     yield from (name for name, group in groups if group.small)
     yield from (f"class {label}" for label in candidate.rare_classes)
-    if any(metric.by_class for metric in gate.figures()):
+    if any(metric.by_class for metric in gate.metrics()):
         for name, group in ((name, g) for name, g in groups if not (g.small or g.swamped)):
             judged = {*(group.classes or {}), *group.swamped_classes}
             yield from (f"{name}, class {c}" for c in candidate.classes if c not in judged)
@@ -203,7 +207,7 @@ def _note(measured: Measurement, limit: float, gap: SmallGroupGap | None, setup:
     """Write a check's note: who is behind its number and, if it is inconclusive, what to do."""
     metric, record, estimate = measured.metric, measured.record, measured.estimate
     grouping = record if isinstance(record, Grouping) else None
-    is_unsure = compare(estimate, metric.comparison, limit) == "inconclusive"
+    is_unsure = interval_verdict(estimate, metric.comparison, limit) == "inconclusive"
     if is_unsure and grouping and grouping.corrected:
         if swamped := _swamped_note(metric, grouping):
             return swamped
@@ -215,7 +219,7 @@ def _note(measured: Measurement, limit: float, gap: SmallGroupGap | None, setup:
         return _gap_note(gap, grouping) + " Add test rows of theirs to settle it." * is_unsure
     if metric.per_collection and setup.collections > 1:
         return f"That is the sum over a person's {setup.collections:,} collections."
-    behind = metric.behind(grouping) if grouping else metric.behind_overall(record)
+    behind = metric.explain_grouping(grouping) if grouping else metric.explain_candidate(record)
     return f"{behind} {_remedy(measured, times_the_rows(estimate, limit))}" if is_unsure else behind
 
 

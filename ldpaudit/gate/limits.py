@@ -12,13 +12,13 @@ from pydantic import BeforeValidator, GetPydanticSchema, create_model
 
 from ldpaudit.errors import suggestion
 from ldpaudit.mechanisms.base import check_epsilon
+from ldpaudit.mechanisms.plans import PLAN
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import LIMITED
-from ldpaudit.plans.rule import PLAN
 from ldpaudit.schema import options
-from ldpaudit.schema.candidates import Candidate, Stage
+from ldpaudit.schema.candidates import Candidate, StageName
 from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.options import Epsilon, Groups, Options, Serve, Setting, describing, key
 from ldpaudit.schema.result import Setup
@@ -62,7 +62,7 @@ def _limit_field(metric: Metric) -> Any:
 
 
 _Limits = create_model("Limits", __base__=Options, **{m.key: _limit_field(m) for m in LIMITED})
-_ONE_OR_BY_STAGE = BeforeValidator(_gate_epsilon, Epsilon | dict[Stage, Epsilon])
+_ONE_OR_BY_STAGE = BeforeValidator(_gate_epsilon, Epsilon | dict[StageName, Epsilon])
 _CODES = GetPydanticSchema(get_pydantic_json_schema=_with_codes)
 
 
@@ -114,7 +114,7 @@ class Gate(_Limits):
 
         def __getattr__(self, limit: str) -> Any: ...
 
-    def figures(self, stage: str | None = None) -> list[Metric]:
+    def metrics(self, stage: str | None = None) -> list[Metric]:
         """List the metrics whose limit is on. With a `stage`, list only those that it measures."""
         limited = [metric for metric in LIMITED if getattr(self, metric.key) is not False]
         return [metric for metric in limited if stage is None or metric.applies_to(stage)]
@@ -138,7 +138,7 @@ class Gate(_Limits):
 
     def targets(self) -> list[Metric]:
         """List the metrics that a search for the least ε aims at: those with a required limit."""
-        return [m for m in self.figures() if m.is_target and not self.is_advisory(m)]
+        return [m for m in self.metrics() if m.is_target and not self.is_advisory(m)]
 
     def most_epsilon(self, setup: Setup, requested: float | None = None) -> float:
         """Return the largest total ε that one of a person's collections may spend.

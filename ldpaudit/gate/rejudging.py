@@ -68,7 +68,7 @@ def beside_verdict(findings: Sequence[Finding]) -> list[Finding]:
     return changed + [finding for finding in findings if finding.severity == "serious"]
 
 
-def gap_findings(audit: Audit, candidates: Iterable[Candidate]) -> list[Finding]:
+def missing_value_findings(audit: Audit, candidates: Iterable[Candidate]) -> list[Finding]:
     """Find the candidates that leave missing values unprotected in a column that has some."""
     gaps = [f.fields for f in audit.findings if f.code == "missing_private_values"]
     keys: dict[tuple[str, ...], list[str]] = {}
@@ -108,7 +108,7 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
     findings = [
         _JUDGED_AGAIN(verdict=audit.verdict, changes=changes),
         *(finding for finding in audit.findings if finding.code not in _REMADE_CODES),
-        *gap_findings(audit, filter(gate.judges, audit.candidates)),
+        *missing_value_findings(audit, filter(gate.judges, audit.candidates)),
     ]
     if audit.inference and not _searches_still_hold(audit, gate, setup, set(changes)):
         dropped = {"recommendation": None, "design": None, "advice": Advice(note=_SEARCH_AGAIN)}
@@ -164,9 +164,9 @@ def _searches_still_hold(audit: Audit, gate: Gate, setup: Setup, changed: set[st
     No limit may have changed, other than from off to "auto", and both must keep their verdicts.
     """
     limits = changed - {*SELECTOR_KEYS, "allow_inconclusive", "accept"}
-    advisory = {metric.key for metric in gate.figures() if gate.is_advisory(metric)}
+    advisory = {metric.key for metric in gate.metrics() if gate.is_advisory(metric)}
     return all(key in advisory and audit.gate[key] is False for key in limits) and all(
-        judge(gate.unselective(), setup, [option], gap_findings(audit, [option])).verdict
+        judge(gate.unselective(), setup, [option], missing_value_findings(audit, [option])).verdict
         == option.verdict
         for option in filter(None, [audit.recommendation, audit.design])
     )

@@ -15,7 +15,7 @@ from typing import Self
 from ldpaudit.data.groups import columns_of
 from ldpaudit.errors import InputError, listing, suggestion
 from ldpaudit.gate.limits import SELECTORS, Gate
-from ldpaudit.plans.rule import PLAN, plan_epsilon
+from ldpaudit.mechanisms.plans import PLAN, plan_epsilon
 from ldpaudit.schema.findings import KINDS
 from ldpaudit.schema.result import Skipped
 from ldpaudit.schema.settings import Inference, Training
@@ -177,7 +177,7 @@ def _unmatched(gate: Gate, scope: Scope) -> Iterator[str]:
 
 def _unanswerable(gate: Gate, scope: Scope) -> Iterator[str]:
     """Report each limit whose metric is not measured, or that the runs could never meet."""
-    for metric in gate.figures():
+    for metric in gate.metrics():
         if not any(map(metric.applies_to, scope.candidates)):
             stages = " or ".join(metric.stages or ())
             yield f"The gate's {metric.key} needs the {stages} stage. Run it, or drop the limit."

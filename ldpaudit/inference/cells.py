@@ -23,7 +23,7 @@ from typing import Self
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.mechanisms import Categorical, Numeric
+from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.numerics import Array, Floats, Ints

@@ -31,7 +31,7 @@ from ldpaudit.metrics.tally import Breakdown, Predictions, Tally
 from ldpaudit.models import Model
 from ldpaudit.numerics import Floats, Ints, stream
 from ldpaudit.parallel.checkpoints import Piece, Work
-from ldpaudit.parallel.payload import Probe
+from ldpaudit.parallel.payload import WorkerCheck
 from ldpaudit.parallel.pool import one_thread
 from ldpaudit.progress import Progress, silent
 from ldpaudit.schema.candidates import AverageAndWorst
@@ -323,7 +323,7 @@ class Evaluator:
         each = perform("Test rows", _summarise_chunk, shared, pieces, seconds_each=seconds)
         return reduce(add, each)
 
-    def _probe(self, query: Query) -> Probe | None:
+    def _probe(self, query: Query) -> WorkerCheck | None:
         """A test that a worker's copy of the model predicts as this one does.
 
         There is none for a model that answers at random, which has a finding of its own.
@@ -332,4 +332,4 @@ class Evaluator:
         count = max(min(_PROBED_ROWS, subject.batch_rows), len(query.rule_sets))
         rows = stream(self._seed, "probe rows").integers(len(subject.test), size=count)
         predictions = partial(_probe_predictions, subject.only(rows), query)
-        return Probe(predictions) if subject.repeatable else None
+        return WorkerCheck(predictions) if subject.repeatable else None

@@ -16,8 +16,8 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.attach.subject import Subject
+from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.inference.cells import CellTables, Combinations, RowCorners, after, private_values
-from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.schema.candidates import AverageAndWorst

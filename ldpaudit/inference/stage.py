@@ -11,18 +11,19 @@ from ldpaudit import stage
 from ldpaudit.attach.people import REPEATED_PEOPLE
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import check_client_reading
+from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.inference.chunks import Evaluator, Query, Summary
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.surface import decision_surface
-from ldpaudit.mechanisms import Domain, Mechanism
+from ldpaudit.mechanisms import Mechanism
+from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
 from ldpaudit.metrics.measuring import measure_all
 from ldpaudit.metrics.tally import CORRECT
 from ldpaudit.parallel.checkpoints import Work
-from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Inference, Settings
@@ -168,7 +169,7 @@ class InferenceStage(stage.Stage):
             }
             setup = setup.model_copy(update=whole)
             findings = [finding for finding in findings if finding.code == REPEATED_PEOPLE.code]
-        findings += [stage.OWN_MECHANISM(mechanism=name) for name in self._custom]
+        findings += [stage.CUSTOM_MECHANISM(mechanism=name) for name in self._custom]
         chosen = "mechanisms" in options.model_fields_set and options.mechanisms != ("rr",)
         findings += [stage.ONLY_RR()] if chosen and not subject.numeric else []
         findings += _not_audited(subject, candidates)

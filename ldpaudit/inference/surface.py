@@ -12,11 +12,11 @@ from pandas.api.types import is_any_real_numeric_dtype
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import value_codes
+from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.errors import InputError
 from ldpaudit.inference.cells import CellTables, Combinations
 from ldpaudit.inference.enumeration import label_outputs
 from ldpaudit.inference.regions import Regions, prove_regions
-from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.schema.result import Surface, SurfaceAxis
 

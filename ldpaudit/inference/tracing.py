@@ -20,8 +20,8 @@ import pandas as pd
 from scipy import sparse
 
 from ldpaudit.attach.subject import Subject
+from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.inference.cells import Combinations, cell_ends
-from ldpaudit.mechanisms import Categorical, Numeric
 from ldpaudit.models.sklearn import pipelines as transformers
 from ldpaudit.models.sklearn.pipelines import Effect
 from ldpaudit.models.structure import Member, Structure, Unreadable, apply, call_user_model, dense

@@ -23,14 +23,14 @@ from ldpaudit.data.private import PrivateValues, fill_of, infer_domain, private_
 from ldpaudit.data.readers.base import ReadContext
 from ldpaudit.data.readers.typed_formats import from_memory
 from ldpaudit.data.tables import Table, table_hash
+from ldpaudit.domains import Domain, Numeric, by_input
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms import Domain, Mechanism, Numeric
-from ldpaudit.mechanisms.domains import by_input
+from ldpaudit.mechanisms import Mechanism
+from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.mechanisms.registry import find_for_training
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.numerics import stream
 from ldpaudit.plans.plan import Plan
-from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.schema.options import Delta, Epsilon, Options
 from ldpaudit.schema.settings import PlanChoice, TrainingChoice

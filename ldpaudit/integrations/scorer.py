@@ -20,12 +20,12 @@ from ldpaudit.data.loading import load_data
 from ldpaudit.data.readers.base import ReadContext
 from ldpaudit.data.readers.typed_formats import from_memory
 from ldpaudit.data.rows import check_client_reading
+from ldpaudit.domains import by_input
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import audit_rules
 from ldpaudit.integrations.randomiser import Noise, Private, Randomiser
 from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.domains import by_input
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget
 from ldpaudit.metrics.catalogue.utility import WORST_UTILITY
@@ -199,7 +199,9 @@ class Scorer:
             features = [str(name) for name in frame.columns]
             table = frame.set_axis(features, axis=1)
             labels = dict(zip(features, frame.columns, strict=True))
-            model = model.labelled({n: label for n, label in labels.items() if n != label})
+            model = model.with_column_labels(
+                {n: label for n, label in labels.items() if n != label}
+            )
         rows = len(table[features[0]])
         table[_LABEL] = _one_column("y", y, rows)
         if sample_weight is not None:

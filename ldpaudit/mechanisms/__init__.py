@@ -1,22 +1,18 @@
 """What a candidate does to a record, from the mathematics of one column up to the whole record.
 
-- `domains` declares the values that a private column can take.
 - `base` defines a mechanism on [0, 1], and randomized response.
 - `standard` and `encodings` hold the built-in ones, and `registry` finds them by name.
 - `rules` applies a mechanism to one column, in that column's units.
 - `rule_set` combines rules into the one value that an audit measures and stores.
+- `plans` turns a plan into rules, and standard rules into a plan.
 """
 
 from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse
-from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric
 from ldpaudit.mechanisms.standard import Gaussian, GridResponse
 
 __all__ = [
-    "Categorical",
-    "Domain",
     "Gaussian",
     "GridResponse",
     "Mechanism",
-    "Numeric",
     "RandomizedResponse",
 ]

@@ -15,8 +15,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from ldpaudit.domains import check_levels, is_finite_number
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms.domains import check_levels, is_finite_number
 from ldpaudit.numerics import Floats, Ints
 
 BELOW_ONE = np.nextafter(1.0, 0.0)

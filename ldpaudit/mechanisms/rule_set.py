@@ -14,10 +14,17 @@ from typing import Any, Literal, Self
 
 import numpy as np
 
+from ldpaudit.domains import (
+    INFERENCE_LEVELS,
+    MISSING,
+    NONE_SET,
+    Categorical,
+    Domain,
+    Numeric,
+    tidy_sum,
+)
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon, check_epsilon_spent, check_sampler
-from ldpaudit.mechanisms.domains import INFERENCE_LEVELS, MISSING, NONE_SET, tidy_sum
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
 from ldpaudit.mechanisms.rules import AnyNumber, CategoricalRule, EncodedRule, NumericRule, Rule
@@ -51,7 +58,7 @@ class PartRule(Rule):
         return self.part.epsilon
 
     @property
-    def fills(self) -> dict[str, Any]:
+    def constants(self) -> dict[str, Any]:
         first, *others = self.part.responses
         return {} if others else first
 

@@ -18,8 +18,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from ldpaudit.domains import Categorical, Domain, Numeric, tidy_sum
 from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism, RandomizedResponse, SmoothMechanism
-from ldpaudit.mechanisms.domains import Categorical, Domain, Numeric, tidy_sum
 from ldpaudit.mechanisms.encodings import Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.numerics import Array, Bools, Floats, Ints
@@ -61,7 +61,7 @@ class Rule(ABC):
         return None
 
     @property
-    def fills(self) -> dict[str, Any]:
+    def constants(self) -> dict[str, Any]:
         """Such constants by column name. A plan's may be None, which is a missing value."""
         return {} if self.constant is None else {self.name: self.constant}
 

@@ -18,7 +18,7 @@ from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import METRICS
 from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.result import Comparison
+from ldpaudit.schema.result import Direction
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def measurements(*candidates: Candidate) -> Iterator[Measurement]:
                     yield measurement(candidate, metric, name)
 
 
-def _rate(name: str, comparison: Comparison = "at least") -> Metric:
+def _rate(name: str, comparison: Direction = "at least") -> Metric:
     words, heading = name.replace("_", " "), name.replace("_", " ").capitalize()
     return Metric(name=name, words=words, heading=heading, definition="", comparison=comparison)
 

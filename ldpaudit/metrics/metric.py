@@ -25,7 +25,7 @@ from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate, Record
 from ldpaudit.schema.options import ShareLimit
-from ldpaudit.schema.result import Comparison, Setup
+from ldpaudit.schema.result import Direction, Setup
 
 _ABSENT = object()
 _FAILURE_PENALTY, _INCONCLUSIVE_PENALTY = 20.0, 0.3
@@ -182,7 +182,7 @@ class Metric:
     """Gives a candidate's value with no noise, if the model alone can break a limit on it."""
     by_class: bool = False
     """Whether it leaves out a class that is rare in a group, which gets an advisory check."""
-    given_for: Literal["candidate", "grouping"] | None = None
+    stored_for: Literal["candidate", "grouping"] | None = None
     """Where it is stored, for a metric that a stage or the gate computes in its own way."""
     is_worst_row: bool = False
     """Whether it is the lowest utility of any test row, which no sum over rows can give."""
@@ -197,7 +197,7 @@ class Metric:
     # How the gate limits it.
     key: str = ""
     """The gate's key. It is empty for a metric that has no limit."""
-    comparison: Comparison
+    comparison: Direction
     default: float | bool | Literal["auto"] = False
     """The key's default value. False means that the limit is off."""
     auto_limit: float | None = None
@@ -222,9 +222,9 @@ class Metric:
     """Lower goes first in the linear program. The order settles ties, so seeded plans follow it."""
 
     # What is said beside a check of it.
-    behind: Callable[[Grouping], str] = lambda _: ""
+    explain_grouping: Callable[[Grouping], str] = lambda _: ""
     """Explains a grouping's value, in a sentence that names the groups which decide it."""
-    behind_overall: Callable[[Any], str] = lambda _: ""
+    explain_candidate: Callable[[Any], str] = lambda _: ""
     """Explains a candidate's value, in a sentence."""
     if_undefined: str = "The test rows leave it undefined."
     if_inconclusive: str | None = None
@@ -236,12 +236,12 @@ class Metric:
     @property
     def of_candidates(self) -> bool:
         """Whether each candidate has a value of it over all rows."""
-        return bool(self.overall) or self.given_for == "candidate"
+        return bool(self.overall) or self.stored_for == "candidate"
 
     @property
     def of_groupings(self) -> bool:
         """Whether each grouping of a candidate has a value of it."""
-        return bool(self.by_groups) or self.given_for == "grouping"
+        return bool(self.by_groups) or self.stored_for == "grouping"
 
     @property
     def uses_labels(self) -> bool:

@@ -77,15 +77,15 @@ class Model:
         """Return a copy that has these findings as well as its earlier ones."""
         return self.replace(findings=[*self.findings, *findings])
 
-    def taking(self, layout: Layout) -> Self:
+    def with_layout(self, layout: Layout) -> Self:
         """Return a copy for frames whose columns are the elements of these arrays, in order."""
         return self.replace(layout=layout)
 
-    def knowing(self, values: InputValues, findings: list[Finding]) -> Self:
+    def with_input_values(self, values: InputValues, findings: list[Finding]) -> Self:
         """Return a copy with `input_values` set, and the findings from working them out."""
         return self.with_findings(findings).replace(input_values=values)
 
-    def labelled(self, labels: dict[str, Any]) -> Self:
+    def with_column_labels(self, labels: dict[str, Any]) -> Self:
         """Return a copy that renames columns to these labels before the model sees them."""
         return self.replace(column_labels=labels)
 

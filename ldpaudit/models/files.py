@@ -66,7 +66,7 @@ class LoadedModel:
     def predict(self, X: Any) -> Array:
         """Predict one label for each row of a table or an array."""
         frame, layout = as_frame(self.adapter, X, "X")
-        return self.adapter.taking(layout).predict(frame, "the rows given")
+        return self.adapter.with_layout(layout).predict(frame, "the rows given")
 
     def __repr__(self) -> str:
         return f"<LoadedModel: {self.adapter.description}>"

@@ -80,7 +80,11 @@ class PreprocessedModel(Model):
         return self.reader.category_lists() + self.inner.category_lists()
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        return self.reader.taking(self.layout).labelled(self.column_labels).inputs(frame)
+        return (
+            self.reader.with_layout(self.layout)
+            .with_column_labels(self.column_labels)
+            .inputs(frame)
+        )
 
     training_inputs = inputs
 
@@ -100,7 +104,7 @@ class PreprocessedModel(Model):
         if not self.inner.needs_frame:
             return self.inner, rows
         frame, layout = as_frame(self.inner, rows, _OUTPUT)
-        return self.inner.taking(layout), frame
+        return self.inner.with_layout(layout), frame
 
     def classes(self, frame: pd.DataFrame) -> list[Any] | None:
         if not self.inner.needs_frame:
@@ -133,15 +137,17 @@ class PreprocessedModel(Model):
         inner, rows = self.prepared(frame)
         return inner._scores(rows)
 
-    def why_not_fitted_afresh(self) -> str | None:
+    def why_preprocess_not_refittable(self) -> str | None:
         """Say why `preprocess` cannot be fitted again, or return None if it can or need not be."""
         reason = refit.why_not_refittable(self.reader.original) if self._learns else None
         return reason and f"`preprocess` must be fitted afresh, but {reason}"
 
     def why_not_retrainable(self) -> str | None:
-        return self._trainable.why_not_retrainable() or self.why_not_fitted_afresh()
+        return self._trainable.why_not_retrainable() or self.why_preprocess_not_refittable()
 
-    def afresh(self, frame: pd.DataFrame, labels: Array, seed: int) -> tuple[Self, Any, Array]:
+    def fit_preprocess(
+        self, frame: pd.DataFrame, labels: Array, seed: int
+    ) -> tuple[Self, Any, Array]:
         """Fit a fresh copy of `preprocess` on these rows, if it is a transformer that learns.
 
         Return this model behind that copy, and the rows and labels on which to train the inner
@@ -156,11 +162,11 @@ class PreprocessedModel(Model):
         return self.replace(reader=_transformer(step)), rows, labels
 
     def retrained(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
-        fresh, rows, labels = self.afresh(frame, labels, seed)
+        fresh, rows, labels = self.fit_preprocess(frame, labels, seed)
         inner = self._trainable.retrained(rows, labels, seed)
         whole = PreprocessedModel(fresh.reader.original, inner)
         whole.code_folders = self.code_folders
-        return whole.taking(self.layout).labelled(self.column_labels)
+        return whole.with_layout(self.layout).with_column_labels(self.column_labels)
 
     def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
         """Return both parts as one flat pipeline, since the corrections look at its last step."""

@@ -33,7 +33,7 @@ from pydantic import BaseModel
 from ldpaudit.atomic_files import check_writable, remove_unfinished, write_files
 from ldpaudit.errors import InputError, describe
 from ldpaudit.numerics import Array
-from ldpaudit.parallel.payload import Function, Probe, ProcessState
+from ldpaudit.parallel.payload import Function, ProcessState, WorkerCheck
 from ldpaudit.parallel.pool import UNPICKLABLE, Pool
 from ldpaudit.progress import Progress, silent
 
@@ -140,7 +140,7 @@ class Work:
         kinds: Sequence[type],
         *,
         seconds_each: float,
-        probe: Probe | None = None,
+        probe: WorkerCheck | None = None,
     ) -> Iterator[Any]:
         """Yield `function(shared, task)` for each piece's task, in the order of the pieces.
 

@@ -2,8 +2,8 @@
 
 The `Payload` goes to each worker once. It holds the function to run, the object that all tasks
 share, and the libraries' global settings, which can change a model's output. Other state cannot be
-sent, such as a patched function. So each worker also repeats a small prediction, and the `Probe`
-compares that with this process's before any of the worker's results is used.
+sent, such as a patched function. So each worker also repeats a small prediction, and the
+`WorkerCheck` compares that with this process's before any of the worker's results is used.
 """
 
 import pickle
@@ -163,7 +163,7 @@ def _loading() -> Iterator[None]:
         ) from None
 
 
-class Probe:
+class WorkerCheck:
     """A prediction that each worker repeats once. `expected` is its result here, if it has run."""
 
     def __init__(self, predict: Predict, expected: Array | None = None) -> None:

@@ -30,7 +30,7 @@ from joblib.externals.loky.process_executor import ProcessPoolExecutor, Terminat
 from threadpoolctl import ThreadpoolController
 
 from ldpaudit.errors import InputError, MissingDependencyError, WorkersLostError, describe
-from ldpaudit.parallel.payload import Function, Payload, Probe, Reply
+from ldpaudit.parallel.payload import Function, Payload, Reply, WorkerCheck
 
 UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError)
 """How pickle refuses a lambda, a lock, a local class, a pointer or TorchScript."""
@@ -202,7 +202,7 @@ class Pool:
         tasks: Iterable[Any],
         count: int,
         seconds: float,
-        probe: Probe | None = None,
+        probe: WorkerCheck | None = None,
     ) -> Generator[tuple[int, Any], None, None]:
         """Yield each task's number and `function(shared, task)`, in the order that they finish.
 

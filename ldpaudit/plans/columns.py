@@ -21,9 +21,9 @@ import pandas as pd
 import pydantic
 from pydantic import Field, StrictBool, StrictInt, StrictStr
 
+from ldpaudit import domains
+from ldpaudit.domains import MISSING, UNCLEAR, Categorical, Domain, Numeric
 from ldpaudit.errors import InputError
-from ldpaudit.mechanisms import domains
-from ldpaudit.mechanisms.domains import MISSING, UNCLEAR, Categorical, Domain, Numeric
 from ldpaudit.numerics import Array, Bools
 
 Number = Annotated[float, Field(strict=True)]

@@ -17,8 +17,8 @@ import pandas as pd
 from pydantic import ConfigDict, Field, StrictInt, StrictStr, ValidationError, model_validator
 
 from ldpaudit.atomic_files import write_file
+from ldpaudit.domains import Domain, check_apart, tidy_sum
 from ldpaudit.errors import InputError, listing
-from ldpaudit.mechanisms.domains import Domain, check_apart, tidy_sum
 from ldpaudit.numerics import Ints
 from ldpaudit.plans import tables
 from ldpaudit.plans.columns import Column, Frozen, Number

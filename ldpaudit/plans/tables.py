@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ldpaudit.domains import indicators_of
 from ldpaudit.errors import InputError, listing
-from ldpaudit.mechanisms.domains import indicators_of
 from ldpaudit.numerics import Ints
 from ldpaudit.plans.columns import Column, try_read
 

@@ -7,7 +7,7 @@ sentences say so, so that a reader cannot mistake an option's pass for the audit
 from collections.abc import Sequence
 
 from ldpaudit.gate.judging import verdict_of
-from ldpaudit.gate.rejudging import gap_findings
+from ldpaudit.gate.rejudging import missing_value_findings
 from ldpaudit.report.wording import delta_after
 from ldpaudit.schema.candidates import collected_by, served
 from ldpaudit.schema.result import Audit, Option, TrainingAdvice
@@ -59,7 +59,7 @@ def cautions(option: Option, audit: Audit) -> list[str]:
     lines = [finding.message for finding in option.findings]
     if codes := dict.fromkeys(f.code for f in audit.blocking_findings if not f.candidates):
         lines.append(f"Until they are resolved, these findings block it too: {', '.join(codes)}.")
-    return lines + [finding.message for finding in gap_findings(audit, [option])]
+    return lines + [finding.message for finding in missing_value_findings(audit, [option])]
 
 
 def fill_words(option: Option, column: str) -> str:

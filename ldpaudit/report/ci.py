@@ -14,9 +14,9 @@ from xml.etree import ElementTree
 
 from ldpaudit.report import wording
 from ldpaudit.report.advice import describe_recommendation
-from ldpaudit.report.page_one import told_in_full
+from ldpaudit.report.page_one import topics_for_logs
+from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import format_estimate
 from ldpaudit.schema.result import Audit, Check
 from ldpaudit.text import one_line, printable_toml
 
@@ -54,7 +54,7 @@ def render_markdown(audit: Audit) -> str:
     audit = without_tiny_groups(audit)
     blocks = [
         f"## {audit.verdict.upper()}: {as_markdown(audit.title, _NAME_BYTES)}",
-        "\n".join(f"- **{t.heading}:** {as_markdown(t.text)}" for t in told_in_full(audit)),
+        "\n".join(f"- **{t.heading}:** {as_markdown(t.text)}" for t in topics_for_logs(audit)),
         "### Checks",
         _bullets(wording.verdict_lines(audit)),
         *_check_blocks(audit),

@@ -18,8 +18,8 @@ from pydantic import BaseModel
 
 from ldpaudit import text
 from ldpaudit.errors import InputError, describe, listing
-from ldpaudit.report import advice, charts, metric_tables, plans, privacy, tables, wording
-from ldpaudit.report.page_one import decide
+from ldpaudit.report import advice, charts, metric_tables, plans, privacy, rounding, wording
+from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.findings import SEVERITIES
 from ldpaudit.schema.result import Audit
@@ -33,11 +33,11 @@ _FILTERS: dict[str, Callable[..., Any]] = {
     "counted": text.counted,
     "shortened": text.shortened,
     "toml": text.printable_toml,
-    "estimate_parts": tables.estimate_parts,
-    "limit": tables.format_limit,
-    "lower_bound": tables.format_lower_bound,
-    "number": tables.format_number,
-    "percentage": tables.format_percentage,
+    "estimate_parts": rounding.estimate_parts,
+    "limit": rounding.format_limit,
+    "lower_bound": rounding.format_lower_bound,
+    "number": rounding.format_number,
+    "percentage": rounding.format_percentage,
     "candidate_of": wording.candidate_of,
     "candidate_title": wording.candidate_title,
     "check_title": wording.check_title,
@@ -76,7 +76,7 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
         "judged": wording.judged_among(audit.candidates, audit),
         "not_judged": [c for c in audit.candidates if not audit.checks_of(c)],
         "detailed": metric_tables.detailed_keys(audit),
-        "page_one": decide(audit),
+        "page_one": write_page_one(audit),
         "privacy": privacy.privacy_section(audit),
         "plans": plans.plan_section(audit),
         "verdict_lines": wording.verdict_lines(audit),
@@ -92,11 +92,11 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
         "findings": sorted(audit.findings, key=lambda f: SEVERITIES.index(f.severity)),
     }
     if templates is None:
-        return fill_other("report.html", context)
+        return fill_built_in("report.html", context)
     return _fill_with_overrides(Path(templates), context)
 
 
-def fill_other(name: str, context: Mapping[str, Any]) -> str:
+def fill_built_in(name: str, context: Mapping[str, Any]) -> str:
     """Fill one of the built-in templates, with no overrides."""
     return _built_in_environment().get_template(name).render(context)
 

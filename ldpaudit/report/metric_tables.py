@@ -20,7 +20,7 @@ from ldpaudit.metrics.measurements import measurement, measurements
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.report import charts, wording
-from ldpaudit.report.tables import format_estimate, format_limit
+from ldpaudit.report.rounding import format_estimate, format_limit
 from ldpaudit.schema.candidates import Candidate, Group, Grouping, TrainingCandidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Check

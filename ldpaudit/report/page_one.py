@@ -14,7 +14,7 @@ from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict, stored_gate
 from ldpaudit.report import topics, wording
 from ldpaudit.report.advice import cautions
-from ldpaudit.report.tables import format_estimate
+from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.topics import People, Topic
 from ldpaudit.report.wording import brief, name_list
 from ldpaudit.schema.candidates import Candidate
@@ -59,7 +59,7 @@ class PageOne:
         return _MOST_WORDS - _FRAME_WORDS - len(" ".join(texts).split())
 
 
-def decide(audit: Audit) -> PageOne:
+def write_page_one(audit: Audit) -> PageOne:
     """Write page one, and fit it to the page."""
     judged = wording.judged_among(audit.candidates, audit)
     bars: list[People] = []
@@ -88,9 +88,9 @@ def decide(audit: Audit) -> PageOne:
     return page
 
 
-def told_in_full(audit: Audit) -> list[Topic]:
+def topics_for_logs(audit: Audit) -> list[Topic]:
     """Give page one's topics for a log, which has room for a line on each serious finding."""
-    page, findings = decide(audit), _open_findings(audit)
+    page, findings = write_page_one(audit), _open_findings(audit)
     *opening, no_findings, next_step = page.topics
     shown = findings[:_MOST_FINDINGS]
     lines = [Topic(f.severity.capitalize(), [wording.finding_text(f)]) for f in shown]
@@ -178,7 +178,7 @@ def _loosened_limits(audit: Audit) -> Topic | None:
         return Topic("Earlier rules", [_EARLIER_RULES])
     gate, defaults, setup = stored_gate(audit), Gate(), audit.setup
     changes = []
-    for metric in defaults.figures():
+    for metric in defaults.metrics():
         limit, default = gate.limit(metric), defaults.limit(metric)
         if limit is False:
             changes.append(f"{metric.key} is off")

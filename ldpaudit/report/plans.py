@@ -22,7 +22,7 @@ from ldpaudit.plans.plan import Plan
 from ldpaudit.report import charts, wording
 from ldpaudit.report.metric_tables import chart_series, limit_of
 from ldpaudit.report.privacy import Odds, odds_bound
-from ldpaudit.report.tables import format_limit
+from ldpaudit.report.rounding import format_limit
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Option
 

@@ -20,7 +20,7 @@ from ldpaudit.mechanisms.rules import EncodedRule, NumericRule, Rule
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.registry import TARGETS
 from ldpaudit.report import wording
-from ldpaudit.report.tables import format_percentage
+from ldpaudit.report.rounding import format_percentage
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Check, Setup
 from ldpaudit.text import counted, shortened

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.report.tables import format_estimate, format_limit
+from ldpaudit.report.rounding import format_estimate, format_limit
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Audit, Check, Option

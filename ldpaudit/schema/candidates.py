@@ -102,7 +102,7 @@ class Grouping(Record):
         return ranked[0], ranked[-1]
 
 
-Stage = Literal["inference", "training"]
+StageName = Literal["inference", "training"]
 
 
 class Accuracy(Record):
@@ -117,7 +117,7 @@ class Accuracy(Record):
 class Candidate(Record):
     """A mechanism and an ε, with what they do to accuracy."""
 
-    stage: ClassVar[Stage]
+    stage: ClassVar[StageName]
 
     id: str | None = None
     """Made from the candidate's parameters, so it is the same in every audit that has them."""

@@ -9,7 +9,7 @@ import pandas as pd
 import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, field_validator
 
-from ldpaudit.mechanisms import Categorical
+from ldpaudit.domains import Categorical
 from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key, require
 
 _Position = Annotated[pydantic.StrictInt, Field(ge=1)]
@@ -63,7 +63,7 @@ class ReadOptions(Options):
         return mark
 
 
-class Split(Options):
+class SplitColumn(Options):
     """Which values of one column mark the test rows, and which the training rows."""
 
     column: str = key(..., "The column that marks each row.")
@@ -93,7 +93,7 @@ def _already_randomised(value: Any) -> Any:
 def _split(value: Any) -> Any:
     """Take a bare name for the split's `column`."""
     keys = {"column": value} if isinstance(value, str) else value
-    return Split(**keys) if isinstance(keys, dict) else keys
+    return SplitColumn(**keys) if isinstance(keys, dict) else keys
 
 
 def _single_classes(label_map: dict[Any, Any]) -> dict[Any, Any]:
@@ -126,7 +126,7 @@ _NAMES_PEOPLE = require(
     "if the rows are independent.",
 )
 _EPSILON_OR_TABLE = BeforeValidator(_already_randomised, float | AlreadyRandomised)
-_COLUMN_OR_TABLE = BeforeValidator(_split, str | Split)
+_COLUMN_OR_TABLE = BeforeValidator(_split, str | SplitColumn)
 _SIDE_OR_SIDES = BeforeValidator(_height_and_width, Count | tuple[Count, Count])
 
 
@@ -176,7 +176,7 @@ class DataOptions(ReadOptions):
     drop_unlabelled: bool = key(
         False, "Leave out, and count, the rows with no label. Otherwise they are an error."
     )
-    split: Annotated[Split | None, _COLUMN_OR_TABLE] = key(
+    split: Annotated[SplitColumn | None, _COLUMN_OR_TABLE] = key(
         None,
         'The column that [splits](data.md#labels-and-rows) `test` into "test" and "train" '
         "rows; or that `column` with its values for `test` and `train`.",

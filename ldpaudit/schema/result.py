@@ -10,7 +10,7 @@ from ldpaudit.schema.candidates import (
     Candidate,
     InferenceCandidate,
     SmallGroupGap,
-    Stage,
+    StageName,
     TrainingCandidate,
 )
 from ldpaudit.schema.estimate import Estimate, Record
@@ -112,7 +112,7 @@ class Provenance(Record):
 
 
 Verdict = Literal["pass", "fail", "inconclusive"]
-Comparison = Literal["at most", "at least", "above"]
+Direction = Literal["at most", "at least", "above"]
 
 
 class Check(Record):
@@ -124,9 +124,9 @@ class Check(Record):
     """What was measured, such as `disparity`."""
     verdict: Verdict
     limit: float
-    comparison: Comparison
+    comparison: Direction
     estimate: Estimate | None
-    stage: Stage
+    stage: StageName
     candidate: str
     candidate_id: str | None = None
     mechanism: str

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, StrictBool, ValidationInfo, WithJsonSchema, field_validator
 
-from ldpaudit.mechanisms import Domain, Mechanism, registry
+from ldpaudit.domains import Domain
+from ldpaudit.mechanisms import Mechanism, registry
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 from ldpaudit.plans.plan import Plan, load_plan
 from ldpaudit.schema import options

@@ -21,8 +21,8 @@ from sklearn.tree import DecisionTreeRegressor
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.private import PrivateValues
+from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.inference.enumeration import combinations
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.plans.columns import Column
 from ldpaudit.plans.parts import Leaf, Node, Split, find_cells

@@ -14,17 +14,17 @@ import tomlkit
 
 from ldpaudit.attach import provenance
 from ldpaudit.attach.people import refuse_rare_categories
+from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.mechanisms import Categorical
+from ldpaudit.mechanisms.plans import PLAN, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.parallel.pool import one_thread
 from ldpaudit.plans.columns import columns_of
 from ldpaudit.plans.parts import Part
 from ldpaudit.plans.plan import Plan
-from ldpaudit.plans.rule import PLAN, plan_rules
 from ldpaudit.progress import Progress
 from ldpaudit.schema.result import DesignedOption, Option, PlanPoint
 from ldpaudit.schema.settings import Design, Settings
@@ -120,7 +120,7 @@ class PlanSearch:
     def _attempts(self) -> list[tuple[list[str], bool]]:
         """List the sequences: each one's constant columns, and whether it makes up rows."""
         # Made-up rows give the better cells, but only real rows can steer a limit on the labels.
-        needs_labels = any(m.is_target and m.uses_labels for m in self._gate.figures())
+        needs_labels = any(m.is_target and m.uses_labels for m in self._gate.metrics())
         made_up = [False, True] if needs_labels else [True, False]
         if self._options.epsilon and not self._has_target_on_labels:
             made_up = [False]

@@ -27,7 +27,7 @@ from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.registry import METRICS, TARGETS
 from ldpaudit.parallel.checkpoints import Work
-from ldpaudit.report.tables import format_estimate, format_limit
+from ldpaudit.report.rounding import format_estimate, format_limit
 from ldpaudit.schema.result import Check, Option, Setup
 from ldpaudit.schema.settings import Settings
 from ldpaudit.stage import candidate_id

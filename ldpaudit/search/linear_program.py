@@ -70,7 +70,7 @@ class Constraints:
         self, gate: Gate | None, evidence: Evidence, judging_people: int, subject: Subject
     ) -> None:
         """With no gate, or one that has no target, the average utility is the one target."""
-        metrics = sorted(gate.figures("inference") if gate else [], key=lambda m: m.steering_order)
+        metrics = sorted(gate.metrics("inference") if gate else [], key=lambda m: m.steering_order)
         gate = gate or Gate()
         sample = _design_sample(subject, gate, evidence, judging_people)
         everyone, required = sample.everyone, gate.targets()

@@ -14,10 +14,11 @@ from functools import partial
 import numpy as np
 import tomlkit
 
+from ldpaudit.domains import Domain
 from ldpaudit.gate.judging import breaks_limit
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.stage import InferenceStage, inference_rules
-from ldpaudit.mechanisms import Domain, Mechanism
+from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.parallel.checkpoints import Work
@@ -82,7 +83,7 @@ class _Recommender:
         most = _MOST_EPSILON_PER_COLUMN * len(stage.evaluator.subject.domains)
         totals = [most, *(candidate.epsilon_total for candidate in audited)]
         self._totals = [max(STEP, min(t, gate.most_epsilon(setup))) for t in totals if t]
-        self._metrics = [metric for metric in gate.figures("inference") if metric.is_target]
+        self._metrics = [metric for metric in gate.metrics("inference") if metric.is_target]
         # A mechanism that adds a δ takes part only where the user named it.
         named = "mechanisms" in stage.options.model_fields_set
         self._mechanisms = [kind for kind in stage.mechanisms if named or not kind.uses_delta]
@@ -98,7 +99,7 @@ class _Recommender:
         searched = self._confirm(shortlist.best, shortlist.nothing)
         if searched and not searched.meets_targets and any(map(breaks_limit, searched.checks)):
             # Checks that are no targets cost more to try, so they join only if they are in the way.
-            closest, self._metrics = searched, self._test.gate.figures("inference")
+            closest, self._metrics = searched, self._test.gate.metrics("inference")
             shortlist = self._choose()
             searched = self._confirm(shortlist.best, shortlist.nothing)
         progress(_STEP_NAME, 1, 2)

@@ -22,12 +22,12 @@ from ldpaudit.attach.people import PEOPLE_IN_TRAINING, ROWS_IN_TRAINING, with_po
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import as_text, parsed, value_codes
 from ldpaudit.data.rows import Rows
+from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.mechanisms import Categorical, Domain, Numeric
+from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.numerics import Array, Bools, Floats, stream
 from ldpaudit.plans.plan import Origin, Plan, RowSplit
-from ldpaudit.plans.rule import plan_rules
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows

@@ -21,13 +21,14 @@ from scipy.special import ndtr, ndtri
 from ldpaudit.attach.people import rare_categories
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.private import rounded_in_range
+from ldpaudit.domains import Categorical
 from ldpaudit.gate.findings import guards_majority
-from ldpaudit.gate.judging import compare, margin, meets
+from ldpaudit.gate.judging import interval_verdict, margin, meets
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.inference.analysis import Analysis, Outcome
 from ldpaudit.inference.stage import InferenceStage
-from ldpaudit.mechanisms import Categorical, Mechanism
+from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.metric import Evidence, Metric
 from ldpaudit.metrics.tally import CORRECT, Population, Predictions, Tally
@@ -35,7 +36,7 @@ from ldpaudit.numerics import Ints, stream
 from ldpaudit.progress import silent
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.result import Comparison, Setup
+from ldpaudit.schema.result import Direction, Setup
 from ldpaudit.stage import evidence_of, population_of
 
 _Rows = Ints | slice
@@ -165,7 +166,7 @@ class Trials:
 
 
 def _margin(
-    comparison: Comparison, limit: float, is_target: bool, estimate: Estimate | None, required: bool
+    comparison: Direction, limit: float, is_target: bool, estimate: Estimate | None, required: bool
 ) -> float:
     """Return one check's margin.
 
@@ -176,7 +177,7 @@ def _margin(
         return margin(estimate, comparison, limit)
     if estimate is None or meets(estimate.value, comparison, limit):
         return np.inf
-    is_refused = not required or compare(estimate, comparison, limit) == "fail"
+    is_refused = not required or interval_verdict(estimate, comparison, limit) == "fail"
     return -abs(estimate.value - limit) if is_refused else np.inf
 
 

@@ -18,9 +18,7 @@ from functools import cached_property
 import numpy as np
 
 from ldpaudit.data.rows import Rows
-from ldpaudit.mechanisms import (
-    RandomizedResponse,
-)
+from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.mechanisms.base import nearest_level
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import AnyCategory, Rule

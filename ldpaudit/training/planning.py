@@ -13,15 +13,15 @@ import numpy as np
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import as_text
 from ldpaudit.data.rows import check_client_reading
+from ldpaudit.domains import TRAINING_LEVELS, Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms import Categorical, Domain, GridResponse, Mechanism, Numeric
-from ldpaudit.mechanisms.domains import TRAINING_LEVELS
+from ldpaudit.mechanisms import GridResponse, Mechanism
 from ldpaudit.mechanisms.encodings import Encoding
+from ldpaudit.mechanisms.plans import plan_epsilon, plan_rules
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.torch.adapter import TorchModel
 from ldpaudit.plans.plan import Plan
-from ldpaudit.plans.rule import plan_epsilon, plan_rules
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.schema.settings import Training
 from ldpaudit.stage import refuse_arrays

@@ -22,7 +22,7 @@ from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Predictions
 from ldpaudit.numerics import Ints
 from ldpaudit.parallel.checkpoints import Piece, Work
-from ldpaudit.parallel.payload import Probe
+from ldpaudit.parallel.payload import WorkerCheck
 from ldpaudit.parallel.pool import one_thread
 from ldpaudit.schema.candidates import OneEnd, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -260,7 +260,7 @@ class TrainingStage(stage.Stage):
     def _setting_findings(self) -> Iterator[Finding]:
         """Report the settings that limit what the figures show."""
         options = self._options
-        yield from (stage.OWN_MECHANISM(mechanism=name) for name in self._custom_mechanisms)
+        yield from (stage.CUSTOM_MECHANISM(mechanism=name) for name in self._custom_mechanisms)
         if set(options.mechanisms) - {"rr", *ENCODINGS} and not self._subject.numeric:
             yield stage.ONLY_RR()
         if any("private" in c.serve and not c.serves_noise for c in self._conditions):
@@ -319,7 +319,7 @@ def _sweep(
     work = replace(
         work, pool=pool, progress=lambda _, done, __: progress(step, done + first.size, total)
     )
-    probe = Probe(partial(_first_predictions, conditions[0], runner), timed[0].predictions)
+    probe = WorkerCheck(partial(_first_predictions, conditions[0], runner), timed[0].predictions)
     others = work.perform(
         step, _perform, runner, rest, _KINDS, seconds_each=timed[0].seconds, probe=probe
     )

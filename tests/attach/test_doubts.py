@@ -13,6 +13,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 
+pytestmark = pytest.mark.quick
+
 RNG = np.random.default_rng(0)
 TABLE = pd.DataFrame(
     {"x": RNG.random(600), "z": RNG.random(600), "c": RNG.choice(list("abc"), 600)}

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
-from ldpaudit.attach.proxies import about_proxies, exposures, lookup_score, neighbour_score
+from ldpaudit.attach.proxies import exposures, lookup_score, neighbour_score, proxy_findings
 from ldpaudit.report.html import render_html
 
 
@@ -107,7 +107,7 @@ def failures(columns, private, **keywords):
     auditor = Auditor(
         lambda f: np.arange(len(f)) * 0, table, label="y", private=private, groups=[], **keywords
     )
-    found = about_proxies(exposures(auditor._evaluator.subject, seed=0))
+    found = proxy_findings(exposures(auditor._evaluator.subject, seed=0))
     return [finding for finding in found if finding.severity == "serious"]
 
 

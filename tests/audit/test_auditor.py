@@ -10,6 +10,8 @@ from sklearn.preprocessing import OrdinalEncoder
 import ldpaudit
 from tests.models.people import AGE, RR, SEX, both_stages, codes, infer, people
 
+pytestmark = pytest.mark.quick
+
 TRAIN, TEST = people(), people(seed=1)
 COLUMNS = ["age", "sex", "hours worked"]
 

@@ -12,6 +12,8 @@ from ldpaudit import Auditor, Categorical, Gate, Inference, Mechanism, Numeric
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report.ci import render_markdown
 
+pytestmark = pytest.mark.quick
+
 TABLE = pd.DataFrame({"x": [0.0, 10.0] * 200, "kind": list("aabb") * 100, "y": [0, 1] * 200})
 NO_GROUPS = {
     "max_disparity": False,

@@ -12,6 +12,8 @@ from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
 from ldpaudit.attach.people import overlap_findings
 from ldpaudit.data.rows import Rows
 
+pytestmark = pytest.mark.quick
+
 AGE = {"age": Numeric(18, 90, integer=True)}
 INPUTS = ["age", "hours"]
 MILD = Inference(mechanisms="piecewise", epsilons=8, regions=False)

@@ -9,6 +9,8 @@ from ldpaudit.mechanisms.rule_set import load_rule
 from tests.comparison.audits import audit, people
 from tests.released.test_results import VERDICTS, unpack
 
+pytestmark = pytest.mark.quick
+
 
 def reopened(stored, folder):
     (folder / "result.json").write_text(json.dumps(stored))

@@ -5,6 +5,8 @@ import pytest
 import ldpaudit
 from tests.models.people import AGE, people
 
+pytestmark = pytest.mark.quick
+
 
 def audit(**gate):
     auditor = ldpaudit.Auditor(

@@ -5,6 +5,8 @@ import joblib
 import pytest
 from sklearn.naive_bayes import GaussianNB
 
+pytestmark = pytest.mark.quick
+
 # What to replace in the config, with what, and what the message must then say.
 MISTAKES = [
     ('"test.csv"', '"tset.csv"', ["tset.csv does not exist", "Correct the path"]),

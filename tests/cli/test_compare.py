@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from ldpaudit.cli import app
 from tests.comparison.audits import audit, people
 
+pytestmark = pytest.mark.quick
+
 AWKWARD = "<b>*@all*</b> | [x](y)\n# \x1b[31m"
 FILES = ["comparison.html", "comparison.md", "comparison.xml"]
 

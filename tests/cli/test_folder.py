@@ -5,6 +5,8 @@ import pytest
 
 from ldpaudit.report import folder
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(autouse=True)
 def quick_pages(monkeypatch):

@@ -12,6 +12,8 @@ from tests.models.people import people
 from tests.released.pins import STORED
 from tests.released.test_results import unpack
 
+pytestmark = pytest.mark.quick
+
 NO_DESIGN = ldpaudit.Design(enabled=False)
 LOOSE = {"max_disparity": False, "min_accuracy_ratio": False}
 

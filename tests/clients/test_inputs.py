@@ -17,6 +17,8 @@ from tests.clients.test_export import call
 from tests.clients.test_verdict import banded, check
 from tests.plans.random_plans import plan_with
 
+pytestmark = pytest.mark.quick
+
 SAMPLER = Path(__file__).parents[2] / "examples" / "ci" / "sample_client.py"
 FORMULAS = ["=1+1", "\t=2", "\r=3", "  =4", "+A1", "-A1", "@SUM(A1)", "\n=5", "\tword"]
 

@@ -10,6 +10,8 @@ from tests.comparison.audits import audit, people, usual
 from tests.metrics import planted
 from tests.released.pins import command
 
+pytestmark = pytest.mark.quick
+
 
 def with_recall(hits, positives=38, **options):
     """Group B has few positives, of which the model finds only so many."""

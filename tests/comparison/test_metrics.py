@@ -17,6 +17,8 @@ from tests.comparison.audits import audit, messages, people, usual
 from tests.released import audits as released
 from tests.released.test_results import VERDICTS, unpack
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def worse():

@@ -5,6 +5,8 @@ import pytest
 from ldpaudit import Categorical, Gate, InputError, compare
 from tests.comparison.audits import PRIVATE, audit, auditor, messages, people, sweep, usual
 
+pytestmark = pytest.mark.quick
+
 
 def under(**gate):
     return sweep().judged(Gate(**gate))

@@ -16,6 +16,8 @@ from ldpaudit.cli.init import write_config
 from ldpaudit.data.pooling import _has_small_cut
 from ldpaudit.schema.data_settings import ReadOptions
 
+pytestmark = pytest.mark.quick
+
 
 def people(differing, rows=600):
     rng = np.random.default_rng(0)

@@ -9,6 +9,8 @@ from ldpaudit import Auditor, Categorical, InputError, Numeric
 from ldpaudit.data.rows import with_values
 from ldpaudit.data.tables import as_table
 
+pytestmark = pytest.mark.quick
+
 X = np.random.default_rng(0).random((40, 2, 3))
 Y = (X.mean(axis=(1, 2)) > 0.5).astype(int)
 

@@ -18,6 +18,8 @@ from ldpaudit.data.tables import as_table
 from ldpaudit.schema.data_settings import ReadOptions
 from tests.models.people import NO_DESIGN, NO_TRAINING, clean_accuracy
 
+pytestmark = pytest.mark.quick
+
 CODE = "encoding_unconfirmed"
 TOWNS = ["Kraków", "Łódź", "Opole"]
 """Read as cp1252, the first stays as it is and the second becomes £ódŸ."""

@@ -9,6 +9,8 @@ import pytest
 from ldpaudit.data.groups import Partition
 from ldpaudit.data.pooling import pooled
 
+pytestmark = pytest.mark.quick
+
 
 def partitions(table, groupings):
     found = []

@@ -4,6 +4,8 @@ import pytest
 
 from ldpaudit.data.private import infer_domain, outward_range
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize(
     ("values", "ends"),

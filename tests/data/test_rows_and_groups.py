@@ -9,6 +9,8 @@ from sklearn.preprocessing import OneHotEncoder
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
 from ldpaudit.report.html import render_html
 
+pytestmark = pytest.mark.quick
+
 rng = np.random.default_rng(0)
 PEOPLE = pd.DataFrame(
     {

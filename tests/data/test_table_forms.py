@@ -20,6 +20,8 @@ from ldpaudit.data.tables import as_table, check_file
 from ldpaudit.schema.data_settings import ReadOptions
 from tests.models.people import infer
 
+pytestmark = pytest.mark.quick
+
 PEOPLE = pd.DataFrame(
     {
         "age": [34, 51, 28, 45],

@@ -14,10 +14,12 @@ from sklearn.tree import DecisionTreeClassifier
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Training
 from ldpaudit.gate.judging import judge
-from ldpaudit.report.page_one import decide
+from ldpaudit.report.page_one import write_page_one
 from ldpaudit.schema.findings import Finding
 from tests.metrics.planted import audit, group, planted_gate
 from tests.released.pins import command
+
+pytestmark = pytest.mark.quick
 
 PARTS = group("A", 500, exposed=0.2), group("B", 500, exposed=0.2)
 BIT = Categorical([0, 1])
@@ -30,7 +32,7 @@ def with_proxy():
 
 
 def topics(result):
-    return {topic.heading: topic.text for topic in decide(result).topics}
+    return {topic.heading: topic.text for topic in write_page_one(result).topics}
 
 
 def test_a_proxy_fails_the_audit_though_every_check_passes(with_proxy, tmp_path):

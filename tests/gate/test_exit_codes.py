@@ -15,6 +15,8 @@ from ldpaudit.cli import app
 from tests.metrics import planted
 from tests.metrics.planted import group
 
+pytestmark = pytest.mark.quick
+
 FEATURES = ["exposed", "bit", "copy"]
 # The bit is flipped 40% of the time, so a group loses 0.4 of its exposed share.
 CONFIG = f"""

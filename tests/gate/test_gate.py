@@ -3,11 +3,13 @@ from scipy import stats
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Estimate, Gate, Inference, InputError, Numeric, Training
-from ldpaudit.gate.judging import compare
+from ldpaudit.gate.judging import interval_verdict
 from ldpaudit.gate.single_runs import runs_over_limit
 from ldpaudit.schema.candidates import Grouping
 from ldpaudit.schema.estimate import CleanAndPrivate
 from tests.metrics.planted import audit, group, verdicts
+
+pytestmark = pytest.mark.quick
 
 FAIR = group("A", 2000, exposed=0.4), group("B", 2000, exposed=0.4)
 # Disparity 0.1, accuracy ratio 0.9, loss 0.05, utility 0.95 on average and 0.75 at worst.
@@ -27,9 +29,11 @@ NOTHING = dict.fromkeys(
 )
 def test_the_whole_interval_decides(comparison, expected):
     estimate = Estimate.between(0.3, 0.2, 0.4)
-    assert [compare(estimate, comparison, x) for x in (0.1, 0.2, 0.3, 0.4, 0.5)] == expected
-    assert compare(None, comparison, 0.3) == "inconclusive"
-    assert compare(Estimate.approximate(0.9), comparison, 0.3) == "inconclusive"
+    assert [
+        interval_verdict(estimate, comparison, x) for x in (0.1, 0.2, 0.3, 0.4, 0.5)
+    ] == expected
+    assert interval_verdict(None, comparison, 0.3) == "inconclusive"
+    assert interval_verdict(Estimate.approximate(0.9), comparison, 0.3) == "inconclusive"
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ from scipy import stats
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 
+pytestmark = pytest.mark.quick
+
 COLOURS = ["red", "green", "blue"]
 
 

@@ -13,6 +13,8 @@ from ldpaudit import Auditor, Inference, Numeric
 from ldpaudit.inference import analysis
 from ldpaudit.inference.method import ClassProbabilities, Method
 
+pytestmark = pytest.mark.quick
+
 X = pd.DataFrame({"x": np.linspace(0, 1, 100), "z": np.arange(100) % 7})
 Y = (X.x > 0.5).astype(int)
 TREES = HistGradientBoostingClassifier(max_iter=3).fit(X, Y)

@@ -9,6 +9,8 @@ from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 
+pytestmark = pytest.mark.quick
+
 
 def test_the_slides_example_has_a_region_mass_of_0_4512():
     table = pd.DataFrame({"x": [0.5], "y": [1]})

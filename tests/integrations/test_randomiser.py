@@ -16,6 +16,8 @@ from sklearn.utils import estimator_checks
 import ldpaudit
 from ldpaudit import Categorical, InputError, Numeric, Randomiser
 
+pytestmark = pytest.mark.quick
+
 AGE = {"age": Numeric(0, 100)}
 RULED_OUT = {
     "check_methods_subset_invariance": "A row gets other noise in another batch.",

@@ -9,6 +9,8 @@ import pytest
 
 import ldpaudit
 
+pytestmark = pytest.mark.quick
+
 PUBLIC = [name for name in ldpaudit.__all__ if not name.endswith(("Error", "_"))]
 METHODS = [
     f"{name}.{method}"

@@ -18,7 +18,7 @@ from ldpaudit.schema.options import Limit, Positive
 
 NEW = Metric(
     name="margin", words="margin", heading="Margin", definition="A made-up margin.",
-    given_for="candidate", key="min_margin", comparison="at least",
+    stored_for="candidate", key="min_margin", comparison="at least",
     limit_type=Limit[Positive | Literal["majority"]],
 )
 """

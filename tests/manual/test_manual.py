@@ -188,8 +188,8 @@ def test_the_torch_snippets_run(pictures):
     names["network"](torch.from_numpy(images))
     exec("\n".join(blocks("docs/training.md", "python")), names)
     assert names["result"].training
-    own = ldpaudit.Training(fit=names["training"].fit, epsilons=[2], runs=2)
-    assert names["auditor"].run(training=own).training
+    by_function = ldpaudit.Training(fit=names["training"].fit, epsilons=[2], runs=2)
+    assert names["auditor"].run(training=by_function).training
 
 
 SCRIPT_LINES = [

@@ -12,6 +12,8 @@ from ldpaudit import Auditor, Gate, Inference, InputError, Mechanism, Numeric
 from ldpaudit.mechanisms.base import check_epsilon_spent
 from ldpaudit.mechanisms.registry import MECHANISMS
 
+pytestmark = pytest.mark.quick
+
 
 class NoNoise(Mechanism):
     name = "no_noise"

@@ -8,6 +8,8 @@ from scipy import stats
 import ldpaudit
 from ldpaudit.mechanisms.encodings import ENCODINGS
 
+pytestmark = pytest.mark.quick
+
 SIZE, TRUE = 5, 1
 SUPPORTS = np.array(list(product([False, True], repeat=SIZE)))
 

@@ -13,6 +13,8 @@ from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
 from ldpaudit.numerics import lower_limit, upper_limit
 
+pytestmark = pytest.mark.quick
+
 
 def rule_of(name, domain, epsilon=2):
     return make_rule_set(MECHANISMS[name], epsilon, {"x": domain}, "per_column").by_column["x"]

@@ -13,6 +13,8 @@ from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.standard import Exponential, Gaussian, GridResponse
 
+pytestmark = pytest.mark.quick
+
 every_mechanism = pytest.mark.parametrize("name", MECHANISMS)
 any_epsilon = st.floats(-3, 3).map(lambda power: 10**power)
 # Differences of a distribution function cannot resolve probabilities much below e^-12.

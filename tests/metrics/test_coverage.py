@@ -11,7 +11,7 @@ import pytest
 from scipy import stats
 
 from ldpaudit.data.groups import Partition
-from ldpaudit.gate.judging import compare
+from ldpaudit.gate.judging import interval_verdict
 from ldpaudit.metrics import intervals, measuring
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.sums import Scores, Sums
@@ -71,8 +71,8 @@ def count_misses(name, runs, trials):
         missed = misses(found, sizes, true_clean, true_private * (0.9 if runs else 1))
         grouping = found["groupings"]["g"]
         missed["failed"] = "fail" in (
-            compare(grouping.disparity, "at most", 0.2),
-            compare(grouping.accuracy_ratio, "at least", 0.8),
+            interval_verdict(grouping.disparity, "at most", 0.2),
+            interval_verdict(grouping.accuracy_ratio, "at least", 0.8),
         )
         counts.update({figure: int(miss) for figure, miss in missed.items()})
     return counts

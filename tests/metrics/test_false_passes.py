@@ -7,7 +7,7 @@ import pytest
 
 from ldpaudit import Auditor, Categorical, Inference
 from ldpaudit.data.groups import Partition
-from ldpaudit.gate.judging import compare
+from ldpaudit.gate.judging import interval_verdict
 from ldpaudit.gate.single_runs import runs_over_limit
 from ldpaudit.metrics import measuring
 from ldpaudit.metrics.metric import Evidence
@@ -90,7 +90,7 @@ def false_passes(trials, flipped):
         for record, figures in ((found, overall), (found.groupings.g, by_groups)):
             for name, truth in figures.items():
                 if estimate := METRICS[name].read(record):
-                    verdict = compare(estimate, METRICS[name].comparison, truth)
+                    verdict = interval_verdict(estimate, METRICS[name].comparison, truth)
                     counts[name, record is found] += verdict == "pass"
     return counts
 
@@ -121,7 +121,8 @@ def test_majority():
     assert truths(flipped)[0]["accuracy_private"] == pytest.approx(majority)
     found = [draw(rng, flipped, False)["accuracy"] for _ in range(TRIALS)]
     verdicts = [
-        compare(record["against_majority"], "above", record["majority"]) for record in found
+        interval_verdict(record["against_majority"], "above", record["majority"])
+        for record in found
     ]
     assert verdicts.count("pass") <= 0.05 * TRIALS
     assert verdicts.count("fail") <= 0.05 * TRIALS
@@ -132,7 +133,7 @@ def test_runs_over_limit():
     each = (
         blank.model_copy(update={"run_disparities": list(rng.random(30))}) for _ in range(TRIALS)
     )
-    verdicts = [compare(runs_over_limit(runs, 0.7, 0.95), "at most", 0.3) for runs in each]
+    verdicts = [interval_verdict(runs_over_limit(runs, 0.7, 0.95), "at most", 0.3) for runs in each]
     assert verdicts.count("pass") <= 0.05 * TRIALS
 
 

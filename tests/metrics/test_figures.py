@@ -13,6 +13,8 @@ import ldpaudit
 from ldpaudit import Auditor, Categorical, Inference, Numeric, Training
 from tests.metrics.planted import audit, group, verdicts
 
+pytestmark = pytest.mark.quick
+
 QUICK = Inference(epsilons=1000, regions=False)
 
 

@@ -8,6 +8,8 @@ from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import METRICS
 from tests.comparison.audits import sweep, usual
 
+pytestmark = pytest.mark.quick
+
 
 def test_measurements_are_the_stored_estimates():
     (candidate,) = usual().inference
@@ -33,7 +35,7 @@ def test_rates_leave_out_a_group_or_class_of_under_ten():
 @pytest.fixture
 def auc(monkeypatch):
     texts = {"words": "AUC", "heading": "AUC", "definition": "", "key": "min_auc"}
-    metric = Metric(name="auc", given_for="candidate", comparison="at least", **texts)
+    metric = Metric(name="auc", stored_for="candidate", comparison="at least", **texts)
     monkeypatch.setitem(METRICS, "auc", metric)
     return metric
 

@@ -15,7 +15,7 @@ from scipy.stats import binom
 
 from ldpaudit.data.already_randomised import Collected, copies_of, regrouped
 from ldpaudit.data.groups import Partition
-from ldpaudit.gate.judging import compare
+from ldpaudit.gate.judging import interval_verdict
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.registry import METRICS, SCORES
 from ldpaudit.metrics.tally import Population, Predictions, Tally
@@ -79,7 +79,7 @@ def trials(data, epsilon, takes, count, size):
         ).items():
             true = truth[name][1].value
             misses[name] += estimate is not None and not estimate.lower <= true <= estimate.upper
-            passes[name] += compare(estimate, figure.comparison, true) == "pass"
+            passes[name] += interval_verdict(estimate, figure.comparison, true) == "pass"
             widths[name] += (estimate.upper - estimate.lower if estimate else 1) / count
     return misses, passes, widths
 

@@ -9,6 +9,8 @@ from ldpaudit.errors import describe
 from ldpaudit.models import open_model
 from tests.models.people import NUMBERS, people
 
+pytestmark = pytest.mark.quick
+
 TEST = people(30).assign(
     name=[f"O'Surname{letter} Given" for letter in "abcdefghij"] * 3,
     note="Seen on the ward for a long talk about a confidential matter",

@@ -9,6 +9,8 @@ from ldpaudit import InputError
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelCode, ModelFile
 
+pytestmark = pytest.mark.quick
+
 RULE = """\
 from sklearn.dummy import DummyClassifier
 from my_cuts.values import CUT

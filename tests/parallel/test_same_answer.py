@@ -18,7 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from ldpaudit import Inference, InputError, Numeric, Training
-from ldpaudit.parallel.payload import Payload, Probe
+from ldpaudit.parallel.payload import Payload, WorkerCheck
 from ldpaudit.parallel.pool import open_pool
 from tests.parallel.audits import TABLE, auditor_of, comparable, local_cluster
 
@@ -102,7 +102,7 @@ def test_a_cluster_with_old_code_stops_the_audit(chunks, steps, tmp_path):
 
 def test_work_that_does_not_repeat_is_not_blamed_on_workers():
     counter = iter(range(9))
-    probe = Probe(lambda: np.array([next(counter)]))
+    probe = WorkerCheck(lambda: np.array([next(counter)]))
     with pytest.warns(UserWarning, match="will vary from audit to audit") as caught:
         list(map(probe.check, np.array([[7], [8]])))
     assert len(caught) == 1

@@ -10,6 +10,8 @@ from ldpaudit import Plan
 from ldpaudit.errors import InputError
 from tests.plans.random_plans import plan_with
 
+pytestmark = pytest.mark.quick
+
 
 def plan_for(*names):
     """Each column has a part of three responses, and response N decodes to 10 N."""

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 import ldpaudit
 from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_junit, render_markdown
-from ldpaudit.report.notebook import overview, render_notebook
+from ldpaudit.report.summary import overview, render_notebook
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Skipped

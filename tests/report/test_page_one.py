@@ -8,7 +8,7 @@ from pypdf import PdfReader
 
 from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_markdown
-from ldpaudit.report.page_one import decide
+from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.pdf import render_pdf
 from ldpaudit.report.topics import losers
 from ldpaudit.schema.findings import Finding
@@ -26,7 +26,7 @@ def harmful():
 
 
 def topics(result):
-    return {topic.heading: topic.text for topic in decide(result).topics}
+    return {topic.heading: topic.text for topic in write_page_one(result).topics}
 
 
 def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
@@ -42,7 +42,7 @@ def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
     )
     assert "Too few rows to judge reliably: g C." in said["Who loses most"]
     assert said["What to do next"].startswith("Do not deploy this.")
-    assert "passes the same limits" in decide(harmful).better.text
+    assert "passes the same limits" in write_page_one(harmful).better.text
 
 
 def test_only_a_pass_may_be_approved(harmful):
@@ -79,7 +79,7 @@ def test_rows_that_were_left_out_and_unprotected_groups_are_on_page_one(harmful)
 def test_an_option_that_spends_more_is_better_only_than_a_fail(harmful, verdict, opening):
     spends_more = harmful.recommendation.model_copy(update={"epsilon_total": 5.0})
     changed = {"verdict": verdict, "recommendation": spends_more, "design": None}
-    better = decide(harmful.model_copy(update=changed)).better
+    better = write_page_one(harmful.model_copy(update=changed)).better
     assert better.heading.startswith(opening)
 
 

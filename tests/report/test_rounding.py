@@ -4,8 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ldpaudit.report.tables import estimate_parts, format_estimate, format_limit, format_lower_bound
+from ldpaudit.report.rounding import (
+    estimate_parts,
+    format_estimate,
+    format_limit,
+    format_lower_bound,
+)
 from ldpaudit.schema.estimate import Estimate
+
+pytestmark = pytest.mark.quick
 
 
 @pytest.mark.parametrize(

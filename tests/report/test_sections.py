@@ -1,11 +1,15 @@
 """The sections on disparity and on other options."""
 
+import pytest
+
 from ldpaudit.report.advice import describe_recommendation
 from ldpaudit.report.metric_tables import disparity_section
 from ldpaudit.schema.result import Advice
 from tests.report import audits
 from tests.report.audits import advised, around, audit, check, group, grouping, inference, training
 from tests.report.test_html import Page
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_recommendation_keeps_its_verdict_apart_from_the_audits():

@@ -11,8 +11,8 @@ from ldpaudit import Auditor, Categorical, Design, Gate, Inference, Numeric
 from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_junit, render_markdown
 from ldpaudit.report.html import render_page
+from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import format_estimate
 from ldpaudit.schema.candidates import Group, SmallGroupGap
 from tests.released.test_results import unpack
 from tests.report.audits import around, audit, check, group, grouping, inference

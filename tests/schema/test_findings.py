@@ -1,7 +1,10 @@
 import numpy as np
+import pytest
 
 from ldpaudit.schema import findings
 from ldpaudit.schema.findings import FindingKind, merged
+
+pytestmark = pytest.mark.quick
 
 
 def test_findings_merge_by_their_fields_and_are_worded_from_the_sums(monkeypatch):

@@ -3,6 +3,8 @@ import pytest
 
 from ldpaudit import Gate, InputError, Training
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.mark.parametrize("zero", [0, 0.0, np.int64(0), np.float32(0)])
 def test_a_limit_of_zero_stays_in_force(zero):

@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 import ldpaudit
 from ldpaudit import AuditError, Auditor, Categorical, Design, Gate, Inference, InputError, Numeric
 from ldpaudit.report.advice import cautions
-from ldpaudit.report.page_one import told_in_full
+from ldpaudit.report.page_one import topics_for_logs
 from ldpaudit.report.wording import describe_check
 from ldpaudit.search.design import PlanSearch
 from tests.released.pins import command
@@ -393,7 +393,7 @@ def test_page_one_keeps_the_label_apart_from_the_plan():
     training = ldpaudit.Training(
         plan=audit.plan("rr", 1), settings="both", epsilons=1, runs=2, serve=["clean", "private"]
     )
-    text = told_in_full(audit.run(Inference(enabled=False), training, jobs=1))[0].text
+    text = topics_for_logs(audit.run(Inference(enabled=False), training, jobs=1))[0].text
     assert "a randomised by plan" in text
     assert "and y by rr" in text
     assert "assumed to be used on clean data" not in text

@@ -10,6 +10,8 @@ from ldpaudit.attach import provenance
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.search.fixed_sequence import FixedSequenceTest, Proposal
 
+pytestmark = pytest.mark.quick
+
 
 def search(rows, **limits):
     """A test, and a proposer of randomized response, whose utility is 1 / (1 + exp(-ε))."""

@@ -17,7 +17,7 @@ from tests.inference.stroke import REFERENCE, logistic_model
 from tests.models.people import NO_DESIGN
 
 # With every default off, a test's own target is all that steers the search.
-NO_DEFAULTS = {figure.key: False for figure in Gate().figures()} | {
+NO_DEFAULTS = {figure.key: False for figure in Gate().metrics()} | {
     "accept": dict.fromkeys(["below_majority", "input_without_effect"], "Not under test.")
 }
 UNIT = {"a": Numeric(0, 1), "b": Numeric(0, 1)}

@@ -245,7 +245,7 @@ def test_the_report_draws_five_rows_or_says_what_it_assumed():
     assert re.findall(r"<td>(0\.\d{3})", text)[:5] == [f"{figure:.3f}" for figure in figures]
     dots = [float(place) for place in re.findall(r'<b style="left:([\d.]+)%', text)]
     assert np.corrcoef(dots, figures)[0, 1] > 0.9999
-    assert (text.count("no sure gain"), text.count("surely better")) == (1, 1)
+    assert (text.count("no significant gain"), text.count("significantly better")) == (1, 1)
     assert "assume" not in text
     assert "assume that the served rows are clean." in section(audit(serve="clean", runs=1))
     auditor = Auditor(lambda t: t.c, TEST[:100], label="y", private={"c": PRIVATE["c"]})

@@ -11,6 +11,8 @@ from ldpaudit.training import forward as forward_models
 from ldpaudit.training.planning import trainer_for
 from ldpaudit.training.trainer import TrainingSet
 
+pytestmark = pytest.mark.quick
+
 X = np.tile([-3.0, -2.0, 2.0, 3.0], 20)
 TABLE = pd.DataFrame({"x": X, "y": (X > 0).astype(int)})
 

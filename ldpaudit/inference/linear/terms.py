@@ -14,11 +14,11 @@ from typing import Literal
 
 import numpy as np
 
+from ldpaudit.domains import Numeric
 from ldpaudit.inference import tracing
 from ldpaudit.inference.cells import cell_ends
 from ldpaudit.inference.regions import GrowingBoxes, Regions, farthest
 from ldpaudit.inference.tracing import Trace, TracedModel
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.models.structure import LinearHead, Unreadable, dense
 from ldpaudit.numerics import Bools, Floats, Ints, stream
 from ldpaudit.progress import Progress

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from ldpaudit.domains import Numeric
 from ldpaudit.inference import tracing
 from ldpaudit.inference.cells import Combinations, cell_ends
 from ldpaudit.inference.method import draw_cost
 from ldpaudit.inference.tracing import Trace, TracedModel
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.models.structure import Layer, Network, Unreadable, dense, forward
 from ldpaudit.numerics import Bools, Floats, Ints, stream
 

@@ -17,11 +17,11 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
+from ldpaudit.domains import Numeric
 from ldpaudit.inference import tracing
 from ldpaudit.inference.cells import cell_ends
 from ldpaudit.inference.compiling import compiled
 from ldpaudit.inference.tracing import Mismatch, Trace, TracedModel, differ, find_boundaries
-from ldpaudit.mechanisms import Numeric
 from ldpaudit.models.structure import Nodes, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Bools, Floats, Ints, spread
 

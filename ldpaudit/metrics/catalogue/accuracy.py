@@ -57,7 +57,9 @@ AGAINST_MAJORITY = Metric(
     section=None,
     comparison="above",
     threshold=lambda _, __, candidate: candidate.accuracy.majority or 0.0,
-    behind_overall=lambda _: "The limit is the accuracy of always answering the commonest class.",
+    explain_candidate=lambda _: (
+        "The limit is the accuracy of always answering the commonest class."
+    ),
 )
 
 ACCURACY = Metric(

@@ -76,7 +76,7 @@ DISPARITY = Metric(
     comparison="at most",
     default=0.20,
     pair_constraints=_steer_change,
-    behind=_explain_disparity,
+    explain_grouping=_explain_disparity,
 )
 
 ACCURACY_RATIO = Metric(
@@ -89,7 +89,7 @@ ACCURACY_RATIO = Metric(
     comparison="at least",
     default=0.80,
     pair_constraints=_steer_kept,
-    behind=_explain_accuracy_ratio,
+    explain_grouping=_explain_accuracy_ratio,
     if_undefined="A group has no accuracy to keep, so the ratio is undefined.",
 )
 
@@ -104,6 +104,6 @@ SELECTION_RATIO = Metric(
     key="min_selection_ratio",
     comparison="at least",
     pair_constraints=_steer_rate,
-    behind=_explain_selection_ratio,
+    explain_grouping=_explain_selection_ratio,
     if_undefined="No group is ever selected, so the ratio is undefined.",
 )

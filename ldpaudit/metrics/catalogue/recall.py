@@ -97,7 +97,7 @@ def _rate_gap(rate: str, classes: Classes, **fields: Any) -> Metric:
         needs_positive=True,
         comparison="at most",
         pair_constraints=steer,
-        behind=partial(_explain_gap, rate),
+        explain_grouping=partial(_explain_gap, rate),
         **fields,
     )
 
@@ -118,8 +118,8 @@ RECALL_LOSS = Metric(
     limit_type=ShareOrAuto,
     is_target=True,
     constraints=_steer_loss,
-    behind=_explain_groups,
-    behind_overall=_explain_overall,
+    explain_grouping=_explain_groups,
+    explain_candidate=_explain_overall,
     if_undefined="No group has enough rows of any one class. Add test rows.",
 )
 
@@ -153,7 +153,7 @@ RUNS_OVER_LIMIT = Metric(
     heading="Share of runs over the limit",
     definition="The share of single training runs whose disparity on the test rows exceeds "
     "`max_disparity`. A deployed model is one run.",
-    given_for="grouping",
+    stored_for="grouping",
     stages=("training",),
     section="stages",
     key="max_runs_over_limit",

@@ -61,7 +61,7 @@ UTILITY = _utility_metric(
     words="average utility",
     definition="The chance that a row's prediction survives, on average. The gate judges it for "
     "the population, not for these rows alone.",
-    given_for="candidate",
+    stored_for="candidate",
     stored_as="utility.average",
     key="min_utility",
     stand_in=lambda _, c: POPULATION_UTILITY if POPULATION_UTILITY.is_stored_in(c) else None,
@@ -75,7 +75,7 @@ WORST_UTILITY = _utility_metric(
     name="worst_utility",
     words="worst-case utility",
     definition="The chance that a row's prediction survives, for the row where it is lowest.",
-    given_for="candidate",
+    stored_for="candidate",
     is_worst_row=True,
     stored_as="utility.worst",
     key="min_worst_utility",
@@ -95,5 +95,5 @@ WORST_CLASS_UTILITY = _utility_metric(
     is_target=True,
     constraints=_steer_classes,
     steering_order=-2,
-    behind_overall=_explain_worst_class,
+    explain_candidate=_explain_worst_class,
 )

@@ -150,7 +150,11 @@ class EstimatorModel(Model):
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         copy, options = self._blank(seed)
         names = refit.fit(copy, self.inputs(frame), labels, seed, options)
-        return EstimatorModel(copy, names).taking(self.layout).labelled(self.column_labels)
+        return (
+            EstimatorModel(copy, names)
+            .with_layout(self.layout)
+            .with_column_labels(self.column_labels)
+        )
 
 
 def _may_be_fitted(estimator: Any) -> bool:
@@ -184,7 +188,7 @@ def _skorch_array(network: Any, frame: pd.DataFrame, layout: Layout) -> Array:
     """Convert the frame to one array, in the shape and the precision of the network's module."""
     from ldpaudit.models.torch.programs import numpy_dtype
 
-    module = TorchModel(getattr(network, "module_", None)).taking(layout)
+    module = TorchModel(getattr(network, "module_", None)).with_layout(layout)
     dtype = numpy_dtype(module.dtype) if network.initialized_ else np.float32
     cells = frame.to_numpy(dtype, copy=True, na_value=np.nan)
     return cells.reshape(len(frame), *module.row_shape(frame))
@@ -240,7 +244,7 @@ class EstimatorRecipe:
         rows = as_array(frame) if layout else frame
         if _is_skorch_on_arrays(first := parts.first_estimator(copy), frame):
             rows = _skorch_array(first, frame, layout)
-        return EstimatorModel(copy, refit.fit(copy, rows, labels, seed, {})).taking(layout)
+        return EstimatorModel(copy, refit.fit(copy, rows, labels, seed, {})).with_layout(layout)
 
 
 def _why_not_a_recipe(estimator: Any) -> str | None:

@@ -118,13 +118,13 @@ class TorchModel(Model):
     @contextmanager
     def _evaluating(self) -> Iterator[None]:
         """Put every layer in evaluation mode within the block, without gradients."""
-        from ldpaudit.models.torch.programs import own_precision
+        from ldpaudit.models.torch.programs import full_precision
 
         modes = [(layer, layer.training) for layer in self.original.modules()]
         try:
             for layer, _ in modes:
                 layer.training = False
-            with sys.modules["torch"].no_grad(), own_precision():
+            with sys.modules["torch"].no_grad(), full_precision():
                 yield
         finally:
             for layer, mode in modes:

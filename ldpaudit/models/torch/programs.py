@@ -2,7 +2,7 @@
 
 It has three parts:
 
-- `own_precision` keeps the operators from computing in less than the module's precision.
+- `full_precision` keeps the operators from computing in less than the module's precision.
 - `TorchScript` and `Exported` wrap saved programs as ordinary modules.
 - `read` finds a module's layers by recording the operators that it runs on a few rows. Plain
   modules and saved programs all come down to the same operators. A branch on the data shows as an
@@ -26,7 +26,7 @@ from ldpaudit.models.structure import Network, Unreadable, call_user_model
 
 
 @contextmanager
-def own_precision() -> Iterator[None]:
+def full_precision() -> Iterator[None]:
     """Turn off autocast and TF32 within the block, whatever the process has set.
 
     TF32 rounds 2049 to 2048, so it would change predictions.

@@ -26,7 +26,7 @@ from torch import nn
 from ldpaudit.data.arrays import Shape
 from ldpaudit.errors import InputError, describe
 from ldpaudit.mechanisms import RandomizedResponse
-from ldpaudit.models.torch.programs import numpy_dtype, own_precision
+from ldpaudit.models.torch.programs import full_precision, numpy_dtype
 from ldpaudit.schema.settings import Training
 
 # ruff: noqa: NPY002
@@ -59,7 +59,7 @@ def isolated(seed: int, device: torch.device, threads: int) -> Iterator[None]:
         torch.cuda.device(device.index if on_gpu else -1),
         torch.inference_mode(False),
         torch.enable_grad(),
-        own_precision(),
+        full_precision(),
     ):
         try:
             random.seed(seed)

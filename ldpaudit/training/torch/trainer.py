@@ -160,7 +160,7 @@ class TorchTrainer(Trainer):
         assert subject.train is not None
         model, sample, self._preprocess = subject.model, subject.test.features, None
         if isinstance(model, PreprocessedModel):
-            if reason := model.why_not_fitted_afresh():
+            if reason := model.why_preprocess_not_refittable():
                 raise InputError(
                     f"The model cannot be retrained: {reason}. Give a function in its place, or "
                     "set `enabled` to false for training."
@@ -240,7 +240,7 @@ class TorchTrainer(Trainer):
             return None, self._clean, data
         frame, preprocess, labels = self._train.inputs(data.rows, data.replaced), None, data.labels
         if self._preprocess:
-            preprocess, transformed, labels = self._preprocess.afresh(frame, labels, seed)
+            preprocess, transformed, labels = self._preprocess.fit_preprocess(frame, labels, seed)
             _, frame = preprocess.handed_over(transformed)
             if frame.shape[1] != math.prod(self._shape):
                 raise InputError(

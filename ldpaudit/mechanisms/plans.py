@@ -9,10 +9,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from ldpaudit.domains import Categorical, Domain
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms.domains import Categorical, Domain
-from ldpaudit.mechanisms.rule_set import PartRule as PartRule
-from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.mechanisms.rule_set import PartRule, RuleSet
 from ldpaudit.mechanisms.rules import CategoricalRule, NumericRule
 from ldpaudit.numerics import Floats
 from ldpaudit.plans.columns import Column, columns_of, read_categories

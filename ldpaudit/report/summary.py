@@ -13,8 +13,8 @@ from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.metrics.catalogue.parity import DISPARITY
 from ldpaudit.metrics.catalogue.utility import UTILITY
 from ldpaudit.report import advice, wording
+from ldpaudit.report.rounding import estimate_parts, format_number
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.report.tables import estimate_parts, format_number
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import one_line
