@@ -43,6 +43,8 @@ from ldpaudit.training.stage import TrainingStage
 
 
 class _Unchanged(Candidate):
+    """A stand-in candidate that adds no noise, so that every prediction is the clean one."""
+
     stage = "inference"
 
 
@@ -50,30 +52,40 @@ class WithoutNoise:
     """Measures a candidate that changes no prediction, with the intervals that these rows give."""
 
     def __init__(self, subject: Subject, settings: Settings, *, by_groups: bool = True) -> None:
-        people, clean = population_of(subject), subject.clean
+        """Without `by_groups`, only the figures for everyone are measured, which is quicker."""
+        population, clean = population_of(subject), subject.clean
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
-        tally = Tally.of(people if by_groups else replace(people, partitions=()), unchanged, SCORES)
+        tally = Tally.of(
+            population if by_groups else replace(population, partitions=()), unchanged, SCORES
+        )
         spent = {"epsilon": 0, "epsilon_by_column": {}, "epsilon_total": 0, "delta_total": 0}
         rules = {"mechanism": "no noise", "formulas": {}, **spent}
         self.candidate = _Unchanged(**measure(tally, "inference", evidence_of(settings), rules))
         self.setup = provenance.setup(subject, settings)
 
     def checks(self, gate: Gate) -> list[Check]:
-        """Return the checks that count under the gate's limits."""
+        """Check the model against the gate's limits, whichever candidates the gate selects.
+
+        As in a result, an inconclusive advisory check is left out if its estimate meets the limit.
+        """
         return judge(gate.unselective(), self.setup, [self.candidate]).checks
 
 
 def warn_of_broken_limits(subject: Subject, settings: Settings, gate: Gate) -> None:
     """Warn of each limit that the model breaks by itself. The audit's result says so too."""
+    # Groups matter only for metrics that compare the groups' clean predictions, such as parity.
     by_groups = any(metric.without_privacy for metric in gate.metrics("inference"))
-    model = WithoutNoise(subject, settings, by_groups=by_groups)
-    for finding in judge(gate.unselective(), model.setup, [model.candidate]).findings:
+    baseline = WithoutNoise(subject, settings, by_groups=by_groups)
+    for finding in judge(gate.unselective(), baseline.setup, [baseline.candidate]).findings:
         if finding.code == BROKEN_WITHOUT_NOISE.code:
             warnings.warn(finding.message, stacklevel=4)
 
 
 class PlannedAudit:
-    """An audit whose settings have been checked, and which is ready to run."""
+    """An audit whose settings have been checked, and which is ready to run.
+
+    "Planned" means prepared. It does not refer to a `Plan`, the mechanism designed for a model.
+    """
 
     def __init__(
         self,
@@ -86,9 +98,14 @@ class PlannedAudit:
         gate: Gate | None,
         design: Design | None,
     ) -> None:
-        """Raise one `InputError` with every problem that the settings have, before any work.
+        """Fill in defaults, choose the test rows and build the stages, before any long work.
 
-        `read_whole` gives all the rows of a folder, of which the evaluator holds a sample.
+        The problems of both stages and the gate are raised together, as one `InputError`. Settings
+        that need a private column where none is named are refused earlier, and so is a plan that
+        holds out no rows.
+
+        Where the test set is a folder of Parquet files, the evaluator holds only a sample, and
+        `read_whole` reads all the rows. Otherwise it is None.
         """
         subject, problems, audit = evaluator.subject, Problems(), settings.audit
         self._all_rows, self._person = subject, settings.data.person or None
@@ -99,12 +116,13 @@ class PlannedAudit:
             inference, training, any_private=any_private, has_train=has_train
         )
         plans = [stage.plan for stage in (inference, training) if stage.enabled and stage.plan]
-        # A person is asked at least as often as a plan's client allows.
-        most = max((plan.collections for plan in plans), default=1)
-        if most > (audit.collections or 1):
-            settings = replace(settings, audit=audit.model_copy(update={"collections": most}))
+        # ε adds up over collections, so count at least as many as a plan's client may answer.
+        allowed = max((plan.collections for plan in plans), default=1)
+        if allowed > (audit.collections or 1):
+            settings = replace(settings, audit=audit.model_copy(update={"collections": allowed}))
         if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
-            # Every candidate is judged on the same rows, so that they can be compared.
+            # A plan must not be judged on the rows that designed it. They are dropped for every
+            # candidate, so that the candidates can be compared.
             subject = held_out_rows(read_whole() if read_whole else subject, splits, self._person)
             evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         self._evaluator, self._settings = evaluator, settings
@@ -148,56 +166,63 @@ class PlannedAudit:
             return None
         recipe = subject.model.recipe
         if (code := code_hash(subject.model.original, recipe and recipe.estimator)) is None:
-            return None
+            return None  # `code_hash` has given the warning.
         versions = provenance.provenance(subject, 0, {}).versions
         digest = hashlib.sha256(repr((self._hashes, versions, code)).encode())
-        # Groups may come apart from the table.
+        # Groups can be passed separately from the table, so the table's hash may not cover them.
         for codes in (subject.clean, *(partition.codes for partition in subject.partitions)):
             digest.update(codes.tobytes())
         digest.update(repr([partition.values for partition in subject.partitions]).encode())
         return digest.hexdigest()
 
     def _design_plan(self, work: Work) -> Designed:
-        """Design a plan, where one is wanted. A refusal is only a note: it changes no verdict."""
+        """Design a plan, if there is a target or an ε to design for and no plan was given.
+
+        An `AuditError` from the design becomes a note in the result, and changes no verdict.
+        """
         evaluator, settings = self._evaluator, self._settings
-        options, gate = self._design, self._gate
-        wanted = options.enabled and (options.epsilon or gate.targets())
+        design, gate = self._design, self._gate
+        wanted = design.enabled and (design.epsilon or gate.targets())
         if not wanted or "inference" not in self._stages or self._is_given_a_plan:
             return Designed()
         try:
-            return PlanSearch(evaluator, settings, self._hashes, gate, options, work.progress).run()
+            return PlanSearch(evaluator, settings, self._hashes, gate, design, work.progress).run()
         except AuditError as error:
             return Designed(note=str(error))
 
     def perform(self, work: Work) -> Result:
-        """Run the stages and both searches, and judge the candidates."""
-        subject, gate, options = self._evaluator.subject, self._gate, self._settings.audit
+        """Run the stages, search for a standard mechanism and a plan, and judge the candidates.
+
+        If the design crashes, the audit is still finished. The error is then raised with the result
+        as its `audit_result`.
+        """
+        subject, gate, audit_settings = self._evaluator.subject, self._gate, self._settings.audit
         if "inference" in self._stages:
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
         measured = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
         for stage in self._stages.values():
             measured = stage.run(work, measured)
         setup = measured.setup
-        trained = [with_shares(c, gate, options.confidence) for c in measured.training]
+        trained = [with_shares(c, gate, audit_settings.confidence) for c in measured.training]
         candidates = [*measured.inference, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):
             recommendation, advice = advise(inference, gate, setup, measured.inference, work)
         try:
-            designed, fault = self._design_plan(work), None
+            designed, crash = self._design_plan(work), None
         except Exception as error:  # It is raised again below, once the result is complete.
             note = f"The design stopped on an unexpected error ({describe(error)})."
-            designed, fault = Designed(note=note), error
+            designed, crash = Designed(note=note), error
         advice = advice.model_copy(update={"design_note": designed.note, "plans": designed.tried})
-        exposure = exposures(subject.as_reported(), options.seed)
+        exposure = exposures(subject.as_reported(), audit_settings.seed)
         findings = [*measured.findings, *group_findings(candidates)]
         findings += plan_findings(candidates, self._all_rows, self._hashes, self._person)
         findings += proxy_findings(exposure)
         result = Result(
-            **options.model_dump(include=set(Result.model_fields)),
+            **audit_settings.model_dump(include=set(Result.model_fields)),
             setup=setup,
             gate=gate.model_dump(mode="json"),
-            provenance=provenance.provenance(subject, options.seed, self._hashes),
+            provenance=provenance.provenance(subject, audit_settings.seed, self._hashes),
             skipped=self._skipped,
             recommendation=recommendation,
             design=designed.option,
@@ -210,11 +235,12 @@ class PlannedAudit:
             without=measured.without,
             **vars(judge(gate, setup, candidates, findings)),
         )
-        # A category that under ten people hold is never named in a result.
+        # A category that was inferred from the data, and that under ten test people hold, could
+        # identify them. Its name is masked. Categories that the user declared keep their names.
         if rare := {name: at for name in subject.private if (at := rare_categories(subject, name))}:
             result = Result.model_validate(without_rare_names(result.to_dict(), rare))
-        if fault is not None:
-            vars(fault)["audit_result"] = result
-            fault.add_note("Only the design failed. This error's `audit_result` holds the audit.")
-            raise fault
+        if crash is not None:
+            vars(crash)["audit_result"] = result
+            crash.add_note("Only the design failed. This error's `audit_result` holds the audit.")
+            raise crash
         return result

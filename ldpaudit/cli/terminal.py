@@ -26,16 +26,21 @@ from ldpaudit.interrupts import Handler, handlers_replaced
 from ldpaudit.progress import Progress
 from ldpaudit.text import one_line, printable
 
-_AT_ONCE, _LONG_SECONDS = 0.2, 10
+_INSTANT_SECONDS = 0.2
+"""Progress that is reported this soon after a step starts is taken to be earlier work."""
+_LONG_SECONDS = 10
+"""A forecast is printed only if more time than this is left."""
 _STEADY_REPORTS, _STEADY_SECONDS = 4, 4
+"""A pace is steady once it has been measured over this many reports and this many seconds."""
 _SLOW_SECONDS = 60
 """If the first piece of work takes this long, start-up time is too small to distort a forecast."""
 
 
 def write(text: str, *, error: bool = False) -> None:
-    """Print text as it is. A closed pipe, as after `| head`, or a full disk is no error.
+    """Print text unescaped, for output with colour codes. Use `say` for anything else.
 
-    Such an error would replace the exit code of the verdict.
+    After a closed pipe, as with `| head`, or a full disk, the stream's output is discarded.
+    Raising the error would replace the exit code of the verdict.
     """
     stream = sys.stderr if error else sys.stdout
     try:
@@ -51,12 +56,15 @@ def say(text: str, *, error: bool = False) -> None:
 
 @dataclass
 class _Pace:
-    """Measures how fast one step goes, leaving out its start-up and any work that was resumed."""
+    """Measures how fast one step goes, leaving out its start-up and any work that was resumed.
+
+    Progress is counted in the step's units, such as test rows or training runs.
+    """
 
     since: float
     """When the measurement started."""
-    before: int
-    """How many pieces were done at that time."""
+    done_at_start: int
+    """How many units were done at that time."""
     latest: int
     """How many were done at the last report."""
     reports: int = 0
@@ -67,21 +75,22 @@ class _Pace:
     """When the step will end, according to the last forecast that was printed."""
 
     def seconds_each(self, now: float, done: int) -> float | None:
-        """Take a report of progress, and give the seconds per piece once the pace is steady."""
+        """Record that `done` units are done. Return the seconds per unit, or None if too early."""
         if done == self.latest:
             return None
         self.latest, elapsed = done, now - self.since
-        if not self.reports and elapsed < _AT_ONCE:  # From checkpoints, or an earlier fit.
-            self.before = done
+        if not self.reports and elapsed < _INSTANT_SECONDS:
+            # These units came from checkpoints or an earlier fit, so they say nothing of the pace.
+            self.done_at_start = done
             return None
         self.reports += 1
         if not self.warm and self.reports == 2:
             # The first piece is done alone, and the second waits for the workers to start.
-            self.since, self.before, self.reports, self.warm = now, done, 0, True
+            self.since, self.done_at_start, self.reports, self.warm = now, done, 0, True
             return None
         is_steady = self.warm and self.reports >= _STEADY_REPORTS and elapsed >= _STEADY_SECONDS
         is_slow = not self.warm and elapsed >= _SLOW_SECONDS
-        return elapsed / (done - self.before) if is_steady or is_slow else None
+        return elapsed / (done - self.done_at_start) if is_steady or is_slow else None
 
 
 class Forecast:
@@ -101,7 +110,7 @@ class Forecast:
         left = each * (total - done)
         if pace.end is not None:
             shorter, longer = sorted((left, max(pace.end - now, 0)))
-            if longer < 1.5 * shorter + 2 * _LONG_SECONDS:
+            if longer < 1.5 * shorter + 2 * _LONG_SECONDS:  # The last forecast is close enough.
                 return
         if left > _LONG_SECONDS:
             pace.end = now + left
@@ -145,6 +154,7 @@ def show_progress() -> Iterator[Progress]:
 
 
 def list_files(written: Sequence[Path]) -> None:
+    """Print one line that names the files that a command wrote."""
     say(one_line("Wrote " + ", ".join(map(str, written))))
 
 
@@ -166,24 +176,29 @@ def _interrupt(number: int, _frame: object) -> NoReturn:
 
 
 def _as_ctrl_c(number: int, handler: object) -> Handler | None:
-    """Choose the handler that turns a signal into an interrupt, or None to leave it alone."""
+    """Choose the handler for a signal that ends a run, so that SIGTERM or SIGHUP acts like Ctrl-C.
+
+    None keeps the present handler: for Ctrl-C itself, and for a signal that is ignored or handled.
+    """
     is_default = handler is signal.SIG_DFL  # Under `nohup`, SIGHUP stays ignored.
     return _interrupt if is_default and number != signal.SIGINT else None
 
 
 def _explain(error: BaseException) -> None:
+    """Tell the user why the command stopped. Only an unexpected error gets a traceback."""
     if isinstance(error, AuditError):
         say("\n".join([f"Error: {error}", *getattr(error, "__notes__", [])]), error=True)
     elif isinstance(error, KeyboardInterrupt):
         say("Interrupted. There is no verdict.", error=True)
     else:
         say("".join(traceback.format_exception(error)).rstrip(), error=True)
-        is_kept = hasattr(error, "audit_result")
-        outcome = "there is no plan, but the audit is saved" if is_kept else "there is no verdict"
+        # If only the design of a plan crashed, the error holds the audit, which `run` has saved.
+        is_saved = hasattr(error, "audit_result")
+        outcome = "there is no plan, but the audit is saved" if is_saved else "there is no verdict"
         say(f"Internal error, so {outcome}. Please report the lines above.", error=True)
 
 
-def _code(error: BaseException) -> int:
+def _exit_code(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
         return _BY_SIGNAL + (error.number if isinstance(error, _Signalled) else signal.SIGINT)
     return BAD_INPUT if isinstance(error, AuditError) else INTERNAL_ERROR
@@ -191,7 +206,10 @@ def _code(error: BaseException) -> int:
 
 @contextmanager
 def exit_codes() -> Iterator[None]:
-    """Print any error that the command raises, and exit with a code that is no verdict's."""
+    """Wrap a command, so that any error is printed and exits with a code that no verdict uses.
+
+    Inside the block, SIGTERM and SIGHUP act like Ctrl-C, and warnings print without their source.
+    """
     try:
         with handlers_replaced(_as_ctrl_c), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}", error=True)
@@ -200,4 +218,4 @@ def exit_codes() -> Iterator[None]:
         try:
             _explain(error)
         finally:  # The user's code may have closed the stream.
-            raise typer.Exit(_code(error)) from None
+            raise typer.Exit(_exit_code(error)) from None

@@ -3,9 +3,16 @@
 The radius comes first: how far all numeric private values can move at once. The box is grown from
 there, by categories and then one side at a time.
 
-Where a method has tables of cells, the regions are read off those: the signed corners count,
-exactly, the cells of a box in which the prediction has changed. Linear models and networks can
-instead test any one box, so they grow theirs by bisection, with `GrowingBoxes`.
+There are two ways to prove a region here. Where neither applies, `sampled_regions` estimates one.
+
+- `prove_regions` is for models, such as trees, whose thresholds (cuts) divide the private columns
+  into a grid of cells with one class each. It counts, exactly, the cells of a box that are
+  *changed*: their class is not the row's clean prediction, the one without noise. `cells` explains
+  how a grid is stored, as a background class and the signed corners of the other classes.
+- `GrowingBoxes` is for linear models and networks, which can test any one box. It grows the boxes
+  by bisection.
+
+Radii and distances are in unit scale, which means as a share of each column's range.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,6 +31,7 @@ from ldpaudit.schema.candidates import AverageAndWorst
 from ldpaudit.schema.estimate import Estimate
 
 SAMPLED_ROWS = 200
+"""How many test rows get a region by default, where regions have to be sampled."""
 TOLERANCE = 0.01
 """The share of a sampled region's volume that may change the prediction."""
 
@@ -34,6 +42,7 @@ class Regions:
 
     rows: Ints
     proved: bool
+    """Whether every point of each box is known to keep the prediction, and not only a sample."""
     radius: Floats
     """In unit scale, with categories held at the row's own; 1 where nothing changes it."""
     empty: Bools
@@ -70,7 +79,11 @@ class Regions:
         return mass
 
     def mass_summary(self, subject: Subject, rule_set: RuleSet) -> AverageAndWorst:
-        """The average and the least mass. They are exact only for proved regions of true rows."""
+        """Return the weighted average of the rows' masses, and the least one.
+
+        They are marked approximate if the regions were sampled, or if the subject has `copies`:
+        rows with signed weights, which correct for a column that was collected with noise.
+        """
         mass = self.mass(subject, rule_set)
         estimate = Estimate.exact if self.proved and not subject.copies else Estimate.approximate
         average = np.clip(np.average(mass, weights=subject.weights[self.rows]), 0, 1)
@@ -92,14 +105,19 @@ class Regions:
 
 
 Box = Sequence[Bools]
-"""For each axis, the cells that are inside, by row."""
+"""One box per row on a grid: for each axis, a mask by row and cell of what is inside.
+
+Axis 0 lists the combinations of categories. Each further axis is a numeric column with cuts.
+"""
 
 
 def prove_regions(tables: CellTables, subject: Subject, regions: Regions) -> None:
-    """Narrow the regions of the tables' rows to the largest boxes that keep their predictions.
+    """Narrow the regions of the tables' rows to boxes that keep their predictions.
 
-    `regions` holds every test row, and is changed in place.
+    No side of such a box can move further out, though a box of another shape may be larger.
+    `regions` holds every test row, starts as `Regions.whole`, and is changed in place.
     """
+    # This settles the rows whose whole grid is one class. `_prove_rows` overwrites the others.
     regions.empty[tables.rows] = tables.background[tables.table_of] != subject.clean[tables.rows]
     for corners in tables.by_row(subject, tables.table_of):
         _prove_rows(corners, tables.rows[corners.positions], subject, regions)
@@ -108,22 +126,32 @@ def prove_regions(tables: CellTables, subject: Subject, regions: Regions) -> Non
 class _Changes:
     """Counts the cells of a box whose class is not their row's clean prediction.
 
+    Each corner stands for the block of cells from the grid's first cell up to that corner, and the
+    signed sum of a class's blocks is that class's cells. So the count is a signed sum of how many
+    cells each block shares with the box, and no cell is visited.
+
     It counts in 32 bits, for speed. A term may wrap around, but the totals fit and so come out
     right.
     """
 
     def __init__(self, corners: RowCorners, clean: Ints) -> None:
-        self._corners, self._in_background = corners, corners.background != clean
-        # Where the background has changed, so has all but what the clean class's corners hold.
+        self._corners, self._background_changed = corners, corners.background != clean
+        # If the background is the clean class, every corner adds changed cells (weight 1).
+        # Otherwise the whole box counts as changed, less the clean class's cells (weight -1).
         is_clean = corners.label == corners.each(clean)
-        factor = corners.each(~self._in_background).view(np.int8) - is_clean
-        self._sign = (corners.sign * factor).astype(np.int32)
-        self._product, self._factor = np.empty((2, len(factor)), dtype=np.int32)
+        weight = corners.each(~self._background_changed).view(np.int8) - is_clean
+        self._sign = (corners.sign * weight).astype(np.int32)
+        # Two buffers, which every call of `_counts` overwrites.
+        self._product, self._factor = np.empty((2, len(weight)), dtype=np.int32)
         self._flat = [corners.flat(axis) for axis in range(len(corners.sizes))]
 
     def _counts(self, box: Box, without: int | None = None) -> tuple[Ints, Ints]:
-        """The changed cells that each corner adds, and those of each row's background."""
-        by_corner, by_row = self._sign, self._in_background.astype(np.int32)
+        """Return the terms that sum to the box's changed cells: one per corner, and one per row.
+
+        A row's term is the box's size if its background is changed, and otherwise 0. The axis
+        `without` is left out of both.
+        """
+        by_corner, by_row = self._sign, self._background_changed.astype(np.int32)
         for axis, inside in enumerate(box):
             if axis != without and inside.shape[1] > 1:
                 up_to = inside.cumsum(axis=1, dtype=np.int32)
@@ -138,15 +166,23 @@ class _Changes:
         return self._corners.total(by_corner) + by_row > 0
 
     def along(self, axis: int, box: Box) -> Bools:
-        """By row and cell of one axis, whether the box, moved there, would hold a change."""
+        """Find the cells of one axis that the box cannot grow into, by row and cell.
+
+        Such a cell holds a change somewhere within the box's extent on the other axes.
+        """
         by_corner, by_row = self._counts(box, without=axis)
-        steps = np.bincount(self._flat[axis], by_corner, box[axis].size).reshape(box[axis].shape)
-        changed = steps.astype(np.int64)[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]
+        by_cell = np.bincount(self._flat[axis], by_corner, box[axis].size).reshape(box[axis].shape)
+        # A corner counts for its cell and all before it, so the sum runs from the far end.
+        changed = by_cell.astype(np.int64)[:, ::-1].cumsum(axis=1, dtype=np.int32)[:, ::-1]
         return changed + by_row[:, None] > 0
 
 
 def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regions) -> None:
-    """Grow each row's box from `home`, the cell that holds the row itself."""
+    """Find the radius and the box of a batch of rows, and write them into `regions`.
+
+    A box starts as `home`, the cell that holds the row itself. It grows to the radius, then by
+    categories, and then along each numeric column.
+    """
     values, combinations = private_values(subject, rows), Combinations(subject)
     changes = _Changes(corners, subject.clean[rows])
     home, distances = [combinations.numbers(values, len(rows))], []
@@ -159,8 +195,8 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
     radius = _radius(changes, box[0], distances)
     for inside, distance in zip(box[1:], distances, strict=True):
         inside |= distance < radius[:, None]
-    kept = rows[~empty]
-    regions.radius[kept] = np.minimum(radius[~empty], 1.0)
+    non_empty = rows[~empty]
+    regions.radius[non_empty] = np.minimum(radius[~empty], 1.0)
 
     # A side that is blocked stays blocked as the box grows, so one pass makes it maximal.
     if sizes := combinations.categories:
@@ -171,7 +207,7 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
             rest = inside.any(axis=axis, keepdims=True)
             allowed = ~(blocked & rest).any(axis=others, keepdims=True)
             inside = rest & allowed
-            regions.allowed[name][kept] = allowed.reshape(len(rows), -1)[~empty]
+            regions.allowed[name][non_empty] = allowed.reshape(len(rows), -1)[~empty]
         box[0] = inside.reshape(len(rows), -1)
     for axis, (name, cuts) in enumerate(corners.cuts.items(), 1):
         blocked, cells = changes.along(axis, box), np.arange(cuts.shape[1] + 1)
@@ -187,20 +223,24 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
 
 
 def _radius(changes: _Changes, combination: Bools, distances: Sequence[Floats]) -> Floats:
-    """Find the distance of the nearest change, by bisection over the cells' distances; else inf."""
-    each = np.arange(len(combination))
-    steps = np.sort(np.hstack([*distances, np.full((len(each), 1), np.inf)]), axis=1)
-    low, high = np.zeros_like(each), np.isfinite(steps).sum(axis=1)
+    """Find how far all numeric values can move at once before they reach a changed cell.
+
+    It bisects over the cells' distances, with the categories held at `combination`. A row with no
+    changed cell in reach gets inf.
+    """
+    rows = np.arange(len(combination))
+    radii = np.sort(np.hstack([*distances, np.full((len(rows), 1), np.inf)]), axis=1)
+    low, high = np.zeros_like(rows), np.isfinite(radii).sum(axis=1)
     while (low < high).any():
         middle = (low + high) // 2
-        reach = steps[each, middle, None]
+        reach = radii[rows, middle, None]
         hit = changes.any_in([combination, *(distance <= reach for distance in distances)])
         low, high = np.where(hit, low, np.minimum(middle + 1, high)), np.where(hit, middle, high)
-    return steps[each, high]
+    return radii[rows, high]
 
 
 def _distances(values: Floats, cuts: Floats, domain: Numeric) -> tuple[Ints, Floats]:
-    """Each value's cell, and how far it can move, in unit scale, and keep out of each cell."""
+    """Return each value's cell, and its distance in unit scale to every cell of the column."""
     values = np.clip(values, domain.low, domain.high)[:, None]
     is_below = cuts < (np.rint(values) if domain.integer else values)
     gaps = np.zeros((len(cuts), cuts.shape[1] + 1))
@@ -215,7 +255,7 @@ def farthest(
     """For each row, bisect from `safe` toward `end` for the last value that passes a test.
 
     `passes` gets the positions of some rows and a value for each. Where nothing passes, the
-    result is `safe` itself.
+    result is `safe` itself. Here and below, `live` holds the positions of the rows being tested.
     """
     live, last = np.flatnonzero(safe != end), np.full(len(safe), end)
     live = live[~passes(live, last[live])]
@@ -234,14 +274,21 @@ def farthest(
 class GrowingBoxes:
     """The boxes of some test rows, for a method that grows them by testing one box after another.
 
+    A subclass supplies the test. It calls `grow_ball`, then `grow_categories`, then pushes out
+    `sides` itself, and ends with `fill`.
+
+    `names` are the numeric private columns to grow along; the others keep their whole range.
     `sides` is by end (low, high), row and column of `names`, in the columns' own units. `inside`
-    says which `combinations` have their categories in each row's box.
+    says which `combinations` have their categories in each row's box. `codes` gives each column's
+    category or bin in every combination.
     """
 
     def __init__(
         self, subject: Subject, rows: Ints, names: list[str], combinations: Combinations
     ) -> None:
         self.rows, self._names, values = rows, names, private_values(subject, rows)
+        # The radius is measured from the clipped value, the centre. The box starts at the output
+        # that no noise would give, which in an integer column is the centre rounded.
         centres = {n: np.clip(values[n], d.low, d.high) for n, d in subject.numeric.items()}
         starts = {n: np.rint(v) if subject.numeric[n].integer else v for n, v in centres.items()}
         self._empty = subject.predict(rows, starts) != subject.clean[rows]
@@ -262,18 +309,20 @@ class GrowingBoxes:
         self.inside = self._inside()
 
     def _inside(self, ignored: str | None = None) -> Bools:
+        """By row and combination, whether the box allows its categories, `ignored` apart."""
         inside = np.ones((len(self.rows), self._count), dtype=bool)
         for name in self._allowed.keys() - {ignored}:
             inside &= self._allowed[name][:, self.codes[name]]
         return inside
 
     def outputs(self, sides: Floats) -> Floats:
-        """Draw the sides of `integer` columns in to whole numbers."""
+        """Round the sides of `integer` columns inward, to values that a mechanism can output."""
         if not self._integer.any():
             return sides
         return np.where(self._integer, [np.ceil(sides[0]), np.floor(sides[1])], sides)
 
     def _ball(self, live: Ints, radius: Floats) -> Floats:
+        """Return the sides of the L∞ ball (a cube) around some rows, clipped to the domains."""
         low, high = np.reshape([[d.low, d.high] for d in self.domains], (-1, 2)).T
         centre, start, reach = self._centre[live], self._start[live], radius[:, None] * (high - low)
         return np.array([np.clip(centre - reach, low, start), np.clip(centre + reach, start, high)])

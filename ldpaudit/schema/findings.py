@@ -34,10 +34,11 @@ class Finding(Record):
     """The ids of the candidates that it is about. Empty where it is about the whole audit."""
 
     def about(self, *candidate_keys: str) -> "Finding":
-        """Return a copy that counts against these candidates only."""
+        """Return a copy that counts only against the candidates with these `Candidate.key`s."""
         return self.model_copy(update={"candidates": list(candidate_keys)})
 
     def __hash__(self) -> int:
+        """Leave out the dict and the list, so that findings can be deduplicated by hashing."""
         return hash((self.code, self.severity, self.message))
 
 
@@ -53,8 +54,9 @@ class FindingKind:
     meaning: str
     """Its line in the manual."""
     severity: Severity | Callable[..., Severity]
+    """A fixed severity, or a function that gets the fields by name."""
     words: str | Callable[..., str]
-    """A format string or a function. Like a function for `severity`, it gets the fields by name."""
+    """Makes the message: a format string, or a function that gets the fields by name."""
     counts: tuple[str, ...] = ()
     """The fields that add up over parts of the test set."""
 
@@ -73,9 +75,12 @@ KINDS: dict[str, FindingKind] = {}
 
 
 def confirmed(finding: Finding) -> Finding:
-    """Rebuild a finding now that `expected_accuracy` shows the model to be read correctly.
+    """Rebuild a finding for an audit in which the user has set `expected_accuracy`.
 
-    Only the kinds with a field `confirmed` change.
+    Some findings doubt that the model or its inputs were loaded as they were in training. They have
+    a field `confirmed`, and setting it lowers their severity or changes their advice. Any other
+    finding is returned as it is. Nothing is compared here: a separate check stops the audit if the
+    model's accuracy is not the expected one.
     """
     if "confirmed" not in finding.fields:
         return finding
@@ -90,7 +95,11 @@ def accuracy_advice(confirmed: bool) -> str:
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:
-    """Combine the findings that differ only in their counts, by adding the counts up."""
+    """Combine the findings that differ only in their counts, by adding the counts up.
+
+    This joins the findings of a test set's files. Each is rebuilt from its code and fields alone,
+    so `candidates`, `blocks` and `accepted` are not kept.
+    """
     totals: dict[tuple[str, str], dict[str, Any]] = {}
     for finding in findings:
         counts = KINDS[finding.code].counts
