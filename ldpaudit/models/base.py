@@ -7,6 +7,7 @@ knows about a model comes from `Model.structure`.
 """
 
 import copy
+import hashlib
 import math
 import sys
 from collections.abc import Sequence
@@ -308,7 +309,9 @@ class _Hasher(NumpyHasher):  # type: ignore[misc]
         if type(item) is dict and "_stop_words_id" in item:  # A text vectoriser notes an address.
             item = {key: value for key, value in item.items() if key != "_stop_words_id"}
         elif isinstance(item, np.ndarray) and item.dtype.names:  # A tree's nodes have padding.
-            item = {name: np.ascontiguousarray(item[name]) for name in item.dtype.names}
+            item = {name: item[name].copy() for name in item.dtype.names}
+        elif type(item) is np.ndarray and item.dtype.kind in "biuf":  # joblib pickles each dtype.
+            item = f"{item.dtype.str} {item.shape} {hashlib.sha256(item.tobytes()).hexdigest()}"
         elif is_instance(item, "torch", "Tensor") and not item.is_sparse:  # It pickles its address.
             item = item.detach().cpu().double().numpy()
         return super().save(item)

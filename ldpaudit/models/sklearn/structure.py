@@ -57,8 +57,10 @@ def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, M
     methods: Methods = {} if scorer.votes else {"decision_function": lambda scores: scores[0]}
     if (link := scorer.probabilities) and hasattr(model, "predict_proba"):
         rows = apply(steps, sample)
-        expected, actual = link(scorer.scores(rows)), call_user_model(model.predict_proba, rows)
-        if scorer.votes or np.allclose(expected, actual, rtol=0, atol=1e-6):
+        # Votes are read from `predict_proba`, so there is nothing to compare.
+        if scorer.votes or np.allclose(
+            link(scorer.scores(rows)), call_user_model(model.predict_proba, rows), rtol=0, atol=1e-6
+        ):
             methods["predict_proba"] = lambda scores: link(scores[0])
     return plain, methods
 
