@@ -43,6 +43,7 @@ class StageResult:
     surface: Surface | None = None
     training: list[TrainingCandidate] = field(default_factory=list)
     without: TrainingCandidate | None = None
+    """The model refitted with the private columns not collected."""
 
 
 class Stage(ABC):

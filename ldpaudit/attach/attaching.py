@@ -355,7 +355,7 @@ def _classes_and_predictions(
                 # One file may hold a single class, so the sample has judged the labels' spelling.
                 columns.append(pd.Series(list(data.folder_classes), dtype=object))
                 settled = bool(label_map or data.folder_classes)
-                classes = validation.open_classes(columns, predictions, mapped=settled)
+                classes = validation.classes_from_labels(columns, predictions, mapped=settled)
     return classes, predictions
 
 

@@ -40,10 +40,12 @@ def label_column(table: Table, label: str, label_map: Mapping[Any, Any]) -> pd.S
     return _mapped(columns.typed_column(table, label, codes_as_text=True), label_map)
 
 
-def open_classes(labels: Sequence[pd.Series], predictions: Array, *, mapped: bool) -> Classes:
+def classes_from_labels(
+    labels: Sequence[pd.Series], predictions: Array, *, mapped: bool
+) -> Classes:
     """Infer the classes of a model that does not list them, from the labels and its predictions.
 
-    They are called open because the model may predict yet another class on noisy rows.
+    They stay open, because the model may predict yet another class on noisy rows.
 
     A model that never predicts some labels, and predicts others that the data lacks, probably
     spells them differently, as with 0 and 1 for 1 and 2. That is refused, unless the user has
@@ -95,7 +97,8 @@ def encode_labels(
     if (missing := codes == MISSING).any():
         problems.add(
             f"{table.name}: the label column {label!r} is missing in {missing.sum()} rows, the "
-            f"first being data row {missing.argmax() + 1}. Fill them in, or set `drop_unlabelled`."
+            f"first being {table.place(int(missing.argmax()))}. Fill them in, or set "
+            "`drop_unlabelled`."
         )
     problems.raise_if_any()
     return codes

@@ -17,7 +17,7 @@ from ldpaudit.attach import provenance
 from ldpaudit.attach.attaching import named_by_text, open_subject, private_domains
 from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.audit.result import Result
-from ldpaudit.audit.steps import PlannedAudit, WithoutNoise, warn_of_broken_limits
+from ldpaudit.audit.steps import PreparedAudit, WithoutNoise, warn_of_broken_limits
 from ldpaudit.data.groups import names_in
 from ldpaudit.domains import Domain
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
@@ -385,7 +385,7 @@ class Auditor:
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
             check_limits(gate, groupings, has_positive=subject.positive is not None)
-            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
+            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 3)
         attached = self._evaluator, self._settings, self._hashes
         designed = PlanSearch(*attached, gate, options, progress or silent).run()
         if designed.option is None:
@@ -468,7 +468,7 @@ class Auditor:
             problems.add("`jobs` is for local workers and `scheduler` for a cluster. Give one.")
         problems.raise_if_any()
         attached = self._evaluator, self._read_whole, self._settings, self._hashes
-        audit = PlannedAudit(*attached, inference, training, gate, design)
+        audit = PreparedAudit(*attached, inference, training, gate, design)
         key = audit.key() if checkpoints else None
         kept = Checkpoints(Path(checkpoints) if checkpoints and key else None, key or "")
         try:

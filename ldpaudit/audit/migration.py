@@ -1,7 +1,8 @@
 """What `load` does to a stored result: bring it up to date, and test it against itself.
 
 The code after `load` sees every result in today's form. `migrated` only adds keys, so a result
-opens whole and keeps its verdict. Two releases have written results before this one:
+opens whole and keeps its verdict. Some of the added values are worked out from the stored ones.
+Two releases have written results before this one:
 
 - Both gave their verdicts by gate version 1, and passed missing private values on unchanged.
 - The first stored no `rules`, and no recall by class. The second stored none for a rare class.

@@ -1,6 +1,6 @@
 """The steps of one audit, in order.
 
-`PlannedAudit` checks all the settings before any work. It then runs the stages, looks for a
+`PreparedAudit` checks all the settings before any work. It then runs the stages, looks for a
 recommendation and a plan, gathers the findings and has the gate judge the candidates.
 
 `WithoutNoise` judges the model with no noise at all, which shows the limits that no ε can meet. An
@@ -25,7 +25,7 @@ from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.scope import Scope, check_gate, settle_stages
-from ldpaudit.gate.single_runs import with_shares
+from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.metrics.measuring import measure
@@ -71,17 +71,19 @@ class WithoutNoise:
         return judge(gate.unselective(), self.setup, [self.candidate]).checks
 
 
-def warn_of_broken_limits(subject: Subject, settings: Settings, gate: Gate) -> None:
+def warn_of_broken_limits(
+    subject: Subject, settings: Settings, gate: Gate, stacklevel: int
+) -> None:
     """Warn of each limit that the model breaks by itself. The audit's result says so too."""
     # Groups matter only for metrics that compare the groups' clean predictions, such as parity.
     by_groups = any(metric.without_privacy for metric in gate.metrics("inference"))
     baseline = WithoutNoise(subject, settings, by_groups=by_groups)
     for finding in judge(gate.unselective(), baseline.setup, [baseline.candidate]).findings:
         if finding.code == BROKEN_WITHOUT_NOISE.code:
-            warnings.warn(finding.message, stacklevel=4)
+            warnings.warn(finding.message, stacklevel=stacklevel)
 
 
-class PlannedAudit:
+class PreparedAudit:
     """An audit whose settings have been checked, and which is ready to run.
 
     "Planned" means prepared. It does not refer to a `Plan`, the mechanism designed for a model.
@@ -198,12 +200,14 @@ class PlannedAudit:
         """
         subject, gate, audit_settings = self._evaluator.subject, self._gate, self._settings.audit
         if "inference" in self._stages:
-            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate)
+            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 4)
         measured = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
         for stage in self._stages.values():
             measured = stage.run(work, measured)
         setup = measured.setup
-        trained = [with_shares(c, gate, audit_settings.confidence) for c in measured.training]
+        trained = [
+            with_runs_over_limit(c, gate, audit_settings.confidence) for c in measured.training
+        ]
         candidates = [*measured.inference, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):

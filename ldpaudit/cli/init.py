@@ -180,9 +180,11 @@ def _config_text(
     else:
         _comment(data, 'train = "train.csv"  # add it to audit training by randomized response too')
     data.update({"label": label} | reading)
-    if proposal.code_page:
-        _comment(data, "REVIEW: the file's encoding was guessed. Set the one that it was saved in:")
-        _comment(data, f'encoding = "{proposal.code_page}"')
+    if proposal.is_encoding_guessed:
+        _comment(
+            data, "REVIEW: the file is not in UTF-8, and a guess at its encoding can be wrong."
+        )
+        _comment(data, 'encoding = "..."  # Excel\'s is cp1252 in Western Europe and the Americas')
     if proposal.features:
         question = "the model does not name its inputs: is this their order?"
         _review(data, "features", proposal.features, question)

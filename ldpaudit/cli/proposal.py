@@ -59,7 +59,7 @@ class Proposal:
     unlabelled: int = 0
     """The number of test rows with no label."""
     person: str | None = None
-    code_page: str | None = None
+    is_encoding_guessed: bool = False
     """The text encoding of the files, if it had to be guessed."""
     unlisted: dict[str, str] = field(default_factory=dict)
     """The private columns whose categories are not to be written down, each with the reason."""
@@ -76,7 +76,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
 
     For arrays, only the private input and the person are guessed.
     """
-    table, proposal = tables[0], Proposal(code_page=tables[0].code_page or tables[-1].code_page)
+    table, proposal = tables[0], Proposal(is_encoding_guessed=any(t.code_page for t in tables))
     table.require(label, "the label", single=True)
     if table.layout:
         name = features[0] if features else next(n for n in table.layout.shapes if n != label)

@@ -16,7 +16,7 @@ from ldpaudit.cli.output import (
     command_line,
     print_summary,
 )
-from ldpaudit.cli.terminal import list_files, say, show_progress
+from ldpaudit.cli.terminal import say, say_files_written, show_progress
 from ldpaudit.data.groups import columns_of
 from ldpaudit.data.tables import check_file
 from ldpaudit.demo import write_demo, write_without_loss
@@ -74,11 +74,11 @@ def _audit_and_save(path: Path, output: Output, trust_model: bool, **workers: An
         say("Writing the report", error=True)
         written = output.save(result)
     if design_fault is not None:
-        list_files(written)
+        say_files_written(written)
         raise design_fault
     checkpoints.clear(saved_work)
     print_summary(result)
-    list_files(written)
+    say_files_written(written)
     return result
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from ldpaudit.audit.result import load
 from ldpaudit.cli import output
-from ldpaudit.cli.terminal import list_files, say
+from ldpaudit.cli.terminal import say, say_files_written
 from ldpaudit.clients import export as exporting
 from ldpaudit.clients.deviations import read_samples, response_names
 from ldpaudit.clients.verification import check_client
@@ -69,7 +69,7 @@ def gate(
             written = destination.save(result)
     output.print_summary(result)
     if destination:
-        list_files(written)
+        say_files_written(written)
     output.append_step_summary(result)
     return result.exit_code
 
@@ -187,7 +187,7 @@ def compare(old: Path, new: Path, tolerance: float, out: Path | None, formats: s
         raise
     say(str(comparison))
     if written:
-        list_files(written)
+        say_files_written(written)
     output.append_step_page(lambda: comparing.render_markdown(comparison))
     return comparison.exit_code
 
@@ -227,7 +227,7 @@ def export(stored: Path, out: Path) -> None:
     plan, standing = _open_plan(stored)
     written, kept = exporting.export(plan, out)
     say(standing)
-    list_files(written)
+    say_files_written(written)
     if kept:
         say(one_line("The files that they replace are now " + ", ".join(map(str, kept))))
     say(
@@ -254,4 +254,4 @@ def verify(stored: Path, file: Path, tolerance: float, reading: ReadOptions) -> 
 def report(stored: Path, destination: output.Output) -> None:
     """Render a stored result's files again."""
     with destination.locked():
-        list_files(destination.save(load(stored)))
+        say_files_written(destination.save(load(stored)))

@@ -153,7 +153,7 @@ def show_progress() -> Iterator[Progress]:
         yield bar
 
 
-def list_files(written: Sequence[Path]) -> None:
+def say_files_written(written: Sequence[Path]) -> None:
     """Print one line that names the files that a command wrote."""
     say(one_line("Wrote " + ", ".join(map(str, written))))
 

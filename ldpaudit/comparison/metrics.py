@@ -117,8 +117,8 @@ def _rates(pair: Pair, name: str | None, old: Audit, new: Audit) -> Iterator[Rea
     for old_group, group in groups:
         old_rates = before[old_group.name if old_group else None]
         new_rates = after[group.name if group else None]
-        _borrow_class_size(old_rates, new_rates, old.setup.positive)
-        _borrow_class_size(new_rates, old_rates, new.setup.positive)
+        _borrow_class_size(old_rates, new_rates, old.setup)
+        _borrow_class_size(new_rates, old_rates, new.setup)
         for key, was in old_rates.items():
             is_wanted = was.metric.name == "accuracy" or _is_compared(was.metric, old, new)
             if was.label is not None or (is_wanted and is_measured(group)):
@@ -135,13 +135,17 @@ def _by_group(candidate: Candidate, grouping: str | None) -> dict[str | None, _R
     return by_group
 
 
-def _borrow_class_size(group: _Rates, other: _Rates, positive: str | None) -> None:
-    """Add the positive class to a group that stores its recall but not the size of any class.
+def _borrow_class_size(group: _Rates, other: _Rates, setup: Setup) -> None:
+    """Add the positive class to a group that stores its recall but not the size of that class.
 
-    The class is taken to be the same share of the group as it is in the other result.
+    The class is taken to be the same share of the group as it is in the other result. That holds
+    only where rows are simply counted.
     """
+    if setup.weights or setup.person:
+        return
+    positive = setup.positive
     recall, known = group.get(("recall", None)), other.get(("recall", positive))
-    if recall and recall.group and recall.group.classes is None and known and known.group:
+    if recall and known and known.group and not getattr(recall.record, "corrected", False):
         rows = round(known.rows / known.group.rows * recall.rows)
         if rows >= FEW_PEOPLE:
             group.setdefault(("recall", positive), replace(recall, label=positive, rows=rows))

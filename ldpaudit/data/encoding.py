@@ -28,8 +28,9 @@ _UNCONFIRMED = FindingKind(
     lambda table, encoding, columns, character: (
         f"The {table} file's encoding was guessed to be {encoding}. Neither the model's categories "
         f"nor the declared ones confirm that for {', '.join(columns)}, which then holds the "
-        f"character {character!r}. Set `encoding` to the one that the file was saved in, or save "
-        "it as UTF-8."
+        f"character {character!r}. If that character is wrong, so is the guess. Save the file "
+        "as UTF-8, or set `encoding` to the one that it was saved in. Excel's is cp1252 in "
+        "Western Europe and the Americas."
     ),
 )
 

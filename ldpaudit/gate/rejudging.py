@@ -13,7 +13,7 @@ from ldpaudit.gate.findings import COLLAPSED_RUNS, HARMS, RUNS_OVER_LIMIT
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge, limits_to_check
 from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
 from ldpaudit.gate.scope import Scope, check_gate
-from ldpaudit.gate.single_runs import with_shares
+from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.metrics.measurements import measurement
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -104,7 +104,9 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         return audit
     _check_answerable(audit, gate)
     setup = audit.setup.model_copy(update={"collections": audit.collections_per_person})
-    training = [with_shares(candidate, gate, setup.confidence) for candidate in audit.training]
+    training = [
+        with_runs_over_limit(candidate, gate, setup.confidence) for candidate in audit.training
+    ]
     findings = [
         _JUDGED_AGAIN(verdict=audit.verdict, changes=changes),
         *(finding for finding in audit.findings if finding.code not in _REMADE_CODES),

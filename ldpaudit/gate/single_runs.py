@@ -24,7 +24,9 @@ def runs_over_limit(grouping: Grouping, limit: float, confidence: float) -> Esti
     return Estimate.between(over / runs, float(lower), float(upper))
 
 
-def with_shares(candidate: TrainingCandidate, gate: Gate, confidence: float) -> TrainingCandidate:
+def with_runs_over_limit(
+    candidate: TrainingCandidate, gate: Gate, confidence: float
+) -> TrainingCandidate:
     """Return the candidate with each grouping's share of runs over this gate's disparity limit."""
     groupings = {}
     for name, grouping in candidate.groupings.items():

@@ -82,10 +82,11 @@ def _check_blocks(audit: Audit) -> Iterator[str]:
 
 
 def _check_row(check: Check, audit: Audit) -> str:
+    candidate = wording.candidate_of(check, audit)
     cells = [
         check.verdict,
         as_markdown(wording.check_title(check), _NAME_BYTES),
-        as_markdown(wording.candidate_title(wording.candidate_of(check, audit)), _NAME_BYTES),
+        as_markdown(candidate.name, _NAME_BYTES) + wording.budget_words(candidate),
         format_estimate(check.estimate, check.limit),
         wording.limit_words(check),
         as_markdown(check.note),

@@ -50,8 +50,13 @@ def total_budget(candidate: Candidate) -> str:
 
 def candidate_title(candidate: Candidate) -> str:
     """Name a candidate in full, with what it spends per person."""
+    return candidate.name + budget_words(candidate)
+
+
+def budget_words(candidate: Candidate) -> str:
+    """Say, in brackets that follow a candidate's name, what it spends per person."""
     delta = delta_after(" and ", candidate)
-    return f"{candidate.name} (total ε = {candidate.epsilon_total:g}{delta} per person)"
+    return f" (total ε = {candidate.epsilon_total:g}{delta} per person)"
 
 
 def by_series(candidates: Iterable[AnyCandidate]) -> dict[str, list[AnyCandidate]]:

@@ -91,7 +91,7 @@ def accuracy_advice(confirmed: bool) -> str:
     """Return the last sentence for a finding that `expected_accuracy` can settle."""
     if confirmed:
         return "The model's accuracy matches `expected_accuracy`."
-    return "To show that all is read rightly, set `expected_accuracy` to the one you measured."
+    return "To confirm the model and its inputs, set `expected_accuracy` to the one you measured."
 
 
 def merged(findings: Iterable[Finding]) -> list[Finding]:

@@ -198,4 +198,11 @@ def test_init_declares_no_category_that_it_may_have_misread(saved, guessing, tmp
     assert sorted(declared(tmp_path / "right.toml")) == sorted(TOWNS)
     guessing("cp1252")
     assert declared(tmp_path / "wrong.toml") is None
-    assert '# encoding = "cp1252"' in (tmp_path / "wrong.toml").read_text("utf-8")
+    assert '# encoding = "..."' in (tmp_path / "wrong.toml").read_text("utf-8")
+
+
+def test_a_file_in_two_encodings_is_refused_with_the_line(tmp_path):
+    rows = "München,1\nKöln,0\n" * 20
+    (path := tmp_path / "test.csv").write_bytes(f"town,y\n{rows}".encode("cp1252") + rows.encode())
+    with pytest.raises(ldpaudit.InputError, match=r"two encodings: line 42"):
+        as_table(path, "test")

@@ -115,7 +115,7 @@ def test_cells_are_read_as_written(word, encode, csv):
         ("", "is empty"),
         ("x,y\n1,0\n2\n", "line 3 has 1 cells"),
         ("x,x,y\n1,2,0\n", "two columns named 'x'"),
-        ("x,y\n1,0\n2,\n", "missing in 1 rows, the first being data row 2"),
+        ("x,y\n1,0\n2,\n", "missing in 1 rows, the first being line 3"),
         ("x,y\n1,0\nten,1\n", r"has a range, but holds text or categories \('ten'\)"),
         (b"PAR1 cut short", "cannot be read as Parquet"),
         (gzip.compress(b"x,y\n1,0\n", mtime=0)[:-6], "cannot be read as gzip"),

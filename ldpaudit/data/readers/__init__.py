@@ -24,6 +24,7 @@ _KEPT_UNMEASURED = 2**27
 _MOST_ARCHIVE_LAYERS = 3
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
 _CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "gb18030", "cp932", "cp949"]
+_UTF8_ACCENT = re.compile(rb"\xc3[\xa0-\xbf]|\A\xef\xbb\xbf")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _ARFF = re.compile(rb"(?i)(?:\s|%[^\r\n]*+)*+@relation\s")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*["}]')
@@ -90,6 +91,12 @@ def _as_utf8(content: bytes, context: ReadContext) -> bytes:
         if not encoding.startswith(("ascii", "utf-8")):
             context.guesses.append(f"The text was read as {encoding}; `encoding` overrides this.")
         context.code_page = None if encoding in _UNICODE else encoding
+        if encoding in ("cp1250", "cp1252") and (accent := _UTF8_ACCENT.search(content)):
+            line = content.count(b"\n", 0, accent.start()) + 1
+            raise UnsettledError(
+                f"{context.source} mixes two encodings: line {line} is in UTF-8, and others are "
+                "not. No one encoding reads it correctly, so save all of it as UTF-8."
+            )
     try:
         return content.decode(encoding).removeprefix("\ufeff").encode()
     except UnicodeError as error:
