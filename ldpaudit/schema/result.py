@@ -63,6 +63,12 @@ class Setup(Record):
     classes: list[str]
     classes_in_test: int
     positive: str | None
+    threshold: float | None = None
+    """The model answers `positive`, or else the second class, when that class's probability is at
+    least this. Null where its `predict` gives the answer."""
+    has_scores: bool | None = None
+    """Whether the model gives class probabilities, and not labels alone. Null in a result of an
+    earlier release, which did not ask."""
     test_rows: int
     train_rows: int | None
     person: str | Literal[False] | None = None
