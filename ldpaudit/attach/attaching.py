@@ -221,6 +221,8 @@ def attach(
     problems.raise_if_any()
     assert model is not None and classes is not None and predictions is not None  # noqa: PT018
 
+    if not classes.open:
+        model = model.with_scores(frames[0], classes.values)
     pixels = model.layout.pixels
     each_table = zip(frames, codes, typed.private, strict=True)
     test, *train = (

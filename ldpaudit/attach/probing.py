@@ -49,7 +49,7 @@ def try_scores(model: Model, frame: pd.DataFrame) -> Array | InputError:
     """Return the model's scores, one line per row, or the error with which it refuses the rows."""
     with warnings.catch_warnings(action="ignore"):
         try:
-            return model.scores(frame.reset_index(drop=True).copy()).reshape(len(frame), -1)
+            return model.raw_output(frame.reset_index(drop=True).copy()).reshape(len(frame), -1)
         except InputError as error:
             return error
 

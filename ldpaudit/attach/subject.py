@@ -21,7 +21,7 @@ from ldpaudit.data.groups import MISSING_GROUP, Partition
 from ldpaudit.data.rows import Rows
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.models import Model
+from ldpaudit.models import Model, ScoreKind
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.schema.data_settings import AlreadyRandomised, DataOptions
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -224,11 +224,29 @@ class Subject:
     def predict(self, rows: Ints, replaced: Mapping[str, Array]) -> Ints:
         """Predict test rows, which may repeat, with new values in private columns."""
         classes = np.empty(len(rows), dtype=np.intp)
-        for start in range(0, len(rows), self.batch_rows):
-            part = slice(start, start + self.batch_rows)
-            frame = self.test.inputs(rows[part], {n: v[part] for n, v in replaced.items()})
+        for part, frame in self._batches(rows, replaced):
             classes[part] = self.classes.encode(self.model.predict(frame, "randomised rows"))
         return classes
+
+    @property
+    def score_kind(self) -> ScoreKind:
+        """Whether the model gives probabilities, scores that only rank, or labels alone."""
+        return self.model.score_kind
+
+    def class_scores(self, rows: Ints, replaced: Mapping[str, Array]) -> Floats:
+        """Like `predict`, but give scores by row and class. The model must have some."""
+        scores = np.empty((len(rows), len(self.classes.values)))
+        for part, frame in self._batches(rows, replaced):
+            scores[part] = self.model.class_scores(frame, "randomised rows")
+        return scores
+
+    def _batches(
+        self, rows: Ints, replaced: Mapping[str, Array]
+    ) -> Iterator[tuple[slice, pd.DataFrame]]:
+        """Yield the model's inputs for one call at a time, with their place among the rows."""
+        for start in range(0, len(rows), self.batch_rows):
+            part = slice(start, start + self.batch_rows)
+            yield part, self.test.inputs(rows[part], {n: v[part] for n, v in replaced.items()})
 
 
 _MOST_COPIES = 100

@@ -2,8 +2,8 @@
 
 The rest of the package holds rows as a DataFrame with one column per model input. An adapter turns
 that frame into whatever the user's object takes, and turns the object's answer into one label per
-row. Every label that the audit sees comes from `Model.predict`, and everything that an exact method
-knows about a model comes from `Model.structure`.
+row. Every label that the audit sees comes from `Model.predict`, every score from
+`Model.class_scores`, and everything that an exact method knows from `Model.structure`.
 """
 
 import copy
@@ -26,22 +26,37 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.model_types import InputValues
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import user_code
-from ldpaudit.models.structure import Structure, Unreadable
+from ldpaudit.models.scores import (
+    ROUNDING,
+    ScoreKind,
+    are_probabilities,
+    by_class,
+    margins_by_class,
+)
+from ldpaudit.models.structure import Structure, Unreadable, logistic
 from ldpaudit.numerics import Array
-from ldpaudit.schema.findings import Finding
+from ldpaudit.schema.findings import Finding, FindingKind
 
 if TYPE_CHECKING:
     from ldpaudit.models.sklearn import EstimatorRecipe
 
 _SCALARS = {str, int, float, bool, type(None)}
+_PROBED_ROWS = 64
+_UNUSABLE_SCORES = FindingKind(
+    "unusable_scores",
+    "The model's scores could not be used, so it was audited by its labels alone",
+    "info",
+    "The model is audited by its labels alone, since its scores could not be used. {error}",
+)
 
 
 class Model:
     """An adapter around the user's model object, which it never changes.
 
     A subclass implements `_scores`, or `_predict` if the object chooses its labels itself. That is
-    enough for inference by enumeration or sampling. The other methods have defaults that mean "not
-    known", and a subclass overrides those that its library can answer.
+    enough for inference by enumeration or sampling, and `_class_scores` adds AUC and thresholds.
+    The other methods have defaults that mean "not known", and a subclass overrides those that its
+    library can answer.
     """
 
     needs_frame = False
@@ -67,6 +82,12 @@ class Model:
         """The values that its inputs had in training, as worked out when the data was attached."""
         self.column_labels: dict[str, Any] = {}
         """The column labels that the model expects, by our name, where they are not strings."""
+        self.score_kind = ScoreKind.LABELS
+        """What `class_scores` gives. `with_scores` works it out, as the data is attached."""
+        self.scored_classes: list[Any] | None = None
+        """The label of each column of `class_scores`, once `with_scores` has been called."""
+        self.gives_logits = False
+        """Whether a sigmoid or a softmax has to turn the model's output into probabilities."""
 
     def replace(self, **attributes: Any) -> Self:
         """Return a shallow copy of the adapter with some attributes changed."""
@@ -89,6 +110,26 @@ class Model:
     def with_column_labels(self, labels: dict[str, Any]) -> Self:
         """Return a copy that renames columns to these labels before the model sees them."""
         return self.replace(column_labels=labels)
+
+    def with_scores(self, frame: pd.DataFrame, classes: list[Any]) -> Self:
+        """Return a copy that knows its `score_kind`, from its output on some of these rows.
+
+        That is decided once, so that every later batch and file is read in the same way.
+        """
+        if self.scored_classes is not None:
+            return self
+        rows = frame.iloc[:: max(1, len(frame) // _PROBED_ROWS)].reset_index(drop=True)
+        model = self.replace(scored_classes=classes)
+        try:
+            with self._predicting("the scores of the test rows"):
+                if (output := self._class_scores(rows.copy())) is None:
+                    return model
+                model.gives_logits = self._are_logits(rows.copy(), output)
+            scores = model._checked_scores(output, rows.index)
+        except InputError as error:
+            return model.with_findings([_UNUSABLE_SCORES(error=str(error))])
+        kind = ScoreKind.PROBABILITIES if are_probabilities(scores) else ScoreKind.RANKING
+        return model.replace(score_kind=kind)
 
     def libraries(self) -> list[str]:
         """List the top-level modules that the model comes from, for the result's provenance."""
@@ -141,7 +182,40 @@ class Model:
             )
         return labels.ravel()
 
-    def scores(self, frame: pd.DataFrame) -> Array:
+    def class_scores(self, frame: pd.DataFrame, doing: str) -> Array:
+        """Score the rows by class, in the order of `scored_classes` and the model's precision.
+
+        The scores are of the `score_kind`. Each column rises with its class.
+        """
+        index = frame.index
+        with self._predicting(f"the scores of {doing}"):
+            output = self._class_scores(frame)
+        scores = self._checked_scores(output, index)
+        if self.score_kind < ScoreKind.PROBABILITIES:
+            # Between two classes, it is the difference of their scores that decides.
+            return margins_by_class(np.diff(scores) / 2) if scores.shape[1] == 2 else scores
+        if scores.min() < -ROUNDING or scores.max() > 1 + ROUNDING:
+            raise InputError(
+                f"The model's probabilities for {doing} are not all between 0 and 1. Give a model "
+                "whose probabilities are, or a function from a DataFrame to labels."
+            )
+        return scores.clip(0, 1)
+
+    def _checked_scores(self, output: Any, index: pd.Index) -> Array:
+        """Turn what `_class_scores` gave for these rows into a number for each row and class."""
+        scores = np.asarray(in_order(output, index))
+        if scores.dtype.kind in "biuf" and scores.shape[:1] == index.shape:
+            scores = scores.reshape(len(index), -1)
+            scores = scores if scores.dtype.kind == "f" else scores.astype(float)
+            scores = logistic(scores.astype(float)) if self.gives_logits else by_class(scores)
+            if scores.shape[1] == len(self.scored_classes or ()) and not np.isnan(scores).any():
+                return scores
+        raise InputError(
+            f"The model's scores, of shape {np.shape(output)}, are not a number for each of "
+            f"{len(index)} rows and each of the classes {listing(self.scored_classes or [])}."
+        )
+
+    def raw_output(self, frame: pd.DataFrame) -> Array:
         """Return the model's continuous output if it has one, and otherwise its labels.
 
         The scale is the library's: probabilities, margins or logits. The input checks use this to
@@ -160,6 +234,14 @@ class Model:
 
     def _scores(self, frame: pd.DataFrame) -> Any:
         return None
+
+    def _class_scores(self, frame: pd.DataFrame) -> Any:
+        """Return a score for each class, or the second class's probability or logit, or None."""
+        return None
+
+    def _are_logits(self, frame: pd.DataFrame, output: Any) -> bool:
+        """Say whether `_class_scores` gives logits, knowing its `output` for these rows."""
+        return False
 
     def _predict(self, frame: pd.DataFrame) -> Any:
         return best_class(self._scores(frame), self._threshold)

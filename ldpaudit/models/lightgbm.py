@@ -112,6 +112,8 @@ class LightGBMBooster(Model):
     def _scores(self, frame: pd.DataFrame) -> Any:
         return self.original.predict(self.inputs(frame))
 
+    _class_scores = _scores
+
     def _why_not_refittable(self) -> str | None:
         return None if self.original.params else "the Booster does not hold its parameters"
 

@@ -137,6 +137,14 @@ class PreprocessedModel(Model):
         inner, rows = self.prepared(frame)
         return inner._scores(rows)
 
+    def _class_scores(self, frame: pd.DataFrame) -> Any:
+        inner, rows = self.prepared(frame)
+        return inner._class_scores(rows)
+
+    def _are_logits(self, frame: pd.DataFrame, output: Any) -> bool:
+        inner, rows = self.prepared(frame)
+        return inner._are_logits(rows, output)
+
     def why_preprocess_not_refittable(self) -> str | None:
         """Say why `preprocess` cannot be fitted again, or return None if it can or need not be."""
         reason = refit.why_not_refittable(self.reader.original) if self._learns else None

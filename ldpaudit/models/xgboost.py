@@ -21,14 +21,17 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import trees
 from ldpaudit.models.base import Model, as_array, best_class, is_instance, library_class
+from ldpaudit.models.scores import margins_by_class
 from ldpaudit.models.source import Format, Source, release
 from ldpaudit.models.structure import Structure, TreeEnsemble, Unreadable, dense, read_member
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.schema.findings import FindingKind
 
 _LOG_ODDS = "binary:logitraw"
-_BINARY = ("binary:logistic", "reg:logistic", "binary:hinge", _LOG_ODDS)
-_CLASSIFYING = (*_BINARY, "multi:softprob", "multi:softmax")
+# Under these two objectives, `predict` gives labels.
+HINGE, _SOFTMAX_LABELS = "binary:hinge", "multi:softmax"
+_BINARY = ("binary:logistic", "reg:logistic", HINGE, _LOG_ODDS)
+_CLASSIFYING = (*_BINARY, "multi:softprob", _SOFTMAX_LABELS)
 _CPU_TWINS = {
     "gpu_hist": "hist",
     "gpu_exact": "exact",
@@ -58,6 +61,7 @@ class XGBoostBooster(Model):
         objective = learner["objective"]["name"]
         trees.check_objective(self.description, objective, _CLASSIFYING)
         self._class_count = max(2, int(learner["learner_model_param"]["num_class"]))
+        self._objective = objective
         self._threshold = 0.0 if objective == _LOG_ODDS else 0.5
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
@@ -77,6 +81,15 @@ class XGBoostBooster(Model):
 
     def _scores(self, frame: pd.DataFrame) -> Any:
         return self.original.predict(_matrix(self.inputs(frame)))
+
+    def _class_scores(self, frame: pd.DataFrame) -> Any:
+        if self._objective not in (HINGE, _SOFTMAX_LABELS):
+            return self._scores(frame)
+        margins = self.original.predict(_matrix(self.inputs(frame)), output_margin=True)
+        return margins_by_class(margins)
+
+    def _are_logits(self, frame: pd.DataFrame, output: Any) -> bool:
+        return self._objective in (_LOG_ODDS, _SOFTMAX_LABELS)
 
     def _predict(self, frame: pd.DataFrame) -> Any:
         scores = self._scores(frame)

@@ -18,7 +18,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 from scipy.optimize import minimize
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression
@@ -125,6 +125,14 @@ class _Forward(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, features: Any) -> Ints:
         return class_logits(self.decision_function(features)).argmax(axis=1)
+
+    def predict_proba(self, features: Any) -> Floats:
+        """Give the probabilities of the true classes, before any noise."""
+        return softmax(class_logits(self.decision_function(features)), axis=1)
+
+    @property
+    def classes_(self) -> Ints:
+        return np.arange(self.noise.size)
 
 
 class ForwardLogistic(_Forward):

@@ -9,7 +9,7 @@ faster ways give the same model.
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cache, partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -18,15 +18,23 @@ from sklearn.pipeline import Pipeline
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import Rows
+from ldpaudit.models import ScoreKind
 from ldpaudit.models.sklearn import refit as refitting
+from ldpaudit.models.sklearn import score_kind_of
+from ldpaudit.models.structure import logistic
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.training.forward import Bins, ForwardBoosting, why_no_forward, with_forward_loss
 from ldpaudit.training.shortcuts import Newton, ignores_seed, weight_arguments
 from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet, model_errors
 
-_Classify = Callable[[pd.DataFrame], Ints]
-"""A fitted copy, as a function from test rows to class positions."""
+
+class _Copy(NamedTuple):
+    """A fitted copy, as functions from test rows to class positions and to class scores."""
+
+    classify: Callable[[pd.DataFrame], Ints]
+    score: Callable[[pd.DataFrame], Floats]
+
 
 _NEWTON_IN_DOUBT = FindingKind(
     "newton_in_doubt",
@@ -50,6 +58,7 @@ class TabularTrainer(Trainer):
         self._test, self._distinct = subject.test, subject.test.inputs(distinct, {})
 
         self._blank = subject.model.blank(0)[0]
+        self.score_kind = score_kind_of(self._blank) if self._model.recipe else subject.score_kind
         is_pipeline = type(self._blank) is Pipeline  # A subclass may resample, or relabel.
         self.why_no_forward = why_no_forward(self._blank[-1] if is_pipeline else self._blank)
         self._weights = weight_arguments(self._blank)
@@ -67,14 +76,24 @@ class TabularTrainer(Trainer):
 
     def fit(self, data: TrainingSet, seed: int) -> Fitted:
         needs_estimator = self.takes_counts or data.label_noise
-        classify = (self._fit_estimator if needs_estimator else self._refit)(data, seed)
-        return Fitted(partial(self._predict, classify))
+        return self._fitted((self._fit_estimator if needs_estimator else self._refit)(data, seed))
 
-    def _predict(self, classify: _Classify, replaced: Replaced) -> Ints:
-        """Predict every test row. Clean rows that are equal are predicted only once."""
+    def _fitted(self, fitted: _Copy, findings: Sequence[Finding] = ()) -> Fitted:
+        predict, score = (partial(self._on_test_rows, function) for function in fitted)
+        return Fitted(predict, score, findings)
+
+    def _on_test_rows(self, function: Callable[[pd.DataFrame], Array], replaced: Replaced) -> Array:
+        """Predict or score every test row. Clean rows that are equal are passed only once."""
         if replaced:
-            return classify(self._test.inputs(np.arange(len(self._test)), replaced))
-        return classify(self._distinct).take(self._pattern_of)
+            return function(self._test.inputs(np.arange(len(self._test)), replaced))
+        return function(self._distinct).take(self._pattern_of, axis=0)
+
+    def _for_all_classes(self, scores: Array, classes: Ints) -> Floats:
+        """Order a copy's columns as the model's classes. One that it never saw scores lowest."""
+        lowest = 0.0 if self.score_kind is ScoreKind.PROBABILITIES else np.finfo(scores.dtype).min
+        every = np.full((len(scores), len(self._labels)), lowest, scores.dtype)
+        every[:, classes] = scores
+        return every
 
     def fit_block(self, sets: Sequence[TrainingSet], seeds: Sequence[int]) -> list[Fitted]:
         """Solve the runs together by Newton's method.
@@ -90,7 +109,7 @@ class TabularTrainer(Trainer):
             findings: list[Finding] = []
 
             @cache
-            def estimator() -> _Classify:
+            def estimator() -> _Copy:
                 findings.append(_NEWTON_IN_DOUBT())
                 return self._fit_estimator(sets[run], seeds[run])
 
@@ -99,21 +118,34 @@ class TabularTrainer(Trainer):
                 if test is not self._distinct:
                     design = newton.design(matrices.matrix(test))
                     (classes,) = solutions.classify(design, slice(run, run + 1))
-                return estimator()(test) if classes is None else classes.view(np.uint8)
+                return estimator().classify(test) if classes is None else classes.view(np.uint8)
 
-            return Fitted(partial(self._predict, classify), findings)
+            def score(test: pd.DataFrame) -> Floats:
+                if clean[run] is None:
+                    return estimator().score(test)
+                logits = newton.design(matrices.matrix(test)) @ solutions.coefficients[run]
+                return logistic(logits[:, None])
+
+            return self._fitted(_Copy(classify, score), findings)
 
         return [fitted(run) for run in range(len(sets))]
 
-    def _refit(self, data: TrainingSet, seed: int) -> _Classify:
+    def _refit(self, data: TrainingSet, seed: int) -> _Copy:
         """Retrain the model in its usual way, on one row per person."""
         frame = self._train.inputs(data.rows, data.replaced)
         with model_errors(data):
             model = self._model.retrained(frame, self._labels[data.labels], seed)
         doing = "the test rows after retraining"
-        return lambda test: self._classes.encode(model.predict(test.copy(), doing))
 
-    def _fit_estimator(self, data: TrainingSet, seed: int) -> _Classify:
+        def score(test: pd.DataFrame) -> Floats:
+            classes = model.classes(test) or []
+            scoring = model.replace(score_kind=self.score_kind, scored_classes=classes)
+            scores = scoring.class_scores(test.copy(), doing)
+            return self._for_all_classes(scores, self._classes.encode(np.array(classes, object)))
+
+        return _Copy(lambda test: self._classes.encode(model.predict(test.copy(), doing)), score)
+
+    def _fit_estimator(self, data: TrainingSet, seed: int) -> _Copy:
         """Fit the unfitted estimator directly, with the run's counts or the forward loss."""
         # These models take no class weights, so class positions serve as labels.
         labels, matrices = data.labels, self._matrices
@@ -144,12 +176,15 @@ class TabularTrainer(Trainer):
             else:
                 refitting.fit(estimator, train, labels, seed, options)
 
-        def classify(test: pd.DataFrame) -> Ints:
+        def call(method: str, test: pd.DataFrame) -> Array:
             inputs = matrices.matrix(test) if matrices else self._model.training_inputs(test.copy())
             with model_errors(data):
-                return np.asarray(estimator.predict(inputs))
+                return np.asarray(getattr(estimator, method)(inputs))
 
-        return classify
+        def score(test: pd.DataFrame) -> Floats:
+            return self._for_all_classes(call("predict_proba", test), estimator.classes_)
+
+        return _Copy(partial(call, "predict"), score)
 
 
 class _Matrices:

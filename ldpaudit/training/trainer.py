@@ -14,7 +14,8 @@ import numpy as np
 
 from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.mechanisms import RandomizedResponse
-from ldpaudit.numerics import Array, Ints
+from ldpaudit.models import ScoreKind
+from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.schema.findings import Finding, FindingKind
 
 Replaced = Mapping[str, Array]
@@ -66,6 +67,8 @@ class Fitted:
 
     predict: Callable[[Replaced], Ints]
     """Predicts the class of every test row, with these values replaced. `{}` means clean rows."""
+    class_scores: Callable[[Replaced], Floats]
+    """Likewise gives scores by row and class, unless the trainer's `score_kind` is labels."""
     findings: Sequence[Finding] = ()
     """The fallbacks that were taken. Predicting may add to them."""
     precision: str | None = None
@@ -75,6 +78,8 @@ class Fitted:
 class Trainer(ABC):
     """Fits fresh copies of one subject's model. It lives for many runs, so it may cache."""
 
+    score_kind = ScoreKind.LABELS
+    """What scores the copies give. With a recipe, that may differ from the audited model's."""
     takes_counts = False
     """Whether it can fit on distinct rows with counts, in place of repeated rows."""
     single_threaded = False

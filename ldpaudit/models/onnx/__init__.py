@@ -20,6 +20,7 @@ from ldpaudit.errors import InputError, listing
 from ldpaudit.models.base import Model, best_class
 from ldpaudit.models.onnx import graph
 from ldpaudit.models.onnx.structure import read_structure
+from ldpaudit.models.scores import are_probabilities, margins_by_class
 from ldpaudit.models.source import Format, Source
 from ldpaudit.models.structure import Structure, library_internals
 from ldpaudit.numerics import Array
@@ -110,6 +111,13 @@ class OnnxModel(Model):
         if last.endswith("Regressor"):
             raise InputError("The ONNX model is a regressor. Give a classifier.")
         self._threshold = 0.5 if last == "Sigmoid" else 0.0
+        scored = maps or [name for name in types if types[name] in _FLOATS]
+        scored = [name for name in scored if "prob" in name.lower()] or scored
+        self._score_output = scored[0] if len(scored) == 1 else None
+        """The output that holds the class scores, unless there is none or it is unclear which."""
+        if not labels:
+            self._score_output = self._output
+        self._score_maker = getattr(graph.maker(model.graph, self._score_output), "op_type", "")
 
     def libraries(self) -> list[str]:
         return ["onnxruntime"]
@@ -148,7 +156,7 @@ class OnnxModel(Model):
         if not self._gives_scores or self._classes:
             return self._classes
         with self._predicting("the test rows"):
-            scores = self._run(frame).reshape(len(frame), -1)
+            scores = self._run(frame, self._output).reshape(len(frame), -1)
         if scores.shape[1] == 1 and not self._threshold:
             if scores.min() >= 0:
                 raise InputError(
@@ -206,8 +214,8 @@ class OnnxModel(Model):
     def _feeds(self, frame: pd.DataFrame) -> dict[str, Array]:
         return {port.name: self._feed(i, frame) for i, port in enumerate(self._inputs)}
 
-    def _run(self, frame: pd.DataFrame) -> Array:
-        """Compute the deciding output in batches. A list of maps becomes each map's best key.
+    def _run(self, frame: pd.DataFrame, output: str) -> Array:
+        """Compute an output in batches. A list of maps becomes an array of them.
 
         Where the batch size is fixed, the last batch is filled up by repeating its rows.
         """
@@ -217,20 +225,39 @@ class OnnxModel(Model):
             count = min(size, len(frame) - start)
             rows = start + np.arange(fixed or count) % count
             batch = {name: cells[rows] for name, cells in feeds.items()}
-            (answer,) = self.runtime.session.run([self._output], batch)
-            if isinstance(answer, list):
-                answer = np.array([max(sorted(row), key=row.get) for row in answer])
-            parts.append(answer[:count])
+            (answer,) = self.runtime.session.run([output], batch)
+            parts.append(np.asarray(answer[:count]))
         return np.concatenate(parts)
 
     def _predict(self, frame: pd.DataFrame) -> Any:
-        answer = self._run(frame)
-        if not self._gives_scores:
+        answer = self._run(frame, self._output)
+        if self._gives_labels:
             return answer
+        if not self._gives_scores:
+            return np.array([max(sorted(row), key=row.get) for row in answer])
         if np.isnan(answer).any():
             raise InputError("The ONNX model gave NaN scores. Fill in the missing inputs first.")
         chosen = best_class(answer.reshape(len(frame), -1), self._threshold)
         return np.array(self._classes)[chosen] if self._classes else chosen
+
+    def _class_scores(self, frame: pd.DataFrame) -> Any:
+        if self._score_output is None:
+            return None
+        scores = self._run(frame, self._score_output)
+        if scores.dtype == object:  # The values of a map are always in single precision.
+            return pd.DataFrame(list(scores))[self._classes].to_numpy(np.float32)
+        is_margin = self._gives_labels and self._score_maker != "Sigmoid"
+        return margins_by_class(scores) if is_margin else scores
+
+    def _are_logits(self, frame: pd.DataFrame, output: Array) -> bool:
+        """Read a graph that ends in bare scores as a torch module is read.
+
+        Beside a label, or from a classifier, they may as well be a support vector machine's.
+        """
+        maker, scores = self._score_maker, output.reshape(len(output), -1)
+        if maker == "Sigmoid" or (scores.shape[1] > 1 and are_probabilities(scores)):
+            return False
+        return maker == "LogSoftmax" or (self._gives_scores and not maker.endswith("Classifier"))
 
     def _why_not_refittable(self) -> str:
         return "an ONNX file does not say how it was trained"

@@ -56,7 +56,7 @@ def listed(node: Any, prefix: str) -> list[Any]:
     return []
 
 
-def maker(graph: Any, name: str) -> Any:
+def maker(graph: Any, name: str | None) -> Any:
     """Find the node that computes a value, past those that only pass it on. An input has none."""
     makers = {output: node for node in graph.node for output in node.output}
     node = makers.get(name)

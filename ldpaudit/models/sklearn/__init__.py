@@ -22,6 +22,7 @@ from ldpaudit.data.columns import Vocabulary, plain
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models import catboost, lightgbm, user_code, xgboost
 from ldpaudit.models.base import Model, as_array, library_class
+from ldpaudit.models.scores import ScoreKind, margins_by_class
 from ldpaudit.models.sklearn import parts, refit
 from ldpaudit.models.sklearn.structure import read_structure
 from ldpaudit.models.structure import Structure
@@ -31,6 +32,7 @@ from ldpaudit.schema.findings import FindingKind
 
 _LIBRARIES = ("sklearn", "lightgbm", "xgboost")
 """Their classes keep scikit-learn's conventions, which a user's class need not."""
+_SCORING_LIBRARIES = (*_LIBRARIES, "catboost", "imblearn", "skorch")
 # A custom objective is recorded as `PythonUserDefinedPerObject`.
 _CATBOOST_LOSSES = (
     *("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll"),
@@ -125,12 +127,22 @@ class EstimatorModel(Model):
         return read_structure(self.original, self.inputs(frame))
 
     def _predict(self, frame: pd.DataFrame) -> Any:
+        answer = self._call("predict", frame)
+        return answer if self._class_names is None else self._class_names[answer]
+
+    def _class_scores(self, frame: pd.DataFrame) -> Any:
+        kind = score_kind_of(self.original)
+        if kind is ScoreKind.RANKING:
+            return margins_by_class(np.asarray(self._call("decision_function", frame)))
+        return self._call("predict_proba", frame) if kind is ScoreKind.PROBABILITIES else None
+
+    def _call(self, method: str, frame: pd.DataFrame) -> Any:
+        """Call a method of the estimator on the rows, without the warnings that noise sets off."""
         with warnings.catch_warnings():
             # LightGBM names the columns of an array itself, and scikit-learn then misses them.
             warnings.filterwarnings("ignore", "X does not have valid feature names")
             warnings.filterwarnings("ignore", "Found unknown categories")
-            answer = self.original.predict(self.inputs(frame))
-        return answer if self._class_names is None else self._class_names[answer]
+            return getattr(self.original, method)(self.inputs(frame))
 
     def _scores(self, frame: pd.DataFrame) -> Any:
         """Ask only the libraries' classes, since a user's may prepare rows in `predict` alone."""
@@ -155,6 +167,36 @@ class EstimatorModel(Model):
             .with_layout(self.layout)
             .with_column_labels(self.column_labels)
         )
+
+
+def score_kind_of(estimator: Any) -> ScoreKind:
+    """Say what scores an estimator offers, by its methods. It need not be fitted."""
+    last = parts.last_step(estimator)
+    if xgboost.is_estimator(last) and last.objective == xgboost.HINGE:
+        return ScoreKind.LABELS  # Its `predict_proba` gives only 0 and 1.
+    if _offers(estimator, "predict_proba") and _offers(last, "predict_proba"):
+        return ScoreKind.PROBABILITIES
+    by_pairs = any(
+        getattr(parts.last_step(part), "decision_function_shape", "") == "ovo"
+        and len(getattr(part, "classes_", ())) > 2
+        for part in (last, *parts.wrapped(last))
+    )
+    ranks = _offers(estimator, "decision_function") and _offers(last, "decision_function")
+    return ScoreKind.RANKING if ranks and not by_pairs else ScoreKind.LABELS
+
+
+def _offers(estimator: Any, method: str) -> bool:
+    """Check that an estimator has a method, and that this belongs with its `predict`.
+
+    A user's subclass that overrides `predict` alone may prepare its rows there, and the inherited
+    method would then score other rows.
+    """
+    for kind in type(estimator).__mro__:
+        if method in vars(kind) or kind.__module__.partition(".")[0] in _SCORING_LIBRARIES:
+            break
+        if "predict" in vars(kind):
+            return False
+    return hasattr(estimator, method)
 
 
 def _may_be_fitted(estimator: Any) -> bool:

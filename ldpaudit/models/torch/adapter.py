@@ -17,6 +17,7 @@ import pandas as pd
 from ldpaudit.data.arrays import Shape
 from ldpaudit.errors import InputError
 from ldpaudit.models.base import Model, is_instance
+from ldpaudit.models.scores import are_probabilities
 from ldpaudit.models.structure import Member, Structure, dense
 from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Floats
@@ -51,8 +52,7 @@ class TorchModel(Model):
     def ends_in_softmax(self, frame: pd.DataFrame) -> bool:
         """Check whether its scores are probabilities, which a loss must not take for logits."""
         scores = self._scores(frame.head(64))
-        sums_to_one = np.allclose(scores.sum(axis=1), 1, atol=0.01)
-        return bool(scores.shape[1] > 1 and scores.min() >= 0 and sums_to_one)
+        return scores.shape[1] > 1 and are_probabilities(scores)
 
     def fingerprint(self) -> str:
         """Hash the layers as torch prints them, and every parameter and buffer."""
@@ -81,7 +81,7 @@ class TorchModel(Model):
         return list(range(max(2, scores.shape[1])))
 
     def _gives_probability(self, frame: pd.DataFrame, scores: Floats) -> bool:
-        """Guess whether a single output is a probability, from its range.
+        """Guess whether each output is a probability, from their range.
 
         A logit may lie within [0, 1] on a few rows, but hardly on rows far from them too.
         """
@@ -93,6 +93,13 @@ class TorchModel(Model):
         with suppress(ValueError, RuntimeError, IndexError, AssertionError, script_error):
             scores = self._scores(pd.DataFrame(np.vstack([100 * cells + 1, -100 * cells - 1])))
         return bool(scores.min() >= 0 and scores.max() <= 1)
+
+    def _class_scores(self, frame: pd.DataFrame) -> Floats:
+        return self._scores(frame)
+
+    def _are_logits(self, frame: pd.DataFrame, output: Floats) -> bool:
+        """Take all but the outputs of a softmax or a sigmoid for logits, a log-softmax's too."""
+        return not (self.ends_in_softmax(frame) or self._gives_probability(frame, output))
 
     def structure(self, frame: pd.DataFrame) -> Structure:
         """Read the layers from the operators that the module runs on the sample rows."""

@@ -20,10 +20,11 @@ from torch import nn
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError, describe, listing, suggestion
+from ldpaudit.models import ScoreKind
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.sklearn.parts import resamples
 from ldpaudit.models.torch.adapter import TorchModel
-from ldpaudit.numerics import Array, Ints
+from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.settings import Training
 from ldpaudit.training.torch import loop
@@ -156,6 +157,8 @@ def _diverged(where: str, data: TrainingSet) -> InputError:
 class TorchTrainer(Trainer):
     """Retrains a torch module, and with it any `preprocess` transformer in front of it."""
 
+    score_kind = ScoreKind.PROBABILITIES
+
     def __init__(self, subject: Subject, options: Training) -> None:
         assert subject.train is not None
         model, sample, self._preprocess = subject.model, subject.test.features, None
@@ -209,7 +212,7 @@ class TorchTrainer(Trainer):
             preprocess, inputs, data = self._prepare(data, seed)
             module = self._train_at_best_speed(data, inputs, seed)
 
-        def predict(replaced: Mapping[str, Array]) -> Ints:
+        def outputs(replaced: Mapping[str, Array]) -> torch.Tensor:
             rows = np.arange(len(self._test))
             if replaced or preprocess:
                 test = self._inputs(self._test.inputs(rows, replaced), preprocess)
@@ -221,12 +224,20 @@ class TorchTrainer(Trainer):
                 scores = torch.cat([loop.class_scores(module(test.take(b))) for b in batches])
             if not scores.amax(dim=1).isfinite().all():
                 raise _diverged("the test scores", data)
-            return scores.argmax(dim=1).cpu().numpy()
+            return scores
+
+        def predict(replaced: Mapping[str, Array]) -> Ints:
+            return outputs(replaced).argmax(dim=1).cpu().numpy()
+
+        def class_scores(replaced: Mapping[str, Array]) -> Floats:
+            scores = outputs(replaced).cpu().double()
+            # Unless they come from a softmax, the loss has trained the outputs as logits.
+            return (scores if self._probabilities else scores.softmax(dim=1)).numpy()
 
         dtype = torch.bfloat16 if self._speeds[0].mixed_precision else self._dtype
         precision = None if self._options.fit else str(dtype).removeprefix("torch.")
         # Every later run reports a fallback too, so it does not matter which worker met it.
-        return Fitted(predict, self._fallbacks, precision)
+        return Fitted(predict, class_scores, self._fallbacks, precision)
 
     def _prepare(
         self, data: TrainingSet, seed: int
