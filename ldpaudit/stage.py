@@ -11,10 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
+import numpy as np
+
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import as_text
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.errors import InputError
+from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.encodings import Encoding
 from ldpaudit.mechanisms.rule_set import RuleSet
@@ -22,6 +25,8 @@ from ldpaudit.metrics.measuring import Fields, measure
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Population, Predictions, Tally
+from ldpaudit.models import ScoreKind
+from ldpaudit.numerics import Ints, stream
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -52,9 +57,34 @@ class Stage(ABC):
     unhashed_code: str | None = None
     """Describes user code that affects the results but has no hash. It rules out checkpoints."""
 
+    why_no_scores: str | None = None
+    """Why it cannot measure the metrics of scores, with the remedy."""
+
     @abstractmethod
-    def run(self, work: Work, earlier: StageResult, /) -> StageResult:
-        """Audit the candidates, and add them to the result of the earlier stages."""
+    def run(self, work: Work, earlier: StageResult, scoring: Gate | None, /) -> StageResult:
+        """Audit the candidates, and add them to the result of the earlier stages.
+
+        Those that `scoring` selects get the metrics of scores too, if the stage can measure them.
+        """
+
+
+def why_no_scores(subject: Subject, copies: ScoreKind | None = None) -> str | None:
+    """Say why the scores of the model, or of its retrained `copies`, give no metrics."""
+    if not (subject.score_kind if copies is None else copies):
+        model = "the model gives" if copies is None else "the retrained copies give"
+        return f"{model} labels alone. Give a model with probabilities or other scores."
+    if subject.copies:
+        return (
+            "the model takes a column that was already randomised, so the scores of the true "
+            "values are not known. Audit rows whose true values are known."
+        )
+    return None
+
+
+def rows_to_score(subject: Subject, share: float, seed: int) -> Ints:
+    """Draw about this share of the people, and return their test rows."""
+    draws = stream(seed, "scored people").random(subject.people)
+    return subject.rows_of(np.flatnonzero(draws < share))
 
 
 def population_of(subject: Subject) -> Population:

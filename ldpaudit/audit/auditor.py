@@ -40,7 +40,7 @@ from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import describing
 from ldpaudit.schema.settings import AuditOptions, Design, Inference, Settings, Training
 from ldpaudit.search.design import PlanSearch
-from ldpaudit.stage import refuse_arrays
+from ldpaudit.stage import refuse_arrays, why_no_scores
 
 TableSource: TypeAlias = pd.DataFrame | Mapping[str, Any] | tuple[Any, Any] | str | os.PathLike[str]
 
@@ -384,7 +384,12 @@ class Auditor:
         subject, options = self._evaluator.subject, Design(epsilon=epsilon, joint=joint)
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
-            check_limits(gate, groupings, has_positive=subject.positive is not None)
+            check_limits(
+                gate,
+                groupings,
+                has_positive=subject.positive is not None,
+                why_no_scores=why_no_scores(subject),
+            )
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 3)
         attached = self._evaluator, self._settings, self._hashes
         designed = PlanSearch(*attached, gate, options, progress or silent).run()

@@ -24,7 +24,7 @@ from ldpaudit.gate.findings import group_findings
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import training_advice
-from ldpaudit.gate.scope import Scope, check_gate, settle_stages
+from ldpaudit.gate.scope import Scope, check_gate, scoring_gate, settle_stages
 from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import InferenceStage
@@ -145,7 +145,11 @@ class PreparedAudit:
                 groupings=[partition.columns for partition in subject.partitions],
                 has_positive=subject.positive is not None,
                 confidence=settings.audit.confidence,
+                why_no_scores=next(
+                    filter(None, (s.why_no_scores for s in self._stages.values())), None
+                ),
             )
+            self._scoring = scoring_gate(self._gate, scope)
             check_gate(self._gate, scope)
         problems.raise_if_any()
         config = (settings.audit, settings.data, subject.private, inference, self._gate)
@@ -203,7 +207,7 @@ class PreparedAudit:
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 4)
         measured = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
         for stage in self._stages.values():
-            measured = stage.run(work, measured)
+            measured = stage.run(work, measured, self._scoring)
         setup = measured.setup
         trained = [
             with_runs_over_limit(c, gate, audit_settings.confidence) for c in measured.training

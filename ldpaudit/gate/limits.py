@@ -57,6 +57,7 @@ def _with_codes(core: Any, describe: Any) -> dict[str, Any]:
 def _limit_field(metric: Metric) -> Any:
     """Return the type and the key of a metric's limit."""
     needs = ["`positive`"] * metric.needs_positive + list(metric.stages or [])
+    needs += ["a model with scores"] * metric.needs_scores
     text = metric.definition + (f" Needs {' and '.join(needs)}." if needs else "")
     return metric.limit_type, key(metric.default, text, unset="" if metric.default else "off")
 
@@ -118,6 +119,11 @@ class Gate(_Limits):
         """List the metrics whose limit is on. With a `stage`, list only those that it measures."""
         limited = [metric for metric in LIMITED if getattr(self, metric.key) is not False]
         return [metric for metric in limited if stage is None or metric.applies_to(stage)]
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether one of its limits is on a metric of the model's scores."""
+        return any(metric.needs_scores for metric in self.metrics())
 
     def is_advisory(self, metric: Metric) -> bool:
         """Return whether the metric's limit is "auto", which makes all its checks advisory."""

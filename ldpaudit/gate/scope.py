@@ -22,6 +22,7 @@ from ldpaudit.schema.settings import Inference, Training
 
 _Choice = tuple[Mapping[str, str], float]
 """What the gate selects a candidate by: its `choices` and its ε."""
+_MOST_SCORED = 4
 
 
 def settle_stages(
@@ -91,6 +92,8 @@ class Scope:
     confidence: float
     codes: Collection[str] = ()
     """The codes that a stored result has, which may be those of another release."""
+    why_no_scores: str | None = None
+    """Why the metrics of scores cannot be measured, if that is known."""
 
     @classmethod
     def of(
@@ -102,6 +105,7 @@ class Scope:
         groupings: Sequence[Sequence[str]],
         has_positive: bool,
         confidence: float,
+        why_no_scores: str | None = None,
     ) -> Self:
         """Work out the scope of an audit with these stages."""
         candidates = {}
@@ -111,7 +115,21 @@ class Scope:
             candidates["training"] = list(_training_choices(training, any_numeric, both))
         if not candidates:
             raise InputError("Neither stage would run. Enable inference, or give a training set.")
-        return cls(candidates, groupings, has_positive, training.runs, confidence)
+        return cls(
+            candidates, groupings, has_positive, training.runs, confidence, (), why_no_scores
+        )
+
+
+def scoring_gate(gate: Gate, scope: Scope) -> Gate | None:
+    """Return a gate that selects the candidates whose scores are measured, or None for none.
+
+    Scores cost further predictions. A limit on them needs every candidate's, since the advice
+    judges them all. Otherwise a sweep is spared that cost, unless the gate selects a few from it.
+    """
+    if gate.needs_scores:
+        return gate.unselective()
+    judged = sum(gate.selects(stage, *c) for stage, each in scope.candidates.items() for c in each)
+    return gate if judged <= _MOST_SCORED else None
 
 
 def binding_groupings(gate: Gate, groupings: Sequence[Sequence[str]]) -> set[frozenset[str]]:
@@ -133,10 +151,17 @@ def check_gate(gate: Gate, scope: Scope) -> None:
         raise InputError(*problems)
 
 
-def check_limits(gate: Gate, groupings: Sequence[Sequence[str]], *, has_positive: bool) -> None:
+def check_limits(
+    gate: Gate,
+    groupings: Sequence[Sequence[str]],
+    *,
+    has_positive: bool,
+    why_no_scores: str | None,
+) -> None:
     """Check a gate for designing a plan, which uses the limits of inference and no selectors."""
     limits = gate.unselective().model_copy(update={"max_runs_over_limit": False})
-    check_gate(limits, Scope({"inference": [({}, 1.0)]}, groupings, has_positive, 0, 0.0))
+    scope = Scope({"inference": [({}, 1.0)]}, groupings, has_positive, 0, 0.0, (), why_no_scores)
+    check_gate(limits, scope)
 
 
 def _misspelt(gate: Gate, scope: Scope) -> Iterator[str]:
@@ -183,6 +208,8 @@ def _unanswerable(gate: Gate, scope: Scope) -> Iterator[str]:
             yield f"The gate's {metric.key} needs the {stages} stage. Run it, or drop the limit."
         if metric.needs_positive and not scope.has_positive:
             yield f"The gate's {metric.key} needs `positive`. Name the class that is a selection."
+        if metric.needs_scores and scope.why_no_scores:
+            yield f"The gate's {metric.key} cannot be judged: {scope.why_no_scores} Or drop it."
     limit = gate.max_runs_over_limit
     if limit is False or "training" not in scope.candidates:
         return

@@ -1,7 +1,8 @@
 """Runs inference over a whole test set: at once, in chunks, or file by file from a folder.
 
 Each chunk of rows is analysed on its own, possibly by a worker, and reduced to a `Summary`.
-Summaries add up, so no process needs the probabilities of all rows.
+Summaries add up, so no process needs the probabilities of all rows. Only the model's scores, where
+they are wanted, are passed on by row, for at most a million rows.
 """
 
 import hashlib
@@ -24,11 +25,13 @@ from ldpaudit.data.rows import check_client_reading
 from ldpaudit.errors import Problems
 from ldpaudit.inference.analysis import Analysis
 from ldpaudit.inference.regions import SAMPLED_ROWS, TOLERANCE
+from ldpaudit.inference.scores import clean_scores, noisy_scores
 from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.metrics.ranking import RowScores, ScoredRows, most_scored_rows
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import Breakdown, Predictions, Tally
-from ldpaudit.models import Model
+from ldpaudit.models import Model, ScoreKind
 from ldpaudit.numerics import Floats, Ints, stream
 from ldpaudit.parallel.checkpoints import Piece, Work
 from ldpaudit.parallel.payload import WorkerCheck
@@ -38,7 +41,7 @@ from ldpaudit.schema.candidates import AverageAndWorst
 from ldpaudit.schema.estimate import Basis, Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows, RegionSummary
-from ldpaudit.stage import population_of
+from ldpaudit.stage import population_of, rows_to_score
 
 CHUNK_ROWS = 50_000
 
@@ -60,6 +63,10 @@ class Query:
     """The rows to sample where regions cannot be proved; 0 for no regions at all."""
     worst: bool = True
     """Whether to sample for the worst row. Otherwise it is only bounded by the average."""
+    scored: Sequence[int] = ()
+    """The positions of the candidates whose noisy scores are wanted too."""
+    total_rows: int = 0
+    """The rows of the whole test set, where this query is put to a part of it."""
 
     def share(self, number: int, count: int) -> "Query":
         """The query for one of `count` chunks: other draws, and a part of the error rate."""
@@ -142,7 +149,8 @@ class _FileSummary:
     dropped: list[DroppedRows]
 
 
-_KINDS = Summary, CandidateSummary, Tally, Breakdown, Sums, AverageAndWorst, Finding, DroppedRows
+_TALLY_KINDS = Tally, Breakdown, Sums, ScoredRows, RowScores
+_KINDS = Summary, CandidateSummary, AverageAndWorst, Finding, DroppedRows, *_TALLY_KINDS
 """The classes that a checkpoint of a summary holds."""
 
 
@@ -172,6 +180,25 @@ def chunks_of(subject: Subject) -> list[Ints]:
     return list(map(subject.rows_of, np.array_split(people, count)))
 
 
+def _with_scores(tally: Tally, subject: Subject, query: Query) -> Tally:
+    """Add the scores that the query asks for."""
+    total = query.total_rows or len(subject.test)
+    scored_total = min(total, most_scored_rows(subject.classes.width))
+    rows = rows_to_score(subject, scored_total / total, query.seed) if query.scored else ()
+    if not len(rows):
+        return tally
+    subject, private = subject.only(np.asarray(rows)), {}
+    for position in query.scored:
+        rule_set = query.rule_sets[position]
+        rng = stream(query.seed, "scores", rule_set.mechanism, rule_set.epsilon)
+        private[position] = [noisy_scores(subject, rule_set, rng, scored_total)]
+    are_probabilities = subject.score_kind is ScoreKind.PROBABILITIES
+    clean = [clean_scores(subject)]
+    return tally.with_scores(
+        population_of(subject), clean, private, are_probabilities=are_probabilities
+    )
+
+
 def summarise(
     subject: Subject, query: Query, analysis: Analysis | None = None, progress: Progress = silent
 ) -> Summary:
@@ -190,6 +217,7 @@ def summarise(
 
     with one_thread("blas"):  # The last bits of a matrix product depend on the number of threads.
         tally = Tally.of_candidates(population_of(subject), predictions(), SCORES)
+        tally = _with_scores(tally, subject, query)
         wanted = query.sampled_regions and subject.repeatable
         regions = analysis.regions(query.sampled_regions, progress) if wanted else None
     weights = subject.weights
@@ -295,12 +323,16 @@ class Evaluator:
     def evaluate(self, query: Query, work: Work) -> Summary:
         """Analyse all test rows: in this process if they are few, and otherwise by the workers."""
         subject, rule_sets = self.subject, [rule_set.parameters for rule_set in query.rule_sets]
-        name = hashlib.sha256(repr((rule_sets, query.sampled_regions)).encode()).hexdigest()
+        asked = rule_sets, query.sampled_regions, list(query.scored)
+        name = hashlib.sha256(repr(asked).encode()).hexdigest()
         if self.at_once:  # What the analysis finds can then serve later queries.
             if (summary := work.checkpoints.load(name, _KINDS)) is None:
                 summary = summarise(subject, query, self.analysis, work.progress)
                 work.checkpoints.save(name, summary)
             return summary
+        query = replace(
+            query, total_rows=self.parts.folder.rows if self.parts else len(subject.test)
+        )
         perform = partial(work.perform, kinds=[*_KINDS, _FileSummary], probe=self._probe(query))
         if parts := self.parts:
             count = len(parts.folder.parts)

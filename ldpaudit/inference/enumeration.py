@@ -7,7 +7,7 @@ class. `Enumeration` does that for categories, whole numbers and mechanisms with
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from ldpaudit.inference.method import AUDIT_DRAWS, Answers, ClassProbabilities, 
 from ldpaudit.inference.regions import Regions
 from ldpaudit.mechanisms.rule_set import PartRule, RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.numerics import Array, Ints
+from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.progress import Progress
 
 MOST_OUTPUTS = 65_536
@@ -28,7 +28,9 @@ Outputs = Mapping[str, Array]
 """Every value that each private column can take, with the categorical columns first."""
 _FREE_PLAN_PREDICTIONS = 50_000_000
 _MOST_KEPT = 512
+_MOST_SCORES_KEPT = 20_000_000
 _CELLS_AT_ONCE = 4_000_000
+_Predict = Callable[[Ints, Mapping[str, Array]], Array]
 
 
 def _outputs(subject: Subject, rules: Mapping[str, NumericRule]) -> Outputs | None:
@@ -147,6 +149,13 @@ class _Grid(Tabulated):
             yield cells.CellTables.of_labels(rows, table_of, cuts, labels)
 
 
+def response_chances(subject: Subject, parts: Sequence[PartRule]) -> Callable[[Ints], Floats]:
+    """Make a function from test rows to their chances of each of the parts' `combinations`."""
+    private = {name: column.values for name, column in subject.test.private.items()}
+    by_part = [(rule.part.chances, rule.cells(private)) for rule in parts]
+    return lambda rows: cells.joint_chances([table[cell[rows]] for table, cell in by_part])
+
+
 class Responses:
     """Predicts the test rows under a plan's responses.
 
@@ -156,28 +165,46 @@ class Responses:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._leaders, self._pattern_of = subject.test.patterns(list(subject.domains))
-        self._kept: dict[bytes, Ints] = {}
+        self._kept_labels: dict[bytes, Array] = {}
+        self._kept_scores: dict[bytes, Array] = {}
 
-    def _predict(self, leaders: Ints, values: Mapping[str, Array]) -> Ints:
-        """Predict some rows with each response. The result is by response and row."""
+    def _under_each(self, predict: _Predict, leaders: Ints, values: Mapping[str, Array]) -> Array:
+        """Predict or score some rows with each response. The result is by response and row."""
         count = len(next(iter(values.values())))
         replaced = {name: np.repeat(values[name], len(leaders)) for name in values}
-        labels = self._subject.predict(np.tile(leaders, count), replaced)
-        return labels.reshape(count, -1).astype(np.min_scalar_type(self._subject.classes.width))
+        answers = predict(np.tile(leaders, count), replaced)
+        return answers.reshape(count, len(leaders), *answers.shape[1:])
 
-    def labels(self, values: Mapping[str, Array]) -> Ints:
-        """The class of every test row under each response, given each column's value in those."""
+    def _predict(self, rows: Ints, replaced: Mapping[str, Array]) -> Ints:
+        labels = self._subject.predict(rows, replaced)
+        return labels.astype(np.min_scalar_type(self._subject.classes.width))
+
+    def _by_row(
+        self, predict: _Predict, values: Mapping[str, Array], kept: dict[bytes, Array], most: int
+    ) -> Array:
+        """Answer by test row and response, and keep the answers to the latest `most` responses."""
         responses = np.column_stack([values[name] for name in self._subject.domains]).astype(float)
         keys = [response.tobytes() for response in responses]
-        new = np.array([i for i, key in enumerate(keys) if key not in self._kept], dtype=np.intp)
+        new = np.array([i for i, key in enumerate(keys) if key not in kept], dtype=np.intp)
         step = max(1, self._subject.batch_rows // len(self._leaders))
         for start in range(0, len(new), step):
             some = new[start : start + step]
-            predicted = self._predict(self._leaders, {name: values[name][some] for name in values})
-            self._kept.update(zip((keys[i] for i in some), predicted, strict=True))
-        labels = np.array([self._kept[key] for key in keys])
-        self._kept = dict(list(self._kept.items())[-_MOST_KEPT:])
-        return labels.T[self._pattern_of]
+            answers = self._under_each(predict, self._leaders, {n: values[n][some] for n in values})
+            kept.update(zip((keys[i] for i in some), answers, strict=True))
+        answers = np.array([kept[key] for key in keys])
+        for key in list(kept)[:-most]:
+            del kept[key]
+        return answers.swapaxes(0, 1)[self._pattern_of]
+
+    def labels(self, values: Mapping[str, Array]) -> Ints:
+        """The class of every test row under each response, given each column's value in those."""
+        return self._by_row(self._predict, values, self._kept_labels, _MOST_KEPT)
+
+    def class_scores(self, values: Mapping[str, Array]) -> Floats:
+        """Like `labels`, but give the model's scores by row, response and class."""
+        subject = self._subject
+        most = max(1, _MOST_SCORES_KEPT // (len(self._leaders) * subject.classes.width))
+        return self._by_row(subject.class_scores, values, self._kept_scores, most)
 
     def solve(
         self, parts: Sequence[PartRule], progress: Progress, draws: int
@@ -188,8 +215,7 @@ class Responses:
         budget = max(_FREE_PLAN_PREDICTIONS, draws * rows)
         if count > _CELLS_AT_ONCE or count * len(self._leaders) > budget:
             return "the plan has too many combinations of responses to list"
-        private = {name: column.values for name, column in subject.test.private.items()}
-        by_part = [(rule.part.chances, rule.cells(private)) for rule in parts]
+        chances_of = response_chances(subject, parts)
         values = combinations([rule.responses for rule in parts])
         kept = self.labels(values) if count <= _MOST_KEPT else None
         q = np.zeros((rows, subject.classes.width))
@@ -198,10 +224,10 @@ class Responses:
             some = order[start : start + step]
             if kept is None:
                 patterns, places = np.unique(self._pattern_of[some], return_inverse=True)
-                labels = self._predict(self._leaders[patterns], values).T[places]
+                labels = self._under_each(self._predict, self._leaders[patterns], values).T[places]
             else:
                 labels = kept[some]
-            chances = cells.joint_chances([table[cell[some]] for table, cell in by_part])
+            chances = chances_of(some)
             for label in np.unique(labels):
                 q[some, label] = (chances * (labels == label)).sum(axis=1)
             progress("Inference for the plan", start + len(some), rows)

@@ -13,6 +13,7 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError, Problems, suggestion
+from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.chunks import Evaluator, Query, Summary
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.surface import decision_surface
@@ -98,13 +99,16 @@ def audit_rules(
     regions: bool = False,
     *,
     worst: bool = True,
+    scored: Sequence[int] = (),
 ) -> tuple[list[InferenceCandidate], Summary]:
     """Analyse some candidates together. Returns their records, and the summary behind them.
 
-    `mechanisms` are all those of the audit, so that two with one name can be numbered.
+    `mechanisms` are all those of the audit, so that two with one name can be numbered. The
+    candidates at the positions `scored` get the metrics of scores too, where those can be measured.
     """
     audit = settings.audit
-    query = Query(rule_sets, audit.seed, audit.confidence, SAMPLED_ROWS * regions, worst)
+    scored = () if stage.why_no_scores(evaluator.subject) else scored
+    query = Query(rule_sets, audit.seed, audit.confidence, SAMPLED_ROWS * regions, worst, scored)
     summary = evaluator.evaluate(query, work)
     fields = [
         {
@@ -147,16 +151,34 @@ class InferenceStage(stage.Stage):
         self._rule_sets = list({stage.candidate_id("inference", r): r for r in planned}.values())
         self._custom = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
         self.unhashed_code = "your own mechanism" if self._custom else None
+        self.why_no_scores = stage.why_no_scores(subject)
 
     def audit(
-        self, rule_sets: Sequence[RuleSet], work: Work, *, regions: bool = False
+        self,
+        rule_sets: Sequence[RuleSet],
+        work: Work,
+        *,
+        regions: bool = False,
+        scored: Sequence[int] = (),
     ) -> tuple[list[InferenceCandidate], Summary]:
         """Audit any candidates under this stage's settings. See `audit_rules`."""
-        return audit_rules(self.evaluator, self.settings, rule_sets, work, self.mechanisms, regions)
+        return audit_rules(
+            self.evaluator, self.settings, rule_sets, work, self.mechanisms, regions, scored=scored
+        )
 
-    def run(self, work: Work, earlier: stage.StageResult) -> stage.StageResult:
+    def run(
+        self, work: Work, earlier: stage.StageResult, scoring: Gate | None
+    ) -> stage.StageResult:
         subject, options = self.evaluator.subject, self.options
-        candidates, summary = self.audit(self._rule_sets, work, regions=options.regions)
+        scored = [
+            position
+            for position, rules in enumerate(self._rule_sets)
+            if scoring
+            and scoring.selects("inference", {"mechanism": rules.mechanism}, rules.epsilon)
+        ]
+        candidates, summary = self.audit(
+            self._rule_sets, work, regions=options.regions, scored=scored
+        )
         setup = earlier.setup.model_copy(update={"inference_budget": options.budget})
         findings = list(earlier.findings)
         if self.evaluator.parts:  # The subject is only a sample of the folder's rows.

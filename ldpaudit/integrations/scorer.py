@@ -36,7 +36,7 @@ from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import DataOptions, ReadOptions
 from ldpaudit.schema.settings import AuditOptions, Settings
-from ldpaudit.stage import refuse_arrays
+from ldpaudit.stage import refuse_arrays, why_no_scores
 
 _LABEL, _WEIGHTS = "(y)", "(sample_weight)"
 
@@ -51,6 +51,7 @@ def make_scorer(
     groups: str | Sequence[str | Sequence[str]] | None = None,
     bands: Mapping[str, Sequence[float]] | None = None,
     positive: Any = 1,
+    threshold: float | None = None,
     min_group_size: int = 30,
     budget: Budget = "per_column",
     delta: float = 1e-5,
@@ -65,7 +66,8 @@ def make_scorer(
     Parameters
     ----------
     figure : str
-        "accuracy", "utility", or the name of any other figure of the inference stage.
+        "accuracy", "utility", "auc", "auc_loss", "brier", or the name of any other figure of the
+        inference stage.
     private : dict or list, optional
         Each private column's domain, as for `Auditor`.
     mechanism : str or type, default "piecewise"
@@ -80,6 +82,8 @@ def make_scorer(
         The edges that cut a numeric group column into bands, as for `Auditor`.
     positive : default 1
         The positive class, for a figure that needs one.
+    threshold : float, optional
+        For two classes: answer `positive` when its probability is at least this.
     min_group_size : int, default 30
         The fewest rows with which a group counts.
     budget : {"per_column", "total"}, default "per_column"
@@ -114,8 +118,15 @@ def make_scorer(
         noise = Noise(mechanism=mechanism, epsilon=epsilon, plan=plan, budget=budget, delta=delta)
         domains = noise.domains(private)
     audit = AuditOptions.salvage({"seed": seed}, problems)
-    keys = {"label": _LABEL, "groups": groups, "bands": bands, "min_group_size": min_group_size}
+    keys: dict[str, Any] = {
+        "label": _LABEL,
+        "groups": groups,
+        "bands": bands,
+        "min_group_size": min_group_size,
+    }
     keys["positive"] = positive if metric and metric.needs_positive else None
+    if threshold is not None:
+        keys |= {"positive": positive, "threshold": threshold}
     data = DataOptions.salvage(keys, problems)
     problems.raise_if_any()
     assert metric and audit and data  # noqa: PT018
@@ -152,6 +163,8 @@ class Scorer:
         model, randomiser = self._as_served(estimator)
         subject = self._subject(model, X, y, sample_weight)
         subject = replace(subject, fills={**subject.fills, **_learnt_fills(randomiser, subject)})
+        if metric.needs_scores and (reason := why_no_scores(subject)):
+            raise InputError(f"The figure {metric.name!r} cannot be measured: {reason}")
         if self.noise.plan:
             refuse_arrays(subject)
         rules = self.noise.rules(subject.private, fills=subject.fills, arrays=subject.layout.wide)
@@ -159,7 +172,12 @@ class Scorer:
             check_client_reading(rules.plan, subject.test.private)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         (candidate,), _ = audit_rules(
-            evaluator, self.settings, [rules], Work(), worst=metric is WORST_UTILITY
+            evaluator,
+            self.settings,
+            [rules],
+            Work(),
+            worst=metric is WORST_UTILITY,
+            scored=[0] * metric.needs_scores,
         )
         records = [candidate] if metric.of_candidates else []
         groupings = candidate.groupings.values() if metric.by_groups else ()

@@ -80,7 +80,7 @@ def lowest(sums: Sums, interval: Interval, alpha: float) -> list[Estimate]:
     return _extreme(np.min, sums, interval, alpha)
 
 
-def _reaching(estimate: Estimate, worst: float) -> Estimate:
+def reaching(estimate: Estimate, worst: float) -> Estimate:
     """Widen an interval to the worst value possible, so that it can show a fail but no pass."""
     assert estimate.lower is not None and estimate.upper is not None  # noqa: PT018
     return Estimate.between(estimate.value, min(estimate.lower, worst), max(estimate.upper, worst))
@@ -101,7 +101,7 @@ def over_classes(
     extremes = extreme(classes.only(shown), interval, alpha)
     if not classes.rows[~shown].any():
         return extremes
-    return [_reaching(estimate, 1.0 if extreme is highest else 0.0) for estimate in extremes]
+    return [reaching(estimate, 1.0 if extreme is highest else 0.0) for estimate in extremes]
 
 
 def against_majority(sums: Breakdown, evidence: Evidence) -> list[Estimate]:
@@ -126,6 +126,23 @@ def against_majority(sums: Breakdown, evidence: Evidence) -> list[Estimate]:
 def run_disparities(changes: Floats) -> list[float]:
     """Each training run's disparity, from the changes in accuracy by run and group."""
     return np.ptp(np.abs(changes), axis=1).tolist()
+
+
+def behind_small_groups(
+    combine: Callable[[Intervals, Intervals], Estimate | None],
+    names: Sequence[str],
+    small: Bools,
+    each: Intervals,
+    together: Intervals,
+) -> SmallGroupGap | None:
+    """For one candidate, the gap between some groups, if one of the `small` ones decides it."""
+    pair = [each.value.argmin(), each.value.argmax()]
+    if not small[pair].any() and together.upper.min() < together.lower.max():
+        pair = [together.upper.argmin(), together.lower.argmax()]
+    if pair[0] == pair[1] or not small[pair].any():
+        return None
+    estimate, behind = combine(each, together), [names[int(group)] for group in pair]
+    return SmallGroupGap(groups=behind, estimate=estimate) if estimate else None
 
 
 @dataclass(frozen=True)
@@ -158,7 +175,7 @@ class Gap:
             return [None] * sums.candidates
         gaps = [self.combine(*both) for both in self._intervals(groups.only(full), evidence.alpha)]
         if unknown.any():
-            return [gap and _reaching(gap, _WORST[self.combine]) for gap in gaps]
+            return [gap and reaching(gap, _WORST[self.combine]) for gap in gaps]
         return gaps
 
     def small_group_gap(
@@ -171,17 +188,8 @@ class Gap:
         if len(small) < 2 or not small.any():
             return [None] * sums.candidates
         names = list(compress(sums.names, judged))
-
-        def gap(each: Intervals, together: Intervals) -> SmallGroupGap | None:
-            pair = [each.value.argmin(), each.value.argmax()]
-            if not small[pair].any() and together.upper.min() < together.lower.max():
-                pair = [together.upper.argmin(), together.lower.argmax()]
-            if pair[0] == pair[1] or not small[pair].any():
-                return None
-            estimate, behind = self.combine(each, together), [names[group] for group in pair]
-            return SmallGroupGap(groups=behind, estimate=estimate) if estimate else None
-
-        return [gap(*both) for both in self._intervals(groups.only(judged), evidence.alpha)]
+        each = self._intervals(groups.only(judged), evidence.alpha)
+        return [behind_small_groups(self.combine, names, small, *both) for both in each]
 
 
 @dataclass(frozen=True)

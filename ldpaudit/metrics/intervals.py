@@ -9,7 +9,7 @@ with itself. Two errors are combined as the root of their summed squares:
   probabilities is independent between rows, so it is part of their variance.
   A person's rows are one draw, with their total weight. Under skewed weights, a sample that lacks
   its share of heavy rows also underrates its variance, so the weight that is moved comes in
-  heavier rows: see `Sums.weight_skew`.
+  heavier rows: see `sums.weight_skew`.
   With signed weights the denominator is an estimate too, and a row can add more than the range
   of its score, so the limits are Fieller's, with Wilson's room for rows that were not seen.
 - Runs. They are often skewed, since a few collapse, and Student's t then misses six times too
@@ -123,10 +123,10 @@ def _contrast(sums: Sums, a: Weight, b: Weight, alpha: float) -> Intervals:
         below, above = np.hypot(below, runs), np.hypot(above, runs)
     bound = np.maximum(a, b) * sums.error_bound / sums.divisor
     lower, upper = mean - below - bound, mean + above + bound
-    return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a), _independent(sums))
+    return Intervals(mean, np.maximum(lower, 0.0 - b), np.minimum(upper, a), are_independent(sums))
 
 
-def _independent(sums: Sums) -> Bools:
+def are_independent(sums: Sums) -> Bools:
     """By candidate, whether the groups' errors are independent.
 
     They are not where groups share training runs, the copies of a row or some people, nor where
@@ -134,6 +134,24 @@ def _independent(sums: Sums) -> Bools:
     """
     shared = sums.trained or sums.signed or sums.share_people
     return np.asarray((sums.error_bound <= _NEGLIGIBLE * sums.weight).all(axis=-1) & (not shared))
+
+
+def from_variance(
+    by_run: Floats, variance: Floats, leverage: Floats, lowest: float, trained: bool, alpha: float
+) -> Intervals:
+    """The intervals of a statistic that is no plain mean, and lies between `lowest` and 1.
+
+    `variance` is its linearised variance over the rows. `leverage` is the share of its range by
+    which one person can move it, which is 1/n for a mean. Wilson's limits then leave room for
+    people who were not seen, as they do for a mean.
+    """
+    value, z, n = by_run.mean(axis=0), -ndtri(alpha / 2), 1 / np.maximum(leverage, 1e-12)
+    runs, skew = _run_error(by_run, trained, alpha), np.ones_like(n)
+    below, above = (
+        np.hypot(_wilson_reach(room, n * variance, n, z, skew) + leverage / 2, runs)
+        for room in (value - lowest, 1 - value)
+    )
+    return Intervals(value, np.maximum(value - below, lowest), np.minimum(value + above, 1))
 
 
 def level(sums: Sums, alpha: float) -> Intervals:
@@ -175,7 +193,7 @@ def kept(sums: Sums, alpha: float) -> Intervals:
         last = (places * plausible).max(axis=-2, keepdims=True)
         inside, outside = inside + last * step, outside - (_WAYS - 1 - last) * step
     lower, upper = np.split((outside / (1 - outside))[..., 0, :], 2, axis=-1)
-    return Intervals(private / clean, lower, upper, _independent(sums))
+    return Intervals(private / clean, lower, upper, are_independent(sums))
 
 
 def mean_of_levels(sums: Sums, alpha: float) -> list[Estimate]:

@@ -76,7 +76,13 @@ def _rate(name: str, comparison: Direction = "at least") -> Metric:
 
 
 GROUP_ACCURACY, RECALL = _rate("accuracy"), _rate("recall")
-RATES = [GROUP_ACCURACY, _rate("selection_rate"), RECALL, _rate("false_positive_rate", "at most")]
+RATES = [
+    GROUP_ACCURACY,
+    _rate("selection_rate"),
+    RECALL,
+    _rate("false_positive_rate", "at most"),
+    _rate("precision"),
+]
 """What every group stores. Without a `label`, the recall is that of the positive class."""
 
 

@@ -15,9 +15,11 @@ from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.pooling import Values, pooled
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.precision import counts_in_gap, precision, selected_people
+from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.registry import METRICS
 from ldpaudit.metrics.tally import CORRECT, SELECTED, SURVIVED, Breakdown, Tally
-from ldpaudit.numerics import Bools, Floats
+from ldpaudit.numerics import Array, Bools, Floats
 from ldpaudit.schema.candidates import ClassRecall, Group, Grouping
 
 Fields = dict[str, Any]
@@ -53,13 +55,64 @@ def measure_all(
         shown = predicted.rows >= FEW_PEOPLE
         labels, means = _labels(everyone, shown), _by_candidate(predicted.only(shown).private_mean)
         _put(records, ["utility_by_class"], [dict(zip(labels, m, strict=True)) for m in means])
+    if everyone.has(SELECTED):
+        selected = everyone.by_group(SELECTED)
+        _put(records, ["selection_rate", "clean"], selected.clean_mean.ravel().tolist())
+        rates = intervals.level(selected, evidence.alpha).estimates()
+        _put(records, ["selection_rate", "private"], rates)
     for metric in metrics:
         if metric.overall:
             values = metric.overall(everyone, evidence) if everyone.has(metric.score) else None
             _put(records, metric.path(), values)
-    for sums in _with_pools(tally.groupings, evidence):
+    groupings = _with_pools(tally.groupings, evidence)
+    for sums in groupings:
         _put(records, ["groupings", " & ".join(sums.columns)], _groupings(sums, metrics, evidence))
+    if tally.scored:
+        with_scores = [records[position] for position in tally.scored_candidates]
+        _put_scores(with_scores, tally.scored, metrics, evidence)
+        for sums in groupings:
+            _put_group_scores(with_scores, tally.scored, sums, evidence)
     return records
+
+
+def _put_scores(
+    records: list[Fields], scored: ScoredRows, metrics: list[Metric], evidence: Evidence
+) -> None:
+    """Add the metrics of the model's scores, over all rows."""
+    for fields in records:
+        fields["scored_rows"] = len(scored.labels)
+        if scored.are_probabilities:
+            fields["brier"] = {"clean": scored.clean_brier[0]}
+        if scored.has_auc[0]:
+            fields["auc"] = {"clean": scored.clean_auc[0]}
+    for metric in metrics:
+        if metric.of_scores and any(values := metric.of_scores(scored, evidence)):
+            _put(records, metric.path(), values)
+
+
+def _put_group_scores(
+    records: list[Fields], scored: ScoredRows, sums: Breakdown, evidence: Evidence
+) -> None:
+    """Add them to a grouping's full-size groups. Those of a randomised column are not known."""
+    if sums.scored_groups is None or sums.by_group(CORRECT).signed:
+        return
+    present, codes = np.unique(sums.scored_groups, return_inverse=True)
+    scored, alpha = scored.by(codes), evidence.alpha
+    figures = {"auc": (scored.clean_auc, scored.auc(alpha))}
+    if scored.are_probabilities:
+        figures["brier"] = scored.clean_brier, scored.brier(alpha)
+    losses, has_auc = scored.auc_loss(alpha), scored.has_auc
+    for at in np.flatnonzero(scored.people >= evidence.min_group_size).tolist():
+        for candidate, (fields, loss) in enumerate(zip(records, losses.estimates(at), strict=True)):
+            update: Fields = {"auc_loss": loss} if has_auc[at] else {}
+            for name in figures if has_auc[at] else figures.keys() - {"auc"}:
+                clean, private = figures[name]
+                parts = private.value, private.lower, private.upper
+                value, *limits = (float(part[candidate, at]) for part in parts)
+                update[f"{name}_clean"], update[f"{name}_private"] = float(clean[at]), value
+                update[f"{name}_private_limits"] = tuple(limits)
+            groups = fields["groupings"][" & ".join(sums.columns)].groups
+            groups[present[at]] = groups[present[at]].model_copy(update=update)
 
 
 def _put(records: Sequence[Fields], path: list[str], values: Iterable[Any] | None) -> None:
@@ -98,7 +151,8 @@ def _with_pools(groupings: list[Breakdown], evidence: Evidence) -> list[Breakdow
         places = np.add.outer(partition.codes * width, np.arange(width)).ravel()
         size = len(partition.values) * width
         by_score = {score: cells.placed(places, size) for score, cells in sums.sums.items()}
-        merged.append(replace(sums, groups=partition.values, sums=by_score))
+        scored = None if sums.scored_groups is None else partition.codes[sums.scored_groups]
+        merged.append(replace(sums, groups=partition.values, sums=by_score, scored_groups=scored))
     return merged
 
 
@@ -150,6 +204,16 @@ def _groupings(sums: Breakdown, metrics: list[Metric], evidence: Evidence) -> li
     return [Grouping(**r, columns=list(sums.columns), corrected=correct.signed) for r in records]
 
 
+def _precisions(sums: Breakdown, evidence: Evidence) -> dict[str, Array]:
+    """The groups' fields about precision, by candidate and group. It needs ten selections."""
+    fields: dict[str, Array] = {"few_selected": ~counts_in_gap(sums, evidence)}
+    for side, clean in (("clean", True), ("private", False)):
+        values = precision(sums, evidence.alpha, clean=clean).value.astype(object)
+        is_shown = selected_people(sums, clean=clean) >= FEW_PEOPLE
+        fields[f"precision_{side}"] = np.where(is_shown, values, np.array(None))
+    return fields
+
+
 def _groups(sums: Breakdown, evidence: Evidence) -> Iterable[list[Group]]:
     """For each group in turn, its record for each candidate. A small group gets no metrics."""
     correct, cells = sums.by_group(CORRECT), sums.by_cell(CORRECT)
@@ -167,6 +231,7 @@ def _groups(sums: Breakdown, evidence: Evidence) -> Iterable[list[Group]]:
         rates["selection_rate"] = sums.by_group(SELECTED)
         rates["recall"] = sums.by_group(SELECTED, "positive")
         rates["false_positive_rate"] = sums.by_group(SELECTED, "negative")
+    precisions = _precisions(sums, evidence) if sums.has(SELECTED) else {}
     level = intervals.level(correct, evidence.alpha)
     limits = np.stack([level.lower, level.upper], axis=-1)
     change = intervals.change(correct, evidence.alpha / max(1, full.sum()))
@@ -180,6 +245,7 @@ def _groups(sums: Breakdown, evidence: Evidence) -> Iterable[list[Group]]:
             shared["rare_rates"] = [name for name in rates if rates[name].rows[group] < fewest]
             varying["classes"], varying["accuracy_change"] = classes[group], change.estimates(group)
             varying["accuracy_private_limits"] = _by_candidate(limits[..., group, :])
+            varying |= {name: values[:, group].tolist() for name, values in precisions.items()}
             if sums.has(SURVIVED):
                 varying["utility"] = (
                     sums.by_group(SURVIVED).private_mean[..., group].ravel().tolist()

@@ -20,6 +20,7 @@ import numpy as np
 from scipy.sparse import csr_array
 from scipy.special import ndtri
 
+from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.tally import CORRECT, Breakdown, Score
 from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
@@ -174,6 +175,8 @@ class Metric:
     """The score of each row that it is computed from."""
     overall: Callable[[Breakdown, Evidence], Estimates] | None = None
     """Computes each candidate's value from the sums over all rows."""
+    of_scores: Callable[[ScoredRows, Evidence], Estimates] | None = None
+    """Computes it from the model's scores instead, for the candidates that have those."""
     by_groups: GroupMeasure | None = None
     """Computes a grouping's value from the sums of its groups."""
     without_privacy: GroupMeasure | None = None
@@ -236,12 +239,17 @@ class Metric:
     @property
     def of_candidates(self) -> bool:
         """Whether each candidate has a value of it over all rows."""
-        return bool(self.overall) or self.stored_for == "candidate"
+        return bool(self.overall or self.of_scores) or self.stored_for == "candidate"
 
     @property
     def of_groupings(self) -> bool:
         """Whether each grouping of a candidate has a value of it."""
         return bool(self.by_groups) or self.stored_for == "grouping"
+
+    @property
+    def needs_scores(self) -> bool:
+        """Whether it needs the model's probabilities, and not only its answers."""
+        return self.of_scores is not None
 
     @property
     def uses_labels(self) -> bool:
@@ -283,4 +291,6 @@ class Metric:
 
     def is_stored_in(self, record: Record) -> bool:
         """Whether a candidate or a grouping has an entry for it, even an undefined one."""
+        if self.needs_scores:
+            return getattr(record, "scored_rows", None) is not None
         return self._find(record) is not _ABSENT

@@ -37,6 +37,16 @@ def stack(*arrays: Floats) -> Floats:
     return np.array(np.broadcast_arrays(*arrays))
 
 
+def weight_skew(weights: Floats, squares: Floats, cubes: Floats) -> Floats:
+    """How many times heavier than Kish's size assumes the people who were not drawn may be.
+
+    It takes the sums of their weights' powers. Those who make up the variance weigh Σw³/Σw²,
+    against Kish's Σw²/Σw. That ratio is 1 for equal weights. A sample that lacks heavy rows
+    understates it, so its logarithm is scaled up.
+    """
+    return 1 + _TAIL_ALLOWANCE * np.log((cubes / squares) * (weights / squares))
+
+
 @dataclass(frozen=True)
 class Scores:
     """A score from 0 to 1 for each row, such as its chance of a right answer.
@@ -262,13 +272,7 @@ class Sums:
 
     @cached_property
     def weight_skew(self) -> Floats:
-        """How many times heavier than Kish's size assumes the people who were not drawn may be.
-
-        Those who make up the variance weigh Σw³/Σw², against Kish's Σw²/Σw. That ratio is 1 for
-        equal weights. A sample that lacks heavy rows understates it, so its logarithm is scaled up.
-        """
-        weights, squares, cubes = self.weight_powers
-        return 1 + _TAIL_ALLOWANCE * np.log((cubes / squares) * (weights / squares))
+        return weight_skew(*self.weight_powers)
 
     @cached_property
     def clean_mean(self) -> Floats:

@@ -4,7 +4,7 @@ A stage turns a candidate into `Predictions`. Each `Score` reads a number per ro
 `Tally` holds their sums for everyone and for each grouping. Tallies of separate people add up.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, Self
@@ -15,6 +15,7 @@ from scipy.sparse import csr_array, identity, kron
 from ldpaudit.data.already_randomised import Copies
 from ldpaudit.data.columns import meaning
 from ldpaudit.data.groups import MISSING_GROUP, Partition
+from ldpaudit.metrics.ranking import RowScores, ScoredRows
 from ldpaudit.metrics.sums import Scores, Sums, group_totals, stack
 from ldpaudit.numerics import Array, Floats, Ints
 
@@ -112,6 +113,8 @@ class Breakdown:
     positive: str | None
     sums: dict[str, Sums]
     """By score: the classes of the first group, then those of the second, and so on."""
+    scored_groups: Ints | None = None
+    """The group of each of the tally's scored rows, if it has any."""
 
     @property
     def names(self) -> list[str]:
@@ -170,7 +173,13 @@ class Breakdown:
             return part.sums[score].placed(places.ravel(), len(groups) * len(classes))
 
         sums = {score: placed(self, score) + placed(other, score) for score in self.sums}
-        return replace(self, groups=groups, classes=classes, sums=sums)
+        scored = [
+            np.array([first[group] // len(classes) for group in part.groups])[part.scored_groups]
+            for part in (self, other)
+            if part.scored_groups is not None
+        ]
+        scored_groups = np.concatenate(scored) if scored else None
+        return replace(self, groups=groups, classes=classes, sums=sums, scored_groups=scored_groups)
 
 
 def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
@@ -193,13 +202,11 @@ def _products_with_whole_people(people: Population, persons: Ints, scores: Score
     return stack(*(group_totals(total, people.labels, width, weights) for total in totals))
 
 
-_ScoredRows = dict[Score, tuple[Scores, Ints]]
+_ByScore = dict[Score, tuple[Scores, Ints]]
 """For each score that applies: its values, and the class under which each row is summed."""
 
 
-def _score_rows(
-    people: Population, predictions: Predictions, scores: Iterable[Score]
-) -> _ScoredRows:
+def _score_rows(people: Population, predictions: Predictions, scores: Iterable[Score]) -> _ByScore:
     scored = {}
     for score in scores:
         if (target := score.target(people, predictions)) is not None:
@@ -218,6 +225,10 @@ class Tally:
 
     everyone: Breakdown
     groupings: list[Breakdown]
+    scored: ScoredRows | None = None
+    """The model's scores by row, where the metrics that need them are wanted."""
+    scored_candidates: Sequence[int] = ()
+    """The positions of the candidates whose scores those are."""
 
     @classmethod
     def of(cls, people: Population, predictions: Predictions, scores: Iterable[Score]) -> Self:
@@ -237,7 +248,7 @@ class Tally:
         return cls._summed(people, joined)
 
     @classmethod
-    def _summed(cls, people: Population, scored: _ScoredRows) -> Self:
+    def _summed(cls, people: Population, scored: _ByScore) -> Self:
         by_name = {}
         for score, (values, classes) in scored.items():
             by_name[score.name] = values, classes
@@ -264,6 +275,34 @@ class Tally:
         everyone = Partition((), [()], np.zeros(len(people.labels), dtype=np.intp))
         return cls(breakdown(everyone), list(map(breakdown, people.partitions)))
 
+    def with_scores(
+        self,
+        people: Population,
+        clean: Sequence[RowScores],
+        private: Mapping[int, Sequence[RowScores]],
+        *,
+        trained: bool = False,
+        are_probabilities: bool = True,
+    ) -> "Tally":
+        """Add the model's scores by run: the clean ones, and those of some candidates by position.
+
+        `people` are the rows that were scored, which may be a sample of those that were summed.
+        """
+        scored = ScoredRows.of(
+            people,
+            clean,
+            list(private.values()),
+            trained=trained,
+            are_probabilities=are_probabilities,
+        )
+        pairs = zip(self.groupings, people.partitions, strict=True)
+        groupings = [replace(sums, scored_groups=partition.codes) for sums, partition in pairs]
+        return Tally(self.everyone, groupings, scored, list(private))
+
     def __add__(self, other: "Tally") -> "Tally":
-        pairs = zip(self.groupings, other.groupings, strict=True)
-        return Tally(self.everyone + other.everyone, [first + second for first, second in pairs])
+        groupings = [a + b for a, b in zip(self.groupings, other.groupings, strict=True)]
+        # A small file may have no row in the sample that is scored.
+        scored = self.scored and other.scored and self.scored + other.scored
+        scored = scored or self.scored or other.scored
+        candidates = self.scored_candidates or other.scored_candidates
+        return Tally(self.everyone + other.everyone, groupings, scored, candidates)

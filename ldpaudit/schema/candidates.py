@@ -48,6 +48,20 @@ class Group(Record):
     false_positive_rate_private: float | None = None
     rare_rates: list[str] = []
     """Those of its rates that rest on too few rows to count in a gap."""
+    precision_clean: float | None = None
+    precision_private: float | None = None
+    """Each is null where under ten people are selected."""
+    few_selected: bool = True
+    """Whether too few are selected, with noise and without, to count in the gap in precision."""
+    auc_clean: float | None = None
+    auc_private: float | None = None
+    auc_private_limits: tuple[float, float] | None = None
+    auc_loss: Estimate | None = None
+    """Clean minus private. The AUC ranks the group's rows among themselves."""
+    brier_clean: float | None = None
+    brier_private: float | None = None
+    brier_private_limits: tuple[float, float] | None = None
+    """The limits of the AUC, its loss and the Brier score are for this group alone."""
     classes: dict[str, ClassRecall] | None = None
     """The classes of which the group has enough rows for a required check."""
     small_classes: dict[str, ClassRecall] = {}
@@ -58,6 +72,10 @@ class Group(Record):
     @property
     def name(self) -> str:
         return " & ".join(self.values)
+
+    def counts_in_gap(self, rate: str) -> bool:
+        """Whether this rate rests on enough rows for a required check of its gap."""
+        return not (self.few_selected if rate == "precision" else rate in self.rare_rates)
 
     def has_under(self, rows: int) -> bool:
         """Whether the group is known to have fewer rows. A swamped group's size is not known."""
@@ -114,6 +132,13 @@ class Accuracy(Record):
     """The accuracy of always answering the commonest class."""
 
 
+class Change(Record):
+    """A number over all test rows, without noise and under privacy."""
+
+    clean: float
+    private: Estimate
+
+
 class Candidate(Record):
     """A mechanism and an ε, with what they do to accuracy."""
 
@@ -145,6 +170,14 @@ class Candidate(Record):
     accuracy: Accuracy
     accuracy_loss: Estimate
     balanced_accuracy: Estimate | None
+    selection_rate: Change | None = None
+    """The share of people who get the `positive` class, if one is named."""
+    scored_rows: int | None = None
+    """The test rows behind the AUC and the Brier score. Null where those were not worked out."""
+    auc: Change | None = None
+    """Under privacy, it is that of one noisy score for each person."""
+    auc_loss: Estimate | None = None
+    brier: Change | None = None
     classes: dict[str, ClassRecall] = {}
     rare_classes: list[str] = []
     """The classes that under ten test people have. They have no figures."""

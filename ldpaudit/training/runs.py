@@ -9,8 +9,8 @@ nothing.
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from typing import Any
 
@@ -20,7 +20,8 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError
 from ldpaudit.interrupts import interrupts_kept
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.numerics import Ints, stream
+from ldpaudit.metrics.ranking import RowScores
+from ldpaudit.numerics import Floats, Ints, stream
 from ldpaudit.schema.candidates import collected_by
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve, Setting
@@ -52,6 +53,8 @@ class Condition:
     correction: str
     rule_set: RuleSet
     serve: tuple[Serve, ...] = ("clean",)
+    scored: tuple[Serve, ...] = ()
+    """Those of `serve` for which the copies' scores are wanted too."""
 
     @property
     def name(self) -> str:
@@ -90,6 +93,8 @@ class Run:
     findings: tuple[Finding, ...] = ()
     seconds: float = 0.0
     precision: str | None = None
+    scores: dict[Serve, RowScores] = field(default_factory=dict)
+    """The scores of the runner's `scored_rows`, for the ways of serving that want them."""
 
 
 def _coding(rule_set: RuleSet) -> list[tuple[str, object, object]]:
@@ -111,9 +116,18 @@ class Runner:
     """
 
     def __init__(
-        self, subject: Subject, trainer: Trainer, seed: int, conditions: Sequence[Condition]
+        self,
+        subject: Subject,
+        trainer: Trainer,
+        seed: int,
+        conditions: Sequence[Condition],
+        scored_rows: Ints | None = None,
     ) -> None:
-        """The baseline also predicts the randomised test rows of each of the `conditions`."""
+        """The baseline also predicts the randomised test rows of each of the `conditions`.
+
+        Given `scored_rows`, it scores those test rows, as do the conditions that are `scored`.
+        """
+        self.scored_rows, self._classes = scored_rows, len(subject.classes.values)
         assert subject.train is not None
         self._serving = {c.serving_key: c.rule_set for c in conditions if c.serves_noise}
         self.trainer, self._seed = trainer, seed
@@ -179,16 +193,14 @@ class Runner:
         rng = stream(self._seed, "serving", rule_set.epsilon, number)
         return draw([rule for rule in rule_set.rules if rule.name != self._label], self._test, rng)
 
-    def _predict_clean(
-        self, model: Fitted, condition: Condition | None
-    ) -> tuple[Ints, list[Finding]]:
-        """Predict the clean test rows, filling their gaps if the copy refuses them.
+    def _predict_clean(self, model: Fitted, condition: Condition | None) -> tuple[Ints, Replaced]:
+        """Predict the clean test rows, and return any values that had to fill their gaps.
 
         A copy that was trained on filled values has never seen a gap. If it refuses one, its owner
-        would have to serve it the same fill, so the audit does that too, and adds a finding.
+        would have to serve it the same fill, so the audit does that too.
         """
         try:
-            return model.predict({}), []
+            return model.predict({}), {}
         except InputError:
             rule_set = condition.rule_set if condition else None
             filled = {
@@ -199,7 +211,7 @@ class Runner:
             }
             if not filled:
                 raise
-        return model.predict(filled), [_SERVED_FILLED()]
+        return model.predict(filled), filled
 
     def _constant_answer(self, condition: Condition | None, data: TrainingSet) -> int | None:
         """Return the class to predict for everyone if there is nothing to fit, or else None.
@@ -211,6 +223,23 @@ class Runner:
         if condition and condition.is_without and self._all_private:
             return int(np.bincount(data.labels, data.counts).argmax())
         return None
+
+    def _scores(
+        self,
+        condition: Condition | None,
+        score: Callable[[Replaced], Floats],
+        filled: Replaced,
+        number: int,
+    ) -> dict[Serve, RowScores]:
+        """Score the test rows in each way of serving that is wanted, with the run's noise."""
+        scores: dict[Serve, RowScores] = {}
+        wanted: tuple[Serve, ...] = condition.scored if condition else ("clean",)
+        for serve in () if self.scored_rows is None else wanted:
+            values = filled
+            if condition and condition.serves_noise and serve == "private":
+                values = self._served_rows(condition.rule_set, number)
+            scores[serve] = RowScores.of(score(values)[self.scored_rows])
+        return scores
 
     def perform(self, condition: Condition | None, numbers: range) -> list[Run]:
         """Perform the runs with these numbers."""
@@ -242,7 +271,10 @@ class Runner:
             model, earlier = self._baseline
         if (answer := self._constant_answer(condition, data)) is not None:
             same, one_class = np.full(len(self._test), answer, self._dtype), not np.ptp(data.labels)
-            return Run(same, dict.fromkeys(serving, same), one_class, negative_share)
+            counts = np.bincount(data.labels, data.counts, self._classes)
+            shares = np.broadcast_to(counts / counts.sum(), (len(same), len(counts)))
+            scores = self._scores(condition, lambda _: shares, {}, number)
+            return Run(same, dict.fromkeys(serving, same), one_class, negative_share, scores=scores)
         with warnings.catch_warnings(record=True, action="always") as caught:
             if not model:
                 with interrupts_kept():
@@ -253,20 +285,23 @@ class Runner:
             }
             if earlier:
                 return replace(earlier, served=served)
+            filled: Replaced = {}
             # A copy that never saw a private column may refuse its true values.
             if condition and condition.is_without:
-                clean, findings = served[condition.serving_key], list[Finding]()
+                clean = served[condition.serving_key]
             else:
-                clean, findings = self._predict_clean(model, condition)
+                clean, filled = self._predict_clean(model, condition)
+            scores = self._scores(condition, model.class_scores, filled, number)
         converged = all(warning.category.__name__ != "ConvergenceWarning" for warning in caught)
         run = Run(
             clean.astype(self._dtype),
             served,
             negative_share=negative_share,
             converged=converged,
-            findings=(*model.findings, *findings),
+            findings=(*model.findings, *([_SERVED_FILLED()] if filled else [])),
             seconds=time.perf_counter() - started,
             precision=model.precision,
+            scores=scores,
         )
         if not condition and self.trainer.ignores_seed:
             self._baseline = model, run

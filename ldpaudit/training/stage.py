@@ -16,10 +16,13 @@ import numpy as np
 from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError, describe
+from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms.encodings import ENCODINGS
 from ldpaudit.metrics import intervals
+from ldpaudit.metrics.ranking import RowScores, most_scored_rows
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Predictions
+from ldpaudit.models import ScoreKind
 from ldpaudit.numerics import Ints
 from ldpaudit.parallel.checkpoints import Piece, Work
 from ldpaudit.parallel.payload import WorkerCheck
@@ -31,7 +34,7 @@ from ldpaudit.schema.settings import Settings, Training
 from ldpaudit.training.planning import plan_training, uncollected_rules
 from ldpaudit.training.runs import Condition, Run, Runner
 
-_KINDS = (Run, Finding)
+_KINDS = (Run, Finding, RowScores)
 """The types that a checkpoint of this stage may hold."""
 _FEW_RUNS = 10
 _SWAMPED = 0.25
@@ -133,10 +136,18 @@ class TrainingStage(stage.Stage):
             self.unhashed_code = "your `fit` function"
         elif self._custom_mechanisms:
             self.unhashed_code = "your own mechanism"
+        self.why_no_scores = stage.why_no_scores(subject, self._trainer.score_kind)
+        share = most_scored_rows(subject.classes.width, options.runs) / len(subject.test)
+        self._scored_rows = stage.rows_to_score(subject, share, settings.audit.seed)
 
-    def run(self, work: Work, earlier: stage.StageResult) -> stage.StageResult:
+    def run(
+        self, work: Work, earlier: stage.StageResult, scoring: Gate | None
+    ) -> stage.StageResult:
         conditions, findings = self._conditions, list(earlier.findings)
-        runner = Runner(self._subject, self._trainer, self._settings.audit.seed, conditions)
+        if scoring and not self.why_no_scores and len(self._scored_rows):
+            conditions = [_with_scored(condition, scoring) for condition in conditions]
+        rows = self._scored_rows if any(condition.scored for condition in conditions) else None
+        runner = Runner(self._subject, self._trainer, self._settings.audit.seed, conditions, rows)
         without, runs_without = None, list[Run]()
         try:
             if any("private" in condition.serve for condition in conditions):
@@ -177,7 +188,7 @@ class TrainingStage(stage.Stage):
 
         def attempt(*, constant: bool) -> tuple[Condition, list[Run]]:
             rule_set = uncollected_rules(self._subject, constant=constant)
-            condition = Condition("features", "none", rule_set, ("private",))
+            condition = Condition("features", "none", rule_set, ("private",), ("private",))
             step = "Training without the private columns"
             (runs,) = _sweep(step, runner, [condition], self._options.runs, work)
             return condition, runs
@@ -201,10 +212,19 @@ class TrainingStage(stage.Stage):
         precisions = {run.precision for run in (*baseline, *runs) if run.precision}
         mechanisms = self._options.audited(condition.setting, any_numeric=bool(subject.numeric))
         collapsed = (np.ptp(private, axis=1) == 0) & (np.ptp(clean, axis=1) > 0)
+        tally = stage.tally_of(subject, Predictions.of_runs(clean, private))
+        if serve in runs[0].scores:
+            tally = tally.with_scores(
+                stage.population_of(subject).only(self._scored_rows),
+                [run.scores["clean"] for run in baseline],
+                {0: [run.scores[serve] for run in runs]},
+                trained=True,
+                are_probabilities=self._trainer.score_kind is ScoreKind.PROBABILITIES,
+            )
         return stage.candidate_record(
             TrainingCandidate,
             rule_set,
-            stage.tally_of(subject, Predictions.of_runs(clean, private)),
+            tally,
             self._settings,
             id=stage.candidate_id("training", rule_set, **choices),
             namesake=stage.namesake(rule_set, mechanisms),
@@ -269,6 +289,18 @@ class TrainingStage(stage.Stage):
             yield _STARTING_WEIGHTS()
         if options.fit:
             yield _USER_FIT()
+
+
+def _with_scored(condition: Condition, scoring: Gate) -> Condition:
+    """Mark the ways of serving a condition whose candidates the gate selects."""
+    rule_set = condition.rule_set
+    choices = {"setting": condition.setting, "training_mechanism": rule_set.mechanism}
+    scored = [
+        serve
+        for serve in condition.serve
+        if scoring.selects("training", choices | {"serve": serve}, rule_set.epsilon)
+    ]
+    return replace(condition, scored=tuple(scored))
 
 
 def _run_findings(candidate: str, runs: Sequence[Run]) -> Iterator[Finding]:

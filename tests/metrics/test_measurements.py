@@ -33,27 +33,27 @@ def test_rates_leave_out_a_group_or_class_of_under_ten():
 
 
 @pytest.fixture
-def auc(monkeypatch):
-    texts = {"words": "AUC", "heading": "AUC", "definition": "", "key": "min_auc"}
-    metric = Metric(name="auc", stored_for="candidate", comparison="at least", **texts)
-    monkeypatch.setitem(METRICS, "auc", metric)
+def lift(monkeypatch):
+    texts = {"words": "Lift", "heading": "Lift", "definition": "", "key": "min_lift"}
+    metric = Metric(name="lift", stored_for="candidate", comparison="at least", **texts)
+    monkeypatch.setitem(METRICS, "lift", metric)
     return metric
 
 
-def with_auc(value):
+def with_lift(value):
     """Only the first candidate has it, overall and by region."""
     stored = sweep().judged(Gate()).to_dict()
-    stored["gate"]["min_auc"] = 0.5
-    stored["inference"][0]["auc"] = Estimate.exact(value).model_dump()
+    stored["gate"]["min_lift"] = 0.5
+    stored["inference"][0]["lift"] = Estimate.exact(value).model_dump()
     for group in stored["inference"][0]["groupings"]["region"]["groups"]:
-        group |= {"auc_private": value, "auc_private_limits": [value - 0.01, value + 0.01]}
+        group |= {"lift_private": value, "lift_private_limits": [value - 0.01, value + 0.01]}
     return Result(**stored)
 
 
-def test_a_new_metric_reaches_the_frame_the_tracker_and_the_comparison(auc):
-    result = with_auc(0.9)
-    assert measurement(result.inference[1], auc).estimate is None
-    assert result.to_frame()["auc"].fillna(-1).tolist() == [0.9, -1, -1]
-    assert result.metrics()["inference/rr/eps_1/auc"] == 0.9
-    regressions = {(row.name, row.group) for row in compare(result, with_auc(0.7)).regressions}
-    assert regressions == {("auc", group) for group in (None, "north", "south", "east")}
+def test_a_new_metric_reaches_the_frame_the_tracker_and_the_comparison(lift):
+    result = with_lift(0.9)
+    assert measurement(result.inference[1], lift).estimate is None
+    assert result.to_frame()["lift"].fillna(-1).tolist() == [0.9, -1, -1]
+    assert result.metrics()["inference/rr/eps_1/lift"] == 0.9
+    regressions = {(row.name, row.group) for row in compare(result, with_lift(0.7)).regressions}
+    assert regressions == {("lift", group) for group in (None, "north", "south", "east")}

@@ -1,8 +1,8 @@
 """Metrics of the errors within each true class, since accuracy can hide the loss of a rare class.
 
 The gap in recall is equal opportunity. With the gap in false positive rates it is equalised odds
-(Hardt, Price and Srebro 2016). The share of training runs over the disparity limit is declared here
-too. It depends on a limit, so the gate computes it.
+(Hardt, Price and Srebro 2016). The gap in precision is predictive parity. The share of training
+runs over the disparity limit is declared here too. It depends on a limit, so the gate computes it.
 """
 
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
 from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
+from ldpaudit.metrics.precision import PrecisionGap
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown, Classes
 from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
@@ -49,13 +50,21 @@ def _explain_groups(grouping: Grouping) -> str:
 
 
 def _explain_gap(rate: str, grouping: Grouping) -> str:
-    """Name the groups with the lowest and the highest "recall" or "false_positive_rate"."""
-    counted = [group for group in grouping.groups if rate not in group.rare_rates]
+    """Name the groups with the lowest and the highest value of a rate, such as "recall"."""
+    counted = [group for group in grouping.groups if group.counts_in_gap(rate)]
     rates = [(getattr(group, f"{rate}_private"), group.name) for group in counted]
     known = [(value, name) for value, name in rates if value is not None]
     (low, lowest), (high, highest) = min(known), max(known)
     ends = f"lowest for {lowest} ({low:.3f}) and highest for {highest} ({high:.3f})"
     return f"The {rate.replace('_', ' ')} is {ends}."
+
+
+def _explain_precision_gap(grouping: Grouping) -> str:
+    """Name the groups behind the gap, and any whose selections the noise has nearly removed."""
+    counted = (group for group in grouping.groups if group.counts_in_gap("precision"))
+    lost = next((group.name for group in counted if group.precision_private is None), None)
+    note = f" Under {FEW_PEOPLE} people of {lost} are still selected, so it could be any size."
+    return _explain_gap("precision", grouping) + note * (lost is not None)
 
 
 def _steer_loss(sample: DesignSample, limit: float | Literal["auto"]) -> Iterator[Constraint]:
@@ -145,6 +154,23 @@ FALSE_POSITIVE_GAP = _rate_gap(
     key="max_false_positive_gap",
     steering_order=2,
     if_undefined="Under two groups have enough rows outside the positive class. Add test rows.",
+)
+
+PRECISION_GAP = Metric(
+    name="precision_gap",
+    words="gap in precision",
+    definition="The highest group's precision for the `positive` class under privacy, minus the "
+    "lowest: predictive parity.",
+    score=SELECTED,
+    by_groups=PrecisionGap(),
+    without_privacy=PrecisionGap(clean=True),
+    needs_positive=True,
+    key="max_precision_gap",
+    comparison="at most",
+    steering_order=3,
+    explain_grouping=_explain_precision_gap,
+    if_undefined="Under two groups have enough people who are selected, or a column was already "
+    "randomised, which leaves precision unknown. Add test rows whose true values are known.",
 )
 
 RUNS_OVER_LIMIT = Metric(

@@ -1,0 +1,123 @@
+"""Precision by group: of those who are selected, the share that is truly of the positive class.
+
+It is the expected number of true positives over the expected number selected. Its denominator
+depends on the noise, so which groups have enough rows for it differs between candidates. It is not
+measured for already randomised columns, whose signed weights can bring that denominator to 0.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ldpaudit.data.groups import FEW_PEOPLE
+from ldpaudit.metrics import gaps, intervals
+from ldpaudit.metrics.intervals import Intervals
+from ldpaudit.metrics.metric import Evidence
+from ldpaudit.metrics.sums import Sums
+from ldpaudit.metrics.tally import SELECTED, Breakdown, Classes
+from ldpaudit.numerics import Bools, Floats
+from ldpaudit.schema.candidates import SmallGroupGap
+from ldpaudit.schema.estimate import Estimate
+
+_TINY = 1e-12
+
+
+def _selections(sums: Breakdown, classes: Classes, clean: bool) -> Sums:
+    """The sums of the selections in each group, with the wanted side as the private one."""
+    selected = sums.by_group(SELECTED, classes)
+    return selected.swapped() if clean else selected
+
+
+def selected_people(sums: Breakdown, *, clean: bool = False) -> Floats:
+    """By candidate and group, about how many people are selected; 0 where that is not known.
+
+    A few heavy rows can make a high rate, so it is at most Kish's size of the selected rows.
+    """
+    selected = _selections(sums, "all", clean)
+    weight = selected.private.mean(axis=0)
+    kish = weight**2 / np.maximum(selected.moments[5], np.finfo(float).tiny)
+    people = np.minimum(selected.rows * selected.private_mean, kish)
+    return np.atleast_2d(people.round(6)) * (not selected.signed)
+
+
+def precision(sums: Breakdown, alpha: float, *, clean: bool = False) -> Intervals:
+    """The precision by candidate and group. It means nothing where nobody is selected."""
+    sides: tuple[Classes, ...] = "all", "positive", "negative"
+    selected, true, false = (_selections(sums, classes, clean) for classes in sides)
+    weight = np.maximum(selected.private.mean(axis=0), _TINY * abs(selected.divisor))
+    value = np.clip(true.private.mean(axis=0) / weight, 0, 1)
+    # The ratio is linearised, for runs and for people. A person may have rows of both sides.
+    by_run = value + (true.private - value * selected.private) / weight
+    both = selected.moments[5] - true.moments[5] - false.moments[5]
+    square = (1 - value) ** 2 * true.moments[5] + value**2 * false.moments[5]
+    variance = np.maximum(square - value * (1 - value) * both, 0) / weight**2
+    # Someone who was not seen may be selected for certain, however unsure the others are.
+    leverage = selected.weight_skew * selected.moments[0] / selected.divisor / weight
+    found = intervals.from_variance(by_run, variance, leverage, 0, selected.trained, alpha)
+    bound = selected.error_bound / np.maximum(weight - selected.error_bound, _TINY * weight)
+    lower, upper = np.maximum(found.lower - bound, 0), np.minimum(found.upper + bound, 1)
+    return Intervals(value, lower, upper, intervals.are_independent(selected))
+
+
+def counts_in_gap(sums: Breakdown, evidence: Evidence, *, clean: bool = False) -> Bools:
+    """By candidate, mark the groups in which enough people are selected for a required check.
+
+    Under privacy, either side's selections count, so that losing them excuses no group.
+    """
+    people = np.maximum(selected_people(sums, clean=True), selected_people(sums, clean=clean))
+    return people >= evidence.min_group_size
+
+
+@dataclass(frozen=True)
+class PrecisionGap:
+    """The highest group's precision minus the lowest, under privacy or for `clean` predictions."""
+
+    clean: bool = False
+
+    def _intervals(
+        self, sums: Breakdown, wanted: Bools, alpha: float
+    ) -> Iterator[tuple[Intervals, Intervals] | None]:
+        """For each candidate, its wanted groups' intervals alone and together, if there are two."""
+        counts = wanted.sum(axis=1).tolist()
+        by_count = {
+            count: precision(sums, alpha / count, clean=self.clean).by_candidate()
+            for count in {1, *counts}
+            if count and max(counts) > 1
+        }
+
+        def only(found: Intervals, groups: Bools) -> Intervals:
+            value, lower, upper = found.value[groups], found.lower[groups], found.upper[groups]
+            return replace(found, value=value, lower=lower, upper=upper)
+
+        for candidate, (count, groups) in enumerate(zip(counts, wanted, strict=True)):
+            if count < 2:
+                yield None
+            else:
+                yield only(by_count[1][candidate], groups), only(by_count[count][candidate], groups)
+
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+        """For each candidate, the gap between the groups that count.
+
+        One that the noise leaves with under ten selections has no value, and rules out a pass.
+        """
+        counted = counts_in_gap(sums, evidence, clean=self.clean)
+        known = selected_people(sums, clean=self.clean) >= FEW_PEOPLE
+        each = self._intervals(sums, counted & known, evidence.alpha)
+        found = [both and gaps.difference(*both) for both in each]
+        return [
+            gaps.reaching(gap, 1.0) if gap and unknown.any() else gap
+            for gap, unknown in zip(found, counted & ~known, strict=True)
+        ]
+
+    def small_group_gap(
+        self, sums: Breakdown, evidence: Evidence
+    ) -> Sequence[SmallGroupGap | None]:
+        """For each candidate, the gap with the other groups too, if one of them is behind it."""
+        known = selected_people(sums) >= FEW_PEOPLE
+        small, names = known & ~counts_in_gap(sums, evidence), np.array(sums.names, dtype=object)
+        each = self._intervals(sums, known & small.any(axis=1, keepdims=True), evidence.alpha)
+        return [
+            both and gaps.behind_small_groups(gaps.difference, names[at], is_small[at], *both)
+            for both, at, is_small in zip(each, known, small, strict=True)
+        ]
