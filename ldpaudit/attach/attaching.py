@@ -24,6 +24,7 @@ from ldpaudit.attach import inspection, people, validation
 from ldpaudit.attach.input_values import with_input_values
 from ldpaudit.attach.probing import refuse_blank_private
 from ldpaudit.attach.subject import Classes, Subject, corrected
+from ldpaudit.attach.threshold import with_threshold
 from ldpaudit.data.arrays import is_dataset
 from ldpaudit.data.encoding import encoding_findings
 from ldpaudit.data.groups import group_columns, names_in
@@ -193,6 +194,7 @@ def attach(
     complete, flat = usable == features, layout.columns(usable)
     if model is not None:
         model = model.with_layout(layout.only(usable))
+        model = model.replace(awaits_threshold=options.threshold is not None)
         if complete and inspected:
             complete = False  # It stays so if probing raises.
             with problems.collect():
@@ -223,6 +225,9 @@ def attach(
 
     if not classes.open:
         model = model.with_scores(frames[0], classes.values)
+    if options.threshold is not None and model.threshold is None:
+        model = with_threshold(model, options.threshold, positive)
+        predictions = _clean_predictions(model, tables[0], frames[0])
     pixels = model.layout.pixels
     each_table = zip(frames, codes, typed.private, strict=True)
     test, *train = (

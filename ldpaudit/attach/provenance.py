@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
+from ldpaudit.attach.threshold import threshold_record
 from ldpaudit.data.columns import as_text
 from ldpaudit.domains import Numeric
 from ldpaudit.models import Model
@@ -45,9 +46,9 @@ def origin(method: str, model: Model, hashes: Mapping[str, str | None], **design
     """Record how a plan was made, and for which model.
 
     Beside the model's hash it holds a fingerprint, which is the same whether the model came as a
-    file or as the loaded object.
+    file or as the loaded object, and any threshold.
     """
-    design["loaded_model"] = model.fingerprint()
+    design |= {"loaded_model": model.fingerprint()} | threshold_record(model)
     return Origin(made_by=f"ldpaudit {__version__}", method=method, model=hashes["model"], **design)
 
 
@@ -73,6 +74,8 @@ def setup(subject: Subject, settings: Settings) -> Setup:
         classes=classes,
         classes_in_test=len(np.unique(subject.test.labels)),
         positive=None if subject.positive is None else classes[subject.positive],
+        threshold=settings.data.threshold,
+        has_scores=bool(subject.score_kind),
         test_rows=subject.row_count,
         person=settings.data.person,
         test_people=None if subject.persons is None else subject.people,

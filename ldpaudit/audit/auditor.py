@@ -106,6 +106,7 @@ class Auditor:
         recipe: Any = None,
         groups: Any = None,
         positive: Any = None,
+        threshold: float | None = None,
         features: Sequence[str] | None = None,
         label_map: Mapping[Any, Any] | None = None,
         bands: Mapping[str, Sequence[float]] | None = None,

@@ -19,7 +19,7 @@ from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
 from ldpaudit.models.files import ModelCode
-from ldpaudit.schema.data_settings import DataOptions
+from ldpaudit.schema.data_settings import DataOptions, DecisionOptions, TableOptions
 from ldpaudit.schema.options import Levels, Number, Options, give, key
 from ldpaudit.schema.settings import AuditOptions, Design, Inference, Settings, Training
 
@@ -39,7 +39,7 @@ class _Document(AuditOptions):
     design: _Section | None = None
 
 
-class _Model(Options):
+class _Model(DecisionOptions):
     """The keys of `[model]`."""
 
     path: str = key(..., "A [model file](models.md#model-files), or an MLflow model folder.")
@@ -56,7 +56,7 @@ class _Model(Options):
     )
 
 
-class _Data(DataOptions):
+class _Data(TableOptions):
     """The keys of `[data]`: those that `Auditor` takes, and the paths of the tables."""
 
     test: str = key(
@@ -157,10 +157,12 @@ class Config:
     """Whether every key could be read."""
 
 
-def _narrowed(kind: type[_Kind], whole: Options) -> _Kind:
-    """Copy the keys that a base class has into an instance of it, without validating again."""
-    keys = {name: getattr(whole, name) for name in kind.model_fields}
-    return cast(_Kind, kind.model_construct(whole.model_fields_set & keys.keys(), **keys))
+def _narrowed(kind: type[_Kind], *tables: Options | None) -> _Kind:
+    """Gather the keys of a class from the tables that have them, without validating again."""
+    present = [table for table in tables if table]
+    keys = {name: value for table in present for name, value in table if name in kind.model_fields}
+    given = {name for table in present for name in table.model_fields_set}
+    return cast(_Kind, kind.model_construct(given & keys.keys(), **keys))
 
 
 def _parse(content: bytes, path: Path) -> _Section:
@@ -206,7 +208,7 @@ def read_config(path: Path, problems: Problems) -> Config:
         model=locate(model.path) if model else None,
         code=code,
         tables={role: locate(name) for role, name in files.items() if isinstance(name, str)},
-        settings=Settings(audit, _narrowed(DataOptions, data), private) if data else None,
+        settings=Settings(audit, _narrowed(DataOptions, data, model), private) if data else None,
         inference=section(Inference, "inference") or Inference(),
         training=None if document.training is None else section(Training, "training"),
         gate=section(Gate, "gate") or Gate(),

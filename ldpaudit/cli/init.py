@@ -14,6 +14,7 @@ import tomlkit
 from tomlkit import items
 
 from ldpaudit.atomic_files import staged
+from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.auditor import Auditor
 from ldpaudit.audit.steps import WithoutNoise
 from ldpaudit.cli.proposal import Proposal, propose
@@ -23,7 +24,7 @@ from ldpaudit.data.tables import Table, as_table
 from ldpaudit.domains import Numeric
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
-from ldpaudit.models import open_model
+from ldpaudit.models import ScoreKind, open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
@@ -47,6 +48,13 @@ _ALREADY_RANDOMISED = """\
 REVIEW: was a column of the test set itself collected by randomized response? Taken as true,
 it hides gaps between groups, and the gate may pass them. Name it with its ε:
 already_randomised = { sex = 1.0 }"""
+_THRESHOLD = """\
+REVIEW: do you serve the model's `predict`, or cut its probability yourself? If you cut it,
+give the least probability at which you answer `positive`, or the audit is of another decision:
+threshold = 0.5"""
+_AUC_LOSS = """\
+If the model's scores rank people, limit what the noise may cost that ranking:
+max_auc_loss = 0.02"""
 _PRIVATE = """\
 REVIEW: will this be collected privately? Its domain here
 comes from the data, and a deployment must fix it beforehand."""
@@ -107,7 +115,11 @@ def write_config(
         del proposal.label_map[stray]
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
     gate = _proposed_gate(auditor._without_noise(), proposal, trains=bool(train))
-    text = _config_text(proposal, located, label, keys, gate)
+    subject = auditor._evaluator.subject
+    if subject.score_kind:
+        _comment(gate, _AUC_LOSS)
+    model_table = _model_table(located["model"], subject)
+    text = _config_text(proposal, located, label, keys, model_table, gate)
     with staged(out.parent, {out.name: text.encode()}):
         _refuse_existing(out)  # It may have appeared while the model was being checked.
     for table in tables:
@@ -171,7 +183,12 @@ def _review(table: items.Table, key: str, value: Any, question: str) -> None:
 
 
 def _config_text(
-    proposal: Proposal, paths: dict[str, str], label: str, reading: dict[str, Any], gate: Any
+    proposal: Proposal,
+    paths: dict[str, str],
+    label: str,
+    reading: dict[str, Any],
+    model: items.Table,
+    gate: items.Table,
 ) -> str:
     """Write the whole config. `reading` holds the keys on how the tables are read."""
     data = tomlkit.table().add("test", paths["test"])
@@ -205,13 +222,20 @@ def _config_text(
         data["bands"] = _inline(proposal.bands)
     config = {
         "title": f"Audit of {Path(paths['model']).name}",
-        "model": {"path": paths["model"]},
+        "model": model,
         "data": _comment(data, _ALREADY_RANDOMISED),
         "private": {name: _private_table(name, proposal) for name in proposal.private},
         "inference": {"epsilons": tomlkit.item([0.5, 1, 2, 4, 8]).comment("per column")},
         "gate": gate,
     }
     return _HEADING + printable_toml(tomlkit.dumps(config))
+
+
+def _model_table(path: str, subject: Subject) -> items.Table:
+    """Write `[model]`, with a commented `threshold` if the model could take one."""
+    table = tomlkit.table().add("path", path)
+    takes_one = subject.score_kind is ScoreKind.PROBABILITIES and len(subject.classes.values) == 2
+    return _comment(table, _THRESHOLD) if takes_one else table
 
 
 def _private_table(name: str, proposal: Proposal) -> items.Table:

@@ -292,6 +292,10 @@ class TracedModel:
     """
 
     def __init__(self, subject: Subject, structure: Structure) -> None:
+        if threshold := subject.model.threshold:
+            rows = spaced_rows(subject)
+            sample = subject.model.inputs(subject.test.inputs(rows, {}))
+            structure = threshold.applied_to(structure, sample, subject.class_scores(rows, {}))
         self.subject, self.structure = subject, structure
         self.combinations = Combinations(subject)
         if self.combinations.count > MOST_COMBINATIONS:
@@ -318,6 +322,16 @@ class TracedModel:
         below, above = classes(np.zeros(2, dtype=np.intp), ends)
         _, cuts = find_boundaries(classes, ends[:1], ends[1:], integer=False)
         return Cut(float(cuts[0] if len(cuts) else ends[1]), int(below), int(above))
+
+    @property
+    def link_rounding(self) -> float:
+        """How far from the `cut` a score may lie and still fall on the other side of it.
+
+        A link may read single-precision probabilities, which are coarse near 0 and 1.
+        """
+        is_single = self.structure.members[0].scorer.single_precision
+        cut = self.cut if is_single and not self.structure.plain else None
+        return float(2e-7 * np.exp(min(abs(cut.score), 17.0))) if cut else 0.0
 
     def variants(self, rows: Ints) -> tuple[Ints, dict[str, Array]]:
         """Each row under every combination, with its numeric private values at their low ends."""

@@ -15,11 +15,11 @@ from ldpaudit.errors import InputError
 from ldpaudit.models import files, pickles, user_code
 from ldpaudit.models.base import Model, is_instance
 from ldpaudit.models.files import ModelFile, Opened, adapt
-from ldpaudit.models.scores import ScoreKind
+from ldpaudit.models.scores import ScoreKind, Threshold
 from ldpaudit.models.sklearn import with_recipe
 from ldpaudit.models.source import Source
 
-__all__ = ["Model", "ScoreKind", "adapt", "open_model"]
+__all__ = ["Model", "ScoreKind", "Threshold", "adapt", "open_model"]
 
 
 def open_model(

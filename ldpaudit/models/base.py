@@ -29,6 +29,7 @@ from ldpaudit.models import user_code
 from ldpaudit.models.scores import (
     ROUNDING,
     ScoreKind,
+    Threshold,
     are_probabilities,
     by_class,
     margins_by_class,
@@ -42,7 +43,7 @@ if TYPE_CHECKING:
 
 _SCALARS = {str, int, float, bool, type(None)}
 _PROBED_ROWS = 64
-_UNUSABLE_SCORES = FindingKind(
+UNUSABLE_SCORES = FindingKind(
     "unusable_scores",
     "The model's scores could not be used, so it was audited by its labels alone",
     "info",
@@ -88,6 +89,10 @@ class Model:
         """The label of each column of `class_scores`, once `with_scores` has been called."""
         self.gives_logits = False
         """Whether a sigmoid or a softmax has to turn the model's output into probabilities."""
+        self.threshold: Threshold | None = None
+        """If set, `predict` applies it to the probabilities, and ignores the model's labels."""
+        self.awaits_threshold = False
+        """Whether a `threshold` is going to be set, so that a lone probability is no fault."""
 
     def replace(self, **attributes: Any) -> Self:
         """Return a shallow copy of the adapter with some attributes changed."""
@@ -127,7 +132,7 @@ class Model:
                 model.gives_logits = self._are_logits(rows.copy(), output)
             scores = model._checked_scores(output, rows.index)
         except InputError as error:
-            return model.with_findings([_UNUSABLE_SCORES(error=str(error))])
+            return model.with_findings([UNUSABLE_SCORES(error=str(error))])
         kind = ScoreKind.PROBABILITIES if are_probabilities(scores) else ScoreKind.RANKING
         return model.replace(score_kind=kind)
 
@@ -145,6 +150,10 @@ class Model:
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
         """Return the model's inputs in order, spelled as in `columns`, or None if unnamed."""
         return self.signature
+
+    def holds_threshold(self) -> bool:
+        """Say whether the model was saved with a decision threshold that somebody chose."""
+        return False
 
     def dropped_inputs(self, columns: list[str]) -> set[str]:
         """Return those of the input columns that the model is known to throw away."""
@@ -172,6 +181,9 @@ class Model:
 
     def predict(self, frame: pd.DataFrame, doing: str) -> Array:
         """Predict one label per row. `doing` names the rows in an error, as "the test rows"."""
+        if self.threshold:
+            chosen = self.threshold.decide(self.class_scores(frame, doing))
+            return np.array(self.scored_classes)[chosen]
         index = frame.index
         with self._predicting(doing):
             labels = np.asarray(in_order(self._predict(frame), index))

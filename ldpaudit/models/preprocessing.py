@@ -70,6 +70,9 @@ class PreprocessedModel(Model):
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
         return self.reader.input_names(columns)
 
+    def holds_threshold(self) -> bool:
+        return self.inner.holds_threshold()
+
     def dropped_inputs(self, columns: list[str]) -> set[str]:
         return self.reader.dropped_inputs(columns)
 
@@ -112,7 +115,8 @@ class PreprocessedModel(Model):
         inner, rows = self.prepared(frame)
         with importable(self.code_folders):
             # The list is shared, since the inner adapter may add a finding on its scores.
-            return inner.replace(findings=self.findings).classes(rows)
+            inner = inner.replace(findings=self.findings, awaits_threshold=self.awaits_threshold)
+            return inner.classes(rows)
 
     def structure(self, frame: pd.DataFrame) -> Structure:
         """Read the inner model, and put `preprocess` before the steps of each member."""

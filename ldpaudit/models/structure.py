@@ -229,6 +229,19 @@ Link = Callable[[Sequence[Floats]], Floats]
 """A function from each member's scores to values by row, such as class probabilities."""
 
 
+def link_of(function: Callable[[Floats], Floats]) -> Link:
+    """Make a link of a function that takes the scores of the only member."""
+    return lambda scores: function(scores[0])
+
+
+def reaching(values: Floats, threshold: float, positive: int) -> Floats:
+    """Give two classes the merits by which `positive` wins where a value reaches the threshold."""
+    # Reaching it is enough, so the other class gets the number just below it.
+    merits = np.full((len(values), 2), np.nextafter(threshold, -np.inf))
+    merits[:, positive] = values
+    return merits
+
+
 @dataclass(frozen=True)
 class Member:
     """A score function, behind the transformers that prepare its features."""
@@ -244,6 +257,14 @@ class Structure:
     members: tuple[Member, ...]
     link: Link | None = None
     """Gives `merits` for a wrapper that calibrates the scores or moves the decision threshold."""
+    probability_links: tuple[Link, ...] = ()
+    """What may turn the scores into the model's probabilities. A `Threshold` finds which does."""
+
+    @classmethod
+    def of(cls, member: Member) -> Self:
+        """Make the structure of a model with no wrapper, whose probabilities are its scorer's."""
+        function = member.scorer.probabilities
+        return cls((member,), probability_links=(link_of(function),) if function else ())
 
     @property
     def plain(self) -> bool:
@@ -272,5 +293,5 @@ def read_member(
     with library_internals():
         for reader in readers:
             if scorer := reader(model, prepared):
-                return Structure((Member(steps, scorer),))
+                return Structure.of(Member(steps, scorer))
     raise Unreadable(f"{type(model).__name__} is not a tree or linear model that is understood")

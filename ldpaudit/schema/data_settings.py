@@ -10,7 +10,16 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, field_validator
 
 from ldpaudit.domains import Categorical
-from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key, require
+from ldpaudit.schema.options import (
+    Count,
+    Groups,
+    Number,
+    OneOrMore,
+    Options,
+    Probability,
+    key,
+    require,
+)
 
 _Position = Annotated[pydantic.StrictInt, Field(ge=1)]
 _detected = partial(key, None, unset="detected")
@@ -130,7 +139,7 @@ _COLUMN_OR_TABLE = BeforeValidator(_split, str | SplitColumn)
 _SIDE_OR_SIDES = BeforeValidator(_height_and_width, Count | tuple[Count, Count])
 
 
-class DataOptions(ReadOptions):
+class TableOptions(ReadOptions):
     """What the tables hold: the label, the groups, the people and the model's inputs."""
 
     label: str = key(..., "The column of true labels.")
@@ -193,3 +202,18 @@ class DataOptions(ReadOptions):
         None, "A side in pixels, or `[height, width]`, to resize the images to.", unset="as stored"
     )
     image_channels: Literal[1, 3] | None = key(None, "3 for colour, 1 for grey.", unset="3")
+
+
+class DecisionOptions(Options):
+    """How the model's output becomes an answer. In a config, this is part of `[model]`."""
+
+    threshold: Probability | None = key(
+        None,
+        "For two classes, the answer is `positive`, or else the second class, when its probability "
+        "is [at least this](models.md#thresholds).",
+        unset="the model's `predict`",
+    )
+
+
+class DataOptions(DecisionOptions, TableOptions):
+    """All that is needed to attach a model to its tables."""

@@ -20,6 +20,7 @@ from pandas.util import hash_array, hash_pandas_object
 
 from ldpaudit.attach.people import PEOPLE_IN_TRAINING, ROWS_IN_TRAINING, with_pooled_groups
 from ldpaudit.attach.subject import Subject
+from ldpaudit.attach.threshold import threshold_findings
 from ldpaudit.data.columns import as_text, parsed, value_codes
 from ldpaudit.data.rows import Rows
 from ldpaudit.domains import Categorical, Domain, Numeric
@@ -289,6 +290,7 @@ def plan_findings(
     for plan in (Plan.model_validate(p) for i, p in enumerate(stored) if p not in stored[:i]):
         origin = plan.provenance
         yield from _about_design_rows(origin, subject, hashes["test"], person)
+        yield from threshold_findings(origin, subject.model)
         if origin.model and origin.model != hashes["model"]:
             loaded = getattr(origin, "loaded_model", None)
             if loaded is None or loaded != subject.model.fingerprint():

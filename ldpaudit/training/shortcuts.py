@@ -170,12 +170,14 @@ class Solutions:
     """Times a row's norm under `inverse`, it bounds the error of taking the Hessian as constant."""
     converges: Bools
 
-    def classify(self, design: Floats, runs: slice = slice(None)) -> list[Bools | None]:
-        """For each run, mark the rows that get the second class.
+    def classify(
+        self, design: Floats, runs: slice = slice(None), cut: float = 0.0
+    ) -> list[Bools | None]:
+        """For each run, mark the rows that get the second class, with log-odds above `cut`.
 
         A run gives None if the estimator could classify any of the rows differently.
         """
-        scores, moves = self.coefficients[runs] @ design.T, design @ self.inverse[runs]
+        scores, moves = self.coefficients[runs] @ design.T - cut, design @ self.inverse[runs]
         norms = np.sqrt((moves * design).sum(axis=2))
         doubt = self.slope[runs, None] * np.abs(moves).sum(axis=2)
         doubt += self.remainder[runs, None] * norms

@@ -78,6 +78,13 @@ class TabularTrainer(Trainer):
         needs_estimator = self.takes_counts or data.label_noise
         return self._fitted((self._fit_estimator if needs_estimator else self._refit)(data, seed))
 
+    def _deciding(
+        self, classify: Callable[[pd.DataFrame], Ints], score: Callable[[pd.DataFrame], Floats]
+    ) -> _Copy:
+        """Make a copy that decides as the audited model does: by any threshold, or by itself."""
+        threshold = self._model.threshold
+        return _Copy((lambda test: threshold.decide(score(test))) if threshold else classify, score)
+
     def _fitted(self, fitted: _Copy, findings: Sequence[Finding] = ()) -> Fitted:
         predict, score = (partial(self._on_test_rows, function) for function in fitted)
         return Fitted(predict, score, findings)
@@ -103,7 +110,8 @@ class TabularTrainer(Trainer):
         newton, matrices = self._newton, self._matrices
         assert newton is not None and matrices is not None  # noqa: PT018
         solutions = newton.solve(*matrices.stacked(sets))
-        clean = solutions.classify(newton.design(matrices.matrix(self._distinct)))
+        cut = self._model.threshold.log_odds if self._model.threshold else 0.0
+        clean = solutions.classify(newton.design(matrices.matrix(self._distinct)), cut=cut)
 
         def fitted(run: int) -> Fitted:
             findings: list[Finding] = []
@@ -117,7 +125,7 @@ class TabularTrainer(Trainer):
                 classes = clean[run]
                 if test is not self._distinct:
                     design = newton.design(matrices.matrix(test))
-                    (classes,) = solutions.classify(design, slice(run, run + 1))
+                    (classes,) = solutions.classify(design, slice(run, run + 1), cut)
                 return estimator().classify(test) if classes is None else classes.view(np.uint8)
 
             def score(test: pd.DataFrame) -> Floats:
@@ -143,7 +151,10 @@ class TabularTrainer(Trainer):
             scores = scoring.class_scores(test.copy(), doing)
             return self._for_all_classes(scores, self._classes.encode(np.array(classes, object)))
 
-        return _Copy(lambda test: self._classes.encode(model.predict(test.copy(), doing)), score)
+        def classify(test: pd.DataFrame) -> Ints:
+            return self._classes.encode(model.predict(test.copy(), doing))
+
+        return self._deciding(classify, score)
 
     def _fit_estimator(self, data: TrainingSet, seed: int) -> _Copy:
         """Fit the unfitted estimator directly, with the run's counts or the forward loss."""
@@ -184,7 +195,7 @@ class TabularTrainer(Trainer):
         def score(test: pd.DataFrame) -> Floats:
             return self._for_all_classes(call("predict_proba", test), estimator.classes_)
 
-        return _Copy(partial(call, "predict"), score)
+        return self._deciding(partial(call, "predict"), score)
 
 
 class _Matrices:

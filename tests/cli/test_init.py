@@ -9,7 +9,9 @@ import pytest
 from lightgbm import LGBMClassifier
 from sklearn.compose import make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.multiclass import OutputCodeClassifier
+from sklearn.naive_bayes import GaussianNB
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from typer.testing import CliRunner
@@ -195,3 +197,34 @@ def test_one_hot_columns_become_one_answer(ldpaudit, drop_first, dtype):
     }
     assert config["data"]["groups"] == ["sex"]
     assert counts(result, "sex")["M"] == (answers.sex == "M").sum()
+
+
+def started(ldpaudit, model, classes):
+    table = pd.DataFrame({"age": np.arange(300) % 60 + 20.5})
+    table["y"] = np.arange(300) % 60 * classes // 60
+    joblib.dump(model.fit(table[["age"]], table.y), "model.joblib")
+    table.to_csv("test.csv", index=False)
+    answer = ldpaudit("init", "model.joblib", "test.csv", "--label", "y", "--trust-model")
+    assert answer.exit_code == 0, answer.output
+    return Path("audit.toml").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "classes", "offered"),
+    [
+        (GaussianNB(), 3, ["max_auc_loss"]),
+        (RidgeClassifier(), 2, ["max_auc_loss"]),
+        (OutputCodeClassifier(GaussianNB(), random_state=0), 3, []),
+    ],
+)
+def test_only_keys_that_the_model_can_take_are_offered(ldpaudit, model, classes, offered):
+    text = started(ldpaudit, model, classes)
+    assert [key for key in ("threshold", "max_auc_loss") if f"# {key} = " in text] == offered
+
+
+def test_the_commented_threshold_works_where_it_stands(ldpaudit):
+    text = started(ldpaudit, GaussianNB(), 2).replace("# threshold = 0.5", "threshold = 0.15")
+    assert tomllib.loads(text.replace("# max_auc_loss", "max_auc_loss"))["gate"]["max_auc_loss"]
+    Path("audit.toml").write_text(text + "\n[design]\nenabled = false\n")
+    ldpaudit("run", "audit.toml", "--trust-model", "--format", "json")
+    assert json.loads(Path("reports/result.json").read_text())["setup"]["threshold"] == 0.15

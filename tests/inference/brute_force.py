@@ -104,12 +104,12 @@ def fill_for(domain):
 class Case:
     """A model on a few test rows. `table` has the label `y`; `predict` takes the other columns."""
 
-    def __init__(self, model, table, private, predict=None):
+    def __init__(self, model, table, private, predict=None, **keywords):
         self.table, self.private = table.reset_index(drop=True), private
         self.rows, self.predict = self.table.drop(columns="y"), predict or model.predict
         fills = {name: fill_for(d) for name, d in private.items() if self.rows[name].hasnans}
         self.private = private | {name: replace(private[name], fill=fills[name]) for name in fills}
-        self.auditor = Auditor(model, self.table, label="y", private=self.private)
+        self.auditor = Auditor(model, self.table, label="y", private=self.private, **keywords)
         # The clean prediction sees the gaps, and the mechanisms start from the fills.
         self.clean = np.asarray(self.predict(self.rows))
         for name, fill in fills.items():

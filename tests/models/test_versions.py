@@ -131,7 +131,7 @@ def test_dart_keeps_its_weights_wherever_the_file_has_them(minor, severity, tmp_
         document["learner"]["gradient_booster"] = dart["gbtree"]
     path.write_text(json.dumps(document))
     loaded = ldpaudit.load_model(path)
-    np.testing.assert_allclose(loaded.adapter.scores(X), model.predict_proba(X), atol=1e-6)
+    np.testing.assert_allclose(loaded.adapter.raw_output(X), model.predict_proba(X), atol=1e-6)
     result = infer(loaded, TEST)
     assert clean_accuracy(result) == model.score(TEST[NUMBERS], TEST.y)
     assert severities(result.findings) == {("xgboost", severity)}

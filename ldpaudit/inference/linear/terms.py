@@ -64,7 +64,7 @@ def single_rounding(traced: TracedModel, moving: Mapping[str, Floats]) -> float:
         domain = subject.numeric[name]
         reach = float(np.abs(ends).sum(axis=2).max())
         scale += reach * (1 + max(-domain.low, domain.high) / domain.span)
-    return _SINGLE_ERROR * scale
+    return _SINGLE_ERROR * scale + traced.link_rounding
 
 
 def keeps_direction(trace: Trace, name: str, ends: Floats) -> bool:

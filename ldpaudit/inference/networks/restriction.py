@@ -126,6 +126,8 @@ class RestrictedNetwork:
         """The cost of one draw and its prediction."""
         self.rounding = max(_SAFETY * resolution, 4 * len(self.classes) * TIE_BREAK)
         """A lead of this share of the size may be lost to rounding."""
+        if self.subject.model.threshold:
+            self.rounding += traced.link_rounding
         self._gain = self._checked_gain()
 
     def starts(self, rows: Ints, cases: Ints) -> tuple[Floats, Floats]:
@@ -182,5 +184,7 @@ def _with_a_score_per_class(traced: TracedModel, network: Network) -> tuple[list
         raise Unreadable("calibration of several folds or classes bends the boundary")
     if len(last.bias) == 1:
         weights = np.pad(last.weights, ((0, 0), (1, 0)))
-        last = replace(last, weights=weights, bias=np.r_[0, last.bias - level], leak=np.ones(2))
+        last = replace(last, weights=weights, bias=np.r_[0, last.bias], leak=np.ones(2))
+    if level:
+        last = replace(last, bias=last.bias - [0, level])
     return [*hidden, last], classes

@@ -76,9 +76,7 @@ class Forest:
         self.steps = 0.0
         """The splits that a prediction passes, on average."""
         self.start = self._starting_scores(trace.prepared(tracing.spaced_rows(traced.subject), {}))
-        if scorer.single_precision and not traced.structure.plain and (cut := traced.cut):
-            # A threshold reads single-precision probabilities, which are coarse near 0 and 1.
-            self.tolerance += 2e-7 * np.exp(min(abs(cut.score), 17.0))
+        self.tolerance += traced.link_rounding
 
     def encode(self, prepared: Any) -> Floats:
         """The features that the trees use, as numbers, in the precision that the trees see."""

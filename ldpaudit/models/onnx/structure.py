@@ -13,6 +13,7 @@ from ldpaudit.models import layers, structure
 from ldpaudit.models.layers import Affine, NetworkBuilder
 from ldpaudit.models.onnx import trees
 from ldpaudit.models.onnx.graph import FULL_FLOATS, RESHAPES, Flow, Subgraph, attributes
+from ldpaudit.models.scores import by_class
 from ldpaudit.models.structure import LinearHead, Member, Structure, Unreadable, single_if_two
 from ldpaudit.numerics import Array, Floats
 
@@ -27,13 +28,26 @@ _BY_CONSTANTS = (*_PRODUCTS, *_ACTIVATIONS, "Div", "Scaler", "BatchNormalization
 _STARTS_A_LAYER = (*_PRODUCTS, "BatchNormalization", "Dropout")
 _NOT_UNDERSTOOD = "the ONNX model does not end in trees or a linear classifier that is understood"
 
+_PROBABILITY_LINKS: tuple[structure.Link, ...] = (
+    lambda scores: structure.logistic(single_if_two(scores[0]), 0.5),
+    lambda scores: structure.logistic(scores[0]),
+    lambda scores: structure.logistic(single_if_two(scores[0]), 2.0),
+    lambda scores: by_class(scores[0]),
+    lambda scores: by_class((1 + single_if_two(scores[0])) / 2),
+)
+"""How converters make two probabilities of the one score that decides.
+
+They put a sigmoid or a softmax on it, or on it and its negative. In a forest, the score is the
+second class's share of the votes, or that share's lead over the first.
+"""
+
 Labels = Sequence[Any] | None
 
 
 def read_structure(flow: Flow, output: str, classes: Labels, is_label: bool) -> Structure:
     """Read the model behind `output`, which holds labels if `is_label`, and otherwise scores."""
     if network := _read_network(flow, output, classes):
-        return Structure((network,))
+        return Structure((network,), probability_links=_PROBABILITY_LINKS)
     name, node = _origin(flow, output, "Cast" if is_label else "")
     if is_label and node.op_type == "ArrayFeatureExtractor":
         name, node = _origin(flow, node.input[1], "Cast")
@@ -59,7 +73,7 @@ def read_structure(flow: Flow, output: str, classes: Labels, is_label: bool) -> 
     else:
         raise Unreadable(_NOT_UNDERSTOOD)
     _check_squashes(squashes, scorer.scores(sample).shape[1])
-    return Structure((Member(steps, scorer),))
+    return Structure((Member(steps, scorer),), probability_links=_PROBABILITY_LINKS)
 
 
 def _origin(flow: Flow, name: str, also: str = "") -> tuple[str, Any]:

@@ -97,6 +97,11 @@ class EstimatorModel(Model):
                 return [str(name) for name in names]
         return self.signature
 
+    def holds_threshold(self) -> bool:
+        if catboost.is_estimator(last := parts.last_step(self.original)):
+            return bool(last.get_probability_threshold() != 0.5)
+        return type(last).__name__ in parts.THRESHOLDED
+
     def dropped_inputs(self, columns: list[str]) -> set[str]:
         return parts.dropped(self.original, columns)
 

@@ -7,6 +7,7 @@ boosting, linear models and `MLPClassifier`. Boosters from other libraries have 
 
 from collections.abc import Callable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,6 +18,7 @@ from sklearn.utils.metaestimators import available_if
 
 from ldpaudit.models import catboost, lightgbm, structure, xgboost
 from ldpaudit.models.base import library_class
+from ldpaudit.models.scores import margins_by_class
 from ldpaudit.models.sklearn.parts import THRESHOLDED, active_steps, is_library_pipeline
 from ldpaudit.models.structure import Link, Structure, Unreadable, apply, call_user_model, dense
 from ldpaudit.models.trees import Tree, as_single, bits_set, boosted, join, one_output
@@ -34,7 +36,9 @@ Methods = dict[str, Link]
 @structure.library_internals()
 def read_structure(model: Any, sample: Any) -> Structure:
     """Read an estimator, given a few rows in the form that it takes."""
-    return _read(model, sample, ())[0]
+    whole, methods = _read(model, sample, ())
+    link = methods.get("predict_proba")
+    return replace(whole, probability_links=(link,) if link else ())
 
 
 def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, Methods]:
@@ -61,7 +65,7 @@ def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, M
         if scorer.votes or np.allclose(
             link(scorer.scores(rows)), call_user_model(model.predict_proba, rows), rtol=0, atol=1e-6
         ):
-            methods["predict_proba"] = lambda scores: link(scores[0])
+            methods["predict_proba"] = structure.link_of(link)
     return plain, methods
 
 
@@ -134,12 +138,8 @@ def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Struc
     positive = 1 if label is None else list(inner.classes_).index(label)
 
     def merits(scores: Sequence[Floats]) -> Floats:
-        values = method(scores)
-        # Reaching the threshold is enough, so the other class gets the number just below it.
-        both = np.full((len(values), 2), np.nextafter(float(threshold), -np.inf))
-        sign = 1 if positive else -1
-        both[:, positive] = values[:, positive] if is_probability else sign * values[:, 0]
-        return both
+        values = method(scores) if is_probability else margins_by_class(method(scores))
+        return structure.reaching(values[:, positive], float(threshold), positive)
 
     return Structure(inside.members, merits), methods
 

@@ -49,11 +49,6 @@ class TorchModel(Model):
         shapes = list(self.layout.shapes.values())
         return shapes[0] if len(shapes) == 1 else frame.shape[1:]
 
-    def ends_in_softmax(self, frame: pd.DataFrame) -> bool:
-        """Check whether its scores are probabilities, which a loss must not take for logits."""
-        scores = self._scores(frame.head(64))
-        return scores.shape[1] > 1 and are_probabilities(scores)
-
     def fingerprint(self) -> str:
         """Hash the layers as torch prints them, and every parameter and buffer."""
         digest = hashlib.sha256(repr(self.original).encode())
@@ -64,7 +59,10 @@ class TorchModel(Model):
         return digest.hexdigest()
 
     def classes(self, frame: pd.DataFrame) -> list[Any]:
-        """Count the classes by running the module on some rows. A lone probability is refused."""
+        """Count the classes by running the module on some rows.
+
+        A lone probability is refused, unless a threshold is going to cut it.
+        """
         frame = frame.head(min(_MOST_ROWS, max(64, _PROBED_ELEMENTS // max(1, frame.shape[1]))))
         inputs = f"the columns {list(frame.columns)}"
         advice = "Set `features` to its numeric inputs, in order, or give its `preprocess`."
@@ -73,10 +71,12 @@ class TorchModel(Model):
             advice = "Give it one array in the shape that it takes, with any channel axis."
         with running(f"The torch module failed on {inputs}", advice):
             scores = self._scores(frame)
-        if scores.shape[1] == 1 and self._gives_probability(frame, scores):
+        is_logit_expected = scores.shape[1] == 1 and not self.awaits_threshold
+        if is_logit_expected and self._gives_probability(frame, scores):
             raise InputError(
                 "The torch module's single output stays between 0 and 1, but is read as a logit, "
-                "so every row would be class 1. Give the module without its last sigmoid."
+                "so every row would be class 1. Give the module without its last sigmoid, or set "
+                "`threshold`."
             )
         return list(range(max(2, scores.shape[1])))
 
@@ -99,7 +99,8 @@ class TorchModel(Model):
 
     def _are_logits(self, frame: pd.DataFrame, output: Floats) -> bool:
         """Take all but the outputs of a softmax or a sigmoid for logits, a log-softmax's too."""
-        return not (self.ends_in_softmax(frame) or self._gives_probability(frame, output))
+        is_softmax = output.shape[1] > 1 and are_probabilities(output)
+        return not (is_softmax or self._gives_probability(frame, output))
 
     def structure(self, frame: pd.DataFrame) -> Structure:
         """Read the layers from the operators that the module runs on the sample rows."""
@@ -114,7 +115,7 @@ class TorchModel(Model):
         cells = np.resize(dense(frame), (count, *self.row_shape(frame)))
         with self._evaluating(), importable(self.code_folders):
             network = read(module, torch.from_numpy(cells).to(self._device, dtype))
-        return Structure((Member((), network),))
+        return Structure.of(Member((), network))
 
     @property
     def _device(self) -> Any:

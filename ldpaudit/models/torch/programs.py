@@ -180,7 +180,7 @@ def _switch_off_training(node: Any) -> bool:
 _VIEWS = {"view", "_unsafe_view", "squeeze", "unsqueeze", "detach", "alias"}
 _PICKS = {"slice", "select", "index", "index_select"}
 _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"}
-# Not a sigmoid, which rounds large scores to the same 1, and then the first class wins.
+# Not a sigmoid on several scores, which rounds large ones to the same 1, and then the first wins.
 _KEEP_THE_ORDER = {"_softmax", "_log_softmax"}
 
 
@@ -248,6 +248,8 @@ class _Replay:
         elif name in _KEEP_THE_ORDER:
             if result.ndim != 2 or result.shape[1] == 1 or arguments.get("dim", 1) not in (1, -1):
                 raise _unknown(name)
+            tensor, squashed = self._tensor(first, name), [name]
+        elif name == "sigmoid" and result[0].numel() == 1:
             tensor, squashed = self._tensor(first, name), [name]
         else:
             tensor = self._applied(name, operator, arguments)

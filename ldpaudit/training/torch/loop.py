@@ -165,10 +165,11 @@ def speeds(device: torch.device, inputs: Inputs) -> list[Speed]:
     ]
 
 
-def class_scores(outputs: Any) -> torch.Tensor:
+def class_scores(outputs: Any, *, probabilities: bool = False) -> torch.Tensor:
     """Turn a module's output into one column per class, in at least single precision.
 
-    A single logit becomes two columns, of which the first is 0.
+    A single logit becomes two columns, of which the first is 0. With `probabilities`, a single
+    output is the second class's probability, and the first column is the rest.
     """
     if isinstance(outputs, tuple):  # Auxiliary heads follow the main one.
         outputs = outputs[0]
@@ -176,7 +177,9 @@ def class_scores(outputs: Any) -> torch.Tensor:
         raise TypeError(f"the module returned a {type(outputs).__name__}, not a tensor of scores")
     scores = outputs.reshape(len(outputs), -1)
     scores = scores.to(torch.promote_types(scores.dtype, torch.float32))
-    return torch.cat([torch.zeros_like(scores), scores], dim=1) if scores.shape[1] == 1 else scores
+    if scores.shape[1] > 1:
+        return scores
+    return torch.cat([1 - scores if probabilities else torch.zeros_like(scores), scores], dim=1)
 
 
 class Loss:
@@ -184,7 +187,7 @@ class Loss:
 
     That is the mean of -log (Pᵀp)[y], where p is the class probabilities and P the noise's
     distortion matrix (Carey, Bhaila and Wu, equation 2). `probabilities` says that the module ends
-    in a softmax. `used` records whether the loss was ever called.
+    in a softmax or a single sigmoid. `used` records whether the loss was ever called.
     """
 
     def __init__(self, noise: RandomizedResponse | None, *, probabilities: bool = False) -> None:
@@ -193,7 +196,7 @@ class Loss:
 
     def __call__(self, outputs: Any, labels: torch.Tensor) -> torch.Tensor:
         self.used = True
-        scores = class_scores(outputs)
+        scores = class_scores(outputs, probabilities=self._probabilities)
         if self._probabilities:
             scores = scores.clamp_min(torch.finfo(scores.dtype).tiny).log()
         log_p = scores.log_softmax(dim=1).gather(1, labels.reshape(-1, 1))

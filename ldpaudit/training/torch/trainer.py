@@ -9,7 +9,7 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any
 
@@ -157,8 +157,6 @@ def _diverged(where: str, data: TrainingSet) -> InputError:
 class TorchTrainer(Trainer):
     """Retrains a torch module, and with it any `preprocess` transformer in front of it."""
 
-    score_kind = ScoreKind.PROBABILITIES
-
     def __init__(self, subject: Subject, options: Training) -> None:
         assert subject.train is not None
         model, sample, self._preprocess = subject.model, subject.test.features, None
@@ -182,7 +180,10 @@ class TorchTrainer(Trainer):
         self._threads = 1 if is_small else torch.get_num_threads()
         with loop.isolated(0, self._device, self._threads):
             starting_copy(self._original, options)  # This raises its errors before any work.
-            self._probabilities = model.ends_in_softmax(sample)
+        self.score_kind, self._threshold = subject.score_kind, subject.model.threshold
+        has_probabilities = self.score_kind is ScoreKind.PROBABILITIES
+        self._probabilities = has_probabilities and not subject.model.gives_logits
+        """Whether the outputs are probabilities, which the loss must not take for logits."""
         cells = self._clean.cells
         if cells.is_floating_point() and not all(map(math.isfinite, cells.aminmax())):
             raise InputError(
@@ -220,18 +221,21 @@ class TorchTrainer(Trainer):
                 test = self._clean_test
             batches = torch.arange(len(rows), device=self._device).split(self._options.batch_size)
             isolated = loop.isolated(seed, self._device, self._threads)
+            by_class = partial(loop.class_scores, probabilities=self._probabilities)
             with isolated, torch.no_grad(), model_errors(data):
-                scores = torch.cat([loop.class_scores(module(test.take(b))) for b in batches])
+                scores = torch.cat([by_class(module(test.take(b))) for b in batches])
             if not scores.amax(dim=1).isfinite().all():
                 raise _diverged("the test scores", data)
             return scores
 
         def predict(replaced: Mapping[str, Array]) -> Ints:
+            if self._threshold:
+                return self._threshold.decide(class_scores(replaced))
             return outputs(replaced).argmax(dim=1).cpu().numpy()
 
         def class_scores(replaced: Mapping[str, Array]) -> Floats:
             scores = outputs(replaced).cpu().double()
-            # Unless they come from a softmax, the loss has trained the outputs as logits.
+            # Unless they are probabilities, the loss has trained the outputs as logits.
             return (scores if self._probabilities else scores.softmax(dim=1)).numpy()
 
         dtype = torch.bfloat16 if self._speeds[0].mixed_precision else self._dtype
