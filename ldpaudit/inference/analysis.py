@@ -178,7 +178,8 @@ class Analysis:
         return Sampler(self._subject, rule_set, rng)
 
     @cached_property
-    def _responses(self) -> Responses:
+    def responses(self) -> Responses:
+        """The predictions and scores under plans' responses, which later plans reuse."""
         return Responses(self._subject)
 
     @cached_property
@@ -202,7 +203,7 @@ class Analysis:
                 continue
             answer: ClassProbabilities | str = _RANDOM
             if self._subject.repeatable:
-                answer = self._responses.solve(rule_set.parts, progress, draws)
+                answer = self.responses.solve(rule_set.parts, progress, draws)
             answers[position] = "sampling" if isinstance(answer, str) else Enumeration.name, answer
         for analysis, unsolved in alike.items():
             answers.update(analysis._by_methods(unsolved, progress, draws))

@@ -180,18 +180,20 @@ def chunks_of(subject: Subject) -> list[Ints]:
     return list(map(subject.rows_of, np.array_split(people, count)))
 
 
-def _with_scores(tally: Tally, subject: Subject, query: Query) -> Tally:
-    """Add the scores that the query asks for."""
+def _with_scores(tally: Tally, subject: Subject, query: Query, analysis: Analysis) -> Tally:
+    """Add the scores that the query asks for: of all rows, or of a sample if they are too many."""
     total = query.total_rows or len(subject.test)
     scored_total = min(total, most_scored_rows(subject.classes.width))
-    rows = rows_to_score(subject, scored_total / total, query.seed) if query.scored else ()
+    rows = rows_to_score(subject, scored_total / total, query.seed)
     if not len(rows):
         return tally
-    subject, private = subject.only(np.asarray(rows)), {}
+    is_whole, private = len(rows) == len(subject.test), {}
+    subject = subject if is_whole else subject.only(rows)
     for position in query.scored:
         rule_set = query.rule_sets[position]
         rng = stream(query.seed, "scores", rule_set.mechanism, rule_set.epsilon)
-        private[position] = [noisy_scores(subject, rule_set, rng, scored_total)]
+        kept = analysis.responses if is_whole and rule_set.parts else None
+        private[position] = [noisy_scores(subject, rule_set, rng, scored_total, kept=kept)]
     are_probabilities = subject.score_kind is ScoreKind.PROBABILITIES
     clean = [clean_scores(subject)]
     return tally.with_scores(
@@ -217,7 +219,7 @@ def summarise(
 
     with one_thread("blas"):  # The last bits of a matrix product depend on the number of threads.
         tally = Tally.of_candidates(population_of(subject), predictions(), SCORES)
-        tally = _with_scores(tally, subject, query)
+        tally = _with_scores(tally, subject, query, analysis) if query.scored else tally
         wanted = query.sampled_regions and subject.repeatable
         regions = analysis.regions(query.sampled_regions, progress) if wanted else None
     weights = subject.weights

@@ -31,16 +31,18 @@ def noisy_scores(
     rng: np.random.Generator,
     total_rows: int | None = None,
     predictions: int = PREDICTIONS,
+    kept: Responses | None = None,
 ) -> RowScores:
     """Score the test rows under a candidate's noise.
 
     Where they are one chunk of `total_rows` that are scored, they get their share of the budget.
+    `kept` may hold the scores of these rows under the responses of earlier plans.
     """
     count = len(subject.test)
     share, most = count / (total_rows or count), MOST_SCORES / score_columns(subject.classes.width)
     responses = math.prod(len(rule.part.responses) for rule in rule_set.parts)
     if rule_set.parts and subject.repeatable and responses * count <= most * share:
-        return _over_responses(subject, rule_set)
+        return _over_responses(subject, rule_set, kept or Responses(subject))
     # A row's copies follow its weight within its class, as its effect on the AUC does.
     labels = subject.test.labels
     effect = subject.weights / np.bincount(labels, subject.weights)[labels]
@@ -55,11 +57,11 @@ def noisy_scores(
     return RowScores.of(np.concatenate(scores), rows, 1 / copies[rows])
 
 
-def _over_responses(subject: Subject, rule_set: RuleSet) -> RowScores:
+def _over_responses(subject: Subject, rule_set: RuleSet, responses: Responses) -> RowScores:
     """Score each row with every response of a plan, and give each its chance."""
     rows = np.arange(len(subject.test))
     values = combinations([rule.responses for rule in rule_set.parts])
-    scores = Responses(subject).class_scores(values)
+    scores = responses.class_scores(values)
     chances = response_chances(subject, rule_set.parts)(rows)
     lines = np.repeat(rows, chances.shape[1])
     return RowScores.of(scores.reshape(len(lines), -1), lines, chances.ravel())

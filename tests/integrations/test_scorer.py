@@ -72,7 +72,7 @@ def test_every_figure_is_the_audits_and_higher_for_better(model, auditor):
             records = [candidate] * figure.of_candidates
             records += [*candidate.groupings.values()] * figure.of_groupings
             values = [figure.read(record).value for record in records]
-            is_harm = re.search("loss|gap|disparity|epsilon", name)
+            is_harm = re.search("loss|gap|disparity|epsilon|brier", name)
             score = make_scorer(name, **NOISE, groups=["sex", "town"])(model, X, y)
             assert score == pytest.approx(-max(values) if is_harm else min(values)), name
 

@@ -40,8 +40,9 @@ def comparable(result):
 
 
 def numbers(value):
-    """Every number in a result, in order."""
-    if isinstance(value, dict | list):
-        parts = value.values() if isinstance(value, dict) else value
-        return [number for part in parts for number in numbers(part)]
+    """Every number in a result, in order, but for the AUCs and Brier scores, which are sampled."""
+    if isinstance(value, dict):
+        value = [part for key, part in value.items() if not key.startswith(("auc", "brier"))]
+    if isinstance(value, list):
+        return [number for part in value for number in numbers(part)]
     return [value] if isinstance(value, float | int) else []
