@@ -14,7 +14,7 @@ from ldpaudit.metrics.tally import Population
 
 @dataclass(frozen=True)
 class Case:
-    """A class's score is normal, and `gap` higher for its own rows.
+    """A class's score is normal, and `gap` higher for the rows of that class.
 
     The noise is normal too. For a share of the people, `spoilt`, it also takes the gap away twice
     over. With `repeats`, a person has that many rows on average, all alike but for the noise.
@@ -45,6 +45,7 @@ class Case:
     def misses(self, trials, seed=0):
         """The shares of trials whose interval is wholly above, and wholly below, the truth.
 
+        A third number is its mean width, over that of a normal interval with the true variance.
         Each trial is one group, so that all are measured at once.
         """
         rng, count = np.random.default_rng(seed), trials * self.people
@@ -84,6 +85,7 @@ CASES = {
     "rare people": Case(people=300, positive=0.06, repeats=3, spoilt=0.05, copies=1),
     "four classes": Case(people=200, positive=0.1, classes=4, spoilt=0.05, copies=1),
     "runs": Case(people=200, runs=10, run_spread=0.15, copies=1),
+    "many people": Case(people=1000, positive=0.4, noise=1, spoilt=0.3, repeats=1.5, copies=1),
     "large": Case(people=2000, positive=0.25, noise=1, spoilt=0.1, copies=1),
 }
 

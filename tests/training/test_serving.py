@@ -23,6 +23,7 @@ from ldpaudit.cli import app
 from ldpaudit.cli.config import read_config
 from ldpaudit.errors import Problems
 from ldpaudit.report.html import render_page
+from tests.parallel.audits import numbers
 
 OFF = Inference(enabled=False)
 INPUTS = ["x", "c", "open"]
@@ -137,7 +138,10 @@ def test_no_gain_names_what_is_not_surely_better():
 def test_serving_clean_is_the_same_with_or_without_the_other():
     alone = audit(serve="clean", epsilons=[0.05, 8])
     assert alone.without is None
-    assert alone.training == [c for c in compared().training if c.serve == "clean"]
+    # Only the candidates that the gate judges have the metrics of scores.
+    with_other = [c.model_dump() for c in compared().training if c.serve == "clean"]
+    for first, second in zip(alone.training, with_other, strict=True):
+        assert numbers(first.model_dump() | {"scored_rows": None}) == numbers(second)
     assert len({candidate.id for candidate in compared().training}) == 4
 
 
