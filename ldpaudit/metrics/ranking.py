@@ -208,7 +208,7 @@ class ScoredRows:
         """
         sides = 2 * self.groups + (self.labels == label)
         totals = group_totals(self.weights, sides, 2 * self._size)
-        has_both = totals.reshape(-1, 2).all(axis=1)
+        has_both = (totals[::2] > 0) & (totals[1::2] > 0)
         return self.weights / totals[sides] * has_both[self.groups]
 
     @cached_property
