@@ -24,7 +24,7 @@ from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.intervals import Intervals
 from ldpaudit.metrics.sums import Scores, Sums, group_totals, weight_skew
-from ldpaudit.numerics import Bools, Floats, Ints, spread
+from ldpaudit.numerics import Bools, Floats, Ints
 
 if TYPE_CHECKING:
     from ldpaudit.metrics.tally import Population
@@ -66,12 +66,6 @@ class RowScores:
             np.ascontiguousarray(class_scores[:, -score_columns(classes) :]),
             np.ones(lines) if chances is None else chances,
         )
-
-    def only(self, rows: Ints) -> "RowScores":
-        """The scores of some of the rows, which are numbered anew."""
-        starts, ends = (np.searchsorted(self.rows, each) for each in (rows, rows + 1))
-        lines, new_rows = spread(starts, ends - starts)
-        return RowScores(new_rows, self.scores[lines], self.chances[lines])
 
     def __add__(self, other: "RowScores") -> "RowScores":
         """The other's rows follow these."""
