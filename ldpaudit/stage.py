@@ -23,6 +23,7 @@ from ldpaudit.mechanisms.encodings import Encoding
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.measuring import Fields, measure
 from ldpaudit.metrics.metric import Evidence
+from ldpaudit.metrics.ranking import RowScores
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Population, Predictions, Tally
 from ldpaudit.models import ScoreKind
@@ -37,6 +38,17 @@ AnyCandidate = TypeVar("AnyCandidate", bound=Candidate)
 
 
 @dataclass(frozen=True)
+class Answers:
+    """What a model says of the test rows in each of its runs. A fixed model has one run."""
+
+    classes: Ints
+    """By run and row."""
+    scores: list[RowScores]
+    """By run, for the rows that are scored. It is empty where scores were not worked out."""
+    kind: ScoreKind
+
+
+@dataclass(frozen=True)
 class StageResult:
     """What the stages that have run so far add to the result."""
 
@@ -47,8 +59,10 @@ class StageResult:
     regions: RegionSummary | None = None
     surface: Surface | None = None
     training: list[TrainingCandidate] = field(default_factory=list)
-    without: TrainingCandidate | None = None
-    """The model refitted with the private columns not collected."""
+    without: Answers | None = None
+    """Those of the rival that collects no private column, which the training stage is handed."""
+    baseline: Answers | None = None
+    """Those of the copies that the training stage fitted on the clean rows."""
 
 
 class Stage(ABC):

@@ -177,13 +177,9 @@ class Subject:
 
     def only(self, rows: Ints) -> "Subject":
         """Keep some test rows, and no training rows. For figures, pick them with `rows_of`."""
-        test = self.test
-        features = test.features.take(rows).reset_index(drop=True)
-        private = {name: replace(c, values=c.values[rows]) for name, c in test.private.items()}
-        hashes = None if test.person_hashes is None else test.person_hashes[rows]
         return replace(
             self,
-            test=Rows(features, test.labels[rows], private, test.pixels, hashes),
+            test=self.test.only(rows),
             index=self.index[rows],
             weights=self.weights[rows],
             train=None,

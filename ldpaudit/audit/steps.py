@@ -1,7 +1,8 @@
 """The steps of one audit, in order.
 
-`PreparedAudit` checks all the settings before any work. It then runs the stages, looks for a
-recommendation and a plan, gathers the findings and has the gate judge the candidates.
+`PreparedAudit` checks all the settings before any work. It then runs the stages, measures the rival
+that asks nothing, looks for a recommendation and a plan, gathers the findings and has the gate
+judge the candidates.
 
 `WithoutNoise` judges the model with no noise at all, which shows the limits that no ε can meet. An
 audit warns of those before its long work, and `init` does not propose them.
@@ -11,6 +12,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -19,11 +21,13 @@ from ldpaudit.attach.people import rare_categories, without_rare_names
 from ldpaudit.attach.proxies import exposures, proxy_findings
 from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
+from ldpaudit.audit.without import Rival
 from ldpaudit.errors import AuditError, Problems, describe
 from ldpaudit.gate.findings import group_findings
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import training_advice
+from ldpaudit.gate.rival import findings_with_no_gain
 from ldpaudit.gate.scope import Scope, check_gate, scoring_gate, settle_stages
 from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.inference.chunks import Evaluator
@@ -33,7 +37,7 @@ from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Predictions, Tally
 from ldpaudit.parallel.checkpoints import Work, code_hash
 from ldpaudit.schema.candidates import Candidate
-from ldpaudit.schema.result import Advice, Check
+from ldpaudit.schema.result import Advice, Check, NotAsking
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch
 from ldpaudit.search.recommend import advise
@@ -196,6 +200,23 @@ class PreparedAudit:
         except AuditError as error:
             return Designed(note=str(error))
 
+    def _measure(self, work: Work) -> tuple[StageResult, NotAsking | None]:
+        """Run the stages. Between them comes the rival, which training compares its runs with."""
+        evaluator, settings, scoring = self._evaluator, self._settings, self._scoring
+        subject, stages = evaluator.subject, self._stages
+        measured = StageResult(provenance.setup(subject, settings), list(subject.findings))
+        if "inference" in stages:
+            measured = stages["inference"].run(work, measured, scoring)
+        training, rival = cast(TrainingStage | None, stages.get("training")), None
+        if subject.domains:
+            rival = Rival(evaluator, settings, training, work, is_thorough=scoring is not None)
+            findings = [*measured.findings, *rival.findings]
+            measured = replace(measured, findings=findings, without=rival.answers)
+        if training:
+            measured = training.run(work, measured, scoring)
+        baseline = None if measured.inference else measured.baseline
+        return measured, rival.record(baseline) if rival else None
+
     def perform(self, work: Work) -> Result:
         """Run the stages, search for a standard mechanism and a plan, and judge the candidates.
 
@@ -205,9 +226,7 @@ class PreparedAudit:
         subject, gate, audit_settings = self._evaluator.subject, self._gate, self._settings.audit
         if "inference" in self._stages:
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 4)
-        measured = StageResult(provenance.setup(subject, self._settings), list(subject.findings))
-        for stage in self._stages.values():
-            measured = stage.run(work, measured, self._scoring)
+        measured, without = self._measure(work)
         setup = measured.setup
         trained = [
             with_runs_over_limit(c, gate, audit_settings.confidence) for c in measured.training
@@ -240,9 +259,10 @@ class PreparedAudit:
             regions=measured.regions,
             surface=measured.surface,
             training=trained,
-            without=measured.without,
+            without=without,
             **vars(judge(gate, setup, candidates, findings)),
         )
+        result = result.model_copy(update={"findings": findings_with_no_gain(result, gate)})
         # A category that was inferred from the data, and that under ten test people hold, could
         # identify them. Its name is masked. Categories that the user declared keep their names.
         if rare := {name: at for name in subject.private if (at := rare_categories(subject, name))}:

@@ -59,7 +59,7 @@ def _table(audit: Audit) -> Table:
     if len(rows) > _MOST_ROWS:
         table.caption = f"The {_MOST_ROWS} weakest of {len(rows)} judged candidates."
     table.add_column("Candidate", overflow="fold")
-    for heading in summary.OVERVIEW_HEADINGS:
+    for heading in summary.overview_headings(audit):
         table.add_column(heading, justify="right", no_wrap=True)
     table.add_column("Verdict", no_wrap=True)
     for name, cells, verdict in rows[:_MOST_ROWS]:

@@ -1,8 +1,9 @@
 """Whether the new result's measurements are surely worse than the old one's.
 
-Every metric that either gate limits is compared. So are accuracy and each class's recall, for
-everyone and in each group. A worse model lowers the clean and the private values alike, which
-leaves every loss and gap where it was, so the gate's metrics alone would miss it.
+Every metric that either gate limits is compared. So are accuracy, each class's recall, the AUC and
+the Brier score, for everyone and in each group. A worse model spoils the clean and the private
+values alike, which leaves every loss and gap where it was, so the gate's metrics alone would miss
+it.
 
 The two results' sampling errors add in quadrature (Zou and Donner 2008). That is right for
 different test rows, and on the safe side for the same rows, whose errors go together. All the
@@ -23,6 +24,7 @@ from ldpaudit.gate.single_runs import runs_over_limit
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.catalogue.recall import RUNS_OVER_LIMIT
+from ldpaudit.metrics.catalogue.scores import AUC, BRIER
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY
 from ldpaudit.metrics.measurements import RATES, Measurement, measurement, measurements, rates
 from ldpaudit.metrics.metric import Metric
@@ -70,7 +72,7 @@ def readings(pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
 def _is_compared(metric: Metric, old: Audit, new: Audit) -> bool:
     """The total ε is left out, since it is compared with no tolerance among the settings."""
     is_limited = any(audit.gate.get(metric.key, False) is not False for audit in (old, new))
-    return metric is ACCURACY or (is_limited and metric is not TOTAL_EPSILON)
+    return metric in (ACCURACY, AUC, BRIER) or (is_limited and metric is not TOTAL_EPSILON)
 
 
 def _overall(pair: Pair, was: Measurement, now: Measurement, old: Audit, new: Audit) -> Reading:

@@ -202,7 +202,15 @@ def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
 
 
 _HASHED = {"model": "model", "test": "test data", "train": "training data", "config": "config"}
-_LISTED_APART = {"features", "classes", "classes_in_test", "private", "test_people", "dropped_rows"}
+_LISTED_APART = {
+    "features",
+    "classes",
+    "classes_in_test",
+    "private",
+    "test_people",
+    "dropped_rows",
+    "has_scores",
+}
 """The fields of the setup that are not reported as plain changes of value."""
 
 

@@ -56,6 +56,13 @@ class Rows:
             new |= self.private[name].inputs(name, values)
         return with_values(self.features, rows, new)
 
+    def only(self, rows: Ints) -> "Rows":
+        """Keep the rows at these positions."""
+        features = self.features.take(rows).reset_index(drop=True)
+        private = {name: replace(c, values=c.values[rows]) for name, c in self.private.items()}
+        hashes = None if self.person_hashes is None else self.person_hashes[rows]
+        return Rows(features, self.labels[rows], private, self.pixels, hashes)
+
     def with_private(self, values: Mapping[str, Array]) -> "Rows":
         """Return all the rows, with other true values in some private columns."""
         changed = {name: replace(self.private[name], values=values[name]) for name in values}

@@ -12,6 +12,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.gate.findings import COLLAPSED_RUNS, HARMS, RUNS_OVER_LIMIT
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge, limits_to_check
 from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
+from ldpaudit.gate.rival import NO_GAIN, findings_with_no_gain
 from ldpaudit.gate.scope import Scope, check_gate
 from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.metrics.measurements import measurement
@@ -41,7 +42,14 @@ _GAPS_UNPROTECTED = FindingKind(
         "figures to it. Run the audit again."
     ),
 )
-_REMADE = (*HARMS, COLLAPSED_RUNS, RUNS_OVER_LIMIT, BROKEN_WITHOUT_NOISE, _GAPS_UNPROTECTED)
+_REMADE = (
+    *HARMS,
+    COLLAPSED_RUNS,
+    RUNS_OVER_LIMIT,
+    BROKEN_WITHOUT_NOISE,
+    _GAPS_UNPROTECTED,
+    NO_GAIN,
+)
 _REMADE_CODES = {kind.code for kind in _REMADE} | {"recall_lost", "weak_privacy"}
 """The findings that depend on the gate. Checks have replaced the last two since gate version 1."""
 _NOT_STORED = "needs a figure that this result lacks. Run the audit again."
@@ -126,7 +134,8 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         "advice": advice,
     }
     judgement = judge(gate, setup, [*audit.inference, *training], findings)
-    return audit.model_copy(update=update | vars(judgement))
+    audit = audit.model_copy(update=update | vars(judgement))
+    return audit.model_copy(update={"findings": findings_with_no_gain(audit, gate)})
 
 
 def _changes(audit: Audit, gate: Gate) -> dict[str, str]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import missing_value_findings
 from ldpaudit.report.wording import delta_after
-from ldpaudit.schema.candidates import collected_by, served
+from ldpaudit.schema.candidates import Candidate, collected_by, served
 from ldpaudit.schema.result import Audit, Option, TrainingAdvice
 from ldpaudit.text import counted, end_with_period, shortened
 
@@ -62,7 +62,7 @@ def cautions(option: Option, audit: Audit) -> list[str]:
     return lines + [finding.message for finding in missing_value_findings(audit, [option])]
 
 
-def fill_words(option: Option, column: str) -> str:
+def fill_words(option: Candidate, column: str) -> str:
     """Say what the model gets for a column that the option does not collect."""
     fill = option.fill_by_column.get(column)
     if isinstance(fill, float):

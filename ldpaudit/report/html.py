@@ -19,6 +19,7 @@ from pydantic import BaseModel
 from ldpaudit import text
 from ldpaudit.errors import InputError, describe, listing
 from ldpaudit.report import advice, charts, metric_tables, plans, privacy, rounding, wording
+from ldpaudit.report.not_asking import not_asking_section
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.findings import SEVERITIES
@@ -86,6 +87,7 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
         "both_ends": metric_tables.both_ends_section(audit),
         "utility": metric_tables.utility_section(audit),
         "surface": audit.surface and charts.surface_picture(audit.surface, audit.setup),
+        "not_asking": not_asking_section(audit),
         "advice": advice.describe_recommendation(audit),
         "options": plans.option_section(audit),
         "assessment": privacy.assessment_section(audit),

@@ -20,7 +20,7 @@ from ldpaudit.metrics.measurements import measurement, measurements
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.report import charts, wording
-from ldpaudit.report.rounding import format_estimate, format_limit
+from ldpaudit.report.rounding import format_estimate, format_limit, format_number
 from ldpaudit.schema.candidates import Candidate, Group, Grouping, TrainingCandidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Check
@@ -101,16 +101,19 @@ def _columns(
     # A metric that is judged in another's stead, as the population's utility is, has that limit.
     judged_for = {m.judged_by(audit.gate.get(m.key), candidates[0]): m for m in LIMITED}
     columns = []
-    for first in measurements(candidates[0]):
+    # In a sweep, only the judged candidates may have the metrics of scores.
+    for first in measurements(max(candidates, key=lambda c: c.scored_rows is not None)):
         metric = first.metric
         lacks_positive = metric.needs_positive and audit.setup.positive is None
         if (metric.section, first.grouping) != (section, grouping):
             continue
-        if lacks_positive and not first.estimate:
+        if (lacks_positive or metric.needs_scores) and not first.estimate:
             continue
         cells = [measurement(candidate, metric, grouping) for candidate in candidates]
         limit = limit_of(judged_for.get(metric, metric), audit)
         detail = metric.detail if grouping is None else _limit_words(metric, limit)
+        if metric.needs_scores and first.clean:
+            detail += f"; clean is {format_number(first.clean.value)}"
         if metric.without_privacy:
             detail = "private" if limit is None else f"private, {detail}"
             clean = [cell.clean for cell in cells]

@@ -12,19 +12,23 @@ from itertools import groupby
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, meets, verdict_of
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict, stored_gate
+from ldpaudit.gate.rival import Rivalry
 from ldpaudit.report import topics, wording
 from ldpaudit.report.advice import cautions
+from ldpaudit.report.not_asking import not_asking_topic, stored_rivalry
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.topics import People, Topic
 from ldpaudit.report.wording import brief, name_list
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.findings import Finding
-from ldpaudit.schema.result import Audit
+from ldpaudit.schema.result import Audit, Option
 from ldpaudit.schema.settings import AuditOptions, Inference
 from ldpaudit.text import as_typed, counted, shortened
 
 _MOST_WORDS = 345
+_SPARE_WORDS = 10
+"""Optional sentences leave this many of those words unused."""
 _FRAME_WORDS = 52
 """The words that the template and the page's footer add."""
 _MOST_FINDINGS = 8
@@ -63,14 +67,15 @@ def write_page_one(audit: Audit) -> PageOne:
     """Write page one, and fit it to the page."""
     judged = wording.judged_among(audit.candidates, audit)
     bars: list[People] = []
+    rivalry = stored_rivalry(audit)
     parts = [topics.covered(audit, judged), _why(audit), _passing_candidates(audit, judged)]
     if judged:
         losers, bars = topics.losers(audit, judged)
         parts += [topics.sent(audit, judged), topics.unprotected(audit, judged)]
-        parts += [topics.cost(audit, judged), losers]
-    better, findings = _better_option(audit, judged), Topic("Serious findings", ["None."])
+        parts += [topics.cost(audit, judged), not_asking_topic(audit, rivalry), losers]
+    better, findings = _better_option(audit, judged, rivalry), Topic("Serious findings", ["None."])
     parts += [_loosened_limits(audit), _accepted_findings(audit), findings]
-    parts.append(_next_step(audit, judged, has_better=better is not None))
+    parts.append(_next_step(audit, judged, rivalry, has_better=better is not None))
     title, meaning = brief(audit.title, 120), _MEANINGS[audit.verdict]
     page = PageOne(title, meaning, list(filter(None, parts)), bars, better)
 
@@ -83,7 +88,7 @@ def write_page_one(audit: Audit) -> PageOne:
         page.bars.pop()
     for turn in range(2):
         for topic in page.topics:
-            if topic.more[turn:] and len(topic.more[turn].split()) <= page.room:
+            if topic.more[turn:] and len(topic.more[turn].split()) <= page.room - _SPARE_WORDS:
                 topic.sentences.append(topic.more[turn])
     return page
 
@@ -108,7 +113,8 @@ def _ways_to_shorten(findings: list[Finding]) -> Iterable[list[str]]:
     """Yield ever shorter wordings of the findings. A count stands for those that are left out."""
     findings = sorted(findings, key=lambda f: (f.severity == "serious", f.blocks != "fail"))
     messages = [finding.message for finding in findings] or ["None."]
-    for shown in (messages[:3], messages[:2], messages[:1], [_first_sentence(messages[0])]):
+    openings = ([_first_sentence(messages[0], most_words)] for most_words in (30, 15))
+    for shown in (messages[:3], messages[:2], messages[:1], *openings):
         rest = len(messages) - len(shown)
         yield shown + [f"See Findings for {counted(rest, 'more serious finding')}."] * (rest > 0)
 
@@ -213,17 +219,26 @@ def _accepted_findings(audit: Audit) -> Topic | None:
     return Topic("Accepted findings", sentences) if sentences else None
 
 
-def _better_option(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
+def _best_option(audit: Audit) -> Option | None:
+    """Return whichever of the design and the recommendation passes with the least ε."""
+    options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
+    return min(options, key=lambda option: option.epsilon_total, default=None)
+
+
+def _better_option(
+    audit: Audit, judged: Sequence[Candidate], found: Rivalry | None
+) -> Topic | None:
     """Offer an option that passes, if the judged inference does not or spends clearly more ε."""
     inference = [candidate for candidate in judged if candidate.stage == "inference"]
     blamed = {key for finding in audit.blocking_findings for key in finding.candidates}
     passes = all(check.verdict == "pass" for check in audit.checks if check.stage == "inference")
     passes = passes and not any(candidate.key in blamed for candidate in inference)
     spent = min((candidate.epsilon_total for candidate in inference), default=0.0)
-    options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
-    best = min(options, key=lambda option: option.epsilon_total, default=None)
+    best = _best_option(audit)
     if best is None or (passes and best.epsilon_total >= 0.95 * spent):
         return None
+    if found and found.passes and not best.epsilon_total:
+        return None  # The topic on not asking has said so.
     name = f"The mechanism {brief(best.series)}"
     if best.plan:
         name = "A plan designed for this model (plan.json)"
@@ -235,14 +250,29 @@ def _better_option(audit: Audit, judged: Sequence[Candidate]) -> Topic | None:
     spends_more = audit.verdict == "inconclusive" and best.epsilon_total > spent
     return Topic(
         f"{'Another' if spends_more else 'A better'} option, not covered by this verdict",
-        [sentence, *warning, "To use it, adopt it and audit again."],
+        [sentence, *warning, "Adopt it, and audit again."],
     )
 
 
-def _next_step(audit: Audit, judged: Sequence[Candidate], has_better: bool) -> Topic:
+def _next_step(
+    audit: Audit, judged: Sequence[Candidate], found: Rivalry | None, has_better: bool
+) -> Topic:
     """Say whether to sign and deploy, or else what to change before the next audit."""
-    if audit.verdict == "pass":
+    # The search may have found constants that pass, where the rival does not.
+    is_free = has_better and (best := _best_option(audit)) and not best.epsilon_total
+    suffices = found and (found.passes or (audit.verdict == "pass" and found.without_gain))
+    first = ["First consider not asking."] if suffices else []
+    if audit.verdict == "pass" and (suffices or is_free):
+        first = first or ["First consider the better option."]
+        sentences = [
+            "Do not sign yet.",
+            *first,
+            "Collect only if you have another use for the answers.",
+        ]
+    elif audit.verdict == "pass":
         sign = "Weigh the findings above, then sign" if beside_verdict(audit.findings) else "Sign"
+        if found and found.matched:
+            sign = "Weigh not asking and the findings above, then sign"
         deploy = "Deploy exactly the rules in this report, with secure randomness."
         if plans := sum(bool(candidate.plan) for candidate in judged):
             deploy = "Check the plan's exported client with ldpaudit verify, then ship it."
@@ -250,7 +280,7 @@ def _next_step(audit: Audit, judged: Sequence[Candidate], has_better: bool) -> T
         sentences = [f"{sign} on the last page if you accept this.", deploy]
     else:
         stop = "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet."
-        sentences = [stop, _remedy(audit, judged, has_better)]
+        sentences = [stop, *first, _remedy(audit, judged, has_better)]
     if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
         sentences.append("This result does not stop a pipeline, as allow_inconclusive is on.")
     return Topic("What to do next", sentences)

@@ -13,15 +13,15 @@ from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.metrics.catalogue.parity import DISPARITY
 from ldpaudit.metrics.catalogue.utility import UTILITY
 from ldpaudit.report import advice, wording
+from ldpaudit.report.not_asking import not_asking_topic, stored_rivalry
 from ldpaudit.report.rounding import estimate_parts, format_number
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.candidates import Accuracy, Candidate, Change
 from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import one_line
 
 _MOST_ROWS = 60
 _MOST_CHECKS = 5
-OVERVIEW_HEADINGS = ("Total ε", "Utility", "Accuracy", "Disparity")
 
 
 class OverviewRow(NamedTuple):
@@ -29,9 +29,18 @@ class OverviewRow(NamedTuple):
 
     name: str
     cells: list[tuple[str, str]]
-    """Under each of the `OVERVIEW_HEADINGS`, a value and details that a narrow table can omit."""
+    """Under each of the `overview_headings`, a value and details that a narrow table can omit."""
     verdict: Verdict | None
     """None if the candidate was not judged."""
+
+
+def overview_headings(audit: Audit) -> list[str]:
+    """Name the overview's columns. AUC is one of them where any candidate has it."""
+    return ["Total ε", "Utility", "Accuracy", *["AUC"] * _has_auc(audit), "Disparity"]
+
+
+def _has_auc(audit: Audit) -> bool:
+    return any(candidate.auc for candidate in audit.candidates)
 
 
 def overview(audit: Audit) -> list[OverviewRow]:
@@ -45,14 +54,21 @@ def overview(audit: Audit) -> list[OverviewRow]:
 def _row(candidate: Candidate, audit: Audit) -> OverviewRow:
     epsilon = f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total)
     utility = UTILITY.read(candidate)
-    accuracy, interval = estimate_parts(candidate.accuracy.private)
     cells = [
         (epsilon, wording.delta_after("", candidate)),
         estimate_parts(utility) if utility else ("-", ""),
-        (f"{format_number(candidate.accuracy.clean)} → {accuracy}", interval),
+        _change(candidate.accuracy),
+        *[_change(candidate.auc)] * _has_auc(audit),
         _largest_disparity(candidate, audit),
     ]
     return OverviewRow(candidate.name, cells, verdict_of(candidate, audit))
+
+
+def _change(figure: Accuracy | Change | None) -> tuple[str, str]:
+    if figure is None:
+        return "-", ""
+    private, interval = estimate_parts(figure.private)
+    return f"{format_number(figure.clean)} → {private}", interval
 
 
 def _largest_disparity(candidate: Candidate, audit: Audit) -> tuple[str, str]:
@@ -77,8 +93,12 @@ def check_lines(audit: Audit, most: int, bullet: str = "- ") -> list[str]:
 
 
 def _summary_lines(audit: Audit, bullet: str) -> list[str]:
-    findings = map(wording.describe_finding, beside_verdict(audit.findings))
-    return [*wording.verdict_lines(audit), *check_lines(audit, _MOST_CHECKS, bullet), *findings]
+    lines = [*wording.verdict_lines(audit), *check_lines(audit, _MOST_CHECKS, bullet)]
+    lines += map(wording.describe_finding, beside_verdict(audit.findings))
+    found = stored_rivalry(audit)
+    if found and (found.passes or found.matched) and (topic := not_asking_topic(audit, found)):
+        lines.append(f"{topic.heading}: {topic.text}")
+    return lines
 
 
 def render_text(audit: Audit) -> str:
@@ -98,7 +118,7 @@ def render_notebook(audit: Audit) -> str:
     for name, cells, verdict in overview(audit):
         texts = [f"{value} ({details})" if details else value for value, details in cells]
         rows.append(f"<tr>{_tags('td', [name, *texts, verdict or 'not judged'])}</tr>")
-    headings, rest = ["Candidate", *OVERVIEW_HEADINGS, "Verdict"], len(rows) - _MOST_ROWS
+    headings, rest = ["Candidate", *overview_headings(audit), "Verdict"], len(rows) - _MOST_ROWS
     parts = [
         '<div class="tex2jax_ignore mathjax_ignore">',
         _tags("h4", [f"{audit.title}: {audit.verdict.upper()}"]),

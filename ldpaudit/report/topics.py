@@ -9,8 +9,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from ldpaudit.metrics.catalogue.scores import AUC, AUC_LOSS
 from ldpaudit.metrics.catalogue.utility import UTILITY
-from ldpaudit.metrics.measurements import GROUP_ACCURACY, Measurement, rates
+from ldpaudit.metrics.measurements import GROUP_ACCURACY, Measurement, measurement, rates
+from ldpaudit.metrics.metric import Metric
 from ldpaudit.plans.plan import Plan
 from ldpaudit.report.plans import sent_words
 from ldpaudit.report.privacy import observer_odds
@@ -20,6 +22,16 @@ from ldpaudit.schema.result import PROXY, SURE_PROXY, Audit
 from ldpaudit.text import counted, shortened
 
 _MOST_BARS = 3
+_DECISION_KEPT, _RANKING_LOST = 0.9, 0.02
+"""With this utility and a larger loss of AUC, a plan keeps the decision but not the ranking."""
+SELECTION_RATE = Metric(
+    name="selection_rate",
+    words="share selected",
+    definition="The share of all people who get the positive class.",
+    clean_overall=lambda c: c.selection_rate.clean if c.selection_rate else None,
+    stored_as="selection_rate.private",
+    comparison="at least",
+)
 
 
 @dataclass
@@ -77,6 +89,9 @@ def covered(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         return Topic(heading, ["Nothing: no check counts."])
     inference, training = ([c for c in judged if c.stage == s] for s in ("inference", "training"))
     model = f"{brief(audit.setup.model, 64)}, predicting {brief(audit.setup.label)}"
+    if (threshold := audit.setup.threshold) is not None:
+        answer = audit.setup.positive or audit.setup.classes[1]
+        model += f" {brief(answer)} at threshold {threshold:g}"
     sentences = [f"Using {model}, with {_randomising_words(inference)}."] if inference else []
     serves = {candidate.choices["serve"] for candidate in training}
     if training:
@@ -122,8 +137,8 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     times, again = audit.collections or 1, "Each further collection spends that ε again."
     if plan and not others:
         again = (
-            f"The plan's client draws {counted(plan.collections, 'response')} for a person, and "
-            "then repeats the last. A lost store or another device spends that ε again."
+            f"The client draws {counted(plan.collections, 'response')} per person. A lost store or "
+            "another device spends that ε again."
         )
     if names and times > 1:
         total = times * candidate.epsilon_total
@@ -160,14 +175,37 @@ def _opening(word: str, candidate: Candidate, judged: Sequence[Candidate]) -> st
     return f"At worst ({name}), {word}"
 
 
+def costliest(candidates: Sequence[Candidate]) -> Candidate:
+    return max(candidates, key=lambda candidate: candidate.accuracy_loss.value)
+
+
+def _score_sentences(audit: Audit, candidate: Candidate, judged: Sequence[Candidate]) -> list[str]:
+    """Give the change in AUC and in the share selected, and warn of a plan's lost ranking."""
+    changes, sentences = list[str](), []
+    for words, metric, form in (("AUC", AUC, ".3f"), ("the share selected", SELECTION_RATE, ".1%")):
+        if (found := measurement(candidate, metric)).clean and found.estimate:
+            span = f"from {found.clean.value:{form}} to {found.estimate.value:{form}}"
+            changes.append(f"{words} {span}" if changes else f"{words} goes {span}")
+    if text := ", and ".join(changes):
+        sentences.append(f"{text[0].upper()}{text[1:]}.")
+    for plan in (other for other in judged if other.plan):
+        utility, loss = UTILITY.read(plan), AUC_LOSS.read(plan)
+        if utility and loss and utility.value >= _DECISION_KEPT and loss.value > _RANKING_LOST:
+            sentences.append("The plan keeps the decision but not the ranking.")
+    if audit.setup.has_scores is False:
+        sentences.append("The model gives labels alone.")
+    return sentences
+
+
 def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
-    """Count the right answers in 1,000, without privacy and with it."""
-    candidate = max(judged, key=lambda candidate: candidate.accuracy_loss.value)
+    """Count the right answers in 1,000, without privacy and with it, and give the score's loss."""
+    candidate = costliest(judged)
     accuracy, more = candidate.accuracy, []
     clean, private = round(1000 * accuracy.clean), round(1000 * accuracy.private.value)
     sentences = [
         f"{_opening('of', candidate, judged)} 1,000 people, {clean:,} get the right answer without "
-        f"privacy and {private:,} with it."
+        f"privacy and {private:,} with it.",
+        *_score_sentences(audit, candidate, judged),
     ]
     if dropped := sum(entry.rows for entry in audit.setup.dropped_rows if entry.table == "test"):
         sentences.append(f"That leaves out {counted(dropped, 'row')} of the test table.")

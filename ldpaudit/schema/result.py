@@ -7,6 +7,7 @@ records and of their fields also become the descriptions in the JSON Schema.
 from typing import Any, Literal
 
 from ldpaudit.schema.candidates import (
+    AverageAndWorst,
     Candidate,
     InferenceCandidate,
     SmallGroupGap,
@@ -190,6 +191,24 @@ class DesignedOption(Option):
     held_out_rows: int
 
 
+class NotAsking(TrainingCandidate):
+    """The rival that collects no private column, measured on the same rows as the candidates.
+
+    Its clean figures are those of the user's model where inference ran, and otherwise those of the
+    copies that were trained on clean rows.
+    """
+
+    method: Literal["refit", "constants"] = "refit"
+    """Whether the model was refitted without the columns, or is the user's model given the
+    constants in `fill_by_column`."""
+    method_note: str | None = None
+    """Why it was not refitted."""
+    train_rows: int | None = None
+    """The rows on which it was refitted."""
+    utility: AverageAndWorst | None = None
+    """Where inference ran, how often it gives the answer of the user's model."""
+
+
 class TrainingAdvice(Record):
     """The smallest audited ε that passes; null where none does."""
 
@@ -304,8 +323,8 @@ class Audit(Record):
     regions: RegionSummary | None
     inference: list[InferenceCandidate]
     training: list[TrainingCandidate]
-    without: TrainingCandidate | None = None
-    """The model refitted with the private columns not collected. The gate does not judge it."""
+    without: NotAsking | None = None
+    """The model with no private column collected. It is no part of the verdict."""
     checks: list[Check]
     """The checks that count. The verdict is the worst of them and of the findings' `blocks`."""
     unsettled: list[Check]

@@ -5,8 +5,10 @@ correction. Every problem with the settings is raised here, before any model is 
 """
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import numpy as np
 
@@ -191,11 +193,10 @@ def _plan_and_label(subject: Subject, plan: Plan, epsilon: float, budget: Budget
     return replace(parts, epsilon=epsilon, rules=parts.rules + label.rules)
 
 
-def uncollected_rules(subject: Subject, *, constant: bool) -> RuleSet:
-    """Build rules that collect no private column: each gets a constant, or else random values."""
+def uncollected_rules(subject: Subject, constants: Mapping[str, Any]) -> RuleSet:
+    """Build rules that collect no private column: each gets its constant, or else random values."""
     domains = {
-        name: domain.with_share(0, _usual_value(subject, name) if constant else None)
-        for name, domain in subject.private.items()
+        name: domain.with_share(0, constants.get(name)) for name, domain in subject.private.items()
     }
     arrays = subject.layout.wide
     rule_set = make_rule_set(
@@ -204,7 +205,7 @@ def uncollected_rules(subject: Subject, *, constant: bool) -> RuleSet:
     return replace(rule_set, mechanism=UNCOLLECTED, epsilon=0.0)
 
 
-def _usual_value(subject: Subject, name: str) -> object:
+def usual_value(subject: Subject, name: str) -> object:
     """Pick the constant for a column that is not collected.
 
     Any constant is uninformative, but a number far from the data would slow a solver, so a numeric
@@ -215,5 +216,6 @@ def _usual_value(subject: Subject, name: str) -> object:
     if not isinstance(domain, Numeric):
         return domain.categories[-1]
     columns = [subject.train.private[column] for column in subject.layout.columns([name])]
-    median = np.median(np.concatenate([column.values[~column.missing] for column in columns]))
+    values = np.concatenate([column.values[~column.missing] for column in columns])
+    median = np.median(values if values.size else np.array([domain.low]))
     return float(domain.from_grid(domain.to_unit(median).round(2)))

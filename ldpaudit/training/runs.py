@@ -133,7 +133,7 @@ class Runner:
         self.trainer, self._seed = trainer, seed
         self._train, self._label, self._test = subject.train, subject.label, subject.test
         self._dtype = np.min_scalar_type(subject.classes.width)
-        self._all_private = not subject.unprotected
+        self._all_private, self._threshold = not subject.unprotected, subject.model.threshold
         self._latest: Collection | None = None
         self._baseline: tuple[Fitted, Run] | None = None
 
@@ -221,7 +221,10 @@ class Runner:
         if (data.labels == data.labels[0]).all():
             return int(data.labels[0])
         if condition and condition.is_without and self._all_private:
-            return int(np.bincount(data.labels, data.counts).argmax())
+            counts = np.bincount(data.labels, data.counts, self._classes)
+            if self._threshold:
+                return int(self._threshold.decide(counts[None] / counts.sum())[0])
+            return int(counts.argmax())
         return None
 
     def _scores(

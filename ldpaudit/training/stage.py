@@ -15,7 +15,7 @@ import numpy as np
 
 from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
-from ldpaudit.errors import InputError, describe
+from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms.encodings import ENCODINGS
 from ldpaudit.metrics import intervals
@@ -31,7 +31,7 @@ from ldpaudit.schema.candidates import OneEnd, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve
 from ldpaudit.schema.settings import Settings, Training
-from ldpaudit.training.planning import plan_training, uncollected_rules
+from ldpaudit.training.planning import plan_training
 from ldpaudit.training.runs import Condition, Run, Runner
 
 _KINDS = (Run, Finding, RowScores)
@@ -92,30 +92,12 @@ _USER_FIT = FindingKind(
     "The copies were trained by the user's own function. The audit cannot see whether it used "
     "other data, or chose among models by their test score.",
 )
-_NO_GAIN = FindingKind(
-    "no_gain",
-    "With noise at both ends, candidates are not surely more accurate than not collecting the "
-    "private columns at all",
-    "warning",
-    lambda candidates, without, best: (
-        f"Refitted with the private columns not collected, the model has accuracy {without:.3f} at "
-        f"ε = 0. These are not surely more accurate, and reach {best:.3f} at best, so nothing "
-        f"shows that their ε buys anything: {'; '.join(candidates)}."
-    ),
-)
 _LABELS_SERVED = FindingKind(
     "labels_served_clean",
     "The setting `labels` randomises no input, so its served rows are clean whatever `serve` is",
     "warning",
     "The setting labels randomises no input, so what it calls served private is scored on the "
     "clean test rows. The settings features and both have noise at both ends.",
-)
-_RANDOM_WITHOUT = FindingKind(
-    "without_random_values",
-    "The model refuses constant columns, so `without` has random values in their place",
-    "warning",
-    "The model could not be refitted with constants in the private columns, so the baseline "
-    "without them has random values there. That may lower it, and flatter the gains. {error}",
 )
 
 
@@ -127,32 +109,30 @@ class TrainingStage(stage.Stage):
     ) -> None:
         self._subject, self._settings, self._options = subject, settings, options
         self._alpha = stage.evidence_of(settings).alpha
-        self._trainer, self._conditions = plan_training(
+        self.trainer, self._conditions = plan_training(
             subject, options, settings.audit.budget, with_inference=with_inference
         )
+        self.runs, self.serves_noise = options.runs, any(c.serves_noise for c in self._conditions)
         custom = {kind.name for c in self._conditions for kind in c.rule_set.custom_mechanisms}
         self._custom_mechanisms = sorted(custom)
         if options.fit:
             self.unhashed_code = "your `fit` function"
         elif self._custom_mechanisms:
             self.unhashed_code = "your own mechanism"
-        self.why_no_scores = stage.why_no_scores(subject, self._trainer.score_kind)
+        self.why_no_scores = stage.why_no_scores(subject, self.trainer.score_kind)
         share = most_scored_rows(subject.classes.width, options.runs) / len(subject.test)
-        self._scored_rows = stage.rows_to_score(subject, share, settings.audit.seed)
+        self.scored_rows = stage.rows_to_score(subject, share, settings.audit.seed)
 
     def run(
         self, work: Work, earlier: stage.StageResult, scoring: Gate | None
     ) -> stage.StageResult:
         conditions, findings = self._conditions, list(earlier.findings)
-        if scoring and not self.why_no_scores and len(self._scored_rows):
+        if scoring and not self.why_no_scores and len(self.scored_rows):
             conditions = [_with_scored(condition, scoring) for condition in conditions]
-        rows = self._scored_rows if any(condition.scored for condition in conditions) else None
-        runner = Runner(self._subject, self._trainer, self._settings.audit.seed, conditions, rows)
-        without, runs_without = None, list[Run]()
+        rows = self.scored_rows if any(condition.scored for condition in conditions) else None
+        runner = Runner(self._subject, self.trainer, self._settings.audit.seed, conditions, rows)
         try:
-            if any("private" in condition.serve for condition in conditions):
-                without, runs_without = self._train_without(runner, work, findings)
-            batches = _sweep("Training runs", runner, [None, *conditions], self._options.runs, work)
+            batches = sweep("Training runs", runner, [None, *conditions], self.runs, work)
             baseline, candidates = next(batches), []
         except InputError as error:
             if self._subject.bad_training_cells:
@@ -162,42 +142,14 @@ class TrainingStage(stage.Stage):
         for condition, runs in zip(conditions, batches, strict=True):
             for serve in condition.serve:
                 candidate = self._candidate(condition, serve, runs, baseline)
-                if serve == "private" and condition.serves_noise:
-                    candidate = self._with_gain(candidate, condition, runs, baseline, runs_without)
+                if serve == "private" and condition.serves_noise and (without := earlier.without):
+                    candidate = self._with_gain(candidate, condition, runs, baseline, without)
                 candidates.append(candidate)
-            findings += _run_findings(condition.name, runs)
+            findings += run_findings(condition.name, runs)
         findings += self._setting_findings()
-        uncollected = None
-        if without:
-            uncollected = self._candidate(without, "private", runs_without, baseline)
-            findings += _run_findings("no private column", runs_without)
-            if idle := [candidate for candidate in candidates if candidate.lacks_gain]:
-                names, best = [c.name for c in idle], max(c.accuracy.private.value for c in idle)
-                accuracy = uncollected.accuracy.private.value
-                findings.append(_NO_GAIN(candidates=names, without=accuracy, best=best))
-        return replace(earlier, findings=findings, training=candidates, without=uncollected)
-
-    def _train_without(
-        self, runner: Runner, work: Work, findings: list[Finding]
-    ) -> tuple[Condition, list[Run]]:
-        """Train the baseline that collects no private column.
-
-        A constant in each column is as good as no column. Random values, to which a model may
-        overfit, are used only if it refuses constants, and that is added to `findings`.
-        """
-
-        def attempt(*, constant: bool) -> tuple[Condition, list[Run]]:
-            rule_set = uncollected_rules(self._subject, constant=constant)
-            condition = Condition("features", "none", rule_set, ("private",), ("private",))
-            step = "Training without the private columns"
-            (runs,) = _sweep(step, runner, [condition], self._options.runs, work)
-            return condition, runs
-
-        try:
-            return attempt(constant=True)
-        except InputError as error:
-            findings.append(_RANDOM_WITHOUT(error=describe(error.__cause__ or error, cells=0)))
-        return attempt(constant=False)
+        scores = [run.scores["clean"] for run in baseline if run.scores]
+        answers = stage.Answers(_predictions(baseline), scores, self.trainer.score_kind)
+        return replace(earlier, findings=findings, training=candidates, baseline=answers)
 
     def _candidate(
         self, condition: Condition, serve: Serve, runs: list[Run], baseline: list[Run]
@@ -211,15 +163,14 @@ class TrainingStage(stage.Stage):
             choices["serve"] = serve
         precisions = {run.precision for run in (*baseline, *runs) if run.precision}
         mechanisms = self._options.audited(condition.setting, any_numeric=bool(subject.numeric))
-        collapsed = (np.ptp(private, axis=1) == 0) & (np.ptp(clean, axis=1) > 0)
         tally = stage.tally_of(subject, Predictions.of_runs(clean, private))
         if serve in runs[0].scores:
             tally = tally.with_scores(
-                stage.population_of(subject).only(self._scored_rows),
+                stage.population_of(subject).only(self.scored_rows),
                 [run.scores["clean"] for run in baseline],
                 {0: [run.scores[serve] for run in runs]},
                 trained=True,
-                are_probabilities=self._trainer.score_kind is ScoreKind.PROBABILITIES,
+                are_probabilities=self.trainer.score_kind is ScoreKind.PROBABILITIES,
             )
         return stage.candidate_record(
             TrainingCandidate,
@@ -229,7 +180,7 @@ class TrainingStage(stage.Stage):
             id=stage.candidate_id("training", rule_set, **choices),
             namesake=stage.namesake(rule_set, mechanisms),
             runs=len(runs),
-            collapsed_runs=int(collapsed.sum()),
+            collapsed_runs=collapsed_runs(clean, private),
             precision=", ".join(sorted(precisions)) or None,
             **choices,
         )
@@ -240,7 +191,7 @@ class TrainingStage(stage.Stage):
         condition: Condition,
         runs: list[Run],
         baseline: list[Run],
-        without: list[Run],
+        without: stage.Answers,
     ) -> TrainingCandidate:
         """Add the comparisons that a candidate with noise in both training and serving has.
 
@@ -250,7 +201,8 @@ class TrainingStage(stage.Stage):
             intervals.level(self._accuracies(_predictions(baseline), noisy), self._alpha).estimate()
             for noisy in (_predictions(runs), _predictions(baseline, condition))
         )
-        paired = self._accuracies(_predictions(without), _predictions(runs, condition))
+        served = _predictions(runs, condition)
+        paired = self._accuracies(np.broadcast_to(without.classes, served.shape), served)
         gain = intervals.change(paired, self._alpha).estimate()
         one_end = OneEnd(training=training, serving=serving)
         return candidate.model_copy(update={"one_end": one_end, "gain": gain})
@@ -275,7 +227,7 @@ class TrainingStage(stage.Stage):
             )
         if len(runs) < _FEW_RUNS:
             yield _TOO_FEW_RUNS(runs=len(runs), least=_FEW_RUNS)
-        yield from _run_findings("the clean baseline", runs)
+        yield from run_findings("the clean baseline", runs)
 
     def _setting_findings(self) -> Iterator[Finding]:
         """Report the settings that limit what the figures show."""
@@ -303,7 +255,12 @@ def _with_scored(condition: Condition, scoring: Gate) -> Condition:
     return replace(condition, scored=tuple(scored))
 
 
-def _run_findings(candidate: str, runs: Sequence[Run]) -> Iterator[Finding]:
+def collapsed_runs(clean: Ints, private: Ints) -> int:
+    """Count the runs that gave every test row one class, though their baseline did not."""
+    return int(((np.ptp(private, axis=1) == 0) & (np.ptp(clean, axis=1) > 0)).sum())
+
+
+def run_findings(candidate: str, runs: Sequence[Run]) -> Iterator[Finding]:
     """Report what went wrong in a candidate's runs."""
     if count := sum(run.one_class for run in runs):
         yield _ONE_CLASS(candidate=candidate, count=count, runs=len(runs))
@@ -334,7 +291,7 @@ def _pieces(runner: Runner, conditions: Sequence[Condition | None], runs: int) -
             yield Piece(f"runs {block} of {name}", partial(tuple, (condition, block)), len(block))
 
 
-def _sweep(
+def sweep(
     step: str, runner: Runner, conditions: Sequence[Condition | None], runs: int, work: Work
 ) -> Iterator[list[Run]]:
     """Perform all runs of each condition, and yield them by condition. None is the baseline."""

@@ -8,7 +8,7 @@ from scipy.stats import norm
 from sklearn.naive_bayes import GaussianNB
 
 import ldpaudit
-from ldpaudit import Auditor, Gate, Inference, Numeric, Training, compare
+from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training, compare
 from ldpaudit.comparison.metrics import Reading, judge_readings
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY
 from ldpaudit.metrics.measurements import Measurement
@@ -180,3 +180,27 @@ def test_a_released_result_matches_a_new_one_and_catches_a_worse_model(tmp_path)
     named = {(row.group, row.label) for row in comparison.regressions if row.group}
     assert ("Female", ">50K") in named
     assert all(group == "Female" for group, _ in named)
+
+
+def scored_audit(noise=0.0, **keywords):
+    """A model fitted on labels of which a share `noise` is reversed where x is far from 0."""
+    table = people()
+    labels = table.y ^ ((table.luck < noise) & (table.x.abs() > 0.3))
+    model = GaussianNB().fit(table[["a", "b", "x"]], labels)
+    auditor = Auditor(model, table, label="y", private={"a": Categorical([0, 1])}, **keywords)
+    return auditor.run(Inference(epsilons=2, regions=False))
+
+
+@pytest.mark.filterwarnings("ignore:The model breaks")
+def test_a_fall_in_auc_and_a_rise_in_the_brier_score_are_regressions():
+    good, bad = scored_audit(), scored_audit(noise=0.7)
+    worse_by = {row.name: row.worse_by for row in compare(good, bad).regressions}
+    (was,), (now,) = good.inference, bad.inference
+    assert worse_by["auc"] == pytest.approx(was.auc.private.value - now.auc.private.value)
+    assert worse_by["brier"] == pytest.approx(now.brier.private.value - was.brier.private.value)
+    assert not {"auc", "brier"} & {row.name for row in compare(bad, good).regressions}
+
+
+def test_a_changed_threshold_is_reported():
+    changes = compare(scored_audit(threshold=0.5), scored_audit(threshold=0.45)).changes
+    assert "threshold went from 0.5 to 0.45." in changes

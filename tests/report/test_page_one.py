@@ -42,7 +42,11 @@ def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
     )
     assert "Too few rows to judge reliably: g C." in said["Who loses most"]
     assert said["What to do next"].startswith("Do not deploy this.")
-    assert "passes the same limits" in write_page_one(harmful).better.text
+    # The model has a copy of the bit, so the search too finds that it need not be collected.
+    assert "meets the same limits" in said["Not asking"]
+    assert write_page_one(harmful).better is None
+    better = write_page_one(harmful.model_copy(update={"without": None})).better
+    assert "Collecting no private column at all passes" in better.text
 
 
 def test_only_a_pass_may_be_approved(harmful):
@@ -56,7 +60,9 @@ def test_only_a_pass_may_be_approved(harmful):
         False,
         False,
     ]
-    assert topics(passed)["What to do next"].startswith("Weigh the findings")
+    assert topics(passed)["What to do next"].startswith("Do not sign yet.")
+    unrivalled = passed.model_copy(update={"without": None})
+    assert topics(unrivalled)["What to do next"].startswith("Weigh the findings")
     assert "The gate was changed" in topics(passed)["Serious findings"]
     assert topics(unsettled)["What to do next"].startswith("Do not approve it yet.")
 

@@ -137,7 +137,8 @@ def test_no_gain_names_what_is_not_surely_better():
 
 def test_serving_clean_is_the_same_with_or_without_the_other():
     alone = audit(serve="clean", epsilons=[0.05, 8])
-    assert alone.without is None
+    assert (alone.without.runs, compared().without.runs) == (1, RUNS)
+    assert alone.without.accuracy.private == compared().without.accuracy.private
     # Only the candidates that the gate judges have the metrics of scores.
     with_other = [c.model_dump() for c in compared().training if c.serve == "clean"]
     for first, second in zip(alone.training, with_other, strict=True):
@@ -210,6 +211,13 @@ def test_with_every_input_private_the_baseline_answers_the_commonest_class():
     model, data = GaussianNB().fit(train[["x", "c"]], train.y), {"features": ["x", "c"]}
     result = audit(model, data=data | {"train": train}, runs=1)
     assert result.without.accuracy.private.value == pytest.approx(TEST.y.mean())
+
+
+def test_with_every_input_private_the_baseline_follows_the_threshold():
+    train = TRAIN[(TRAIN.y == 1) | (TRAIN.c == 0)]
+    model, data = GaussianNB().fit(train[["x", "c"]], train.y), {"features": ["x", "c"]}
+    result = audit(model, data=data | {"train": train, "threshold": 0.9}, runs=1)
+    assert result.without.accuracy.private.value == pytest.approx(1 - TEST.y.mean())
 
 
 def test_the_baseline_is_never_shown_a_private_value():

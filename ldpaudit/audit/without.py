@@ -1,0 +1,245 @@
+"""Makes and measures the result's `without`: the rival that collects no private column.
+
+The rival is the model refitted with a constant in each private column, which is as good as having
+no such column. Where that cannot be done cheaply, it is the user's model, given constants. A rule
+decides which, and never a timer, so the same audit always has the same rival.
+
+It is made before the training stage, which compares its candidates with it row by row, and measured
+afterwards. `gate/rival.py` then compares it with the judged candidates.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ldpaudit import stage
+from ldpaudit.attach.subject import Subject
+from ldpaudit.errors import InputError, describe
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import audit_rules
+from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.metrics.measuring import measure
+from ldpaudit.metrics.ranking import RowScores, most_scored_rows
+from ldpaudit.metrics.tally import Predictions
+from ldpaudit.models import ScoreKind
+from ldpaudit.models.preprocessing import PreprocessedModel
+from ldpaudit.models.sklearn import parts
+from ldpaudit.models.torch.adapter import TorchModel
+from ldpaudit.numerics import Array, Ints, stream
+from ldpaudit.parallel.checkpoints import Work
+from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.findings import Finding, FindingKind
+from ldpaudit.schema.result import NotAsking
+from ldpaudit.schema.settings import Settings
+from ldpaudit.search.standard import likely_fills
+from ldpaudit.stage import Answers
+from ldpaudit.training.planning import uncollected_rules, usual_value
+from ldpaudit.training.runs import Condition, Runner
+from ldpaudit.training.stage import TrainingStage, collapsed_runs, run_findings, sweep
+from ldpaudit.training.tabular import TabularTrainer
+
+MOST_TRAINING_ROWS = 100_000
+_MOST_KERNEL_ROWS = 5_000
+"""A kernel method's fit grows at least with the square of the rows."""
+_KERNEL_METHODS = {"SVC", "NuSVC", "GaussianProcessClassifier"}
+_TRIAL_ROWS, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_COLUMNS = 500, 100, 8
+_STEP = "Without the private columns"
+_CHOICES = {"setting": "features", "correction": "none", "serve": "private"}
+
+_RANDOM_VALUES = FindingKind(
+    "without_random_values",
+    "The model refuses constant columns, so `without` has random values in their place",
+    "warning",
+    "The model could not be refitted with constants in the private columns, so the baseline "
+    "without them has random values there. That may lower it, and flatter the gains. {error}",
+)
+_NOT_REFITTED = FindingKind(
+    "without_not_refitted",
+    "The model could not be refitted without the private columns, so `without` gives it constants",
+    "warning",
+    "The model could not be refitted without the private columns, so the figures for not asking "
+    "are those of the model given constants. A refitted model would usually do better. {error}",
+)
+
+
+class Rival:
+    """The `answers` of not asking for the test rows, and the `findings` from getting them."""
+
+    def __init__(
+        self,
+        evaluator: Evaluator,
+        settings: Settings,
+        training: TrainingStage | None,
+        work: Work,
+        *,
+        is_thorough: bool,
+    ) -> None:
+        """A sweep is not `is_thorough`, which spares it the scores and the trial of constants."""
+        self._evaluator, self._settings, self._work = evaluator, settings, work
+        self._subject, self._is_thorough = evaluator.subject, is_thorough
+        self.findings: list[Finding] = []
+        self._rows = self._rows_to_score(training)
+        # A stage with noise at both ends fits dozens of copies anyway, and its gains are fair only
+        # if the rival has the same rows and runs.
+        joined = training if training and training.serves_noise else None
+        if not (reason := None if joined else _why_not_refitted(self._subject)):
+            try:
+                self._refit(joined)
+            except InputError as error:
+                self.findings.append(_NOT_REFITTED(error=_cause(error)))
+                reason = "its fit failed"
+        if reason:
+            self._give_constants(reason)
+
+    def _rows_to_score(self, training: TrainingStage | None) -> Ints:
+        """Choose the test rows that get scores, as the stages do."""
+        subject = self._subject
+        if not self._is_thorough or subject.copies:
+            return np.arange(0)
+        if training:
+            return training.scored_rows
+        share = most_scored_rows(subject.classes.width) / len(subject.test)
+        return stage.rows_to_score(subject, share, self._settings.audit.seed)
+
+    def _refit(self, joined: TrainingStage | None) -> None:
+        """Refit with constants or, if the model refuses those, with random values.
+
+        Random values come second, since a model may overfit to them.
+        """
+        subject, seed = self._subject, self._settings.audit.seed
+        assert subject.train is not None
+        train = subject.train
+        if not joined and len(train) > MOST_TRAINING_ROWS:
+            rows = stream(seed, "rows without").permutation(len(train))[:MOST_TRAINING_ROWS]
+            subject = replace(subject, train=(train := train.only(np.sort(rows))))
+        trainer, count = (joined.trainer, joined.runs) if joined else (TabularTrainer(subject), 1)
+        is_scored = trainer.score_kind and len(self._rows)
+        runner = Runner(subject, trainer, seed, [], self._rows if is_scored else None)
+
+        def attempt(constants: dict[str, Any]) -> None:
+            self._rules = uncollected_rules(subject, constants)
+            condition = Condition("features", "none", self._rules, ("private",), ("private",))
+            (runs,) = sweep(_STEP, runner, [condition], count, self._work)
+            scores = [run.scores["private"] for run in runs if run.scores]
+            classes = np.array([run.predictions for run in runs])
+            self.answers = Answers(classes, scores, trainer.score_kind)
+            precision = ", ".join(sorted({run.precision for run in runs if run.precision})) or None
+            self._fields = {"method": "refit", "train_rows": len(train), "precision": precision}
+            self.findings += run_findings("no private column", runs)
+
+        try:
+            attempt({name: usual_value(subject, name) for name in subject.private})
+        except InputError as error:
+            attempt({})
+            self.findings.append(_RANDOM_VALUES(error=_cause(error)))
+
+    def _give_constants(self, reason: str) -> None:
+        subject, constants = self._subject, dict(self._subject.fills)
+        if self._is_thorough:
+            constants = _better_constants(subject.as_reported(), self._settings.audit.seed)
+        self._rules = uncollected_rules(subject, constants)
+        self._fields = {"method": "constants", "method_note": reason}
+        rows = np.arange(len(subject.test))
+        values = _constant_columns(subject, self._rules, rows)
+        self.answers = self._of_model(subject.predict(rows, values), values)
+
+    def _of_model(self, classes: Ints, values: dict[str, Array]) -> Answers:
+        """Add the scores that the user's model gives with these private values, if wanted."""
+        subject, rows, scores = self._subject, self._rows, []
+        if subject.score_kind and len(rows):
+            values = {name: column[rows] for name, column in values.items()}
+            scores = [RowScores.of(subject.class_scores(rows, values))]
+        return Answers(classes[None], scores, subject.score_kind)
+
+    def record(self, baseline: Answers | None) -> NotAsking:
+        """Measure the rival against the training stage's `baseline`, or else the user's model."""
+        fields: dict[str, Any] = {**_CHOICES, **self._fields, "runs": len(self.answers.classes)}
+        if self._evaluator.parts:  # The subject is only a sample, so the files are read again.
+            asked = self._evaluator, self._settings, [self._rules], self._work
+            (whole,), _ = audit_rules(*asked, scored=[0] if self._is_thorough else ())
+            return NotAsking(**dict(whole) | fields)
+        subject, rival = self._subject, self.answers
+        clean = baseline or self._of_model(subject.clean, {})
+        if baseline:
+            classes = np.broadcast_to(rival.classes, baseline.classes.shape)
+            predictions = Predictions.of_runs(baseline.classes, classes)
+            fields["collapsed_runs"] = collapsed_runs(baseline.classes, classes)
+        else:
+            shares = [(rival.classes == c).mean(axis=0) for c in range(subject.classes.width)]
+            predictions = Predictions.of_probabilities(subject.clean, np.column_stack(shares))
+        tally = stage.tally_of(subject, predictions)
+        if clean.scores and rival.scores:
+            count = max(len(clean.scores), len(rival.scores))
+            tally = tally.with_scores(
+                stage.population_of(subject).only(self._rows),
+                clean.scores * (count // len(clean.scores)),
+                {0: rival.scores * (count // len(rival.scores))},
+                trained=bool(baseline) or count > 1,
+                are_probabilities=min(clean.kind, rival.kind) is ScoreKind.PROBABILITIES,
+            )
+        fields |= stage.rule_fields(self._rules)
+        fields["id"] = stage.candidate_id("training", self._rules, **_CHOICES)
+        measured_as = "training" if baseline else "inference"
+        fields = measure(tally, measured_as, stage.evidence_of(self._settings), fields)
+        if not baseline:
+            utility, kept = fields["utility"], predictions.chance(subject.clean)
+            is_exact = subject.repeatable and not subject.copies
+            population = utility["population"]
+            utility["average"] = Estimate.exact(population.value) if is_exact else population
+            utility["worst"] = (Estimate.exact if is_exact else Estimate.approximate)(kept.min())
+        return NotAsking(**fields)
+
+
+def _cause(error: InputError) -> str:
+    return describe(error.__cause__ or error, cells=0)
+
+
+def _why_not_refitted(subject: Subject) -> str | None:
+    """Say why the model cannot be refitted cheaply, as a clause, or return None if it can."""
+    model = subject.model
+    inner = model.inner if isinstance(model, PreprocessedModel) else model
+    if subject.train is None:
+        return "there are no training rows"
+    if isinstance(inner, TorchModel) and not model.recipe:
+        return "a neural network is slow to fit"
+    if reason := model.why_not_retrainable():
+        return reason
+    for part in parts.parts(model.blank(0)[0]):
+        names = {kind.__name__ for kind in type(part).__mro__}
+        if "MLPClassifier" in names or parts.is_skorch(part):
+            return "a neural network is slow to fit"
+        if "BaseSearchCV" in names:
+            return "a search over settings is slow to fit"
+        if names & _KERNEL_METHODS and len(subject.train) > _MOST_KERNEL_ROWS:
+            return "a kernel method is slow to fit on so many rows"
+    return None
+
+
+def _constant_columns(subject: Subject, rule_set: RuleSet, rows: Ints) -> dict[str, Array]:
+    """Return what the model gets for these rows, under rules that have nothing left to chance."""
+    values = {name: column.values[rows] for name, column in subject.test.private.items()}
+    return rule_set.sample(values, np.random.default_rng(0))
+
+
+def _better_constants(subject: Subject, seed: int) -> dict[str, Any]:
+    """Starting from the fills, choose for one column after another the constant that is best.
+
+    The best keeps most of the model's answers, overall and within each predicted class. No label
+    is read, so the choice does not flatter the rival's accuracy on the test rows.
+    """
+    rows = np.sort(stream(seed, "constants").permutation(len(subject.test))[:_TRIAL_ROWS])
+    constants, clean = dict(subject.fills), subject.clean[rows]
+    sizes = np.bincount(clean)
+    weights = 1 / len(rows) + 1 / (sizes[clean] * np.count_nonzero(sizes))
+    for name in list(constants)[:_MOST_TRIAL_COLUMNS]:
+        column = subject.test.private[subject.layout.columns([name])[0]]
+        if (~column.missing[rows]).sum() < _FEWEST_TRIAL_ROWS:
+            continue  # The constants are published, and would come from too few people.
+        others = [fill for fill in likely_fills(subject, name, rows) if fill is not None]
+        trials = [constants, *(constants | {name: fill} for fill in others)]
+        each = [_constant_columns(subject, uncollected_rules(subject, t), rows) for t in trials]
+        values = {key: np.concatenate([columns[key] for columns in each]) for key in each[0]}
+        classes = subject.predict(np.tile(rows, len(trials)), values).reshape(len(trials), -1)
+        constants = trials[int(np.argmax(((classes == clean) @ weights).round(9)))]
+    return constants
