@@ -6,10 +6,18 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
+
+import joblib
+import pandas as pd
+from sklearn.metrics import roc_auc_score
 
 from benchmarks.figure import Figure
 from benchmarks.plan_tasks import Task, tasks
-from ldpaudit import Gate, Inference, Numeric, Plan
+from ldpaudit import Auditor, Categorical, Design, Gate, Inference, Numeric, Plan, Training
+from ldpaudit.demo import write_demo
+
+_JUDGING_ROWS, _NOISY_COPIES = 8000, 10
 
 
 def _compared(task: Task, target: float) -> Figure:
@@ -45,6 +53,43 @@ def _timed(adult: Task, joint: bool) -> Figure:
     )
 
 
+def _under_auc_loss(limit: float) -> Figure:
+    """Design for the demo's model on its training rows. Half its test rows judge, and the other
+    half check the plan with scikit-learn."""
+    with TemporaryDirectory() as folder:
+        write_demo(Path(folder))
+        model = joblib.load(Path(folder, "model.joblib"))
+        train, test = (pd.read_csv(Path(folder, name)) for name in ("train.csv", "test.csv"))
+    married = Categorical(sorted(set(train["marital-status"])))
+    private = {
+        "age": Numeric(17, 90, integer=True),
+        "education-num": Numeric(1, 16, integer=True),
+        "marital-status": married,
+    }
+    auditor = Auditor(model, test[:_JUDGING_ROWS], train=train, label="income", private=private)
+    gate = Gate(max_auc_loss=limit, max_recall_loss=False, max_total_epsilon=False)
+    started = time.process_time()
+    plan = auditor.design(gate)
+    designed = time.process_time()
+    stages = Inference(epsilons=4, regions=False), Training(enabled=False)
+    result = auditor.run(*stages, gate=gate, design=Design(enabled=False), jobs=1)
+    seconds = f"{designed - started:.0f} s and {time.process_time() - designed:.0f} s"
+    if (rival := result.recommendation) is None:
+        raise SystemExit(f"The demo under max_auc_loss: {result.advice.note}")
+
+    def auc(rows: pd.DataFrame) -> float:
+        inputs = rows.drop(columns="income")
+        inputs = inputs.astype(dict.fromkeys(inputs.select_dtypes(exclude="number"), "category"))
+        return float(roc_auc_score(rows["income"], model.predict_proba(inputs)[:, 1]))
+
+    fresh = pd.concat([test[_JUDGING_ROWS:]] * _NOISY_COPIES, ignore_index=True)
+    loss = auc(fresh) - auc(plan.randomise(fresh, seed=0))
+    ratio = plan.epsilon_total / rival.epsilon_total if loss <= limit else float("inf")
+    detail = f"{plan.epsilon_total:.2f} against {rival.mechanism} at {rival.epsilon_total:g}"
+    detail += f", in {seconds}; fresh rows lose {loss:.4f}"
+    return Figure(f"The demo, AUC loss of {limit:g}: ε of the plan", ratio, 1, detail, at_most=True)
+
+
 def measure(data: Path, quick: bool) -> Iterator[Figure]:
     every, ratios = list(tasks(data)), []
     yield from (_timed(every[1], joint) for joint in (True, False))
@@ -52,3 +97,4 @@ def measure(data: Path, quick: bool) -> Iterator[Figure]:
         yield (figure := _compared(task, 0.4 if number < 2 else 1))
         ratios.append(figure.ratio)
     yield Figure("The median of those tasks", median(ratios), 0.5, "", at_most=True)
+    yield _under_auc_loss(0.02)

@@ -22,7 +22,7 @@ from scipy.special import ndtri
 
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.tally import CORRECT, Breakdown, Score
-from ldpaudit.numerics import Bools, Floats, Ints
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate, Record
 from ldpaudit.schema.options import ShareLimit
@@ -57,11 +57,19 @@ class GroupMeasure(Protocol):
         """Measure it with the small groups too. None unless one of those decides the value."""
 
 
+FromClassScores = Callable[[Floats, Floats, Floats, Array], Array]
+"""A score of the design rows that follows from the model's class scores, and not from its answers.
+
+It takes the rows' weights, each row's probability of truly being in each class, the clean scores by
+row and class, and the scores by row, response and class. It gives a value by row and response.
+"""
+
+
 @dataclass(frozen=True)
 class Constraint:
     """A demand on a plan: the design rows' scores, times `weights`, add up to `bound` or more."""
 
-    score: Score
+    score: Score | FromClassScores
     weights: csr_array
     """One row, with an entry for each design row."""
     bound: float
@@ -122,15 +130,22 @@ class DesignSample:
         return bool(rows.sum() >= fewest and self.weights @ rows > 0)
 
     def target(
-        self, score: Score, rows: Bools, bound: float, best: float, widths: float = 1
+        self,
+        score: Score | FromClassScores,
+        rows: Bools,
+        bound: float,
+        best: float,
+        widths: float = 1,
+        share: float = 1,
     ) -> Constraint:
         """Ask that the mean score of these rows is surely at least `bound`.
 
         `best` is that mean with no noise. The gate passes only a whole interval, so the bound is
-        raised by `widths` times the expected half-width of that interval.
+        raised by `widths` times the expected half-width of that interval. The interval is as wide
+        as that of a mean over this `share` of the rows.
         """
         mean, room = self.mean(rows), max(best - bound, 0.002)
-        width = min(self._half_width(mean, 0.5 * min(room, 0.25)), 0.7 * room)
+        width = min(self._half_width(mean / np.sqrt(share), 0.5 * min(room, 0.25)), 0.7 * room)
         return Constraint(score, csr_array(mean[None]), bound + widths * width, width)
 
     def guard(

@@ -101,7 +101,7 @@ class PlanSearch:
         if chosen is None:
             return Designed(None, self._explain_miss(tried), points)
         option = DesignedOption(
-            **dict(chosen),
+            **dict(self._test.with_scores(chosen)),
             design_rows=len(self._designing.test),
             designed_on="test" if self._split else "train",
             held_out_rows=self._judging.row_count,

@@ -87,6 +87,11 @@ class Designer(ABC):
         self._model, self._constraints = Responses(self._rows), self.constraints_for(self._rows)
         self._prices = self._constraints.even_prices
 
+    def _scores_under(self, values: Values) -> ResponseScores:
+        """Score the rows that are in use under each of these responses."""
+        model = self._model
+        return self._constraints.scores(model.labels(values), lambda: model.class_scores(values))
+
     def _grow(
         self, names: list[str], scores: ResponseScores, leaves: int, last: Solution | None = None
     ) -> tuple[Node, LinearProgram]:
@@ -160,7 +165,7 @@ class JointDesigner(Designer):
         """Choose the responses and grow the cells, for the ε at which `solve` arrives."""
 
         def regrow(values: Values, leaves: int, last: Solution | None) -> Solution:
-            scores = self._constraints.scores(self._model.labels(values))
+            scores = self._scores_under(values)
             self._tree, self._program = self._grow(self._collected, scores, leaves, last)
             self.advance()
             return solve(self._program)
@@ -251,7 +256,7 @@ class ColumnDesigner(Designer):
             min((r for r in ranked.values() if len(r) > 1), key=lambda r: r[-1][0]).pop()
         self._values = {name: np.array([value for _, value in r]) for name, r in ranked.items()}
         every = combinations([{n: v} for n, v in (self._values | self._uncollected).items()])
-        self._scores = self._constraints.scores(self._model.labels(every))
+        self._scores = self._scores_under(every)
         self.advance()
 
         self._drafts: dict[str, _Draft] = {}
@@ -276,8 +281,11 @@ class ColumnDesigner(Designer):
         subject, levels = self._rows, distinct({name: self._maker.levels[name]})[name]
         rows = np.arange(len(subject.test)).repeat(len(levels))
         replaced = {other: fill.repeat(len(rows)) for other, fill in self._uncollected.items()}
-        predictions = subject.predict(rows, replaced | {name: np.resize(levels, len(rows))})
-        scores = self._constraints.scores(predictions.reshape(-1, len(levels)))
+        replaced[name], shape = np.resize(levels, len(rows)), (len(subject.test), len(levels))
+        scores = self._constraints.scores(
+            subject.predict(rows, replaced).reshape(shape),
+            lambda: subject.class_scores(rows, replaced).reshape(*shape, -1),
+        )
         _, program = self._grow([name], scores, _COLUMN_LEAVES)
         constant, best = program.constant(), program.simplest(_RANKING_EPSILON)
         worth = program.use(best) * abs(best.objective - constant.objective)

@@ -28,9 +28,10 @@ from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.registry import METRICS, TARGETS
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.report.rounding import format_estimate, format_limit
+from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.result import Check, Option, Setup
 from ldpaudit.schema.settings import Settings
-from ldpaudit.stage import candidate_id
+from ldpaudit.stage import candidate_id, why_no_scores
 
 TARGET_KEYS = ", ".join(metric.key for metric in TARGETS)
 _LEAST_ALLOWANCE = 10
@@ -63,6 +64,7 @@ class FixedSequenceTest:
     """Those of the audit, among which any that share a name are numbered."""
     _stricter: "FixedSequenceTest | None" = None
     _audited: dict[tuple[str, str], Option] = field(default_factory=dict)
+    _rules: dict[tuple[str | None, str], RuleSet] = field(default_factory=dict)
 
     def shared_by(self, sequences: int) -> "FixedSequenceTest":
         """Return a test for this many sequences, which share the error rate that one would have.
@@ -134,8 +136,8 @@ class FixedSequenceTest:
         key = candidate_id("inference", proposal.rules), proposal.adoption_lines()
         if key in self._audited:
             return self._audited[key]
-        rules = [proposal.rules.checked()]
-        measured, _ = audit_rules(self.evaluator, self.settings, rules, self.work, self.mechanisms)
+        self._rules[key] = proposal.rules.checked()
+        measured = self._measure(self._rules[key], with_scores=self.gate.needs_scores)
         judged = judge(self.gate.unselective(), self.setup, measured)
         findings = [finding for finding in judged.findings if finding.blocks]
         option = Option(
@@ -152,6 +154,20 @@ class FixedSequenceTest:
             judgement = ("meets_targets", "verdict", "checks", "findings")
             option = option.model_copy(update={name: getattr(strict, name) for name in judgement})
         return self._audited.setdefault(key, option)
+
+    def with_scores(self, option: Option) -> Option:
+        """Give an audited option the metrics of the model's scores, where they can be measured.
+
+        They cost further predictions, so `audit` leaves them out unless a limit needs them.
+        """
+        if self.gate.needs_scores or why_no_scores(self.evaluator.subject):
+            return option
+        (measured,) = self._measure(self._rules[option.id, option.toml], with_scores=True)
+        return option.model_copy(update=dict(measured))
+
+    def _measure(self, rules: RuleSet, *, with_scores: bool) -> list[InferenceCandidate]:
+        audit = self.evaluator, self.settings, [rules], self.work, self.mechanisms
+        return audit_rules(*audit, scored=[0] if with_scores else [])[0]
 
 
 def _blocks(check: Check) -> bool:

@@ -10,25 +10,28 @@ that it would help (column generation), and a constraint joins when the solution
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby, permutations, product
 
 import numpy as np
 from scipy import sparse
 from scipy.optimize import linprog
+from scipy.special import softmax
+from sklearn.isotonic import IsotonicRegression
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import AuditError
 from ldpaudit.gate.findings import BELOW_MAJORITY
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
-from ldpaudit.metrics.metric import Constraint, DesignSample, Evidence, Metric
+from ldpaudit.metrics.metric import Constraint, DesignSample, Evidence, FromClassScores, Metric
 from ldpaudit.metrics.tally import CORRECT, SURVIVED, Predictions, Score
+from ldpaudit.models import ScoreKind
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.stage import population_of
 
-ResponseScores = dict[Score, Array]
+ResponseScores = dict[Score | FromClassScores, Array]
 """For each score, its value by design row and response."""
 
 _MOST_GROUPS = 10
@@ -51,6 +54,21 @@ def _design_sample(subject: Subject, gate: Gate, evidence: Evidence, judging: in
         largest = np.argsort(-np.bincount(codes), kind="stable")[:_MOST_GROUPS]
         groupings.append(list(filter(sample.is_full_size, (codes == code for code in largest))))
     return replace(sample, groupings=groupings)
+
+
+def _class_chances(subject: Subject, scores: Floats) -> Floats:
+    """Estimate each design row's probability of truly being in each class, from its clean scores.
+
+    A plan that is fitted to these overfits far less than one that is fitted to the labels. They are
+    the scores, calibrated on the labels. Where the model makes no mistake, as on made-up rows or on
+    those that it has learnt by heart, the labels show none of its doubt, and it is believed as is.
+    """
+    labels, weights = subject.test.labels, subject.weights.clip(0)
+    if (subject.clean == labels).all():
+        return scores if subject.score_kind == ScoreKind.PROBABILITIES else softmax(scores, axis=1)
+    calibrated = IsotonicRegression(out_of_bounds="clip").fit_transform
+    by_class = [calibrated(s, labels == c, sample_weight=weights) for c, s in enumerate(scores.T)]
+    return np.column_stack(by_class)
 
 
 def _stated_by(metrics: Sequence[Metric], gate: Gate, sample: DesignSample) -> Iterator[Constraint]:
@@ -97,12 +115,23 @@ class Constraints:
             self._by_score[score] = places, weights
         clean, people = subject.clean, population_of(subject)
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
-        scores = (SURVIVED, *self._by_score)
+        scores = [score for score in (SURVIVED, *self._by_score) if isinstance(score, Score)]
         self._wanted = {s: np.array(s.target(people, unchanged)).reshape(-1, 1) for s in scores}
+        self._from_class_scores = [s for s in self._by_score if not isinstance(s, Score)]
+        if self._from_class_scores:
+            clean_scores = subject.class_scores(np.arange(len(clean)), {})
+            self._about_rows = subject.weights, _class_chances(subject, clean_scores), clean_scores
 
-    def scores(self, predictions: Ints) -> ResponseScores:
-        """Score the classes that the model predicts, which are by row and response."""
-        return {s: (predictions == wanted).astype(np.float32) for s, wanted in self._wanted.items()}
+    def scores(self, predictions: Ints, class_scores: Callable[[], Array]) -> ResponseScores:
+        """Score the classes that the model predicts, which are by row and response.
+
+        `class_scores` gives the model's scores for the same, and is called only if they are needed.
+        """
+        scores: ResponseScores = {
+            score: (predictions == wanted).astype(np.float32)
+            for score, wanted in self._wanted.items()
+        }
+        return scores | {s: s(*self._about_rows, class_scores()) for s in self._from_class_scores}
 
     def margins(self, row_scores: ResponseScores) -> Floats:
         """Return each constraint's margin in widths, given one expected score for each row."""

@@ -31,7 +31,7 @@ from ldpaudit.search.standard import STEP, Choice, LocalSearch, Trials, likely_f
 
 _MOST_EPSILON_PER_COLUMN = 20
 _EXACT_TRIALS, _SAMPLED_TRIALS = 500, 60
-"""About how many choices the local search tries, where utility is exact and where it is not."""
+"""About how many choices the local search tries, where trials are exact and where they are not."""
 _MOST_OMISSIONS = 8
 """With more private columns than this, leaving each one out is not tried."""
 _STEP_NAME = "Searching for the least ε"
@@ -79,7 +79,9 @@ class _Recommender:
     ) -> None:
         self._stage, self._test, gate, setup = stage, test, test.gate, test.setup
         self._trials = Trials(stage, gate, setup, audited[0])
-        self._is_exact = all(candidate.utility.average.basis == "exact" for candidate in audited)
+        # A standard mechanism's scores are always sampled, which makes its trials costly.
+        bases = {candidate.utility.average.basis for candidate in audited}
+        self._is_exact = bases == {"exact"} and not gate.needs_scores
         most = _MOST_EPSILON_PER_COLUMN * len(stage.evaluator.subject.domains)
         totals = [most, *(candidate.epsilon_total for candidate in audited)]
         self._totals = [max(STEP, min(t, gate.most_epsilon(setup))) for t in totals if t]
@@ -126,7 +128,7 @@ class _Recommender:
                 without[name] = chosen
         totals = [option.epsilon_total for option in evens if option and option.meets_targets]
         recommendation = Recommendation(
-            **dict(chosen),
+            **dict(self._test.with_scores(chosen)),
             even_split_total=min(totals, default=None),
             held_out_rows=held_out if chosen is searched else None,
         )

@@ -10,7 +10,7 @@ scans the totals from below before it bisects, and returns only a choice that wa
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -27,10 +27,12 @@ from ldpaudit.gate.judging import interval_verdict, margin, meets
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.inference.analysis import Analysis, Outcome
+from ldpaudit.inference.scores import clean_scores, noisy_scores
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.ranking import RowScores, ScoredRows
 from ldpaudit.metrics.tally import CORRECT, Population, Predictions, Tally
 from ldpaudit.numerics import Ints, stream
 from ldpaudit.progress import silent
@@ -47,6 +49,8 @@ _SCAN_GROWTH = 1.6
 _SHIFT_FACTORS = (4.0, 2.0, 1.4, 1.15)
 _BATCH_SIZE = 32
 """The choices that are analysed together. Each holds a probability for every row and class."""
+_SCORED_COPIES, _MOST_SCORED_COPIES = 8, 50_000
+"""The noisy copies that a trial scores: for each row, and over all rows. An audit scores more."""
 _FILL_QUANTILES = (0.5, 0.25, 0.75, 0.1, 0.9)
 _MOST_FILL_CATEGORIES = 4
 
@@ -78,6 +82,7 @@ class Choice:
 class TrialRows:
     """Some of the test rows, with the evidence that is asked of them."""
 
+    name: str
     rows: Ints
     people: Population
     evidence: Evidence
@@ -100,10 +105,12 @@ class Trials:
         ratio = len(choosing) / max(1, len(held_out))
         alpha = float(2 * ndtr(ndtri(evidence.alpha / 2) * np.sqrt(ratio)))
         scaled = Evidence(alpha, max(1, round(evidence.min_group_size * ratio)))
-        self.choosing = TrialRows(choosing, people.only(choosing), scaled)
-        self.held_out = TrialRows(held_out, people.only(held_out), evidence)
-        self.whole = TrialRows(np.arange(len(subject.test)), people, evidence)
+        self.choosing = TrialRows("choosing", choosing, people.only(choosing), scaled)
+        self.held_out = TrialRows("held out", held_out, people.only(held_out), evidence)
+        self.whole = TrialRows("whole", np.arange(len(subject.test)), people, evidence)
         self._choosing_analysis = Analysis(subject.only(choosing), audit.seed, audit.confidence)
+        self._seed = audit.seed
+        self._clean_scores: dict[str, RowScores] = {}
 
     def margins(
         self, rule_sets: Sequence[RuleSet], metrics: Sequence[Metric], *sides: TrialRows
@@ -120,8 +127,36 @@ class Trials:
             for of_side, side in zip(margins, sides, strict=True):
                 rows = slice(None) if is_alone else side.rows
                 by_check = self._by_check(list(outcomes.values()), rows, metrics, side)
+                by_check += self._by_check_of_scores(batch, metrics, side)
                 of_side += np.min(by_check, axis=0).tolist()
         return margins
+
+    def _by_check_of_scores(
+        self, rule_sets: Sequence[RuleSet], metrics: Sequence[Metric], side: TrialRows
+    ) -> Iterator[list[float]]:
+        """Yield the margins of each metric of the model's scores, by rule set."""
+        scored, gate = None, self._gate
+        for metric in metrics:
+            if metric.of_scores:
+                scored = scored or self._scored_rows(rule_sets, side)
+                _, limit = gate.threshold(metric, self._audited, self._setup)
+                margin_of = partial(_margin, metric.comparison, limit, metric.is_target)
+                estimates = metric.of_scores(scored, side.evidence)
+                yield [margin_of(estimate, not gate.is_advisory(metric)) for estimate in estimates]
+
+    def _scored_rows(self, rule_sets: Sequence[RuleSet], side: TrialRows) -> ScoredRows:
+        """Score noisy copies of one side's rows under each rule set.
+
+        Every trial of a side starts from the same random numbers, so that a difference between two
+        choices is not mostly noise. No other side shares them, and no audit does.
+        """
+        subject, count = self._sample.subject.only(side.rows), len(self.whole.rows)
+        if side.name not in self._clean_scores:
+            self._clean_scores[side.name] = clean_scores(subject)
+        copies = min(_SCORED_COPIES * count, _MOST_SCORED_COPIES)
+        rng = partial(stream, self._seed, "trial of scores", side.name)
+        noisy = [[noisy_scores(subject, rules, rng(), count, copies)] for rules in rule_sets]
+        return ScoredRows.of(population_of(subject), [self._clean_scores[side.name]], noisy)
 
     def _by_check(
         self, outcomes: list[Outcome], rows: _Rows, metrics: Sequence[Metric], side: TrialRows

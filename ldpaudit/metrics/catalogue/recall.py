@@ -14,6 +14,7 @@ from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
 from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
 from ldpaudit.metrics.precision import PrecisionGap
+from ldpaudit.metrics.steering import steer_precision_gap
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown, Classes
 from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
@@ -167,6 +168,7 @@ PRECISION_GAP = Metric(
     needs_positive=True,
     key="max_precision_gap",
     comparison="at most",
+    pair_constraints=steer_precision_gap,
     steering_order=3,
     explain_grouping=_explain_precision_gap,
     if_undefined="Under two groups have enough people who are selected, or a column was already "

@@ -8,6 +8,7 @@ from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics.intervals import Intervals
 from ldpaudit.metrics.metric import Estimates, Evidence, Metric
 from ldpaudit.metrics.ranking import ScoredRows
+from ldpaudit.metrics.steering import steer_auc_loss
 from ldpaudit.schema.candidates import Candidate
 
 _TOO_FEW = f"Under two classes have {FEW_PEOPLE} people or more. Add test rows."
@@ -51,6 +52,7 @@ AUC_LOSS = Metric(
     key="max_auc_loss",
     comparison="at most",
     is_target=True,
+    constraints=steer_auc_loss,
     explain_candidate=_explain_loss,
     if_undefined=_TOO_FEW,
 )
