@@ -4,4 +4,7 @@ A plan divides the private columns into parts. In each part a decision tree puts
 and the cell's weights give the chance of each response. The device sends only the responses'
 numbers, and the server decodes them into values for the model. The ε follows from the weights
 alone, so anyone who has `plan.json` can work it out.
+
+A plan that asks has one tree and no parts. The server writes each person a question from their
+public inputs, and the response gives the model's class instead of values.
 """

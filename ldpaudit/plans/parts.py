@@ -145,7 +145,7 @@ def renumbered(node: Node, number: Callable[[int], int]) -> Node:
     return yes if yes == no else node.model_copy(update={"yes": yes, "no": no})
 
 
-def _epsilon_of(weights: Ints | Sequence[Sequence[int]]) -> float:
+def epsilon_of(weights: Ints | Sequence[Sequence[int]]) -> float:
     """The largest log ratio between two cells' weights for a response, rounded up to 7 decimals."""
     table = np.asarray(weights, dtype=float)
     return math.ceil(float(np.log(table.max(axis=0) / table.min(axis=0)).max()) * _PLACES) / _PLACES
@@ -164,22 +164,24 @@ def whole_weights(chances: Floats, epsilon: float) -> Ints:
         mixed = (1 - share) * chances + share * mean
         weights = np.maximum(np.rint(mixed * MOST_WEIGHT), 1).astype(np.int64)
         weights[rows, weights.argmax(axis=1)] += MOST_WEIGHT - weights.sum(axis=1)
-        if _epsilon_of(weights) <= epsilon:
+        if epsilon_of(weights) <= epsilon:
             break
     return weights // np.gcd.reduce(weights, axis=None)
 
 
-_Weight = Annotated[StrictInt, Field(ge=1, le=MOST_WEIGHT)]
+Weight = Annotated[StrictInt, Field(ge=1, le=MOST_WEIGHT)]
 
 
-def _secure_below(limit: int, count: int) -> Ints:
-    """Draw whole numbers below `limit` from the system's secure generator.
+def draw_below(limit: int, count: int, rng: np.random.Generator | None = None) -> Ints:
+    """Draw whole numbers below `limit`. With no generator, use the system's secure one.
 
     Draws past the last full multiple of `limit` are repeated, as they would favour small numbers.
     """
+    if rng:
+        return rng.integers(limit, size=count)
     drawn = np.frombuffer(os.urandom(4 * count), np.uint32).astype(np.int64)
     if (again := drawn >= MOST_WEIGHT - MOST_WEIGHT % limit).any():
-        drawn[again] = _secure_below(limit, int(again.sum()))
+        drawn[again] = draw_below(limit, int(again.sum()))
     return drawn % limit
 
 
@@ -190,7 +192,7 @@ class Part(Frozen):
     cells: Node
     responses: Annotated[tuple[dict[str, Value | None], ...], Field(min_length=1)]
     """For each response, the value that the model gets for each column; null for a missing one."""
-    weights: Annotated[tuple[tuple[_Weight, ...], ...], Field(min_length=1)]
+    weights: Annotated[tuple[tuple[Weight, ...], ...], Field(min_length=1)]
     """By cell and response, with the same sum in every cell."""
 
     @classmethod
@@ -219,7 +221,7 @@ class Part(Frozen):
 
     @property
     def epsilon(self) -> float:
-        return _epsilon_of(self.weights)
+        return epsilon_of(self.weights)
 
     @property
     def chances(self) -> Array:
@@ -229,5 +231,5 @@ class Part(Frozen):
     def draw(self, cells: Ints, rng: np.random.Generator | None) -> Ints:
         """Draw a response for each of `cells`. With no generator, use the system's secure one."""
         total, width = sum(self.weights[0]), len(self.responses)
-        tickets = rng.integers(total, size=len(cells)) if rng else _secure_below(total, len(cells))
+        tickets = draw_below(total, len(cells), rng)
         return np.searchsorted(np.cumsum(self.weights), cells * total + tickets, "right") % width

@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -19,13 +20,15 @@ from pydantic import ConfigDict, Field, StrictInt, StrictStr, ValidationError, m
 from ldpaudit.atomic_files import write_file
 from ldpaudit.domains import Domain, check_apart, tidy_sum
 from ldpaudit.errors import InputError, listing
-from ldpaudit.numerics import Ints
+from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans import tables
 from ldpaudit.plans.columns import Column, Frozen, Number
-from ldpaudit.plans.parts import MOST_DEPTH, Part, find_cells, leaves
+from ldpaudit.plans.parts import MOST_DEPTH, Node, Part, find_cells, leaves
+from ldpaudit.plans.questions import Questions
 from ldpaudit.text import one_line
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The latest format, which is that of a plan that asks. A fixed plan has format 1."""
 MOST_WEIGHTS = 1_000_000
 MOST_BYTES = 16_000_000
 _ROUNDING = 2e-7
@@ -64,8 +67,10 @@ class Origin(Frozen):
 class Plan(Frozen):
     """A finite mechanism that a client runs and a reviewer approves.
 
-    In each part, the client finds the record's cell, draws a response by that cell's weights, and
-    sends the response's number. A plan comes from `Auditor.design`, `Auditor.plan` or `load_plan`.
+    In each part of a fixed plan, the client finds the record's cell, draws a response by that
+    cell's weights, and sends the response's number. A plan that asks has `questions` instead: the
+    server calls `ask` and `decide`, and the client answers one question by randomized response. A
+    plan comes from `Auditor.design`, `Auditor.plan` or `load_plan`.
 
     Attributes
     ----------
@@ -77,6 +82,8 @@ class Plan(Frozen):
         The range or the categories of each private column.
     parts : tuple
         The groups of columns that are randomised together, with their cells and weights.
+    questions : object or None
+        For a plan that asks, its cells, its two weights and the model's classes.
     provenance : object
         What made the plan, and for which model.
 
@@ -87,14 +94,16 @@ class Plan(Frozen):
     2.000
     """
 
-    format_version: Literal[1]
+    format_version: Literal[1, 2]
     epsilon_total: Annotated[Number, Field(ge=0)]
-    """The sum over the parts of the largest log ratio within a column of `weights`."""
+    """The sum over the parts of the largest log ratio within a column of `weights`. For a plan
+    that asks, it is the log of the ratio of its two weights."""
     collections: Annotated[StrictInt, Field(ge=1)] = 1
     """How many responses a client draws for one person, each of which spends `epsilon_total`."""
     columns: Annotated[dict[str, Column], Field(min_length=1)]
     provenance: Origin = Origin()
-    parts: tuple[Part, ...]
+    parts: tuple[Part, ...] = ()
+    questions: Questions | None = None
 
     @classmethod
     def of(
@@ -110,40 +119,73 @@ class Plan(Frozen):
             provenance=provenance,
         )
 
+    @classmethod
+    def asking(
+        cls,
+        columns: dict[str, Column],
+        questions: Questions,
+        provenance: Origin,
+        collections: int = 1,
+    ) -> Self:
+        """Build a plan that asks, and work out its ε."""
+        return cls(
+            format_version=2,
+            epsilon_total=questions.epsilon,
+            collections=collections,
+            columns=columns,
+            questions=questions,
+            provenance=provenance,
+        )
+
     @model_validator(mode="after")
     def _validate(self) -> Self:
-        """Check that the parts cover the columns, and replace the claimed ε by the true one."""
-        read = Counter(name for part in self.parts for name in part.columns)
-        names = {**self.columns, **read}
-        if wrong := [name for name in names if read[name] != 1 or name not in self.columns]:
-            raise ValueError(f"{listing(wrong)} must be in `columns` and in exactly one part")
+        """Check the plan against its columns, and replace the claimed ε by the true one."""
+        asks = self.format_version == 2
+        if asks != bool(self.questions) or (asks and self.parts):
+            raise ValueError("format_version 1 has `parts` only, and 2 has `questions` only")
         check_apart({name: column.indicators for name, column in self.columns.items()})
-        if sum(len(part.weights) * len(part.responses) for part in self.parts) > MOST_WEIGHTS:
-            raise ValueError(f"it has over {MOST_WEIGHTS:,} weights, which is the limit")
-        for number, part in enumerate(self.parts):
-            try:
-                self._check_part(part)
-            except ValueError as error:
-                raise ValueError(f"in part {number}, {error}") from None
-        spent = tidy_sum(part.epsilon for part in self.parts)
-        if self.epsilon_total < spent - _ROUNDING * len(self.parts):
+        if self.questions:
+            values = self.questions.values
+            self._check_cells(self.columns, self.questions.cells, len(values), values)
+        else:
+            self._check_parts()
+        draws = [self.questions.epsilon] if self.questions else [p.epsilon for p in self.parts]
+        if self.epsilon_total < (spent := tidy_sum(draws)) - _ROUNDING * len(draws):
             raise ValueError(
                 f"it claims a total ε of {self.epsilon_total:.9g}, but spends {spent:.9g}"
             )
         self.__dict__["epsilon_total"] = spent
         return self
 
-    def _check_part(self, part: Part) -> None:
-        """Check a part's tree and responses against the plan's columns."""
-        columns = {name: self.columns[name] for name in part.columns}
-        if {cell for cell, _ in leaves(part.cells, columns)} != set(range(len(part.weights))):
-            raise ValueError("its leaves must name each row of `weights`, and no other")
-        for response in part.responses:
-            if response.keys() != columns.keys():
-                raise ValueError("each response must give a value for each of its columns")
-            for name, value in response.items():
+    def _check_parts(self) -> None:
+        """Check that the parts cover the columns, and that each fits its columns."""
+        read = Counter(name for part in self.parts for name in part.columns)
+        names = {**self.columns, **read}
+        if wrong := [name for name in names if read[name] != 1 or name not in self.columns]:
+            raise ValueError(f"{listing(wrong)} must be in `columns` and in exactly one part")
+        if sum(len(part.weights) * len(part.responses) for part in self.parts) > MOST_WEIGHTS:
+            raise ValueError(f"it has over {MOST_WEIGHTS:,} weights, which is the limit")
+        for number, part in enumerate(self.parts):
+            try:
+                self._check_cells(part.columns, part.cells, len(part.weights), part.responses)
+            except ValueError as error:
+                raise ValueError(f"in part {number}, {error}") from None
+
+    def _check_cells(
+        self, names: Iterable[str], tree: Node, count: int, tuples: Sequence[Mapping[str, Any]]
+    ) -> None:
+        """Check a tree of `count` cells, and the values for the model, against these columns."""
+        columns = {name: self.columns[name] for name in names}
+        table, entry = ("values", "cell") if self.questions else ("weights", "response")
+        if {cell for cell, _ in leaves(tree, columns)} != set(range(count)):
+            raise ValueError(f"its leaves must name each row of `{table}`, and no other")
+        for values in tuples:
+            if values.keys() != columns.keys():
+                raise ValueError(f"each {entry} must give a value for each of its columns")
+            for name, value in values.items():
                 if value is not None and not columns[name].holds(value):
-                    raise ValueError(f"the response {value!r} is outside the domain of {name!r}")
+                    shown = "value" if self.questions else "response"
+                    raise ValueError(f"the {shown} {value!r} is outside the domain of {name!r}")
 
     @property
     def domains(self) -> dict[str, Domain]:
@@ -221,7 +263,7 @@ class Plan(Frozen):
         Returns
         -------
         ndarray of int
-            By row and part, the cell's number.
+            By row and part, the cell's number. A plan that asks counts as one part.
 
         Examples
         --------
@@ -230,9 +272,10 @@ class Plan(Frozen):
         """
         frame = tables.as_frame(frame, self.columns)
         values = {name: column.read_from(frame, name) for name, column in self.columns.items()}
-        return np.column_stack([find_cells(p.cells, values, self.columns) for p in self.parts])
+        trees = [self.questions.cells] if self.questions else [part.cells for part in self.parts]
+        return np.column_stack([find_cells(tree, values, self.columns) for tree in trees])
 
-    def respond(self, frame: Any, seed: int | None = None) -> Ints:
+    def respond(self, frame: Any, seed: int | None = None, *, questions: Any = None) -> Ints:
         """Draw what a client would send for each record.
 
         Every call draws afresh, as a simulation needs. To collect real data, export a client, which
@@ -244,11 +287,13 @@ class Plan(Frozen):
             The records, with every column that the plan reads.
         seed : int, optional
             Makes the draws repeat. Without it they come from the system's secure generator.
+        questions : list of str, optional
+            For a plan that asks, each record's question from `ask`, in the same order.
 
         Returns
         -------
         ndarray of int
-            By row and part, the response's number.
+            By row and part, the response's number. A plan that asks counts as one part.
 
         Examples
         --------
@@ -256,8 +301,57 @@ class Plan(Frozen):
         (2, 1)
         """
         rng = None if seed is None else np.random.default_rng(seed)
+        if self.questions or questions is not None:
+            asking, cells = self._asking("`questions`"), self.cells(frame)[:, 0]
+            tables.check_same_order(questions, frame)
+            return asking.draw(asking.read(questions, len(cells)), cells, rng)[:, None]
         each = zip(self.parts, self.cells(frame).T, strict=True)
         return np.column_stack([part.draw(cells, rng) for part, cells in each])
+
+    def decide(self, questions: Any, responses: Any) -> Array:
+        """Turn the responses to a plan's questions into the model's classes.
+
+        Parameters
+        ----------
+        questions : list of str
+            Each person's question, as `ask` gave it.
+        responses : DataFrame, array or list
+            Their responses in the same order, with 0 for anyone who was not asked. In a table, the
+            column `response_0` is found by name.
+
+        Returns
+        -------
+        ndarray
+            Each person's class.
+
+        Examples
+        --------
+        >>> asking.decide(["a", "b"], [0, 0]).tolist() == list(asking.questions.classes)
+        ... # doctest: +SKIP
+        True
+        """
+        asking = self._asking("`decide`")
+        tables.check_same_order(questions, responses)
+        numbers, _ = tables.read_responses(responses, [len(asking.classes)], self.columns)
+        decided = asking.decide(asking.read(questions, len(numbers)), numbers[:, 0])
+        return pd.Series(asking.classes).to_numpy()[decided]
+
+    def _asking(self, use: str) -> Questions:
+        """Return the plan's `questions`, or refuse a use that a fixed plan does not have."""
+        if self.questions is None:
+            raise InputError(
+                f"{use} is for a plan that asks, and this is a fixed plan. Use `respond` and "
+                "`decode` without questions, or design a plan with `ask=True`."
+            )
+        return self.questions
+
+    def require_fixed(self, use: str) -> None:
+        """Refuse a plan that asks, for a use that needs values of the private columns."""
+        if self.questions:
+            raise InputError(
+                f"{use} needs values of the private columns, and a plan that asks collects only "
+                "the model's class. Use the plan's `ask` and `decide`, or give a fixed plan."
+            )
 
     def decode(self, responses: Any) -> pd.DataFrame:
         """Turn responses into the private columns as the model gets them.
@@ -278,6 +372,7 @@ class Plan(Frozen):
         >>> list(plan.decode([[0], [1]]))
         ['age']
         """
+        self.require_fixed("`decode`")
         sizes = [len(part.responses) for part in self.parts]
         numbers, index = tables.read_responses(responses, sizes, self.columns)
         inputs: dict[str, pd.Series] = {}
@@ -318,6 +413,7 @@ class Plan(Frozen):
         >>> plan.randomise([{"age": 30, "town": "Ely"}], seed=0)["town"].tolist()
         ['Ely']
         """
+        self.require_fixed("`randomise`")
         frame = tables.as_frame(frame, self.columns).copy()
         for name, values in self._answers(self.respond(frame, seed)).items():
             if (column := self.columns[name]).one_hot:
@@ -332,7 +428,10 @@ class Plan(Frozen):
         return hash(self.hash)
 
     def __repr__(self) -> str:
-        return f"<Plan {self.hash[:16]}: {listing(self.columns)} at ε = {self.epsilon_total:g}>"
+        columns = ("one question about " if self.questions else "") + listing(self.columns)
+        return (
+            f"<Plan {self.hash[:16]}: {columns} at ε = {self.epsilon_total:g}>"
+        )
 
     __str__ = __repr__
 
@@ -386,7 +485,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
     except (ValueError, RecursionError) as error:
         raise refusal(f"is not sound JSON ({error})") from None
     version = stored.get("format_version") if isinstance(stored, dict) else None
-    if version is None or "parts" not in stored:
+    if version is None or not stored.keys() & {"parts", "questions"}:
         raise refusal("has no format_version or no parts, so it is not a plan")
     if type(version) is not int:
         raise refusal(f"has format_version {version!r:.40}, which is not written as a whole number")

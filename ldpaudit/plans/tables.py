@@ -126,6 +126,17 @@ def read_responses(
     return numbers.astype(np.intp), table.index
 
 
+def check_same_order(questions: Any, rows: Any) -> None:
+    """Refuse pandas objects whose labels say that pairing them by position would mix people up."""
+    if isinstance(questions, pd.Series) and isinstance(rows, pd.Series | pd.DataFrame):
+        first, second = questions.index, rows.index
+        if not first.equals(second) and set(first) == set(second):
+            raise InputError(
+                "The questions have the same index as the rows, in another order. They are paired "
+                "by position, so sort both alike, or give the questions as a list."
+            )
+
+
 def _as_table(responses: Any) -> pd.DataFrame:
     """Turn responses in any tabular form into a DataFrame."""
     data = responses.to_pandas() if hasattr(responses, "to_pandas") else responses
