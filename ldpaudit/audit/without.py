@@ -142,7 +142,10 @@ class Rival:
         self._fields = {"method": "constants", "method_note": reason}
         rows = np.arange(len(subject.test))
         values = _constant_columns(subject, self._rules, rows)
-        self.answers = self._of_model(subject.predict(rows, values), values)
+        # Rows that agree in their other inputs now get the same answer.
+        leaders, pattern_of = subject.patterns if subject.repeatable else (rows, rows)
+        classes = subject.predict(leaders, {name: v[leaders] for name, v in values.items()})
+        self.answers = self._of_model(classes[pattern_of], values)
 
     def _of_model(self, classes: Ints, values: dict[str, Array]) -> Answers:
         """Add the scores that the user's model gives with these private values, if wanted."""

@@ -30,11 +30,11 @@ class Logged(GaussianNB):
         with open(HERE / "fits", "a") as file:
             print(os.getpid(), file=file)
         fits = (HERE / "fits").read_text().split()
-        if len(fits) == 1:
+        if len(fits) == 2:
             time.sleep(0.5)  # Slow runs are handed out, and kept, one by one.
-        if len(fits) == 4 and (HERE / "kill").exists():
+        if len(fits) == 5 and (HERE / "kill").exists():
             os.kill(os.getpid(), signal.SIGKILL)
-        if len(fits) > 1 and (HERE / "hang").exists():
+        if len(fits) > 2 and (HERE / "hang").exists():
             time.sleep(600)
         return super().fit(features, labels)
 
@@ -49,7 +49,7 @@ TRAINING = '\n[training]\nsettings = ["labels"]\nepsilons = [4]\nruns = 3\n'
 
 @pytest.fixture
 def sweep(project):
-    """Six fits, each of which notes its process."""
+    """One fit without the private columns and then six runs. Each notes its process."""
     (project.folder / "my_recipe.py").write_text(RECIPE)
     project.edit("[data]", 'recipe = "my_recipe:build"\n\n[data]\ntrain = "test.csv"')
     project.edit("", TRAINING)
@@ -92,7 +92,7 @@ def test_a_killed_run_resumes_and_removes_its_checkpoints(sweep):
     assert finished(sweep, "--jobs", "1") == -signal.SIGKILL
     assert not (sweep.out / "result.json").exists()
     code = finished(sweep, "--jobs", "1")
-    assert len(fits(sweep)) == 6 + 1  # Only the fit that was cut short is repeated.
+    assert len(fits(sweep)) == 7 + 1  # Only the fit that was cut short is repeated.
     assert os.listdir(sweep.out) == ["result.json"]
     resumed = result(sweep)
     assert here(sweep, "--jobs", "1").exit_code == code
@@ -103,20 +103,20 @@ def test_an_edit_to_the_users_code_reuses_nothing(sweep, monkeypatch):
     monkeypatch.setattr("ldpaudit.parallel.checkpoints.clear", lambda _: None)
     here(sweep, "--jobs", "1")
     here(sweep, "--jobs", "1")
-    assert len(fits(sweep)) == 6
+    assert len(fits(sweep)) == 7
     (sweep.folder / "my_recipe.py").write_text(RECIPE.replace("fit(features", "fit(-features"))
     here(sweep, "--jobs", "1")
-    assert len(fits(sweep)) == 12
+    assert len(fits(sweep)) == 14
 
 
 def test_a_recipe_with_a_lambda_runs(sweep):
     sweep.edit(":build", ":with_lambda")
     assert here(sweep, "--jobs", "1").exit_code in (0, 3)
-    assert len(fits(sweep)) == 6
+    assert len(fits(sweep)) == 7
 
 
 def busy_workers(sweep, process):
-    while len(fits(sweep)) < 3:
+    while len(fits(sweep)) < 4:
         assert process.poll() is None
         time.sleep(0.05)
     return [psutil.Process(pid) for pid in set(fits(sweep)) - {process.pid}]
@@ -169,7 +169,7 @@ def test_a_second_command_is_refused_and_a_killed_worker_is_told(sweep):
     assert f"{sweep.out / '.checkpoints'}: run the same audit again to resume" in said
     (sweep.folder / "hang").unlink()
     assert finished(sweep, "--jobs", "1") in (0, 3)
-    assert len(fits(sweep)) == 3 + 5
+    assert len(fits(sweep)) == 4 + 5
 
 
 def test_a_factorys_module_trains_on_two_workers(project, monkeypatch):

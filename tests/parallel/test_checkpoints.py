@@ -62,7 +62,7 @@ def test_a_killed_audit_resumes_to_the_same_result(chunks, tmp_path):
 def test_only_damaged_pieces_are_redone(performed, tmp_path):
     whole = comparable(audit(jobs=1, checkpoints=tmp_path))
     first, second, third, fourth, *_ = files = sorted(tmp_path.iterdir())
-    assert len(files) == len(performed) == 6 + 18
+    assert len(files) == len(performed) == 6 + 1 + 18  # One run is without the private columns.
     content = bytearray(first.read_bytes())
     content[content.index(b'"value"') + 12] ^= 1  # Some bytes of a zip's headers mean nothing.
     first.write_bytes(content)

@@ -48,8 +48,9 @@ def test_equal_rows_are_analysed_once(chunks):
 
     auditor = auditor_of(model, pd.concat([TABLE[:10]] * 120), private=["c"])
     calls.clear()
-    auditor.run(Inference(regions=False), jobs=1)
-    assert sum(calls) <= 2 * (10 + 5)  # Two outputs for each row, and for each cut between chunks.
+    auditor.run(Inference(epsilons=range(1, 6), regions=False), jobs=1)
+    # Two outputs for each row and for each cut between chunks, and one a row for not asking.
+    assert sum(calls) <= 2 * (10 + 5) + 10
 
 
 def test_a_search_on_a_sample_is_confirmed_on_every_row(chunks):
