@@ -82,6 +82,9 @@ class Stage(ABC):
         """
 
 
+ASKS_NO_SCORES = "a plan that asks gives each person a class, and no score. Use a fixed plan."
+
+
 def why_no_scores(subject: Subject, copies: ScoreKind | None = None) -> str | None:
     """Say why the scores of the model, or of its retrained `copies`, give no metrics."""
     if not (subject.score_kind if copies is None else copies):
@@ -143,7 +146,9 @@ def rule_fields(rule_set: RuleSet) -> Fields:
     """The fields of a candidate's record that describe how it randomises."""
     rules = rule_set.rules
     return rule_set.to_dict() | {
-        "epsilon_by_column": {name: rule.epsilon_total for rule in rules for name in rule.names},
+        "epsilon_by_column": {
+            name: e for rule in rules for name, e in rule.epsilon_by_name.items()
+        },
         "epsilon_per_element": {
             rule.name: rule.epsilon for rule in rules if len(rule.columns) > len(rule.names)
         },

@@ -71,6 +71,16 @@ def threshold_findings(origin: Origin, model: Model) -> Iterator[Finding]:
         yield _OTHER_THRESHOLD(made_for=made_for, audited=audited)
 
 
+def check_same_threshold(origin: Origin, model: Model) -> None:
+    """Refuse to audit a plan that asks under another threshold than its `ask` would follow."""
+    made_for, audited = _in_words(origin.model_extra or {}), _in_words(threshold_record(model))
+    if made_for != audited:
+        raise InputError(
+            f"The plan writes its questions for {made_for}, and the audit is for {audited}. Set "
+            "`threshold` and `positive` as the plan has them, or design another plan."
+        )
+
+
 def _in_words(record: dict[str, Any]) -> str:
     if "threshold" not in record:
         return "the model's `predict`"

@@ -26,7 +26,7 @@ from ldpaudit.gate.scope import check_limits
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
-from ldpaudit.inference.stage import inference_rules
+from ldpaudit.inference.stage import checked_plan_rules, inference_rules
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.plans import plan_of
 from ldpaudit.mechanisms.registry import find_mechanism
@@ -261,8 +261,8 @@ class Auditor:
 
     def utility(
         self,
-        mechanism: str | type[Mechanism],
-        epsilon: float,
+        mechanism: str | type[Mechanism] | Plan,
+        epsilon: float | None = None,
         *,
         delta: float = 1e-5,
         precision: float = ROW_PRECISION,
@@ -271,11 +271,13 @@ class Auditor:
 
         Parameters
         ----------
-        mechanism : str or subclass of Mechanism
+        mechanism : str, subclass of Mechanism, or Plan
             A standard mechanism's name, or your own class. It randomises the numeric columns, and
-            categorical ones get randomized response.
-        epsilon : float
-            The ε of each column, or the total where the auditor's `budget` is "total".
+            categorical ones get randomized response. With a plan, every test row is listed, also
+            those that designed it.
+        epsilon : float, optional
+            The ε of each column, or the total where the auditor's `budget` is "total". A plan has
+            its ε already, and takes none.
         delta : float, default 1e-5
             The δ of a mechanism that has one, such as "gaussian".
         precision : float, default 0.01
@@ -298,7 +300,12 @@ class Auditor:
         evaluator = self._every_row
         if not 0 < precision < 1:
             raise InputError(f"precision is {precision!r}. Give a number between 0 and 1.")
-        rule_set = self._rules(mechanism, epsilon, delta)
+        if isinstance(mechanism, Plan) and epsilon is None:
+            rule_set = checked_plan_rules(evaluator.subject, mechanism)
+        elif isinstance(mechanism, Plan) or epsilon is None:
+            raise InputError("Give either a mechanism and `epsilon`, or a plan alone.")
+        else:
+            rule_set = self._rules(mechanism, epsilon, delta)
         columns = evaluator.analysis.utility(rule_set, precision)
         table = dict(zip(("value", "lower", "upper", "basis"), columns, strict=True))
         return pd.DataFrame(table, index=evaluator.subject.index)

@@ -25,7 +25,7 @@ from ldpaudit.inference.sampling import Sampler, sample_candidate, sample_rows
 from ldpaudit.inference.tracing import Mismatch, TracedModel, spaced_rows
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import Network, ReadFailure, TreeEnsemble, Unreadable
-from ldpaudit.numerics import Floats, stream
+from ldpaudit.numerics import Bools, Floats, stream
 from ldpaudit.progress import Meter, Progress, silent
 from ldpaudit.schema.estimate import Basis, Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -73,6 +73,15 @@ METHODS: list[Callable[[Subject], Method]] = [_by_structure, Enumeration]
 """In order of preference. Each raises `Unreadable` for a model that it cannot handle."""
 
 
+def check_can_ask(subject: Subject) -> None:
+    """Refuse a model whose questions would differ from one call to the next."""
+    if not subject.repeatable:
+        raise InputError(
+            "The model's predictions are random, so a plan that asks cannot be audited. Fix its "
+            "seed or turn its dropout off."
+        )
+
+
 @dataclass(frozen=True)
 class Outcome:
     """One candidate's class probabilities by row, and how they were obtained."""
@@ -85,6 +94,8 @@ class Outcome:
     note: str | None = None
     error_bound: Floats | None = None
     """By row, the most by which its bounded probabilities may be off."""
+    asked: Bools | None = None
+    """Under a plan that asks, it marks the rows that are asked."""
 
 
 class Analysis:
@@ -132,7 +143,7 @@ class Analysis:
                 upper, basis = subject.copies.highest(upper), "bounded"
             least = Estimate.between(value.min(), lower.min(), upper.min(), basis)
             q, bound = answer.probabilities, answer.error_bound
-            yield position, Outcome(q, average, least, name, None, bound)
+            yield position, Outcome(q, average, least, name, None, bound, answer.asked)
 
     def utility(self, rule_set: RuleSet, precision: float) -> tuple[Floats, Floats, Floats, Basis]:
         """Each row's utility, its limits and their basis."""
@@ -196,6 +207,10 @@ class Analysis:
         answers: dict[int, _Answer] = {}
         alike: dict[Analysis, dict[int, RuleSet]] = defaultdict(dict)
         for position, rule_set in enumerate(rule_sets):
+            if rule := rule_set.question:
+                check_can_ask(self._subject)
+                answers[position] = Enumeration.name, self.responses.solve_questions(rule, progress)
+                continue
             if not rule_set.parts:
                 # What a column that is not collected starts from makes no difference.
                 fills = {r.name: rule_set.fills[r.name] for r in rule_set.rules if r.epsilon}

@@ -207,6 +207,9 @@ def summarise(
     """Analyse all test rows of a subject. An existing `analysis` of it saves repeating work."""
     analysis = analysis or Analysis(subject, query.seed, query.confidence)
     candidates = []
+    # Candidates that are tallied together need the same scores.
+    any_asks = any(rule_set.question for rule_set in query.rule_sets)
+    everyone = np.ones(len(subject.test), dtype=bool) if any_asks else None
 
     def predictions() -> Iterator[Predictions]:
         """One candidate at a time, as each holds a probability per row and class."""
@@ -215,7 +218,8 @@ def summarise(
             utility = AverageAndWorst(average=outcome.average, worst=worst)
             candidates.append(CandidateSummary(utility, outcome.method, outcome.note))
             q, bound = outcome.probabilities, outcome.error_bound
-            yield Predictions.of_probabilities(subject.clean, q, bound)
+            asked = everyone if outcome.asked is None else outcome.asked
+            yield replace(Predictions.of_probabilities(subject.clean, q, bound), asked=asked)
 
     with one_thread("blas"):  # The last bits of a matrix product depend on the number of threads.
         tally = Tally.of_candidates(population_of(subject), predictions(), SCORES)
@@ -248,7 +252,12 @@ def _probe_predictions(sample: Subject, query: Query) -> Ints:
         predictions = [sample.predict(rows, {})]
         for rule_set, some in zip(query.rule_sets, shares, strict=True):
             values = {name: column.values[some] for name, column in sample.test.private.items()}
-            predictions.append(sample.predict(some, rule_set.sample(values, rng)))
+            if rule := rule_set.question:  # The model is given the cells' typical values.
+                cells = rng.integers(len(rule.tuples), size=len(some))
+                values = {name: typical[cells] for name, typical in rule.responses.items()}
+            else:
+                values = rule_set.sample(values, rng)
+            predictions.append(sample.predict(some, values))
     return np.concatenate(predictions)
 
 

@@ -2,7 +2,7 @@
 
 Each test row is predicted once with every possible output, and the outputs' chances are added up by
 class. `Enumeration` does that for categories, whole numbers and mechanisms with a grid, and
-`Responses` for the responses of a plan.
+`Responses` for the responses of a fixed plan and the cells of one that asks.
 """
 
 import math
@@ -12,10 +12,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
+from ldpaudit.data.columns import match
+from ldpaudit.errors import InputError, listing
 from ldpaudit.inference import cells, method
 from ldpaudit.inference.method import AUDIT_DRAWS, Answers, ClassProbabilities, Method, Tabulated
 from ldpaudit.inference.regions import Regions
-from ldpaudit.mechanisms.rule_set import PartRule, RuleSet
+from ldpaudit.mechanisms.rule_set import PartRule, QuestionRule, RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.progress import Progress
@@ -198,7 +200,8 @@ class Responses:
 
     def labels(self, values: Mapping[str, Array]) -> Ints:
         """The class of every test row under each response, given each column's value in those."""
-        return self._by_row(self._predict, values, self._kept_labels, _MOST_KEPT)
+        most = max(_MOST_KEPT, *map(len, values.values()))
+        return self._by_row(self._predict, values, self._kept_labels, most)
 
     def class_scores(self, values: Mapping[str, Array]) -> Floats:
         """Like `labels`, but give the model's scores by row, response and class."""
@@ -232,3 +235,28 @@ class Responses:
                 q[some, label] = (chances * (labels == label)).sum(axis=1)
             progress("Inference for the plan", start + len(some), rows)
         return ClassProbabilities(np.minimum(q, 1.0), np.zeros(rows))
+
+    def solve_questions(self, rule: QuestionRule, progress: Progress) -> ClassProbabilities:
+        """The exact class probabilities under a plan that asks, and the rows that it asks."""
+        subject, questions, rows = self._subject, rule.questions, len(self._subject.test)
+        progress("Inference for the plan", 0, rows)
+        # The plan may have the classes in another order, and have some that this model lacks.
+        in_plan = np.append(match(subject.classes.values, questions.classes), -1)
+        known = np.flatnonzero(in_plan >= 0)
+        labels = self.labels(rule.responses)
+        true_cells = rule.cells({name: c.values for name, c in subject.test.private.items()})
+        q, asked = np.zeros((rows, subject.classes.width)), np.zeros(rows, dtype=bool)
+        for start in range(0, rows, step := _CELLS_AT_ONCE // 8 // len(rule.tuples)):
+            some = slice(start, start + step)
+            if (classes := in_plan[labels[some]]).min() < 0:
+                raise InputError(
+                    "For one of the plan's cells, the model predicts a class that the plan or the "
+                    f"test labels lack. The plan has {listing(questions.classes)}. Design a plan "
+                    "on rows that have every class."
+                )
+            possible = questions.possible(questions.class_shares(classes))
+            answers = classes[np.arange(len(classes)), true_cells[some]]
+            q[some, known] = questions.probabilities(possible, answers)[:, in_plan[known]]
+            asked[some] = possible.sum(axis=1) > 1
+        progress("Inference for the plan", rows, rows)
+        return ClassProbabilities(q, np.zeros(rows), asked)

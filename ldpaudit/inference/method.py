@@ -18,7 +18,7 @@ from ldpaudit.inference.cells import CellTables, Weighing, after, private_values
 from ldpaudit.inference.regions import Regions, prove_regions
 from ldpaudit.inference.tracing import Mismatch, random_values
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.numerics import Array, Floats, Ints, stream
+from ldpaudit.numerics import Array, Bools, Floats, Ints, stream
 from ldpaudit.progress import Progress
 
 PLAIN_DRAWS = 2000
@@ -93,6 +93,8 @@ class ClassProbabilities:
 
     probabilities: Floats
     error_bound: Floats
+    asked: Bools | None = None
+    """Under a plan that asks, it marks the rows that are asked."""
 
 
 Answers = Sequence[ClassProbabilities | str]

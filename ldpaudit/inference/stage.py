@@ -8,12 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import isclose
 
 from ldpaudit import stage
+from ldpaudit.attach.asking import check_classes
 from ldpaudit.attach.people import REPEATED_PEOPLE
 from ldpaudit.attach.subject import Subject
+from ldpaudit.attach.threshold import check_same_threshold
 from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.gate.limits import Gate
+from ldpaudit.inference.analysis import check_can_ask
 from ldpaudit.inference.chunks import Evaluator, Query, Summary
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.surface import decision_surface
@@ -25,6 +28,7 @@ from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
 from ldpaudit.metrics.measuring import measure_all
 from ldpaudit.metrics.tally import CORRECT
 from ldpaudit.parallel.checkpoints import Work
+from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Inference, Settings
@@ -59,6 +63,18 @@ def inference_rules(
     return make_rule_set(
         mechanism, epsilon, domains, budget, arrays=arrays, fills=subject.fills, delta=delta
     )
+
+
+def checked_plan_rules(subject: Subject, plan: Plan) -> RuleSet:
+    """The rules of a given plan, after checking that its audit would speak for the real system."""
+    stage.refuse_arrays(subject)
+    rules = plan_rules(plan, subject.domains)
+    check_client_reading(plan, subject.test.private)
+    if plan.questions:
+        check_can_ask(subject)
+        check_same_threshold(plan.provenance, subject.model)
+        check_classes(plan.questions, [] if subject.classes.open else subject.classes.values)
+    return rules
 
 
 def _with_shares(domains: Mapping[str, Domain], options: Inference) -> dict[str, Domain]:
@@ -108,6 +124,7 @@ def audit_rules(
     """
     audit = settings.audit
     scored = () if stage.why_no_scores(evaluator.subject) else scored
+    scored = [position for position in scored if not rule_sets[position].question]
     query = Query(rule_sets, audit.seed, audit.confidence, SAMPLED_ROWS * regions, worst, scored)
     summary = evaluator.evaluate(query, work)
     fields = [
@@ -145,13 +162,12 @@ class InferenceStage(stage.Stage):
             for epsilon in options.epsilons
         ]
         if options.plan:
-            stage.refuse_arrays(subject)
-            planned.append(plan_rules(options.plan, subject.domains))
-            check_client_reading(options.plan, subject.test.private)
+            planned.append(checked_plan_rules(subject, options.plan))
         self._rule_sets = list({stage.candidate_id("inference", r): r for r in planned}.values())
         self._custom = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
         self.unhashed_code = "your own mechanism" if self._custom else None
-        self.why_no_scores = stage.why_no_scores(subject)
+        asks = options.plan and options.plan.questions
+        self.why_no_scores = stage.ASKS_NO_SCORES if asks else stage.why_no_scores(subject)
 
     def audit(
         self,

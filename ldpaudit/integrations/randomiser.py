@@ -161,6 +161,8 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
         frame = _by_text(data := self._checked(X, reset=True))
         self._takes_frame = isinstance(data, pd.DataFrame)
         noise = Noise(**{key: getattr(self, key) for key in Noise.model_fields})
+        if noise.plan:
+            noise.plan.require_fixed("`Randomiser`")
         private = noise.domains(_by_name(self.private, frame.columns))
         _require(frame, private)
         self._columns = list(frame.columns)

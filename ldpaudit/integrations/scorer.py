@@ -19,11 +19,10 @@ from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import load_data
 from ldpaudit.data.readers.base import ReadContext
 from ldpaudit.data.readers.typed_formats import from_memory
-from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import by_input
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.inference.stage import audit_rules
+from ldpaudit.inference.stage import audit_rules, checked_plan_rules
 from ldpaudit.integrations.randomiser import Noise, Private, Randomiser
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.registry import find_mechanism
@@ -36,7 +35,7 @@ from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import DataOptions, ReadOptions
 from ldpaudit.schema.settings import AuditOptions, Settings
-from ldpaudit.stage import refuse_arrays, why_no_scores
+from ldpaudit.stage import ASKS_NO_SCORES, why_no_scores
 
 _LABEL, _WEIGHTS = "(y)", "(sample_weight)"
 
@@ -130,6 +129,8 @@ def make_scorer(
     data = DataOptions.salvage(keys, problems)
     problems.raise_if_any()
     assert metric and audit and data  # noqa: PT018
+    if metric.needs_scores and noise.plan and noise.plan.questions:
+        raise InputError(f"The figure {metric.name!r} cannot be measured: {ASKS_NO_SCORES}")
     return Scorer(metric.name, noise, Settings(audit, data, domains))
 
 
@@ -166,10 +167,10 @@ class Scorer:
         if metric.needs_scores and (reason := why_no_scores(subject)):
             raise InputError(f"The figure {metric.name!r} cannot be measured: {reason}")
         if self.noise.plan:
-            refuse_arrays(subject)
-        rules = self.noise.rules(subject.private, fills=subject.fills, arrays=subject.layout.wide)
-        if rules.plan:
-            check_client_reading(rules.plan, subject.test.private)
+            rules = checked_plan_rules(subject, self.noise.plan)
+        else:
+            arrays = subject.layout.wide
+            rules = self.noise.rules(subject.private, fills=subject.fills, arrays=arrays)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
         (candidate,), _ = audit_rules(
             evaluator,

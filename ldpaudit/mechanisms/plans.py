@@ -11,7 +11,7 @@ import numpy as np
 
 from ldpaudit.domains import Categorical, Domain
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms.rule_set import PartRule, RuleSet
+from ldpaudit.mechanisms.rule_set import PlanRule, RuleSet, rules_in
 from ldpaudit.mechanisms.rules import CategoricalRule, NumericRule
 from ldpaudit.numerics import Floats
 from ldpaudit.plans.columns import Column, columns_of, read_categories
@@ -30,23 +30,22 @@ def plan_epsilon(plan: Plan) -> float:
 
 
 def plan_rules(plan: Plan, domains: Mapping[str, Domain]) -> RuleSet:
-    """Make a rule of each of the plan's parts, after checking that it fits the private columns."""
+    """Make a plan's rules, after checking that it fits the private columns."""
     if plan.columns.keys() != domains.keys():
         raise InputError(
             f"The plan is for the columns {listing(plan.columns)}, and the private columns are "
             f"{listing(domains)}. Declare the plan's as private, or design another plan."
         )
-    problems = Problems()
-    for part in plan.parts:
-        for name in part.columns:
+    problems, rules = Problems(), tuple(rules_in(plan, domains))
+    for rule in rules:
+        for name in rule.columns:
             with problems.collect():
-                _check_fits(part, name, plan.columns[name], domains[name])
+                _check_fits(rule, name, plan.columns[name], domains[name])
     problems.raise_if_any()
-    rules = tuple(PartRule.of(plan, part, domains) for part in plan.parts)
     return RuleSet(PLAN, plan_epsilon(plan), rules)
 
 
-def _check_fits(part: Part, name: str, column: Column, domain: Domain) -> None:
+def _check_fits(rule: PlanRule, name: str, column: Column, domain: Domain) -> None:
     """Refuse a plan's column whose responses the model cannot take in the audit's domain."""
     if isinstance(domain, Categorical) != (column.range is None):
         raise InputError(
@@ -64,7 +63,7 @@ def _check_fits(part: Part, name: str, column: Column, domain: Domain) -> None:
                 f"The plan gives the model {name!r} as other `one_hot` columns than the audit "
                 "does. Declare it as the plan does."
             )
-    sent = [response[name] for response in part.responses if response[name] is not None]
+    sent = [response[name] for response in rule.tuples if response[name] is not None]
     if min(codes := read_categories(sent, domain.categories), default=0) < 0:
         raise InputError(
             f"The plan gives the model {sent[codes.index(min(codes))]!r} for {name!r}. "

@@ -30,28 +30,66 @@ from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
 from ldpaudit.mechanisms.rules import AnyNumber, CategoricalRule, EncodedRule, NumericRule, Rule
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.columns import read_categories
-from ldpaudit.plans.parts import Part, find_cells
-from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.parts import Node, Part, find_cells, leaves
+from ldpaudit.plans.plan import NEEDS_VALUES, Plan
+from ldpaudit.plans.questions import Questions
 
 Budget = Literal["per_column", "total"]
 
 
 @dataclass(frozen=True)
-class PartRule(Rule):
-    """One part of a plan: finds a record's cell, draws a response, and decodes it for the model."""
+class PlanRule(Rule):
+    """A rule that comes from a plan. It translates between the plan's values and the audit's."""
 
     plan: Plan
-    part: Part
     domains: Mapping[str, Domain]
     """The audit's domains, whose categories may be in another order than the plan's."""
-
-    @classmethod
-    def of(cls, plan: Plan, part: Part, domains: Mapping[str, Domain]) -> Self:
-        return cls(" & ".join(part.columns), part.columns, plan, part, dict(domains))
+    tree: Node
+    tuples: Sequence[Mapping[str, Any]]
+    """What the model can get for the columns: a part's responses, or the cells' typical values."""
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.columns
+
+    def cells(self, values: Mapping[str, Array]) -> Ints:
+        """Find each record's cell, from its values as the audit holds them."""
+        read = {name: values[name] for name in self.columns}
+        for name in self.columns:
+            if isinstance(domain := self.domains[name], Categorical):
+                codes = read_categories(domain.categories, self.plan.columns[name].categories or ())
+                read[name] = np.array([*codes, MISSING])[values[name]]
+        return find_cells(self.tree, read, self.plan.columns)
+
+    @cached_property
+    def responses(self) -> dict[str, Array]:
+        """For each column, its value in each of the `tuples`, as the audit holds it."""
+        return {name: self._decoded(name) for name in self.columns}
+
+    def _decoded(self, name: str) -> Array:
+        values, domain = [response[name] for response in self.tuples], self.domains[name]
+        if isinstance(domain, Numeric):
+            return np.array(values, dtype=float)
+        codes = np.array(read_categories(values, domain.categories))
+        # As in `Plan.decode`, a missing answer is 0 in every indicator unless one was dropped.
+        has_zeros = domain.one_hot and None not in domain.one_hot
+        return np.where(codes < 0, NONE_SET, codes) if has_zeros else codes
+
+    def to_dict(self) -> dict[str, Any]:
+        keys = {"name": self.name, "mechanism": "plan", "columns": list(self.columns)}
+        return keys | {"epsilon": self.epsilon, "delta": 0.0, "plan": self.plan.hash}
+
+
+@dataclass(frozen=True)
+class PartRule(PlanRule):
+    """One part of a plan: finds a record's cell, draws a response, and decodes it for the model."""
+
+    part: Part
+
+    @classmethod
+    def of(cls, plan: Plan, part: Part, domains: Mapping[str, Domain]) -> Self:
+        name = " & ".join(part.columns)
+        return cls(name, part.columns, plan, dict(domains), part.cells, part.responses, part)
 
     @cached_property
     def epsilon(self) -> float:
@@ -61,29 +99,6 @@ class PartRule(Rule):
     def constants(self) -> dict[str, Any]:
         first, *others = self.part.responses
         return {} if others else first
-
-    def cells(self, values: Mapping[str, Array]) -> Ints:
-        """Find each record's cell, from its values as the audit holds them."""
-        read = {name: values[name] for name in self.columns}
-        for name in self.columns:
-            if isinstance(domain := self.domains[name], Categorical):
-                codes = read_categories(domain.categories, self.plan.columns[name].categories or ())
-                read[name] = np.array([*codes, MISSING])[values[name]]
-        return find_cells(self.part.cells, read, self.plan.columns)
-
-    @cached_property
-    def responses(self) -> dict[str, Array]:
-        """For each column, the value that each response decodes to, as the audit holds it."""
-        return {name: self._decoded(name) for name in self.columns}
-
-    def _decoded(self, name: str) -> Array:
-        values, domain = [response[name] for response in self.part.responses], self.domains[name]
-        if isinstance(domain, Numeric):
-            return np.array(values, dtype=float)
-        codes = np.array(read_categories(values, domain.categories))
-        # As in `Plan.decode`, a missing answer is 0 in every indicator unless one was dropped.
-        has_zeros = domain.one_hot and None not in domain.one_hot
-        return np.where(codes < 0, NONE_SET, codes) if has_zeros else codes
 
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
         drawn = self.part.draw(self.cells(values), rng)
@@ -100,9 +115,50 @@ class PartRule(Rule):
             + (f", once for all of {', '.join(self.columns)}." if len(self.columns) > 1 else ".")
         )
 
-    def to_dict(self) -> dict[str, Any]:
-        keys = {"name": self.name, "mechanism": "plan", "columns": list(self.columns)}
-        return keys | {"epsilon": self.epsilon, "delta": 0.0, "plan": self.plan.hash}
+
+@dataclass(frozen=True)
+class QuestionRule(PlanRule):
+    """A plan that asks: one draw for the whole record, which gives a class and no values."""
+
+    questions: Questions
+
+    @property
+    def epsilon(self) -> float:
+        return self.questions.epsilon
+
+    @cached_property
+    def epsilon_by_name(self) -> dict[str, float]:
+        """No response depends on a column that the cells do not divide, so its ε is 0."""
+        read = {name for _, path in leaves(self.tree, self.plan.columns) for name in path}
+        return {name: self.epsilon * (name in read) for name in self.columns}
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self.tuples[0].items()
+            if not self.epsilon_by_name[name] and all(t[name] == value for t in self.tuples)
+        }
+
+    def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
+        raise InputError(f"Randomising a record {NEEDS_VALUES}")
+
+    @property
+    def formula(self) -> str:
+        true, other = self.questions.weights
+        return (
+            f"Follow the plan {self.plan.hash[:12]}: find the cell among {len(self.tuples)}, and "
+            f"answer the server's one question, with the weight {true} for that cell's class and "
+            f"{other} for each other class in the question."
+        )
+
+
+def rules_in(plan: Plan, domains: Mapping[str, Domain]) -> list[PlanRule]:
+    """Make a rule of each of a plan's parts, or of its questions."""
+    if not (questions := plan.questions):
+        return [PartRule.of(plan, part, domains) for part in plan.parts]
+    about_columns = " & ".join(plan.columns), tuple(plan.columns), plan, dict(domains)
+    return [QuestionRule(*about_columns, questions.cells, questions.values, questions)]
 
 
 @dataclass(frozen=True)
@@ -136,13 +192,18 @@ class RuleSet:
 
     @property
     def parts(self) -> list[PartRule]:
-        """The rules that come from a plan. In training, a rule for the label may be beside them."""
+        """The rules of a fixed plan. In training, a rule for the label may be beside them."""
         return [rule for rule in self.rules if isinstance(rule, PartRule)]
+
+    @property
+    def question(self) -> QuestionRule | None:
+        """The only rule of a plan that asks, and otherwise None."""
+        return next((rule for rule in self.rules if isinstance(rule, QuestionRule)), None)
 
     @property
     def plan(self) -> Plan | None:
         """The plan that it follows, if any."""
-        return next((part.plan for part in self.parts), None)
+        return next((rule.plan for rule in self.rules if isinstance(rule, PlanRule)), None)
 
     @property
     def custom_mechanisms(self) -> list[Mechanism]:
@@ -198,7 +259,7 @@ class RuleSet:
         if not stored.get("rules"):
             raise InputError("This candidate was stored without its `rules`. Audit it again.")
         plan = Plan.model_validate(stored["plan"]) if stored.get("plan") else None
-        parts = [PartRule.of(plan, part, plan.domains) for part in plan.parts] if plan else []
+        parts = rules_in(plan, plan.domains) if plan else []
         # The parts come first, each with the hash of the plan that was audited.
         hashes = [rule["plan"] for rule in stored["rules"] if "plan" in rule]
         if hashes != ([plan.hash] * len(parts) if plan else []):

@@ -51,6 +51,11 @@ class Rule(ABC):
         return self.epsilon
 
     @property
+    def epsilon_by_name(self) -> dict[str, float]:
+        """For each of its `names`, the ε of the draws that depend on that column."""
+        return dict.fromkeys(self.names, self.epsilon_total)
+
+    @property
     def delta(self) -> float:
         """The δ of one draw."""
         return 0.0

@@ -18,7 +18,7 @@ from ldpaudit.metrics.metric import Evidence, Metric
 from ldpaudit.metrics.precision import counts_in_gap, precision, selected_people
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.metrics.tally import CORRECT, SELECTED, SURVIVED, Breakdown, Tally
+from ldpaudit.metrics.tally import ASKED, CORRECT, SELECTED, SURVIVED, Breakdown, Tally
 from ldpaudit.numerics import Array, Bools, Floats
 from ldpaudit.schema.candidates import ClassRecall, Group, Grouping
 
@@ -67,12 +67,31 @@ def measure_all(
     groupings = _with_pools(tally.groupings, evidence)
     for sums in groupings:
         _put(records, ["groupings", " & ".join(sums.columns)], _groupings(sums, metrics, evidence))
+    for position, fields in enumerate(records):
+        if "questions" in (fields.get("plan") or ()):
+            _put_asked(fields, position, everyone, groupings)
     if tally.scored:
         with_scores = [records[position] for position in tally.scored_candidates]
         _put_scores(with_scores, tally.scored, metrics, evidence)
         for sums in groupings:
             _put_group_scores(with_scores, tally.scored, sums, evidence)
     return records
+
+
+def _put_asked(
+    fields: Fields, position: int, everyone: Breakdown, groupings: list[Breakdown]
+) -> None:
+    """Add the share that the candidate at this position asks, overall and of full-size groups."""
+
+    def shares(sums: Breakdown) -> list[float]:
+        return _by_candidate(sums.by_group(ASKED).private_mean.clip(0, 1))[position]
+
+    (fields["asked"],) = shares(everyone)
+    for sums in groupings:
+        groups = fields["groupings"][" & ".join(sums.columns)].groups
+        for at, share in enumerate(shares(sums)):
+            if not (groups[at].small or groups[at].swamped):
+                groups[at] = groups[at].model_copy(update={"asked": share})
 
 
 def _put_scores(

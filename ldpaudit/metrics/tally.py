@@ -17,7 +17,7 @@ from ldpaudit.data.columns import meaning
 from ldpaudit.data.groups import MISSING_GROUP, Partition
 from ldpaudit.metrics.ranking import RowScores, ScoredRows
 from ldpaudit.metrics.sums import Scores, Sums, group_totals, stack
-from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 Classes = Literal["all", "positive", "negative"]
 _WHOLE_PEOPLE = " with whole people"
@@ -75,6 +75,8 @@ class Predictions:
     """Given one class, or a class for each row, the chance of predicting it, by run and row."""
     trained: bool
     error_bound: Floats | None = None
+    asked: Bools | None = None
+    """Marks the rows that are asked. It is given where a tally has a plan that asks."""
 
     @classmethod
     def of_probabilities(cls, clean: Ints, q: Floats, error_bound: Floats | None = None) -> Self:
@@ -101,6 +103,8 @@ class Score:
 CORRECT = Score("correct", lambda people, _: people.labels)
 SELECTED = Score("selected", lambda people, _: people.positive)
 SURVIVED = Score("survived", lambda _, p: None if p.trained else p.clean[0], "prediction")
+ASKED = Score("asked", lambda *_: None)
+"""It has no target class: a row's score is whether it is asked."""
 
 
 @dataclass(frozen=True)
@@ -216,6 +220,9 @@ def _score_rows(people: Population, predictions: Predictions, scores: Iterable[S
                 values,
                 people.labels if score.split_by == "label" else predictions.clean[0],
             )
+    if predictions.asked is not None:
+        asked = predictions.asked[None].astype(float)
+        scored[ASKED] = Scores(asked, asked, trained=False), people.labels
     return scored
 
 

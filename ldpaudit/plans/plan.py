@@ -33,6 +33,10 @@ MOST_WEIGHTS = 1_000_000
 MOST_BYTES = 16_000_000
 _ROUNDING = 2e-7
 """How far below what a part spends its claimed ε may be, through rounding."""
+NEEDS_VALUES = (
+    "needs values of the private columns, and a plan that asks collects only the model's class. "
+    "Use the plan's `ask` and `decide`, or give a fixed plan."
+)
 _REMEDY = "Give a plan.json as ldpaudit wrote it."
 
 
@@ -348,10 +352,7 @@ class Plan(Frozen):
     def require_fixed(self, use: str) -> None:
         """Refuse a plan that asks, for a use that needs values of the private columns."""
         if self.questions:
-            raise InputError(
-                f"{use} needs values of the private columns, and a plan that asks collects only "
-                "the model's class. Use the plan's `ask` and `decide`, or give a fixed plan."
-            )
+            raise InputError(f"{use} {NEEDS_VALUES}")
 
     def decode(self, responses: Any) -> pd.DataFrame:
         """Turn responses into the private columns as the model gets them.
@@ -429,9 +430,7 @@ class Plan(Frozen):
 
     def __repr__(self) -> str:
         columns = ("one question about " if self.questions else "") + listing(self.columns)
-        return (
-            f"<Plan {self.hash[:16]}: {columns} at ε = {self.epsilon_total:g}>"
-        )
+        return f"<Plan {self.hash[:16]}: {columns} at ε = {self.epsilon_total:g}>"
 
     __str__ = __repr__
 

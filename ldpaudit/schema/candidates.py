@@ -68,6 +68,8 @@ class Group(Record):
     """Its other classes of ten people or more, whose checks are advisory."""
     utility: float | None = None
     """The average over the group's rows; in inference only."""
+    asked: float | None = None
+    """The share of the group that is asked, under a plan that asks."""
 
     @property
     def name(self) -> str:
@@ -167,6 +169,8 @@ class Candidate(Record):
     cover whether a value is missing. Only the rules of an earlier release have any."""
     plan: dict[str, Any] | None = None
     """The contents of `plan.json`, where the candidate is a plan."""
+    asked: float | None = None
+    """Under a plan that asks, the weighted share of the test rows that get a question to answer."""
     accuracy: Accuracy
     accuracy_loss: Estimate
     balanced_accuracy: Estimate | None

@@ -166,6 +166,7 @@ def _rule_sets(
         for mechanism in options.audited(setting, any_numeric=bool(subject.numeric))
     ]
     if plan := options.plan_in(setting):
+        plan.require_fixed("Training on a plan")
         refuse_arrays(subject)
         sweeps.append(
             [_plan_and_label(subject, plan, epsilon, budget) for epsilon in options.epsilons]
