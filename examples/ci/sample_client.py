@@ -5,8 +5,8 @@ import csv
 # The client that you ship, and not the fresh copy in exported/, which would always pass.
 from client.plan import respond
 
-DRAWS = 2000
-"""For each record. Where they are too few, `verify` says how many it needs."""
+QUESTION = "question"
+"""The column of questions, if the plan asks. Add `_` if a private column has this name."""
 
 with open("exported/inputs.csv", encoding="utf-8", newline="") as file:
     header, *rows = csv.reader(file)
@@ -14,14 +14,27 @@ with open("exported/inputs.csv", encoding="utf-8", newline="") as file:
 names = [name.removeprefix("\xa0") for name in header]
 records = [dict(zip(names, row, strict=True)) for row in rows]
 
+DRAWS = 2000 if QUESTION not in names else 300
+"""For each record. Where they are too few, `verify` says how many it needs."""
+
+
+def question_of(record: dict[str, str]) -> dict[str, str]:
+    """The keyword argument that passes a row's question on. A fixed plan's client takes none."""
+    return {"question": record[QUESTION]} if QUESTION in record else {}
+
+
 # The samples cannot show whether a client keeps its answer, so that is tested here.
 store: dict[str, str] = {}
-first = respond(records[0], store)
-if any(respond(record, store) != first for record in records * 10):
+asked = question_of(records[0])
+first = respond(records[0], store, **asked)
+if any(respond(record, store, **asked) != first for record in records * 10):
     raise SystemExit("The client draws again for one person. It must send its stored response.")
 
 with open("samples.csv", "w", encoding="utf-8", newline="") as file:
     writer = csv.writer(file)
     writer.writerow([*header, *(f"response_{part}" for part in range(len(first)))])
     # An empty store stands for a new person, so each call draws afresh.
-    writer.writerows([*record.values(), *respond(record, {})] for record in records * DRAWS)
+    writer.writerows(
+        [*record.values(), *respond(record, {}, **question_of(record))]
+        for record in records * DRAWS
+    )

@@ -201,7 +201,7 @@ def _is_result(path: Path) -> bool:
     # With no JSON to go by, the name only chooses which reader explains the fault.
     if not isinstance(stored, dict):
         return path.name == "result.json"
-    return "verdict" in stored and "parts" not in stored
+    return "verdict" in stored and not stored.keys() & {"parts", "questions"}
 
 
 def _open_plan(stored: Path) -> tuple[Plan, str]:
@@ -230,6 +230,9 @@ def export(stored: Path, out: Path) -> None:
     say_files_written(written)
     if kept:
         say(one_line("The files that they replace are now " + ", ".join(map(str, kept))))
+    if plan.questions:
+        name = exporting.question_name(plan)
+        say(f"This plan asks. In inputs.csv, the column {name} holds the client's question.")
     say(
         "To test a client, give it each row of inputs.csv many times, each time with an empty "
         f"store. Save the rows with its answers in {', '.join(response_names(plan))}, and run "

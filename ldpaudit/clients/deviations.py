@@ -6,6 +6,10 @@ by what the other parts sent), the count of each response in a group has a known
 
 Each count gets a binomial test, and the p-values of one grouping are also combined by Fisher's
 method. A Bonferroni correction holds the chance of rejecting an honest client to `ALPHA`.
+
+Under the questions that have k answers, a client that is asked runs one fixed mechanism: randomized
+response, with the true answer in the place of the cell. So the samples of a plan that asks are
+divided into cases by k, and each case is tested as a fixed plan is.
 """
 
 import itertools
@@ -20,14 +24,16 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import betainc, chdtrc
 
+from ldpaudit.clients.export import answering_part, input_names, question_name
 from ldpaudit.data.columns import value_codes
 from ldpaudit.data.readers.base import MISSING
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.plans.columns import Column, read_number, try_read
-from ldpaudit.plans.parts import find_cells, leaves, renumbered
+from ldpaudit.plans.parts import Part, find_cells, leaves, renumbered
 from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.questions import MOST_CELLS, Questions
 from ldpaudit.plans.tables import response_columns
 from ldpaudit.schema.data_settings import ReadOptions
 
@@ -38,7 +44,7 @@ _INFINITE = re.compile(r"\s*[-+]?inf(inity)?\s*", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Samples:
-    """The records that a client was given, and its responses to them."""
+    """The records that a client was given, with any questions, and its responses to them."""
 
     inputs: Mapping[str, Ints]
     """By column and row, a position in `written`."""
@@ -54,6 +60,11 @@ class Samples:
         """
         return try_read(list(self.written[name]), column.categories)[0][self.inputs[name]]
 
+    def only(self, rows: Bools) -> "Samples":
+        """Keep the rows that are marked."""
+        inputs = {name: codes[rows] for name, codes in self.inputs.items()}
+        return Samples(inputs, self.written, self.responses[rows], self.notes)
+
     def shown(self, row: int, names: Sequence[str]) -> str:
         """Write some of a row's values for a message."""
         return ", ".join(f"{n} = {self.written[n][self.inputs[n][row]]!r}" for n in names)
@@ -61,16 +72,17 @@ class Samples:
 
 def response_names(plan: Plan) -> list[str]:
     """The columns of `samples.csv` that hold each part's response."""
-    return response_columns(len(plan.parts), plan.columns)
+    return response_columns(1 if plan.questions else len(plan.parts), plan.columns)
 
 
 def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None) -> Samples:
     """Read samples from a file or table, which needs the plan's columns and a response per part."""
     answers = response_names(plan)
     textual = [n for n, c in plan.columns.items() if str in map(type, c.categories or ())]
-    table = as_table(source, "samples", [*answers, *plan.columns], reading, verbatim=textual)
+    textual += [question_name(plan)] if plan.questions else []
+    table = as_table(source, "samples", [*answers, *input_names(plan)], reading, verbatim=textual)
     problems = Problems()
-    for name in [*plan.columns, *answers]:
+    for name in [*input_names(plan), *answers]:
         with problems.collect():
             table.require(name, "the client's answer" if name in answers else "the plan reads it")
     if table.has(extra := f"response_{len(answers)}") and extra not in plan.columns:
@@ -93,7 +105,24 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
             f"{(~kept).sum():,} row(s) with inf are left out: the file does not show whether the "
             "client got a number or text."
         )
-    return Samples({n: codes[kept] for n, codes in inputs.items()}, written, responses[kept], notes)
+    if plan.questions:
+        name = question_name(plan)
+        inputs[name], written[name] = _inputs(table, name, is_text=True)
+        _check_questions(table, plan.questions, inputs[name], written[name])
+    return Samples(inputs, written, responses, notes).only(kept)
+
+
+def _check_questions(table: Table, questions: Questions, codes: Ints, texts: Sequence[Any]) -> None:
+    """Refuse a question that a client would have refused, since it cannot have answered it."""
+    for code, text in enumerate(texts):
+        try:
+            questions.read([text], 1)
+        except InputError:
+            raise InputError(
+                f"{table.name}: {table.place(int((codes == code).argmax()))} has a question that "
+                "is not one of this plan's. A client refuses such a question, so write the one "
+                "that it really got, or give the plan that this client runs."
+            ) from None
 
 
 def _check_readable(
@@ -161,15 +190,23 @@ def count_table(
 class Draws:
     """What a client answered in one part of the plan. Arrays have an entry for each sample."""
 
-    def __init__(self, plan: Plan, number: int, samples: Samples) -> None:
-        self.number, self.part = number, plan.parts[number]
-        tree, chances, counter = self.part.cells, self.part.chances, itertools.count()
-        values = {name: samples.values(name, plan.columns[name]) for name in self.part.columns}
+    def __init__(self, plan: Plan, part: Part, number: int, samples: Samples) -> None:
+        self.number, self.part, self.samples = number, part, samples
+        tree, chances, counter = part.cells, part.chances, itertools.count()
+        values = {name: samples.values(name, plan.columns[name]) for name in part.columns}
         self.leaves = find_cells(renumbered(tree, lambda _: next(counter)), values, plan.columns)
         self.cell_of_leaf = np.array([cell for cell, _ in leaves(tree, plan.columns)])
         self.draws_by_leaf = np.bincount(self.leaves, minlength=len(self.cell_of_leaf))
+        # Each sample's row of `chances`, and the words for this part and for such a row.
         self.cells = self.cell_of_leaf[self.leaves]
-        self.responses = samples.responses[:, number].astype(np.intp)
+        self.place, self.cell_words = f"In part {number}", "in cell"
+        if plan.questions:
+            name = question_name(plan)
+            self.cells = _true_answers(samples.inputs[name], samples.written[name], self.cells)
+            self.place = f"Under questions with {len(chances)} possible answer(s)"
+            self.cell_words = "where the true answer is"
+        # A response that the plan lacks fails the client before any of these is counted.
+        self.responses = samples.responses[:, number].clip(0, chances.shape[1] - 1).astype(np.intp)
         # One number for each pair of a cell and a response.
         self.outcomes = self.cells * chances.shape[1] + self.responses
         self.outcome_count = chances.size
@@ -191,6 +228,30 @@ class Draws:
         examples = np.empty_like(counts)
         examples[keys] = rows
         return examples[counts > 0], counts[counts > 0]
+
+
+def _true_answers(codes: Ints, questions: Sequence[str], cells: Ints) -> Ints:
+    """Find the position of each sample's true answer among those of its question."""
+    pairs, pair_of_row = np.unique(codes * MOST_CELLS + cells, return_inverse=True)
+    # A question of one letter gives that letter to every cell.
+    asked = ((questions[pair // MOST_CELLS], pair % MOST_CELLS) for pair in pairs.tolist())
+    answers = [sorted(set(text)).index(text[cell % len(text)]) for text, cell in asked]
+    return np.array(answers, dtype=np.intp)[pair_of_row]
+
+
+def draws_by_case(plan: Plan, samples: Samples) -> list[list[Draws]]:
+    """Divide the samples into cases that one fixed mechanism should explain, and those by part.
+
+    A fixed plan is one case. A plan that asks has one for each number of answers, in rising order.
+    """
+    if not (questions := plan.questions):
+        return [[Draws(plan, part, number, samples) for number, part in enumerate(plan.parts)]]
+    name = question_name(plan)
+    counts = np.array([len(set(text)) for text in samples.written[name]])[samples.inputs[name]]
+    return [
+        [Draws(plan, answering_part(plan, questions, count), 0, samples.only(counts == count))]
+        for count in np.unique(counts).tolist()
+    ]
 
 
 @dataclass(frozen=True)
@@ -217,12 +278,13 @@ class _Tested:
     """The clearest deviation, as a sentence."""
 
 
-def deviations(parts: Sequence[Draws], samples: Samples) -> list[str]:
+def deviations(parts: Sequence[Draws], alpha: float) -> list[str]:
     """Describe the clearest significant deviation for each kind of grouping, if there is one.
 
-    The kinds share `ALPHA` evenly, and a kind's tests share its part, so at most `ALPHA` of honest
+    The kinds share `alpha` evenly, and a kind's tests share its part, so at most `alpha` of honest
     clients show any.
     """
+    samples = parts[0].samples
     parts = [draws for draws in parts if len(draws.part.responses) > 1]
     tests: Counter[str] = Counter()
     clearest: dict[str, _Tested] = {}
@@ -233,7 +295,7 @@ def deviations(parts: Sequence[Draws], samples: Samples) -> list[str]:
                 kind = batch[0].kind
                 tests[kind] += tested.tests
                 clearest[kind] = min(clearest.get(kind, tested), tested, key=lambda t: t.least_p)
-    rejected = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= ALPHA)
+    rejected = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= alpha)
     return [tested.words for tested in sorted(rejected, key=lambda tested: tested.least_p)]
 
 
@@ -269,7 +331,7 @@ def _groupings(
         return _Grouping(kind, rows, counts, codes[rows], name)
 
     yield by("pooled", np.zeros_like(cells), lambda _: "over all cells")
-    yield by("cell", cells, lambda row: f"in cell {cells[row]}")
+    yield by("cell", cells, lambda row: f"{draws.cell_words} {cells[row]}")
     if len(draws.cell_of_leaf) > len(draws.part.weights):
         yield by("leaf", draws.leaves, lambda row: f"in the leaf of {samples.shown(row, read)}")
     yield by("input", _joined(*(samples.inputs[name] for name in read)), record(read))
@@ -342,7 +404,7 @@ def _test(draws: Draws, batch: Sequence[_Grouping]) -> _Tested | None:
     what = f"response {event}" if event < events - 1 else "a response that points to the true cell"
     where = batch[clearest].name(int(rows[places == group].min()))
     words = (
-        f"In part {draws.number}, {where}, {what} came in "
+        f"{draws.place}, {where}, {what} came in "
         f"{100 * hits[group, event] / trials[group, 0]:.4g}% of {trials[group, 0]:,} draws, where "
         f"the plan gives {100 * chances[group, event]:.4g}%."
     )

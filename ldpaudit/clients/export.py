@@ -5,10 +5,12 @@ no name from the data ever becomes code.
 
 `inputs.csv` is written beside the clients, to test them with. Its records are made up, so they
 describe nobody. They reach every leaf of the plan, both sides of every cut, every category and the
-missing value. They are spelled so that a spreadsheet or pandas hands them on unchanged.
+missing value. They are spelled so that a spreadsheet or pandas hands them on unchanged. For a
+plan that asks, each record also has a question.
 """
 
 import csv
+import hashlib
 import io
 import json
 import math
@@ -26,6 +28,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.plans.columns import Column, Value, read_categories, read_number
 from ldpaudit.plans.parts import Leaf, Node, Part, Values, leaves
 from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.questions import Questions
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit
 
@@ -116,8 +119,7 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
 def _client(plan: Plan, file_name: str) -> str:
     """Fill one of the templates with the plan's data."""
     # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
-    data = {
-        "key": f"ldpaudit:{plan.hash}",
+    data: dict[str, Any] = {
         "collections": plan.collections,
         "columns": [[name, column.categories] for name, column in plan.columns.items()],
         "parts": [
@@ -125,10 +127,21 @@ def _client(plan: Plan, file_name: str) -> str:
             for part in plan.parts
         ],
     }
+    name, digest = "the plan", plan.hash
+    if asks := plan.questions:
+        data["parts"] = [{"cells": _tree(asks.cells, plan.columns)}]
+        data["asks"] = {"cells": len(asks.values), "letters": asks.letters, "weights": asks.weights}
+        # Only what the device holds is hashed. So a change on the server's side neither needs a new
+        # client nor gives a person new collections.
+        name, digest = (
+            "the cells and weights",
+            hashlib.sha256(json.dumps(data).encode()).hexdigest(),
+        )
+    data = {"key": f"ldpaudit:{digest}", **data}
     # JSON in ASCII, quoted once more, is a string in both languages, also within an HTML page.
     literal = json.dumps(json.dumps(data, separators=(",", ":"))).replace("<", r"\u003c")
     code = files("ldpaudit.clients").joinpath("code", file_name).read_text("utf-8")
-    about = f"{plan.hash[:16]}, with a total epsilon of {plan.epsilon_total}"
+    about = f"{name} {digest[:16]}, with a total epsilon of {plan.epsilon_total}"
     return code.replace("@PLAN@", about).replace('"null"', literal)
 
 
@@ -149,6 +162,8 @@ Record = dict[str, str]
 
 _LARGEST = sys.float_info.max
 _MOST_WHOLE_NUMBERS = 256
+_MOST_ANSWERS = 10
+"""Every number of answers up to this one is tried, and so is the largest that a plan allows."""
 _GUARD = "\N{NO-BREAK SPACE}"
 """A prefix that stops a spreadsheet from seeing a formula, and that a client trims.
 
@@ -162,11 +177,11 @@ _LIKE_MISSING |= {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 def _inputs_csv(plan: Plan) -> str:
     """The text of `inputs.csv`, in which a spreadsheet sees no name or cell as a formula."""
     text = io.StringIO()
-    writer = csv.writer(text)
-    writer.writerow(_GUARD * (_is_formula(n) or n.startswith(_GUARD)) + n for n in plan.columns)
+    writer, names = csv.writer(text), input_names(plan)
+    writer.writerow(_GUARD * (_is_formula(n) or n.startswith(_GUARD)) + n for n in names)
     # A formula is left only where its guard would make a client read another category.
     writer.writerows(
-        ["" if _is_formula(record[name]) else record[name] for name in plan.columns]
+        ["" if _is_formula(record[name]) else record[name] for name in names]
         for record in made_up_records(plan)
     )
     return text.getvalue()
@@ -178,13 +193,64 @@ def _is_formula(text: str) -> bool:
     return text.startswith(("\t", "\r")) or (is_signed and math.isnan(read_number(text)))
 
 
+def question_name(plan: Plan) -> str:
+    """The column that holds the question. It ends in `_` if a private column has that name."""
+    name = "question"
+    while name in plan.columns:
+        name += "_"
+    return name
+
+
+def input_names(plan: Plan) -> list[str]:
+    """The columns of `inputs.csv`."""
+    return [*plan.columns, question_name(plan)] if plan.questions else list(plan.columns)
+
+
+def answering_part(plan: Plan, questions: Questions, answer_count: int) -> Part:
+    """Write randomized response over so many answers as a part, to be tested like a fixed one.
+
+    Its tree gives the plan's cells, but its weights have a row for each true answer.
+    """
+    (true, other), answers = questions.weights, range(answer_count)
+    weights = tuple(tuple(true if sent == row else other for sent in answers) for row in answers)
+    responses: tuple[dict[str, Value | None], ...] = ({},) * answer_count
+    return Part(
+        columns=tuple(plan.columns), cells=questions.cells, responses=responses, weights=weights
+    )
+
+
 def made_up_records(plan: Plan) -> list[Record]:
     """Combine each part's records into whole ones. A part with fewer repeats them."""
-    each = [_records_for(plan, part) for part in plan.parts]
+    if plan.questions:
+        return _records_with_questions(plan, plan.questions)
+    each = [_balanced(_records_by_cell(plan, part)) for part in plan.parts]
     return [
         {name: text for records in each for name, text in records[row % len(records)].items()}
         for row in range(max(map(len, each)))
     ]
+
+
+def _records_with_questions(plan: Plan, questions: Questions) -> list[Record]:
+    """Make up the records that test a plan that asks.
+
+    Every record is asked a question in which only its cell has its letter, so that a client that
+    finds any other cell gives the other answer. One record of each cell is also given questions
+    with more answers, made of the first and of the last letters, and one that asks nothing.
+    """
+    by_cell = _records_by_cell(plan, answering_part(plan, questions, 1))
+    letters, cells, name = questions.letters, len(by_cell), question_name(plan)
+    most = min(len(letters), cells)
+    shared = [letters[-1]]
+    for count in sorted({*range(2, min(most, _MOST_ANSWERS) + 1), most}):
+        for answers in (letters[:count], letters[-count:][1:] + letters[-count]):
+            shared.append((answers * math.ceil(cells / count))[:cells])
+    records = []
+    for cell, in_cell in by_cell.items():
+        for at, record in enumerate(in_cell):
+            alone, rest = ("a", "b") if at % 2 else ("b", "a")
+            records.append(record | {name: rest * cell + alone + rest * (cells - cell - 1)})
+        records += [in_cell[0] | {name: question} for question in shared]
+    return records
 
 
 def record_in_leaf(plan: Plan, part: Part, leaf: int) -> Record:
@@ -203,7 +269,7 @@ def _leaves(plan: Plan, part: Part) -> list[tuple[int, dict[str, Values], dict[s
     ]
 
 
-def _records_for(plan: Plan, part: Part) -> list[Record]:
+def _records_by_cell(plan: Plan, part: Part) -> dict[int, list[Record]]:
     """Make up the records that test one part.
 
     Each leaf gets a typical record, and variants of it at each edge. Then every value of a small
@@ -227,7 +293,11 @@ def _records_for(plan: Plan, part: Part) -> list[Record]:
             ]
             records, middle = min(fitting, key=lambda place: len(place[0]))
             records.append(middle | {name: str(number)})
-    # `verify` is as slow to pass as the cell with the fewest draws, so small cells repeat.
+    return by_cell
+
+
+def _balanced(by_cell: Mapping[int, list[Record]]) -> list[Record]:
+    """Repeat small cells' records: `verify` is as slow to pass as the cell with the fewest."""
     mean = sum(map(len, by_cell.values())) // len(by_cell)
     return [rows[at % len(rows)] for rows in by_cell.values() for at in range(max(mean, len(rows)))]
 

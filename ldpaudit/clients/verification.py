@@ -4,24 +4,41 @@ A client fails if it sends a response that the plan lacks, or if a test in `devi
 Not being rejected is no pass, since few samples reject nothing. To pass, the samples must reach
 every leaf, and the upper confidence limit of the client's ε must be within a tolerance of the
 plan's. Otherwise the verdict is inconclusive, and says how many draws would settle it.
+
+For a plan that asks, that limit pools many cells and questions, and could hide a few that have no
+noise. So every question of `inputs.csv` must also have had an untrue answer in each of its leaves.
 """
 
 import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
 
-from ldpaudit.clients.deviations import ALPHA, Draws, Samples, count_table, deviations
-from ldpaudit.clients.export import made_up_records, record_in_leaf
+from ldpaudit.clients.deviations import (
+    ALPHA,
+    Draws,
+    Samples,
+    count_table,
+    deviations,
+    draws_by_case,
+    response_names,
+)
+from ldpaudit.clients.export import input_names, made_up_records, question_name, record_in_leaf
 from ldpaudit.errors import InputError
 from ldpaudit.numerics import Array, Floats, Ints, lower_limit, upper_limit
 from ldpaudit.plans.plan import Plan
 
 _SIMULATED_WEIGHTS = 400_000
+_ABOUT_ANSWERS = (
+    "The limit is for a client whose chances depend only on the true answer and on the number of "
+    "answers. Every question of inputs.csv that has several was also seen to get noise in each "
+    "leaf where it is asked."
+)
 
 
 @dataclass(frozen=True)
@@ -45,15 +62,20 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
     """
     if not 0 <= tolerance < math.inf:
         raise InputError(f"--tolerance is {tolerance}. Give a finite number from 0.")
-    if impossible := _impossible(plan, samples):
+    cases = draws_by_case(plan, samples)
+    parts = [draws for case in cases for draws in case]
+    if impossible := _impossible(parts):
         return ClientCheck("fail", impossible)
-    parts = [Draws(plan, number, samples) for number in range(len(plan.parts))]
-    if deviating := deviations(parts, samples):
+    if deviating := [words for case in cases for words in deviations(case, ALPHA / len(cases))]:
         return ClientCheck("fail", ["The client does not draw as the plan says.", *deviating])
-    by_cell = [count_table(d.cells, d.responses, d.part.chances.shape) for d in parts]
-    reasons = [_unsampled(plan, draws) for draws in parts if not draws.draws_by_leaf.all()]
-    allowed = plan.epsilon_total + tolerance
-    limit = math.inf if reasons else _epsilon_limit(by_cell)
+    by_case = [[count_table(d.cells, d.responses, d.part.chances.shape) for d in c] for c in cases]
+    if plan.questions:
+        reasons = _without_noise(plan, parts)
+    else:
+        reasons = [_unsampled(plan, draws) for draws in parts if not draws.draws_by_leaf.all()]
+    allowed, is_complete = plan.epsilon_total + tolerance, not reasons
+    # One case spends the most, and only its limit has to hold, so the cases do not share `ALPHA`.
+    limit = max(map(_epsilon_limit, by_case)) if is_complete else math.inf
     if limit < math.inf:
         reasons.append(
             f"With {1 - ALPHA:.0%} confidence the client spends at most ε = {_up(limit)}. The plan "
@@ -63,12 +85,50 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
         reasons.append("A response was never seen in some cell, so ε has no upper limit yet.")
     reasons.insert(0, f"No test rejects the plan in {len(samples.responses):,} draws.")
     if limit <= allowed:
-        return ClientCheck("pass", [*reasons, _about_leaves(parts)], limit)
-    fewest = min(int(counts.sum(axis=1).min()) for counts in by_cell)
-    # Where leaves lack samples, other records are needed, and perhaps no more draws.
-    has_every_leaf = all(draws.draws_by_leaf.all() for draws in parts)
-    needed = _draws_needed(plan, allowed, 2 * fewest * has_every_leaf)
-    return ClientCheck("inconclusive", [*reasons, _advice(plan, needed, fewest)], limit)
+        assumed = _ABOUT_ANSWERS if plan.questions else _about_leaves(parts)
+        return ClientCheck("pass", [*reasons, assumed], limit)
+    fewest = min((int(counts.sum(axis=1).min()) for case in by_case for counts in case), default=0)
+    return ClientCheck(
+        "inconclusive", [*reasons, _advice(plan, allowed, fewest, is_complete)], limit
+    )
+
+
+def _inputs_by_case(plan: Plan) -> list[list[Draws]]:
+    """Place the rows of `inputs.csv` as if they were samples, all with the response 0."""
+    records = made_up_records(plan)
+    written = {name: [record[name] for record in records] for name in records[0]}
+    responses = np.zeros((len(records), len(response_names(plan))))
+    rows = dict.fromkeys(written, np.arange(len(records)))
+    return draws_by_case(plan, Samples(rows, written, responses))
+
+
+def _without_noise(plan: Plan, parts: Sequence[Draws]) -> list[str]:
+    """Describe the rows of `inputs.csv` whose question has had no untrue answer in their leaf.
+
+    A question with one answer has no untrue one, so it only needs a sample.
+    """
+    name = question_name(plan)
+
+    def pairs(draws: Draws) -> Iterator[tuple[str, int]]:
+        questions = (draws.samples.written[name][code] for code in draws.samples.inputs[name])
+        return zip(questions, draws.leaves.tolist(), strict=True)
+
+    tested: set[tuple[str, int]] = set()
+    for draws in parts:
+        is_untrue = draws.responses != draws.cells
+        tested.update(compress(pairs(draws), is_untrue | (len(draws.part.responses) == 1)))
+    lacking = [
+        draws.samples.shown(row, input_names(plan))
+        for (draws,) in _inputs_by_case(plan)
+        for row, pair in enumerate(pairs(draws))
+        if pair not in tested
+    ]
+    if not lacking:
+        return []
+    return [
+        f"{len(lacking):,} row(s) of the inputs.csv that ldpaudit export writes have no sample, or "
+        f"only true answers, so the client's noise is untested there. One has {lacking[0]}."
+    ]
 
 
 def _unsampled(plan: Plan, draws: Draws) -> str:
@@ -89,14 +149,15 @@ def _up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 1000) / 1000:.3f}"
 
 
-def _impossible(plan: Plan, samples: Samples) -> list[str]:
+def _impossible(parts: Sequence[Draws]) -> list[str]:
     """Describe, for each part, any responses that the plan never sends."""
     reasons = []
-    for number, (part, sent) in enumerate(zip(plan.parts, samples.responses.T, strict=True)):
-        if (rows := np.flatnonzero(~np.isin(sent, range(len(part.responses))))).size:
+    for draws in parts:
+        part, sent = draws.part, draws.samples.responses[:, draws.number]
+        if (rows := np.flatnonzero(sent != draws.responses)).size:
             reasons.append(
-                f"In part {number}, the client sent {sent[rows[0]]:g} for "
-                f"{samples.shown(rows[0], part.columns)}. The plan's responses are the whole "
+                f"{draws.place}, the client sent {sent[rows[0]]:g} for "
+                f"{draws.samples.shown(rows[0], part.columns)}. The plan's responses are the whole "
                 f"numbers from 0 to {len(part.responses) - 1}, and {len(rows):,} draw(s) are not."
             )
     return reasons
@@ -138,12 +199,12 @@ def _about_leaves(parts: Sequence[Draws]) -> str:
     return words
 
 
-def _draws_needed(plan: Plan, allowed: float, at_least: int) -> int | None:
+def _draws_needed(parts: Sequence[Draws], allowed: float, at_least: int) -> int | None:
     """Find a round number of draws per cell with which 19 in 20 honest clients would pass.
 
     It is found by simulation, and is None if no feasible number is enough.
     """
-    tables = [part.chances for part in plan.parts if min(part.chances.shape) > 1]
+    tables = [draws.part.chances for draws in parts if min(draws.part.chances.shape) > 1]
     trials = int(np.clip(_SIMULATED_WEIGHTS // (1 + sum(table.size for table in tables)), 3, 200))
     rng, z = np.random.default_rng(0), -ndtri(_alpha(tables))
 
@@ -166,15 +227,20 @@ def _draws_needed(plan: Plan, allowed: float, at_least: int) -> int | None:
     return rounds[at] if at < len(rounds) else None
 
 
-def _advice(plan: Plan, needed: int | None, fewest: int) -> str:
-    """Turn the draws that each cell needs into a number of repeats of `inputs.csv`."""
-    if needed is None:
+def _advice(plan: Plan, allowed: float, fewest: int, is_complete: bool) -> str:
+    """Say how many repeats of `inputs.csv` an honest client needs for a pass."""
+    cases = _inputs_by_case(plan)
+    # The case with the most answers needs the most draws, and has the fewest rows for each answer.
+    # Where samples are lacking, other records are needed, and perhaps no more draws.
+    if (needed := _draws_needed(cases[-1], allowed, 2 * fewest * is_complete)) is None:
         return "No feasible number of draws would be enough. Raise --tolerance."
-    records = made_up_records(plan)
-    rarest = min(np.unique_counts(cells).counts.min() for cells in plan.cells(records).T)
-    repeats = math.ceil(needed / rarest)
+    rarest = min(np.unique_counts(draws.cells).counts.min() for draws in cases[-1])
+    repeats, rows = math.ceil(needed / rarest), sum(len(case[0].cells) for case in cases)
+    if plan.questions:  # Enough that every row is all but sure to get an untrue answer.
+        true, other = plan.questions.weights
+        repeats = max(repeats, math.ceil(math.log(100 * rows) / math.log1p(other / true)))
     return (
-        f"About {repeats * len(records):,} draws are needed: {repeats:,} for each row of "
-        f"inputs.csv. That gives every cell {needed:,}"
+        f"About {repeats * rows:,} draws are needed: {repeats:,} for each row of inputs.csv. That "
+        f"gives every {'answer at least' if plan.questions else 'cell'} {needed:,}"
         + (f", where the fewest now is {fewest:,}." if fewest < needed else ".")
     )

@@ -1,4 +1,4 @@
-"""A small plan, and what the clients' tests need to run JavaScript."""
+"""Small plans, and what the clients' tests need to run JavaScript."""
 
 import json
 import os
@@ -8,7 +8,8 @@ import subprocess
 
 import pytest
 
-from ldpaudit import Plan
+from ldpaudit import Numeric, Plan
+from tests.plans.asking_plans import asking_plan
 from tests.plans.random_plans import plan_with
 
 
@@ -81,3 +82,8 @@ def survey(collections=1, responses=1000):
     weights = [[1] * responses]
     parts = (["status"], status, weights * 8), (["income"], income, weights * 3)
     return Plan.model_validate(plan_with(columns, *parts) | {"collections": collections})
+
+
+def asking(cells=4, classes=2, name="x", **keys):
+    """A plan that asks, in which the number i is in cell i. Its classes are numbered too."""
+    return asking_plan({name: Numeric(0, cells)}, {name: range(cells)}, range(classes), **keys)

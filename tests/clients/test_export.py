@@ -141,7 +141,7 @@ def test_a_client_passes_verify(plan, tmp_path, run):
 def test_the_clients_are_short_and_need_nothing(exported):
     for name in ("plan.py", "plan.mjs"):
         code = (exported[0][1] / name).read_text("ascii")
-        assert len(code.splitlines()) < 150
+        assert len(code.splitlines()) < 190
     assert all("</" not in (folder / "plan.mjs").read_text() for _, folder in exported)
     blank = ascii(dict.fromkeys(exported[0][0].columns))
     bare = [sys.executable, "-S", "-c", f"import plan; print(len(plan.respond({blank}, {{}})))"]

@@ -1,17 +1,21 @@
-// A client written by ldpaudit export, for the plan @PLAN@.
+// A client written by ldpaudit export, for @PLAN@.
 //
 // respond(record, store) gives the integers to send, one for each part of the plan.
 // `record` is an object, Map, FormData or URLSearchParams. Blank, null and NaN mean missing.
 // `store` is a Storage or Map that lasts and belongs to this one person. The response is drawn once
 // and kept there, since each new one would spend epsilon again.
+// If the plan asks, call respond(record, store, period, question) with the server's text. The period
+// may be null. Any question spends at most epsilon.
 // Show an error to the person, and never report it to the server: it says something about a value.
 
 const NUMBER = /^[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)(E[+-]?[0-9]+)?$/;
 const RAISED_OR_LOWERED = /[\xb2\xb3\xb9\u2070-\u209f]/;
 const SPACES = /^\p{White_Space}+|\p{White_Space}+$/gu;
 
-// Each new `period` draws again, up to the plan's `collections`. Then the last draw repeats.
-export function respond(record, store, period) {
+// Each new pair of `period` and `question` draws again, up to the plan's `collections`.
+// After that the last draw for the same question repeats, and a new question is an error.
+export function respond(record, store, period, question) {
+  const answers = answersTo(question);
   if (!(store instanceof Map || (store?.getItem && store.setItem))) {
     throw new TypeError(
       "Call respond(record, store), with a Storage or Map that lasts for this person, such as " +
@@ -21,16 +25,20 @@ export function respond(record, store, period) {
   if (typeof (period ?? "") !== "string" && !Number.isInteger(period)) {
     throw new TypeError('Give the period as text or a whole number, such as "2030-01".');
   }
+  if (answers?.length === 1) return [0];
   const name = String(period ?? "");
   const kept = keptIn(store);
-  if (!new Map(kept).has(name) && kept.length < PLAN.collections) {
-    kept.push([name, cells(record).map((cell, part) => draw(PLAN.parts[part].weights[cell]))]);
+  const drawn = new Map(kept.filter(([, , asked]) => !answers || asked === question));
+  if (!drawn.has(name) && kept.length < PLAN.collections) {
+    drawn.set(name, weightsFor(record, question, answers).map(draw));
+    kept.push(answers ? [name, drawn.get(name), question] : [name, drawn.get(name)]);
     store[store instanceof Map ? "set" : "setItem"](PLAN.key, JSON.stringify(kept));
     if (JSON.stringify(keptIn(store)) !== JSON.stringify(kept)) {
       throw new Error("The store did not keep the response. Pass one that can be written.");
     }
   }
-  return new Map(kept).get(name) ?? kept[kept.length - 1][1];
+  if (!drawn.size) throw new Error("This person's collections are spent on other questions. Send nothing.");
+  return drawn.get(name) ?? Array.from(drawn.values()).pop();
 }
 
 // The record's cell in each part. It is private: use it in tests, and never send it.
@@ -71,13 +79,40 @@ function field(record, name) {
   return record instanceof Map ? record.get(name) : record[name];
 }
 
-// The pairs of a period and its response. Damage is an error, and never a new draw.
+// A question's possible answers in rising order, or null if the plan is fixed.
+// The question is not trusted, so its type and length are checked first, and it is never shown.
+function answersTo(question) {
+  if (!PLAN.asks) {
+    if (question === undefined || question === null) return null;
+    throw new Error("This client's plan is fixed, so it takes no question.");
+  }
+  const isSized = typeof question === "string" && [1, PLAN.asks.cells].includes(question.length);
+  const answers = isSized ? Array.from(new Set(question)).sort() : [];
+  if (isSized && answers.every((answer) => PLAN.asks.letters.includes(answer))) return answers;
+  throw new Error(
+    `Give as the fourth argument the question that plan.ask wrote: a string of 1 or ${PLAN.asks.cells} ` +
+      "of this plan's letters.",
+  );
+}
+
+// By part, the weight of each response for this record.
+function weightsFor(record, question, answers) {
+  if (!answers) return cells(record).map((cell, part) => PLAN.parts[part].weights[cell]);
+  const [truthful, other] = PLAN.asks.weights;
+  const trueAnswer = question[cells(record)[0]];
+  return [answers.map((answer) => (answer === trueAnswer ? truthful : other))];
+}
+
+// Each draw's period, response and any question. Damage is an error, and never a new draw.
 function keptIn(store) {
   const text = store instanceof Map ? store.get(PLAN.key) : store.getItem(PLAN.key);
   if (text === null || text === undefined) return [];
-  const fits = (n, part) => Number.isInteger(n) && n >= 0 && n < PLAN.parts[part].weights[0].length;
-  const isSound = ([period, response]) =>
-    typeof period === "string" && response.length === PLAN.parts.length && response.every(fits);
+  const isSound = ([period, response, question]) => {
+    const answers = answersTo(question);
+    const sizes = PLAN.parts.map((part) => (answers ?? part.weights[0]).length);
+    const fits = (n, part) => Number.isInteger(n) && n >= 0 && n < sizes[part];
+    return typeof period === "string" && response.length === sizes.length && response.every(fits);
+  };
   try {
     const kept = JSON.parse(text);
     if (kept.length && kept.every(isSound)) return kept;

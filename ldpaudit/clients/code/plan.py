@@ -1,9 +1,10 @@
-# A client written by ldpaudit export, for the plan @PLAN@.
+# A client written by ldpaudit export, for @PLAN@.
 """`respond(record, store)` gives the integers to send, one for each part of the plan.
 
 `record` maps every column's name to its value. Blank, None and NaN mean missing.
 `store` is a mutable mapping of text that lasts and belongs to this one person. The response is
 drawn once and kept there, since each new one would spend epsilon again.
+If the plan asks, also pass the server's text as `question`. Any question spends at most epsilon.
 Show an error to the person, and never report it to the server: it says something about a value.
 """
 
@@ -32,8 +33,13 @@ def respond(
     record: Mapping[str, Any],
     store: MutableMapping[str, str] | None = None,
     period: str | int | None = None,
+    question: str | None = None,
 ) -> list[int]:
-    """Each new `period` draws again, up to the plan's `collections`. Then the last draw repeats."""
+    """Each new pair of `period` and `question` draws again, up to the plan's `collections`.
+
+    After that the last draw for the same question repeats, and a new question is an error.
+    """
+    answers = _answers(question)
     if store is None or not (hasattr(store, "get") and hasattr(store, "__setitem__")):
         raise TypeError(
             "Call respond(record, store), with a mutable mapping of text that lasts for this "
@@ -41,15 +47,19 @@ def respond(
         )
     if not (period is None or isinstance(period, str) or type(period) is int):
         raise TypeError('Give the period as text or a whole number, such as "2030-01".')
+    if len(answers) == 1:
+        return [0]
     period, kept = "" if period is None else str(period), _kept(store)
-    if period not in dict(kept) and len(kept) < _PLAN["collections"]:
-        each = zip(_PLAN["parts"], cells(record))  # noqa: B905  (for Python before 3.10)
-        kept.append([period, [_draw(part["weights"][cell]) for part, cell in each]])
+    drawn: dict[str, list[int]] = {old[0]: old[1] for old in kept if old[2:] in ([], [question])}
+    if period not in drawn and len(kept) < _PLAN["collections"]:
+        drawn[period] = [_draw(weights) for weights in _weights(record, question, answers)]
+        kept.append([period, drawn[period], question] if question else [period, drawn[period]])
         store[_PLAN["key"]] = json.dumps(kept)
         if _kept(store) != kept:
             raise ValueError("The store did not keep the response. Pass one that can be written.")
-    response: list[int] = dict(kept).get(period, kept[-1][1])
-    return response
+    if not drawn:
+        raise ValueError("This person's collections are spent on other questions. Send nothing.")
+    return drawn.get(period, list(drawn.values())[-1])
 
 
 def cells(record: Mapping[str, Any]) -> list[int]:
@@ -74,19 +84,46 @@ def cells(record: Mapping[str, Any]) -> list[int]:
     return found
 
 
+def _answers(question: Any) -> list[str]:
+    """A question's possible answers in rising order, or none if the plan is fixed.
+
+    The question is not trusted, so its type and length are checked first, and it is never shown.
+    """
+    if (asks := _PLAN.get("asks")) is None:
+        if question is not None:
+            raise ValueError("This client's plan is fixed, so it takes no question.")
+        return []
+    is_sized = type(question) is str and len(question) in (1, asks["cells"])
+    if not (is_sized and set(question) <= set(asks["letters"])):
+        raise ValueError(
+            f"Give as `question` the text that plan.ask wrote: a str of 1 or {asks['cells']} of "
+            "this plan's letters."
+        )
+    return sorted(set(question))
+
+
+def _weights(record: Mapping[str, Any], question: str | None, answers: list[str]) -> list[Any]:
+    """By part, the weight of each response for this record."""
+    if question is None:
+        return [_PLAN["parts"][at]["weights"][cell] for at, cell in enumerate(cells(record))]
+    (truthful, other), true_answer = _PLAN["asks"]["weights"], question[cells(record)[0]]
+    return [[truthful if answer == true_answer else other for answer in answers]]
+
+
 def _kept(store: Mapping[str, str]) -> list[Any]:
-    """The pairs of a period and its response. Damage is an error, and never a new draw."""
+    """Each draw's period, response and any question. Damage is an error, and never a new draw."""
     if (text := store.get(_PLAN["key"])) is None:
         return []
     with suppress(TypeError, ValueError):
         kept = json.loads(text)
-        if isinstance(kept, list) and kept and all(_is_sound(*pair) for pair in kept):
+        if isinstance(kept, list) and kept and all(_is_sound(*draw) for draw in kept):
             return kept
     raise ValueError(f"{_PLAN['key']} is damaged in the store. Restore it, or send nothing.")
 
 
-def _is_sound(period: Any, response: Any) -> bool:
-    sizes = [len(part["weights"][0]) for part in _PLAN["parts"]]
+def _is_sound(period: Any, response: Any, question: Any = None) -> bool:
+    answers = _answers(question)
+    sizes = [len(answers or part["weights"][0]) for part in _PLAN["parts"]]
     fits = [type(n) is int and 0 <= n < size for n, size in zip(response, sizes)]  # noqa: B905
     return isinstance(period, str) and len(response) == len(sizes) and all(fits)
 
