@@ -30,6 +30,11 @@ from ldpaudit.schema.result import DroppedRows
 _CELLS_PER_CALL = 4_000_000
 
 
+def rows_per_call(inputs: int) -> int:
+    """How many rows to predict in one call, for a model with so many inputs."""
+    return max(256, min(262_144, _CELLS_PER_CALL // inputs))
+
+
 @dataclass(frozen=True)
 class Classes:
     """The labels that a model can predict. The audit refers to each by its position here.
@@ -165,7 +170,7 @@ class Subject:
     @property
     def batch_rows(self) -> int:
         """How many rows to predict in one call."""
-        return max(256, min(262_144, _CELLS_PER_CALL // self.test.features.shape[1]))
+        return rows_per_call(self.test.features.shape[1])
 
     @cached_property
     def patterns(self) -> tuple[Ints, Ints]:

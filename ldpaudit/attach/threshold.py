@@ -7,6 +7,9 @@ it records the threshold that it was made under, beside the model's hash.
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
+from ldpaudit.attach.validation import positive_class
 from ldpaudit.data.columns import as_text
 from ldpaudit.errors import InputError
 from ldpaudit.models import Model, ScoreKind, Threshold
@@ -62,6 +65,21 @@ def threshold_record(model: Model) -> dict[str, Any]:
         return {}
     positive = as_text(model.scored_classes[model.threshold.positive])
     return {"threshold": model.threshold.value, "positive": positive}
+
+
+def with_recorded_threshold(
+    model: Model, origin: Origin, frame: pd.DataFrame, classes: list[Any] | None
+) -> Model:
+    """Return the model that decides by the threshold in a plan's provenance, if that has one."""
+    if "threshold" not in (record := origin.model_extra or {}):
+        return model
+    value, positive = record["threshold"], record.get("positive")
+    if not (isinstance(value, float | int) and 0 <= value <= 1):
+        raise InputError(f"The plan's threshold is {value!r:.40}. Give the plan as it was written.")
+    if classes is None:  # It gives labels alone, which `with_threshold` refuses.
+        return with_threshold(model, value, None)
+    model = model.with_scores(frame, classes)
+    return with_threshold(model, value, positive_class(positive, {}, classes))
 
 
 def threshold_findings(origin: Origin, model: Model) -> Iterator[Finding]:

@@ -217,13 +217,13 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
     Other values that the model does not know are kept.
     """
     column = table.frame[name].reset_index(drop=True)
-    known = [plain(value) for value in vocabulary.values]
+    known, untyped = [plain(value) for value in vocabulary.values], table.is_untyped(name)
     if table.written and name in table.written.cells:
         typed = table.as_typed(name).reset_index(drop=True)
         column = typed.where(typed.isin([v for v in known if isinstance(v, str)]), column)
     codes, distinct = pd.factorize(column)
     cells = [plain(value) for value in distinct]
-    if table.untyped:  # Spaces around a cell may be the file's layout.
+    if untyped:  # Spaces around a cell may be the file's layout.
         cells = [cell if cell in known else cell.strip() for cell in cells]
     positions = vocabulary.positions(cells)
     numeric = not any(isinstance(value, str) for value in known)
@@ -231,12 +231,12 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
     def spelled(cell: Any, position: int) -> Any:
         if position != UNKNOWN:
             return known[position]
-        if table.untyped and is_missing_word(cell):
+        if untyped and is_missing_word(cell):
             return np.nan
-        return parsed(cell) if table.untyped and numeric else cell
+        return parsed(cell) if untyped and numeric else cell
 
     values = [spelled(cell, position) for cell, position in zip(cells, positions, strict=True)]
-    if table.untyped or values != cells:
+    if untyped or values != cells:
         column = spread([*values, np.nan] if (codes < 0).any() else values, codes)
     if not numeric and column.dtype.kind == "f":  # With every cell missing, it is still text.
         column = column.astype(object)

@@ -15,14 +15,22 @@ from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import ConfigDict, Field, StrictInt, StrictStr, ValidationError, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
 
 from ldpaudit.atomic_files import write_file
 from ldpaudit.domains import Domain, check_apart, tidy_sum
 from ldpaudit.errors import InputError, listing
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans import tables
-from ldpaudit.plans.columns import Column, Frozen, Number
+from ldpaudit.plans.columns import Column, Frozen, Number, Value
 from ldpaudit.plans.parts import MOST_DEPTH, Node, Part, find_cells, leaves
 from ldpaudit.plans.questions import Questions
 from ldpaudit.text import one_line
@@ -51,6 +59,28 @@ class RowSplit(Frozen):
     person: StrictStr | None = None
 
 
+class Spelling(Frozen):
+    """How the audited model got the categories of a private column, or an indicator's 0 and 1."""
+
+    values: tuple[Value, ...]
+    """In the order of the plan's categories."""
+    categories: tuple[Value, ...] | None = None
+    """Those of its pandas dtype, if that was categorical."""
+    ordered: StrictBool = False
+
+
+class ModelInputs(Frozen):
+    """How the audit fed the model. `ask` has no private column to go by, so it follows this."""
+
+    features: tuple[StrictStr, ...] = ()
+    """The inputs in order, for a model that does not name them."""
+    conversions: dict[str, StrictStr] = Field(default_factory=dict)
+    """For public inputs, the form that the model was found to take, where the table had another."""
+    spellings: dict[str, Spelling] = Field(default_factory=dict)
+    floats: tuple[StrictStr, ...] = ()
+    """The private columns whose numbers were given as floats, even if they are whole."""
+
+
 class Origin(Frozen):
     """Where a plan came from. A client ignores it."""
 
@@ -64,6 +94,8 @@ class Origin(Frozen):
     design_rows: StrictInt | None = None
     split: RowSplit | None = None
     """Where the design rows were test rows."""
+    inputs: ModelInputs | None = None
+    """For a plan that asks."""
     design_tables: tuple[StrictStr, ...] = ()
     """Only in plans of earlier releases: hashes of the table that the design rows came from."""
 
@@ -279,6 +311,39 @@ class Plan(Frozen):
         trees = [self.questions.cells] if self.questions else [part.cells for part in self.parts]
         return np.column_stack([find_cells(tree, values, self.columns) for tree in trees])
 
+    def ask(
+        self, model: Any, rows: Any, *, preprocess: Any = None, features: Any = None
+    ) -> list[str]:
+        """Write each person's question, from their public inputs alone.
+
+        It follows the threshold that the plan was designed under. A retrained model works too, and
+        needs a new audit.
+
+        Parameters
+        ----------
+        model : object, function or path
+            The model, in any form that `Auditor` takes.
+        rows : DataFrame, other table, path, or list of dict
+            The model's public inputs. Private columns may be absent, and are never read.
+        preprocess : object, function or path, optional
+            As for `Auditor`.
+        features : list of str, optional
+            The inputs in order, private ones included, for a model that does not name them. By
+            default they are those of the model that the plan was designed for.
+
+        Returns
+        -------
+        list of str
+            A question for each row. One of a single letter needs no asking: its response is 0.
+
+        Examples
+        --------
+        >>> asking = auditor.design(epsilon=2, ask=True)  # doctest: +SKIP
+        """
+        from ldpaudit.attach.asking import ask  # A plan must load without the model libraries.
+
+        return ask(self, self._asking("`ask`"), model, rows, preprocess, features)
+
     def respond(self, frame: Any, seed: int | None = None, *, questions: Any = None) -> Ints:
         """Draw what a client would send for each record.
 
@@ -387,10 +452,7 @@ class Plan(Frozen):
         answers = {}
         for part, sent in zip(self.parts, numbers.T, strict=True):
             for name in part.columns:
-                values, column = [response[name] for response in part.responses], self.columns[name]
-                is_whole = column.integer and None not in values
-                dtype = None if column.range is None else int if is_whole else float
-                choices = pd.Series([np.nan if v is None else v for v in values], dtype=dtype)
+                choices = tables.typed(self.columns[name], [r[name] for r in part.responses])
                 answers[name] = choices.take(sent).reset_index(drop=True)
         return {name: answers[name] for name in self.columns}
 

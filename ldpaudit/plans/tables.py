@@ -48,6 +48,13 @@ def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
     return frame
 
 
+def typed(column: Column, values: Sequence[Any]) -> pd.Series:
+    """Give values from a plan the dtype in which the model gets them."""
+    is_whole = column.integer and None not in values
+    dtype = None if column.range is None else int if is_whole else float
+    return pd.Series([np.nan if value is None else value for value in values], dtype=dtype)
+
+
 def indicator_columns(column: Column, answers: pd.Series) -> dict[str, pd.Series]:
     """Write a one-hot answer as its indicator columns.
 
