@@ -211,10 +211,10 @@ def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         sentences.append(f"That leaves out {counted(dropped, 'row')} of the test table.")
     if accuracy.majority is not None:
         majority = round(1000 * accuracy.majority)
-        more.append(f"Always predicting the majority class gives {majority:,}.")
+        more.append(f"Always predicting the majority class gets {majority:,} right.")
     if utility := UTILITY.read(candidate):
         changed = round(1000 * (1 - utility.value))
-        more.append(f"The answer changes, for better or worse, for {changed:,}.")
+        more.append(f"The answer changes, for better or worse, for {changed:,} people.")
     return Topic("What it costs", sentences, more)
 
 
