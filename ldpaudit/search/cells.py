@@ -102,15 +102,24 @@ def as_stored(value: Any, domain: Domain) -> Any:
     return None if value < 0 else domain.categories[value]
 
 
+def nearest_common(
+    column: PrivateValues, domain: Numeric, persons: Ints | None, numbers: Floats
+) -> Floats:
+    """Move each number to the nearest of a column's common numbers and its domain's ends."""
+    common = np.union1d(common_numbers(column.values, persons, domain), [domain.low, domain.high])
+    return common[np.searchsorted((common[1:] + common[:-1]) / 2, numbers)]
+
+
 def _common_values(column: PrivateValues, persons: Ints | None) -> tuple[Array, Any, Array]:
     """Return some common values from all over a column, its usual value, and for each row the
     nearest common value. The commonest category takes the place of a rare one."""
     domain, values = column.domain, column.values
     if isinstance(domain, Numeric):
-        ends = [domain.low, domain.high]
-        common = np.union1d(common_numbers(values, persons, domain), ends)
-        nearest = common[np.searchsorted((common[1:] + common[:-1]) / 2, values)]
-        present = common if column.missing.all() else nearest[~column.missing]
+        ends, nearest = (
+            np.array([domain.low, domain.high], float),
+            nearest_common(column, domain, persons, values),
+        )
+        present = ends if column.missing.all() else nearest[~column.missing]
         inner = np.quantile(present, _QUANTILES, method="nearest")
         usual = np.median(inner) if domain.fill is None else domain.fill
         return np.union1d(inner, ends), usual, nearest
@@ -135,6 +144,10 @@ class ResponseMaker:
         """For each column, some common values from all over its domain."""
         self.common: Values = {}
         """For each collected column and row, the nearest value that many people share."""
+        self.usual: dict[str, Any] = {}
+        """For each column, its fill, or else its median or its commonest category."""
+        self.missing: dict[str, Any] = {}
+        """For each column in which many people have no value, what stands for that."""
         sources, records = {}, {}
         for name, column in subject.test.private.items():
             domain, values = column.domain, column.values
@@ -145,11 +158,14 @@ class ResponseMaker:
             gaps = column.missing & _is_common(column.missing, persons)
             sources[name] = np.where(gaps, values, np.where(column.missing, usual, nearest))
             self.levels[name] = np.concatenate([levels, values[gaps][:1]])
+            self.usual[name] = usual
+            if gaps.any():
+                self.missing[name] = values[gaps][0]
             if domain.collect:
                 records[name], self.common[name] = values, sources[name]
             if name in constant or not domain.collect:
                 self.levels[name], sources[name] = np.array([usual]), np.full(len(values), usual)
-        self._drawn, table = self._draw(sources, subject), _table(records)
+        self._drawn, table = self.draw(sources, subject, _DRAWN), _table(records)
         self._rare = np.unique(table[~_is_common(table, persons)], axis=0)
         # A likeness to somebody means nothing where the domain is small, or where nearly every
         # made-up response has one.
@@ -160,10 +176,10 @@ class ResponseMaker:
 
     def first(self) -> Values:
         """Return some made-up responses, and all combinations of the levels if those are few."""
-        responses = [take(self._drawn, self._unlike_anybody(self._drawn)[:_TRIED])]
+        responses = [take(self._drawn, self.unlike_anybody(self._drawn)[:_TRIED])]
         if math.prod(map(len, self.levels.values())) <= _TRIED / 2:
             every = combinations([{name: levels} for name, levels in self.levels.items()])
-            responses.append(take(every, self._unlike_anybody(every)))
+            responses.append(take(every, self.unlike_anybody(every)))
         return distinct(*responses)
 
     def near(self, values: Values) -> Values:
@@ -174,14 +190,15 @@ class ResponseMaker:
             for name, levels in self.levels.items()
         ]
         every = distinct(*changed)
-        return take(every, self._rng.permutation(self._unlike_anybody(every))[:_NEIGHBOURS])
+        return take(every, self._rng.permutation(self.unlike_anybody(every))[:_NEIGHBOURS])
 
-    def _draw(self, common: Values, subject: Subject) -> Values:
-        """Draw as many responses for each predicted class, every column from a different row."""
+    def draw(self, common: Values, subject: Subject, size: int) -> Values:
+        """Draw about `size` responses, as many for each predicted class, and every column from a
+        different row."""
         clean = subject.clean
         classes = np.unique(clean[_is_common(clean, subject.persons)])
         sources = [np.flatnonzero(clean == code) for code in classes] or [np.arange(len(clean))]
-        each = math.ceil(_DRAWN / len(sources))
+        each = math.ceil(size / len(sources))
         return {
             name: values[np.ravel([self._rng.choice(rows, each) for rows in sources], order="F")]
             for name, values in common.items()
@@ -192,7 +209,7 @@ class ResponseMaker:
         table = _table({name: values[name] for name in self.common})
         return np.array([(self._rare != row).sum(axis=1).min(initial=2) for row in table])
 
-    def _unlike_anybody(self, values: Values) -> Ints:
+    def unlike_anybody(self, values: Values) -> Ints:
         """Return the positions of the responses that are far enough from every rare record."""
         return np.flatnonzero(self._distances(values) >= self._least_distance)
 
@@ -207,8 +224,10 @@ def _principal_components(table: Floats, most: int) -> Floats:
     return table @ np.linalg.eigh(table.T @ table)[1][:, ::-1][:, :most]
 
 
-def _numeric_feature(name: str, values: Floats, domain: Numeric, persons: Ints | None) -> _Feature:
-    """Rank a numeric column's values by the round numbers at which a plan may cut it."""
+def _numeric_feature(
+    name: str, values: Floats, domain: Numeric, persons: Ints | None, points: Floats
+) -> _Feature:
+    """Rank the points by the round numbers at which a plan may cut a column with these values."""
     decimals, common = _decimals(values, domain), common_numbers(values, persons, domain)
     values = np.clip(values, domain.low, domain.high)
     # The next step up separates values that were rounded down from those above them.
@@ -222,21 +241,22 @@ def _numeric_feature(name: str, values: Floats, domain: Numeric, persons: Ints |
     def question(rank: float) -> dict[str, float]:
         return {"at_most": float(cuts[int(rank)])} if rank < len(cuts) else {}
 
-    return name, np.where(np.isnan(values), np.nan, np.searchsorted(cuts, values)), question
+    ranks = np.searchsorted(cuts, np.clip(points, domain.low, domain.high))
+    return name, np.where(np.isnan(points), np.nan, ranks), question
 
 
 def _categorical_features(
-    name: str, column: PrivateValues, domain: Categorical, gains: Floats, persons: Ints | None
+    name: str, values: Ints, domain: Categorical, persons: Ints | None, points: Ints, gains: Floats
 ) -> Iterator[_Feature]:
-    """Rank the categories by their mean gain, once for each of its main directions.
+    """Rank the categories by their points' mean gain, once for each of its main directions.
 
     A threshold on such ranks finds the best subset (Breiman et al. 1984). Rare categories go
     together, in the middle, so that no question is about a few people.
     """
-    size, codes = len(domain.categories), column.values[~column.missing]
+    size, codes = len(domain.categories), points[points >= 0]
     counts, sums = np.bincount(codes, minlength=size), np.zeros((size, gains.shape[1]))
-    np.add.at(sums, codes, gains[~column.missing])
-    is_common = np.isin(np.arange(size), column.values[_is_common(column.values, persons)])
+    np.add.at(sums, codes, gains[points >= 0])
+    is_common = np.isin(np.arange(size), values[_is_common(values, persons)])
     means = np.where(is_common[:, None], sums / np.maximum(counts, 1)[:, None], 0.0)
 
     def question(ranks: Ints, rank: float) -> dict[str, tuple[object, ...]]:
@@ -245,33 +265,37 @@ def _categorical_features(
 
     for component in _principal_components(means, _CATEGORY_ORDERS).T:
         ranks = np.unique(component.round(9), return_inverse=True)[1]
-        yield name, np.where(column.missing, np.nan, ranks[column.values]), partial(question, ranks)
+        yield name, np.where(points < 0, np.nan, ranks[points]), partial(question, ranks)
 
 
 def grow_cells(
-    subject: Subject, names: Sequence[str], gains: Floats, most: int
+    subject: Subject, names: Sequence[str], gains: Floats, most: int, made_up: Values | None = None
 ) -> tuple[Node, Ints]:
     """Grow a tree of at most `most` cells over these columns. Return it, and each row's cell.
 
-    `gains` says what each response is worth for each row.
+    `gains` says what each response is worth for each row. Points that are `made_up` take the rows'
+    place. They describe nobody, so their cells may be small, but the rows still say where a cut may
+    lie.
     """
     private, persons = {name: subject.test.private[name] for name in names}, subject.persons
     # Only the differences between a row's responses bear on the choice among them.
     gains = gains - gains.mean(axis=1, keepdims=True)
     gains = _principal_components(gains / (np.abs(gains).max() or 1.0), _DIRECTIONS)
+    points = made_up or {name: column.values for name, column in private.items()}
     features: list[_Feature] = []
     for name, column in private.items():
-        if isinstance(column.domain, Numeric):
-            features.append(_numeric_feature(name, column.values, column.domain, persons))
+        values, domain = column.values, column.domain
+        if isinstance(domain, Numeric):
+            features.append(_numeric_feature(name, values, domain, persons, points[name]))
         else:
-            features += _categorical_features(name, column, column.domain, gains, persons)
+            features += _categorical_features(name, values, domain, persons, points[name], gains)
     # Each person weighs 1 in all, so that no cell is one person's many rows.
-    weights = np.ones(len(gains)) if persons is None else 1 / np.bincount(persons)[persons]
+    weights = None if made_up or persons is None else 1 / np.bincount(persons)[persons]
     regressor = DecisionTreeRegressor(
         max_leaf_nodes=most,
         max_depth=_MOST_DEPTH,
-        min_samples_leaf=FEWEST_ROWS,
-        min_weight_fraction_leaf=min(0.5, FEW_PEOPLE / subject.people),
+        min_samples_leaf=1 if made_up else FEWEST_ROWS,
+        min_weight_fraction_leaf=0 if made_up else min(0.5, FEW_PEOPLE / subject.people),
         min_impurity_decrease=1e-12,
         random_state=0,
     )
@@ -291,5 +315,4 @@ def grow_cells(
         )
 
     root, columns = node(0), {name: Column.of(column.domain) for name, column in private.items()}
-    values = {name: column.values for name, column in private.items()}
-    return root, find_cells(root, values, columns)
+    return root, find_cells(root, points, columns)
