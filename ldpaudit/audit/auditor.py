@@ -349,6 +349,7 @@ class Auditor:
         *,
         epsilon: float | None = None,
         joint: bool = True,
+        ask: bool = False,
         progress: Progress | None = None,
     ) -> Plan:
         """Design a plan for the model: the least ε that the gate accepts, or the best at one ε.
@@ -369,6 +370,10 @@ class Auditor:
         joint : bool, default True
             Whether one response covers all the columns. False gives each column a part of its own,
             for values that are collected at different times, and needs more ε.
+        ask : bool, default False
+            Whether the plan asks each person one question, which the server makes from their public
+            inputs. That usually needs less ε. It gives a class and no score, so AUC can have no
+            limit.
         progress : callable, optional
             Called on the way, as `progress(step, done, total)`.
 
@@ -379,7 +384,8 @@ class Auditor:
         Raises
         ------
         AuditError
-            If no plan is accepted. The message says how near the best one came.
+            If no plan is accepted. The message says how near the best one came, and with `ask`,
+            whether a fixed plan is accepted.
 
         Examples
         --------
@@ -389,7 +395,7 @@ class Auditor:
         """
         self._require_private()
         _check_types(gate=gate).raise_if_any()
-        subject, options = self._evaluator.subject, Design(epsilon=epsilon, joint=joint)
+        subject, options = self._evaluator.subject, Design(epsilon=epsilon, joint=joint, ask=ask)
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
             check_limits(

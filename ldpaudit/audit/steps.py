@@ -39,7 +39,7 @@ from ldpaudit.parallel.checkpoints import Work, code_hash
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Advice, Check, NotAsking
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
-from ldpaudit.search.design import Designed, PlanSearch
+from ldpaudit.search.design import Designed, PlanSearch, check_design
 from ldpaudit.search.recommend import advise
 from ldpaudit.search.split import held_out_rows, plan_findings
 from ldpaudit.stage import Stage, StageResult, evidence_of, population_of
@@ -155,6 +155,8 @@ class PreparedAudit:
             )
             self._scoring = scoring_gate(self._gate, scope)
             check_gate(self._gate, scope)
+        with problems.collect():
+            check_design(self._design, self._gate)
         problems.raise_if_any()
         config = (settings.audit, settings.data, subject.private, inference, self._gate)
         self._hashes = {**hashes, "config": provenance.settings_hash(training, *config)}

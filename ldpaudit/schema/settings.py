@@ -157,6 +157,11 @@ class Design(Options):
         "Randomise the columns together. With false, each is a part of its own, for values that "
         "are collected at different times.",
     )
+    ask: StrictBool = key(
+        False,
+        "Design a [plan that asks](questions.md) each person one question, which the server makes "
+        "from their public inputs. It needs less ε, and gives a class but no values or scores.",
+    )
 
 
 _LOOP_KEYS = ("epochs", "batch_size", "optimiser", "learning_rate")

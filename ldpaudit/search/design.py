@@ -4,6 +4,9 @@ This module proposes plans to the fixed-sequence test. A designer makes each seq
 down to none, out of the design rows alone. If the first sequence gives no plan, others follow: with
 made-up rows, and with responses that may differ in a group's column. The first sequence has half of
 the audit's error rate, and those that follow share the other half.
+
+A plan that asks has one sequence. If that gives no plan, the sequences of fixed plans follow, only
+so that the note can say whether one of them would do.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,7 +18,7 @@ import tomlkit
 from ldpaudit.attach import provenance
 from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.domains import Categorical
-from ldpaudit.errors import InputError
+from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.mechanisms.plans import PLAN, plan_rules
@@ -25,6 +28,7 @@ from ldpaudit.parallel.pool import one_thread
 from ldpaudit.plans.columns import columns_of
 from ldpaudit.plans.parts import Part
 from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.questions import Questions
 from ldpaudit.progress import Progress
 from ldpaudit.schema.result import DesignedOption, Option, PlanPoint
 from ldpaudit.schema.settings import Design, Settings
@@ -33,6 +37,7 @@ from ldpaudit.search.cells import FEWEST_ROWS
 from ldpaudit.search.designers import ColumnDesigner, Designer, JointDesigner
 from ldpaudit.search.fixed_sequence import TARGET_KEYS, FixedSequenceTest, Proposal, unmet_targets
 from ldpaudit.search.linear_program import Constraints
+from ldpaudit.search.question_designer import QuestionDesigner
 from ldpaudit.search.split import design_rows
 from ldpaudit.stage import evidence_of, refuse_arrays
 
@@ -49,6 +54,22 @@ class Designed:
     """Why there is no plan, or which rows the plan lacks to be confirmed."""
     tried: list[PlanPoint] = field(default_factory=list)
     """The utility of the plans in the sequence, by rising ε."""
+
+
+def check_design(options: Design, gate: Gate) -> None:
+    """Refuse the settings that a plan which asks cannot follow."""
+    if not (options.enabled and options.ask):
+        return
+    problems = Problems()
+    if not options.joint:
+        problems.add("`ask` puts one question about all the columns, so `joint` cannot be false.")
+    for metric in gate.metrics():
+        if metric.needs_scores:
+            problems.add(
+                f"The gate's {metric.key} cannot be judged with `ask`, since a plan that asks gives "
+                "a class and no score. Drop the limit, or design a fixed plan."
+            )
+    problems.raise_if_any()
 
 
 class PlanSearch:
@@ -71,6 +92,7 @@ class PlanSearch:
         self._steering, self._gate = gate, gate or Gate()
         if options.epsilon is None and not self._gate.targets():
             raise InputError(f"A design needs `epsilon`, or a gate that sets one of {TARGET_KEYS}.")
+        check_design(options, self._gate)
         refuse_arrays(subject)
         self._collected = {name: d for name, d in subject.domains.items() if d.collect}
         if not self._collected:
@@ -92,14 +114,18 @@ class PlanSearch:
         self._progress(_STEP_NAME, 0, _STEPS)
         # The last bits of a matrix product depend on the number of threads.
         with one_thread("blas"):
-            tried, chosen = self._first_accepted()
+            if self._options.ask:
+                tried, chosen = self._test_sequence(self._designer(QuestionDesigner, [], False))
+            else:
+                tried, chosen = self._first_accepted()
+            rival = self._about_a_fixed_plan() if self._options.ask and not chosen else ""
         self._progress(_STEP_NAME, _STEPS, _STEPS)
         points = [
             PlanPoint(epsilon_total=total, utility=o.utility.average, meets_targets=o.meets_targets)
             for total, o in sorted({option.epsilon_total: option for option in tried}.items())
         ]
         if chosen is None:
-            return Designed(None, self._explain_miss(tried), points)
+            return Designed(None, self._explain_miss(tried) + rival, points)
         option = DesignedOption(
             **dict(self._test.with_scores(chosen)),
             design_rows=len(self._designing.test),
@@ -137,7 +163,8 @@ class PlanSearch:
     def _first_accepted(self) -> tuple[list[Option], Option | None]:
         """Test sequences until one gives a plan. Return that sequence's audits, and its answer."""
         first, *later = self._attempts()
-        tried, chosen = self._test_sequence(self._designer(*first))
+        kind = JointDesigner if self._options.joint or len(self._collected) == 1 else ColumnDesigner
+        tried, chosen = self._test_sequence(self._designer(kind, *first))
         if len(later) > 1:
             self._test = self._test.shared_by(len(later))
         for constant, made_up in later:
@@ -145,13 +172,23 @@ class PlanSearch:
                 break
             if chosen and made_up != first[1] and not self._has_target_on_labels:
                 continue  # The chosen plan lacks only test rows.
-            tried_next, answer = self._test_sequence(self._designer(constant, made_up))
+            tried_next, answer = self._test_sequence(self._designer(kind, constant, made_up))
             if answer and (answer.meets_targets or not chosen):
                 tried, chosen = tried_next, answer
         return tried, chosen
 
-    def _designer(self, constant: Sequence[str], made_up: bool) -> Designer:
-        kind = JointDesigner if self._options.joint or len(self._collected) == 1 else ColumnDesigner
+    def _about_a_fixed_plan(self) -> str:
+        """Say whether a fixed plan meets the targets that no plan that asks has met."""
+        fixed = self._first_accepted()[1]
+        if fixed is None:
+            return " No fixed plan meets them either."
+        how = "it meets them" if fixed.meets_targets else "its estimates meet them"
+        return (
+            f" A fixed plan does better: {how} at a total ε of {fixed.epsilon_total:.3g}. Design "
+            "without `ask` to get it."
+        )
+
+    def _designer(self, kind: type[Designer], constant: Sequence[str], made_up: bool) -> Designer:
         evidence, judging = evidence_of(self._settings), self._judging.people
         constraints = partial(Constraints, self._steering, evidence, judging)
         rng = stream(self._settings.audit.seed, "design")
@@ -163,8 +200,12 @@ class PlanSearch:
         path = tomlkit.item("plan.json").comment("once it is copied beside audit.toml")
         lines = fixed_sequence.config_lines({"plan": path}, self._gate, PLAN, None)
 
-        def propose(parts: list[Part]) -> Proposal:
-            plan = Plan.of(self._columns, parts, self._origin, self._test.setup.collections)
+        def propose(rules: list[Part] | Questions) -> Proposal:
+            about = self._origin, self._test.setup.collections
+            if isinstance(rules, Questions):
+                plan = Plan.asking(self._columns, rules, *about)
+            else:
+                plan = Plan.of(self._columns, rules, *about)
             proposal = Proposal(plan_rules(plan, self._judging.domains), lambda: lines)
             tried.append(self._test.audit(proposal))
             if len(tried) % 10 == 0:

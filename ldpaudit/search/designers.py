@@ -6,6 +6,7 @@ groups the private values into cells that favour the same responses. A linear pr
 each cell's best probabilities, and its dual prices weigh the rows for the next tree.
 
 `JointDesigner` makes one part for all the columns. `ColumnDesigner` makes a part for each column.
+`QuestionDesigner`, in a module of its own, makes plans that ask.
 """
 
 import math
@@ -20,6 +21,7 @@ from ldpaudit.inference.cells import joint_chances
 from ldpaudit.inference.enumeration import Responses, combinations
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.parts import Leaf, Node, Part, whole_weights
+from ldpaudit.plans.questions import Questions
 from ldpaudit.search.cells import ResponseMaker, Values, as_stored, distinct, grow_cells, take
 from ldpaudit.search.linear_program import Constraints, LinearProgram, ResponseScores, Solution
 
@@ -30,7 +32,7 @@ _MOST_COPIES, _MOST_MADE_UP_ROWS = 8, 12_000
 
 @dataclass
 class Designer(ABC):
-    """Makes plans, as lists of parts. Call `initial_plan` or `plan_at`, then `reduce_epsilon`."""
+    """Makes the rules of plans. Call `initial_plan` or `plan_at`, then `reduce_epsilon`."""
 
     subject: Subject
     """The design rows."""
@@ -51,15 +53,15 @@ class Designer(ABC):
             self.subject = self._with_made_up_rows()
 
     @abstractmethod
-    def initial_plan(self, most: float) -> list[Part]:
+    def initial_plan(self, most: float) -> list[Part] | Questions:
         """Start a sequence with a plan that has ε to spare, but spends no more than `most`."""
 
     @abstractmethod
-    def plan_at(self, epsilon: float) -> list[Part]:
+    def plan_at(self, epsilon: float) -> list[Part] | Questions:
         """Start a sequence with the best plan at this total ε."""
 
     @abstractmethod
-    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
+    def reduce_epsilon(self, *, small_step: bool) -> list[Part] | Questions:
         """Return the next plan of the sequence, which ends in collecting nothing."""
 
     def _with_made_up_rows(self) -> Subject:
@@ -126,6 +128,20 @@ _SCREENING_LEAVES, _MOST_LEAVES, _ROWS_PER_LEAF = 24, 200, 60
 _LEAST_EPSILON = 0.05
 
 
+def next_epsilon(epsilon: float, expected: float, *, small_step: bool) -> float:
+    """Step down from `epsilon`, in the end to 0. Small steps are smallest near the ε at which the
+    first miss is `expected`."""
+    near = 1.3 * expected
+    if not small_step:
+        lower = 0.7 * epsilon - 0.1
+    elif epsilon > near:
+        lower = max(epsilon * (0.8 if epsilon > 2 * near else 0.93), near - 0.01)
+    else:
+        lower = epsilon * (0.975 if epsilon > 0.8 * expected else 0.94)
+    lower = round(min(lower, epsilon - 0.02), 2)
+    return lower if lower >= _LEAST_EPSILON else 0.0
+
+
 class JointDesigner(Designer):
     """Designs one part for all the collected columns.
 
@@ -145,16 +161,7 @@ class JointDesigner(Designer):
         return self._solved_at(epsilon)
 
     def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
-        """Small steps are smallest near the ε at which the design rows expect the first miss."""
-        near = 1.3 * self._expected
-        if not small_step:
-            epsilon = 0.7 * self._epsilon - 0.1
-        elif self._epsilon > near:
-            epsilon = max(self._epsilon * (0.8 if self._epsilon > 2 * near else 0.93), near - 0.01)
-        else:
-            epsilon = self._epsilon * (0.975 if self._epsilon > 0.8 * self._expected else 0.94)
-        epsilon = round(min(epsilon, self._epsilon - 0.02), 2)
-        return self._solved_at(epsilon if epsilon >= _LEAST_EPSILON else 0.0)
+        return self._solved_at(next_epsilon(self._epsilon, self._expected, small_step=small_step))
 
     def _solved_at(self, epsilon: float) -> list[Part]:
         self._epsilon = epsilon

@@ -122,7 +122,9 @@ class Constraints:
             clean_scores = subject.class_scores(np.arange(len(clean)), {})
             self._about_rows = subject.weights, _class_chances(subject, clean_scores), clean_scores
 
-    def scores(self, predictions: Ints, class_scores: Callable[[], Array]) -> ResponseScores:
+    def scores(
+        self, predictions: Ints, class_scores: Callable[[], Array] | None = None
+    ) -> ResponseScores:
         """Score the classes that the model predicts, which are by row and response.
 
         `class_scores` gives the model's scores for the same, and is called only if they are needed.
@@ -131,14 +133,26 @@ class Constraints:
             score: (predictions == wanted).astype(np.float32)
             for score, wanted in self._wanted.items()
         }
+        if class_scores is None:
+            return scores
         return scores | {s: s(*self._about_rows, class_scores()) for s in self._from_class_scores}
 
     def margins(self, row_scores: ResponseScores) -> Floats:
-        """Return each constraint's margin in widths, given one expected score for each row."""
-        sums = np.empty(len(self.all))
+        """Return each constraint's margin in widths, given one expected score for each row.
+
+        Given scores by row and option, it returns margins by option and constraint.
+        """
+        sums = np.empty((len(self.all), *row_scores[SURVIVED].shape[1:]))
         for score, (places, weights) in self._by_score.items():
             sums[places] = weights @ row_scores[score]
-        return (sums - self.bounds) / self.widths
+        return (sums.T - self.bounds) / self.widths
+
+    def objectives(self, row_scores: ResponseScores) -> Floats:
+        """Return the program's objective for each option, given scores by row and option."""
+        margins, average = self.margins(row_scores), self.average
+        tie_break = _TIE_BREAK * (average.weights @ row_scores[SURVIVED])[0] / average.width
+        missed = np.maximum(-margins, 0) @ self.penalties
+        return margins[:, self.is_target].min(axis=1) - missed + tie_break
 
     def gains(self, scores: ResponseScores, prices: Floats) -> Floats:
         """Return what each response is worth for each row, at these prices of the constraints."""
