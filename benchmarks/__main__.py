@@ -17,6 +17,7 @@ NAMES = [
     "boosted_training",
     "torch_training",
     "plans",
+    "questions",
     "scale",
     "workers",
 ]

@@ -1,7 +1,7 @@
 """The tasks on which plans are compared with the standard mechanisms."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,18 +33,29 @@ class Task:
         targets_only = {"max_recall_loss": False, "max_total_epsilon": False}
         return Gate(min_utility=self.utility, min_class_utility=0.8, **no_groups, **targets_only)
 
-    def auditors(self, rows: int = AUDITED_ROWS) -> tuple[Auditor, Auditor]:
-        """For the rows that choose, and for fresh ones. The model was trained on yet others."""
+    def fitted(
+        self, rows: int = AUDITED_ROWS
+    ) -> tuple[Any, pd.DataFrame, pd.DataFrame, pd.DataFrame]:
+        """The model, the rows that trained it, other rows that choose, and fresh ones."""
         table, label = self.table.sample(frac=1, random_state=0), self.table.columns[-1]
         rows = min(rows, len(table) // 2)
         end = rows + min(6000, (len(table) - rows) // 3)
         train = table[end:][:30_000]
         model = self.estimator.fit(train.drop(columns=label), train[label])
-        first, second = (
-            Auditor(model, part, label=label, private=self.private)
-            for part in (table[:rows], table[rows:end])
-        )
-        return first, second
+        return model, train, table[:rows], table[rows:end]
+
+    def auditor(self, model: Any, rows: pd.DataFrame) -> Auditor:
+        return Auditor(model, rows, label=self.table.columns[-1], private=self.private)
+
+    def auditors(self, rows: int = AUDITED_ROWS) -> tuple[Auditor, Auditor]:
+        """For the rows that choose, and for fresh ones."""
+        model, _, choosing, fresh = self.fitted(rows)
+        return self.auditor(model, choosing), self.auditor(model, fresh)
+
+
+def with_five_columns(adult: Task) -> Task:
+    more = {"hours-per-week": _whole(1, 99), "capital-gain": Numeric(0, 99_999)}
+    return replace(adult, private=adult.private | more)
 
 
 def _read(path: Path, columns: list[str]) -> pd.DataFrame:

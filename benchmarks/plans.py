@@ -3,7 +3,6 @@
 import time
 import tomllib
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -13,7 +12,7 @@ import pandas as pd
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.figure import Figure
-from benchmarks.plan_tasks import Task, tasks
+from benchmarks.plan_tasks import Task, tasks, with_five_columns
 from ldpaudit import Auditor, Categorical, Design, Gate, Inference, Numeric, Plan, Training
 from ldpaudit.demo import write_demo
 
@@ -42,8 +41,7 @@ def _compared(task: Task, target: float) -> Figure:
 
 
 def _timed(adult: Task, joint: bool) -> Figure:
-    more = {"hours-per-week": Numeric(1, 99, integer=True), "capital-gain": Numeric(0, 99_999)}
-    auditor, _ = replace(adult, private=adult.private | more).auditors(10_000)
+    auditor, _ = with_five_columns(adult).auditors(10_000)
     started = time.process_time()
     plan = auditor.design(adult.gate, joint=joint)
     seconds = time.process_time() - started

@@ -66,7 +66,7 @@ def check_design(options: Design, gate: Gate) -> None:
     for metric in gate.metrics():
         if metric.needs_scores:
             problems.add(
-                f"The gate's {metric.key} cannot be judged with `ask`, since a plan that asks gives "
+                f"The gate's {metric.key} cannot be judged with `ask`, as a plan that asks gives "
                 "a class and no score. Drop the limit, or design a fixed plan."
             )
     problems.raise_if_any()

@@ -26,10 +26,10 @@ from ldpaudit.parallel.pool import one_thread
 from ldpaudit.plans.parts import Leaf, Node, Split, renumbered
 from ldpaudit.search.cells import ResponseMaker, Values, grow_cells, nearest_common, take
 
-_MOST_COMBINATIONS, _MOST_CELLS, _MOST_LEAVES = 256, 128, 1000
+_MOST_COMBINATIONS, _MOST_CELLS, _MOST_LEAVES = 256, 256, 1000
 _POINTS, _CONTEXTS, _CANDIDATES = 8000, 24, 6
 _SCREENED_CONTEXTS, _SCREENING_POINTS = 200, 40
-_SHARPNESS = 3
+_SHARPNESS = 2
 
 
 def question_cells(

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import expit
 
 from ldpaudit.attach.subject import Subject
+from ldpaudit.errors import InputError
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.columns import columns_of
 from ldpaudit.plans.parts import find_cells
@@ -82,6 +83,11 @@ class QuestionDesigner(Designer):
         )
         self._use_rows(_MOST_ROWS)
         classes = self._model.labels(values)
+        if (classes >= width).any():
+            raise InputError(
+                "With other private values, the model gives a class that is no label and that it "
+                "gives no test row, so no question can name it. Add test rows with that class."
+            )
         self._answers = classes[np.arange(len(classes)), cells_of(self._rows)]
         self._class_shares = everyone.class_shares(classes)
         self._scores = self._constraints.scores(np.tile(np.arange(width), (len(classes), 1)))
