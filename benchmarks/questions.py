@@ -36,8 +36,8 @@ def _limit(task: Task, model: Any, train: pd.DataFrame, fresh: pd.DataFrame) -> 
     """Estimate the least ε of any mechanism that gives a class, with no margin for the gate.
 
     Every device knows its exact class. The server has learnt each class's chance from the public
-    inputs, and has each person randomise over as many of the likeliest classes as serves best
-    (Ghazi et al. 2021). The classes' weights are chosen on the very rows that are scored.
+    inputs, and has each person randomise over as many of the likeliest classes as serves best.
+    The classes' weights are chosen on the very rows that are scored.
     """
     inputs = task.table.columns[:-1]
     public = inputs.difference(list(task.private))
