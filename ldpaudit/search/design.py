@@ -21,6 +21,7 @@ from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import check_can_ask
 from ldpaudit.mechanisms.plans import PLAN, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.parallel.checkpoints import Work
@@ -39,7 +40,7 @@ from ldpaudit.search.fixed_sequence import TARGET_KEYS, FixedSequenceTest, Propo
 from ldpaudit.search.linear_program import Constraints
 from ldpaudit.search.question_designer import QuestionDesigner
 from ldpaudit.search.split import design_rows
-from ldpaudit.stage import evidence_of, refuse_arrays
+from ldpaudit.stage import ASKS_NO_SCORES, evidence_of, refuse_arrays
 
 _STEP_NAME, _STEPS = "Designing a plan", 8
 _FEW_CELLS = 10
@@ -65,10 +66,7 @@ def check_design(options: Design, gate: Gate) -> None:
         problems.add("`ask` puts one question about all the columns, so `joint` cannot be false.")
     for metric in gate.metrics():
         if metric.needs_scores:
-            problems.add(
-                f"The gate's {metric.key} cannot be judged with `ask`, as a plan that asks gives "
-                "a class and no score. Drop the limit, or design a fixed plan."
-            )
+            problems.add(f"The gate's {metric.key} cannot be judged with `ask`: {ASKS_NO_SCORES}")
     problems.raise_if_any()
 
 
@@ -93,6 +91,8 @@ class PlanSearch:
         if options.epsilon is None and not self._gate.targets():
             raise InputError(f"A design needs `epsilon`, or a gate that sets one of {TARGET_KEYS}.")
         check_design(options, self._gate)
+        if options.ask:
+            check_can_ask(subject)
         refuse_arrays(subject)
         self._collected = {name: d for name, d in subject.domains.items() if d.collect}
         if not self._collected:
