@@ -16,6 +16,7 @@ from functools import partial
 import tomlkit
 
 from ldpaudit.attach import provenance
+from ldpaudit.attach.asking import input_record
 from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError, Problems
@@ -107,7 +108,8 @@ class PlanSearch:
         self._most = self._gate.most_epsilon(setup, options.epsilon)
         self._has_target_on_labels = any(metric.uses_labels for metric in self._gate.targets())
         rows = {"design_rows": len(self._designing.test), "split": self._split}
-        self._origin = provenance.origin("design", subject.model, hashes, **rows)
+        inputs = input_record(subject) if options.ask else {}
+        self._origin = provenance.origin("design", subject.model, hashes, **rows, **inputs)
 
     def run(self) -> Designed:
         """Design the plans and test them."""
