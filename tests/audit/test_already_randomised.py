@@ -35,6 +35,8 @@ EVERY_LIMIT = Gate(
 # These describe single rows, or say how the others were obtained.
 NOT_FIGURES = {"lower", "upper", "basis", "worst", "corrected", "small_group_gaps", "rare_rates"}
 NOT_FIGURES |= {"private_limits", "accuracy_private_limits"}
+# These are sampled, or withheld where a column was randomised.
+OF_SCORES = ("auc", "brier", "scored_rows", "precision_", "few_selected")
 
 
 def people(rows, seed=0):
@@ -71,7 +73,12 @@ def auditor(table, takes, *, black_box=False, **options):
 def flat(record, path=()):
     if isinstance(record, dict | list):
         items = record.items() if isinstance(record, dict) else enumerate(record)
-        inner = (flat(item, (*path, key)) for key, item in items if key not in NOT_FIGURES)
+        kept = (
+            (key, item)
+            for key, item in items
+            if key not in NOT_FIGURES and not str(key).startswith(OF_SCORES)
+        )
+        inner = (flat(item, (*path, key)) for key, item in kept)
         return {key: value for item in inner for key, value in item.items()}
     return {path: record}
 
@@ -118,6 +125,7 @@ def test_what_does_not_depend_on_the_column_keeps_its_intervals(tables):
     assert (got.accuracy, got.utility) == (plain.accuracy, plain.utility)
     assert got.groupings["town"] == plain.groupings["town"]
     assert got.groupings["sex"] != plain.groupings["sex"]
+    assert {getattr(group, "auc_private", None) for group in got.groupings["sex"].groups} == {None}
 
 
 def test_training_gives_the_figures_of_the_true_values(tables):
