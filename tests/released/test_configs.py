@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import ldpaudit
+from ldpaudit.search.design import Designed
 from tests.released.audits import write_files
 from tests.released.pins import STORED, TOLERANCE, command, differences, outline, read
 
@@ -142,7 +143,9 @@ def test_the_schema_lists_every_key(table):
 
 
 @pytest.mark.parametrize("name", ["init", "demo", "init-5ad2230"])
-def test_a_stored_config_keeps_its_candidates_and_checks(name, tmp_path):
+def test_a_stored_config_keeps_its_candidates_and_checks(name, tmp_path, monkeypatch):
+    if name != "demo":  # A design changes no candidate or check, and takes most of the time.
+        monkeypatch.setattr("ldpaudit.search.design.PlanSearch.run", lambda _: Designed())
     write_files(tmp_path)
     config = shutil.copy(STORED / f"configs/{name}.toml", tmp_path)
     ran = command("run", config, "--trust-model", "--format", "json", "--jobs", 1)
