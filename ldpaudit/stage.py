@@ -108,6 +108,7 @@ def population_of(subject: Subject) -> Population:
     """The labels, groups, weights and people of a subject's test rows."""
     # A function's classes are the labels, which one file may hold as 1 and another as 1.0.
     classes = list(map(as_text, subject.classes.values))
+    threshold = subject.model.threshold
     return Population(
         subject.test.labels,
         classes,
@@ -116,6 +117,7 @@ def population_of(subject: Subject) -> Population:
         subject.weights if subject.copies or (subject.weights != 1).any() else None,
         subject.copies,
         subject.persons,
+        threshold.positive if threshold and subject.positive is None else None,
     )
 
 

@@ -15,10 +15,18 @@ from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.pooling import Values, pooled
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.metric import Evidence, Metric
-from ldpaudit.metrics.precision import counts_in_gap, precision, selected_people
+from ldpaudit.metrics.precision import counts_in_gap, is_shown, precision
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.metrics.tally import ASKED, CORRECT, SELECTED, SURVIVED, Breakdown, Tally
+from ldpaudit.metrics.tally import (
+    ASKED,
+    CORRECT,
+    OVER_THRESHOLD,
+    SELECTED,
+    SURVIVED,
+    Breakdown,
+    Tally,
+)
 from ldpaudit.numerics import Array, Bools, Floats
 from ldpaudit.schema.candidates import ClassRecall, Group, Grouping
 
@@ -55,8 +63,8 @@ def measure_all(
         shown = predicted.rows >= FEW_PEOPLE
         labels, means = _labels(everyone, shown), _by_candidate(predicted.only(shown).private_mean)
         _put(records, ["utility_by_class"], [dict(zip(labels, m, strict=True)) for m in means])
-    if everyone.has(SELECTED):
-        selected = everyone.by_group(SELECTED)
+    for score in filter(everyone.has, (SELECTED, OVER_THRESHOLD)):
+        selected = everyone.by_group(score)
         _put(records, ["selection_rate", "clean"], selected.clean_mean.ravel().tolist())
         rates = intervals.level(selected, evidence.alpha).estimates()
         _put(records, ["selection_rate", "private"], rates)
@@ -224,12 +232,11 @@ def _groupings(sums: Breakdown, metrics: list[Metric], evidence: Evidence) -> li
 
 
 def _precisions(sums: Breakdown, evidence: Evidence) -> dict[str, Array]:
-    """The groups' fields about precision, by candidate and group. It needs ten selections."""
+    """The groups' fields about precision, by candidate and group."""
     fields: dict[str, Array] = {"few_selected": ~counts_in_gap(sums, evidence)}
     for side, clean in (("clean", True), ("private", False)):
         values = precision(sums, evidence.alpha, clean=clean).value.astype(object)
-        is_shown = selected_people(sums, clean=clean) >= FEW_PEOPLE
-        fields[f"precision_{side}"] = np.where(is_shown, values, np.array(None))
+        fields[f"precision_{side}"] = np.where(is_shown(sums, clean=clean), values, np.array(None))
     return fields
 
 

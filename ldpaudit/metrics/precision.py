@@ -41,6 +41,17 @@ def selected_people(sums: Breakdown, *, clean: bool = False) -> Floats:
     return np.atleast_2d(people.round(6)) * (not selected.signed)
 
 
+def is_shown(sums: Breakdown, *, clean: bool = False) -> Bools:
+    """By candidate, mark the groups whose precision describes no fewer than ten people.
+
+    With the share selected, it gives away the rates of a side that is too small to have them shown.
+    """
+    true, false = sums.by_group(SELECTED, "positive"), sums.by_group(SELECTED, "negative")
+    sides = np.array([true.rows, false.rows])
+    has_few = ((sides > 0) & (sides < FEW_PEOPLE)).any(axis=0)
+    return (selected_people(sums, clean=clean) >= FEW_PEOPLE) & ~has_few
+
+
 def precision(sums: Breakdown, alpha: float, *, clean: bool = False) -> Intervals:
     """The precision by candidate and group. It means nothing where nobody is selected."""
     sides: tuple[Classes, ...] = "all", "positive", "negative"
@@ -99,10 +110,10 @@ class PrecisionGap:
     def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
         """For each candidate, the gap between the groups that count.
 
-        One that the noise leaves with under ten selections has no value, and rules out a pass.
+        One whose precision is not shown stays out of the value, and rules out a pass.
         """
         counted = counts_in_gap(sums, evidence, clean=self.clean)
-        known = selected_people(sums, clean=self.clean) >= FEW_PEOPLE
+        known = is_shown(sums, clean=self.clean)
         each = self._intervals(sums, counted & known, evidence.alpha)
         found = [both and gaps.difference(*both) for both in each]
         return [
@@ -114,7 +125,7 @@ class PrecisionGap:
         self, sums: Breakdown, evidence: Evidence
     ) -> Sequence[SmallGroupGap | None]:
         """For each candidate, the gap with the other groups too, if one of them is behind it."""
-        known = selected_people(sums) >= FEW_PEOPLE
+        known = is_shown(sums)
         small, names = known & ~counts_in_gap(sums, evidence), np.array(sums.names, dtype=object)
         each = self._intervals(sums, known & small.any(axis=1, keepdims=True), evidence.alpha)
         return [

@@ -35,6 +35,8 @@ class Population:
     copies: Copies | None = None
     persons: Ints | None = None
     """Each row's person. None where the rows are independent."""
+    threshold_class: int | None = None
+    """The class that a `threshold` selects, where no positive class is named."""
 
     @property
     def count(self) -> int:
@@ -47,8 +49,8 @@ class Population:
         weights = None if self.weights is None else self.weights[rows]
         copies = self.copies and self.copies.only(rows)
         persons = None if self.persons is None else self.persons[rows]
-        labels = self.labels[rows]
-        return Population(labels, self.classes, self.positive, partitions, weights, copies, persons)
+        some = replace(self, labels=self.labels[rows], partitions=partitions, weights=weights)
+        return replace(some, copies=copies, persons=persons)
 
     def merged_classes(self, score: "Score") -> dict[Classes, Ints]:
         """For each set of classes that needs sums of its own, a class per row that merges the set.
@@ -102,6 +104,7 @@ class Score:
 
 CORRECT = Score("correct", lambda people, _: people.labels)
 SELECTED = Score("selected", lambda people, _: people.positive)
+OVER_THRESHOLD = Score("over threshold", lambda people, _: people.threshold_class)
 SURVIVED = Score("survived", lambda _, p: None if p.trained else p.clean[0], "prediction")
 ASKED = Score("asked", lambda *_: None)
 """It has no target class: a row's score is whether it is asked."""

@@ -50,7 +50,7 @@ class Group(Record):
     """Those of its rates that rest on too few rows to count in a gap."""
     precision_clean: float | None = None
     precision_private: float | None = None
-    """Each is null where under ten people are selected."""
+    """Each is null where under ten people are selected, or 1 to 9 are positive or negative."""
     few_selected: bool = True
     """Whether too few are selected, with noise and without, to count in the gap in precision."""
     auc_clean: float | None = None
@@ -175,7 +175,7 @@ class Candidate(Record):
     accuracy_loss: Estimate
     balanced_accuracy: Estimate | None
     selection_rate: Change | None = None
-    """The share of people who get the `positive` class, if one is named."""
+    """The share of people who get the `positive` class, or else the class of a `threshold`."""
     scored_rows: int | None = None
     """The test rows behind the AUC and the Brier score. Null where those were not worked out."""
     auc: Change | None = None

@@ -66,6 +66,14 @@ def test_a_single_precision_probability_reaches_the_threshold_that_it_stands_for
     assert Threshold(0.35, 1).decide(probabilities).tolist() == [1]
 
 
+def test_the_share_selected_is_that_of_the_thresholds_class_where_none_is_named():
+    inference = Inference(mechanisms="laplace", epsilons=4, regions=False)
+    rate = auditor_of(threshold=0.1).run(inference, jobs=1).inference[0].selection_rate
+    named = auditor_of(threshold=0.1, positive=MODEL.classes_[1]).run(inference, jobs=1)
+    assert rate == named.inference[0].selection_rate
+    assert rate.clean == pytest.approx(np.mean(MODEL.predict_proba(ROWS)[:, 1] >= 0.1))
+
+
 def test_expected_accuracy_is_that_of_the_threshold():
     accuracy = np.mean((MODEL.predict_proba(ROWS)[:, 1] >= 0.1) == CODES)
     auditor_of(threshold=0.1, expected_accuracy=round(accuracy, 3))

@@ -29,11 +29,20 @@ def grouping(*groups):
 
 
 def test_a_group_with_few_selections_is_advisory_and_one_with_under_ten_is_not_shown():
-    found = grouping((100, 80, 1), (100, 70, 1), (20, 4, 1), (9, 0, 1))
-    assert [g.precision_private for g in found.groups] == pytest.approx([0.8, 0.7, 0.2, None])
+    found = grouping((100, 80, 1), (100, 70, 1), (25, 10, 1), (9, 0, 1))
+    assert [g.precision_private for g in found.groups] == pytest.approx([0.8, 0.7, 0.4, None])
     assert found.precision_gap.private.value == pytest.approx(0.1)
     small = found.small_group_gaps["precision_gap"]
-    assert (small.groups, small.estimate.value) == (["2", "0"], pytest.approx(0.6))
+    assert (small.groups, small.estimate.value) == (["2", "0"], pytest.approx(0.4))
+
+
+@pytest.mark.parametrize("group", [(40, 3, 1), (100, 195, 1)])
+def test_a_group_with_few_people_of_one_class_has_no_precision_not_even_by_subtraction(group):
+    found = grouping((100, 80, 1), (100, 70, 1), group)
+    assert (found.groups[2].precision_clean, found.groups[2].precision_private) == (None, None)
+    gap = found.precision_gap.private
+    assert (gap.value, gap.upper) == (pytest.approx(0.1), 1)
+    assert "precision_gap" not in found.small_group_gaps
 
 
 def test_a_group_that_the_noise_stops_selecting_rules_out_a_pass():

@@ -61,10 +61,13 @@ def _explain_gap(rate: str, grouping: Grouping) -> str:
 
 
 def _explain_precision_gap(grouping: Grouping) -> str:
-    """Name the groups behind the gap, and any whose selections the noise has nearly removed."""
+    """Name the groups behind the gap, and any that counts but has no precision to show."""
     counted = (group for group in grouping.groups if group.counts_in_gap("precision"))
     lost = next((group.name for group in counted if group.precision_private is None), None)
-    note = f" Under {FEW_PEOPLE} people of {lost} are still selected, so it could be any size."
+    note = (
+        f" Under {FEW_PEOPLE} people of {lost} are still selected, or are on one side of the "
+        "label, so it could be any size."
+    )
     return _explain_gap("precision", grouping) + note * (lost is not None)
 
 
