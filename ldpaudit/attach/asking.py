@@ -47,10 +47,12 @@ def input_record(subject: Subject) -> dict[str, ModelInputs]:
             if all(isinstance(value, str | int | float) for value in listed or values):
                 ordered = bool(getattr(dtype, "ordered", False))
                 spellings[each] = Spelling(values=values, categories=listed, ordered=ordered)
-    conversions = (subject.model.input_values or InputValues()).conversions
+    known = subject.model.input_values or InputValues()
+    plain = [n for n in subject.unprotected if test.features[n].dtype != "category"]
     inputs = ModelInputs(
         features=tuple(subject.layout.gather(test.features.columns)),
-        conversions={n: form for n, form in conversions.items() if n in subject.unprotected},
+        conversions={n: known.conversions[n] for n in plain if n in known.conversions},
+        types={n: known.types[n] for n in plain if n in known.types},
         spellings=spellings,
         floats=tuple(name for name in subject.numeric if not test.private[name].whole),
     )
@@ -126,6 +128,10 @@ def _public_table(rows: Any, features: Sequence[str], private: set[str]) -> Tabl
     if isinstance(rows, list):
         rows = tables.as_frame(rows, {}).infer_objects()
     needed = [name for name in features if name not in private]
+    if isinstance(rows, np.ndarray) and rows.ndim == 2:
+        if not (names := [n for n in (features, needed) if len(n) == rows.shape[1]]):
+            raise InputError(f"The array must have the columns {listing(needed)}, in that order.")
+        rows = pd.DataFrame(rows, columns=list(names[0])).infer_objects()
     table = as_table(rows, "public", needed)
     if table.dropped:
         raise InputError(
@@ -164,16 +170,22 @@ def _as_model_takes(
     for name in features:
         table.require(name, "an input of the model")
     model, names = model.with_layout(table.layout.only(features)), table.layout.columns(features)
-    # What the audit settled is not probed again, since a few rows might not show it.
-    vocabularies = model.vocabularies(model_types.model_features(table, names, {}, {}))
-    conversions = {
-        name: form
-        for name, form in recorded.conversions.items()
-        if name not in vocabularies and form in model_types.CONVERSIONS
+    frame = model_types.model_features(table, names, {}, {})
+    vocabularies = model.vocabularies(frame)
+
+    def applicable(forms: dict[str, str]) -> dict[str, str]:
+        usable = (n for n in forms if n in frame and n not in vocabularies)
+        return {n: forms[n] for n in usable if forms[n] in model_types.CONVERSIONS}
+
+    # What the audit settled is not probed again. That is slow, and a few rows might not show it.
+    types = {
+        name: kind
+        for name, kind in applicable(recorded.types).items()
+        if table.untyped or kind == model_types.conversion_behind(frame[name])
     }
     ranges = [name for name, column in plan.columns.items() if column.range]
-    settled = dict.fromkeys([*recorded.spellings, *ranges], model_types.NUMBERS)
-    known = InputValues(vocabularies, conversions, settled)
+    types |= dict.fromkeys([*recorded.spellings, *ranges], model_types.NUMBERS)  # No change.
+    known = InputValues(vocabularies, applicable(recorded.conversions), types)
     model = with_input_values(model.replace(input_values=known), [table], names, {})
     known = model.input_values or known
     table = model_types.in_known_form(table, known, {})

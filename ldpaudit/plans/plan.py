@@ -76,6 +76,8 @@ class ModelInputs(Frozen):
     """The inputs in order, for a model that does not name them."""
     conversions: dict[str, StrictStr] = Field(default_factory=dict)
     """For public inputs, the form that the model was found to take, where the table had another."""
+    types: dict[str, StrictStr] = Field(default_factory=dict)
+    """For public inputs that it took as the table had them, what kind of values those were."""
     spellings: dict[str, Spelling] = Field(default_factory=dict)
     floats: tuple[StrictStr, ...] = ()
     """The private columns whose numbers were given as floats, even if they are whole."""
@@ -338,7 +340,10 @@ class Plan(Frozen):
 
         Examples
         --------
-        >>> asking = auditor.design(epsilon=2, ask=True)  # doctest: +SKIP
+        >>> import pandas as pd
+        >>> asking = auditor.design(epsilon=2, ask=True)
+        >>> asking.ask(lambda rows: (rows["age"] > 200) * 1, pd.DataFrame({"town": ["Ely"]}))
+        ['a']
         """
         from ldpaudit.attach.asking import ask  # A plan must load without the model libraries.
 
@@ -395,9 +400,8 @@ class Plan(Frozen):
 
         Examples
         --------
-        >>> asking.decide(["a", "b"], [0, 0]).tolist() == list(asking.questions.classes)
-        ... # doctest: +SKIP
-        True
+        >>> auditor.design(epsilon=2, ask=True).decide(["b", "a"], [0, 0]).tolist()
+        [1, 0]
         """
         asking = self._asking("`decide`")
         tables.check_same_order(questions, responses)

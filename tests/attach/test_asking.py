@@ -119,6 +119,8 @@ def test_a_model_of_unnamed_inputs_with_preprocess_one_hot_and_a_threshold(tmp_p
     keys = {"preprocess": scaler, "threshold": 0.2, "positive": "sick"}
     _, plan, questions = audited(model, rows, private, **keys)
     assert plan.ask(model, rows[["income"]], preprocess=scaler) == questions
+    for array in (inputs.to_numpy(), rows[["income"]].to_numpy()):
+        assert plan.ask(model, array, preprocess=scaler) == questions
     assert audited(model, rows, private, preprocess=scaler)[2] != questions
     by_hand = asking_plan(private, POINTS, plan.questions.classes)
     with pytest.raises(InputError, match="`features`"):
