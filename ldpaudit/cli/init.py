@@ -55,6 +55,10 @@ threshold = 0.5"""
 _AUC_LOSS = """\
 If the model's scores rank people, limit what the noise may cost that ranking:
 max_auc_loss = 0.02"""
+_ASK = """\
+If your server can send each person one question, the designed plan usually needs less ε.
+The server then gets the class alone, with no score and no values to train on:
+ask = true"""
 _PRIVATE = """\
 REVIEW: will this be collected privately? Its domain here
 comes from the data, and a deployment must fix it beforehand."""
@@ -226,6 +230,7 @@ def _config_text(
         "data": _comment(data, _ALREADY_RANDOMISED),
         "private": {name: _private_table(name, proposal) for name in proposal.private},
         "inference": {"epsilons": tomlkit.item([0.5, 1, 2, 4, 8]).comment("per column")},
+        "design": _comment(tomlkit.table(), _ASK),
         "gate": gate,
     }
     return _HEADING + printable_toml(tomlkit.dumps(config))

@@ -295,5 +295,14 @@ def _rule_changes(pair: Pair) -> Iterator[str]:
         yield f"The plan of {new.name} is another one."
     elif old.id != new.id if old.id and new.id else old.epsilon_by_column != new.epsilon_by_column:
         yield f"The rules of {new.stage}, {new.kind} changed."
+    if old.asks != new.asks:
+        change = "now asks" if new.asks else "no longer asks"
+        yield f"The candidate {new.name} {change} each person a question from the server."
+    if old.asked is not None and new.asked is not None and abs(old.asked - new.asked) >= 0.001:
+        yield f"The share of people asked went from {old.asked:.1%} to {new.asked:.1%}."
+    if old.plan and new.plan:
+        was, now = old.plan.get("collections", 1), new.plan.get("collections", 1)
+        if was != now:
+            yield f"The collections that the plan's client allows went from {was} to {now}."
     for column, was, now in _risen_columns(pair) if _columns_may_rise(pair) else ():
         yield f"In {new.name}, the ε of {column} alone rose from {was:g} to {now:g}."

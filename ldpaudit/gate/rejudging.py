@@ -53,6 +53,7 @@ _REMADE = (
 _REMADE_CODES = {kind.code for kind in _REMADE} | {"recall_lost", "weak_privacy"}
 """The findings that depend on the gate. Checks have replaced the last two since gate version 1."""
 _NOT_STORED = "needs a figure that this result lacks. Run the audit again."
+_NO_SCORES = "needs scores, and a plan that asks gives none. Drop it, or audit a fixed plan."
 _SEARCH_AGAIN = (
     "The limits were changed after the audit, and the search for the least ε needs the model. "
     "Run the audit again under these limits to get a recommendation."
@@ -163,7 +164,9 @@ def _check_answerable(audit: Audit, gate: Gate) -> None:
         for metric, grouping in limits_to_check(gate, candidate, has_groups=True):
             judged, _ = gate.threshold(metric, candidate, audit.setup)
             is_stored = judged.is_stored_in(measurement(candidate, judged, grouping).record)
-            if not (is_stored or gate.is_advisory(metric)):
+            if candidate.asks and metric.needs_scores:
+                lacking[metric.key] = f"The gate's {metric.key} {_NO_SCORES}"
+            elif not (is_stored or gate.is_advisory(metric)):
                 lacking[metric.key] = f"The gate's {metric.key} {_NOT_STORED}"
     if lacking:
         raise InputError(*lacking.values())

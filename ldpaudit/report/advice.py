@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import missing_value_findings
-from ldpaudit.report.wording import delta_after
+from ldpaudit.report.wording import delta_after, not_asked_words
 from ldpaudit.schema.candidates import Candidate, collected_by, served
 from ldpaudit.schema.result import Audit, Option, TrainingAdvice
 from ldpaudit.text import counted, end_with_period, shortened
@@ -18,6 +18,10 @@ _OUTCOMES = {
     "inconclusive": "is inconclusive, which is not a pass",
     "fail": "fails",
 }
+_TRY_ASKING = (
+    "A plan that asks each person one question often needs less ε, but gives no scores and no "
+    "training data. To design one, set ask = true in [design]."
+)
 
 
 def describe_recommendation(audit: Audit) -> list[str]:
@@ -36,6 +40,22 @@ def describe_recommendation(audit: Audit) -> list[str]:
     return lines + describe_design(audit) + _describe_training(audit.advice.training)
 
 
+def plan_words(design: Option) -> str:
+    """Name a designed plan by its kind, to open a sentence."""
+    return "A plan that asks one question" if design.asks else "A plan designed for this model"
+
+
+def describe_asking(candidate: Candidate) -> list[str]:
+    """Say in one paragraph what sets a plan that asks apart. Other candidates need none."""
+    if not candidate.asks:
+        return []
+    return [
+        f"Public inputs alone decide who is asked. {not_asked_words(candidate)} The ε holds "
+        "whatever the server asks, but a question shows the device where that person's decision "
+        "changes. Training and score figures do not apply, and a new model needs a new audit."
+    ]
+
+
 def describe_design(audit: Audit) -> list[str]:
     """Give the designed plan's ε and its verdict on held-out rows, or say why there is no plan."""
     design, note = audit.design, audit.advice.design_note
@@ -47,10 +67,12 @@ def describe_design(audit: Audit) -> list[str]:
         "fail": "fails",
     }[design.verdict]
     return [
-        f"A plan designed for this model, plan.json, has a total ε of {design.epsilon_total:.4g}. "
+        f"{plan_words(design)}, plan.json, has a total ε of {design.epsilon_total:.4g}. "
         f"On {counted(design.held_out_rows, 'test row')} that it never saw, it {outcome}.",
         *filter(None, [note]),
         *cautions(design, audit),
+        *describe_asking(design),
+        *[_TRY_ASKING] * bool(design.epsilon_total and not design.asks),
     ]
 
 

@@ -75,6 +75,7 @@ def _candidate_numbers(candidate: Candidate, by_group: bool) -> _Numbers:
     yield "epsilon_total", candidate.epsilon_total
     yield "delta_total", candidate.delta_total
     yield "accuracy_clean", candidate.accuracy.clean
+    yield "asked", candidate.asked
     columns = _safe_names(grouping.columns for grouping in candidate.groupings.values())
     prefixes = {name: f"by_{columns[tuple(g.columns)]}/" for name, g in candidate.groupings.items()}
     for measured in (m for m in measurements(candidate) if m.metric.section):
@@ -90,6 +91,8 @@ def _candidate_numbers(candidate: Candidate, by_group: bool) -> _Numbers:
         yield from _clean_and_private(f"class_{classes[(rate.label or '',)]}", rate)
     for name, grouping in candidate.groupings.items() if by_group else ():
         groups = _safe_names(group.values for group in grouping.groups)
+        for shown in grouping.groups:
+            yield f"{prefixes[name]}group_{groups[tuple(shown.values)]}/asked", shown.asked
         for rate in rates(candidate, name):
             if rate.group and rate.label is None:
                 group = groups[tuple(rate.group.values)]

@@ -14,7 +14,7 @@ from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict, stored_gate
 from ldpaudit.gate.rival import Rivalry
 from ldpaudit.report import topics, wording
-from ldpaudit.report.advice import cautions
+from ldpaudit.report.advice import cautions, plan_words
 from ldpaudit.report.not_asking import not_asking_topic, stored_rivalry
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.topics import People, Topic
@@ -241,11 +241,14 @@ def _better_option(
         return None  # The topic on not asking has said so.
     name = f"The mechanism {brief(best.series)}"
     if best.plan:
-        name = "A plan designed for this model (plan.json)"
+        name = f"{plan_words(best)} (plan.json)"
     sentence = f"{name} passes the same limits at {topics.total_words(best)}."
     if not best.epsilon_total:
         sentence = "Collecting no private column at all passes the same limits."
-    warning = ["Serious findings would still block it."] if cautions(best, audit) else []
+    warning = ["It gives no scores and no training data."] if best.asks else []
+    if best.auc and topics.loses_ranking(best):
+        warning = [f"Its AUC is {best.auc.private.value:.3f}.", topics.LOST_RANKING]
+    warning += ["Serious findings would still block it."] if cautions(best, audit) else []
     # An inconclusive candidate may yet pass, and would then be the more private of the two.
     spends_more = audit.verdict == "inconclusive" and best.epsilon_total > spent
     return Topic(
@@ -277,6 +280,7 @@ def _next_step(
         if plans := sum(bool(candidate.plan) for candidate in judged):
             deploy = "Check the plan's exported client with ldpaudit verify, then ship it."
             deploy += " Elsewhere follow this report's rules." * (plans < len(judged))
+            deploy += " A new model needs a new audit." * any(c.asks for c in judged)
         sentences = [f"{sign} on the last page if you accept this.", deploy]
     else:
         stop = "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet."

@@ -3,6 +3,8 @@
 A plan sorts people into cells by their true values, and each cell has its chances of sending each
 response. The report shows that as a table, with the cells described in words. A chart and a second
 table set the plans and the recommendation beside the candidates that were audited.
+
+The chances of a plan that asks depend on the question, so its table shows who is not asked.
 """
 
 import math
@@ -12,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY_LOSS
 from ldpaudit.metrics.catalogue.utility import UTILITY, WORST_UTILITY
 from ldpaudit.metrics.metric import Metric
@@ -23,6 +26,7 @@ from ldpaudit.report import charts, wording
 from ldpaudit.report.metric_tables import chart_series, limit_of
 from ldpaudit.report.privacy import Odds, odds_bound
 from ldpaudit.report.rounding import format_limit
+from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Option
 
@@ -65,6 +69,10 @@ def _collecting_parts(plan: Plan) -> list[Part]:
 
 def sent_words(plan: Plan, most_names: int = 4) -> str:
     """Say what leaves a person's device under a plan."""
+    if plan.questions:
+        read = {name for _, path in leaves(plan.questions.cells, plan.columns) for name in path}
+        columns = wording.name_list([name for name in plan.columns if name in read], most_names)
+        return f"one randomised answer to a question about {columns}" if read else "nothing"
     parts = _collecting_parts(plan)
     columns = wording.name_list([name for part in parts for name in part.columns], most_names)
     if len(parts) == 1:
@@ -114,9 +122,27 @@ class ShownPlan(NamedTuple):
     """Whether it randomises several columns together."""
     tables: list[ChanceTable]
     constants: list[str]
+    candidate: Candidate
+    not_asked: list[tuple[str, int, float]]
+    """For a plan that asks: each group that may be shown, its size and its share not asked."""
+
+    def chance_of_truth(self, answers: int) -> float:
+        """The chance of sending the true one of so many answers, under a plan that asks."""
+        assert self.plan.questions
+        true, other = self.plan.questions.weights
+        return true / (true + (answers - 1) * other)
 
 
-def _shown_plan(role: str, plan: Plan) -> ShownPlan:
+def _not_asked(candidate: Candidate) -> list[tuple[str, int, float]]:
+    return [
+        (f"{name}: {group.name}", group.rows, 1 - group.asked)
+        for name, grouping in sorted(candidate.groupings.items(), key=lambda g: len(g[1].columns))
+        for group in grouping.groups
+        if group.asked is not None and not group.has_under(FEW_PEOPLE)
+    ]
+
+
+def _shown_plan(role: str, plan: Plan, candidate: Candidate) -> ShownPlan:
     parts = _collecting_parts(plan)
     return ShownPlan(
         role=role,
@@ -126,6 +152,8 @@ def _shown_plan(role: str, plan: Plan) -> ShownPlan:
         is_joint=any(len(part.columns) > 1 for part in parts),
         tables=[_chance_table(plan, part) for part in parts[:_MOST_PARTS]],
         constants=[_response_words(part.responses[0]) for part in plan.parts if part not in parts],
+        candidate=candidate,
+        not_asked=_not_asked(candidate),
     )
 
 
@@ -145,17 +173,17 @@ class PlanSection(NamedTuple):
 
 def plan_section(audit: Audit) -> PlanSection | None:
     """Show each distinct plan of the candidates, the judged ones first, and then the design."""
-    roles: dict[Plan, str] = {}
+    roles: dict[Plan, tuple[str, Candidate]] = {}
     for role, candidates in (
         ("The plan that was judged", wording.judged_among(audit.candidates, audit)),
         ("A plan that was audited, not judged", audit.candidates),
     ):
-        for stored in filter(None, (candidate.plan for candidate in candidates)):
-            roles.setdefault(Plan.model_validate(stored), role)
-    plans = [_shown_plan(role, plan) for plan, role in roles.items()]
+        for candidate in (c for c in candidates if c.plan):
+            roles.setdefault(Plan.model_validate(candidate.plan), (role, candidate))
+    plans = [_shown_plan(role, plan, candidate) for plan, (role, candidate) in roles.items()]
     if audit.design:
         role = "A plan designed for this model, which the verdict does not cover"
-        plans.append(_shown_plan(role, Plan.model_validate(audit.design.plan)))
+        plans.append(_shown_plan(role, Plan.model_validate(audit.design.plan), audit.design))
     if not (plans or audit.advice.plans):
         return None
     return PlanSection(plans, _checks_not_passed(audit.design, audit), _utility_chart(audit))

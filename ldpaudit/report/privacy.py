@@ -190,6 +190,7 @@ class PrivacySection:
     collections: int
     has_delta: bool
     has_numbers: bool
+    has_questions: bool
     unprotected_missing: list[str]
     """The columns in which a candidate's rules leave a missing value missing."""
 
@@ -209,6 +210,7 @@ def privacy_section(audit: Audit) -> PrivacySection:
         candidates.append(option)
     if design := audit.design:
         rows.append(("Designed", [design.mechanism], _claim(design, setup, collections)))
+        candidates.append(design)
     missing = (name for candidate in candidates for name in candidate.unprotected_missing)
     return PrivacySection(
         rows=rows,
@@ -216,6 +218,7 @@ def privacy_section(audit: Audit) -> PrivacySection:
         collections=collections,
         has_delta=any(candidate.delta_total for candidate in candidates),
         has_numbers=any(_numeric_rules(candidate, setup) for candidate in candidates),
+        has_questions=any(candidate.asks for candidate in candidates),
         unprotected_missing=list(dict.fromkeys(missing)),
     )
 

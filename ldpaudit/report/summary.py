@@ -95,6 +95,8 @@ def check_lines(audit: Audit, most: int, bullet: str = "- ") -> list[str]:
 def _summary_lines(audit: Audit, bullet: str) -> list[str]:
     lines = [*wording.verdict_lines(audit), *check_lines(audit, _MOST_CHECKS, bullet)]
     lines += map(wording.describe_finding, beside_verdict(audit.findings))
+    for candidate in wording.judged_among(audit.inference, audit):
+        lines += advice.describe_asking(candidate)
     found = stored_rivalry(audit)
     if found and (found.passes or found.matched) and (topic := not_asking_topic(audit, found)):
         lines.append(f"{topic.heading}: {topic.text}")

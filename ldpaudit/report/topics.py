@@ -16,7 +16,7 @@ from ldpaudit.metrics.metric import Metric
 from ldpaudit.plans.plan import Plan
 from ldpaudit.report.plans import sent_words
 from ldpaudit.report.privacy import observer_odds
-from ldpaudit.report.wording import brief, delta_after, name_list
+from ldpaudit.report.wording import brief, delta_after, name_list, not_asked_words
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import PROXY, SURE_PROXY, Audit
 from ldpaudit.text import counted, shortened
@@ -24,6 +24,7 @@ from ldpaudit.text import counted, shortened
 _MOST_BARS = 3
 _DECISION_KEPT, _RANKING_LOST = 0.9, 0.02
 """With this utility and a larger loss of AUC, a plan keeps the decision but not the ranking."""
+LOST_RANKING = "The plan keeps the decision but not the ranking."
 SELECTION_RATE = Metric(
     name="selection_rate",
     words="share selected",
@@ -124,10 +125,14 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     else:
         payload = f"{randomised}, which may be the true value" if others else "nothing private"
     sentences = [f"A person's device sends {payload}."]
+    if candidate.asks:
+        sentences.append(f"Public inputs alone decide who is asked. {not_asked_words(candidate)}")
     # ε bounds what the response reveals, and nothing that the other inputs reveal.
     exposed = [e.column for e in audit.exposure if e.score >= SURE_PROXY and e.column in names]
     if protected := [name for name in names if name not in exposed]:
         opening = f"For {name_list(protected)}, an" if exposed else "An"
+        if candidate.asks:
+            opening = f"Whatever the server asks, {opening[0].lower()}{opening[1:]}"
         sentences.append(
             f"{opening} observer's odds between two people move by at most {odds.factor}: "
             f"{odds.meaning}."
@@ -163,6 +168,8 @@ def unprotected(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         sentences.append(f"In {'some ' * (len(training) > 1)}training, also {name_list(raw, 3)}.")
     missing = any(candidate.unprotected_missing for candidate in judged)
     sentences.append(f"Who answered and who did not{', and which values are missing' * missing}.")
+    if any(candidate.asks for candidate in judged):
+        sentences.append("A question shows the device where that person's decision changes.")
     more = ["What the model has already learnt."] if len(training) < len(judged) else []
     return Topic("Not protected", sentences, more)
 
@@ -179,20 +186,35 @@ def costliest(candidates: Sequence[Candidate]) -> Candidate:
     return max(candidates, key=lambda candidate: candidate.accuracy_loss.value)
 
 
+def loses_ranking(candidate: Candidate) -> bool:
+    """Whether it is a plan that keeps the model's decisions, but not the order of its scores."""
+    utility, loss = UTILITY.read(candidate), AUC_LOSS.read(candidate)
+    if not (candidate.plan and utility and loss):
+        return False
+    return utility.value >= _DECISION_KEPT and loss.value > _RANKING_LOST
+
+
 def _score_sentences(audit: Audit, candidate: Candidate, judged: Sequence[Candidate]) -> list[str]:
-    """Give the change in AUC and in the share selected, and warn of a plan's lost ranking."""
+    """Give the change in the share selected, and the largest loss of AUC of any candidate."""
     changes, sentences = list[str](), []
-    for words, metric, form in (("AUC", AUC, ".3f"), ("the share selected", SELECTION_RATE, ".1%")):
-        if (found := measurement(candidate, metric)).clean and found.estimate:
+    losses = [(loss.value, c) for c in (candidate, *judged) if (loss := AUC_LOSS.read(c))]
+    _, worst = max(losses, key=lambda pair: pair[0], default=(0, candidate))
+    auc = measurement(worst, AUC), "AUC", ".3f"
+    selected = measurement(candidate, SELECTION_RATE), "the share selected", ".1%"
+    for found, words, form in (auc, selected) if worst is candidate else (selected,):
+        if found.clean and found.estimate:
             span = f"from {found.clean.value:{form}} to {found.estimate.value:{form}}"
             changes.append(f"{words} {span}" if changes else f"{words} goes {span}")
     if text := ", and ".join(changes):
         sentences.append(f"{text[0].upper()}{text[1:]}.")
-    for plan in (other for other in judged if other.plan):
-        utility, loss = UTILITY.read(plan), AUC_LOSS.read(plan)
-        if utility and loss and utility.value >= _DECISION_KEPT and loss.value > _RANKING_LOST:
-            sentences.append("The plan keeps the decision but not the ranking.")
-    if audit.setup.has_scores is False:
+    if worst is not candidate and worst.auc:
+        span = f"from {worst.auc.clean:.3f} to {worst.auc.private.value:.3f}"
+        sentences.append(f"{_opening('AUC', worst, judged)} goes {span}.")
+    if any(map(loses_ranking, judged)):
+        sentences.append(LOST_RANKING)
+    if any(other.asks for other in judged):
+        sentences.append("The plan gives no scores and no training data.")
+    elif audit.setup.has_scores is False:
         sentences.append("The model gives labels alone.")
     return sentences
 

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.report.rounding import format_estimate, format_limit
+from ldpaudit.report.rounding import format_estimate, format_limit, format_percentage
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Audit, Check, Option
@@ -83,6 +83,14 @@ def judged_among(candidates: Iterable[AnyCandidate], audit: Audit) -> list[AnyCa
     """Keep the candidates that have a check that counts. The others were only measured."""
     keys = {check.candidate_key for check in audit.checks}
     return [candidate for candidate in candidates if candidate.key in keys]
+
+
+def not_asked_words(candidate: Candidate) -> str:
+    """Say how many people a plan that asks leaves unasked."""
+    assert candidate.asked is not None
+    if candidate.asked > 1 - 1e-9:
+        return "Every tested person is asked."
+    return f"{format_percentage(1 - candidate.asked)} of people are not asked."
 
 
 def candidate_of(check: Check, audit: Audit) -> Candidate:

@@ -193,6 +193,11 @@ class Candidate(Record):
         return self.id or self.name
 
     @property
+    def asks(self) -> bool:
+        """Whether it is a plan that asks each person a question."""
+        return "questions" in (self.plan or ())
+
+    @property
     def choices(self) -> dict[str, str]:
         """Its value for each of the gate's selector keys, apart from `epsilon`."""
         return {"mechanism": self.mechanism}

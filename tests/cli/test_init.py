@@ -43,8 +43,8 @@ def audit(ldpaudit, model, data, label, *options, as_written=False):
     with open("audit.toml", "rb") as file:
         config = tomllib.load(file)
     if not as_written:
-        with open("audit.toml", "a") as file:
-            file.write("\n[design]\nenabled = false\n")
+        text = Path("audit.toml").read_text("utf-8")
+        Path("audit.toml").write_text(text.replace("# ask = true", "enabled = false"), "utf-8")
     ran = ldpaudit("run", "audit.toml", "--trust-model", "--format", "json")
     assert ran.exit_code in (0, 1, 3), ran.output
     with open("reports/result.json") as file:
@@ -225,6 +225,6 @@ def test_only_keys_that_the_model_can_take_are_offered(ldpaudit, model, classes,
 def test_the_commented_threshold_works_where_it_stands(ldpaudit):
     text = started(ldpaudit, GaussianNB(), 2).replace("# threshold = 0.5", "threshold = 0.15")
     assert tomllib.loads(text.replace("# max_auc_loss", "max_auc_loss"))["gate"]["max_auc_loss"]
-    Path("audit.toml").write_text(text + "\n[design]\nenabled = false\n")
+    Path("audit.toml").write_text(text.replace("# ask = true", "enabled = false"))
     ldpaudit("run", "audit.toml", "--trust-model", "--format", "json")
     assert json.loads(Path("reports/result.json").read_text())["setup"]["threshold"] == 0.15

@@ -10,7 +10,8 @@ from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.pdf import render_pdf
-from ldpaudit.report.topics import losers
+from ldpaudit.report.topics import cost, losers
+from ldpaudit.schema.candidates import Change
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows
 from tests.metrics.planted import PLANTED, audit, group, planted_gate
@@ -169,3 +170,27 @@ def test_inputs_that_give_a_column_away_only_together_are_named(harmful):
     said = topics(harmful.model_copy(update={"exposure": [together]}))
     assert "They partly give away bit." in said["Not protected"]
     assert "75.0% sure" in said["What is sent"] or "75.1% sure" in said["What is sent"]
+
+
+def with_auc(candidate, private, **changes):
+    auc = Change(clean=0.9, private=audits.around(private))
+    return candidate.model_copy(
+        update={"auc": auc, "auc_loss": audits.around(0.9 - private)} | changes
+    )
+
+
+def test_the_largest_loss_of_auc_is_given_though_another_candidate_costs_more_accuracy():
+    judged = [with_auc(audits.inference(epsilon=e), auc) for e, auc in ((1, 0.88), (4, 0.85))]
+    said = cost(audits.audit(judged), judged).text
+    assert "ε = 1), of 1,000 people" in said
+    assert "ε = 4), AUC goes from 0.900 to 0.850." in said
+    assert "0.880" not in said
+
+
+@pytest.mark.parametrize(("auc", "warns"), [(0.86, True), (0.89, False)])
+def test_a_better_plan_that_loses_the_ranking_says_so(harmful, auc, warns):
+    changes = {"epsilon_total": 0.5, "verdict": "pass", "plan": {"parts": []}}
+    design = with_auc(harmful.recommendation, auc, **changes)
+    result = harmful.model_copy(update={"design": design, "recommendation": None})
+    warning = f"Its AUC is {auc:.3f}. The plan keeps the decision but not the ranking."
+    assert (warning in write_page_one(result).better.text) == warns
