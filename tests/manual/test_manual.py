@@ -225,6 +225,25 @@ def test_example_runs(script, printed, capsys):
     assert printed in capsys.readouterr().out
 
 
+def test_the_example_retrains_its_model_and_the_how_to_runs_on_it(capsys):
+    names = runpy.run_path(str(ROOT / "examples" / "one_question.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    assert printed.count("verdict is pass") == 2
+    assert [int(share) > 90 for share in re.findall(r"(\d+)% get", printed)] == [True, True]
+    assert printed.endswith("unchanged: True\n")
+
+    names |= {"gate": names["GATE"], "record": {"debts": 3}, "store": {}}
+    names["public_row"] = pd.DataFrame({"credit_score": [0.0]})
+    designing, serving = blocks("docs/questions.md", "python")
+    exec(designing, names)
+    (exporting,) = commands("docs/questions.md")
+    call(exporting)
+    sys.path.insert(0, "")
+    exec(serving, names)
+    del sys.modules["client"], sys.modules["client.plan"]
+    assert (names["decision"] in ("yes", "no"), len(names["store"])) == (True, 1)
+
+
 def test_the_python_page_runs(capsys):
     exec(block("docs/python.md", "python", "auditor.regions"), {})
     assert "radius" in capsys.readouterr().out
