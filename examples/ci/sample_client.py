@@ -14,8 +14,9 @@ with open("exported/inputs.csv", encoding="utf-8", newline="") as file:
 names = [name.removeprefix("\xa0") for name in header]
 records = [dict(zip(names, row, strict=True)) for row in rows]
 
-DRAWS = 2000 if QUESTION not in names else 300
-"""For each record. Where they are too few, `verify` says how many it needs."""
+DRAWS = 2000 if QUESTION not in names else min(2000, 1 + 600_000 // len(records))
+"""For each record. Where they are too few, `verify` says how many it needs. A plan that asks may
+have thousands of records, with long questions, and needs fewer draws for each."""
 
 
 def question_of(record: dict[str, str]) -> dict[str, str]:

@@ -244,6 +244,9 @@ def _records_with_questions(plan: Plan, questions: Questions) -> list[Record]:
     for count in sorted({*range(2, min(most, _MOST_ANSWERS) + 1), most}):
         for answers in (letters[:count], letters[-count:][1:] + letters[-count]):
             shared.append((answers * math.ceil(cells / count))[:cells])
+    # `verify` waits for noise under each question in each cell. A cell's many records share two
+    # questions, so the rows with the other questions repeat a few times to keep up.
+    shared *= min(max(min(map(len, by_cell.values())) // 2, 1), 4)
     records = []
     for cell, in_cell in by_cell.items():
         for at, record in enumerate(in_cell):

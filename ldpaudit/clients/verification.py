@@ -11,6 +11,7 @@ noise. So every question of `inputs.csv` must also have had an untrue answer in 
 
 import math
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -102,25 +103,26 @@ def _inputs_by_case(plan: Plan) -> list[list[Draws]]:
     return draws_by_case(plan, Samples(rows, written, responses))
 
 
+def _questions_and_leaves(plan: Plan, draws: Draws) -> Iterator[tuple[str, int]]:
+    """Yield each sample's question and leaf."""
+    name = question_name(plan)
+    questions = (draws.samples.written[name][code] for code in draws.samples.inputs[name])
+    return zip(questions, draws.leaves.tolist(), strict=True)
+
+
 def _without_noise(plan: Plan, parts: Sequence[Draws]) -> list[str]:
     """Describe the rows of `inputs.csv` whose question has had no untrue answer in their leaf.
 
     A question with one answer has no untrue one, so it only needs a sample.
     """
-    name = question_name(plan)
-
-    def pairs(draws: Draws) -> Iterator[tuple[str, int]]:
-        questions = (draws.samples.written[name][code] for code in draws.samples.inputs[name])
-        return zip(questions, draws.leaves.tolist(), strict=True)
-
     tested: set[tuple[str, int]] = set()
     for draws in parts:
-        is_untrue = draws.responses != draws.cells
-        tested.update(compress(pairs(draws), is_untrue | (len(draws.part.responses) == 1)))
+        is_enough = (draws.responses != draws.cells) | (len(draws.part.responses) == 1)
+        tested.update(compress(_questions_and_leaves(plan, draws), is_enough))
     lacking = [
         draws.samples.shown(row, input_names(plan))
         for (draws,) in _inputs_by_case(plan)
-        for row, pair in enumerate(pairs(draws))
+        for row, pair in enumerate(_questions_and_leaves(plan, draws))
         if pair not in tested
     ]
     if not lacking:
@@ -236,9 +238,11 @@ def _advice(plan: Plan, allowed: float, fewest: int, is_complete: bool) -> str:
         return "No feasible number of draws would be enough. Raise --tolerance."
     rarest = min(np.unique_counts(draws.cells).counts.min() for draws in cases[-1])
     repeats, rows = math.ceil(needed / rarest), sum(len(case[0].cells) for case in cases)
-    if plan.questions:  # Enough that every row is all but sure to get an untrue answer.
+    if plan.questions:  # Enough that an untrue answer is all but sure wherever one is needed.
         true, other = plan.questions.weights
-        repeats = max(repeats, math.ceil(math.log(100 * rows) / math.log1p(other / true)))
+        pairs = Counter(pair for (draws,) in cases for pair in _questions_and_leaves(plan, draws))
+        for_noise = math.log(100 * len(pairs)) / math.log1p(other / true)
+        repeats = max(repeats, math.ceil(for_noise / min(pairs.values())))
     return (
         f"About {repeats * rows:,} draws are needed: {repeats:,} for each row of inputs.csv. That "
         f"gives every {'answer at least' if plan.questions else 'cell'} {needed:,}"

@@ -3,7 +3,6 @@
 import math
 import random
 import re
-import runpy
 import secrets
 import sys
 from dataclasses import replace
@@ -50,7 +49,7 @@ class Trial:
 
 @pytest.fixture(scope="module")
 def trial():
-    return Trial(PLAN, 300)
+    return Trial(PLAN, 200)
 
 
 @pytest.mark.parametrize(
@@ -158,7 +157,7 @@ def test_the_ci_script_samples_the_python_client_for_verify(tmp_path, monkeypatc
     noiseless = client.read_text().replace("else other for", "else other * (question < 'z') for")
     for code, exit_code in [(client.read_text(), 0), (noiseless, 1)]:
         client.write_text(code)
-        runpy.run_path(SAMPLE_CLIENT)
+        exec(SAMPLE_CLIENT.read_text().replace("600_000", "10_000"), {})
         del sys.modules["client"], sys.modules["client.plan"]
         assert call("verify", stored, "samples.csv", "--tolerance", "0.5").exit_code == exit_code
 
