@@ -19,6 +19,7 @@ import ldpaudit
 FOLDER = Path("reports/questions")
 PUBLIC = ["credit_score"]
 PRIVATE = {"debts": ldpaudit.Numeric(0, 9, integer=True)}
+INPUTS = [*PUBLIC, *PRIVATE]
 GATE = ldpaudit.Gate(mechanism="plan", min_utility=0.95)
 rng = np.random.default_rng(0)
 
@@ -27,6 +28,7 @@ def applicants(count: int, cost_of_a_debt: float) -> pd.DataFrame:
     """Make up loan applicants, and whether each repaid."""
     people = pd.DataFrame({"credit_score": rng.normal(0, 3, count)})
     people["debts"] = rng.integers(0, 10, count)
+    people["region"] = rng.choice(["north", "south"], count)
     score = people["credit_score"] - cost_of_a_debt * (people["debts"] - 4.5)
     return people.assign(repaid=np.where(score + rng.logistic(size=count) > 0, "yes", "no"))
 
@@ -34,10 +36,10 @@ def applicants(count: int, cost_of_a_debt: float) -> pd.DataFrame:
 def train(cost_of_a_debt: float) -> tuple[LogisticRegression, ldpaudit.Auditor]:
     """Fit a model on the records that the lender already has, and prepare its audit."""
     train, test = applicants(2000, cost_of_a_debt), applicants(2000, cost_of_a_debt)
-    model = LogisticRegression().fit(train.drop(columns="repaid"), train["repaid"])
+    model = LogisticRegression().fit(train[INPUTS], train["repaid"])
     # A new model gives some people a new question, so each may be asked twice.
     return model, ldpaudit.Auditor(
-        model, test, train=train, label="repaid", private=PRIVATE, collections=2
+        model, test, train=train, label="repaid", private=PRIVATE, groups=["region"], collections=2
     )
 
 
@@ -74,10 +76,11 @@ def serve(
     return plan.decide(questions, responses)
 
 
-people = applicants(1000, cost_of_a_debt=0.5).drop(columns="repaid")
+people = applicants(1000, cost_of_a_debt=0.5)[INPUTS]
 
 model, auditor = train(cost_of_a_debt=0.5)
-plan = auditor.design(gate=GATE, ask=True)
+# A stricter target than the audit's leaves room for later models.
+plan = auditor.design(gate=ldpaudit.Gate(min_utility=0.965), ask=True)
 print(f"Each answer spends ε = {plan.epsilon_total:.2f}.")
 shipped = release(auditor, plan, FOLDER / "first")
 respond = runpy.run_path(str(shipped))["respond"]
