@@ -123,6 +123,8 @@ def _rates(pair: Pair, name: str | None, old: Audit, new: Audit) -> Iterator[Rea
         _borrow_class_size(new_rates, old_rates, new.setup)
         for key, was in old_rates.items():
             is_wanted = was.metric.name == "accuracy" or _is_compared(was.metric, old, new)
+            if pair.new.asks and was.metric.needs_scores:
+                continue  # The reading for everyone says that there are no scores any more.
             if was.label is not None or (is_wanted and is_measured(group)):
                 absent = replace(was, estimate=None, grouping=new_name, group=group)
                 was, now = _bounded(was, old.setup), _bounded(new_rates.get(key, absent), new.setup)

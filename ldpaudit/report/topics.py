@@ -148,6 +148,8 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     if names and times > 1:
         total = times * candidate.epsilon_total
         sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
+    for other in (other for other in judged if other.asks and other is not candidate):
+        sentences.append(f"Under the plan, it answers one question. {not_asked_words(other)}")
     return Topic("What is sent", sentences, [again] if names and (plan or times == 1) else [])
 
 

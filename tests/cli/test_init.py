@@ -225,6 +225,7 @@ def test_only_keys_that_the_model_can_take_are_offered(ldpaudit, model, classes,
 def test_the_commented_threshold_works_where_it_stands(ldpaudit):
     text = started(ldpaudit, GaussianNB(), 2).replace("# threshold = 0.5", "threshold = 0.15")
     assert tomllib.loads(text.replace("# max_auc_loss", "max_auc_loss"))["gate"]["max_auc_loss"]
+    assert tomllib.loads(text.replace("# ask = ", "ask = "))["design"] == {"ask": True}
     Path("audit.toml").write_text(text.replace("# ask = true", "enabled = false"))
     ldpaudit("run", "audit.toml", "--trust-model", "--format", "json")
     assert json.loads(Path("reports/result.json").read_text())["setup"]["threshold"] == 0.15

@@ -38,7 +38,8 @@ def test_in_a_first_config(name):
     proposal = Proposal(
         private={name: Categorical(ODD)}, label_map={name: 0, 2.0: 1, False: 2}, **keys
     )
-    written = tomllib.loads(_config_text(proposal, {"model": name, "test": name}, name, {}, {}))
+    paths = {"model": name, "test": name}
+    written = tomllib.loads(_config_text(proposal, paths, name, {}, {"path": name}, {}))
     labels = {"label": name, "label_map": {name: 0, "2": 1, "false": 2}}
     assert written["data"] == keys | labels | {"test": name}
     assert written["private"] == {name: {"categories": ODD}}

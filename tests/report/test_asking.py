@@ -65,6 +65,13 @@ def test_page_one_says_what_is_sent_promised_and_shown(asked):
     assert "A new model needs a new audit" in said["What to do next"]
 
 
+def test_page_one_names_the_question_though_another_candidate_spends_more(auditor):
+    stage = Inference(plan=counting_plan(classes=(0, 1)), mechanisms=["rr"], epsilons=5)
+    said = topics(auditor.run(stage, gate=Gate(), jobs=1))["What is sent"]
+    assert said.startswith("A person's device sends a randomised x")
+    assert "Under the plan, it answers one question. 50.0% of people are not asked." in said
+
+
 def test_every_output_gives_the_share_not_asked(asked):
     for render in (render_html, render_markdown, render_notebook, render_text):
         assert "50.0% of people are not asked" in render(asked)
