@@ -14,10 +14,10 @@ generate: .venv/.dev
 	$(BIN)/python -m scripts.generate
 
 quick: .venv/.dev libraries
-	$(BIN)/pytest -n auto --maxprocesses 4 -m quick
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal -m quick
 
 test: .venv/.dev libraries
-	$(BIN)/pytest -n auto --maxprocesses 4 --require-extras
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal --require-extras
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

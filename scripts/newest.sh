@@ -54,6 +54,6 @@ sh scripts/system-libraries.sh "$python"
 
 "$env/bin/ldpaudit" demo --out "$env/demo"
 # Tests that start workers take longest, and `make test` runs them.
-"$python" -m pytest -n auto --maxprocesses 4 -k "not workers and not the_seed_alone" \
+"$python" -m pytest -n auto --maxprocesses 4 --dist worksteal -k "not workers and not the_seed_alone" \
     tests/models tests/training tests/integrations \
     tests/inference/test_scikit_learn_versions.py

@@ -23,13 +23,12 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
 from ldpaudit.audit.without import Rival
 from ldpaudit.errors import AuditError, Problems, describe
-from ldpaudit.gate.findings import group_findings
+from ldpaudit.gate.findings import group_findings, with_runs_over_limit
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.rival import findings_with_no_gain
 from ldpaudit.gate.scope import Scope, check_gate, scoring_gate, settle_stages
-from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.metrics.measuring import measure

@@ -20,7 +20,7 @@ from scipy.special import ndtri
 
 from ldpaudit.comparison.matching import Difference, Pair, is_measured, match_groups, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.gate.single_runs import runs_over_limit
+from ldpaudit.gate.findings import runs_over_limit
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.catalogue.recall import RUNS_OVER_LIMIT

@@ -1,7 +1,8 @@
 """Findings that follow from the candidates' numbers, about things that no check measures.
 
 - `serious_harms` finds harm that no default limit would stop. It fails the audit unless accepted.
-- `single_run_findings` finds bad training runs that the mean over runs hides.
+- `single_run_findings` finds bad training runs that the mean over runs hides, and
+  `runs_over_limit` gives their share.
 - `group_findings` notes small groups, and gaps that the model has before any privacy.
 """
 
@@ -13,7 +14,9 @@ from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.pooling import is_pool
 from ldpaudit.errors import listing
 from ldpaudit.gate.limits import Gate
+from ldpaudit.numerics import lower_limit, upper_limit
 from ldpaudit.schema.candidates import Accuracy, Candidate, Grouping, TrainingCandidate
+from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.text import counted
 
@@ -185,3 +188,31 @@ def _before_privacy(name: str, grouping: Grouping, model: str) -> Iterator[Findi
     ratio = grouping.selection_ratio.clean
     if ratio and ratio.upper is not None and ratio.upper < _FOUR_FIFTHS:
         yield _SELECTION_GAP(grouping=name, model=model, ratio=ratio.value)
+
+
+def runs_over_limit(grouping: Grouping, limit: float, confidence: float) -> Estimate | None:
+    """Return the share of runs whose disparity exceeds `limit`, with a Clopper-Pearson interval.
+
+    Unlike other metrics, it depends on a limit, so it is worked out again when the gate changes.
+    """
+    if not grouping.run_disparities or limit is False:
+        return None
+    runs, alpha = len(grouping.run_disparities), (1 - confidence) / 2
+    # 0.8 - 0.6 is a little over 0.2 in floats, and a run right at the limit is not over it.
+    over = sum(disparity > limit + 1e-12 for disparity in grouping.run_disparities)
+    if grouping.corrected:
+        # All runs share the noise of the randomised responses, which the interval would ignore.
+        return Estimate.approximate(over / runs)
+    lower, upper = lower_limit(over, runs, alpha), upper_limit(over, runs, alpha)
+    return Estimate.between(over / runs, float(lower), float(upper))
+
+
+def with_runs_over_limit(
+    candidate: TrainingCandidate, gate: Gate, confidence: float
+) -> TrainingCandidate:
+    """Return the candidate with each grouping's share of runs over this gate's disparity limit."""
+    groupings = {}
+    for name, grouping in candidate.groupings.items():
+        share = runs_over_limit(grouping, gate.max_disparity, confidence)
+        groupings[name] = grouping.model_copy(update={"runs_over_limit": share})
+    return candidate.model_copy(update={"groupings": groupings})

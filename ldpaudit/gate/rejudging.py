@@ -9,12 +9,11 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ldpaudit.errors import InputError
-from ldpaudit.gate.findings import COLLAPSED_RUNS, HARMS, RUNS_OVER_LIMIT
+from ldpaudit.gate.findings import COLLAPSED_RUNS, HARMS, RUNS_OVER_LIMIT, with_runs_over_limit
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge, limits_to_check
 from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
 from ldpaudit.gate.rival import NO_GAIN, findings_with_no_gain
 from ldpaudit.gate.scope import Scope, check_gate
-from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.metrics.measurements import measurement
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind

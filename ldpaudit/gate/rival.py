@@ -9,9 +9,9 @@ margins below does not count as one.
 
 from dataclasses import dataclass
 
+from ldpaudit.gate.findings import with_runs_over_limit
 from ldpaudit.gate.judging import Judgement, breaks_limit, judge
 from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.single_runs import with_runs_over_limit
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY, BALANCED_ACCURACY
 from ldpaudit.metrics.catalogue.scores import AUC
 from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
