@@ -3,7 +3,8 @@
 The AUC is the chance that a random row of a class outranks a random row of the other classes, with
 ties counting a half. Under privacy each row gets one noisy score, so the chance is over the noise
 too. That is lower than the AUC of the rows' mean scores, which averages the noise away. With more
-than two classes, it is the unweighted mean of each class against the rest.
+than two classes, it is the unweighted mean of each class against the rest. A class of under ten
+people is left out of that mean, which would describe them. They still count among the rest.
 
 A row's *placement* is the chance that it is ranked rightly against a random row of the other side.
 The AUC is the mean placement of either side, and its variance follows from the placements (DeLong,
@@ -195,15 +196,29 @@ class ScoredRows:
         """The number of people in each group."""
         return np.bincount(self._members[0])
 
+    @cached_property
+    def _cells(self) -> tuple[Ints, Ints]:
+        """List each member once for each of their classes, and number that group and class."""
+        (group_of, member_of), width = self._members, self._classes.stop
+        members, labels = np.divmod(np.unique(member_of * width + self.labels), width)
+        return members, group_of[members] * width + labels
+
+    @cached_property
+    def _class_sizes(self) -> Ints:
+        """The number of people, by group and class."""
+        sizes = np.bincount(self._cells[1], minlength=self._size * self._classes.stop)
+        return sizes.reshape(self._size, -1)
+
     def _shares(self, label: int) -> Floats:
         """Each row's share of its side in its group, for one class against the rest.
 
-        It is 0 in a group that lacks one of the sides.
+        It is 0 in a group that has under ten people of the class, or nobody on the other side.
         """
         sides = 2 * self.groups + (self.labels == label)
         totals = group_totals(self.weights, sides, 2 * self._size)
         has_both = (totals[::2] > 0) & (totals[1::2] > 0)
-        return self.weights / totals[sides] * has_both[self.groups]
+        is_ranked = has_both & (self._class_sizes[:, label] >= FEW_PEOPLE)
+        return self.weights / totals[sides] * is_ranked[self.groups]
 
     @cached_property
     def _ranked_classes(self) -> Floats:
@@ -215,25 +230,30 @@ class ScoredRows:
         return sum(map(self._shares, self._classes), np.zeros(len(self.labels)))
 
     @cached_property
-    def _by_class(self) -> tuple[Floats, Floats]:
-        """Count the people by group and class, and say how much one more could move the AUC.
+    def _leverage(self) -> Floats:
+        """For each group, how much one more person could move the AUC, in the worst ranked class.
 
         A person's leverage is the most that their rows can add to the AUC. The typical one in a
         class is Kish's mean, Σl²/Σl, raised for skewed weights as in `weight_skew`.
         """
-        (group_of, member_of), width = self._members, self._classes.stop
+        (group_of, member_of), (members, cells) = self._members, self._cells
         by_member = np.bincount(member_of, self._summed_shares) / self._ranked_classes[group_of]
-        members, labels = np.divmod(np.unique(member_of * width + self.labels), width)
-        cells, size = group_of[members] * width + labels, self._size * width
-        people, *powers = (group_totals(by_member[members] ** k, cells, size) for k in range(4))
+        sizes = self._class_sizes
+        powers = [group_totals(by_member[members] ** k, cells, sizes.size) for k in (1, 2, 3)]
         with np.errstate(invalid="ignore"):  # A group may lack a class.
             leverage = np.nan_to_num(powers[1] / powers[0] * weight_skew(*powers))
-        return people.reshape(-1, width), leverage.reshape(-1, width)
+        return np.asarray((leverage.reshape(sizes.shape) * (sizes >= FEW_PEOPLE)).max(axis=1))
 
     @property
     def has_auc(self) -> Bools:
         """Marks the groups in which two classes have ten people, as an AUC describes both."""
-        return np.asarray((self._by_class[0] >= FEW_PEOPLE).sum(axis=1) >= 2)
+        return np.asarray((self._class_sizes >= FEW_PEOPLE).sum(axis=1) >= 2)
+
+    @property
+    def share_left_out(self) -> Floats:
+        """For each group, the share of its classes that have too few people to be ranked."""
+        sizes = self._class_sizes
+        return np.asarray(1 - (sizes >= FEW_PEOPLE).sum(axis=1) / (sizes > 0).sum(axis=1))
 
     def _rank(self, runs: list[RowScores]) -> _Ranking:
         by_run, influence = np.zeros((len(runs), self._size)), np.zeros(len(self.labels))
@@ -258,8 +278,9 @@ class ScoredRows:
         by_run = np.stack([ranking.by_run for ranking in rankings], axis=1)
         by_member = np.array([np.bincount(member_of, ranking.influence) for ranking in rankings])
         variance = group_totals(by_member**2, group_of, self._size)
-        leverage = self._by_class[1].max(axis=1)
-        return intervals.from_variance(by_run, variance, leverage, lowest, self.trained, alpha)
+        return intervals.from_variance(
+            by_run, variance, self._leverage, lowest, self.trained, alpha
+        )
 
     @property
     def clean_auc(self) -> Floats:

@@ -206,6 +206,27 @@ def test_a_class_of_under_ten_people_gives_no_auc_and_no_pass():
     assert {group.auc_private for group in result.inference[0].groupings["g"].groups} == {None}
 
 
+def test_a_class_of_under_ten_people_is_left_out_of_the_mean():
+    train, test = people(600, 0, (1, 3.5)), people(900, 1, (1, 3.5))
+    model = LogisticRegression().fit(train[INPUTS], train.y)
+    test = pd.concat([test[test.y < 2], test.nsmallest(2, "z").assign(y=2, g="a")])
+
+    def of_the_others(rows):
+        scores = model.predict_proba(rows[INPUTS])
+        return np.mean([roc_auc_score(rows.y == c, scores[:, c]) for c in (0, 1)])
+
+    result = audit(model, test, gate=Gate(max_auc_loss=0.2))
+    (found,) = result.inference
+    assert found.auc.clean == pytest.approx(of_the_others(test))
+    for group in found.groupings["g"].groups:
+        assert group.auc_clean == pytest.approx(of_the_others(test[test.g == group.name]))
+        assert group.auc_loss.upper - group.auc_loss.lower < 0.15
+    (check,) = (check for check in result.checks if check.figure == "auc_loss")
+    assert (check.verdict, "class 2 has under 10 people" in check.note) == ("inconclusive", True)
+    assert found.auc_loss.value - found.auc_loss.lower < 0.05
+    assert 1 / 3 < found.auc_loss.upper < 0.45
+
+
 def test_the_scorer_gives_the_loss_of_auc_and_follows_a_threshold():
     noise = {"private": {"x": Numeric(0, 1)}, "mechanism": "laplace", "epsilon": 2}
     noisy = noisy_copies(TEST, 150)

@@ -18,6 +18,13 @@ def _if_ranked(scored: ScoredRows, intervals: Intervals) -> Estimates:
     return intervals.estimates() if scored.has_auc[0] else [None] * len(scored.private)
 
 
+def _loss(scored: ScoredRows, evidence: Evidence) -> Estimates:
+    """A class that is too rare to rank could lose all its AUC, so the interval leaves that room."""
+    loss = scored.auc_loss(evidence.alpha)
+    upper = loss.upper + (1 - loss.upper) * scored.share_left_out
+    return _if_ranked(scored, Intervals(loss.value, loss.lower, upper))
+
+
 def _brier(scored: ScoredRows, evidence: Evidence) -> Estimates:
     if not scored.are_probabilities:
         return [None] * len(scored.private)
@@ -26,7 +33,10 @@ def _brier(scored: ScoredRows, evidence: Evidence) -> Estimates:
 
 def _explain_loss(candidate: Candidate) -> str:
     auc = candidate.auc
-    return f"The AUC goes from {auc.clean:.3f} to {auc.private.value:.3f}." if auc else ""
+    note = f"The AUC goes from {auc.clean:.3f} to {auc.private.value:.3f}." if auc else ""
+    if rare := candidate.rare_classes:
+        note += f" The class {rare[0]} has under {FEW_PEOPLE} people, so its loss is not known."
+    return note
 
 
 AUC = Metric(
@@ -48,7 +58,7 @@ AUC_LOSS = Metric(
     words="AUC loss",
     detail="clean minus private",
     definition="The clean AUC minus that of one noisy score for each person, over all rows.",
-    of_scores=lambda scored, evidence: _if_ranked(scored, scored.auc_loss(evidence.alpha)),
+    of_scores=_loss,
     key="max_auc_loss",
     comparison="at most",
     is_target=True,
