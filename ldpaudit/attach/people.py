@@ -95,6 +95,8 @@ def without_rare_names(stored: Any, rare: Mapping[str, list[int]]) -> Any:
             name = rule["categories"][was["categories"].index(was["fill"])]
             formula = copy["formulas"][rule["name"]].replace(repr(was["fill"]), name)
             rule["fill"], copy["formulas"][rule["name"]] = name, formula
+            if rule["name"] in copy.get("fill_by_column", ()):
+                copy["fill_by_column"][rule["name"]] = name
     is_rule = "categories" in copy and "mechanism" in copy and copy.get("name") in rare
     return masked(copy["name"], copy) if is_rule else copy
 

@@ -210,7 +210,8 @@ class PreparedAudit:
             measured = stages["inference"].run(work, measured, scoring)
         training, rival = cast(TrainingStage | None, stages.get("training")), None
         if subject.domains:
-            rival = Rival(evaluator, settings, training, work, is_thorough=scoring is not None)
+            flags = {"has_inference": "inference" in stages, "is_thorough": scoring is not None}
+            rival = Rival(evaluator, settings, training, work, **flags)
             findings = [*measured.findings, *rival.findings]
             measured = replace(measured, findings=findings, without=rival.answers)
         if training:

@@ -1,8 +1,9 @@
 """Makes and measures the result's `without`: the rival that collects no private column.
 
 The rival is the model refitted with a constant in each private column, which is as good as having
-no such column. Where that cannot be done cheaply, it is the user's model, given constants. A rule
-decides which, and never a timer, so the same audit always has the same rival.
+no such column. Where that cannot be done cheaply, or does not reproduce the user's model, it is
+that model, given constants. A rule decides which, and never a timer or a test label, so the same
+audit always has the same rival, and the choice does not flatter it.
 
 It is made before the training stage, which compares its candidates with it row by row, and measured
 afterwards. `gate/rival.py` then compares it with the judged candidates.
@@ -15,6 +16,7 @@ import numpy as np
 
 from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
+from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.errors import InputError, describe
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import audit_rules
@@ -26,7 +28,7 @@ from ldpaudit.models import ScoreKind
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.sklearn import parts
 from ldpaudit.models.torch.adapter import TorchModel
-from ldpaudit.numerics import Array, Ints, stream
+from ldpaudit.numerics import Array, Floats, Ints, stream
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -34,7 +36,7 @@ from ldpaudit.schema.result import NotAsking
 from ldpaudit.schema.settings import Settings
 from ldpaudit.search.standard import likely_fills
 from ldpaudit.stage import Answers
-from ldpaudit.training.planning import uncollected_rules, usual_value
+from ldpaudit.training.planning import uncollected_rules
 from ldpaudit.training.runs import Condition, Runner
 from ldpaudit.training.stage import TrainingStage, collapsed_runs, run_findings, sweep
 from ldpaudit.training.tabular import TabularTrainer
@@ -44,6 +46,8 @@ _MOST_KERNEL_ROWS = 5_000
 """A kernel method's fit grows at least with the square of the rows."""
 _KERNEL_METHODS = {"SVC", "NuSVC", "GaussianProcessClassifier"}
 _TRIAL_ROWS, _FEWEST_TRIAL_ROWS, _MOST_TRIAL_COLUMNS = 500, 100, 8
+_COMPARED_ROWS, _CLEAR_LEAD, _CLEAR_SHIFT = 5_000, 0.05, 0.1
+"""For the choice between the refit and constants, in `_constants_are_closer`."""
 _STEP = "Without the private columns"
 _CHOICES = {"setting": "features", "correction": "none", "serve": "private"}
 
@@ -64,7 +68,10 @@ _NOT_REFITTED = FindingKind(
 
 
 class Rival:
-    """The `answers` of not asking for the test rows, and the `findings` from getting them."""
+    """The `answers` of not asking for the test rows, and the `findings` from getting them.
+
+    Training's gains are over these `answers`, which are the refit's wherever there is one.
+    """
 
     def __init__(
         self,
@@ -73,6 +80,7 @@ class Rival:
         training: TrainingStage | None,
         work: Work,
         *,
+        has_inference: bool,
         is_thorough: bool,
     ) -> None:
         """A sweep is not `is_thorough`, which spares it the scores and the trial of constants."""
@@ -90,7 +98,14 @@ class Rival:
                 self.findings.append(_NOT_REFITTED(error=_cause(error)))
                 reason = "its fit failed"
         if reason:
-            self._give_constants(reason)
+            self.answers = self._recorded = self._give_constants(reason)
+        elif has_inference and self._constants_are_closer(bool(training)):
+            train_rows = self._fields["train_rows"]
+            self._recorded = self._give_constants("the refit keeps far fewer of its answers")
+            self._fields["train_rows"] = train_rows
+            self.findings = self.findings if joined else []  # They are about the refit.
+        else:
+            self._recorded = self.answers
 
     def _rows_to_score(self, training: TrainingStage | None) -> Ints:
         """Choose the test rows that get scores, as the stages do."""
@@ -129,12 +144,32 @@ class Rival:
             self.findings += run_findings("no private column", runs)
 
         try:
-            attempt({name: usual_value(subject, name) for name in subject.private})
+            attempt(dict(subject.fills))
         except InputError as error:
             attempt({})
             self.findings.append(_RANDOM_VALUES(error=_cause(error)))
 
-    def _give_constants(self, reason: str) -> None:
+    def _constants_are_closer(self, has_training: bool) -> bool:
+        """Whether the model given its fills keeps clearly more of its answers than the refit does.
+
+        That is so for a model that was fitted with weights or on resampled rows. Only a refit can
+        be compared with training candidates, so beside them it also has to be skewed against some
+        class, and not just differ as two fits of a random learner do.
+        """
+        subject, seed = self._subject, self._settings.audit.seed
+        rows = stream(seed, "refit or constants").permutation(np.flatnonzero(subject.reported))
+        rows = np.sort(rows[:_COMPARED_ROWS])
+        clean, refit = subject.clean[rows], self.answers.classes[:, rows]
+        by_refit = _kept(refit, clean).mean(axis=0)
+        if by_refit[1] > 1 - _CLEAR_LEAD:
+            return False
+        values = _constant_columns(subject, uncollected_rules(subject, subject.fills), rows)
+        given = subject.predict(rows, values)[None]
+        overall, by_class = _kept(given, clean)[0] - by_refit
+        is_skewed = _shortfall(refit, clean) - _shortfall(given, clean) >= _CLEAR_SHIFT
+        return bool(overall >= 0 and by_class >= _CLEAR_LEAD and (is_skewed or not has_training))
+
+    def _give_constants(self, reason: str) -> Answers:
         subject, constants = self._subject, dict(self._subject.fills)
         if self._is_thorough:
             constants = _better_constants(subject.as_reported(), self._settings.audit.seed)
@@ -145,7 +180,7 @@ class Rival:
         # Rows that agree in their other inputs now get the same answer.
         leaders, pattern_of = subject.patterns if subject.repeatable else (rows, rows)
         classes = subject.predict(leaders, {name: v[leaders] for name, v in values.items()})
-        self.answers = self._of_model(classes[pattern_of], values)
+        return self._of_model(classes[pattern_of], values)
 
     def _of_model(self, classes: Ints, values: dict[str, Array]) -> Answers:
         """Add the scores that the user's model gives with these private values, if wanted."""
@@ -157,12 +192,12 @@ class Rival:
 
     def record(self, baseline: Answers | None) -> NotAsking:
         """Measure the rival against the training stage's `baseline`, or else the user's model."""
-        fields: dict[str, Any] = {**_CHOICES, **self._fields, "runs": len(self.answers.classes)}
+        fields: dict[str, Any] = {**_CHOICES, **self._fields, "runs": len(self._recorded.classes)}
         if self._evaluator.parts:  # The subject is only a sample, so the files are read again.
             asked = self._evaluator, self._settings, [self._rules], self._work
             (whole,), _ = audit_rules(*asked, scored=[0] if self._is_thorough else ())
             return NotAsking(**dict(whole) | fields)
-        subject, rival = self._subject, self.answers
+        subject, rival = self._subject, self._recorded
         clean = baseline or self._of_model(subject.clean, {})
         if baseline:
             classes = np.broadcast_to(rival.classes, baseline.classes.shape)
@@ -225,24 +260,39 @@ def _constant_columns(subject: Subject, rule_set: RuleSet, rows: Ints) -> dict[s
     return rule_set.sample(values, np.random.default_rng(0))
 
 
+def _kept(classes: Ints, clean: Ints) -> Floats:
+    """For each set of answers, the share of `clean` that it keeps: overall, and by class."""
+    sizes = np.bincount(clean)
+    by_class = 1 / (sizes[clean] * np.count_nonzero(sizes))
+    is_kept = classes == clean
+    return np.column_stack([is_kept.mean(axis=1), is_kept @ by_class]).round(9)
+
+
+def _shortfall(classes: Ints, clean: Ints) -> float:
+    """The largest share by which a class is answered less often than in `clean`."""
+    return float(max(1 - (classes == c).mean() / (clean == c).mean() for c in np.unique(clean)))
+
+
 def _better_constants(subject: Subject, seed: int) -> dict[str, Any]:
     """Starting from the fills, choose for one column after another the constant that is best.
 
-    The best keeps most of the model's answers, overall and within each predicted class. No label
-    is read, so the choice does not flatter the rival's accuracy on the test rows.
+    The best keeps most of the model's answers, overall and averaged over the predicted classes, and
+    in neither way fewer than before. No label is read, so the choice does not flatter the rival's
+    accuracy on the test rows.
     """
     rows = np.sort(stream(seed, "constants").permutation(len(subject.test))[:_TRIAL_ROWS])
     constants, clean = dict(subject.fills), subject.clean[rows]
-    sizes = np.bincount(clean)
-    weights = 1 / len(rows) + 1 / (sizes[clean] * np.count_nonzero(sizes))
+    persons = rows if subject.persons is None else subject.persons[rows]
     for name in list(constants)[:_MOST_TRIAL_COLUMNS]:
         column = subject.test.private[subject.layout.columns([name])[0]]
-        if (~column.missing[rows]).sum() < _FEWEST_TRIAL_ROWS:
+        known = persons[~column.missing[rows]]
+        if len(known) < _FEWEST_TRIAL_ROWS or len(np.unique(known)) < FEW_PEOPLE:
             continue  # The constants are published, and would come from too few people.
         others = [fill for fill in likely_fills(subject, name, rows) if fill is not None]
         trials = [constants, *(constants | {name: fill} for fill in others)]
         each = [_constant_columns(subject, uncollected_rules(subject, t), rows) for t in trials]
         values = {key: np.concatenate([columns[key] for columns in each]) for key in each[0]}
         classes = subject.predict(np.tile(rows, len(trials)), values).reshape(len(trials), -1)
-        constants = trials[int(np.argmax(((classes == clean) @ weights).round(9)))]
+        kept = _kept(classes, clean)
+        constants = trials[int(np.argmax(kept.sum(axis=1) * (kept >= kept[0]).all(axis=1)))]
     return constants

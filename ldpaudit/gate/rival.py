@@ -23,15 +23,24 @@ _MARGINS = {ACCURACY: 0.005, BALANCED_ACCURACY: 0.01, AUC: 0.005}
 """How far behind a candidate the rival may be, and still do as well. Balanced accuracy keeps a
 rival that never answers a rare class from doing as well by its accuracy."""
 
+
+def _no_gain_words(candidates: list[str], without: float, best: float, unscored: str = "") -> str:
+    names = shortened(candidates, most=12)
+    opening = (
+        f"With the private columns not collected, accuracy is {without:.3f} at ε = 0. These reach "
+        f"{best:.3f} at best, and do no better on balanced accuracy"
+    )
+    if unscored:
+        return f"{opening} or on the limits, but may still rank better: {names}. {unscored}"
+    closing = "so nothing shows that their ε buys anything"
+    return f"{opening}, on any AUC or on the limits, {closing}: {names}."
+
+
 NO_GAIN = FindingKind(
     "no_gain",
     "[Not asking](report.md#not-asking) for the private columns does as well as judged candidates",
     "warning",
-    lambda candidates, without, best: (
-        f"With the private columns not collected, accuracy is {without:.3f} at ε = 0. These reach "
-        f"{best:.3f} at best, and do no better on balanced accuracy, on any AUC or on the limits, "
-        f"so nothing shows that their ε buys anything: {shortened(candidates, most=12)}."
-    ),
+    _no_gain_words,
 )
 
 
@@ -45,7 +54,7 @@ class Rivalry:
     compared: list[Candidate]
     """The judged candidates to which not asking is an alternative."""
     matched: list[Candidate]
-    """Those that are no better in accuracy, balanced accuracy and AUC."""
+    """Those that are no better in accuracy, balanced accuracy and, if it was measured, AUC."""
     without_gain: list[Candidate]
     """Those of `matched` that keep no limit which the rival breaks."""
 
@@ -101,6 +110,18 @@ def _does_as_well(rival: Candidate, candidate: Candidate) -> bool:
     return True
 
 
+def unscored_note(audit: Audit, candidates: list[Candidate]) -> str:
+    """Say so if the model has scores but these candidates' AUC was not measured, as in a sweep."""
+    setup, count = audit.setup, sum(candidate.scored_rows is None for candidate in candidates)
+    if not (setup.has_scores and count):
+        return ""
+    some = f" for {count:,} of them" * (count < len(candidates))
+    remedy = "run the audit again with at most four judged candidates"
+    if setup.already_randomised.keys() & setup.features:
+        remedy = "audit rows whose true values are known"
+    return f"AUC was not measured{some}. To compare it, {remedy}."
+
+
 def _broken(checks: list[Check], findings: list[Finding]) -> list[str]:
     keys = [check.name for check in checks if breaks_limit(check)]
     return list(dict.fromkeys(keys + [finding.code for finding in findings if finding.blocks]))
@@ -114,6 +135,7 @@ def findings_with_no_gain(audit: Audit, gate: Gate) -> list[Finding]:
         candidates=[candidate.name for candidate in found.without_gain],
         without=found.rival.accuracy.private.value,
         best=max(candidate.accuracy.private.value for candidate in found.without_gain),
+        unscored=unscored_note(audit, found.without_gain),
     ).about(*(candidate.key for candidate in found.without_gain))
     serious = sum(finding.severity == "serious" for finding in audit.findings)
     return [*audit.findings[:serious], finding, *audit.findings[serious:]]

@@ -345,12 +345,15 @@ def both_ends_section(audit: Audit) -> BothEndsSection | None:
     best = max(judged or candidates, key=lambda c: c.accuracy.private.value, default=None)
     if not (best and best.one_end and audit.without):
         return None
+    refitted = audit.without.accuracy.private
+    if best.gain and audit.without.method != "refit":  # The gain is over any refit all the same.
+        refitted = Estimate.approximate(best.accuracy.private.value - best.gain.value)
     accuracies = {
         ("clean", "clean"): Estimate.approximate(best.accuracy.clean),
         ("clean", "randomised"): best.one_end.serving,
         ("randomised", "clean"): best.one_end.training,
         ("randomised", "randomised"): best.accuracy.private,
-        ("not collected", "not collected"): audit.without.accuracy.private,
+        ("not collected", "not collected"): refitted,
     }
     scale = charts.Scale.around(accuracies.values())
     return BothEndsSection(_in_table_order(candidates), judged, best, accuracies, scale)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ldpaudit.gate.rejudging import stored_gate
-from ldpaudit.gate.rival import Rivalry, rivalry
+from ldpaudit.gate.rival import Rivalry, rivalry, unscored_note
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY, BALANCED_ACCURACY
 from ldpaudit.metrics.catalogue.scores import AUC, BRIER
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
@@ -35,17 +35,21 @@ def not_asking_topic(audit: Audit, found: Rivalry | None) -> Topic | None:
         hides_labels = any(audit.setup.label in c.epsilon_by_column for c in judged)
         model = f"A model refitted without private columns{', on true labels,' * hides_labels}"
     sentences = [f"{model} gets {', '.join(figures)}."]
-    return Topic("Not asking", sentences + ([_standing(found)] if found else []))
+    if found:
+        note = unscored_note(audit, found.without_gain or found.matched)
+        sentences.append(_standing(found, "is as accurate" if note else "does as well"))
+        sentences += [note] if note else []
+    return Topic("Not asking", sentences)
 
 
-def _standing(found: Rivalry) -> str:
+def _standing(found: Rivalry, as_good: str) -> str:
     """Say whether not asking does as well as the judged candidates, and meets their limits."""
     breaks = f"breaks {wording.name_list(found.broken, 2)}"
     if not (equals := found.without_gain or found.matched):
         if found.passes:
             return "That is worse, but meets the same limits."
         return f"That {breaks}." if found.broken else "That is worse."
-    opening = "That does as well"
+    opening = f"That {as_good}"
     if len(equals) < len(found.compared):
         opening += f" as {len(equals):,} of {len(found.compared):,} candidates"
     if not found.without_gain:

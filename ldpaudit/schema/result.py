@@ -202,9 +202,9 @@ class NotAsking(TrainingCandidate):
     """Whether the model was refitted without the columns, or is the user's model given the
     constants in `fill_by_column`."""
     method_note: str | None = None
-    """Why it was not refitted."""
+    """Why it is not a refit."""
     train_rows: int | None = None
-    """The rows on which it was refitted."""
+    """The rows on which it was refitted, even if the model given constants was then chosen."""
     utility: AverageAndWorst | None = None
     """Where inference ran, how often it gives the answer of the user's model."""
 

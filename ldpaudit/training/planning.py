@@ -10,12 +10,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import as_text
 from ldpaudit.data.rows import check_client_reading
-from ldpaudit.domains import TRAINING_LEVELS, Categorical, Domain, Numeric
+from ldpaudit.domains import TRAINING_LEVELS, Categorical, Domain
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.mechanisms import GridResponse, Mechanism
 from ldpaudit.mechanisms.encodings import Encoding
@@ -204,19 +202,3 @@ def uncollected_rules(subject: Subject, constants: Mapping[str, Any]) -> RuleSet
         GridResponse, 1, domains, "per_column", arrays=arrays, default_levels=TRAINING_LEVELS
     )
     return replace(rule_set, mechanism=UNCOLLECTED, epsilon=0.0)
-
-
-def usual_value(subject: Subject, name: str) -> object:
-    """Pick the constant for a column that is not collected.
-
-    Any constant is uninformative, but a number far from the data would slow a solver, so a numeric
-    column gets roughly its median.
-    """
-    assert subject.train is not None
-    domain = subject.private[name]
-    if not isinstance(domain, Numeric):
-        return domain.categories[-1]
-    columns = [subject.train.private[column] for column in subject.layout.columns([name])]
-    values = np.concatenate([column.values[~column.missing] for column in columns])
-    median = np.median(values if values.size else np.array([domain.low]))
-    return float(domain.from_grid(domain.to_unit(median).round(2)))

@@ -5,19 +5,22 @@ from functools import cache
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.compose import make_column_transformer
+from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, roc_auc_score
 from sklearn.model_selection import GridSearchCV
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neural_network import MLPClassifier
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 
 import ldpaudit
 from ldpaudit import Auditor, Design, Gate, Inference, Numeric, Training
 from ldpaudit.audit import without as rival
 from ldpaudit.cli.output import print_summary
 from ldpaudit.report.html import render_html
+from ldpaudit.report.metric_tables import both_ends_section
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.training.tabular import TabularTrainer
 
@@ -170,6 +173,62 @@ def test_a_better_constant_than_the_median_is_found():
     )
     result = auditor.run(Inference(mechanisms="rr", epsilons=1, regions=False))
     assert result.without.accuracy.private.value > 0.9
+
+
+def test_the_fill_is_not_left_for_a_constant_that_is_worse_overall():
+    """A higher age keeps more of the few selections, at the cost of more of the other answers."""
+    single, sweep = (audit(2.0, e, rows=6000, train=None) for e in (0.5, [0.5, 2, 3, 4, 5]))
+    assert single.without.fill_by_column == sweep.without.fill_by_column == {"age": 0.5}
+
+
+def test_a_sweep_says_that_auc_was_not_measured():
+    sweep = audit(epsilon=[1, 2, 3, 4, 5], rows=2000)
+    for result in (sweep, sweep.judged(Gate(epsilon=1))):
+        (finding,) = (f for f in result.findings if f.code == "no_gain")
+        for text in (finding.message, page(result)["Not asking"]):
+            assert "AUC was not measured. To compare it" in text
+            assert "any AUC" not in text
+            assert "as well" not in text
+
+
+@pytest.mark.parametrize("training", [NO_TRAINING, Training(runs=2, epsilons=1, serve="private")])
+def test_constants_replace_a_refit_that_does_not_reproduce_the_model(training):
+    train, test = borrowers(3000, 0, 0), borrowers(3000, 1, 0)
+    weights = np.where(train.default, 8, 1)
+    model = LogisticRegression().fit(train[INPUTS], train.default, sample_weight=weights)
+    given = {"label": "default", "private": {"age": Numeric(0, 1)}, "groups": ["branch"]}
+    inference = Inference(mechanisms="piecewise", epsilons=2, regions=False)
+    auditor = Auditor(model, test, train=train, **given)
+    result = auditor.run(inference, training, design=NO_DESIGN, jobs=1)
+    assert (result.without.method, "no_gain" in codes(result)) == ("constants", True)
+    assert result.without.utility.average.value > 0.98
+    assert "Sign" not in page(result)["What to do next"]
+    assert "takes the place of a model refitted" in render_html(result)
+    if training.enabled:
+        refit = LogisticRegression().fit(train[["history"]], train.default)
+        accuracy = pytest.approx(refit.score(test[["history"]], test.default), abs=1e-3)
+        best = (section := both_ends_section(result)).best
+        assert best.accuracy.private.value - best.gain.value == accuracy
+        assert section.accuracies["not collected", "not collected"].value == accuracy
+
+
+@pytest.mark.filterwarnings("ignore:The model breaks")
+@pytest.mark.parametrize("common", [200, 3], ids=["one rare job", "only rare jobs"])
+def test_the_refits_constants_describe_nobody(common):
+    table = borrowers(400, 0, 1.0).assign(pay=np.nan)
+    table["job"] = (["Clerk"] * common + ["Zoologist"] * 2 + [None] * 400)[:400]
+    table.loc[5, "pay"] = 73.0
+    steps = make_column_transformer((OneHotEncoder(), ["job"]), (SimpleImputer(), ["pay"]))
+    model = make_pipeline(steps, LogisticRegression()).fit(table[["job", "pay"]], table.default)
+    for private in (["job"], {"pay": Numeric(0, 100)}):
+        auditor = Auditor(model, table, label="default", private=private, train=table)
+        inference = Inference(mechanisms="rr", epsilons=1, regions=False)
+        result = auditor.run(inference, NO_TRAINING, design=NO_DESIGN)
+        job = "Clerk" if common > 9 else "(rare category 1)"
+        assert result.without.method == "refit"
+        assert result.without.fill_by_column in ({"job": job}, {"pay": 50})
+        stored = result.model_dump_json()
+        assert ("Zoologist" in stored, "Clerk" in stored and common < 10) == (False, False)
 
 
 def test_a_folder_gives_the_rival_of_all_its_rows(tmp_path):
