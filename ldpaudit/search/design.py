@@ -21,8 +21,8 @@ from ldpaudit.attach.people import refuse_rare_categories
 from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.gate.limits import Gate
+from ldpaudit.inference.analysis import check_can_ask
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.inference.stage import check_can_ask
 from ldpaudit.mechanisms.plans import PLAN, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.parallel.checkpoints import Work
