@@ -60,7 +60,7 @@ def test_each_of_few_combinations_is_a_cell_and_so_is_a_common_gap():
 def test_it_meets_the_limits_on_fresh_rows_with_less_than_the_model_on_the_device():
     gate = Gate(min_utility=0.9, min_class_utility=0.8, **TARGETS_ONLY)
     private = {"open": Numeric(0, 1), "c": Categorical(list("xyz"))}
-    result = auditor(people(2000), private=private).run(
+    result = auditor(people(5000), private=private).run(
         QUICK, gate=gate, design=Design(ask=True), jobs=1
     )
     plan, fresh = Plan.model_validate(result.design.plan), people(20_000, seed=1)
@@ -142,3 +142,20 @@ def test_a_miss_says_whether_a_fixed_plan_passes(monkeypatch, most, advice):
     gate = Gate(min_utility=0.9, max_total_epsilon=most, **TARGETS_ONLY)
     with pytest.raises(AuditError, match=advice):
         auditor(people(600), private={"a": Numeric(0, 1)}).design(gate, ask=True)
+
+
+@pytest.mark.parametrize("collects_a_number", [True, False])
+def test_gaps_people_and_a_column_that_is_not_collected(collects_a_number):
+    def model(rows):
+        return rule(rows.fillna({"a": 1.0})) > 0
+
+    table = people(900).assign(who=np.arange(900) // 2)
+    table = table.assign(a=table["a"].where(table.index % 9 > 0), y=table["y"] > 0)
+    private = {"b": Numeric(0, 1, collect=False, fill=0.5), "c": Categorical(list("xyz"))}
+    private |= {"a": Numeric(0, 1)} if collects_a_number else {}
+    plan = auditor(table, model, private=private, person="who").design(epsilon=8, ask=True)
+    assert {cell["b"] for cell in plan.questions.values} == {0.5}
+    rows = table.assign(b=0.5)
+    kept = simulated(plan, model, rows) == model(rows)
+    assert kept.mean() > 0.93
+    assert kept[rows["a"].isna()].mean() > 0.9
