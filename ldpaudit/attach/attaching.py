@@ -231,9 +231,10 @@ def attach(
     pixels = model.layout.pixels
     each_table = zip(frames, codes, typed.private, strict=True)
     test, *train = (
-        Rows(frame, classes_of_rows, values, pixels, persons)
-        for (frame, classes_of_rows, values), persons in zip_longest(each_table, data.persons)
+        Rows(frame, classes_of_rows, values, pixels, hashes)
+        for (frame, classes_of_rows, values), hashes in zip_longest(each_table, data.persons)
     )
+    persons = pd.factorize(data.persons[0])[0] if data.persons else None
     subject = Subject(
         model=model,
         classes=classes,
@@ -248,9 +249,9 @@ def attach(
         clean=classes.encode(predictions),
         inferred=frozenset(name for name, domain in private.items() if domain is None),
         dropped=data.dropped,
-        persons=pd.factorize(data.persons[0])[0] if data.persons else None,
+        persons=persons,
         fills={
-            name: fill_of([test.private[column] for column in columns])
+            name: fill_of([test.private[column] for column in columns], persons)
             for name, columns in model.layout.gather(test.private).items()
         },
         bad_training_cells=tuple(

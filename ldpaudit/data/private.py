@@ -26,7 +26,7 @@ from ldpaudit.data.groups import FEW_PEOPLE, LONGEST_USUAL_LIST, refuse_identifi
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.numerics import Array, Bools, Floats
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 _BRIGHTEST_PIXEL = 255
 _BIT = Categorical((0, 1))
@@ -340,17 +340,24 @@ def rounded_in_range(points: Floats, domain: Numeric, *, coarser: int = 0) -> Fl
     return np.clip(np.round(points, digits), domain.low, domain.high) + 0.0
 
 
-def fill_of(elements: Sequence[PrivateValues], fewest: int = FEW_PEOPLE) -> Any:
+def fill_of(
+    elements: Sequence[PrivateValues], persons: Ints | None = None, fewest: int = FEW_PEOPLE
+) -> Any:
     """Return the declared `fill`, or else the rounded median or the commonest category.
 
     `elements` is one column, or all the elements of an array. The fill is published, so if under
-    `fewest` rows have a value it is the middle of the range, or the first category.
+    `fewest` people have a value it is the middle of the range, or the first category. `persons`
+    numbers each row's person, where rows share one.
     """
     domain = elements[0].domain
     if domain.fill is not None:
         return domain.fill
     present = [column.values[~column.missing] for column in elements]
-    has_enough = max(map(len, present)) >= fewest
+
+    def people(rows: Bools) -> int:
+        return int(rows.sum()) if persons is None else len(np.unique(persons[rows]))
+
+    has_enough = any(people(~column.missing) >= fewest for column in elements)
     step = 1 + sum(map(len, present)) // _MOST_VALUES_FOR_FILL if len(elements) > 1 else 1
     values = np.concatenate([part[::step] for part in present])
     if isinstance(domain, Categorical):
@@ -358,6 +365,7 @@ def fill_of(elements: Sequence[PrivateValues], fewest: int = FEW_PEOPLE) -> Any:
     values = np.clip(values, domain.low, domain.high)
     middle = np.array(np.median(values) if has_enough else domain.low + domain.span / 2)
     fill = rounded_in_range(middle, domain)
-    if has_enough and np.count_nonzero(values == fill) == 1:  # It is still one person's value.
+    holders = people(elements[0].values == fill) if len(elements) == 1 else (values == fill).sum()
+    if has_enough and holders == 1:  # It is still one person's value.
         fill = rounded_in_range(middle, domain, coarser=1)
     return float(fill)

@@ -230,3 +230,18 @@ def test_init_proposes_the_key(tmp_path):
     repeated(ONCE, 2).to_csv(test, index=False)
     write_config(model, test, None, "label", None, ReadOptions(), config, trusted=True)
     assert tomllib.loads(config.read_text("utf-8"))["data"]["person"] == "person_id"
+
+
+def test_one_persons_many_rows_do_not_set_the_published_fill():
+    table = pd.DataFrame({"who": np.arange(600) // 12, "y": np.arange(600) % 2})
+    table["income"] = np.where(table["who"] == 0, 73.0, np.nan)
+    auditor = Auditor(
+        lambda rows: (rows["income"] > 60).astype(int),
+        table,
+        label="y",
+        features=["income"],
+        person="who",
+        private={"income": Numeric(0, 100)},
+    )
+    result = auditor.run(Inference(mechanisms="rr", epsilons=1, regions=False))
+    assert result.inference[0].rules[0]["fill"] == 50
