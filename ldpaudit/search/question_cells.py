@@ -16,6 +16,7 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 from sklearn.cluster import KMeans
+from sklearn.metrics import pairwise_distances_argmin
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import FEW_PEOPLE
@@ -166,5 +167,14 @@ def _grown_cells(
     rounded = _answers(subject, contexts, candidates).reshape(len(cells), -1)
     is_safe = np.isin(np.arange(len(cells)), maker.unlike_anybody(candidates))
     order = np.lexsort([((rounded - centres[cells]) ** 2).sum(axis=1), ~is_safe, cells])
-    typical = take(candidates, order[np.unique(cells[order], return_index=True)[1]])
+    chosen = order[np.unique(cells[order], return_index=True)[1]]
+    if (unsafe := np.flatnonzero(~is_safe[chosen])).size:
+        # All of such a cell's points resemble somebody, so it borrows values that score alike.
+        spare = maker.first()
+        answered = _answers(subject, contexts, spare)
+        rounded = np.vstack([rounded, answered.reshape(len(answered), -1)])
+        candidates = {name: np.append(candidates[name], spare[name]) for name in candidates}
+        safe = maker.unlike_anybody(candidates)
+        chosen[unsafe] = safe[pairwise_distances_argmin(centres[unsafe], rounded[safe])]
+    typical = take(candidates, chosen)
     return renumbered(tree, lambda leaf: int(joined[leaf])), typical

@@ -52,7 +52,10 @@ class QuestionDesigner(Designer):
 
     def _solved_at(self, epsilon: float) -> Questions:
         self._epsilon = epsilon
-        return self._best_at(epsilon)[0]
+        best, named = self._best_at(epsilon)[0], self._named_classes
+        classes = tuple(best.classes[code] for code in named)
+        class_weights = tuple(best.class_weights[code] for code in named)
+        return Questions(**dict(best) | {"classes": classes, "class_weights": class_weights})
 
     def _prepare(self) -> None:
         """Grow the cells, and work out whom each option of the grid would ask."""
@@ -88,6 +91,11 @@ class QuestionDesigner(Designer):
                 "With other private values, the model gives a class that is no label and that it "
                 "gives no test row, so no question can name it. Add test rows with that class."
             )
+        # A function's classes come from the labels, and a rare one could describe somebody.
+        answered = np.union1d(classes, subject.clean)
+        self._named_classes = answered if subject.classes.open else np.arange(width)
+        if len(self._named_classes) < 2:
+            raise InputError("The model gives everyone one class, so there is nothing to ask.")
         self._answers = classes[np.arange(len(classes)), cells_of(self._rows)]
         self._class_shares = everyone.class_shares(classes)
         self._scores = self._constraints.scores(np.tile(np.arange(width), (len(classes), 1)))

@@ -65,8 +65,9 @@ def test_inputs_that_clearly_matter_take_one_call_for_each_check():
             return super().decision_function(rows)
 
     assert found(Counting().fit(test.drop(columns="y"), test.y), test)[1] == set()
-    # Two for the inputs' forms, one for the test rows, two to repeat them, and one for `age`.
-    assert len(calls) == 6
+    # Two for the inputs' forms, one for the test rows, two to repeat them, one for `age`, and one
+    # for the kind of scores.
+    assert len(calls) == 7
 
 
 def test_rounding_that_depends_on_the_place_in_a_batch_is_not_a_response():

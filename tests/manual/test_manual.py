@@ -127,7 +127,7 @@ def test_the_short_config_runs_and_is_judged_again(demo):
 
 
 def test_the_recipe_runs(demo):
-    (model,), (_, code) = blocks("docs/models.md", "toml"), blocks("docs/models.md", "python")
+    model, code = blocks("docs/models.md", "toml")[-1], blocks("docs/models.md", "python")[-1]
     Path("train.py").write_text(code)
     table = pd.read_csv(demo / "test.csv")[["age", "income"]]
     table = table.assign(income=(table.income == ">50K").astype(int))

@@ -159,3 +159,32 @@ def test_gaps_people_and_a_column_that_is_not_collected(collects_a_number):
     kept = simulated(plan, model, rows) == model(rows)
     assert kept.mean() > 0.93
     assert kept[rows["a"].isna()].mean() > 0.9
+
+
+def test_a_cell_whose_points_all_resemble_somebody_borrows_other_values(monkeypatch):
+    monkeypatch.setattr(question_cells, "_MOST_CELLS", 150)
+    rng, rows = np.random.default_rng(0), 1500
+    table = pd.DataFrame({"open": rng.normal(size=rows), "job": rng.choice(list("pqrstu"), rows)})
+    table["age"] = rng.normal(45, 12, rows).round().clip(18, 90)
+    table["children"] = rng.poisson(1.5, rows).clip(0, 9)
+    table["hours"] = rng.choice([20, 30, 35, 40, 45, 50, 60], rows)
+
+    def model(rows):
+        score = rows.open + (rows.age + rows.hours - 90) / 15 - rows.children / 2
+        return 1 * (score + (rows.job == "p") > 0)
+
+    ranges = {"age": (18, 90), "children": (0, 9), "hours": (0, 80)}
+    private = {name: Numeric(*ends, integer=True) for name, ends in ranges.items()}
+    private["job"] = Categorical(list("pqrstu"))
+    table["y"] = model(table)
+    test = table[:300].assign(open=rng.normal(size=300))
+    plan = Auditor(model, test, train=table, label="y", private=private).design(epsilon=3, ask=True)
+    assert pd.DataFrame(plan.questions.values).merge(table, on=list(private)).empty
+
+
+def test_a_label_that_the_model_never_gives_is_not_published():
+    table = visitors(600)
+    table.loc[0, "y"] = 7
+    private = {"visits": Numeric(0, 5, integer=True)}
+    plan = Auditor(by_visits, table, label="y", private=private).design(epsilon=2, ask=True)
+    assert plan.questions.classes == (0, 1)
