@@ -2,10 +2,11 @@
 
 The questions must be those that the audit judged, so the rows are read and typed by the audit's
 code. The audit learns the private columns' types from its table, which a server does not have. The
-plan's provenance therefore keeps them, in what `input_record` gives.
+plan's provenance therefore keeps them, in what `input_record` gives. A later audit follows the
+table that it is given, so `check_same_inputs` compares the two.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,12 +20,16 @@ from ldpaudit.attach.threshold import with_recorded_threshold
 from ldpaudit.data import model_types
 from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import match
+from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.model_types import InputValues
+from ldpaudit.data.private import written_like
 from ldpaudit.data.rows import with_values
 from ldpaudit.data.tables import Table, as_table
-from ldpaudit.domains import by_input
+from ldpaudit.domains import Categorical, Domain, by_input
 from ldpaudit.errors import InputError, listing, suggestion
 from ldpaudit.models import Model, open_model
+from ldpaudit.models.preprocessing import PreprocessedModel
+from ldpaudit.numerics import Array
 from ldpaudit.plans import tables
 from ldpaudit.plans.columns import Column
 from ldpaudit.plans.plan import ModelInputs, Plan, Spelling
@@ -32,6 +37,7 @@ from ldpaudit.plans.questions import Questions
 from ldpaudit.schema.data_settings import DataOptions
 
 _BIT = Column(categories=(0, 1))
+_SAME_FORM = "Use a model and a table with the forms of the design, or design another plan."
 
 
 def input_record(subject: Subject) -> dict[str, ModelInputs]:
@@ -42,11 +48,15 @@ def input_record(subject: Subject) -> dict[str, ModelInputs]:
             if read.pool is None:
                 continue
             values, dtype = read.pool.dropna().tolist(), read.pool.dtype
-            listed = dtype.categories.tolist() if isinstance(dtype, pd.CategoricalDtype) else None
+            levels = dtype.categories.tolist() if isinstance(dtype, pd.CategoricalDtype) else None
             # Dates and intervals have no JSON form, so `ask` finds those from the model's answers.
-            if all(isinstance(value, str | int | float) for value in listed or values):
-                ordered = bool(getattr(dtype, "ordered", False))
-                spellings[each] = Spelling(values=values, categories=listed, ordered=ordered)
+            if all(isinstance(value, str | int | float) for value in levels or values):
+                shown = _publishable(subject, each, read.domain, values)
+                spellings[each] = Spelling(
+                    values=list(shown.values()),
+                    categories=levels and _with_placeholders(levels, shown),
+                    ordered=bool(getattr(dtype, "ordered", False)),
+                )
     known = subject.model.input_values or InputValues()
     plain = [n for n in subject.unprotected if test.features[n].dtype != "category"]
     inputs = ModelInputs(
@@ -55,8 +65,117 @@ def input_record(subject: Subject) -> dict[str, ModelInputs]:
         types={n: known.types[n] for n in plain if n in known.types},
         spellings=spellings,
         floats=tuple(name for name in subject.numeric if not test.private[name].whole),
+        preprocess=isinstance(subject.model, PreprocessedModel),
     )
     return {"inputs": inputs}
+
+
+def _publishable(subject: Subject, name: str, domain: Domain, values: list[Any]) -> dict[Any, Any]:
+    """Map each category's spelling to one that is nobody's typing.
+
+    It stays if the model knows it or ten people use it. Any other gives way to the declared
+    category, in the form that those spellings have, such as with zeros in front.
+    """
+    assert isinstance(domain, Categorical)
+    vocabulary = (subject.model.input_values or InputValues()).vocabularies.get(name)
+    safe = set(vocabulary.values if vocabulary else ())
+    for rows in subject.as_reported().tables.values():
+        persons = np.arange(len(rows)) if rows.person_hashes is None else rows.person_hashes
+        people = pd.Series(persons).groupby(rows.features[name].to_numpy(object)).nunique()
+        safe.update(people.index[people >= FEW_PEOPLE])
+    declared = written_like([value for value in values if value in safe], domain.categories)
+    pairs = zip(values, declared, strict=False)
+    return {value: value if value in safe or value == other else other for value, other in pairs}
+
+
+def _with_placeholders(levels: list[Any], shown: Mapping[Any, Any]) -> list[Any]:
+    """Hide the levels of a pandas dtype that are no category, and keep every level's code."""
+    if any(isinstance(value, str) for value in shown.values()):
+        return [shown.get(level, f"(unused level {code})") for code, level in enumerate(levels)]
+    return [shown.get(level, max(shown.values()) + 1 + code) for code, level in enumerate(levels)]
+
+
+def check_same_inputs(
+    plan: Plan, questions: Questions, subject: Subject, cells: Mapping[str, Array]
+) -> None:
+    """Refuse an audit that feeds its model otherwise than `ask` would.
+
+    `cells` has the private values of each cell, as the audit holds them.
+    """
+    if (recorded := plan.provenance.inputs) is None:
+        return
+    model, frame = subject.model, subject.test.features
+    features = list(subject.layout.gather(frame.columns))
+    _check_as_designed(recorded, model, None if model.input_names(features) else features)
+    known, vocabularies = model.input_values or InputValues(), model.vocabularies(frame)
+    for name in (name for name in subject.unprotected if name not in vocabularies):
+        designed = recorded.conversions.get(name) or recorded.types.get(name)
+        audited = known.conversions.get(name) or known.types.get(name)
+        is_converted = name in recorded.conversions or name in known.conversions
+        forms = {designed, audited}
+        is_alike = None in forms or forms == {model_types.TRIMMED, model_types.AS_TYPED}
+        if designed != audited and (is_converted or not is_alike):
+            raise InputError(
+                f"The plan's `ask` gives the model {name!r} as {designed or 'it comes'}, and this "
+                f"audit gives it as {audited or 'it comes'}. {_SAME_FORM}"
+            )
+    # `ask` respells the recorded values as the model's categories have them.
+    table = as_table(pd.DataFrame(_cell_inputs(plan, questions, recorded)), "public", [])
+    table = model_types.in_known_form(table, InputValues(vocabularies), {})
+    asked = model_types.model_features(table, list(table.frame), vocabularies, {})
+    inputs = subject.test.inputs(np.zeros(len(asked), dtype=int), cells)
+    names = subject.test.columns(plan.columns)
+    settled = [n for n in names if n in recorded.spellings or n in subject.numeric]
+    if differing := [name for name in settled if not _is_same(asked[name], inputs[name])]:
+        # Most such differences, as of integers from floats, mean nothing to most models.
+        other = inputs[names].assign(**{name: asked[name] for name in differing})
+        refusal = InputError(
+            f"The plan's `ask` gives the model {listing(differing)} in another spelling or dtype "
+            f"than this audit does, and the model answers differently. {_SAME_FORM} A plan "
+            "records a spelling that under ten people use only if the category is declared so."
+        )
+        both = (_predictions(model, frame, each, len(frame)) for each in (inputs[names], other))
+        try:
+            is_harmless = all(map(np.array_equal, *both))
+        except InputError as error:
+            raise refusal from error
+        if not is_harmless:
+            raise refusal
+
+
+def _is_same(one: pd.Series, other: pd.Series) -> bool:
+    """Whether two columns have the same values and dtype, and any levels in the same order."""
+    return one.equals(other) and (
+        one.dtype != "category" or one.cat.categories.equals(other.cat.categories)
+    )
+
+
+def _check_as_designed(recorded: ModelInputs, model: Model, unnamed: Sequence[str] | None) -> None:
+    """Refuse a `preprocess`, or a list of unnamed inputs, that differs from the design's."""
+    if recorded.preprocess != isinstance(model, PreprocessedModel):
+        raise InputError(
+            "The plan was designed with `preprocess`. Give it here too, or design another plan."
+            if recorded.preprocess
+            else "The plan was designed without `preprocess`. Leave it out, or design another plan."
+        )
+    if unnamed and recorded.features and tuple(unnamed) != recorded.features:
+        raise InputError(
+            f"The model does not name its inputs, so the plan gives it {listing(recorded.features)}"
+            f" in that order, and not {listing(unnamed)}. If it takes the plan's, list those in "
+            "`features`. Otherwise fit it on a DataFrame, or design another plan."
+        )
+
+
+def _predictions(
+    model: Model, frame: pd.DataFrame, cells: pd.DataFrame, count: int
+) -> Iterator[Array]:
+    """Predict the first `count` rows in every cell. Yields labels by row and cell, in batches."""
+    step = max(1, rows_per_call(frame.shape[1]) // len(cells))
+    for start in range(0, count, step):
+        some = np.arange(start, min(start + step, count))
+        in_turn = np.tile(np.arange(len(cells)), len(some))
+        values = {name: cells[name].take(in_turn).array for name in cells}
+        yield model.predict(with_values(frame, some.repeat(len(cells)), values), "the plan's cells")
 
 
 def check_classes(questions: Questions, classes: Sequence[Any]) -> None:
@@ -83,6 +202,8 @@ def ask(
     if model.reads_by_position and not (named or features):
         raise InputError("The model does not name its inputs. List them, in order, in `features`.")
     options = DataOptions(label="(none)", features=features)
+    if plan.provenance.inputs:
+        _check_as_designed(recorded, model, None if named else options.features)
     table = _public_table(rows, options.features or named or [], {*private, *plan.columns})
     count = len(table.frame)
     # One table holds both: its first rows are the people, and its first private values the cells.
@@ -93,15 +214,11 @@ def ask(
     check_classes(questions, classes or [])
     model = with_recorded_threshold(model, plan.provenance, frame, classes)
 
-    texts, step = [], max(1, rows_per_call(frame.shape[1]) // cells)
-    for start in range(0, count, step):
-        some = np.arange(start, min(start + step, count))
-        in_turn = np.tile(np.arange(cells), len(some))
-        values = {name: frame[name].take(in_turn).array for name in private}
-        labels = model.predict(with_values(frame, some.repeat(cells), values), "the plan's cells")
+    texts = []
+    for labels in _predictions(model, frame, frame[list(private)].head(cells), count):
         positions = match(labels, questions.classes)
         check_classes(questions, labels[positions < 0][:1].tolist())
-        texts += questions.texts(positions.reshape(len(some), cells))
+        texts += questions.texts(positions.reshape(-1, cells))
     return texts
 
 
@@ -116,7 +233,7 @@ def _cell_inputs(plan: Plan, questions: Questions, recorded: ModelInputs) -> dic
             domain, spelling = _BIT if column.one_hot else column, recorded.spellings.get(key)
             if spelling and len(spelling.values) >= len(domain.codes) > 0:
                 pool = pd.Series([*spelling.values, np.nan], dtype=object)
-                inputs[key] = pool.take(domain.read(values)).infer_objects()
+                inputs[key] = pool.take(domain.read(values)).set_axis(values.index).infer_objects()
                 if spelling.categories:
                     dtype = pd.CategoricalDtype(list(spelling.categories), spelling.ordered)
                     inputs[key] = inputs[key].astype(dtype)

@@ -28,7 +28,7 @@ from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.rival import findings_with_no_gain
-from ldpaudit.gate.scope import Scope, check_gate, scoring_gate, settle_stages
+from ldpaudit.gate.scope import Scope, check_gate, judges_questions, scoring_gate, settle_stages
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.metrics.measuring import measure
@@ -41,7 +41,7 @@ from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch, check_design
 from ldpaudit.search.recommend import advise
 from ldpaudit.search.split import held_out_rows, plan_findings
-from ldpaudit.stage import Stage, StageResult, evidence_of, population_of
+from ldpaudit.stage import ASKS_NO_SCORES, Stage, StageResult, evidence_of, population_of
 from ldpaudit.training.stage import TrainingStage
 
 
@@ -141,6 +141,8 @@ class PreparedAudit:
                 stage = TrainingStage(subject, settings, training, with_inference=inference.enabled)
                 self._stages["training"] = stage
         with problems.collect():
+            reasons = [ASKS_NO_SCORES if judges_questions(self._gate, inference) else None]
+            reasons += [each.why_no_scores for each in self._stages.values()]
             scope = Scope.of(
                 inference,
                 training,
@@ -148,9 +150,7 @@ class PreparedAudit:
                 groupings=[partition.columns for partition in subject.partitions],
                 has_positive=subject.positive is not None,
                 confidence=settings.audit.confidence,
-                why_no_scores=next(
-                    filter(None, (s.why_no_scores for s in self._stages.values())), None
-                ),
+                why_no_scores=next(filter(None, reasons), None),
             )
             self._scoring = scoring_gate(self._gate, scope)
             check_gate(self._gate, scope)

@@ -218,7 +218,7 @@ def _read_numbers(name: str, column: pd.Series, domain: Numeric, table: Table) -
     return PrivateValues(domain, values, whole=whole)
 
 
-def _written_like(present: list[Any], categories: Sequence[Any]) -> list[Any]:
+def written_like(present: list[Any], categories: Sequence[Any]) -> list[Any]:
     """Write the categories in the form of the values that are `present` in the column.
 
     That way a category that no row has still reaches the model with the same type, zeros in front
@@ -245,7 +245,7 @@ def _pool(
 ) -> pd.Series:
     """List every declared category in the column's spelling and dtype, then any missing value."""
     present = distinct_values(column)
-    values = _written_like(present, domain.categories)
+    values = written_like(present, domain.categories)
     for spellings in (vocabulary.values if vocabulary else [], present):
         positions = match(np.array(list(spellings), dtype=object), domain.categories)
         for spelling, position in zip(spellings, positions, strict=True):

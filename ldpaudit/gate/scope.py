@@ -120,6 +120,13 @@ class Scope:
         )
 
 
+def judges_questions(gate: Gate, inference: Inference) -> bool:
+    """Whether the gate selects a plan that asks, which has no scores for a limit to judge."""
+    if not (inference.enabled and inference.plan and inference.plan.questions):
+        return False
+    return gate.selects("inference", {"mechanism": PLAN}, plan_epsilon(inference.plan))
+
+
 def scoring_gate(gate: Gate, scope: Scope) -> Gate | None:
     """Return a gate that selects the candidates whose scores are measured, or None for none.
 

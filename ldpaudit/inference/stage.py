@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from math import isclose
 
 from ldpaudit import stage
-from ldpaudit.attach.asking import check_classes
+from ldpaudit.attach.asking import check_classes, check_same_inputs
 from ldpaudit.attach.people import REPEATED_PEOPLE
 from ldpaudit.attach.subject import Subject
 from ldpaudit.attach.threshold import check_same_threshold
@@ -74,6 +74,8 @@ def checked_plan_rules(subject: Subject, plan: Plan) -> RuleSet:
         check_can_ask(subject)
         check_same_threshold(plan.provenance, subject.model)
         check_classes(plan.questions, [] if subject.classes.open else subject.classes.values)
+        assert rules.question
+        check_same_inputs(plan, plan.questions, subject, rules.question.responses)
     return rules
 
 
@@ -166,8 +168,7 @@ class InferenceStage(stage.Stage):
         self._rule_sets = list({stage.candidate_id("inference", r): r for r in planned}.values())
         self._custom = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
         self.unhashed_code = "your own mechanism" if self._custom else None
-        asks = options.plan and options.plan.questions
-        self.why_no_scores = stage.ASKS_NO_SCORES if asks else stage.why_no_scores(subject)
+        self.why_no_scores = stage.why_no_scores(subject)
 
     def audit(
         self,

@@ -65,7 +65,7 @@ class Spelling(Frozen):
     values: tuple[Value, ...]
     """In the order of the plan's categories."""
     categories: tuple[Value, ...] | None = None
-    """Those of its pandas dtype, if that was categorical."""
+    """Those of its pandas dtype, if that was categorical, with placeholders for undeclared ones."""
     ordered: StrictBool = False
 
 
@@ -81,6 +81,8 @@ class ModelInputs(Frozen):
     spellings: dict[str, Spelling] = Field(default_factory=dict)
     floats: tuple[StrictStr, ...] = ()
     """The private columns whose numbers were given as floats, even if they are whole."""
+    preprocess: StrictBool = False
+    """Whether the model was behind a `preprocess`."""
 
 
 class Origin(Frozen):
@@ -264,8 +266,11 @@ class Plan(Frozen):
 
     @property
     def hash(self) -> str:
-        """The SHA-256 of what the plan does, which leaves out its provenance."""
-        content = json.dumps(self.to_dict() | {"provenance": None}, sort_keys=True)
+        """The SHA-256 of what the plan does. Of its provenance, only what `ask` follows counts."""
+        followed = self.questions and self.provenance.model_dump(
+            mode="json", include={"threshold", "positive", "inputs"}, exclude_defaults=True
+        )
+        content = json.dumps(self.to_dict() | {"provenance": followed or None}, sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -328,10 +333,10 @@ class Plan(Frozen):
         rows : DataFrame, other table, path, or list of dict
             The model's public inputs. Private columns may be absent, and are never read.
         preprocess : object, function or path, optional
-            As for `Auditor`.
+            As for `Auditor`. Give it if, and only if, the plan was designed with one.
         features : list of str, optional
-            The inputs in order, private ones included, for a model that does not name them. By
-            default they are those of the model that the plan was designed for.
+            The inputs in order, private ones included, for a model that does not name them. A
+            designed plan has recorded them, and refuses any others.
 
         Returns
         -------

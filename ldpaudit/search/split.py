@@ -83,8 +83,20 @@ _OTHER_MODEL = FindingKind(
     "plan_for_another_model",
     "The plan names another model's hash",
     "warning",
-    "The plan was made for another model, or for this one saved in another way: its hash was "
-    "{hash}. The figures here are for this model, for which a new design may need less ε.",
+    lambda hash, training_rows: (
+        "The plan was made for another model, or for this one saved in another way: its hash was "
+        f"{hash}. The figures here are for this model, for which a new design may need less ε."
+        + " The plan was designed on that model's training rows, which it cannot recognise. The "
+        "figures hold only if none of them is a test row now." * training_rows
+    ),
+)
+_SAME_COUNT = FindingKind(
+    "test_rows_may_be_design_rows",
+    "The test set has exactly as many rows as the earlier training set that designed the plan",
+    "serious",
+    "The plan was designed on {rows:,} training rows of another model. The test set has exactly "
+    "that many and `train` has not, so it may be that training set, which would flatter the plan. "
+    "Audit it on other rows, or accept this finding if these did not design it.",
 )
 _DECODED = FindingKind(
     "decoded_rows",
@@ -294,7 +306,12 @@ def plan_findings(
         if origin.model and origin.model != hashes["model"]:
             loaded = getattr(origin, "loaded_model", None)
             if loaded is None or loaded != subject.model.fingerprint():
-                yield _OTHER_MODEL(hash=origin.model[:12])
+                from_training = _is_from_training_rows(origin)
+                yield _OTHER_MODEL(hash=origin.model[:12], training_rows=from_training)
+                rows, train = subject.row_count, subject.train
+                is_same_count = origin.design_rows == rows < _MOST_DESIGN_ROWS
+                if from_training and is_same_count and train is not None and len(train) != rows:
+                    yield _SAME_COUNT(rows=rows)
         if _rows_are_decoded(subject.as_reported(), plan):
             yield _DECODED(plan=plan.hash[:12])
 
@@ -362,6 +379,10 @@ def _fits_these_labels(candidate: Candidate) -> bool:
     if not candidate.plan or candidate.stage != "inference":
         return False
     origin = Origin(**candidate.plan.get("provenance", {}))
-    is_from_training_rows = bool(origin.design_rows) and not (origin.split or origin.design_tables)
     raises_recall = sum(recall.loss for recall in candidate.classes.values()) < 0
-    return is_from_training_rows and (candidate.accuracy_loss.upper or 0) < 0 and raises_recall
+    raises_accuracy = (candidate.accuracy_loss.upper or 0) < 0
+    return _is_from_training_rows(origin) and raises_accuracy and raises_recall
+
+
+def _is_from_training_rows(origin: Origin) -> bool:
+    return bool(origin.design_rows) and not (origin.split or origin.design_tables)

@@ -9,9 +9,20 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
-from ldpaudit import Auditor, Categorical, InputError, Numeric, load_plan
+from ldpaudit import (
+    Auditor,
+    Categorical,
+    Gate,
+    Inference,
+    InputError,
+    Numeric,
+    Plan,
+    Training,
+    load_plan,
+)
 from ldpaudit.attach.asking import input_record
 from ldpaudit.attach.threshold import threshold_record
+from ldpaudit.clients.export import export
 from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.plans.plan import Origin
 from tests.plans.asking_plans import asking_plan
@@ -152,3 +163,107 @@ def test_rows_and_models_that_do_not_fit_are_refused():
         plan.ask(lambda rows: np.where(rows.age > 60, "old", "well"), rows)
     with pytest.raises(InputError, match="'diet' is not among the model's inputs"):
         plan.ask(LogisticRegression().fit(rows[["age", "income"]], rows.y), rows)
+
+
+def test_an_audit_refuses_unnamed_inputs_in_another_order_and_takes_more_named_ones():
+    rows, keys = people(), {"label": "y", "private": {"age": PRIVATE["age"]}}
+    rows, first, second = (
+        rows.assign(z=rows.income**2),
+        ["income", "z", "age"],
+        ["z", "income", "age"],
+    )
+    old, new = (LogisticRegression().fit(rows[n].to_numpy(), rows.y) for n in (first, second))
+    _, plan, _ = audited(old, rows, keys["private"], {"age": POINTS["age"]}, features=first)
+    with pytest.raises(InputError, match="in that order"):
+        Auditor(new, rows, features=second, **keys).utility(plan)
+    with pytest.raises(InputError, match="in that order"):
+        plan.ask(new, rows, features=second)
+    assert Auditor(pipeline(rows), rows, **keys).utility(plan)["value"].mean() > 0.8
+
+
+def test_an_audit_refuses_other_spellings_and_forms_only_where_they_change_the_questions():
+    def utility(model, table):
+        return Auditor(model, table, label="y", private=PRIVATE).utility(plan)["value"].tolist()
+
+    rows = people()
+    _, plan, _ = audited(rule, rows)
+    capitals = rows.assign(diet=rows.diet.str.upper())
+    with pytest.raises(InputError, match="'diet' in another spelling"):
+        utility(lambda rows: rule(rows.assign(diet=rows.diet.map({"MEAT": "meat"}))), capitals)
+    with pytest.raises(InputError, match=r"'code' as text .* as numbers"):
+        utility(
+            lambda rows: rule(rows.assign(code=rows.code.map({1: "01"}))),
+            rows.astype({"code": int}),
+        )
+    assert utility(rule, rows.astype({"age": float, "diet": "category"})) == utility(rule, rows)
+    assert utility(pipeline(capitals), capitals) == utility(pipeline(rows), rows)
+    assert plan.ask(pipeline(capitals), rows) == plan.ask(pipeline(rows), rows)
+
+
+def test_preprocess_is_given_if_and_only_if_the_design_had_one():
+    rows = people()
+    for designed, later in ((pd.DataFrame.copy, None), (None, pd.DataFrame.copy)):
+        _, plan, _ = audited(rule, rows, preprocess=designed)
+        with pytest.raises(InputError, match=r"designed with(out)? `preprocess`"):
+            plan.ask(rule, rows, preprocess=later)
+        with pytest.raises(InputError, match=r"designed with(out)? `preprocess`"):
+            Auditor(rule, rows, label="y", private=PRIVATE, preprocess=later).utility(plan)
+
+
+def test_a_plan_holds_no_unused_level_and_nobodys_typing():
+    rows = people()
+    rows.loc[0, ["diet", "town"]] = " RAW  ", "SECRET town"
+    levels = ["SECRET", "fish", " RAW  ", "meat", "veg"]
+    rows = as_categories(rows).astype({"diet": pd.CategoricalDtype(levels)})
+    diets = [*POINTS["diet"], "raw"]
+
+    def model(rows):
+        return rule(rows.assign(diet=np.where(rows.diet.cat.codes == 3, "meat", "")))
+
+    private, points = PRIVATE | {"diet": Categorical(diets)}, POINTS | {"diet": diets}
+    auditor, plan, questions = audited(model, rows, private, points)
+    shown = plan.provenance.inputs.spellings["diet"]
+    assert shown.categories == ("(unused level 0)", "fish", "raw", "meat", "veg")
+    assert "SECRET" not in plan.to_json()
+    assert "RAW" not in plan.to_json()
+    assert plan.ask(model, rows) == questions
+    assert len(auditor.utility(plan)) == len(rows)
+
+
+def test_the_hash_covers_what_ask_follows_and_the_client_does_not(tmp_path):
+    stored = asking_plan(PRIVATE, POINTS).to_dict()
+    origins = [{}, {"threshold": 0.2}, {"threshold": 0.9}, {"threshold": 0.9, "positive": "0"}]
+    origins += [{"inputs": {}}, {"inputs": {"preprocess": True}}, {"made_by": "anyone"}]
+    plans = [Plan.model_validate(stored | {"provenance": origin}) for origin in origins]
+    assert len({plan.hash for plan in plans}) == len(plans) - 1
+    assert plans[0].hash == plans[-1].hash
+    assert all(load_plan(plan.save(tmp_path)).hash == plan.hash for plan in plans)
+    for plan in plans[:-1]:
+        export(plan, tmp_path / plan.hash)
+    assert len({(tmp_path / plan.hash / "plan.py").read_text() for plan in plans}) == 1
+
+
+def test_an_old_training_set_as_the_test_set_is_a_serious_finding():
+    def findings(test):
+        auditor = Auditor(pipeline(new), test, train=new, label="y", private=PRIVATE)
+        result = auditor.run(Inference(plan=plan), Training(enabled=False))
+        return {finding.code: finding.message for finding in result.findings}
+
+    old, new = people(), people(200, seed=1)
+    plan = asking_plan(PRIVATE, POINTS, ["sick", "well"], Origin(model="0" * 64, design_rows=300))
+    assert "test_rows_may_be_design_rows" in findings(old)
+    fresh = findings(people(250, seed=2))
+    assert "test_rows_may_be_design_rows" not in fresh
+    assert "none of them is a test row" in fresh["plan_for_another_model"]
+
+
+def test_a_limit_on_auc_is_refused_only_where_the_gate_selects_the_plan():
+    rows = people()
+    auditor, plan, _ = audited(pipeline(rows), rows)
+    stages = Inference(plan=plan, mechanisms=["rr"], epsilons=[9]), Training(enabled=False)
+    gate = Gate(mechanism="rr", max_auc_loss=0.05, min_utility=False, max_disparity=False)
+    result = auditor.run(*stages, gate=gate)
+    assert [candidate.auc is None for candidate in result.inference] == [False, True]
+    assert any("auc" in check.model_dump_json() for check in result.checks)
+    with pytest.raises(InputError, match="no score"):
+        auditor.run(*stages, gate=Gate(mechanism="plan", max_auc_loss=0.05))
