@@ -75,7 +75,14 @@ def test_bad_flag_gives_no_verdict(flags, message):
     assert message in outcome.stderr
 
 
-NOT_STORED = ["max_recall_loss", "max_recall_gap", "max_false_positive_gap", "min_class_utility"]
+NOT_STORED = [
+    "max_auc_loss",
+    "max_precision_gap",
+    "max_recall_loss",
+    "max_recall_gap",
+    "max_false_positive_gap",
+    "min_class_utility",
+]
 
 
 @pytest.mark.parametrize("key", NOT_STORED)

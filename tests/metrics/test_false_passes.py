@@ -54,6 +54,7 @@ def truths(flipped):
         "recall_loss": (RIGHT - private).max(),
         "recall_gap": np.ptp(private[:, 1]),
         "false_positive_gap": np.ptp(private[:, 0]),
+        "precision_gap": np.ptp(PEOPLE[:, 1] * private[:, 1] / PEOPLE.sum(1) / selected),
     }
 
 
@@ -99,7 +100,7 @@ def false_passes(trials, flipped):
 def test_inference(weighted):
     rng = np.random.default_rng(0)
     counts = false_passes((draw(rng, FLIPPED, weighted) for _ in range(TRIALS)), FLIPPED)
-    assert len(counts) == 12
+    assert len(counts) == 13
     assert max(counts.values()) <= 0.05 * TRIALS, counts
 
 
@@ -110,7 +111,7 @@ def test_training(name, runs):
     rng, flipped, trials = np.random.default_rng(0), FLIPPED / 4, TRIALS // 2
     drawn = (draw(rng, flipped, False, RUNS[name](rng, runs)) for _ in range(trials))
     counts = false_passes(drawn, flipped)
-    assert len(counts) == 10
+    assert len(counts) == 11
     assert max(counts.values()) <= 0.05 * trials, counts
 
 
@@ -138,9 +139,9 @@ def test_runs_over_limit():
 
 
 def test_no_limit_is_left_out():
-    """The total ε is exact, and the worst case has its simulation beside the sampler."""
+    """The total ε is exact, and the worst case and the AUC have simulations of their own."""
     overall, by_groups = truths(FLIPPED)
-    elsewhere = {"epsilon_total", "worst_utility", "runs_over_limit"}
+    elsewhere = {"epsilon_total", "worst_utility", "runs_over_limit", "auc_loss"}
     simulated = {name.removeprefix("population_") for name in (*overall, *by_groups)}
     assert {figure.name for figure in LIMITED} == simulated | elsewhere
 
