@@ -18,6 +18,7 @@ NAMES = [
     "torch_training",
     "plans",
     "questions",
+    "monitoring",
     "scale",
     "workers",
 ]

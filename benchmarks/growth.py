@@ -20,7 +20,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 import ldpaudit
 from benchmarks.figure import Figure
-from ldpaudit.clients.deviations import read_samples, response_names
+from ldpaudit.clients.deviations import read_samples
 from ldpaudit.clients.export import export
 from ldpaudit.clients.verification import check_client
 
@@ -86,7 +86,7 @@ def _exporting(folder: Path, categories: int) -> Work:
 def _verifying(plan: ldpaudit.Plan, folder: Path) -> Work:
     rng, file = np.random.default_rng(0), folder / "samples.csv"
     rows = pd.DataFrame({n: rng.choice(c.categories or (), DRAWS) for n, c in plan.columns.items()})
-    responses = pd.DataFrame(plan.respond(rows, seed=0), columns=response_names(plan))
+    responses = pd.DataFrame(plan.respond(rows, seed=0), columns=plan.response_names)
     rows.join(responses).to_csv(file, index=False)
     return lambda: check_client(plan, read_samples(plan, file))
 

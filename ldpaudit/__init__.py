@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from ldpaudit.audit.result import Result, load
     from ldpaudit.clients.black_box import verify
     from ldpaudit.comparison.comparing import Comparison, compare
+    from ldpaudit.comparison.monitoring import monitor
     from ldpaudit.domains import Categorical, Numeric
     from ldpaudit.gate.limits import Gate
     from ldpaudit.integrations.randomiser import Randomiser
@@ -49,6 +50,7 @@ __all__ = [
     "load_model",
     "load_plan",
     "make_scorer",
+    "monitor",
     "verify",
 ]
 
@@ -58,6 +60,7 @@ _HOMES = {
     "audit.result": ("Result", "load"),
     "clients.black_box": ("verify",),
     "comparison.comparing": ("Comparison", "compare"),
+    "comparison.monitoring": ("monitor",),
     "domains": ("Categorical", "Numeric"),
     "gate.limits": ("Gate",),
     "integrations.randomiser": ("Randomiser",),

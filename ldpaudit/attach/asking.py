@@ -31,12 +31,10 @@ from ldpaudit.models import Model, open_model
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.numerics import Array
 from ldpaudit.plans import tables
-from ldpaudit.plans.columns import Column
 from ldpaudit.plans.plan import ModelInputs, Plan, Spelling
 from ldpaudit.plans.questions import Questions
 from ldpaudit.schema.data_settings import DataOptions
 
-_BIT = Column(categories=(0, 1))
 _SAME_FORM = "Use a model and a table with the forms of the design, or design another plan."
 
 
@@ -120,7 +118,7 @@ def check_same_inputs(
                 f"audit gives it as {audited or 'it comes'}. {_SAME_FORM}"
             )
     # `ask` respells the recorded values as the model's categories have them.
-    table = as_table(pd.DataFrame(_cell_inputs(plan, questions, recorded)), "public", [])
+    table = as_table(pd.DataFrame(plan.cell_inputs()), "public", [])
     table = model_types.in_known_form(table, InputValues(vocabularies), {})
     asked = model_types.model_features(table, list(table.frame), vocabularies, {})
     inputs = subject.test.inputs(np.zeros(len(asked), dtype=int), cells)
@@ -196,7 +194,7 @@ def ask(
     if isinstance(rows, list | pd.DataFrame) and not len(rows):
         return []
     recorded, cells = plan.provenance.inputs or ModelInputs(), len(questions.values)
-    private = _cell_inputs(plan, questions, recorded)
+    private = plan.cell_inputs()
     named = model.input_names(list(private))
     features = named_by_text(features) or (None if named else recorded.features) or None
     if model.reads_by_position and not (named or features):
@@ -220,24 +218,6 @@ def ask(
         check_classes(questions, labels[positions < 0][:1].tolist())
         texts += questions.texts(positions.reshape(-1, cells))
     return texts
-
-
-def _cell_inputs(plan: Plan, questions: Questions, recorded: ModelInputs) -> dict[str, pd.Series]:
-    """Each private input's value in every cell, in its audited type and spelling."""
-    inputs = {}
-    for name, column in plan.columns.items():
-        typical = tables.typed(column, [cell[name] for cell in questions.values])
-        each = tables.indicator_columns(column, typical) if column.one_hot else {name: typical}
-        for key, values in each.items():
-            inputs[key] = values.astype(float) if key in recorded.floats else values
-            domain, spelling = _BIT if column.one_hot else column, recorded.spellings.get(key)
-            if spelling and len(spelling.values) >= len(domain.codes) > 0:
-                pool = pd.Series([*spelling.values, np.nan], dtype=object)
-                inputs[key] = pool.take(domain.read(values)).set_axis(values.index).infer_objects()
-                if spelling.categories:
-                    dtype = pd.CategoricalDtype(list(spelling.categories), spelling.ordered)
-                    inputs[key] = inputs[key].astype(dtype)
-    return inputs
 
 
 def _public_table(rows: Any, features: Sequence[str], private: set[str]) -> Table:

@@ -10,9 +10,9 @@ audit warns of those before its long work, and `init` does not propose them.
 
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -30,11 +30,13 @@ from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.rival import findings_with_no_gain
 from ldpaudit.gate.scope import Scope, check_gate, judges_questions, scoring_gate, settle_stages
 from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.expected import expected_responses
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.metrics.measuring import measure
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Predictions, Tally
 from ldpaudit.parallel.checkpoints import Work, code_hash
+from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Advice, Check, NotAsking
 from ldpaudit.schema.settings import Design, Inference, Settings, Training
@@ -216,8 +218,20 @@ class PreparedAudit:
             measured = replace(measured, findings=findings, without=rival.answers)
         if training:
             measured = training.run(work, measured, scoring)
+        measured = replace(measured, inference=self._with_expected(measured.inference))
+        measured = replace(measured, training=self._with_expected(measured.training))
         baseline = None if measured.inference else measured.baseline
         return measured, rival.record(baseline) if rival else None
+
+    def _with_expected(self, candidates: Sequence[Any]) -> list[Any]:
+        """Give each plan the responses that `monitor` will expect of it."""
+        completed = list(candidates)
+        for place, candidate in enumerate(candidates):
+            if candidate.plan:
+                plan = Plan.model_validate(candidate.plan)
+                expected = expected_responses(plan, self._evaluator, self._settings.data)
+                completed[place] = candidate.model_copy(update={"expected_responses": expected})
+        return completed
 
     def perform(self, work: Work) -> Result:
         """Run the stages, search for a standard mechanism and a plan, and judge the candidates.

@@ -61,6 +61,9 @@ OutBeside = Annotated[Path | None, _option("DIR", "Where to write. By default, b
 OutIfAsked = Annotated[
     Path | None, _option("DIR", "Where to write. By default, nothing is written.")
 ]
+ComparisonFormats = Annotated[
+    str | None, _option("LIST", "Any of markdown, html, junit. By default, all.", "--format")
+]
 TrustModel = Annotated[bool, _option(None, "Load a model file that can run code.", "--trust-model")]
 Jobs = Annotated[
     int | None, _option("N", "Worker processes. By default, long work gets all cores.", min=1)
@@ -252,9 +255,7 @@ def _compare(
         float, _option("X", "How much worse a metric may get, at 95% confidence.")
     ] = 0.01,
     out: OutIfAsked = None,
-    formats: Annotated[
-        str | None, _option("LIST", "Any of markdown, html, junit. By default, all.", "--format")
-    ] = None,
+    formats: ComparisonFormats = None,
 ) -> int:
     """Find regressions between two results. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
     from ldpaudit.cli import stored
@@ -262,9 +263,27 @@ def _compare(
     return stored.compare(old, new, tolerance, out, formats)
 
 
+@_command(*_READING_FLAGS)
+def _monitor(
+    result: Annotated[Path, _argument("result.json", "The audit of the deployed plan.")],
+    collected: Annotated[
+        Path, _argument("collected.csv", "The responses: a file, or a folder of Parquet files.")
+    ],
+    tolerance: Annotated[float, _option("X", "The share of people who may have changed.")] = 0.05,
+    out: OutIfAsked = None,
+    formats: ComparisonFormats = None,
+    **flags: Any,
+) -> int:
+    """Find drift in collected responses. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
+    from ldpaudit.cli import stored
+
+    with _read_options(**flags) as reading:
+        return stored.monitor(result, collected, tolerance, reading, out, formats)
+
+
 @_command()
 def _export(plan: StoredPlan, out: OutBeside = None) -> None:
-    """Write an approved plan's clients, plan.py and plan.mjs, and test records, inputs.csv."""
+    """Write an approved plan's clients, test records for them, and the server's code."""
     from ldpaudit.cli import stored
 
     stored.export(plan, out or (plan if plan.is_dir() else plan.parent))

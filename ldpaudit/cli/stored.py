@@ -1,12 +1,13 @@
-"""The commands that start from a stored result: `gate`, `compare`, `export`, `verify` and `report`.
+"""The commands that start from a stored result, such as `gate`, `export` and `monitor`.
 
 They need neither the model nor the data, and import no model library, so they are quick and run
 wherever the result is kept.
 """
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,10 @@ from ldpaudit.audit.result import load
 from ldpaudit.cli import output
 from ldpaudit.cli.terminal import say, say_files_written
 from ldpaudit.clients import export as exporting
-from ldpaudit.clients.deviations import read_samples, response_names
+from ldpaudit.clients.deviations import read_samples
 from ldpaudit.clients.verification import check_client
-from ldpaudit.comparison import comparing
+from ldpaudit.comparison import comparing, monitoring
+from ldpaudit.comparison.comparing import Comparison
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.gate.limits import Gate
@@ -162,23 +164,40 @@ def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | li
 
 
 def compare(old: Path, new: Path, tolerance: float, out: Path | None, formats: str | None) -> int:
-    """Print how a new result differs from an old one, and return the comparison's exit code.
+    """Print how a new result differs from an old one, and return the comparison's exit code."""
+    return _show(lambda: comparing.compare(old, new, tolerance), Comparison.stem, out, formats)
 
-    If they cannot be compared, an earlier comparison in `out` is removed, so that it cannot be
-    mistaken for this one.
+
+def monitor(
+    stored: Path,
+    collected: Path,
+    tolerance: float,
+    reading: ReadOptions,
+    out: Path | None,
+    formats: str | None,
+) -> int:
+    """Print how collected responses differ from their audit, and return the exit code."""
+    work = partial(monitoring.monitor, stored, collected, tolerance, **dict(reading))
+    return _show(work, monitoring.Monitoring.stem, out, formats)
+
+
+def _show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: str | None) -> int:
+    """Make a comparison, print it, and write any files.
+
+    If none can be made, an earlier one in `out` is removed, so that it is not mistaken for it.
     """
     problems = Problems()
     if out is None and formats is not None:
-        problems.add("compare writes files only with --out. Give it a folder for them.")
+        problems.add("This command writes files only with --out. Give it a folder for them.")
     try:
         with problems.collect():
             chosen = comparing.parse_formats(comparing.FORMATS if formats is None else formats)
         with problems.collect():
-            comparison = comparing.compare(old, new, tolerance)
+            comparison = work()
         problems.raise_if_any()
     except BaseException:
         if out:
-            comparing.clear(out)
+            comparing.clear(out, stem)
         raise
     try:
         written = comparison.save(out, chosen) if out else []
@@ -231,11 +250,11 @@ def export(stored: Path, out: Path) -> None:
     if kept:
         say(one_line("The files that they replace are now " + ", ".join(map(str, kept))))
     if plan.questions:
-        name = exporting.question_name(plan)
+        name = plan.question_name
         say(f"This plan asks. In inputs.csv, the column {name} holds the client's question.")
     say(
         "To test a client, give it each row of inputs.csv many times, each time with an empty "
-        f"store. Save the rows with its answers in {', '.join(response_names(plan))}, and run "
+        f"store. Save the rows with its answers in {', '.join(plan.response_names)}, and run "
         "ldpaudit verify."
     )
 

@@ -24,7 +24,7 @@ import pandas as pd
 from scipy.sparse import csr_array
 from scipy.special import betainc, chdtrc
 
-from ldpaudit.clients.export import answering_part, input_names, question_name
+from ldpaudit.clients.export import answering_part, input_names
 from ldpaudit.data.columns import value_codes
 from ldpaudit.data.readers.base import MISSING
 from ldpaudit.data.tables import Table, as_table
@@ -34,7 +34,6 @@ from ldpaudit.plans.columns import Column, read_number, try_read
 from ldpaudit.plans.parts import Part, find_cells, leaves, renumbered
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.questions import MOST_CELLS, Questions
-from ldpaudit.plans.tables import response_columns
 from ldpaudit.schema.data_settings import ReadOptions
 
 ALPHA = 0.05
@@ -70,16 +69,11 @@ class Samples:
         return ", ".join(f"{n} = {self.written[n][self.inputs[n][row]]!r}" for n in names)
 
 
-def response_names(plan: Plan) -> list[str]:
-    """The columns of `samples.csv` that hold each part's response."""
-    return response_columns(1 if plan.questions else len(plan.parts), plan.columns)
-
-
 def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None) -> Samples:
     """Read samples from a file or table, which needs the plan's columns and a response per part."""
-    answers = response_names(plan)
+    answers = plan.response_names
     textual = [n for n, c in plan.columns.items() if str in map(type, c.categories or ())]
-    textual += [question_name(plan)] if plan.questions else []
+    textual += [plan.question_name] if plan.questions else []
     table = as_table(source, "samples", [*answers, *input_names(plan)], reading, verbatim=textual)
     problems = Problems()
     for name in [*input_names(plan), *answers]:
@@ -106,7 +100,7 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
             "client got a number or text."
         )
     if plan.questions:
-        name = question_name(plan)
+        name = plan.question_name
         inputs[name], written[name] = _inputs(table, name, is_text=True)
         _check_questions(table, plan.questions, inputs[name], written[name])
     return Samples(inputs, written, responses, notes).only(kept)
@@ -201,7 +195,7 @@ class Draws:
         self.cells = self.cell_of_leaf[self.leaves]
         self.place, self.cell_words = f"In part {number}", "in cell"
         if plan.questions:
-            name = question_name(plan)
+            name = plan.question_name
             self.cells = _true_answers(samples.inputs[name], samples.written[name], self.cells)
             self.place = f"Under questions with {len(chances)} possible answer(s)"
             self.cell_words = "where the true answer is"
@@ -246,7 +240,7 @@ def draws_by_case(plan: Plan, samples: Samples) -> list[list[Draws]]:
     """
     if not (questions := plan.questions):
         return [[Draws(plan, part, number, samples) for number, part in enumerate(plan.parts)]]
-    name = question_name(plan)
+    name = plan.question_name
     counts = np.array([len(set(text)) for text in samples.written[name]])[samples.inputs[name]]
     return [
         [Draws(plan, answering_part(plan, questions, count), 0, samples.only(counts == count))]

@@ -24,6 +24,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from ldpaudit.atomic_files import PREVIOUS, keep_in, staged, writing_to
+from ldpaudit.clients.server import decode_sql, server_data
 from ldpaudit.errors import InputError
 from ldpaudit.plans.columns import Column, Value, read_categories, read_number
 from ldpaudit.plans.parts import Leaf, Node, Part, Values, leaves
@@ -46,7 +47,7 @@ def approved_plan(audit: Audit, name: str) -> Plan:
             + ". Resolve what its report names, and audit again. To try a client that no audit "
             "has approved, give the plan's own file."
         )
-    plans = {plan.hash: plan for plan in (_audited_plan(candidate, name) for candidate in judged)}
+    plans = {plan.hash: plan for plan in (audited_plan(candidate, name) for candidate in judged)}
     if len(plans) > 1:
         raise InputError(
             f"{name} judged {len(plans)} different plans, and a client runs one. Name the same "
@@ -72,7 +73,7 @@ def _how_to_adopt(audit: Audit) -> str:
     )
 
 
-def _audited_plan(candidate: Candidate, name: str) -> Plan:
+def audited_plan(candidate: Candidate, name: str) -> Plan:
     """Load a candidate's plan, and refuse it unless it has the hash that the audit recorded."""
     damaged = InputError(
         f"The plan in {name} is not the one that was audited. Give a result.json as ldpaudit "
@@ -87,24 +88,35 @@ def _audited_plan(candidate: Candidate, name: str) -> Plan:
     return plan
 
 
-_CLIENTS = ("plan.py", "plan.mjs")
-_OPENING = b"A client written by ldpaudit export"
+_OPENING = b" written by ldpaudit export"
+_INPUTS, _SQL = "inputs.csv", "decode.sql"
 
 
 def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
-    """Write both clients and `inputs.csv` into the folder.
+    """Write both clients, `inputs.csv`, `server.py` and a fixed plan's `decode.sql`.
 
     An earlier export that differs may have been edited, so it is kept. A file that ldpaudit did not
     write is never replaced. Returns the paths written, and those of the kept copies.
     """
-    contents = {folder / name: _client(plan, name).encode() for name in _CLIENTS}
-    contents[folder / "inputs.csv"] = _inputs_csv(plan).encode()
+    about = f"the plan {plan.hash[:16]}, with a total epsilon of {plan.epsilon_total}"
+    texts = {name: _client(plan, name) for name in ("plan.py", "plan.mjs")}
+    texts |= {
+        _INPUTS: _inputs_csv(plan),
+        "server.py": _filled("server.py", about, server_data(plan)),
+    }
+    texts |= {} if plan.questions else {_SQL: decode_sql(plan, about)}
+    contents = {folder / name: text.encode() for name, text in texts.items()}
     with writing_to(folder):
-        earlier = {path: path.read_bytes() for path in contents if path.exists()}
+        earlier = {path: path.read_bytes() for path in [*contents, folder / _SQL] if path.exists()}
         exported = {path for path, content in earlier.items() if _OPENING in content[:1000]}
-        changed = [path for path, content in earlier.items() if content != contents[path]]
+        # The SQL of an earlier, fixed plan must not stay beside a plan that asks.
+        changed = [
+            path
+            for path, content in earlier.items()
+            if content != contents.get(path) and (path in contents or path in exported)
+        ]
         if users := [
-            p for p in changed if p not in exported and (p.name in _CLIENTS or not exported)
+            p for p in changed if p not in exported and (p.name != _INPUTS or not exported)
         ]:
             raise InputError(
                 f"ldpaudit did not write {', '.join(map(str, users))}, and does not overwrite "
@@ -117,7 +129,7 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _client(plan: Plan, file_name: str) -> str:
-    """Fill one of the templates with the plan's data."""
+    """Write one of the clients, with the plan's trees and weights."""
     # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
     data: dict[str, Any] = {
         "collections": plan.collections,
@@ -137,11 +149,15 @@ def _client(plan: Plan, file_name: str) -> str:
             "the cells and weights",
             hashlib.sha256(json.dumps(data).encode()).hexdigest(),
         )
-    data = {"key": f"ldpaudit:{digest}", **data}
+    about = f"{name} {digest[:16]}, with a total epsilon of {plan.epsilon_total}"
+    return _filled(file_name, about, {"key": f"ldpaudit:{digest}", **data})
+
+
+def _filled(file_name: str, about: str, data: Mapping[str, Any]) -> str:
+    """Put the data into a template of `code/`, and `about` into its first line."""
     # JSON in ASCII, quoted once more, is a string in both languages, also within an HTML page.
     literal = json.dumps(json.dumps(data, separators=(",", ":"))).replace("<", r"\u003c")
     code = files("ldpaudit.clients").joinpath("code", file_name).read_text("utf-8")
-    about = f"{name} {digest[:16]}, with a total epsilon of {plan.epsilon_total}"
     return code.replace("@PLAN@", about).replace('"null"', literal)
 
 
@@ -193,17 +209,9 @@ def _is_formula(text: str) -> bool:
     return text.startswith(("\t", "\r")) or (is_signed and math.isnan(read_number(text)))
 
 
-def question_name(plan: Plan) -> str:
-    """The column that holds the question. It ends in `_` if a private column has that name."""
-    name = "question"
-    while name in plan.columns:
-        name += "_"
-    return name
-
-
 def input_names(plan: Plan) -> list[str]:
     """The columns of `inputs.csv`."""
-    return [*plan.columns, question_name(plan)] if plan.questions else list(plan.columns)
+    return [*plan.columns, plan.question_name] if plan.questions else list(plan.columns)
 
 
 def answering_part(plan: Plan, questions: Questions, answer_count: int) -> Part:
@@ -238,7 +246,7 @@ def _records_with_questions(plan: Plan, questions: Questions) -> list[Record]:
     with more answers, made of the first and of the last letters, and one that asks nothing.
     """
     by_cell = _records_by_cell(plan, answering_part(plan, questions, 1))
-    letters, cells, name = questions.letters, len(by_cell), question_name(plan)
+    letters, cells, name = questions.letters, len(by_cell), plan.question_name
     most = min(len(letters), cells)
     shared = [letters[-1]]
     for count in sorted({*range(2, min(most, _MOST_ANSWERS) + 1), most}):

@@ -27,9 +27,8 @@ from ldpaudit.clients.deviations import (
     count_table,
     deviations,
     draws_by_case,
-    response_names,
 )
-from ldpaudit.clients.export import input_names, made_up_records, question_name, record_in_leaf
+from ldpaudit.clients.export import input_names, made_up_records, record_in_leaf
 from ldpaudit.errors import InputError
 from ldpaudit.numerics import Array, Floats, Ints, lower_limit, upper_limit
 from ldpaudit.plans.plan import Plan
@@ -98,14 +97,14 @@ def _inputs_by_case(plan: Plan) -> list[list[Draws]]:
     """Place the rows of `inputs.csv` as if they were samples, all with the response 0."""
     records = made_up_records(plan)
     written = {name: [record[name] for record in records] for name in records[0]}
-    responses = np.zeros((len(records), len(response_names(plan))))
+    responses = np.zeros((len(records), len(plan.response_names)))
     rows = dict.fromkeys(written, np.arange(len(records)))
     return draws_by_case(plan, Samples(rows, written, responses))
 
 
 def _questions_and_leaves(plan: Plan, draws: Draws) -> Iterator[tuple[str, int]]:
     """Yield each sample's question and leaf."""
-    name = question_name(plan)
+    name = plan.question_name
     questions = (draws.samples.written[name][code] for code in draws.samples.inputs[name])
     return zip(questions, draws.leaves.tolist(), strict=True)
 

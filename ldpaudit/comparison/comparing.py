@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, fields
 from itertools import zip_longest
 from numbers import Real
 from pathlib import Path
+from typing import Any, ClassVar
 
 import pandas as pd
 
@@ -28,10 +29,10 @@ from ldpaudit.text import counted, one_line
 
 Source = Result | str | os.PathLike[str]
 
-_FILE_NAMES = {"markdown": "comparison.md", "html": "comparison.html", "junit": "comparison.xml"}
-FORMATS = tuple(_FILE_NAMES)
+_SUFFIXES = {"markdown": ".md", "html": ".html", "junit": ".xml"}
+FORMATS = tuple(_SUFFIXES)
 _SIGNATURE = re.compile(
-    rb'^## Comparison (PASS|FAIL|INCONCLUSIVE):|name="generator" content="ldpaudit"|name="ldpaudit"'
+    rb'^## \w+ (PASS|FAIL|INCONCLUSIVE):|name="generator" content="ldpaudit"|name="ldpaudit"'
 )
 _MOST_LINES = 15
 """Three lists of this many lines, each of at most 1,200 bytes, fit in a GitHub comment."""
@@ -70,15 +71,21 @@ def compare(old: Source, new: Source, tolerance: float = 0.01) -> "Comparison":
     problems, results = Problems(), []
     for name, source in (("old", old), ("new", new)):
         with problems.collect():
-            results.append(_opened(source, name))
-    is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
-    if not (is_number and 0 <= tolerance <= 1):
-        problems.add(f"tolerance is {tolerance!r}. Give a number from 0 to 1, such as 0.01.")
+            results.append(opened(source, name))
+    check_tolerance(tolerance, problems)
     problems.raise_if_any()
     return _compared(results[0], results[1], float(tolerance))
 
 
-def _opened(source: object, name: str) -> Audit:
+def check_tolerance(tolerance: Any, problems: Problems) -> None:
+    """Add a problem unless the tolerance is a number from 0 to 1."""
+    is_number = isinstance(tolerance, Real) and not isinstance(tolerance, bool)
+    if not (is_number and 0 <= tolerance <= 1):
+        problems.add(f"tolerance is {tolerance!r}. Give a number from 0 to 1, such as 0.05.")
+
+
+def opened(source: object, name: str) -> Audit:
+    """Load a result from its path, unless it is one already."""
     if not isinstance(source, Audit | str | os.PathLike):
         kind = type(source).__name__
         raise InputError(f"{name} is a {kind}. Give a Result, or the path of a result.json.")
@@ -101,7 +108,7 @@ def _compared(old: Audit, new: Audit, tolerance: float) -> "Comparison":
         *sorted(metrics, key=lambda r: 0 if r.verdict == "pass" else -(r.worse_by_lower or 0)),
     ]
     order = "fail", "inconclusive", "pass"
-    rows.sort(key=lambda row: (order.index(row.verdict), not row.is_large_but_unsure))
+    rows.sort(key=lambda row: (order.index(row.verdict), not row.blocks_pass))
     said = {row.name for row in rows if row.kind != "figure" and row.grouping is None}
     changes = list(settings.other_changes(old, new, pairs, added, said))
     return Comparison(new.title, tolerance, len(pairs), rows, changes)
@@ -132,6 +139,10 @@ class Comparison:
     ('fail', 1, 'min_utility was loosened from 0.8 to 0.5.')
     """
 
+    noun: ClassVar[str] = "Comparison"
+    stem: ClassVar[str] = "comparison"
+    purpose: ClassVar[str] = "Comparison with an earlier audit"
+
     title: str
     tolerance: float
     candidates: int
@@ -151,7 +162,7 @@ class Comparison:
     @property
     def verdict(self) -> Verdict:
         """One of "pass", "fail" and "inconclusive", as `compare` describes them."""
-        is_unsure = any(row.is_large_but_unsure for row in self.rows)
+        is_unsure = any(row.blocks_pass for row in self.rows)
         return "fail" if self.regressions else "inconclusive" if is_unsure else "pass"
 
     @property
@@ -199,16 +210,16 @@ class Comparison:
         ...     [file.name for file in comparison.save(folder, "markdown")]
         ['comparison.md']
         """
-        contents = {_FILE_NAMES[name]: _render(self, name) for name in parse_formats(formats)}
+        contents = {self.stem + _SUFFIXES[n]: _render(self, n) for n in parse_formats(formats)}
         files = [Path(folder, name) for name in contents]
         with writing_to(Path(folder)):
             others = [file for file in files if file.exists() and not _is_a_comparison(file)]
         if others:
-            clear(Path(folder))
+            clear(Path(folder), self.stem)
             problem = f"ldpaudit did not write {others[0]}, and will not replace it."
             raise InputError(f"{problem} Move it, or choose another folder.")
         write_files(Path(folder), contents)
-        clear(Path(folder), but=contents)
+        clear(Path(folder), self.stem, but=contents)
         return files
 
     def raise_for_verdict(self) -> None:
@@ -223,30 +234,37 @@ class Comparison:
             raise VerdictError(str(self))
 
     def __str__(self) -> str:
-        lines = [f"Comparison: {self.verdict.upper()}", *_summary(self)]
+        lines = [f"{self.noun}: {self.verdict.upper()}", *self.summary()]
         for heading, items in _lists(self, _MOST_LINES):
             lines += [f"{heading}:", *(f"- {item}" for item in items)]
         return "\n".join(map(one_line, lines))
 
     def __repr__(self) -> str:
-        return f"<Comparison {self.title!r}: {self.verdict}, {len(self.regressions)} regressions>"
+        return f"<{self.noun} {self.title!r}: {self.verdict}, {len(self.regressions)} regressions>"
 
+    def summary(self) -> list[str]:
+        """Give the reason for the verdict, and say how much was compared."""
+        figures = counted(sum(row.kind == "figure" for row in self.rows), "figure")
+        scope = f"Compared {figures} of {counted(self.candidates, 'judged candidate')}."
+        if regressions := len(self.regressions):
+            return [f"{counted(regressions, 'regression')} against the old result.", scope]
+        if large := sum(row.blocks_pass for row in self.rows):
+            fall = f"{counted(large, 'figure')} became worse by over {LARGE_FALL:g}"
+            remedy = "add test rows, or approve the new result after a look at them"
+            return [f"{fall}, though not surely. This is not a pass: {remedy}.", scope]
+        return [
+            f"No figure is surely worse by more than {self.tolerance:g}, ε has not risen, no "
+            "check was dropped or loosened, and no serious finding is new.",
+            f"{scope} A fall of up to {LARGE_FALL:g} within their sampling error would pass too.",
+        ]
 
-def _summary(comparison: Comparison) -> list[str]:
-    """Give the reason for the verdict, and say how much was compared."""
-    figures = counted(sum(row.kind == "figure" for row in comparison.rows), "figure")
-    scope = f"Compared {figures} of {counted(comparison.candidates, 'judged candidate')}."
-    if regressions := len(comparison.regressions):
-        return [f"{counted(regressions, 'regression')} against the old result.", scope]
-    if large := sum(row.is_large_but_unsure for row in comparison.rows):
-        fall = f"{counted(large, 'figure')} became worse by over {LARGE_FALL:g}, though not surely."
-        remedy = "add test rows, or approve the new result after a look at them"
-        return [f"{fall} This is not a pass: {remedy}.", scope]
-    return [
-        f"No figure is surely worse by more than {comparison.tolerance:g}, ε has not risen, no "
-        "check was dropped or loosened, and no serious finding is new.",
-        f"{scope} A fall of up to {LARGE_FALL:g} within their sampling error would pass too.",
-    ]
+    def sections(self) -> list[tuple[str, list[str]]]:
+        """Give the heading and the lines of each list."""
+        return [
+            ("Regressions", _interleaved(self.regressions)),
+            ("Not settled", _interleaved(self.unsettled)),
+            ("What else changed", self.changes),
+        ]
 
 
 def _interleaved(rows: list[Difference]) -> list[str]:
@@ -260,11 +278,7 @@ def _interleaved(rows: list[Difference]) -> list[str]:
 
 def _lists(comparison: Comparison, most: int | None = None) -> Iterator[tuple[str, list[str]]]:
     """Give the heading and the first `most` lines of each list that has any."""
-    for heading, lines in (
-        ("Regressions", _interleaved(comparison.regressions)),
-        ("Not settled", _interleaved(comparison.unsettled)),
-        ("What else changed", comparison.changes),
-    ):
+    for heading, lines in comparison.sections():
         if lines:
             rest = len(lines) - len(shown := lines[:most])
             yield heading, shown + [f"And {rest:,} more."] * bool(rest)
@@ -272,8 +286,8 @@ def _lists(comparison: Comparison, most: int | None = None) -> Iterator[tuple[st
 
 def render_markdown(comparison: Comparison) -> str:
     """Write the comparison as a comment for a pull request."""
-    title = f"## Comparison {comparison.verdict.upper()}: {as_markdown(comparison.title)}"
-    blocks = [title, as_markdown(" ".join(_summary(comparison)))]
+    title = f"## {comparison.noun} {comparison.verdict.upper()}: {as_markdown(comparison.title)}"
+    blocks = [title, as_markdown(" ".join(comparison.summary()))]
     for heading, items in _lists(comparison, _MOST_LINES):
         blocks += [f"### {heading}", "\n".join(f"- {as_markdown(item)}" for item in items)]
     return "\n\n".join(blocks) + "\n"
@@ -284,13 +298,13 @@ def _render(comparison: Comparison, format_name: str) -> bytes:
     if format_name == "markdown":
         return render_markdown(comparison).encode()
     if format_name == "html":
-        texts = {"summary": _summary(comparison), "lists": _lists(comparison)}
+        texts = {"summary": comparison.summary(), "lists": _lists(comparison)}
         return fill_built_in("comparison/page.html", {"comparison": comparison, **texts}).encode()
     cases = []
     for row in comparison.rows:
-        outcome = "error" if row.is_large_but_unsure else _OUTCOMES[row.verdict]
+        outcome = "error" if row.blocks_pass else _OUTCOMES[row.verdict]
         cases.append(Case(row.candidate or "audit", row.title, outcome, row.kind, row.message))
-    return junit_file(f"Comparison: {comparison.title}", comparison.verdict, cases)
+    return junit_file(f"{comparison.noun}: {comparison.title}", comparison.verdict, cases)
 
 
 def parse_formats(formats: str | Iterable[str]) -> list[str]:
@@ -302,9 +316,9 @@ def _is_a_comparison(file: Path) -> bool:
     return file.is_file() and bool(_SIGNATURE.search(file.read_bytes()[:1000]))
 
 
-def clear(folder: Path, but: Collection[str] = ()) -> None:
+def clear(folder: Path, stem: str, but: Collection[str] = ()) -> None:
     """Remove an earlier comparison, so that its verdict cannot be taken for the next one's."""
     with writing_to(folder):
-        for name in _FILE_NAMES.values():
+        for name in (stem + suffix for suffix in _SUFFIXES.values()):
             if name not in but and _is_a_comparison(folder / name):
                 (folder / name).unlink()

@@ -42,7 +42,8 @@ class Difference:
     message: str
 
     @property
-    def is_large_but_unsure(self) -> bool:
+    def blocks_pass(self) -> bool:
+        """Whether it is unsure, but too large to let a comparison pass."""
         return self.verdict == "inconclusive" and (self.worse_by or 0) > LARGE_FALL
 
     @property

@@ -32,6 +32,7 @@ FEW_PEOPLE = 10
 """No output describes fewer people than this, since that would describe individuals."""
 MOST_GROUPS = 10_000
 MISSING_GROUP = "(missing)"
+OTHERS = "(others)"
 _MOST_NAMED = 100
 
 # Fewer values than this may be a real list, such as of countries, even in a short table.
@@ -195,7 +196,7 @@ def _partition(table: Table, columns: tuple[str, ...], options: DataOptions) -> 
     groups, codes, names = np.zeros(len(table.frame), dtype=np.intp), [], []
     for name in columns:
         edges = options.bands.get(name)
-        positions, texts = _as_is(table, name) if edges is None else _banded(table, name, edges)
+        positions, texts = _as_is(table, name) if edges is None else banded(table, name, edges)
         codes.append(np.where(positions < 0, len(texts), positions))
         names.append([*texts, MISSING_GROUP])
         crossed = groups * len(names[-1]) + codes[-1]
@@ -217,7 +218,7 @@ def _as_is(table: Table, name: str) -> tuple[Ints, list[str]]:
     return match(column, values), list(map(as_text, values))
 
 
-def _banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list[str]]:
+def banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list[str]]:
     """Return each row's band and the bands' names. A value on an edge is in the band above it."""
     column = typed_column(table, name)
     numbers = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)

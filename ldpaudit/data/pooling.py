@@ -23,11 +23,10 @@ from scipy.linalg import qr
 from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
-from ldpaudit.data.groups import FEW_PEOPLE, Partition
+from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition
 from ldpaudit.errors import InputError
 from ldpaudit.numerics import Bools, Floats, Ints
 
-OTHERS = "(others)"
 _AND_OTHERS = " and others"
 _TOLERANCE = 1e-6
 

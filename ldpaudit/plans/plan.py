@@ -232,6 +232,19 @@ class Plan(Frozen):
         """Each private column's domain, as `Auditor` takes it in `private`."""
         return {name: column.domain for name, column in self.columns.items()}
 
+    @property
+    def response_names(self) -> list[str]:
+        """The columns of a table that hold each part's response: `response_0` and so on."""
+        return tables.response_columns(len(self.parts) or 1, self.columns)
+
+    @property
+    def question_name(self) -> str:
+        """The column that holds the question. It ends in `_` if a private column has that name."""
+        name = "question"
+        while name in self.columns:
+            name += "_"
+        return name
+
     def to_dict(self) -> dict[str, Any]:
         """Give the contents of `plan.json`.
 
@@ -414,6 +427,29 @@ class Plan(Frozen):
         decided = asking.decide(asking.read(questions, len(numbers)), numbers[:, 0])
         return pd.Series(asking.classes).to_numpy()[decided]
 
+    def cell_inputs(self) -> dict[str, pd.Series]:
+        """Give each private input's value in every cell of a plan that asks, as it was audited."""
+        questions, recorded = self._asking("`cell_inputs`"), self.provenance.inputs or ModelInputs()
+        inputs = {}
+        for name, column in self.columns.items():
+            typical = tables.typed(column, [cell[name] for cell in questions.values])
+            each = tables.indicator_columns(column, typical) if column.one_hot else {name: typical}
+            for key, values in each.items():
+                inputs[key] = values.astype(float) if key in recorded.floats else values
+                domain, spelling = (
+                    tables.BIT if column.one_hot else column,
+                    recorded.spellings.get(key),
+                )
+                if spelling and len(spelling.values) >= len(domain.codes) > 0:
+                    pool = pd.Series([*spelling.values, np.nan], dtype=object)
+                    inputs[key] = (
+                        pool.take(domain.read(values)).set_axis(values.index).infer_objects()
+                    )
+                    if spelling.categories:
+                        dtype = pd.CategoricalDtype(list(spelling.categories), spelling.ordered)
+                        inputs[key] = inputs[key].astype(dtype)
+        return inputs
+
     def _asking(self, use: str) -> Questions:
         """Return the plan's `questions`, or refuse a use that a fixed plan does not have."""
         if self.questions is None:
@@ -455,6 +491,43 @@ class Plan(Frozen):
             column = self.columns[name]
             inputs |= tables.indicator_columns(column, values) if column.one_hot else {name: values}
         return pd.DataFrame(inputs).set_axis(index)
+
+    def estimate(self, responses: Any, by: Any = None) -> pd.DataFrame:
+        """Estimate from collected responses how many people are in each of the plan's cells.
+
+        For `auditor.plan("rr", ε)` on a category, this is the usual frequency estimate. It is
+        unbiased, so a rare category's share can come out below 0.
+
+        Parameters
+        ----------
+        responses : DataFrame, array, list or path
+            As for `decode`, or a file or a folder of Parquet files with `response_0` and so on.
+        by : str, list of str, or array, optional
+            Columns of `responses` to estimate by, or each row's group. Groups of under ten
+            responses are pooled as "(others)".
+
+        Returns
+        -------
+        DataFrame
+            Any `by` columns, then `part`, `cells` in words, `share`, `lower` and `upper`, with a
+            row for each set of cells that have the same weights. One group's limits hold together
+            at 95% confidence. Where the responses cannot fix a share, it is NaN, and the limits
+            span all that they allow.
+
+        Examples
+        --------
+        >>> list(plan.estimate(plan.respond([{"age": 30}] * 100, seed=0)))
+        ['part', 'cells', 'share', 'lower', 'upper']
+        """
+        if self.questions:
+            raise InputError(
+                "`estimate` needs a fixed plan. Under a plan that asks, people answer different "
+                "questions, so the responses do not add up to shares of the private values. "
+                "`monitor` compares the share of people asked and the classes decided."
+            )
+        from ldpaudit.data.collected import estimate  # A plan must load without the readers.
+
+        return estimate(self, responses, by)
 
     def _answers(self, numbers: Ints) -> dict[str, pd.Series]:
         """Look up each column's value for responses by row and part, in the columns' order."""

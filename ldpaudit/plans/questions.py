@@ -22,7 +22,7 @@ from ldpaudit.plans.parts import MOST_WEIGHT, Node, Weight, draw_below, epsilon_
 MOST_CELLS = 4096
 MOST_CLASSES = 20_000
 """So many letters are ordinary CJK characters, which every Unicode form leaves as they are."""
-_LEAST_SHARE = 1e-12
+LEAST_SHARE = 1e-12
 
 
 def answer_weights(epsilon: float, classes: int) -> tuple[int, int]:
@@ -84,13 +84,14 @@ class Questions(Frozen):
         """
         rows, width = len(classes), len(self.classes)
         places = classes + width * np.arange(rows)[:, None]
-        shares = np.tile(np.maximum(self.shares, _LEAST_SHARE), rows)
+        shares = np.tile(np.maximum(self.shares, LEAST_SHARE), rows)
         return np.bincount(places.ravel(), shares, rows * width).reshape(rows, width).astype(float)
 
     def possible(self, class_shares: Floats) -> Bools:
         """Mark the classes that each row can be given. A row with several is asked."""
         weighted = class_shares * self.class_weights
-        is_settled = (weighted.max(axis=1) / weighted.sum(axis=1) >= self.cut) & (self.cut < 1)
+        total = weighted.cumsum(axis=1)[:, -1]  # In order, so that `server.py` rounds alike.
+        is_settled = (weighted.max(axis=1) / total >= self.cut) & (self.cut < 1)
         best = weighted.argmax(axis=1)[:, None] == np.arange(len(self.classes))
         return np.where(is_settled[:, None], best, class_shares > 0)
 

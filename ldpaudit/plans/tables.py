@@ -18,6 +18,8 @@ from ldpaudit.errors import InputError, listing
 from ldpaudit.numerics import Ints
 from ldpaudit.plans.columns import Column, try_read
 
+BIT = Column(categories=(0, 1))
+
 
 def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
     """The table's columns that the plan reads."""
@@ -70,10 +72,9 @@ def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.S
 
     The answer's own column, if there is one, is removed, because it holds the true value.
     """
-    bit = Column(categories=(0, 1))
     for column, bits in indicators.items():
         if column in frame:
-            spelled = spelled_like(frame[column], bit, bit.read(bits))
+            spelled = spelled_like(frame[column], BIT, BIT.read(bits))
             is_cast = frame[column].dtype.kind in "biuf" and not bits.hasnans
             frame[column] = (bits.astype(frame[column].dtype) if is_cast else spelled).array
         else:
@@ -120,7 +121,7 @@ def read_responses(
     if table.shape == (0, 0):
         return np.empty((0, len(sizes)), dtype=np.intp), table.index
     table = table.iloc[:, _positions(list(table.columns), len(sizes), private)]
-    numbers = np.column_stack([_numbers(cells) for _, cells in table.items()])
+    numbers = np.column_stack([numbers_in(cells) for _, cells in table.items()])
     wrong = ~((numbers >= 0) & (numbers < sizes) & (numbers == np.floor(numbers)))
     if wrong.any():
         row, part = np.argwhere(wrong)[0].tolist()
@@ -185,7 +186,7 @@ def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list
     return list(range(parts))
 
 
-def _numbers(cells: pd.Series) -> Any:
+def numbers_in(cells: pd.Series) -> Any:
     """Read numbers or their text. Anything else, even a boolean or a date, gives NaN."""
     if cells.dtype.kind not in "iuf":
         cells = pd.to_numeric(cells.astype(str), errors="coerce")

@@ -7,7 +7,6 @@ table set the plans and the recommendation beside the candidates that were audit
 The chances of a plan that asks depend on the question, so its table shows who is not asked.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -19,9 +18,9 @@ from ldpaudit.metrics.catalogue.accuracy import ACCURACY_LOSS
 from ldpaudit.metrics.catalogue.utility import UTILITY, WORST_UTILITY
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import TARGETS
-from ldpaudit.plans.columns import Column
-from ldpaudit.plans.parts import Part, Values, leaves
+from ldpaudit.plans.parts import Part, leaves
 from ldpaudit.plans.plan import Plan
+from ldpaudit.plans.shares import CellShares, condition_words, value_words
 from ldpaudit.report import charts, wording
 from ldpaudit.report.metric_tables import chart_series, limit_of
 from ldpaudit.report.privacy import Odds, odds_bound
@@ -30,36 +29,12 @@ from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Audit, Option
 
-_MOST_CATEGORIES, _MOST_CELLS, _MOST_RESPONSES, _MOST_PARTS, _MOST_POINTS = 4, 10, 7, 6, 14
+_MOST_CELLS, _MOST_RESPONSES, _MOST_PARTS, _MOST_POINTS = 10, 7, 6, 14
 _ALWAYS_SHOWN = (ACCURACY_LOSS, UTILITY, WORST_UTILITY)
 
 
-def _value_words(value: Any) -> str:
-    if value is None:
-        return "missing"
-    return f"{value:.12g}" if isinstance(value, float) else str(value)
-
-
 def _response_words(response: Mapping[str, Any]) -> str:
-    return ", ".join(f"{name} {_value_words(value)}" for name, value in response.items())
-
-
-def _condition_words(name: str, values: Values, column: Column) -> str:
-    """Describe a set of one column's values, as in "age over 30 and up to 50" or "job not A"."""
-    if not values.any_present:
-        return f"{name} missing"
-    if column.categories is None:
-        ends = ("over", values.above), ("up to", values.at_most)
-        words = " and ".join(f"{word} {end:.12g}" for word, end in ends if math.isfinite(end))
-    else:
-        inside = [c for code, c in enumerate(column.categories) if code in (values.codes or ())]
-        outside = [category for category in column.categories if category not in inside]
-        is_negated = len(outside) < len(inside)
-        listed = list(map(_value_words, outside if is_negated else inside))
-        rest = len(listed) - _MOST_CATEGORIES
-        words = " or ".join(listed[:_MOST_CATEGORIES] + [f"{rest} others"] * (rest > 0))
-        words = f"not {words}" if words and is_negated else words
-    return f"{name} {words or 'present'}{' (or missing)' if values.missing else ''}"
+    return ", ".join(f"{name} {value_words(value)}" for name, value in response.items())
 
 
 def _collecting_parts(plan: Plan) -> list[Part]:
@@ -99,7 +74,7 @@ def _chance_table(plan: Plan, part: Part) -> ChanceTable:
     chances = part.chances
     people: list[list[str]] = [[] for _ in chances]
     for cell, path in leaves(part.cells, plan.columns):
-        conditions = (_condition_words(name, path[name], plan.columns[name]) for name in path)
+        conditions = (condition_words(name, path[name], plan.columns[name]) for name in path)
         people[cell].append(", ".join(conditions) or "everyone")
     cells = sorted(_evenly_spaced(len(chances), _MOST_CELLS), key=lambda c: chances[c].argmax())
     likeliest = np.argsort(-chances[cells].max(axis=0), kind="stable")[:_MOST_RESPONSES]
@@ -125,6 +100,32 @@ class ShownPlan(NamedTuple):
     candidate: Candidate
     not_asked: list[tuple[str, int, float]]
     """For a plan that asks: each group that may be shown, its size and its share not asked."""
+
+    @property
+    def given_up(self) -> str:
+        """Say which statistics of the private columns the collection will not give."""
+        if self.plan.questions:
+            return "No statistic of the private columns can be estimated from the responses."
+        lost: list[str] = []
+        kept = []
+        for part in self.plan.parts:
+            shares = CellShares(part, self.plan.columns)
+            name, *others = part.columns
+            is_whole = len(shares.words) == len(self.plan.columns[name].categories or ())
+            if is_whole and shares.is_identified.all() and not others:
+                kept.append(f"each category of {name}")
+                continue
+            lost += part.columns
+            if len(shares.words) > 1 and (known := int(shares.is_identified.sum())):
+                cells = f"{known} of the {len(shares.words)} cells"
+                kept.append(f"{cells} of {wording.name_list(part.columns, 4)}")
+        gives_up = f"the exact distribution and the mean of {wording.name_list(lost, 8)}"
+        gives_up = gives_up if lost else "how often a value is missing"
+        fixed = f"the share of people in {wording.name_list(kept, 4)}" if kept else "no share"
+        return (
+            f"The collection gives up {gives_up}. With enough responses, it gives {fixed}"
+            f"{', and only bounds for anything finer' * bool(lost)}."
+        )
 
     def chance_of_truth(self, answers: int) -> float:
         """The chance of sending the true one of so many answers, under a plan that asks."""

@@ -141,6 +141,23 @@ class Change(Record):
     private: Estimate
 
 
+ASKED_GROUP = "(asked)"
+
+
+class ExpectedResponses(Record):
+    """What a plan would collect from one group of the test rows, or with no columns from all."""
+
+    columns: list[str]
+    values: list[str]
+    """Under a plan that asks, those who are asked are the group "(asked)" of its question."""
+    bands: dict[str, list[float]] = {}
+    people: int
+    """The group's effective size under its weights, rounded down to tens."""
+    shares: list[list[float]]
+    """By part and response, rounded to what ten people can add. A plan that asks has one part:
+    each class without asking, and then each class with."""
+
+
 class Candidate(Record):
     """A mechanism and an ε, with what they do to accuracy."""
 
@@ -171,6 +188,8 @@ class Candidate(Record):
     """The contents of `plan.json`, where the candidate is a plan."""
     asked: float | None = None
     """Under a plan that asks, the weighted share of the test rows that get a question to answer."""
+    expected_responses: list[ExpectedResponses] | None = None
+    """For a plan, what `monitor` compares a collection with."""
     accuracy: Accuracy
     accuracy_loss: Estimate
     balanced_accuracy: Estimate | None

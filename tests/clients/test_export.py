@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 from ldpaudit import Plan
 from ldpaudit.cli import app
-from ldpaudit.clients.deviations import read_samples, response_names
+from ldpaudit.clients.deviations import read_samples
 from ldpaudit.clients.export import export
 from ldpaudit.clients.verification import check_client
 from tests.manual.test_manual import block, commands
@@ -181,7 +181,7 @@ def test_samples_made_from_the_inputs_are_read_as_the_client_read_them(exported)
         for name, column in plan.columns.items():
             expected = column.read([record[name] for record in records])
             np.testing.assert_array_equal(samples.values(name, column), expected)
-    assert any("response_0.1" in response_names(plan) for plan, _ in exported)
+    assert any("response_0.1" in plan.response_names for plan, _ in exported)
 
 
 def test_no_file_of_the_users_is_lost(plan, tmp_path):

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 
 from ldpaudit import Plan
 from ldpaudit.cli import app
-from ldpaudit.clients.deviations import read_samples, response_names
+from ldpaudit.clients.deviations import read_samples
 from ldpaudit.clients.export import made_up_records
 from ldpaudit.clients.verification import check_client
 from tests.plans.random_plans import plan_with, random_plan
@@ -67,7 +67,7 @@ def test_honest_clients_fail_in_at_most_one_trial_in_twenty():
     verdicts = []
     for plan in [ONE, TWO, *map(random_plan, range(4))]:
         rows = pd.DataFrame(made_up_records(plan) * 40)
-        samples = read_samples(plan, rows.assign(**dict.fromkeys(response_names(plan), 0)))
+        samples = read_samples(plan, rows.assign(**dict.fromkeys(plan.response_names, 0)))
         cells = plan.cells(rows).T
         for rng in map(np.random.default_rng, range(25)):
             drawn = [part.draw(at, rng) for part, at in zip(plan.parts, cells, strict=True)]

@@ -1,0 +1,311 @@
+"""`monitor`: whether the responses that were collected are still those that an audit expects.
+
+The measure of drift is the least share of people who must have changed. Take any set of a part's
+responses. One person who moves to another cell changes their chance of sending one of them by at
+most some amount, the set's reach. So if the set's share has moved by g, at least g / reach of the
+people have changed. The drift is the largest such bound. For randomized response it is the total
+variation distance between the two populations.
+
+Both shares come from samples, and get Wilson's limits, which are combined as Newcombe (1998) does.
+A fail needs one lower limit over the tolerance, so those have a Bonferroni correction. A pass needs
+every upper limit within it, which takes no correction.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.special import gammaln, ndtri, ndtri_exp
+
+from ldpaudit.clients.export import audited_plan
+from ldpaudit.comparison.comparing import Comparison, Source, check_tolerance, opened
+from ldpaudit.comparison.matching import Difference
+from ldpaudit.data.collected import Collection, read_collection
+from ldpaudit.data.columns import MISSING, match, typed_column
+from ldpaudit.data.groups import FEW_PEOPLE, MISSING_GROUP, banded
+from ldpaudit.errors import InputError, Problems, listing
+from ldpaudit.numerics import Floats, Ints
+from ldpaudit.plans.plan import Plan
+from ldpaudit.schema.candidates import ASKED_GROUP, Candidate, ExpectedResponses
+from ldpaudit.schema.data_settings import ReadOptions
+from ldpaudit.schema.result import Audit, Verdict
+from ldpaudit.text import counted
+
+_ALPHA = 0.05
+_Z = -ndtri(_ALPHA / 2)
+_MOST_RESPONSES_IN_ALL_SETS = 12
+
+
+def monitor(
+    result: Source, collected: Any, tolerance: float = 0.05, **reading: Any
+) -> "Monitoring":
+    """Find out whether a collection has drifted from the audit of its plan.
+
+    It needs neither the model nor raw values. Overall and in each group, it works out the least
+    share of people who must have changed to explain the responses. It fails where that is surely
+    over `tolerance`, passes where it is surely within, and is otherwise inconclusive. A pass means
+    only that the responses show no drift.
+
+    Parameters
+    ----------
+    result : Result or path
+        The audit of the plan that was deployed.
+    collected : DataFrame, other table, or path
+        A row for each response, with `response_0` and so on, `question` if the plan asks, and any
+        of the audit's public group columns. A path may be a folder of Parquet files.
+    tolerance : float, default 0.05
+        The share of people who may have changed, from 0 to 1.
+    **reading
+        How to read a file, such as `separator` or `encoding`, as for `Auditor`.
+
+    Returns
+    -------
+    Monitoring
+        It has the verdict, the exit code, the table and the files of a `Comparison`.
+
+    Examples
+    --------
+    >>> import pandas as pd
+    >>> from ldpaudit import Inference
+    >>> plan = auditor.plan("rr", epsilon=4)
+    >>> audited = auditor.run(Inference(plan=plan))
+    >>> broken_client = pd.DataFrame({"response_0": [0] * 5000})
+    >>> monitor(audited, broken_client).verdict
+    'fail'
+    """
+    problems = Problems()
+    check_tolerance(tolerance, problems)
+    with problems.collect():
+        audit, options = opened(result, "result"), ReadOptions(**reading)
+        candidate = _deployed(audit)
+    problems.raise_if_any()
+    plan, expected = audited_plan(candidate, "the result"), candidate.expected_responses or []
+    columns = list(dict.fromkeys(name for group in expected for name in group.columns))
+    public = [name for name in columns if not (plan.questions and name == plan.question_name)]
+    collection = read_collection(plan, collected, public, options)
+    notes = [f"The audit's verdict was {audit.verdict}."] * (audit.verdict != "pass")
+    absent = [name for name in public if not collection.table.has(name)]
+    if absent:
+        notes.append(f"The table has no {listing(absent)}, so those groups were not compared.")
+    expected = [group for group in expected if set(group.columns).isdisjoint(absent)]
+    rows: list[Difference] = [*_drifts(plan, expected, collection, audit.advisory, tolerance)]
+    rows.sort(key=lambda row: (row.verdict != "fail", not row.blocks_pass, row.verdict == "pass"))
+    return Monitoring(audit.title, float(tolerance), 1, rows, notes, int(collection.counts.sum()))
+
+
+def _deployed(audit: Audit) -> Candidate:
+    """Find the plan that the audit judged, or else the one that it measured."""
+    plans = [candidate for candidate in audit.candidates if candidate.plan]
+    plans = [candidate for candidate in plans if audit.checks_of(candidate)] or plans
+    if not plans or any(candidate.plan != plans[0].plan for candidate in plans):
+        raise InputError(
+            f"The result covers {'several plans' if plans else 'no plan'}. Name the plan that you "
+            'deployed, as plan = "..." in [inference], and audit again.'
+        )
+    if not plans[0].expected_responses:
+        raise InputError(
+            "The result does not hold the responses that it expects. Audit again with this "
+            "release, on test rows whose private values are not already randomised."
+        )
+    return plans[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Drift(Difference):
+    """One part's responses in one group. `worse_by` is the least share who must have changed."""
+
+    is_required: bool
+
+    @property
+    def blocks_pass(self) -> bool:
+        return self.verdict == "inconclusive" and self.is_required
+
+
+def _drifts(
+    plan: Plan,
+    expected: Sequence[ExpectedResponses],
+    collection: Collection,
+    advisory: Sequence[str],
+    tolerance: float,
+) -> Iterator[Drift]:
+    """Judge each part that sends anything, in each group."""
+    parts = {n: part.chances for n, part in enumerate(plan.parts) if len(part.responses) > 1}
+    if plan.questions:  # Other public inputs can move a person from any outcome to any other.
+        parts = {0: np.eye(2 * len(plan.questions.classes))}
+    for columns, listed in itertools.groupby(expected, lambda group: group.columns):
+        groups, grouping = list(listed), " & ".join(columns)
+        if plan.questions and columns == [plan.question_name]:
+            codes = np.where(collection.outcomes[:, 0] >= len(plan.questions.classes), 0, -1)
+        else:
+            codes = _group_codes(collection, groups)
+        for number, chances in parts.items():
+            totals = collection.totals(number, chances.shape[1], codes, len(groups))
+            for group, counts in zip(groups, totals, strict=True):
+                tests = len(parts) * len(expected)
+                limits = least_change(
+                    chances, np.array(group.shares[number]), group.people, counts, tests
+                )
+                name = plan.response_names[number]
+                yield _judged(name, group, counts.sum(), limits, grouping in advisory, tolerance)
+
+
+def _group_codes(collection: Collection, groups: Sequence[ExpectedResponses]) -> Ints:
+    """Find each row's place among the groups of one grouping, or -1 where it is in none."""
+    table, found, wanted = collection.table, [], []
+    for place, name in enumerate(groups[0].columns):
+        if name in groups[0].bands:
+            positions, texts = banded(table, name, groups[0].bands[name])
+        else:
+            texts = sorted({group.values[place] for group in groups} - {MISSING_GROUP})
+            positions = match(typed_column(table, name, codes_as_text=True), texts)
+        known: Mapping[str, int] = {MISSING_GROUP: MISSING} | {t: at for at, t in enumerate(texts)}
+        found.append(positions)
+        wanted.append([known[group.values[place]] for group in groups])
+    if not found:
+        return np.zeros(len(collection.counts), dtype=np.intp)
+    return pd.MultiIndex.from_arrays(wanted).get_indexer(pd.MultiIndex.from_arrays(found))
+
+
+def _response_sets(gaps: Floats) -> Floats:
+    """Give the sets of responses to test, as rows of 0 and 1, with at most half of them in each.
+
+    They are all such sets where that is few, and otherwise those that rose most or fell most.
+    """
+    count = len(gaps)
+    if count <= _MOST_RESPONSES_IN_ALL_SETS:
+        sets = np.array(list(itertools.product((0.0, 1.0), repeat=count)))[1:]
+        return sets[sets.sum(axis=1) <= count / 2]
+    ranks = np.array([gaps.argsort().argsort(), (-gaps).argsort().argsort()])
+    return (ranks[:, None] <= np.arange(count // 2)[:, None]).reshape(-1, count) * 1.0
+
+
+def _wilson_errors(share: Floats, people: float, z: Any) -> tuple[Floats, Floats]:
+    """How far below and above a sample's share the population's may be."""
+    centre = (share + z * z / (2 * people)) / (1 + z * z / people)
+    half = z * np.sqrt(people * share * (1 - share) + z * z / 4) / (people + z * z)
+    return share - centre + half, centre + half - share
+
+
+def least_change(
+    chances: Floats, expected: Floats, people: int, counts: Floats, tests: int
+) -> tuple[float, float, float] | None:
+    """Estimate the least share of people who have changed, with its lower and upper limit.
+
+    `chances` is by cell and response. `expected` has each response's share among the audit's
+    `people`, and `counts` how often it was collected. The lower limits of so many `tests` hold
+    together. There is no estimate from fewer than ten responses.
+    """
+    if (total := counts.sum()) < FEW_PEOPLE:
+        return None
+    sets = _response_sets(counts / total - expected)
+    by_cell, sizes, count = sets @ chances.T, sets.sum(axis=1), len(counts)
+    least, reach = by_cell.min(axis=1), np.maximum(np.ptp(by_cell, axis=1), 1e-9)
+    observed, audited = (sets @ counts / total).clip(0, 1), sets @ expected
+    rounding = sets @ np.ptp(chances, axis=0) * FEW_PEOPLE / 2 / people
+    gap = observed - audited
+
+    def errors(z: Any) -> tuple[Floats, Floats]:
+        """How much smaller and larger than it looks each gap may be."""
+        collected = _wilson_errors(observed, total, z)
+        # People's chances lie within the reach, and vary most if all are at one of its ends.
+        tested = _wilson_errors(((audited - least) / reach).clip(0, 1), people, z)
+        below, above = (
+            np.hypot(a, reach * b) for a, b in zip(collected, tested[::-1], strict=True)
+        )
+        return np.where(gap > 0, [below, above], [above, below]) + rounding
+
+    # Every size of set gets the same part of the error rate, to share among all sets of that size.
+    log_sets = gammaln(count + 1) - gammaln(sizes + 1) - gammaln(count - sizes + 1)
+    corrected = -ndtri_exp(np.log(_ALPHA / 2 / tests / (count // 2)) - log_sets)
+    ends = abs(gap), abs(gap) - errors(corrected)[0], abs(gap) + errors(_Z)[1]
+    # A set that hardly depends on the cell would turn noise into drift, so its reach is raised.
+    scale = np.maximum(reach, reach.max() / 2)
+    value, lower, upper = (np.array(ends) / scale).max(axis=1).clip(0, 1).tolist()
+    return value, lower, upper
+
+
+def _judged(
+    name: str,
+    group: ExpectedResponses,
+    responses: float,
+    limits: tuple[float, float, float] | None,
+    is_advisory: bool,
+    tolerance: float,
+) -> Drift:
+    """Give one group its verdict.
+
+    A group must pass unless the gate left it advisory, or its test rows are so few that no number
+    of responses is likely to do. It can fail all the same, and it blocks a pass if it has surely
+    drifted and its estimate is over the tolerance.
+    """
+    grouping, values = " & ".join(group.columns) or None, " & ".join(group.values) or None
+    who = "those asked" if values == ASKED_GROUP else f"{grouping} = {values}" if values else "all"
+    value, lower, upper = limits or (None, None, None)
+    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + FEW_PEOPLE / group.people <= tolerance
+    is_required = not values or (has_rows and not is_advisory)
+    verdict: Verdict = "inconclusive"
+    if value is None or lower is None or upper is None:
+        message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses."
+    else:
+        verdict = "fail" if lower > tolerance else "pass" if upper <= tolerance else verdict
+        is_required |= lower > 0 and value > tolerance
+        message = (
+            f"{name}, {who}: the least share of people who must have changed is {value:.3f} "
+            f"({lower:.3f} to {upper:.3f}), from {counted(int(responses), 'response')} and about "
+            f"{group.people:,} people in the audit."
+        )
+    return Drift(
+        verdict=verdict,
+        kind="figure",
+        name=name,
+        grouping=grouping,
+        group=values,
+        worse_by=value,
+        worse_by_lower=lower,
+        worse_by_upper=upper,
+        message=message,
+        is_required=is_required,
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Monitoring(Comparison):
+    """How a collection differs from its audit. `monitor` returns it.
+
+    It is a `Comparison` whose rows are the plan's parts in each group, and whose files are
+    `monitor.md`, `monitor.html` and `monitor.xml`.
+    """
+
+    noun, stem = "Monitoring", "monitor"
+    purpose = "Collected responses against their audit"
+
+    responses: int = 0
+
+    def summary(self) -> list[str]:
+        """Give the reason for the verdict, and say what it does not show."""
+        change = f"over {self.tolerance:g} of the people have changed"
+        reason = {
+            "fail": f"Surely {change}, or the client does not follow the plan. Run ldpaudit "
+            "verify on the client that you ship. If it passes, audit again on fresh test rows.",
+            "inconclusive": f"The responses do not settle whether {change}. This is not a pass. "
+            "Collect more of them, audit on more test rows, or raise the tolerance.",
+            "pass": "The responses show no drift. A pass means only that: changes that leave the "
+            "responses as they are, such as in the labels or within a cell, cannot be seen.",
+        }[self.verdict]
+        return [reason, f"Compared {counted(self.responses, 'response')} with the audit."]
+
+    def sections(self) -> list[tuple[str, list[str]]]:
+        """Give the heading and the lines of each list."""
+        unsure = self.unsettled
+        return [
+            ("Drift", [row.message for row in self.regressions]),
+            ("Not settled", [row.message for row in unsure if row.blocks_pass]),
+            (
+                "Too few to confirm, and not counted",
+                [r.message for r in unsure if not r.blocks_pass],
+            ),
+            ("Notes", self.changes),
+        ]

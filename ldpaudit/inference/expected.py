@@ -1,0 +1,102 @@
+"""The responses that a plan would get from the test rows, which `monitor` compares with real ones.
+
+After launch there are no raw values to audit again, so the result keeps these shares. Exact ones
+could be solved for the number of people in a rare cell. Each is therefore rounded to what ten
+people can add to it, and `monitor` allows for that.
+"""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from ldpaudit.data.columns import match
+from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition
+from ldpaudit.data.pooling import is_pool, unpooled
+from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.mechanisms.plans import plan_rules
+from ldpaudit.numerics import Floats, Ints
+from ldpaudit.plans.plan import Plan
+from ldpaudit.progress import silent
+from ldpaudit.schema.candidates import ASKED_GROUP, ExpectedResponses
+from ldpaudit.schema.data_settings import DataOptions
+
+
+def expected_responses(
+    plan: Plan, evaluator: Evaluator, options: DataOptions
+) -> list[ExpectedResponses]:
+    """Work out the shares for everyone, and for each full-size group of public columns.
+
+    There are none where the model takes an already randomised column, as the true cells are then
+    not known.
+    """
+    evaluator = evaluator.sample if plan.questions else evaluator
+    subject = evaluator.subject
+    if subject.copies:
+        return []
+    rules, rows = plan_rules(plan, subject.domains), np.arange(len(subject.test))
+    hidden = {*subject.test.columns(subject.domains), *subject.private, *subject.collected}
+    partitions = [Partition((), [()], np.zeros_like(rows))]
+    partitions += [each for each in subject.partitions if hidden.isdisjoint(each.columns)]
+    private = {name: column.values for name, column in subject.test.private.items()}
+    # For each part, a matrix by row and cell, and one by cell and outcome.
+    by_part = [
+        (csr_array((np.ones(len(rows)), (rows, rule.cells(private))), shape), rule.part.chances)
+        for rule in rules.parts
+        for shape in [(len(rows), len(rule.part.weights))]
+    ]
+    if (rule := rules.question) and plan.questions:
+        answer, width = (
+            evaluator.analysis.responses.solve_questions(rule, silent),
+            len(plan.questions.classes),
+        )
+        assert answer.asked is not None
+        places = match(subject.classes.values, plan.questions.classes)
+        decided = answer.probabilities[:, : len(places)] @ (places[:, None] == np.arange(width))
+        outcomes = np.hstack([decided * ~answer.asked[:, None], decided * answer.asked[:, None]])
+        by_part = [(csr_array(outcomes), np.eye(2 * width))]
+        partitions += [
+            Partition((plan.question_name,), [(OTHERS,), (ASKED_GROUP,)], answer.asked * 1)
+        ]
+    persons = rows if subject.persons is None else subject.persons
+
+    def records(partition: Partition) -> Iterator[ExpectedResponses]:
+        shape = len(partition.values), len(rows)
+        members = csr_array((subject.weights, (partition.codes, rows)), shape)
+        by_person = csr_array((subject.weights, (partition.codes, persons)), shape)
+        weight, squares = by_person.sum(axis=1), by_person.power(2).sum(axis=1)
+        totals = [members @ cells for cells, _ in by_part]
+        for group in _monitored(partition, (by_person != 0).sum(axis=1), options.min_group_size):
+            # Kish's effective size, in tens so that no difference of sizes counts a few people.
+            people = max(1, int(weight[group] ** 2 / squares[group]) // FEW_PEOPLE) * FEW_PEOPLE
+            shares = [
+                _rounded((total[[group]] @ chances)[0] / weight[group], chances, people)
+                for total, (_, chances) in zip(totals, by_part, strict=True)
+            ]
+            yield ExpectedResponses(
+                columns=list(partition.columns),
+                values=list(map(unpooled, partition.values[group])),
+                bands={n: list(options.bands[n]) for n in partition.columns if n in options.bands},
+                people=people,
+                shares=shares,
+            )
+
+    return [record for partition in partitions for record in records(partition)]
+
+
+def _monitored(partition: Partition, people: Ints, fewest: int) -> Iterator[int]:
+    """Yield the groups that are large enough, and whose members a collected table can identify.
+
+    A single column's group that has taken in a few others still counts, under its own name.
+    """
+    for group, values in enumerate(partition.values):
+        is_named = not is_pool(values) or (len(values) == 1 and values != (OTHERS,))
+        if is_named and people[group] >= max(fewest if values else 0, FEW_PEOPLE):
+            yield group
+
+
+def _rounded(shares: Floats, chances: Floats, people: int) -> list[float]:
+    """Round each outcome's share to a multiple of the most that ten people can add to it."""
+    least = chances.min(axis=0)
+    step = np.maximum(np.ptp(chances, axis=0), 1e-12) * FEW_PEOPLE / people
+    return list((least + np.rint((shares - least) / step) * step).tolist())
