@@ -56,7 +56,7 @@ def test_elements_are_columns_in_row_major_order():
         (([[1, 2], [3]], [0, 1]), {}, "'x' is not a regular array"),
         ((np.ma.masked_less(X, 0.1), Y), {}, "masked values"),
         ((pd.DataFrame(X[:, 0]), Y), {}, "column names would be lost"),
-        ((X, np.where(np.arange(40) == 3, np.nan, Y)), {}, "missing in 1 rows.* row 4"),
+        ((X, np.where(np.arange(40) == 3, np.nan, Y)), {}, "missing in 1 rows.* index 3"),
         ((X, np.eye(2)[Y]), {}, r"'y' \(the label\) has the shape \(40, 2\)"),
         ((X, np.array(1)), {}, r"'y' has the shape \(\)"),
         ((X[:0], Y[:0]), {}, "no rows"),

@@ -213,7 +213,7 @@ def test_a_transform_that_is_undefined_on_part_of_the_range_is_not_taken_for_mon
     y = (rows.x < 0.01).astype(int)
     steps = prep.FunctionTransformer(function), SimpleImputer(), RandomForestClassifier(3)
     model = make_pipeline(*steps).fit(rows, y)
-    case = Case(model, rows.assign(y=y)[::100], {"x": Numeric(-5000, 5000)})
+    case = Case(model, rows.assign(y=y)[::100], {"x": Numeric(-5000, 5000, fill=0.5)})
     (candidate,) = case.audit(["laplace"], [1]).inference
     assert candidate.method == "sampling"
     assert "undefined on part of the range of x" in candidate.method_note

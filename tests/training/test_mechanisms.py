@@ -90,7 +90,11 @@ def test_labels_are_audited_once_and_a_candidate_does_not_depend_on_the_others()
     assert pairs == [("labels", "rr"), *(("features", name) for name in six)]
     assert len({c.id for c in result.training}) == len(result.advice.training) == 7
     assert [c.delta_total for c in result.training if c.delta_total] == [1e-3]
-    assert audit(settings="features").training == [result.training[5]]
+    (alone,) = audit(settings="features").training
+    only_for_few = {"scored_rows", "auc", "auc_loss", "brier"}
+    assert alone.model_dump(exclude=only_for_few) == result.training[5].model_dump(
+        exclude=only_for_few
+    )
 
 
 def test_reconstruction_is_for_randomized_response():

@@ -106,7 +106,12 @@ def test_runs_in_blocks_equal_the_estimators(monkeypatch, fits):
     monkeypatch.setattr(Newton, "of", lambda *_: None)
     plain = audit(LogisticRegression(tol=2e-4), **keys)
     assert len(fits) == 1 + 1 + 3 * 12
-    assert (fast.training, fast.without) == (plain.training, plain.without)
+    for ours, theirs in zip(
+        [*fast.training, fast.without], [*plain.training, plain.without], strict=True
+    ):
+        # The labels are the same, and the probabilities agree to the solver's tolerance.
+        assert ours.model_dump(exclude={"brier"}) == theirs.model_dump(exclude={"brier"})
+        assert ours.brier.private.value == pytest.approx(theirs.brier.private.value, abs=1e-4)
 
 
 def test_a_run_in_doubt_is_fitted_by_the_estimator_and_recorded(monkeypatch):
