@@ -8,6 +8,35 @@ Needs torch, and torchvision for all networks but `small`. DATA_FOLDER holds:
 
 The default size is the paper's and needs a GPU; --quick suits a CPU. Writes table-1.csv,
 table-2.csv, and figures.csv with every figure and its limits.
+
+Results
+-------
+The paper trains on 50,000 images for 100 epochs, in 5 runs. The figures here are from one thread of
+an AMD EPYC. ResNet-18 ran with `--quick`, which has 2,000 images, 2 epochs and 1 run, in 143 s. The
+network `small`, of two convolutions, ran in 35 s with these flags:
+
+  --models small --rows 10000 --epochs 3 --runs 3 --batch-size 64 --epsilons 0.01 1 5
+
+Both start from fresh weights, use Adam at a rate of 0.001, and have the 80/20 split of
+`image_setups.py`. There are no figures for VGG-16, DenseNet-169 or UTKFace, whose reader is tested
+only on made-up files. For the paper's full size, give `--data ci-mnist utkface` alone.
+
+On CI-MNIST without noise, the accuracy for red/blue images is .779/.670 in the paper. Here it is
+.938/.855 for ResNet-18, and .901/.911 for `small`. With noisy labels, the absolute change in
+accuracy is, in thousandths:
+
+  ε                   0.001    0.01     0.1      0.25     0.5      1        2        5
+  ResNet-18, paper    645/540  640/543  627/513  566/489  396/359  92/84    18/12    16/25
+  ResNet-18, here     -        295/57   -        -        -        295/57   -        21/31
+  small, here         -        247/681  -        -        -        31/33    -        2/2
+
+The figures cannot be compared directly. The paper's fall from 0.779 by 0.645 ends far below a coin
+flip. It defines the label as the digit's parity, as here, but may have trained on the ten digits.
+
+At ε = 0.01, `small` has a disparity of 0.43. It scores about as always answering "even", which is
+right for two thirds of the red images and a quarter of the blue ones. ResNet-18 has 0.24 at ε =
+0.01 and 1, and scores as if it guessed from the colour. Its 50 steps say little of a fully trained
+network.
 """
 
 import argparse

@@ -17,8 +17,6 @@ from pydantic.fields import FieldInfo
 
 from ldpaudit.cli import SCHEMAS
 from ldpaudit.cli.config import SECTIONS
-from ldpaudit.metrics.metric import Metric
-from ldpaudit.metrics.registry import LIMITED
 from ldpaudit.schema.findings import KINDS, FindingKind
 from ldpaudit.schema.options import Options
 from ldpaudit.schema.settings import TORCH_KEYS, AuditOptions
@@ -66,19 +64,20 @@ def key_tables() -> dict[str, str]:
     }
 
 
-def metric_row(metric: Metric) -> list[str]:
-    owners = ["candidate"] * metric.of_candidates + ["grouping"] * metric.of_groupings
-    stages = f", in {' and '.join(metric.stages)}" if metric.stages else ""
-    return [f"`{metric.name}`", " and ".join(owners) + stages, metric.definition, f"`{metric.key}`"]
-
-
-def finding_row(kind: FindingKind) -> list[str]:
-    """Describe a kind of finding. A severity function that can return "serious" is "sometimes"."""
+def can_be_serious(kind: FindingKind) -> bool:
+    """Whether the kind's severity is "serious", or is a function that can return that."""
     if isinstance(kind.severity, str):
-        serious = "always" if kind.severity == "serious" else ""
-    else:
-        serious = "sometimes" if "serious" in kind.severity.__code__.co_consts else ""
-    return [f"`{kind.code}`", serious, kind.meaning]
+        return kind.severity == "serious"
+    return "serious" in kind.severity.__code__.co_consts
+
+
+def finding_lists(kinds: Sequence[FindingKind]) -> dict[str, str]:
+    """Write one list of the findings that can block a pass, and one of the others."""
+    lists = {"serious": "", "other": ""}
+    for kind in kinds:
+        name = "serious" if can_be_serious(kind) else "other"
+        lists[name] += f"- `{kind.code}`: {kind.meaning}.\n"
+    return lists
 
 
 def finding_kinds() -> list[FindingKind]:
@@ -92,10 +91,7 @@ def finding_kinds() -> list[FindingKind]:
 
 def generated() -> dict[Path, str]:
     """Return the text that each generated file should have."""
-    tables = key_tables() | {
-        "figures": table(["Metric", "Per", "Definition", "Key"], map(metric_row, LIMITED)),
-        "findings": table(["Code", "Serious", "Meaning"], map(finding_row, finding_kinds())),
-    }
+    tables = key_tables() | finding_lists(finding_kinds())
     files = {SCHEMAS / name: json.dumps(one, indent=1) + "\n" for name, one in schemas().items()}
     for page in (ROOT / "docs").glob("*.md"):
         files[page] = MARKED.sub(lambda m: m[1] + tables[m[2]] + m[3], page.read_text("utf-8"))

@@ -205,11 +205,11 @@ def test_the_manuals_page_runs(plan, tmp_path, monkeypatch, capsys):
     plan.save(Path())
     exporting, verifying = (
         [word.replace("reports/result.json", "plan.json") for word in words]
-        for words in commands("docs/plans.md")
+        for words in commands("docs/clients.md")
     )
     assert call(*exporting).exit_code == 0
-    exec(block("docs/plans.md", "python", "client.plan"), {})
-    exec(block("docs/plans.md", "python", "def coin").replace("100_000", "2000"), {})
+    exec(block("docs/clients.md", "python", "client.plan"), {})
+    exec(block("docs/clients.md", "python", "def coin").replace("100_000", "2000"), {})
     del sys.modules["client"], sys.modules["client.plan"]
     assert capsys.readouterr().out.endswith("True\n")
     assert "Verdict" in call(*verifying).output

@@ -62,8 +62,7 @@ def test_a_figure_in_a_new_file_gets_its_flag_schemas_and_rows(tmp_path):
     assert "configuration.md" in python(tmp_path, "-m", "scripts.generate", "--check").stderr
     assert python(tmp_path, "-m", "scripts.generate").returncode == 0
 
-    for page in ("configuration.md", "gate.md"):
-        assert "| A made-up margin |" in (tmp_path / "docs" / page).read_text("utf-8")
+    assert "| A made-up margin |" in (tmp_path / "docs/configuration.md").read_text("utf-8")
     config, result = (
         json.loads((tmp_path / f"ldpaudit/schemas/{name}.schema.json").read_text())
         for name in ("config", "result")

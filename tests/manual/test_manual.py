@@ -1,7 +1,9 @@
 """The examples and the manual's blocks run, and the manual names what the code has."""
 
+import random
 import re
 import runpy
+import secrets
 import shlex
 import shutil
 import sys
@@ -12,6 +14,7 @@ import joblib
 import numpy as np
 import pandas as pd
 import pytest
+import tomlkit
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from typer.testing import CliRunner
@@ -55,6 +58,7 @@ def call(arguments):
         arguments = [*arguments, "--format", "json"]
     done = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert done.exit_code in VERDICT_CODES, done.output
+    return done.exit_code
 
 
 def run_config(*tables):
@@ -101,12 +105,38 @@ def test_the_readme_commands_run(demo):
     assert ldpaudit.load("reports/mine/result.json").inference
 
 
-def test_the_readme_snippet_runs(demo, monkeypatch, capsys):
-    shutil.copytree(demo, "reports/demo")
-    save = ldpaudit.Result.save
-    monkeypatch.setattr(ldpaudit.Result, "save", lambda r, to: save(r, to, formats=["json"]))
-    exec("\n".join(blocks("README.md", "python")), {})
-    assert ldpaudit.load("reports/income/result.json").verdict in capsys.readouterr().out
+def test_the_how_to_leads_to_a_verified_client(demo, monkeypatch):
+    """The config stays as `init` wrote it, but for the one table that the page replaces."""
+    shutil.copy(demo / "model.joblib", ".")
+    shutil.copy(demo / "uncut.csv", "test.csv")
+    # A right client fails one verification in twenty, so its draws are seeded here.
+    monkeypatch.setattr(secrets, "randbelow", random.Random(0).randrange)
+    init, first, second, export, verify, _ = commands("docs/how-to.md")
+    call(init)
+    call(first)
+    config = tomlkit.parse(Path("audit.toml").read_text("utf-8"))
+    config["inference"] = tomlkit.parse(block("docs/how-to.md", "toml", "plan"))["inference"]
+    Path("audit.toml").write_text(tomlkit.dumps(config), "utf-8")
+    assert [call(second), call(export)] == [0, 0]
+    sys.path.insert(0, "")
+    exec(block("docs/clients.md", "python", "client.plan"), {})
+    del sys.modules["client"], sys.modules["client.plan"]
+    assert call(verify) == 0
+
+
+def test_the_plan_file_loads():
+    Path("plan.json").write_text(block("docs/plans.md", "json", "parts"))
+    plan = ldpaudit.load_plan("plan.json")
+    assert plan.epsilon_total == pytest.approx(np.log(3))
+    assert plan.cells([{"age": 40}, {"age": 46}]).tolist() == [[0], [1]]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_config_snippets_have_known_keys(page):
+    for snippet in map(tomllib.loads, blocks(page, "toml")):
+        for section in snippet.keys() & SECTIONS.keys():
+            tables = snippet[section].values() if section == "private" else [snippet[section]]
+            assert {key for table in tables for key in table} <= set(SECTIONS[section].model_fields)
 
 
 def test_the_plan_snippet_runs(demo):
@@ -120,7 +150,7 @@ def test_the_short_config_runs_and_is_judged_again(demo):
     shutil.copytree(demo, ".", dirs_exist_ok=True)
     (config,) = blocks("docs/configuration.md", "toml")
     Path("audit.toml").write_text(config + QUICK_INFERENCE, "utf-8")
-    for arguments in commands("docs/how-to.md") + commands("docs/command-line.md"):
+    for arguments in commands("docs/how-to.md")[-1:] + commands("docs/command-line.md"):
         call(arguments)
     assert Path("reports/summary.md").is_file()
     assert Path("reports/at-4/junit.xml").is_file()
@@ -244,9 +274,13 @@ def test_the_example_retrains_its_model_and_the_how_to_runs_on_it(capsys):
     assert (names["decision"] in ("yes", "no"), len(names["store"])) == (True, 1)
 
 
-def test_the_python_page_runs(capsys):
+def test_the_python_page_runs(monkeypatch, capsys):
+    save = ldpaudit.Result.save
+    monkeypatch.setattr(ldpaudit.Result, "save", lambda r, to: save(r, to, formats=["json"]))
     exec(block("docs/python.md", "python", "auditor.regions"), {})
-    assert "radius" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert printed.startswith(ldpaudit.load("reports").verdict)
+    assert "radius" in printed
 
 
 def test_the_readme_lists_every_page():
@@ -265,6 +299,12 @@ def test_the_map_of_the_code_follows_the_layers():
     assert modules == set(re.findall(r"\w+", " ".join(layers)))
 
 
+def test_the_map_names_files_that_exist():
+    page = (ROOT / "docs" / "contributing.md").read_text("utf-8")
+    for name in re.findall(r"`([\w/]+\.py)`", page):
+        assert (ROOT / name).is_file() or (ROOT / "ldpaudit" / name).is_file(), name
+
+
 @pytest.mark.parametrize("section", ["Top level", *SECTIONS])
 def test_every_key_is_documented(section):
     parts = (ROOT / "docs" / "configuration.md").read_text("utf-8").split("\n## ")
@@ -273,7 +313,7 @@ def test_every_key_is_documented(section):
     assert sorted(documented) == sorted(SECTIONS.get(section, AuditOptions).model_fields)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         file = page.parent / target if target else page
