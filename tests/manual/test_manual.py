@@ -106,15 +106,19 @@ def test_the_readme_commands_run(demo):
 
 
 def test_the_how_to_leads_to_a_verified_client(demo, monkeypatch):
-    """The config stays as `init` wrote it, but for the one table that the page replaces."""
+    """The review changes the private columns and the groups, and keeps the limits of `init`."""
     shutil.copy(demo / "model.joblib", ".")
     shutil.copy(demo / "uncut.csv", "test.csv")
     # A right client fails one verification in twenty, so its draws are seeded here.
     monkeypatch.setattr(secrets, "randbelow", random.Random(0).randrange)
     init, first, second, export, verify, _ = commands("docs/how-to.md")
     call(init)
-    call(first)
     config = tomlkit.parse(Path("audit.toml").read_text("utf-8"))
+    config["private"] = {"education-num": {"range": [1, 16], "integer": True}}
+    config["data"]["groups"] = ["age", "sex"]
+    config["gate"].pop("groups", None)
+    Path("audit.toml").write_text(tomlkit.dumps(config), "utf-8")
+    call(first)
     config["inference"] = tomlkit.parse(block("docs/how-to.md", "toml", "plan"))["inference"]
     Path("audit.toml").write_text(tomlkit.dumps(config), "utf-8")
     assert [call(second), call(export)] == [0, 0]
