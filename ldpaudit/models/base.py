@@ -4,6 +4,11 @@ The rest of the package holds rows as a DataFrame with one column per model inpu
 that frame into whatever the user's object takes, and turns the object's answer into one label per
 row. Every label that the audit sees comes from `Model.predict`, every score from
 `Model.class_scores`, and everything that an exact method knows from `Model.structure`.
+
+Class scores are a matrix by row and class. They are probabilities where the model has those, and
+otherwise numbers that only rank the rows, such as the margins of a support vector machine. Scores
+that do not sum to 1 for each row only rank, even if they come from `predict_proba`. If asking for
+scores fails or gives the wrong shape, a finding quotes the error, and the audit uses labels alone.
 """
 
 import copy
@@ -12,6 +17,7 @@ import math
 import sys
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from enum import IntEnum
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -26,15 +32,7 @@ from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.model_types import InputValues
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import user_code
-from ldpaudit.models.scores import (
-    ROUNDING,
-    ScoreKind,
-    Threshold,
-    are_probabilities,
-    by_class,
-    margins_by_class,
-)
-from ldpaudit.models.structure import Structure, Unreadable, logistic
+from ldpaudit.models.structure import Structure, Threshold, Unreadable, logistic
 from ldpaudit.numerics import Array
 from ldpaudit.schema.findings import Finding, FindingKind
 
@@ -43,6 +41,10 @@ if TYPE_CHECKING:
 
 _SCALARS = {str, int, float, bool, type(None)}
 _PROBED_ROWS = 64
+ROUNDING = 0.01
+"""How far probabilities may stray from [0, 1], and their sum from 1, even in half precision."""
+LABELLING_FUNCTION = "a function from a DataFrame to labels"
+"""What a user can always give in place of a model that is refused."""
 UNUSABLE_SCORES = FindingKind(
     "unusable_scores",
     "The model's scores could not be used, so it was audited by its labels alone",
@@ -51,11 +53,21 @@ UNUSABLE_SCORES = FindingKind(
 )
 
 
+class ScoreKind(IntEnum):
+    """How much a model tells about a row. Each kind supports all that the lower ones do."""
+
+    LABELS = 0
+    """Only the label, so there is no AUC."""
+    RANKING = 1
+    """Scores that order the rows. They have an AUC, but no Brier score and no threshold."""
+    PROBABILITIES = 2
+
+
 class Model:
     """An adapter around the user's model object, which it never changes.
 
     A subclass implements `_scores`, or `_predict` if the object chooses its labels itself. That is
-    enough for inference by enumeration or sampling, and `_class_scores` adds AUC and thresholds.
+    enough for inference by enumeration or sampling. AUC and thresholds come from `_class_scores`.
     The other methods have defaults that mean "not known", and a subclass overrides those that its
     library can answer.
     """
@@ -115,6 +127,10 @@ class Model:
     def with_column_labels(self, labels: dict[str, Any]) -> Self:
         """Return a copy that renames columns to these labels before the model sees them."""
         return self.replace(column_labels=labels)
+
+    def with_columns_of(self, other: "Model") -> Self:
+        """Return a copy that has the layout and the column labels of another adapter."""
+        return self.replace(layout=other.layout, column_labels=other.column_labels)
 
     def with_scores(self, frame: pd.DataFrame, classes: list[Any]) -> Self:
         """Return a copy that knows its `score_kind`, from its output on some of these rows.
@@ -188,10 +204,8 @@ class Model:
         with self._predicting(doing):
             labels = np.asarray(in_order(self._predict(frame), index))
         if labels.shape not in ((len(index),), (len(index), 1)):
-            raise InputError(
-                f"The model gave an answer of shape {labels.shape} for {len(index)} rows. It must "
-                "give one label per row, not probabilities."
-            )
+            problem = f"The model gave an answer of shape {labels.shape} for {len(index)} rows."
+            raise InputError(f"{problem} It must give one label per row, not probabilities.")
         return labels.ravel()
 
     def class_scores(self, frame: pd.DataFrame, doing: str) -> Array:
@@ -207,10 +221,8 @@ class Model:
             # Between two classes, it is the difference of their scores that decides.
             return margins_by_class(np.diff(scores) / 2) if scores.shape[1] == 2 else scores
         if scores.min() < -ROUNDING or scores.max() > 1 + ROUNDING:
-            raise InputError(
-                f"The model's probabilities for {doing} are not all between 0 and 1. Give a model "
-                "whose probabilities are, or a function from a DataFrame to labels."
-            )
+            problem = f"The model's probabilities for {doing} are not all between 0 and 1."
+            raise InputError(f"{problem} Correct them, or give {LABELLING_FUNCTION}.")
         return scores.clip(0, 1)
 
     def _checked_scores(self, output: Any, index: pd.Index) -> Array:
@@ -249,14 +261,20 @@ class Model:
 
     def _class_scores(self, frame: pd.DataFrame) -> Any:
         """Return a score for each class, or the second class's probability or logit, or None."""
-        return None
+        return self._scores(frame)
 
     def _are_logits(self, frame: pd.DataFrame, output: Any) -> bool:
         """Say whether `_class_scores` gives logits, knowing its `output` for these rows."""
         return False
 
     def _predict(self, frame: pd.DataFrame) -> Any:
-        return best_class(self._scores(frame), self._threshold)
+        return self._best_class(self._scores(frame))
+
+    def _best_class(self, scores: Array) -> Array:
+        """Choose each row's class position by its greatest score, or by cutting a single score."""
+        if scores.ndim == 2 and scores.shape[1] > 1:
+            return scores.argmax(axis=1)
+        return (scores.ravel() > self._threshold).astype(int)
 
     def _predicting(self, doing: str) -> AbstractContextManager[None]:
         """Return a context in which a failure of the model becomes an `InputError`."""
@@ -266,10 +284,8 @@ class Model:
 
     def _shapes(self) -> str:
         """Describe the arrays of the layout for an error message."""
-        return ", ".join(
-            f"{name!r} of shape ({', '.join(['rows', *map(str, shape)])})"
-            for name, shape in self.layout.shapes.items()
-        )
+        sizes = {name: ", ".join(map(str, ["rows", *s])) for name, s in self.layout.shapes.items()}
+        return ", ".join(f"{name!r} of shape ({size})" for name, size in sizes.items())
 
     def why_not_retrainable(self) -> str | None:
         """Say why the model cannot be retrained, as a clause, or return None if it can."""
@@ -327,11 +343,21 @@ class FunctionModel(Model):
         return self.original(self.inputs(frame))
 
 
-def best_class(scores: Array, threshold: float) -> Array:
-    """Choose each row's class position by its greatest score, or by cutting a single score."""
-    if scores.ndim == 2 and scores.shape[1] > 1:
-        return scores.argmax(axis=1)
-    return (scores.ravel() > threshold).astype(int)
+def by_class(probabilities: Array) -> Array:
+    """Put the first class's probability before a lone one, which is the second class's."""
+    columns = probabilities.reshape(len(probabilities), -1)
+    return np.hstack([1 - columns, columns]) if columns.shape[1] == 1 else columns
+
+
+def margins_by_class(margins: Array) -> Array:
+    """Give the first class the negative of a lone margin, which rises with the second class."""
+    columns = margins.reshape(len(margins), -1)
+    return np.hstack([-columns, columns]) if columns.shape[1] == 1 else columns
+
+
+def are_probabilities(scores: Array) -> bool:
+    """Check whether each row of class scores is a probability distribution, up to rounding."""
+    return bool(scores.min() >= -ROUNDING and np.allclose(scores.sum(axis=1), 1, atol=ROUNDING))
 
 
 def in_order(answer: Any, index: pd.Index) -> Any:
@@ -370,10 +396,8 @@ def as_frame(model: Model, rows: Any, source: str) -> tuple[pd.DataFrame, Layout
         names = model.input_names([]) or []
         frame.columns = names if len(names) == frame.shape[1] else frame.columns.map(str)
     if model.input_count not in (None, frame.shape[1]):
-        raise InputError(
-            f"The model takes {model.input_count} inputs, and {source} has {frame.shape[1]}. Give "
-            "those that it was trained with, in order."
-        )
+        problem = f"The model takes {model.input_count} inputs, and {source} has {frame.shape[1]}."
+        raise InputError(f"{problem} Give those that it was trained with, in order.")
     return frame, layout
 
 

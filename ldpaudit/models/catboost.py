@@ -1,6 +1,9 @@
 """CatBoost: what a fitted model remembers, how to refit it, its `.cbm` file, and its trees.
 
-The adapter is `sklearn.CatBoostModel`, since CatBoost has scikit-learn's methods.
+The adapter is `sklearn.EstimatorModel`, since CatBoost has scikit-learn's methods. A file keeps the
+class names, the probability threshold and the settings, class weights included. A retrained copy
+uses one CPU thread, prints nothing and writes no files. It gets no row weights, no probability
+threshold, and none of a file's settings that name files or machines.
 
 The trees are read from CatBoost's JSON export. They never split on a category itself. They split on
 its hash, one-hot, or on a CTR: a statistic of the training labels, looked up by the hashes of one
@@ -25,14 +28,18 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ldpaudit.errors import InputError
 from ldpaudit.models.base import is_instance, library_class
 from ldpaudit.models.source import Format, Source
 from ldpaudit.models.structure import TreeEnsemble, Unreadable, call_user_model, dense
 from ldpaudit.models.trees import CategoricalInput, TreeSplit, as_single, boosted, build
 from ldpaudit.numerics import Array, Floats, Ints
 
+_CLASSIFYING = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll")
+_CUSTOM_LOSS = "PythonUserDefinedPerObject"
 _ROUNDS = ("iterations", "n_estimators", "num_boost_round", "num_trees")
 _LOGGING = ("verbose", "verbose_eval", "silent", "logging_level", "metric_period")
+_OUTPUTS = ("save_snapshot", "snapshot_file", "output_borders")
 _STOPPING = ("use_best_model", "early_stopping_rounds", "od_type", "od_wait", "od_pval")
 # CatBoost chooses these by the number of rounds, and by whether there are validation rows.
 _CHOSEN = ("learning_rate", "max_ctr_complexity", "leaf_estimation_iterations", "boosting_type")
@@ -51,6 +58,22 @@ def is_estimator(estimator: Any) -> bool:
 def is_plain(estimator: Any) -> bool:
     """Like `is_estimator`, but not for a subclass, which may be built or predict differently."""
     return is_estimator(estimator) and bool(library_class(estimator, "catboost"))
+
+
+def as_classifier(model: Any) -> Any:
+    """Return a CatBoost model as a `CatBoostClassifier`, or refuse one that does not classify."""
+    if not model.is_fitted():
+        raise InputError("The CatBoost model is not fitted. Call its `fit` first.")
+    loss = training_record(model).get("loss_function", {}).get("type")
+    if loss not in (*_CLASSIFYING, _CUSTOM_LOSS, None) or not len(model.classes_):
+        raise InputError(
+            f"The CatBoost model, whose loss is {loss or 'not recorded'}, does not choose one "
+            "class per row. Give a classifier with a single label."
+        )
+    if type(model).__name__ == "CatBoost":  # From `catboost.train`. It would predict scores.
+        state, model = model.__getstate__(), sys.modules["catboost"].CatBoostClassifier()
+        model.__setstate__(state)
+    return model
 
 
 def input_names(estimator: Any, columns: Sequence[str]) -> list[str] | None:
@@ -101,8 +124,7 @@ def make_repeatable(fresh: Any, seed: int) -> None:
     """Seed an unfitted model, and set it to use one CPU thread, with no output and no files."""
     if fresh.get_params().get("bootstrap_type") == "Poisson":  # Only a GPU has it.
         fresh.set_params(bootstrap_type="Bernoulli")
-    _remove_settings(fresh, *_LOGGING, "save_snapshot", "snapshot_file", "output_borders")
-    _remove_settings(fresh, "random_state")
+    _remove_settings(fresh, *_LOGGING, *_OUTPUTS, "random_state")
     fresh.set_params(task_type="CPU", thread_count=1, random_seed=seed)
     fresh.set_params(allow_writing_files=False, logging_level="Silent")
 
@@ -131,9 +153,8 @@ def _load(source: Source) -> Any:
     """Load a `.cbm` file. A damaged one can crash CatBoost, so another process tries it first."""
     if _JSON.match(source.content):
         raise source.refusal(
-            "is in CatBoost's JSON format, which the audit does not read. Save the model as a .cbm "
-            "file, with `model.save_model('model.cbm')`. To convert this file, first load it with "
-            "`model = CatBoostClassifier().load_model(path, format='json')`."
+            "is in CatBoost's JSON format, which the audit does not read. Convert it with "
+            "`CatBoostClassifier().load_model(path, format='json').save_model('model.cbm')`."
         )
     catboost = source.library("catboost", "catboost")
     run = [sys.executable, "-P", str(Path(__file__).with_name("catboost_trial.py"))]
@@ -246,9 +267,8 @@ _Sides = dict[tuple[int, float], bool]
 class _Trees:
     """The trees of the JSON export, in the form that `build` walks.
 
-    `build` gets each node paired with its `_Sides`. An inner node of a nested tree is the list
-    `[split, left, right]`. Any other node is the tuple of an oblivious tree's splits, how many of
-    them are still to come, and the first leaf below.
+    `build` gets each node paired with its `_Sides`. An inner node is the tuple of its split and
+    its two children, and a leaf is its line in `leaves`.
     """
 
     def __init__(self, document: dict[str, Any]) -> None:
@@ -267,34 +287,34 @@ class _Trees:
         self._tracks_sides = any(ctr.splits for ctr in ctrs)
 
         self._leaves: list[Floats] = []
-        self.roots: list[tuple[Any, _Sides]] = []
-        for tree in document.get("oblivious_trees", []):
-            splits = tree["splits"] or []
-            self.roots.append(((splits, len(splits), len(self._leaves)), {}))
-            self._leaves.extend(np.reshape(tree["leaf_values"], (2 ** len(splits), -1)))
-        self.roots += [(self._nested(tree), {}) for tree in document.get("trees", [])]
+        roots = [self._oblivious(tree) for tree in document.get("oblivious_trees", [])]
+        roots += [self._nested(tree) for tree in document.get("trees", [])]
+        self.roots: list[tuple[Any, _Sides]] = [(root, {}) for root in roots]
         self.leaves = scale * np.array(self._leaves or np.empty((0, np.size(bias))), dtype=float)
+
+    def _oblivious(self, tree: dict[str, Any]) -> Any:
+        """Nest a tree with one split for each level. The first is a leaf number's lowest bit."""
+        splits, first = tree["splits"] or [], len(self._leaves)
+        self._leaves.extend(np.reshape(tree["leaf_values"], (2 ** len(splits), -1)))
+        level: list[Any] = list(range(first, len(self._leaves)))
+        for split in reversed(splits):
+            half = len(level) // 2
+            level = [(split, level[i], level[half + i]) for i in range(half)]
+        return level[0]
 
     def _nested(self, node: dict[str, Any]) -> Any:
         """Convert a node of a nested tree and all below it, and collect its leaves."""
         if "split" in node:
-            return [node["split"], self._nested(node["left"]), self._nested(node["right"])]
+            return node["split"], self._nested(node["left"]), self._nested(node["right"])
         self._leaves.append(np.ravel(node["value"]))
-        return (), 0, len(self._leaves) - 1
+        return len(self._leaves) - 1
 
     def expand(self, state: tuple[Any, _Sides]) -> TreeSplit | int:
         """Describe a node as a split, or as the number of its leaf."""
         node, sides = state
-        if isinstance(node, list):
-            split, left, right = node
-        else:
-            splits, depth, leaf = node
-            if not depth:
-                return leaf
-            # The file lists an oblivious tree's splits by the bits of a leaf's number.
-            bit = len(splits) - depth
-            split, left = splits[bit], (splits, depth - 1, leaf)
-            right = splits, depth - 1, leaf + (1 << bit)
+        if isinstance(node, int):
+            return node
+        split, left, right = node
         if (kind := split["split_type"]) == "FloatFeature":
             return self._split(split["float_feature_index"], split["border"], left, right, sides)
         if kind == "OneHotFeature":

@@ -3,6 +3,13 @@
 A file's content alone chooses its format, from `_FORMATS`. The format's loader returns the
 library's object, and `adapt` wraps that. This module also applies the user's code that a config
 names beside the file, and explains why a file could not be loaded.
+
+Only the caller grants trust, never a config. The formats that need none (LightGBM's text, XGBoost's
+JSON and UBJSON, CatBoost's `.cbm`, ONNX, and skops with known types) run no code from the file. But
+native libraries still parse them, so they are checked first, and are not a sandbox.
+
+A model's hash is that of the bytes that were loaded. It covers `preprocess` too, and for a config's
+function, its module's file. A function given in Python has no hash, so no checkpoints are kept.
 """
 
 import hashlib
@@ -20,11 +27,11 @@ from sklearn.exceptions import InconsistentVersionWarning
 
 from ldpaudit.errors import AuditError, InputError, describe
 from ldpaudit.models import catboost, lightgbm, mlflow, onnx, pickles, torch, user_code, xgboost
-from ldpaudit.models.base import FunctionModel, Model, as_frame, is_instance
+from ldpaudit.models.base import LABELLING_FUNCTION, FunctionModel, Model, as_frame, is_instance
 from ldpaudit.models.pickles import PICKLE, SKOPS
 from ldpaudit.models.preprocessing import PreprocessedModel, joint_hash
-from ldpaudit.models.sklearn import CatBoostModel, EstimatorModel, with_recipe
-from ldpaudit.models.source import Format, Source
+from ldpaudit.models.sklearn import EstimatorModel, with_recipe
+from ldpaudit.models.source import Factory, Format, Source
 from ldpaudit.models.torch.adapter import TorchModel
 from ldpaudit.numerics import Array
 
@@ -72,11 +79,42 @@ class LoadedModel:
         return f"<LoadedModel: {self.adapter.description}>"
 
 
+def open_model(
+    source: Any, *, preprocess: Any = None, recipe: Any = None, hashed: bool = True
+) -> Opened:
+    """Return the adapter for a model, and the model's hash if it has one.
+
+    `source` is a `ModelFile`, or a model in any form that `Auditor` takes. `preprocess` and
+    `recipe` are `Auditor`'s too. With `hashed=False`, a model in memory is not hashed, which saves
+    time for a caller that stores nothing.
+    """
+    for key, value in (("preprocess", preprocess), ("recipe", recipe)):
+        if isinstance(value, str) and (key == "recipe" or user_code.is_name(value)):
+            raise InputError(f"{key} is {value!r}. In Python, import the function and give that.")
+    model, model_hash = _open(source, hashed)
+    if isinstance(preprocess, str | os.PathLike):
+        path = Path(preprocess).expanduser()
+        preprocess = Source(path, False, path.parent, role="preprocess", in_python=True)
+    if preprocess is not None:
+        model, model_hash = _with_preprocess(model, model_hash, preprocess)
+    return model if recipe is None else with_recipe(model, recipe), model_hash
+
+
+def _open(source: Any, hashed: bool) -> Opened:
+    if isinstance(source, str | os.PathLike):
+        source = load_model(source)
+    if isinstance(source, LoadedModel):
+        return source.adapter, source.hash
+    if isinstance(source, ModelFile):
+        return source.open()
+    if is_instance(source, "onnxruntime", "InferenceSession"):
+        return _open_session(source)
+    model = adapt(source).with_findings(pickles.unpickled_versions(source))
+    return model, model.fingerprint() if hashed else None
+
+
 def load_model(
-    path: str | os.PathLike[str],
-    trust: bool = False,
-    *,
-    factory: Callable[[], Any] | str | None = None,
+    path: str | os.PathLike[str], trust: bool = False, *, factory: Factory | None = None
 ) -> LoadedModel:
     """Open any model file, or MLflow folder, that the command line takes.
 
@@ -135,12 +173,12 @@ def adapt(model: Any) -> Model:
         if is_instance(model, library, class_name):
             return adapter(model)
     if callable(getattr(model, "predict", None)):
-        return CatBoostModel(model) if catboost.is_plain(model) else EstimatorModel(model)
+        return EstimatorModel(catboost.as_classifier(model) if catboost.is_plain(model) else model)
     if callable(model):
         return FunctionModel(model)
     raise InputError(
         f"The model is a {type(model).__name__}, which cannot predict. Give a fitted estimator or "
-        "pipeline, a torch module, a function from a DataFrame to labels, or a model file's path."
+        f"pipeline, a torch module, {LABELLING_FUNCTION}, or a model file's path."
     )
 
 
@@ -149,7 +187,7 @@ class ModelCode:
     """The user's functions, each as `module:function`, and the folder to import them from."""
 
     folder: Path
-    factory: str | Callable[[], Any] | None = None
+    factory: Factory | None = None
     recipe: str | None = None
     preprocess: str | None = None
     """This one may also be the path of a saved transformer, relative to the folder."""
@@ -169,25 +207,24 @@ class ModelFile:
         code = self.code or ModelCode(self.path.parent)
         folder, preprocess = code.folder, code.preprocess
         source = Source(self.path, self.trusted, folder, code.factory, in_python=self.in_python)
-        for key, name in (("factory", code.factory), ("recipe", code.recipe)):
+        function = preprocess if preprocess and user_code.is_name(preprocess) else None
+        named = {"factory": code.factory, "recipe": code.recipe, "preprocess": function}
+        for key, name in named.items():
             if isinstance(name, str):
                 source.need_trust(f"comes with the {key} {name!r}, which is code to run")
-        if preprocess and user_code.is_name(preprocess):
-            source.need_trust(f"comes with the preprocess {preprocess!r}, which is code to run")
-        model = _load_adapter(source)
-        model_hash: str | None = source.digest.hexdigest()
-        if preprocess and user_code.is_name(preprocess):
-            model, model_hash = _with_named_preprocess(model, model_hash, preprocess, folder)
+        model, model_hash = _open_file(source)
+        if function:
+            model, model_hash = _with_named_preprocess(model, model_hash, function, folder)
         elif preprocess is not None:
             path = folder / Path(preprocess).expanduser()
             file = Source(path, self.trusted, folder, role="preprocess")
-            model, model_hash = with_preprocess(model, model_hash, file)
+            model, model_hash = _with_preprocess(model, model_hash, file)
         if code.recipe is not None:
             model = with_recipe(model, user_code.call(code.recipe, "recipe", folder), code.recipe)
         return model, model_hash
 
 
-def with_preprocess(model: Model, model_hash: str | None, preprocess: Any) -> Opened:
+def _with_preprocess(model: Model, model_hash: str | None, preprocess: Any) -> Opened:
     """Put a transformer, a function or a transformer's `Source` in front of the model.
 
     Return the whole, and a hash that covers both parts.
@@ -204,7 +241,7 @@ def with_preprocess(model: Model, model_hash: str | None, preprocess: Any) -> Op
 
 
 def _with_named_preprocess(model: Model, model_hash: str | None, name: str, folder: Path) -> Opened:
-    """Like `with_preprocess`, for a config's `module:function`.
+    """Like `_with_preprocess`, for a config's `module:function`.
 
     A function without parameters returns the transformer. A function of the table is the
     transformer, and the hash then covers its module's file.
@@ -212,14 +249,14 @@ def _with_named_preprocess(model: Model, model_hash: str | None, name: str, fold
     module, preprocess = user_code.find(name, folder, "preprocess")
     if inspect.isfunction(preprocess) and not inspect.signature(preprocess).parameters:
         preprocess = user_code.call(name, "preprocess", folder)
-    whole, whole_hash = with_preprocess(model, model_hash, preprocess)
+    whole, whole_hash = _with_preprocess(model, model_hash, preprocess)
     if not hasattr(preprocess, "transform") and (file := getattr(module, "__file__", None)):
         code_hash = hashlib.sha256(name.encode() + Path(file).read_bytes()).hexdigest()
         whole_hash = joint_hash(model_hash, code_hash)
     return whole, whole_hash
 
 
-def open_session(session: Any) -> Opened:
+def _open_session(session: Any) -> Opened:
     """Open the graph of an `onnxruntime.InferenceSession`, under the rules for an ONNX file.
 
     A session cannot be read or sent to a worker. But it keeps the bytes or the path that it was
@@ -240,7 +277,7 @@ def open_session(session: Any) -> Opened:
     return model, source.digest.hexdigest()
 
 
-def _load_adapter(source: Source) -> Model:
+def _open_file(source: Source) -> Opened:
     """Load a model file or an MLflow folder, and give the adapter what loading found out."""
     path = source.path
     names = mlflow.enter(source) if path.is_dir() or path.name == "MLmodel" else None
@@ -253,7 +290,8 @@ def _load_adapter(source: Source) -> Model:
         raise InputError(f"{path}: {error}") from None
     if names and model.input_names(names) is None and model.input_count in (None, len(names)):
         model.signature = names
-    return model.with_findings(source.all_findings()).replace(code_folders=source.code_folders)
+    model.code_folders = source.code_folders
+    return model.with_findings(source.all_findings()), source.digest.hexdigest()
 
 
 def _format_of(source: Source) -> Format:
@@ -301,34 +339,29 @@ def _why_not_loaded(error: BaseException, source: Source) -> str:
     A pickle holds only the names of its functions and classes, so the usual cause is that one of
     them cannot be found here.
     """
+    folder = source.folder.resolve()
     if isinstance(error, ModuleNotFoundError) and error.name:
         if (top := error.name.partition(".")[0]) in ("torch", "xgboost", "catboost"):
             source.library(top, top)
         if top != error.name:
             return f"needs the module {error.name}, which is absent. {_SAME_VERSION.format(top)}"
-        return (
-            f"needs the module {top}, which cannot be imported. Install it, or if it is your own, "
-            f"put {top}.py in {source.folder.resolve()}."
-        )
+        remedy = f"Install it, or if it is your own, put {top}.py in {folder}."
+        return f"needs the module {top}, which cannot be imported. {remedy}"
     lookups = (pattern.match(str(error)) for pattern in _FAILED_LOOKUPS)
     if isinstance(error, AttributeError) and (lookup := next(filter(None, lookups), None)):
         name, module = lookup["name"], lookup["module"]
         if module.endswith(("__main__", "__mp_main__")):
-            return (
-                f"needs {name!r} from `__main__`, the script or notebook that saved it. Move it "
-                f"to a module in {source.folder.resolve()}, import it from there, and save the "
-                "model again."
-            )
+            remedy = f"Move it to a module in {folder}, import it from there, and save it again."
+            return f"needs {name!r} from `__main__`, the script or notebook that saved it. {remedy}"
         top = module.partition(".")[0]
         return f"needs {name!r}, which {module} does not have. {_SAME_VERSION.format(top)}"
     if "on a CUDA device" in str(error):
         return "holds tensors on a GPU that is not here. Call the module's `cpu()`, and save it."
     for finding in source.all_findings():
         if (versions := finding.fields).get("risky"):
-            return (
-                f"cannot be loaded with {versions['library']} {versions['installed']} "
-                f"({describe(error)}). Install version {versions['saved']}, which saved it."
-            )
+            library = f"{versions['library']} {versions['installed']}"
+            remedy = f"Install version {versions['saved']}, which saved it."
+            return f"cannot be loaded with {library} ({describe(error)}). {remedy}"
     return (
         f"cannot be loaded ({describe(error)}). If it is cut short or damaged, save or copy it "
         "again; else install the versions of the libraries that it was made with."

@@ -4,12 +4,17 @@ Nearly everything here reads the text that `model_to_string` gives, which is als
 The adapter for scikit-learn uses the same functions for the booster inside an `LGBMClassifier`.
 
 Categories need the most care. A booster splits on integer codes. If it was trained from pandas, it
-keeps a list of categories for each `category` column, in order, but not those columns' names.
+keeps a list of categories for each `category` column, in order, but not those columns' names. One
+that was trained from `Dataset.save_binary` has no lists. Like its own `predict`, the audit then
+takes the codes of the frame's `category` columns, which must have the dtypes of training.
+
+A Booster's scores are what its `predict` gives, which only rank under `multiclassova`. It is
+retrained from the parameters that it holds, on one CPU thread, and without class or row weights.
 """
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -112,8 +117,6 @@ class LightGBMBooster(Model):
     def _scores(self, frame: pd.DataFrame) -> Any:
         return self.original.predict(self.inputs(frame))
 
-    _class_scores = _scores
-
     def _why_not_refittable(self) -> str | None:
         return None if self.original.params else "the Booster does not hold its parameters"
 
@@ -138,23 +141,15 @@ def repeatable(params: dict[str, Any], seed: int) -> dict[str, Any]:
     A parameter that must go is set to None.
     """
     dropped = [k for k in params if _HOW_IT_RUNS.fullmatch(k) or EARLY_STOPPING.fullmatch(k)]
-    return dict.fromkeys(dropped) | {
-        "n_jobs": 1,
-        "random_state": seed,
-        "verbose": -1,
-        "deterministic": True,
-        # On one thread both ways add the rows in the same order, and this is seldom the slower.
-        "force_col_wise": False,
-        "force_row_wise": True,
-    }
+    # On one thread both ways add the rows in the same order, and by row is seldom the slower.
+    order = {"deterministic": True, "force_col_wise": False, "force_row_wise": True}
+    return dict.fromkeys(dropped) | {"n_jobs": 1, "random_state": seed, "verbose": -1} | order
 
 
 def _sections(text: str) -> list[dict[str, str]]:
     """Parse a text model into the `key=value` entries of its header, and then of each tree."""
-    return [
-        {key: value for key, _, value in (line.partition("=") for line in block.split("\n"))}
-        for block in text.partition("\nend of trees\n")[0].split("\nTree=")
-    ]
+    blocks = text.partition("\nend of trees\n")[0].split("\nTree=")
+    return [dict(line.partition("=")[::2] for line in block.split("\n")) for block in blocks]
 
 
 def _header(booster: Any) -> dict[str, str]:
@@ -224,10 +219,7 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         paired = dict(zip(names, lists, strict=False))
         fits = (frame[n].isna().all() or (match(frame[n], paired[n]) >= 0).any() for n in paired)
         if len(names) == len(lists) and all(fits):
-            return {
-                name: Vocabulary(values, category_dtype=True, ordered=name not in split)
-                for name, values in paired.items()
-            }
+            return {name: _typed(paired[name], ordered=name not in split) for name in paired}
     raise InputError(
         f"The LightGBM model was trained with {len(lists)} `category` columns, and the data does "
         "not show which they are. Give a DataFrame or Parquet file with the training dtypes."
@@ -246,13 +238,13 @@ def _categories_of_frame(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabul
         raise InputError(
             f"The LightGBM model knows the categories of {listing(uncoded)} only by their codes, "
             "and the data holds other values. Give a DataFrame with the `category` dtypes of "
-            "training, or set the Booster's `pandas_categorical` to a list of the categories of "
-            "each such column, in order, and save it again."
+            "training, or set the Booster's `pandas_categorical` to their lists and save it again."
         )
-    return {
-        name: Vocabulary(list(kind.categories), category_dtype=True, ordered=bool(kind.ordered))
-        for name, kind in typed.items()
-    }
+    return {name: _typed(kind.categories, bool(kind.ordered)) for name, kind in typed.items()}
+
+
+def _typed(categories: Iterable[Any], ordered: bool) -> Vocabulary:
+    return Vocabulary(list(categories), category_dtype=True, ordered=ordered)
 
 
 def _holds_codes(column: pd.Series, codes: list[int]) -> bool:
@@ -278,7 +270,7 @@ def category_lists(booster: Any) -> Iterator[Vocabulary]:
     for values in booster.pandas_categorical or []:
         span = f"[0:{len(values) - 1}]"
         at = next((at for at, info in inputs if at in split or info == span), None)
-        yield Vocabulary(values, category_dtype=True, ordered=at is not None and at not in split)
+        yield _typed(values, ordered=at is not None and at not in split)
 
 
 def read(model: Any, sample: Any) -> TreeEnsemble | None:

@@ -3,6 +3,9 @@
 If a folder has the flavour of a library that the audit knows, its `MLmodel` file is read only to
 find the model's file, which then loads like any other. A folder with only the pyfunc flavour holds
 the user's code, and needs the mlflow package to load and call it.
+
+A signature orders the inputs of a model that has no names of its own. A folder with a `code` folder
+needs trust, whatever its flavour. A pyfunc must return one label per row, and is always sampled.
 """
 
 import importlib
@@ -38,10 +41,8 @@ def enter(source: Source) -> list[str] | None:
     """
     folder = source.path if source.path.is_dir() else source.path.parent
     if not (folder / "MLmodel").is_file():
-        raise InputError(
-            f"The model folder {folder} has no MLmodel file. Give an MLflow model's folder, or "
-            "the model's file."
-        )
+        remedy = "Give an MLflow model's folder, or the model's file."
+        raise InputError(f"The model folder {folder} has no MLmodel file. {remedy}")
     source.path = folder / "MLmodel"
     yaml = source.library("yaml", "mlflow")
     content = source.read(source.path)
@@ -164,8 +165,7 @@ def _as_type(cells: Any, dtype: np.dtype[Any], name: str) -> Any:
         return cells
     if ((whole := cells.astype(dtype)) != cells).any():
         raise InputError(
-            f"The MLflow model's signature has {dtype} for {name}, which got other numbers. If the "
-            "column is private, set `integer` for it, so that the noise gives whole numbers. "
-            "Otherwise save the model with a signature that has `double` there."
+            f"The MLflow model's signature has {dtype} for {name}, which got other numbers. Set "
+            "`integer` if the column is private, or save a signature that has `double` there."
         )
     return whole

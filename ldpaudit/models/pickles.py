@@ -2,6 +2,9 @@
 
 Loading a pickle runs whatever code it holds, so it always needs the user's trust. A skops archive
 lists the types that it holds, and needs trust only if one of them is not known to be safe.
+
+Both hold only the names of the user's functions and classes. Those must be defined in a module
+beside the config or in an installed one, and not in the script or notebook that saved the model.
 """
 
 import bz2
@@ -31,32 +34,29 @@ _ENOUGH_OPCODES = 16
 _LZ4 = b"\x04\x22\x4d\x18"
 _WARNING = re.compile(r"Trying to unpickle estimator (?P<name>\w+) from version (?P<version>\S+)")
 # These are safe as well as those that skops accepts: none runs code that the file chooses.
-_SAFE_TYPES = {
-    f"{module}.{name}"
-    for module, names in {
-        "collections": "OrderedDict defaultdict",
-        "numpy": "dtype",
-        "lightgbm.basic": "Booster",
-        "lightgbm.sklearn": "LGBMClassifier",
-        "xgboost.core": "Booster",
-        "xgboost.sklearn": "XGBClassifier XGBRFClassifier",
-        "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
-        "sklearn.compose._column_transformer": "make_column_selector _RemainderColsList",
-        "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
-        "sklearn.metrics._classification": "accuracy_score balanced_accuracy_score f1_score",
-        "sklearn.metrics._dist_metrics": "EuclideanDistance64 ManhattanDistance64",
-        "sklearn.metrics._ranking": "roc_auc_score",
-        "sklearn.metrics._scorer": "_CurveScorer _PassthroughScorer _Scorer",
-        "sklearn.model_selection._split": "KFold StratifiedKFold",
-        "sklearn.neighbors._ball_tree": "BallTree",
-        "sklearn.neighbors._kd_tree": "KDTree",
-        "sklearn.neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
-        "sklearn.tree._tree": "Tree",
-        "sklearn.utils._bunch": "Bunch",
-        "sklearn.utils._metadata_requests": "MetadataRequest MethodMetadataRequest",
-    }.items()
-    for name in names.split()
+_SAFE_NAMES = {
+    "collections": "OrderedDict defaultdict",
+    "numpy": "dtype",
+    "lightgbm.basic": "Booster",
+    "lightgbm.sklearn": "LGBMClassifier",
+    "xgboost.core": "Booster",
+    "xgboost.sklearn": "XGBClassifier XGBRFClassifier",
+    "sklearn.calibration": "_CalibratedClassifier _SigmoidCalibration _TemperatureScaling",
+    "sklearn.compose._column_transformer": "make_column_selector _RemainderColsList",
+    "sklearn.ensemble._hist_gradient_boosting.predictor": "TreePredictor",
+    "sklearn.metrics._classification": "accuracy_score balanced_accuracy_score f1_score",
+    "sklearn.metrics._dist_metrics": "EuclideanDistance64 ManhattanDistance64",
+    "sklearn.metrics._ranking": "roc_auc_score",
+    "sklearn.metrics._scorer": "_CurveScorer _PassthroughScorer _Scorer",
+    "sklearn.model_selection._split": "KFold StratifiedKFold",
+    "sklearn.neighbors._ball_tree": "BallTree",
+    "sklearn.neighbors._kd_tree": "KDTree",
+    "sklearn.neural_network._stochastic_optimizers": "AdamOptimizer SGDOptimizer",
+    "sklearn.tree._tree": "Tree",
+    "sklearn.utils._bunch": "Bunch",
+    "sklearn.utils._metadata_requests": "MetadataRequest MethodMetadataRequest",
 }
+_SAFE_TYPES = {f"{module}.{name}" for module in _SAFE_NAMES for name in _SAFE_NAMES[module].split()}
 
 
 def _is_pickle(content: bytes) -> bool:
@@ -96,18 +96,15 @@ def _load_pickle(source: Source) -> Any:
 def _load_skops(source: Source) -> Any:
     archive = zipfile.ZipFile(io.BytesIO(source.content))
     if sum(member.file_size for member in archive.infolist()) > MOST_UNPACKED_BYTES:
-        raise source.refusal(
-            f"unpacks to over the limit of {MOST_UNPACKED_BYTES >> 30} GiB. Give a smaller model."
-        )
+        limit = f"{MOST_UNPACKED_BYTES >> 30} GiB"
+        raise source.refusal(f"unpacks to over the limit of {limit}. Give a smaller model.")
     skops = source.library("skops.io")
     schema = json.loads(archive.read("schema.json"))
     # skops would read a newer protocol as if it were the current one.
     current = json.loads(zipfile.ZipFile(io.BytesIO(skops.dumps(None))).read("schema.json"))
     if schema["protocol"] > current["protocol"]:
-        raise source.refusal(
-            f"is in a newer format than skops {current['_skops_version']} reads. Run: pip install "
-            f"'skops>={schema['_skops_version']}'"
-        )
+        problem = f"is in a newer format than skops {current['_skops_version']} reads."
+        raise source.refusal(f"{problem} Run: pip install 'skops>={schema['_skops_version']}'")
     source.is_pickle = True
     for member in archive.infolist():
         source.note_boosters(archive.read(member))

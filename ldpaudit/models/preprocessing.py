@@ -2,7 +2,10 @@
 
 Noise is added to the raw columns, so the audit treats the two as one model. `preprocess` is a
 fitted transformer or a function. It answers the questions about inputs, and the inner model those
-about classes. A transformer that learns from data is fitted afresh in every training run.
+about classes. A transformer that learns from data is fitted afresh in every training run, unless
+it is a `FrozenEstimator`. The output is a table, an array or a sparse matrix with a row for each
+row. The exact methods read a transformer as a pipeline's step, and a function as they would a
+`FunctionTransformer`.
 """
 
 import hashlib
@@ -49,10 +52,8 @@ class PreprocessedModel(Model):
             preprocess = type(preprocess)([*preprocess.steps, ("after sampling", "passthrough")])
         self._is_transformer = callable(getattr(preprocess, "transform", None))
         if isinstance(preprocess, type) or not (self._is_transformer or callable(preprocess)):
-            raise InputError(
-                f"`preprocess` is {preprocess!r:.80}. Give a fitted transformer, or a function "
-                "from the table to the model's input."
-            )
+            remedy = "Give a fitted transformer, or a function from the table to the model's input."
+            raise InputError(f"`preprocess` is {preprocess!r:.80}. {remedy}")
         self._learns = self._is_transformer and hasattr(preprocess, "fit")
         self.reader = (_transformer if self._is_transformer else FunctionModel)(preprocess)
         # The form of the transformer's output matters: to XGBoost, a sparse 0 is missing.
@@ -83,11 +84,7 @@ class PreprocessedModel(Model):
         return self.reader.category_lists() + self.inner.category_lists()
 
     def inputs(self, frame: pd.DataFrame) -> Any:
-        return (
-            self.reader.with_layout(self.layout)
-            .with_column_labels(self.column_labels)
-            .inputs(frame)
-        )
+        return self.reader.with_columns_of(self).inputs(frame)
 
     training_inputs = inputs
 
@@ -121,14 +118,10 @@ class PreprocessedModel(Model):
     def structure(self, frame: pd.DataFrame) -> Structure:
         """Read the inner model, and put `preprocess` before the steps of each member."""
         inner, rows = call_user_model(self.prepared, frame)
-
-        def hand_over(output: Any) -> Any:
-            return inner.inputs(as_frame(inner, output, _OUTPUT)[0])
-
         first = self.reader.original
         steps = [first if self._is_transformer else FunctionTransformer(first)]
         if inner.needs_frame:
-            steps.append(Step("preprocess", Effect.AFFINE, hand_over))
+            steps.append(Step("preprocess", Effect.AFFINE, partial(_as_inputs, inner)))
         inside = inner.structure(rows)
         members = (replace(member, steps=(*steps, *member.steps)) for member in inside.members)
         return replace(inside, members=tuple(members))
@@ -177,8 +170,7 @@ class PreprocessedModel(Model):
         fresh, rows, labels = self.fit_preprocess(frame, labels, seed)
         inner = self._trainable.retrained(rows, labels, seed)
         whole = PreprocessedModel(fresh.reader.original, inner)
-        whole.code_folders = self.code_folders
-        return whole.with_layout(self.layout).with_column_labels(self.column_labels)
+        return whole.with_columns_of(self).replace(code_folders=self.code_folders)
 
     def blank(self, seed: int) -> tuple[Any, dict[str, Any]]:
         """Return both parts as one flat pipeline, since the corrections look at its last step."""
@@ -208,6 +200,11 @@ def _transformer(fitted: Any) -> Model:
     return EstimatorModel(fitted, noun="`preprocess`")
 
 
+def _as_inputs(inner: Model, output: Any) -> Any:
+    """Convert the output of `preprocess` to what the inner adapter gives the user's object."""
+    return inner.inputs(as_frame(inner, output, _OUTPUT)[0])
+
+
 def _unchanged(rows: Any) -> Any:
     return rows
 
@@ -218,8 +215,6 @@ def _row_for_row(function: Callable[[Any], Any], rows: Any) -> Any:
     count, index = len(first), getattr(first, "index", None)
     prepared = function(rows)
     if prepared is None or getattr(prepared, "shape", (count,))[:1] != (count,):
-        raise InputError(
-            f"`preprocess` did not give a row for each of {count:,} rows. It must return the "
-            "model's input, and drop no row."
-        )
+        remedy = "It must return the model's input, and drop no row."
+        raise InputError(f"`preprocess` did not give a row for each of {count:,} rows. {remedy}")
     return prepared if index is None else in_order(prepared, index)

@@ -3,7 +3,13 @@
 A format's loader gets everything through the `Source`: the file's bytes, which are hashed as they
 are read, permission to run code, and the library to load with. It reports back which library
 versions saved the file. Another version may load a model without an error and then predict
-differently, so a mismatch becomes a finding.
+differently, so a mismatch becomes a finding. It is serious where the library promises nothing: for
+a pickle, a skops file or an MLflow pyfunc from another minor version, and for the library's own
+format from a newer one.
+
+The version is known for scikit-learn, XGBoost and CatBoost at any depth of a pickle, for the files
+of XGBoost and CatBoost, for torch's `.pt2`, and for whatever MLflow recorded. Other torch files
+record none. A newer LightGBM, skops or ONNX format than can be read is refused.
 """
 
 import hashlib
@@ -21,7 +27,7 @@ from typing import Any, NamedTuple
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError
 from ldpaudit.numerics import Array
-from ldpaudit.schema.findings import Finding, FindingKind
+from ldpaudit.schema.findings import Finding, FindingKind, accuracy_advice
 
 _VERSION = FindingKind(
     "model_version",
@@ -32,18 +38,17 @@ _VERSION = FindingKind(
     lambda library, saved, installed, confirmed, **_: (
         f"The model was saved by {library} {saved} and is audited with {installed}, which may "
         "predict differently. "
-        + (
-            "Its accuracy matches `expected_accuracy`."
-            if confirmed
-            else f"Install {library} {saved} beside ldpaudit, or set `expected_accuracy` to the "
-            "accuracy that you measured with that version."
-        )
+        + ("" if confirmed else f"Install {library} {saved}, or measure the accuracy with that. ")
+        + accuracy_advice(confirmed)
     ),
 )
 _XGBOOST_VERSION = re.compile(rb"\x07version\[#L\x00{7}\x03[iU](.)[iU](.)[iU](.)", re.DOTALL)
 _CATBOOST_VERSION = re.compile(rb"Branch: tags/v([\d.]+\d)")
 _LIGHTGBM_FORMAT = re.compile(rb"tree\r?\nversion=v(\d+)")
 _KNOWN_LIGHTGBM_FORMAT = 4
+
+Factory = Callable[[], Any] | str
+"""The function that builds the torch module for a file of weights, or its `module:function`."""
 
 
 @dataclass
@@ -54,8 +59,7 @@ class Source:
     trusted: bool
     folder: Path
     """Where the user's modules lie."""
-    factory: str | Callable[[], Any] | None = None
-    """The function that builds the torch module for a file of weights."""
+    factory: Factory | None = None
     role: str = "model"
     """What messages call the file: "model" or "preprocess"."""
     in_python: bool = False
@@ -128,10 +132,8 @@ class Source:
         for version in _CATBOOST_VERSION.findall(content):
             self.saved_by("catboost", version.decode())
         if any(int(n) > _KNOWN_LIGHTGBM_FORMAT for n in _LIGHTGBM_FORMAT.findall(content)):
-            raise self.refusal(
-                f"is in a LightGBM format after v{_KNOWN_LIGHTGBM_FORMAT}, which the audit cannot "
-                "be sure to read rightly. Give a function that loads it and returns its labels."
-            )
+            problem = f"is in a LightGBM format after v{_KNOWN_LIGHTGBM_FORMAT}, and may be misread"
+            raise self.refusal(f"{problem}. Give a function that loads it and returns its labels.")
 
     def all_findings(self) -> list[Finding]:
         """List the findings on versions and the loader's others, once the file is loaded."""

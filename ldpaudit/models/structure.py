@@ -10,20 +10,22 @@ audit then enumerates or samples it.
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.special import expit, softmax
+from scipy.special import expit, logit, softmax
 
 from ldpaudit.errors import describe
-from ldpaudit.numerics import Bools, Floats, Ints
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 _STABLE_LIBRARIES = ("ldpaudit", "builtins", "numpy", "pandas", "scipy")
 """An attribute that is missing from one of their objects is our bug, and not a version's change."""
+_LINK_TOLERANCE = 1e-5
+"""How far a link may be from the library's probabilities, which may be in single precision."""
 
 
 class Unreadable(Exception):
@@ -234,14 +236,6 @@ def link_of(function: Callable[[Floats], Floats]) -> Link:
     return lambda scores: function(scores[0])
 
 
-def reaching(values: Floats, threshold: float, positive: int) -> Floats:
-    """Give two classes the merits by which `positive` wins where a value reaches the threshold."""
-    # Reaching it is enough, so the other class gets the number just below it.
-    merits = np.full((len(values), 2), np.nextafter(threshold, -np.inf))
-    merits[:, positive] = values
-    return merits
-
-
 @dataclass(frozen=True)
 class Member:
     """A score function, behind the transformers that prepare its features."""
@@ -279,6 +273,55 @@ class Structure:
         if values.shape[1] > 1:
             return values
         return np.hstack([np.full_like(values, threshold), values])
+
+
+@dataclass(frozen=True)
+class Threshold:
+    """A decision between two classes: `positive`, once its probability is at least `value`.
+
+    It replaces any threshold that the model holds. Exact methods follow it wherever the
+    probabilities are a known function of the scores, which is not so for `SVC(probability=True)`.
+    """
+
+    value: float
+    positive: int
+    """A position among the classes."""
+
+    def decide(self, probabilities: Array) -> Ints:
+        """Choose each row's class position from its probabilities by class.
+
+        They are compared in the precision that they have, as `p >= 0.35` does in numpy. So the
+        float32 that stands for 0.35 reaches it, although it is a little less.
+        """
+        reached = probabilities[:, self.positive] >= self.value
+        return np.where(reached, self.positive, 1 - self.positive)
+
+    @property
+    def log_odds(self) -> float:
+        """The log-odds of the second class above which that class is chosen."""
+        level = logit(self.value)
+        return float(np.nextafter(level, -np.inf) if self.positive else -level)
+
+    def merits(self, link: Link, scores: Sequence[Floats]) -> Floats:
+        """Give the merits by which `positive` wins where its value from `link` reaches `value`."""
+        values = link(scores)[:, self.positive]
+        # Reaching it is enough, so the other class gets the number just below it.
+        merits = np.full((len(values), 2), np.nextafter(self.value, -np.inf))
+        merits[:, self.positive] = values
+        return merits
+
+    def applied_to(self, structure: Structure, rows: Any, probabilities: Array) -> Structure:
+        """Make a model's structure choose its class by this threshold.
+
+        The link is the one that gives the model's `probabilities` for these sample `rows`, which
+        are in the form that the structure takes.
+        """
+        scores = [member.scorer.scores(apply(member.steps, rows)) for member in structure.members]
+        agrees = partial(np.allclose, b=probabilities, rtol=0, atol=_LINK_TOLERANCE)
+        links = [link for link in structure.probability_links if agrees(link(scores))]
+        if len(links) != 1:
+            raise Unreadable("the way from the model's scores to its probabilities is not known")
+        return replace(structure, link=partial(self.merits, links[0]))
 
 
 Reader = Callable[[Any, Any], ScoreFunction | None]

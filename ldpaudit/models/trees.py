@@ -3,6 +3,10 @@
 scikit-learn, LightGBM and XGBoost store a tree as arrays by node, so their readers make a `Tree`
 of each and `join` them. CatBoost and ONNX store trees in other forms, so their readers describe
 one node at a time, and `build` walks the trees from their roots.
+
+A booster does not hold an offset that it was trained with (LightGBM's `init_score`, XGBoost's
+`base_margin`, CatBoost's `baseline`). The audit reads the trees alone, as `predict` does when it is
+given no offset.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -15,6 +19,7 @@ import pandas as pd
 
 from ldpaudit.errors import InputError
 from ldpaudit.models import structure
+from ldpaudit.models.base import LABELLING_FUNCTION
 from ldpaudit.models.structure import Encode, Nodes, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Array, Floats, Ints
 
@@ -172,10 +177,8 @@ def with_codes(frame: pd.DataFrame, known: Mapping[str, Any]) -> pd.DataFrame:
 def check_objective(description: str, objective: str, classifying: Sequence[str]) -> None:
     """Refuse a booster whose objective is not one of those that classify."""
     if objective not in classifying:
-        raise InputError(
-            f"The {description}'s objective is {objective!r}, so its classes are unknown. Give a "
-            "binary or multiclass one, or a function from a DataFrame to labels."
-        )
+        problem = f"The {description}'s objective is {objective!r}, so its classes are unknown."
+        raise InputError(f"{problem} Give a binary or multiclass one, or {LABELLING_FUNCTION}.")
 
 
 def check_tree(left: list[int], right: list[int], features: list[int], feature_count: int) -> None:
@@ -184,10 +187,7 @@ def check_tree(left: list[int], right: list[int], features: list[int], feature_c
     The native libraries follow the indices unchecked, and would crash the process.
     """
     inner = [child for child in (*left, *right) if child >= 0]
-    if (
-        not len(left) == len(right) == len(features)
-        or len(set(inner)) != len(inner)
-        or not all(0 < child < len(left) for child in inner)
-        or not all(0 <= feature < feature_count for feature in features)
-    ):
+    is_tree = len(set(inner)) == len(inner) and all(0 < child < len(left) for child in inner)
+    has_inputs = all(0 <= feature < feature_count for feature in features)
+    if not (is_tree and has_inputs and len(left) == len(right) == len(features)):
         raise ValueError("a tree refers to nodes or inputs that it does not have")

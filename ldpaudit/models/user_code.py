@@ -2,7 +2,8 @@
 
 A config names a function as `module:function`, and the module may lie beside the config. That
 folder is on `sys.path` only while the code runs, so that it cannot affect the rest of the process.
-Importing runs code, so callers first make sure that the user trusts it.
+Importing runs code, so callers first make sure that the user trusts it. Modules from that folder
+go to the workers with the model, so what they use at module level must be picklable.
 """
 
 import importlib
@@ -81,10 +82,8 @@ def find(name: str, folder: Path, role: str) -> tuple[ModuleType, Any]:
     `role` is the config key that gave the name, for error messages.
     """
     if not is_name(name):
-        raise InputError(
-            f"The {role} is {name!r}. Write it as module:function, such as 'train:build' for the "
-            f"function build in {folder / 'train.py'}."
-        )
+        example = f"'train:build' for the function build in {folder / 'train.py'}"
+        raise InputError(f"The {role} is {name!r}. Write it as module:function, such as {example}.")
     module_name, _, function = name.partition(":")
     folder = folder.resolve()
     _forget_namesake(module_name.partition(".")[0], folder, role)
@@ -114,9 +113,7 @@ def _forget_namesake(name: str, folder: Path, role: str) -> None:
         return
     if name in sys.modules and getattr(sys.modules[name], "__file__", None) != spec.origin:
         if name not in _imported:
-            raise InputError(
-                f"The {role}'s module {name!r} has the name of one that is in use. Rename it."
-            )
+            raise InputError(f"The {role}'s module {name!r} is named like one in use. Rename it.")
         for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] == name]:
             del sys.modules[loaded]
     _imported.add(name)

@@ -3,13 +3,21 @@
 An `XGBClassifier` goes through the adapter for scikit-learn, which calls the functions here to find
 its categories, to read its trees and to refit it. The two predict differently: the classifier stops
 at its best iteration and has a `missing` marker, while a Booster uses every tree.
+
+A file loads as what was saved. It knows its classes as 0, 1 and so on, and does not record a
+`missing` marker or that the training matrix was sparse. Such a model must be saved with skops or
+joblib. A file does not keep the settings of training either, so it cannot be retrained.
+
+A Booster is cut at a probability of 0.5. Under `binary:logitraw` and `multi:softmax` its
+probabilities are the sigmoid or softmax of its margins, and under `binary:hinge` those only rank.
 """
 
+import io
 import json
 import re
 import struct
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -20,8 +28,7 @@ from scipy import sparse
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import trees
-from ldpaudit.models.base import Model, as_array, best_class, is_instance, library_class
-from ldpaudit.models.scores import margins_by_class
+from ldpaudit.models.base import Model, as_array, is_instance, library_class, margins_by_class
 from ldpaudit.models.source import Format, Source, release
 from ldpaudit.models.structure import Structure, TreeEnsemble, Unreadable, dense, read_member
 from ldpaudit.numerics import Floats, Ints
@@ -41,8 +48,8 @@ _CPU_TWINS = {
 }
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(learner"|version"\s*:\s*\[)')
 _UBJSON = re.compile(rb"\{(L\x00{7}|[iU])\x07learner")
-_UBJSON_NUMBERS = {b"i": "b", b"U": "B", b"I": "h", b"l": "i", b"L": "q", b"d": "f", b"D": "d"}
-"""The `struct` format of each type marker."""
+_NUMBERS = {b"i": "b", b"U": "B", b"I": "h", b"l": "i", b"L": "q", b"d": "f", b"D": "d"}
+"""The `struct` format for each of UBJSON's marks of a number."""
 _PAST_BEST = FindingKind(
     "past_best_iteration",
     "An XGBoost Booster has trees past its best iteration, and all were used",
@@ -58,10 +65,9 @@ class XGBoostBooster(Model):
     def __init__(self, original: Any) -> None:
         super().__init__(original, "XGBoost Booster", original.num_features())
         learner = json.loads(original.save_config())["learner"]
-        objective = learner["objective"]["name"]
+        self._objective = objective = learner["objective"]["name"]
         trees.check_objective(self.description, objective, _CLASSIFYING)
         self._class_count = max(2, int(learner["learner_model_param"]["num_class"]))
-        self._objective = objective
         self._threshold = 0.0 if objective == _LOG_ODDS else 0.5
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
@@ -94,7 +100,7 @@ class XGBoostBooster(Model):
     def _predict(self, frame: pd.DataFrame) -> Any:
         scores = self._scores(frame)
         are_labels = scores.ndim == 1 and self._class_count > 2  # As under `multi:softmax`.
-        return scores.astype(int) if are_labels else best_class(scores, self._threshold)
+        return scores.astype(int) if are_labels else self._best_class(scores)
 
     def _why_not_refittable(self) -> str:
         return "an XGBoost Booster does not keep all the settings that it was trained with"
@@ -256,7 +262,7 @@ def _load(source: Source) -> Any:
         # XGBoost tells JSON from UBJSON by the second byte.
         document, content = json.loads(content), b"{" + content.lstrip()[1:].lstrip()
     else:
-        document = _UbjsonReader(content).value()
+        document = _read_ubjson(io.BytesIO(content))
     learner = document["learner"]
     source.saved_by("xgboost", ".".join(map(str, document["version"])))
     _check(learner)
@@ -303,52 +309,39 @@ def _check(learner: dict[str, Any]) -> None:
             trees.check_tree(left, right, features, int(sizes["num_feature"]))
 
 
-class _UbjsonReader:
-    """Parses the part of Universal Binary JSON that XGBoost writes, so a file can be checked."""
+def _read_ubjson(file: io.BytesIO, mark: bytes = b"") -> Any:
+    """Read the next value in the Universal Binary JSON that XGBoost writes, to check a file.
 
-    def __init__(self, content: bytes) -> None:
-        self._content, self._at = content, 0
+    A value starts with a byte that marks its type. `mark` is that byte, if it is read already.
+    """
+    mark = mark or _take(file)
+    if mark in _NUMBERS:
+        return _take_numbers(file, mark, 1)[0]
+    if mark == b"S":
+        return _take(file, _read_ubjson(file)).decode()
+    if mark == b"{":  # A key is a text without the mark of its type.
+        keys = (_take(file, _read_ubjson(file, m)) for m in iter(lambda: _take(file), b"}"))
+        return {key.decode(): _read_ubjson(file) for key in keys}
+    if mark != b"[":
+        return {b"Z": None, b"T": True, b"F": False}[mark]
+    # An array may state its items' type ("$d#") and their number, and then has no closing mark.
+    if (mark := _take(file)) == b"$":
+        return _take_numbers(file, _take(file, 2)[:1], _read_ubjson(file))
+    if mark == b"#":
+        return [_read_ubjson(file) for _ in range(_read_ubjson(file))]
+    file.seek(-1, io.SEEK_CUR)
+    return [_read_ubjson(file, mark) for mark in iter(lambda: _take(file), b"]")]
 
-    def value(self) -> Any:
-        """Read the next value, which starts with a byte that marks its type."""
-        mark = self._take(1)
-        if mark in _UBJSON_NUMBERS:
-            return self._numbers(mark, 1)[0]
-        if mark == b"S":
-            return self._text()
-        if mark == b"{":
-            return {self._text(): self.value() for _ in self._until(b"}")}
-        if mark != b"[":
-            return {b"Z": None, b"T": True, b"F": False}[mark]
-        # An array may state the type of its items and their number, and then has no closing mark.
-        kind = self._take(1) if self._skip(b"$") else None
-        if not self._skip(b"#"):
-            return [self.value() for _ in self._until(b"]")]
-        count = self.value()
-        return self._numbers(kind, count) if kind else [self.value() for _ in range(count)]
 
-    def _take(self, count: int) -> bytes:
-        if not 0 <= count <= len(self._content) - self._at:
-            raise ValueError("its end is missing")
-        self._at += count
-        return self._content[self._at - count : self._at]
+def _take(file: io.BytesIO, count: int = 1) -> bytes:
+    if len(content := file.read(count)) != count:
+        raise ValueError("its end is missing")
+    return content
 
-    def _skip(self, mark: bytes) -> bool:
-        """Step over `mark` if it comes next, and say whether it did."""
-        is_next = self._content.startswith(mark, self._at)
-        self._at += is_next
-        return is_next
 
-    def _until(self, mark: bytes) -> Iterator[bool]:
-        """Iterate once for each item before the closing `mark`."""
-        return iter(lambda: self._skip(mark), True)
-
-    def _numbers(self, mark: bytes, count: int) -> list[Any]:
-        content = self._take(count * struct.calcsize(">" + _UBJSON_NUMBERS[mark]))
-        return list(struct.unpack(f">{count}{_UBJSON_NUMBERS[mark]}", content))
-
-    def _text(self) -> str:
-        return self._take(self.value()).decode()
+def _take_numbers(file: io.BytesIO, mark: bytes, count: int) -> list[Any]:
+    content = _take(file, count * struct.calcsize(">" + _NUMBERS[mark]))
+    return list(struct.unpack(f">{count}{_NUMBERS[mark]}", content))
 
 
 FILE = Format("an XGBoost model", _load, lambda file: _JSON.match(file) or _UBJSON.match(file))

@@ -2,8 +2,13 @@
 
 An ONNX file needs no trust, because only onnxruntime's built-in operators are allowed. The format
 does not say which output is the prediction or how columns map to inputs, so the adapter works those
-out from the conventions of the usual converters. `graph` looks into the graph, and `structure` and
-`trees` read it for the exact methods.
+out from the conventions of the usual converters. `graph` looks into the graph, and `structure`
+reads it for the exact methods.
+
+Probabilities are a tensor or a list of maps that sums to 1, or a single `Sigmoid`. Other scores are
+taken for logits where there is no label output, and only rank beside one. The model has labels
+alone if it has no scores, no list of classes beside its label, or several float outputs of which
+not exactly one has `prob` in its name. External data must lie within the model's folder.
 """
 
 import math
@@ -17,10 +22,9 @@ import pandas as pd
 
 from ldpaudit.data.columns import Vocabulary, as_text
 from ldpaudit.errors import InputError, listing
-from ldpaudit.models.base import Model, best_class
+from ldpaudit.models.base import Model, are_probabilities, margins_by_class
 from ldpaudit.models.onnx import graph
 from ldpaudit.models.onnx.structure import read_structure
-from ldpaudit.models.scores import are_probabilities, margins_by_class
 from ldpaudit.models.source import Format, Source
 from ldpaudit.models.structure import Structure, library_internals
 from ldpaudit.numerics import Array
@@ -76,7 +80,7 @@ class OnnxModel(Model):
 
     needs_frame = True
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, source: Source) -> None:
         content = model.SerializeToString()
         # Threads add trees up in an order that depends on the batch, and so break ties differently.
         has_trees = any(node.op_type.startswith("TreeEnsemble") for node in model.graph.node)
@@ -88,10 +92,9 @@ class OnnxModel(Model):
         self.reads_by_position = True
         wide = [port.name for port in self._inputs if set(port.shape) - {1}]
         if wide and len(self._inputs) > 1:
-            raise InputError(
-                f"The ONNX model has several inputs, and {listing(wide)} may take several "
-                "columns. Export it with one input for all columns, or one for each."
-            )
+            problem = f"has several inputs, and {listing(wide)} may take several columns."
+            remedy = "Export it with one input for all columns, or one for each."
+            raise source.refusal(f"{problem} {remedy}")
         single_columns = [] if wide else [port.name for port in self._inputs]
         self._categories = graph.categories(model.graph, single_columns)
         types = {port.name: port.type for port in self.runtime.session.get_outputs()}
@@ -100,23 +103,20 @@ class OnnxModel(Model):
         choices = labels or maps or list(types)
         choices = [name for name in choices if name in ("label", "output_label")] or choices
         if len(choices) != 1:
-            raise InputError(
-                f"The ONNX model has the outputs {listing(choices)}, and it is unclear which "
-                "decides. Export it with one output, or with one that is named `label`."
-            )
+            problem = f"has the outputs {listing(choices)}, and it is unclear which decides."
+            raise source.refusal(f"{problem} Export it with one output, or with one named `label`.")
         self._output = choices[0]
         self._gives_labels, self._gives_scores = bool(labels), not labels and not maps
         self._classes = graph.classes(model.graph, [self._output, *maps])
         last = getattr(graph.maker(model.graph, self._output), "op_type", "")
         if last.endswith("Regressor"):
-            raise InputError("The ONNX model is a regressor. Give a classifier.")
+            raise source.refusal("is a regressor. Give a classifier.")
         self._threshold = 0.5 if last == "Sigmoid" else 0.0
         scored = maps or [name for name in types if types[name] in _FLOATS]
         scored = [name for name in scored if "prob" in name.lower()] or scored
+        scored = scored if labels else choices
         self._score_output = scored[0] if len(scored) == 1 else None
         """The output that holds the class scores, unless there is none or it is unclear which."""
-        if not labels:
-            self._score_output = self._output
         self._score_maker = getattr(graph.maker(model.graph, self._score_output), "op_type", "")
 
     def libraries(self) -> list[str]:
@@ -144,15 +144,11 @@ class OnnxModel(Model):
         shapes, wanted = list(self.layout.shapes.values()), self._inputs[0].shape
         has_axes = len(shapes) == 1 and len(wanted) > 1 and len(shapes[0]) > 1 and -1 not in wanted
         if has_axes and [n for n in shapes[0] if n != 1] != [n for n in wanted if n != 1]:
-            raise InputError(
-                f"The ONNX model takes rows of shape {wanted}, and would get {self._shapes()}. "
-                "Give the array with its axes in the model's order."
-            )
+            problem = f"The ONNX model takes rows of shape {wanted}, and would get {self._shapes()}"
+            raise InputError(f"{problem}. Give the array with its axes in the model's order.")
         if self.runtime.users_session and not self._agrees_with_users_session(frame):
-            raise InputError(
-                "The InferenceSession answers differently from its file, which must have changed "
-                "since. Make the session again, or give the file of the model to audit."
-            )
+            problem = "The InferenceSession answers differently from its file, which has changed."
+            raise InputError(f"{problem} Make the session again, or give the file to audit.")
         if not self._gives_scores or self._classes:
             return self._classes
         with self._predicting("the test rows"):
@@ -173,15 +169,11 @@ class OnnxModel(Model):
         """
         rows = frame.take(np.arange(self._inputs[0].batch or _COMPARED_ROWS) % len(frame))
         with self._predicting("the test rows"):
-            feeds, sessions = self._feeds(rows), (self.runtime.session, self.runtime.users_session)
-            answers = [session.run(None, feeds) for session in sessions]
-        sides = [
-            [pd.DataFrame(out).to_numpy() if isinstance(out, list) else out for out in outputs]
-            for outputs in answers
-        ]
-        if [out.shape for out in sides[0]] != [out.shape for out in sides[1]]:
+            ours = _all_outputs(self.runtime.session, self._feeds(rows))
+            theirs = _all_outputs(self.runtime.users_session, self._feeds(rows))
+        if [output.shape for output in ours] != [output.shape for output in theirs]:
             return False
-        pairs = list(zip(*sides, strict=True))
+        pairs = list(zip(ours, theirs, strict=True))
         if scores := [(a, b) for a, b in pairs if a.dtype.kind == b.dtype.kind == "f"]:
             return all(np.allclose(a, b, _TOLERANCE, _TOLERANCE, equal_nan=True) for a, b in scores)
         return all(np.array_equal(a, b) for a, b in pairs)
@@ -237,7 +229,7 @@ class OnnxModel(Model):
             return np.array([max(sorted(row), key=row.get) for row in answer])
         if np.isnan(answer).any():
             raise InputError("The ONNX model gave NaN scores. Fill in the missing inputs first.")
-        chosen = best_class(answer.reshape(len(frame), -1), self._threshold)
+        chosen = self._best_class(answer.reshape(len(frame), -1))
         return np.array(self._classes)[chosen] if self._classes else chosen
 
     def _class_scores(self, frame: pd.DataFrame) -> Any:
@@ -263,6 +255,12 @@ class OnnxModel(Model):
         return "an ONNX file does not say how it was trained"
 
 
+def _all_outputs(session: Any, feeds: dict[str, Array]) -> list[Array]:
+    """Run a session, and make a matrix of each list of maps."""
+    outputs = session.run(None, feeds)
+    return [pd.DataFrame(out).to_numpy() if isinstance(out, list) else out for out in outputs]
+
+
 def _load(source: Source) -> OnnxModel:
     """Load an ONNX file, refusing custom operators and reading external weights into the graph."""
     onnx = source.library("onnx", "onnx")
@@ -282,13 +280,9 @@ def _load(source: Source) -> OnnxModel:
             part.data_location = part.DEFAULT
             del part.external_data[:]
     if custom:
-        raise source.refusal(
-            f"uses the custom operators {listing(sorted(custom))}. Export it with standard ones."
-        )
-    try:
-        return OnnxModel(model)
-    except InputError as error:
-        raise InputError(f"{source.path}: {error}") from None
+        names = listing(sorted(custom))
+        raise source.refusal(f"uses the custom operators {names}. Export it with standard ones.")
+    return OnnxModel(model, source)
 
 
 def _messages_in(message: Any) -> Iterator[Any]:

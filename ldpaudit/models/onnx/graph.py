@@ -142,26 +142,24 @@ class Subgraph:
         self._session: Any = None
 
     def __call__(self, *values: Array) -> Array:
+        feeds = dict(zip(self.inputs, values, strict=True))
+        self._session = self._session or session(self._as_model(feeds), threads=1)
+        return np.asarray(self._session.run(None, feeds)[0])
+
+    def _as_model(self, feeds: dict[str, Array]) -> bytes:
+        """Serialise the nodes as a model that takes such feeds, with the whole one's opsets."""
         from onnx import ValueInfoProto, helper, numpy_helper
 
-        feeds = dict(zip(self.inputs, values, strict=True))
-        if self._session is None:
-            ports = [
-                helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(v.dtype), None)
-                for name, v in feeds.items()
-            ]
-            fixed = [numpy_helper.from_array(self._flow.constants[n], n) for n in self._constants]
-            outputs, whole = [ValueInfoProto(name=self._output)], self._flow.model
-            has_standard = any(opset.domain in ("", "ai.onnx") for opset in whole.opset_import)
-            standard = [] if has_standard else [helper.make_opsetid("", 13)]
-            part = helper.make_model(
-                helper.make_graph(self._nodes, "part", ports, outputs, fixed),
-                ir_version=max(4, whole.ir_version),
-                opset_imports=[*whole.opset_import, *standard],
-                functions=whole.functions,
-            )
-            self._session = session(part.SerializeToString(), threads=1)
-        return np.asarray(self._session.run(None, feeds)[0])
+        types = {name: helper.np_dtype_to_tensor_dtype(feeds[name].dtype) for name in feeds}
+        ports = [helper.make_tensor_value_info(name, types[name], None) for name in feeds]
+        fixed = [numpy_helper.from_array(self._flow.constants[n], n) for n in self._constants]
+        outputs, whole = [ValueInfoProto(name=self._output)], self._flow.model
+        graph = helper.make_graph(self._nodes, "part", ports, outputs, fixed)
+        part = helper.make_model(graph, opset_imports=whole.opset_import, functions=whole.functions)
+        part.ir_version = max(4, whole.ir_version)
+        if not any(opset.domain in ("", "ai.onnx") for opset in whole.opset_import):
+            part.opset_import.append(helper.make_opsetid("", 13))
+        return part.SerializeToString()
 
 
 class Flow:

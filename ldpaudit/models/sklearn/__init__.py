@@ -3,10 +3,13 @@
 That includes the classifiers of LightGBM, XGBoost, CatBoost and skorch, alone or inside a pipeline.
 The user's `recipe` is here too, as it is always such an estimator. `parts` looks inside a fitted
 estimator, `refit` trains copies of it, and `structure` and `pipelines` read it for exact methods.
+
+Probabilities come from `predict_proba`. Without that method, `decision_function` gives scores that
+only rank. An estimator has labels alone if it has neither, if it is an `SVC` that scores pairs of
+classes, if its objective is `binary:hinge`, or if it is a subclass that overrides `predict` alone.
 """
 
 import inspect
-import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -21,8 +24,7 @@ from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary, plain
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models import catboost, lightgbm, user_code, xgboost
-from ldpaudit.models.base import Model, as_array, library_class
-from ldpaudit.models.scores import ScoreKind, margins_by_class
+from ldpaudit.models.base import Model, ScoreKind, as_array, library_class, margins_by_class
 from ldpaudit.models.sklearn import parts, refit
 from ldpaudit.models.sklearn.structure import read_structure
 from ldpaudit.models.structure import Structure
@@ -33,11 +35,6 @@ from ldpaudit.schema.findings import FindingKind
 _LIBRARIES = ("sklearn", "lightgbm", "xgboost")
 """Their classes keep scikit-learn's conventions, which a user's class need not."""
 _SCORING_LIBRARIES = (*_LIBRARIES, "catboost", "imblearn", "skorch")
-# A custom objective is recorded as `PythonUserDefinedPerObject`.
-_CATBOOST_LOSSES = (
-    *("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll"),
-    *("PythonUserDefinedPerObject", None),
-)
 _USERS_RECIPE = FindingKind(
     "own_recipe",
     "Retraining follows the recipe, which the audit cannot compare with the model",
@@ -63,9 +60,8 @@ class EstimatorModel(Model):
             raise InputError(f"{subject} is not fitted. Call its `fit` first.")
         if parts.holds_randomiser(original):
             raise InputError(
-                f"{subject} holds a Randomiser, so rows would get noise twice: from that step and "
-                "from the audit. Give, or save, it as it is served, without that step: "
-                "`pipeline[1:]` where it is the first."
+                f"{subject} holds a Randomiser, so rows would get noise twice. Give, or save, it "
+                "as it is served, without that step: `pipeline[1:]` where it is the first."
             )
         self._first = first = parts.first_estimator(original)
         count = getattr(first, "n_features_in_", None)
@@ -76,12 +72,9 @@ class EstimatorModel(Model):
         self._class_names = names
         if parts.is_skorch(last) and getattr(last, "classes", None) is not None:
             self._class_names = np.asarray(last.classes)  # Its `predict` gives positions.
-        self._takes_array = (
-            count is not None
-            and self.input_names([]) is None
-            and library_class(first, *_LIBRARIES)
-            and not getattr(getattr(first, "booster_", None), "pandas_categorical", None)
-        )
+        is_unnamed = count is not None and self.input_names([]) is None
+        has_categories = getattr(getattr(first, "booster_", None), "pandas_categorical", None)
+        self._takes_array = is_unnamed and library_class(first, *_LIBRARIES) and not has_categories
 
     def libraries(self) -> list[str]:
         inner = [part for part in parts.parts(self.original) if hasattr(part, "fit")]
@@ -151,6 +144,8 @@ class EstimatorModel(Model):
 
     def _scores(self, frame: pd.DataFrame) -> Any:
         """Ask only the libraries' classes, since a user's may prepare rows in `predict` alone."""
+        if catboost.is_plain(self.original):
+            return self.original.predict(self.inputs(frame), prediction_type="RawFormulaVal")
         for method in ("decision_function", "predict_proba"):
             if library_class(self.original, *_LIBRARIES) and hasattr(self.original, method):
                 return getattr(self.original, method)(self.inputs(frame))
@@ -167,11 +162,7 @@ class EstimatorModel(Model):
     def _refitted(self, frame: pd.DataFrame, labels: Array, seed: int) -> Model:
         copy, options = self._blank(seed)
         names = refit.fit(copy, self.inputs(frame), labels, seed, options)
-        return (
-            EstimatorModel(copy, names)
-            .with_layout(self.layout)
-            .with_column_labels(self.column_labels)
-        )
+        return EstimatorModel(copy, names).with_columns_of(self)
 
 
 def score_kind_of(estimator: Any) -> ScoreKind:
@@ -181,13 +172,15 @@ def score_kind_of(estimator: Any) -> ScoreKind:
         return ScoreKind.LABELS  # Its `predict_proba` gives only 0 and 1.
     if _offers(estimator, "predict_proba") and _offers(last, "predict_proba"):
         return ScoreKind.PROBABILITIES
-    by_pairs = any(
-        getattr(parts.last_step(part), "decision_function_shape", "") == "ovo"
-        and len(getattr(part, "classes_", ())) > 2
-        for part in (last, *parts.wrapped(last))
-    )
+    by_pairs = any(map(_scores_pairs, (last, *parts.wrapped(last))))
     ranks = _offers(estimator, "decision_function") and _offers(last, "decision_function")
     return ScoreKind.RANKING if ranks and not by_pairs else ScoreKind.LABELS
+
+
+def _scores_pairs(estimator: Any) -> bool:
+    """Check for an `SVC` whose `decision_function` has a column for each pair of classes."""
+    shape = getattr(parts.last_step(estimator), "decision_function_shape", "")
+    return shape == "ovo" and len(getattr(estimator, "classes_", ())) > 2
 
 
 def _offers(estimator: Any, method: str) -> bool:
@@ -241,27 +234,6 @@ def _skorch_array(network: Any, frame: pd.DataFrame, layout: Layout) -> Array:
     return cells.reshape(len(frame), *module.row_shape(frame))
 
 
-class CatBoostModel(EstimatorModel):
-    """A CatBoost classifier by itself. Inside a pipeline, it is a part like any other."""
-
-    def __init__(self, original: Any) -> None:
-        if not original.is_fitted():
-            raise InputError("The CatBoost model is not fitted. Call its `fit` first.")
-        loss = catboost.training_record(original).get("loss_function", {}).get("type")
-        if loss not in _CATBOOST_LOSSES or not len(original.classes_):
-            raise InputError(
-                f"The CatBoost model, whose loss is {loss or 'not recorded'}, does not choose one "
-                "class per row. Give a classifier with a single label."
-            )
-        if type(original).__name__ == "CatBoost":  # From `catboost.train`. It would predict scores.
-            state, original = original.__getstate__(), sys.modules["catboost"].CatBoostClassifier()
-            original.__setstate__(state)
-        super().__init__(original)
-
-    def _scores(self, frame: pd.DataFrame) -> Any:
-        return self.original.predict(self.inputs(frame), prediction_type="RawFormulaVal")
-
-
 def with_recipe(model: Model, recipe: Any, name: str | None = None) -> Model:
     """Make the model retrain by `recipe`: an unfitted estimator, or a function that returns one."""
     if callable(recipe) and (isinstance(recipe, type) or not hasattr(recipe, "fit")):
@@ -271,14 +243,18 @@ def with_recipe(model: Model, recipe: Any, name: str | None = None) -> Model:
 
 
 class EstimatorRecipe:
-    """The user's unfitted estimator, of which each training run fits a copy."""
+    """The user's unfitted estimator, of which each training run fits a copy.
+
+    Every run, the clean baseline included, clones it, sets each `random_state`, and calls
+    `fit(features, labels)`. The features are a DataFrame of the model's inputs, flat rows for array
+    data, or the output of `preprocess`. There are no validation rows.
+    """
 
     def __init__(self, estimator: Any) -> None:
         if fault := _why_not_a_recipe(estimator):
-            raise InputError(
-                f"The recipe's {type(estimator).__name__} cannot be used: {fault}. Return an "
-                "unfitted classifier or pipeline that needs only `fit(features, labels)`."
-            )
+            remedy = "Return an unfitted classifier that needs only `fit(features, labels)`."
+            name = type(estimator).__name__
+            raise InputError(f"The recipe's {name} cannot be used: {fault}. {remedy}")
         self.estimator = refit.clone(estimator)
 
     def blank(self, seed: int) -> Any:

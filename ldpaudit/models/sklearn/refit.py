@@ -41,36 +41,28 @@ def why_not_refittable(estimator: Any) -> str | None:
         if parts.is_skorch(part) and (why := _why_skorch_is_not_refittable(part)):
             return why
         if _needs_groups(part):
-            return (
-                f"its {type(part).__name__} needs the `groups` of `fit`, which a copy does not "
-                "get. A `recipe` can set `cv` to a number of folds"
-            )
+            reason = f"its {type(part).__name__} needs the `groups` of `fit`, which a copy lacks"
+            return f"{reason}. A `recipe` can set `cv` to a number of folds"
     try:
         clone(estimator)
     except (TypeError, RuntimeError) as error:
         return f"scikit-learn cannot clone it ({describe(error)})"
     except AttributeError as error:
-        return (
-            f"it lacks a setting ({describe(error)}). If another version of scikit-learn saved "
-            "it, install that version"
-        )
+        remedy = "If another version of scikit-learn saved it, install that version"
+        return f"it lacks a setting ({describe(error)}). {remedy}"
     return None
 
 
 def _why_skorch_is_not_refittable(network: Any) -> str | None:
     if network.initialized_ and is_instance(network.module, "torch", "nn.Module"):
-        return (
-            "skorch was given an instance of the module, so a copy would start from the trained "
-            "weights. A `recipe` can give it the module's class"
-        )
+        reason = "skorch was given an instance of the module, so a copy would start out trained"
+        return f"{reason}. A `recipe` can give it the module's class"
     callbacks = network.callbacks if isinstance(network.callbacks, list | tuple) else []
     for callback in (item[1] if isinstance(item, tuple) else item for item in callbacks):
         for kind in ("Checkpoint", "TrainEndCheckpoint", "LoadInitState"):
             if is_instance(callback, "skorch", f"callbacks.{kind}"):
-                return (
-                    f"its {kind} callback would read or overwrite your saved weights in every "
-                    "run. A `recipe` can leave that callback out"
-                )
+                reason = f"its {kind} callback would read or overwrite your saved weights"
+                return f"{reason} in every run. A `recipe` can leave that callback out"
     return None
 
 

@@ -17,8 +17,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
 from ldpaudit.models import catboost, lightgbm, structure, xgboost
-from ldpaudit.models.base import library_class
-from ldpaudit.models.scores import margins_by_class
+from ldpaudit.models.base import library_class, margins_by_class
 from ldpaudit.models.sklearn.parts import THRESHOLDED, active_steps, is_library_pipeline
 from ldpaudit.models.structure import Link, Structure, Unreadable, apply, call_user_model, dense
 from ldpaudit.models.trees import Tree, as_single, bits_set, boosted, join, one_output
@@ -137,10 +136,8 @@ def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Struc
         threshold = 0.5 if is_probability else 0.0
     positive = 1 if label is None else list(inner.classes_).index(label)
 
-    def merits(scores: Sequence[Floats]) -> Floats:
-        values = method(scores) if is_probability else margins_by_class(method(scores))
-        return structure.reaching(values[:, positive], float(threshold), positive)
-
+    link = method if is_probability else lambda scores: margins_by_class(method(scores))
+    merits = partial(structure.Threshold(float(threshold), positive).merits, link)
     return Structure(inside.members, merits), methods
 
 

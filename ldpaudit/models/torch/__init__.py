@@ -2,6 +2,11 @@
 
 All of them load as a torch module, which `adapter.TorchModel` wraps. `programs` holds the code that
 needs torch at import, so it is imported only once a model has brought torch in.
+
+Every kind needs trust. A program may have a fixed batch size. Dropout and batch statistics are
+turned off in a `.pt2` that was exported in training mode, with a serious finding, while a trace
+from training mode is refused. Weights must fit the factory's module key for key, and may lie under
+`state_dict`, `model_state_dict` or `model` in a checkpoint.
 """
 
 import io
@@ -63,19 +68,15 @@ def _load(source: Source) -> Any:
 
     if kind == "script":
         if (script := programs.TorchScript(content)).traced_in_training():
-            raise source.refusal(
-                "was traced in training mode, with dropout or batch statistics fixed in it. Call "
-                "the module's `eval()`, and trace it again."
-            )
+            problem = "was traced in training mode, with dropout or batch statistics fixed in it."
+            raise source.refusal(f"{problem} Call the module's `eval()`, and trace it again.")
         return script
     archive = zipfile.ZipFile(io.BytesIO(content))
     graph = archive.read(next(name for name in archive.namelist() if name.endswith(_GRAPH_FILES)))
     source.saved_by("torch", json.loads(graph).get("torch_version"))
     if re.search(rb'"type":\s*"cuda"', graph) and not torch.cuda.is_available():
-        raise source.refusal(
-            "was exported on a GPU, and torch loads it only where there is one. Call the module's "
-            "`cpu()`, and export it again."
-        )
+        problem = "was exported on a GPU, and torch loads it only where there is one."
+        raise source.refusal(f"{problem} Call the module's `cpu()`, and export it again.")
     if (exported := programs.Exported(content)).was_training:
         source.findings.append(_IN_TRAINING())
     return exported
@@ -84,9 +85,8 @@ def _load(source: Source) -> Any:
 def _need_factory(source: Source) -> None:
     if not source.factory:
         where = "to ldpaudit.load_model" if source.in_python else "under [model]"
-        raise source.refusal(
-            f"holds only weights. Give the function that builds their module as `factory` {where}."
-        )
+        remedy = f"Give the function that builds their module as `factory` {where}."
+        raise source.refusal(f"holds only weights. {remedy}")
 
 
 def _with_weights(source: Source, weights: Mapping[str, Any]) -> Any:
@@ -94,18 +94,16 @@ def _with_weights(source: Source, weights: Mapping[str, Any]) -> Any:
     _need_factory(source)
     module = user_code.call(source.factory, "factory", source.folder)
     if not isinstance(module, source.library("torch").nn.Module):
-        raise source.refusal(
-            f"needs a torch module, but the factory gave a {type(module).__name__}. Correct it."
-        )
+        kind = type(module).__name__
+        raise source.refusal(f"needs a torch module, but the factory gave a {kind}. Correct it.")
     keys = ("state_dict", "model_state_dict", "model")
     inner = [weights[key] for key in keys if isinstance(weights.get(key), Mapping)]
     try:
         module.load_state_dict(inner[0] if len(inner) == 1 else weights, strict=True)
     except RuntimeError as error:
-        raise source.refusal(
-            f"does not fit the module from {user_code.name_of(source.factory)} "
-            f"({describe(error)}). Name the factory that these weights were trained with."
-        ) from error
+        problem = f"does not fit the module from {user_code.name_of(source.factory)}"
+        remedy = "Name the factory that these weights were trained with."
+        raise source.refusal(f"{problem} ({describe(error)}). {remedy}") from error
     return module
 
 

@@ -1,14 +1,14 @@
 """The adapter for a torch module that maps a float tensor to a score per class, or to one logit.
 
 The module runs in batches on the device that it is on, in evaluation mode and in its full
-precision. Its mode is restored afterwards.
+precision. Its mode is restored afterwards. Its output counts as probabilities if it comes from a
+softmax or a single sigmoid, and only ranks if there is a sigmoid for each class. Any other output
+is taken for logits or log-probabilities. It is converted to double precision before it is cut.
 """
 
 import hashlib
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from itertools import chain
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,7 @@ import pandas as pd
 
 from ldpaudit.data.arrays import Shape
 from ldpaudit.errors import InputError
-from ldpaudit.models.base import Model, is_instance
-from ldpaudit.models.scores import are_probabilities
+from ldpaudit.models.base import LABELLING_FUNCTION, Model, are_probabilities, is_instance
 from ldpaudit.models.structure import Member, Structure, dense
 from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Floats
@@ -74,9 +73,8 @@ class TorchModel(Model):
         is_logit_expected = scores.shape[1] == 1 and not self.awaits_threshold
         if is_logit_expected and self._gives_probability(frame, scores):
             raise InputError(
-                "The torch module's single output stays between 0 and 1, but is read as a logit, "
-                "so every row would be class 1. Give the module without its last sigmoid, or set "
-                "`threshold`."
+                "The torch module's single output stays between 0 and 1, so as a logit it always "
+                "gives class 1. Give the module without its last sigmoid, or set `threshold`."
             )
         return list(range(max(2, scores.shape[1])))
 
@@ -94,9 +92,6 @@ class TorchModel(Model):
             scores = self._scores(pd.DataFrame(np.vstack([100 * cells + 1, -100 * cells - 1])))
         return bool(scores.min() >= 0 and scores.max() <= 1)
 
-    def _class_scores(self, frame: pd.DataFrame) -> Floats:
-        return self._scores(frame)
-
     def _are_logits(self, frame: pd.DataFrame, output: Floats) -> bool:
         """Take all but the outputs of a softmax or a sigmoid for logits, a log-softmax's too."""
         is_softmax = output.shape[1] > 1 and are_probabilities(output)
@@ -104,65 +99,27 @@ class TorchModel(Model):
 
     def structure(self, frame: pd.DataFrame) -> Structure:
         """Read the layers from the operators that the module runs on the sample rows."""
-        import torch
+        from ldpaudit.models.torch.programs import read
 
-        from ldpaudit.models.torch.programs import Exported, read
-
-        module, dtype, count = self.original, self.dtype, len(frame)
-        if isinstance(module, Exported):
-            module, dtype = module.inner, module.dtype
-            count = min(max(count, self.original.fewest), self.original.most)
-        cells = np.resize(dense(frame), (count, *self.row_shape(frame)))
-        with self._evaluating(), importable(self.code_folders):
-            network = read(module, torch.from_numpy(cells).to(self._device, dtype))
-        return Structure.of(Member((), network))
-
-    @property
-    def _device(self) -> Any:
-        tensors = chain(self.original.parameters(), self.original.buffers())
-        cpu = sys.modules["torch"].device("cpu")
-        return next((t.device for t in tensors if t.is_floating_point()), cpu)
-
-    @contextmanager
-    def _evaluating(self) -> Iterator[None]:
-        """Put every layer in evaluation mode within the block, without gradients."""
-        from ldpaudit.models.torch.programs import full_precision
-
-        modes = [(layer, layer.training) for layer in self.original.modules()]
-        try:
-            for layer, _ in modes:
-                layer.training = False
-            with sys.modules["torch"].no_grad(), full_precision():
-                yield
-        finally:
-            for layer, mode in modes:
-                layer.training = mode
+        cells = dense(frame).reshape(len(frame), *self.row_shape(frame))
+        with importable(self.code_folders):
+            return Structure.of(Member((), read(self.original, cells, self.dtype)))
 
     def _scores(self, frame: pd.DataFrame) -> Floats:
         """Run the module in batches, and return its output by row and score."""
-        import torch
+        from ldpaudit.models.torch.programs import device_of, numpy_dtype, run
 
-        from ldpaudit.models.torch.programs import numpy_dtype
-
-        module, device = self.original, self._device
-        elements = _ELEMENTS_ON_CPU if device.type == "cpu" else _ELEMENTS_ON_ACCELERATOR
+        is_on_cpu = device_of(self.original).type == "cpu"
+        elements = _ELEMENTS_ON_CPU if is_on_cpu else _ELEMENTS_ON_ACCELERATOR
         size = min(_MOST_ROWS, max(1, elements // max(1, frame.shape[1])))
-        shape, dtype = self.row_shape(frame), self.dtype
         plain = all(isinstance(t, np.dtype) and t.kind in "biuf" for t in set(frame.dtypes))
-        floats = numpy_dtype(dtype)
+        floats = numpy_dtype(self.dtype)
         cells = frame.to_numpy() if plain else frame.to_numpy(dtype=floats, na_value=np.nan)
-        parts = []
-        with self._evaluating():
-            for start in range(0, len(cells), size):
-                batch = np.array(cells[start : start + size], dtype=floats, order="C")
-                rows = torch.from_numpy(batch).reshape(len(batch), *shape).to(device, dtype)
-                parts.append(module(rows).reshape(len(batch), -1).cpu())
-        if not parts[0].is_floating_point():
-            raise InputError(
-                "The torch module gives labels. Give one that returns a score per class or one "
-                "logit, or a function from a DataFrame to labels."
-            )
-        scores = torch.cat(parts).double().numpy()
+        output = run(self.original, cells, self.row_shape(frame), self.dtype, size)
+        if not output.is_floating_point():
+            remedy = f"Give one that returns a score per class or a logit, or {LABELLING_FUNCTION}."
+            raise InputError(f"The torch module gives labels. {remedy}")
+        scores = output.double().numpy()
         if np.isnan(scores).any():
             raise InputError("The torch module gave NaN scores. Fill in the missing inputs first.")
         return scores

@@ -2,7 +2,8 @@
 
 It has three parts:
 
-- `full_precision` keeps the operators from computing in less than the module's precision.
+- `run` calls a module in evaluation mode, and `full_precision` keeps its operators from computing
+  in less than the module's precision.
 - `TorchScript` and `Exported` wrap saved programs as ordinary modules.
 - `read` finds a module's layers by recording the operators that it runs on a few rows. Plain
   modules and saved programs all come down to the same operators. A branch on the data shows as an
@@ -13,6 +14,7 @@ import io
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -23,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from ldpaudit.models.layers import Affine, NetworkBuilder, NotByRow, concatenate
 from ldpaudit.models.structure import Network, Unreadable, call_user_model
+from ldpaudit.numerics import Array
 
 
 @contextmanager
@@ -61,6 +64,33 @@ def full_precision() -> Iterator[None]:
 def numpy_dtype(dtype: torch.dtype) -> str:
     """Name the numpy type through which a table's cells reach a module of this torch dtype."""
     return "float64" if dtype == torch.float64 else "float32"
+
+
+def device_of(module: Any) -> Any:
+    """Return the device that holds the module's weights."""
+    tensors = chain(module.parameters(), module.buffers())
+    return next((t.device for t in tensors if t.is_floating_point()), torch.device("cpu"))
+
+
+@contextmanager
+def _evaluating(module: Any) -> Iterator[None]:
+    """Put every layer in evaluation mode within the block, without gradients."""
+    with ExitStack() as stack, torch.no_grad(), full_precision():
+        for layer in module.modules():
+            stack.callback(setattr, layer, "training", layer.training)
+            layer.training = False
+        yield
+
+
+def run(module: Any, cells: Array, shape: tuple[int, ...], dtype: torch.dtype, size: int) -> Any:
+    """Run a module on batches of `size` rows of this shape. Return its output by row and score."""
+    device, parts = device_of(module), []
+    with _evaluating(module):
+        for start in range(0, len(cells), size):
+            batch = np.array(cells[start : start + size], dtype=numpy_dtype(dtype), order="C")
+            rows = torch.from_numpy(batch).reshape(len(batch), *shape).to(device, dtype)
+            parts.append(module(rows).reshape(len(batch), -1).cpu())
+    return torch.cat(parts)
 
 
 _SWITCHES = {"train": False, "training": False, "dropout_p": 0.0}
@@ -180,8 +210,6 @@ def _switch_off_training(node: Any) -> bool:
 _VIEWS = {"view", "_unsafe_view", "squeeze", "unsqueeze", "detach", "alias"}
 _PICKS = {"slice", "select", "index", "index_select"}
 _BATCH_NORMS = {"native_batch_norm", "_native_batch_norm_legit_no_training", "cudnn_batch_norm"}
-# Not a sigmoid on several scores, which rounds large ones to the same 1, and then the first wins.
-_KEEP_THE_ORDER = {"_softmax", "_log_softmax"}
 
 
 class _Recorder(TorchDispatchMode):  # type: ignore[misc]
@@ -210,10 +238,16 @@ class _Recorder(TorchDispatchMode):  # type: ignore[misc]
         return result
 
 
-def read(module: Callable[[Any], Any], rows: Any) -> Network:
-    """Read the layers of a module that is in evaluation mode, by running it on `rows`."""
-    with _Recorder(rows) as recorder:
-        scores = call_user_model(module, rows)
+def read(module: Any, cells: Array, dtype: torch.dtype) -> Network:
+    """Read the layers of a module that takes `dtype`, by running it on some sample rows."""
+    function, count = module, len(cells)
+    if isinstance(module, Exported):
+        function, dtype = module.inner, module.dtype
+        count = min(max(count, module.fewest), module.most)
+    rows = torch.from_numpy(np.resize(cells, (count, *cells.shape[1:])))
+    rows = rows.to(device_of(module), dtype)
+    with _evaluating(module), _Recorder(rows) as recorder:
+        scores = call_user_model(function, rows)
     replay = _Replay(rows)
     for operator, arguments, result in recorder.calls:
         replay.follow(operator, arguments, tree_leaves(result)[0])
@@ -245,11 +279,7 @@ class _Replay:
             tensor = self._tensor(first, name)
         elif squashed:
             raise _unknown(squashed[0])
-        elif name in _KEEP_THE_ORDER:
-            if result.ndim != 2 or result.shape[1] == 1 or arguments.get("dim", 1) not in (1, -1):
-                raise _unknown(name)
-            tensor, squashed = self._tensor(first, name), [name]
-        elif name == "sigmoid" and result[0].numel() == 1:
+        elif _keeps_the_order(name, arguments, result):
             tensor, squashed = self._tensor(first, name), [name]
         else:
             tensor = self._applied(name, operator, arguments)
@@ -330,6 +360,16 @@ class _Replay:
         if (row != np.arange(len(row))[:, None]).any() or (element != element[0]).any():
             raise NotByRow(name)
         return Affine(tensor.matrix[:, element[0]])
+
+
+def _keeps_the_order(name: str, arguments: dict[str, Any], result: Any) -> bool:
+    """Check for a softmax over each row's scores, or a sigmoid on its only score.
+
+    A sigmoid on several scores rounds large ones to the same 1, and then the first class wins.
+    """
+    if name in ("_softmax", "_log_softmax"):
+        return result.ndim == 2 and result.shape[1] > 1 and arguments["dim"] in (1, -1)
+    return name == "sigmoid" and result[0].numel() == 1
 
 
 def _unknown(name: str) -> Unreadable:
