@@ -1,7 +1,6 @@
 """Joins a model to its data, and checks that the pair can be audited.
 
 `attaching` is the entry point, and its result is a `subject.Subject`. On the way, `input_values`
-finds the form in which the model wants each column, `validation` checks labels and cells, and
-`inspection` and `people` gather findings. `proxies` and `provenance` add to the result when
-an audit runs.
+finds the form in which the model wants each column, by `probing` it, and `inspection` and `people`
+gather findings. `proxies` and `provenance` add to the result when an audit runs.
 """

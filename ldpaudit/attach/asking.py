@@ -7,6 +7,7 @@ table that it is given, so `check_same_inputs` compares the two.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -127,25 +128,21 @@ def check_same_inputs(
     if differing := [name for name in settled if not _is_same(asked[name], inputs[name])]:
         # Most such differences, as of integers from floats, mean nothing to most models.
         other = inputs[names].assign(**{name: asked[name] for name in differing})
-        refusal = InputError(
+        both = (_predictions(model, frame, each, len(frame)) for each in (inputs[names], other))
+        with suppress(InputError):  # A model that refuses one form answers differently.
+            if all(map(np.array_equal, *both)):
+                return
+        raise InputError(
             f"The plan's `ask` gives the model {listing(differing)} in another spelling or dtype "
             f"than this audit does, and the model answers differently. {_SAME_FORM} A plan "
             "records a spelling that under ten people use only if the category is declared so."
         )
-        both = (_predictions(model, frame, each, len(frame)) for each in (inputs[names], other))
-        try:
-            is_harmless = all(map(np.array_equal, *both))
-        except InputError as error:
-            raise refusal from error
-        if not is_harmless:
-            raise refusal
 
 
 def _is_same(one: pd.Series, other: pd.Series) -> bool:
     """Whether two columns have the same values and dtype, and any levels in the same order."""
-    return one.equals(other) and (
-        one.dtype != "category" or one.cat.categories.equals(other.cat.categories)
-    )
+    is_equal = one.equals(other)
+    return is_equal and (one.dtype != "category" or one.cat.categories.equals(other.cat.categories))
 
 
 def _check_as_designed(recorded: ModelInputs, model: Model, unnamed: Sequence[str] | None) -> None:

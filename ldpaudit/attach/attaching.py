@@ -6,6 +6,10 @@ inputs, gives them the types that the model knows, encodes the labels and gather
 
 A failed check does not stop the checks that can still run, so the user gets all the problems in one
 error.
+
+`expected_accuracy` is the user's check that everything was read as they read it. The clean
+accuracy, weighted if there are weights, must round to it: 0.912 accepts 0.9115 to 0.9125, and 0.9
+accepts 0.895 to 0.905. A match turns the serious findings that doubt the reading into warnings.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -20,18 +24,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.attach import inspection, people, validation
+from ldpaudit.attach import inspection, people
 from ldpaudit.attach.input_values import with_input_values
-from ldpaudit.attach.probing import refuse_blank_private
+from ldpaudit.attach.probing import bad_cells
 from ldpaudit.attach.subject import Classes, Subject, corrected
 from ldpaudit.attach.threshold import with_threshold
 from ldpaudit.data.arrays import is_dataset
+from ldpaudit.data.columns import classes_from_labels, encode_labels, label_column, positive_class
 from ldpaudit.data.encoding import encoding_findings
 from ldpaudit.data.groups import group_columns, names_in
 from ldpaudit.data.loading import LoadedData, load_data
 from ldpaudit.data.model_types import InputValues, model_features, typed_data
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.private import fill_of
+from ldpaudit.data.private import Declared, fill_of
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import Domain, by_input, check_apart, indicators_in
@@ -43,7 +48,8 @@ from ldpaudit.schema.findings import confirmed
 from ldpaudit.schema.settings import Settings
 
 SAMPLE_ROWS = 20_000
-"""How many rows of a folder are read to check it and to attach the model."""
+"""How many rows of a folder are read to check it and to attach the model. They are drawn evenly
+from all its files, and also serve the proxies, the picture of a region and the search."""
 
 
 @dataclass(frozen=True)
@@ -122,7 +128,7 @@ def open_subject(
     if data.persons and audit.collections is None:
         audit = audit.model_copy(update={"collections": data.most_rows})
     settings = replace(settings, audit=audit, data=data.options)
-    refuse_blank_private(subject.findings, by_input(private))
+    inspection.refuse_blank_private(subject.findings, by_input(private))
     parts = Parts(folder, data.options, inputs, subject.classes.values) if folder else None
     people.refuse_alike_groupings(subject, _each_file(subject, parts) if parts else None)
     if (expected := options.expected_accuracy) is not None:
@@ -132,7 +138,7 @@ def open_subject(
 
 
 def _folder_to_stream(
-    test: Any, options: DataOptions, private: Mapping[str, Domain | None], groups: Any
+    test: Any, options: DataOptions, private: Declared, groups: Any
 ) -> ParquetFolder | None:
     """Open `test` as a folder of Parquet files, if it is one and can be audited file by file.
 
@@ -156,13 +162,11 @@ def _each_file(like: Subject, parts: Parts) -> Iterator[Subject]:
             yield attach(like.model, data, like.domains, problems)
 
 
-def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) -> Subject:
+def _whole(sample: Subject, parts: Parts, private: Declared) -> Subject:
     """Attach all of a folder's rows as one table, keeping the fills chosen from its sample."""
     problems = Problems()
     whole = attach(sample.model, parts.load(None, problems), private, problems)
-    repeated = [
-        finding for finding in sample.findings if finding.code == people.REPEATED_PEOPLE.code
-    ]
+    repeated = [f for f in sample.findings if f.code == people.REPEATED_PEOPLE.code]
     findings = [*whole.findings, *repeated]
     return replace(people.with_pooled_groups(whole), fills=sample.fills, findings=findings)
 
@@ -170,7 +174,7 @@ def _whole(sample: Subject, parts: Parts, private: Mapping[str, Domain | None]) 
 def attach(
     model: Model | None,
     data: LoadedData,
-    private: Mapping[str, Domain | None],
+    private: Declared,
     problems: Problems,
     *,
     inspected: bool = True,
@@ -182,63 +186,66 @@ def attach(
     the form of its inputs, and the rows are not inspected.
     """
     tables, options = data.tables, data.options
-    label, layout = options.label, tables[0].layout
-    features, declared = None, by_input(private)
+    layout, features, declared = tables[0].layout, None, by_input(private)
     if model is not None:
         with problems.collect():
             features = choose_features(model, tables[0], options, declared)
-    _require_columns(tables, label, features, private, problems)
-    _require_same_shapes(tables, problems)
-
+    _require_columns(data, features, private, problems)
     usable = [name for name in features or declared if _all_have(tables, name)]
     complete, flat = usable == features, layout.columns(usable)
-    if model is not None:
-        model = model.with_layout(layout.only(usable))
-        model = model.replace(awaits_threshold=options.threshold is not None)
-        if complete and inspected:
-            complete = False  # It stays so if probing raises.
-            with problems.collect():
-                model, complete = with_input_values(model, tables, flat, declared), True
-        elif complete:
-            rows = model_features(tables[0], flat, {}, {})
-            model = model.with_input_values(InputValues(model.vocabularies(rows)), [])
-    known = (model and model.input_values) or InputValues()
+    if model is None:
+        typed_data(data, flat, InputValues(), private, problems)  # It may find more problems.
+        raise problems.as_error()
+
+    model = model.with_layout(layout.only(usable))
+    model = model.replace(awaits_threshold=options.threshold is not None)
+    if complete and inspected:
+        complete = False  # It stays so if probing raises.
+        with problems.collect():
+            model, complete = with_input_values(model, tables, flat, declared), True
+    elif complete:
+        rows = model_features(tables[0], flat, {}, {})
+        model = model.with_input_values(InputValues(model.vocabularies(rows)), [])
+    known = model.input_values or InputValues()
     typed = typed_data(data, flat, known, private, problems)
     tables, frames = typed.tables, typed.features
 
-    labelled = [table for table in tables if label in table.frame]
+    labelled = [table for table in tables if options.label in table.frame]
     classes = predictions = None
-    if model is not None:
-        classes, predictions = _classes_and_predictions(
-            model, frames[0], complete, labelled, data, problems
-        )
-    codes, positive, label_map = [], None, options.label_map
-    if classes is not None:
-        for table in labelled:
-            with problems.collect():
-                codes.append(validation.encode_labels(table, label, label_map, classes.values))
-        if options.positive is not None:
-            with problems.collect():
-                positive = validation.positive_class(options.positive, label_map, classes.values)
+    # With inputs missing, a model's own failure would only repeat that problem.
+    with (problems if complete else Problems()).collect():
+        if (listed := model.classes(frames[0])) is not None:
+            classes = Classes(listed, open=False)
+        if complete:
+            predictions = _clean_predictions(model, data.tables[0], frames[0])
+            if classes is None and labelled:
+                classes = _open_classes(labelled, predictions, data)
+    if classes is None:
+        raise problems.as_error()
+    codes, positive = [], None
+    for table in labelled:
+        with problems.collect():
+            codes.append(encode_labels(table, options, classes.values))
+    if options.positive is not None:
+        with problems.collect():
+            positive = positive_class(options.positive, options.label_map, classes.values)
     problems.raise_if_any()
-    assert model is not None and classes is not None and predictions is not None  # noqa: PT018
+    assert predictions is not None
 
     if not classes.open:
         model = model.with_scores(frames[0], classes.values)
     if options.threshold is not None and model.threshold is None:
         model = with_threshold(model, options.threshold, positive)
         predictions = _clean_predictions(model, tables[0], frames[0])
-    pixels = model.layout.pixels
-    each_table = zip(frames, codes, typed.private, strict=True)
     test, *train = (
-        Rows(frame, classes_of_rows, values, pixels, hashes)
-        for (frame, classes_of_rows, values), hashes in zip_longest(each_table, data.persons)
+        Rows(frame, labels, values, model.layout.pixels, hashes)
+        for frame, labels, values, hashes in zip_longest(frames, codes, typed.private, data.persons)
     )
     persons = pd.factorize(data.persons[0])[0] if data.persons else None
     subject = Subject(
         model=model,
         classes=classes,
-        label=label,
+        label=options.label,
         positive=positive,
         test=test,
         index=tables[0].frame.index,
@@ -254,9 +261,7 @@ def attach(
             name: fill_of([test.private[column] for column in columns], persons)
             for name, columns in model.layout.gather(test.private).items()
         },
-        bad_training_cells=tuple(
-            validation.bad_cells(model, tables[1], frames[1]) if train else ()
-        ),
+        bad_training_cells=tuple(bad_cells(model, tables[1], frames[1]) if train else ()),
     )
     subject = replace(subject, repeatable=inspection.is_repeatable(subject, stream(0, "repeat")))
     if not inspected:
@@ -265,9 +270,10 @@ def attach(
     findings += typed.findings
     findings += inspection.inspect_text(subject, known.vocabularies, tables[0].untyped)
     if any(table.code_page for table in data.tables):  # `category_lists` walks the whole model.
-        categories = [*known.vocabularies.values(), *model.category_lists()]
-        answers = predictions if classes.open else classes.values
-        findings += encoding_findings(data, flat, private, categories, answers)
+        lists = [*known.vocabularies.values(), *model.category_lists()]
+        values = [value for vocabulary in lists for value in vocabulary.values]
+        values += list(predictions if classes.open else classes.values)
+        findings += encoding_findings(data, flat, private, values)
     ordered = options.features or model.input_names(usable) or len(model.layout.shapes) == 1
     if model.reads_by_position and not ordered:
         findings.append(inspection.ASSUMED_ORDER(inputs=usable))
@@ -277,13 +283,13 @@ def attach(
 
 
 def _require_columns(
-    tables: list[Table],
-    label: str,
-    features: list[str] | None,
-    private: Mapping[str, Domain | None],
-    problems: Problems,
+    data: LoadedData, features: list[str] | None, private: Declared, problems: Problems
 ) -> None:
-    """Check that every table has the inputs and the label, and that private columns are inputs."""
+    """Check that private columns are inputs, and that every table has the inputs and the label.
+
+    An array must have the same shape per row in the test set and the training set.
+    """
+    tables, label = data.tables, data.options.label
     roles = dict.fromkeys(features or [], "an input of the model") | {label: "the label"}
     for name, domain in private.items():
         if indicators_in(domain) and name in roles:
@@ -308,10 +314,6 @@ def _require_columns(
         for name, role in roles.items():
             with problems.collect():
                 table.require(name, role, single=name == label)
-
-
-def _require_same_shapes(tables: list[Table], problems: Problems) -> None:
-    """Check that each array has the same shape per row in the test set and the training set."""
     test, train = tables[0], tables[-1]
     for name in test.layout.wide | train.layout.wide:
         if test.has(name) and train.has(name) and not _all_have(tables, name):
@@ -333,38 +335,18 @@ def _clean_predictions(model: Model, table: Table, frame: pd.DataFrame) -> Array
     try:
         return model.predict(frame.copy(), "the test rows")
     except InputError as error:
-        if causes := validation.bad_cells(model, table, frame):
+        if causes := bad_cells(model, table, frame):
             raise InputError(*causes) from error
         raise
 
 
-def _classes_and_predictions(
-    model: Model,
-    frame: pd.DataFrame,
-    complete: bool,
-    labelled: list[Table],
-    data: LoadedData,
-    problems: Problems,
-) -> tuple[Classes | None, Array | None]:
-    """Get the model's classes and its predictions for the test rows. Either may be None.
-
-    The rows are predicted only if `frame` is `complete`, with all of the model's inputs.
-    """
-    classes = predictions = None
-    label, label_map = data.options.label, data.options.label_map
-    # With inputs missing, a model's own failure would only repeat that problem.
-    with (problems if complete else Problems()).collect():
-        if (known := model.classes(frame)) is not None:
-            classes = Classes(known, open=False)
-        if complete:
-            predictions = _clean_predictions(model, data.tables[0], frame)
-            if classes is None and labelled:
-                columns = [validation.label_column(t, label, label_map) for t in labelled]
-                # One file may hold a single class, so the sample has judged the labels' spelling.
-                columns.append(pd.Series(list(data.folder_classes), dtype=object))
-                settled = bool(label_map or data.folder_classes)
-                classes = validation.classes_from_labels(columns, predictions, mapped=settled)
-    return classes, predictions
+def _open_classes(labelled: list[Table], predictions: Array, data: LoadedData) -> Classes:
+    """Infer the classes of a model that does not list them, which therefore stay open."""
+    labels = [label_column(table, data.options) for table in labelled]
+    # One file may hold a single class, so the sample has judged the labels' spelling.
+    labels.append(pd.Series(list(data.folder_classes), dtype=object))
+    mapped = bool(data.options.label_map or data.folder_classes)
+    return Classes(classes_from_labels(labels, predictions, mapped=mapped), open=True)
 
 
 def named_by_text(names: Any) -> Any:
@@ -391,13 +373,9 @@ def private_domains(private: Any, *, trains: bool) -> dict[str, Domain | None]:
             "private: no column is named. Declare at least one private column, or give a training "
             "set to randomise only its labels."
         )
-    if problems := [
-        f"private: {name!r} has the domain {domain!r}. Give ldpaudit.Numeric(low, high) or "
-        "ldpaudit.Categorical([...])."
-        for name, domain in private.items()
-        if not isinstance(domain, Domain | None)
-    ]:
-        raise InputError(*problems)
+    remedy = "Give ldpaudit.Numeric(low, high) or ldpaudit.Categorical([...])."
+    if wrong := {name: d for name, d in private.items() if not isinstance(d, Domain | None)}:
+        raise InputError(*(f"private: {n!r} has the domain {wrong[n]!r}. {remedy}" for n in wrong))
     check_apart({str(name): indicators_in(domain) for name, domain in private.items()})
     return {str(name): domain for name, domain in private.items()}
 
@@ -421,8 +399,7 @@ def choose_features(
     if named is not None and (wide := [n for n in features or private if n in layout.wide]):
         raise InputError(
             f"The model names its inputs ({listing(named)}), but the elements of the array "
-            f"{wide[0]!r} have no names. Give a table with those columns, or fit the model on an "
-            "array."
+            f"{wide[0]!r} have no names. Give a table with those columns, or fit it on an array."
         )
     if named is not None and features is not None and set(features) != set(named):
         raise InputError(
@@ -458,8 +435,7 @@ def _check_accuracy(expected: float, parts: Iterable[Subject]) -> None:
     if abs(right / total - expected) > 0.5 * 10**-decimals + 1e-12:
         raise InputError(
             f"expected_accuracy is {expected!r}, but the model's accuracy on the test rows is "
-            f"{right / total:.{decimals + 1}f}. Check that these are the rows, the labels and the "
-            "model that you measured. If so, the model gets other values here than it was trained "
-            "on, or another version of its library reads it: give the very DataFrame or a Parquet "
-            "file of it, and install the versions that the model was saved with."
+            f"{right / total:.{decimals + 1}f}. Check that these are the rows, labels and model "
+            "that you measured. If so, give the very DataFrame or a Parquet file of it, and "
+            "install the versions of the libraries that the model was saved with."
         )

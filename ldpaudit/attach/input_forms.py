@@ -10,7 +10,7 @@ clears the columns that have only one plausible form, with a few joint calls.
 """
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
@@ -23,6 +23,7 @@ from pandas.api.types import is_numeric_dtype, is_string_dtype
 from ldpaudit.attach.probing import UNKNOWN_WORD, InputProbe, alike, replacing, try_scores
 from ldpaudit.data import model_types
 from ldpaudit.data.columns import Vocabulary, is_missing_word, parsed, shares_in, value_codes
+from ldpaudit.data.model_types import CONVERSIONS, LITERAL, WITH_MISSING_WORDS
 from ldpaudit.data.rows import with_values
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import Categorical, Domain
@@ -31,6 +32,9 @@ from ldpaudit.numerics import Array, Bools, Ints
 
 _MOST_CELLS = 48
 _MOST_LISTS = 3
+
+Lists = Sequence[tuple[Vocabulary, frozenset[Hashable]]]
+"""The lists of categories inside a model, each with the meanings of its values."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +47,13 @@ class Form:
     values: pd.Series
     conversion: str | None = None
     vocabulary: Vocabulary | None = None
+    rival: "Form | None" = None
+    """Another form that the model knows too, but answers differently. It leaves a doubt."""
 
     @cached_property
     def cells(self) -> list[str]:
         """The values as text. Two forms have equal cells only with equal values and types."""
         return ["" if pd.isna(value) is True else repr(value) for value in self.values.tolist()]
-
-
-@dataclass(frozen=True)
-class ChosenForm:
-    """The form in which the model will get a column."""
-
-    form: Form
-    rival: Form | None = None
-    """Another form that the model knows too, but answers differently. It leaves a doubt."""
 
 
 def _is_blank(cells: pd.Series) -> Bools:
@@ -72,20 +69,13 @@ class InputColumn:
     """
 
     def __init__(
-        self,
-        table: Table,
-        default: pd.Series,
-        rows: Ints,
-        domain: Domain | None,
-        lists: Sequence[tuple[Vocabulary, frozenset[Hashable]]],
+        self, table: Table, default: pd.Series, rows: Ints, domain: Domain | None, lists: Lists
     ) -> None:
-        """`default` is the whole column as its cells suggest, and `rows` are the probe's rows.
-
-        `lists` are the model's lists of categories, each with the meanings of its values.
-        """
+        """`default` is the whole column as its cells suggest, and `rows` are the probe's rows."""
         self.name, self.whole = str(default.name), default
         cells = table.as_typed(self.name)
-        codes = value_codes(cells)  # They rise by one with each new cell, so no sorting is needed.
+        # The codes rise by one with each new cell, so no sorting is needed.
+        codes = value_codes(cells)
         first = np.flatnonzero(np.diff(np.maximum.accumulate(codes), prepend=-1))
         first = first[np.argsort(-np.bincount(codes), kind="stable")]
         is_blank = _is_blank(cells.iloc[first])
@@ -131,7 +121,7 @@ class InputColumn:
             return None
         if any(form.cells != self.default.cells for form in self.listed):
             return None
-        if not self.is_plain and self.converted(model_types.LITERAL):
+        if not self.is_plain and self.converted(LITERAL):
             return None
         form = self.listed[0] if self.listed else self.default
         return None if form.vocabulary and not words.isin(form.vocabulary.values).all() else form
@@ -147,27 +137,24 @@ class InputColumn:
         frame = model_types.model_features(table, [name], {name: vocabulary}, {name: self._domain})
         return Form(frame[name], vocabulary=vocabulary)
 
-    def converted(
-        self, names: Iterable[str], *, empty: bool = False, gaps: bool = True
-    ) -> list[Form]:
+    def converted(self, names: Iterable[str], *, empty: bool = False) -> list[Form]:
         """Apply the named conversions, and keep those that give new values.
 
-        `empty` allows a blank cell to be read as empty text, and `gaps` allows words such as `NA`
-        to be read as missing.
+        `empty` allows a blank cell to be read as empty text.
         """
         declared = self._domain.categories if isinstance(self._domain, Categorical) else ()
         skipped = set() if empty else {model_types.EMPTY_AS_TEXT}
-        if not gaps or any(map(is_missing_word, declared)):
-            skipped.update(model_types.WITH_MISSING_WORDS)
+        if any(map(is_missing_word, declared)):
+            skipped.update(WITH_MISSING_WORDS)
         kinds = model_types.kinds_of(self._table.frame[self.name].iloc[self._filled])
         forms = {tuple(self.default.cells): self.default}
-        for name in (name for name in names if name not in skipped):
-            if model_types.CONVERSIONS[name].suits(kinds):
+        for name in names:
+            if name not in skipped and all(issubclass(k, CONVERSIONS[name].needs) for k in kinds):
                 form = Form(model_types.converted_column(self._table, self.name, name), name)
                 forms.setdefault(tuple(form.cells), form)
         return list(forms.values())[1:]
 
-    def choose(self, probe: InputProbe) -> ChosenForm | None:
+    def choose(self, probe: InputProbe) -> Form | None:
         """Pick the form in which the model knows the most values, or None if it takes no form.
 
         Conversions that keep the written text are tried unless the default form is plain and works.
@@ -184,21 +171,21 @@ class InputColumn:
         responds = trial.merit(self.default).responds or any(map(trial.knows_all, listed))
         if not (responds and self.is_plain):
             words = self._table.as_typed(self.name).iloc[self._filled]
-            gaps = not any(trial.knows(word) for word in words if word in model_types.NOT_AVAILABLE)
-            forms += self.converted(model_types.LITERAL, empty=empty, gaps=gaps)
+            # A word such as `NA` that the model knows is never read as a missing value.
+            known = any(trial.knows(word) for word in words if word in model_types.NOT_AVAILABLE)
+            names = [n for n in LITERAL if not (known and n in WITH_MISSING_WORDS)]
+            forms += self.converted(names, empty=empty)
         literal = forms.copy()
         if not responds:
             seen = [form.cells for form in forms]
             forms += [f for f in self.converted(model_types.RESTORING) if f.cells not in seen]
         best = max(forms, key=trial.merit)
         if not (merit := trial.merit(best)).responds or best.vocabulary:
-            return ChosenForm(best) if merit.taken else None
-        return ChosenForm(best, next((f for f in literal if trial.contradicts(f, best)), None))
+            return best if merit.taken else None
+        return replace(best, rival=next((f for f in literal if trial.contradicts(f, best)), None))
 
     def _confirmed(self, form: Form, trial: "_Trial") -> Form | None:
-        """Keep a listed form, unless the model shows that it does not use that list for this
-        column.
-        """
+        """Keep a listed form, unless the model shows that the list is not this column's."""
         vocabulary = form.vocabulary
         assert vocabulary is not None
         if is_numeric_dtype(form.values) and trial.measures(form.values):
@@ -309,36 +296,29 @@ _FEWEST_INPUTS = 6
 _ROWS = 1024
 _MARKER = "?"
 
+Forms = dict[InputColumn, Form]
 
-def settled_together(
-    probe: InputProbe, forms: Mapping[InputColumn, Form], tables: Sequence[Table]
-) -> dict[InputColumn, Form]:
+
+def settled_together(probe: InputProbe, forms: Forms, tables: Sequence[Table]) -> Forms:
     """Find the inputs for which `InputColumn.choose` would only confirm their one plausible form.
 
     `forms` are those in which the probe's rows hold the inputs now.
     """
-    expected = {
-        column: form
-        for column, current in forms.items()
-        if (form := column.only_reading)
-        and (form.cells, form.values.dtype) == (current.cells, current.values.dtype)
-    }
+    expected = {}
+    for column, held in forms.items():
+        form = column.only_reading
+        if form and (form.cells, form.values.dtype) == (held.cells, held.values.dtype):
+            expected[column] = form
     if len(expected) < _FEWEST_INPUTS:
         return {}
     blank = [column.name for column in expected if column.may_be_empty_text]
     unclear = set() if _knows(probe, blank, "") is False else set(blank)
     # An imputer may take the marker for a missing value, although no list of categories has it.
-    listed = [
-        column.name
-        for column, form in expected.items()
-        if form.vocabulary and not form.vocabulary.category_dtype
-        if _MARKER not in form.vocabulary.values
-    ]
+    lists = {c.name: form.vocabulary for c, form in expected.items() if form.vocabulary}
+    listed = [n for n in lists if not lists[n].category_dtype and _MARKER not in lists[n].values]
     if _knows(probe, listed, _MARKER):
         unclear.update(listed)
-    unclear.update(
-        name for name in listed for table in tables if table.frame[name].isin([_MARKER]).any()
-    )
+    unclear.update(n for n in listed for table in tables if table.frame[n].isin([_MARKER]).any())
     moving = probe.moving([column.name for column in expected if column.name not in unclear])
     decided = unclear | moving
     unclear |= _misread(probe, [column for column in expected if column.name not in decided])
@@ -375,7 +355,7 @@ def _misread(probe: InputProbe, idle: Sequence[InputColumn]) -> set[str]:
     rng, rows = np.random.default_rng(0), np.arange(_ROWS) % len(probe.rows)
     by_conversion: dict[str | None, dict[str, pd.Series]] = defaultdict(dict)
     for column in idle:
-        for form in column.converted(model_types.CONVERSIONS):
+        for form in column.converted(CONVERSIONS):
             by_conversion[form.conversion][column.name] = column.drawn(form, _ROWS, rng)
     before, suspects = try_scores(probe.model, probe.rows.take(rows)), set[str]()
     for values in by_conversion.values():

@@ -7,27 +7,34 @@ tell. A wrong guess would give figures for a model that is blind to that input.
 There are two steps. The first finds any forms in which the model accepts the rows at all. The
 second keeps the columns that already move the output, and lets `input_forms` choose a form for each
 of the others.
+
+The forms are tried in at most 512 test rows. First come the default form and the spellings of the
+model's lists of categories. For a file's text, the `LITERAL` conversions follow, and the
+`RESTORING` ones are tried only if the model refuses the first form or does not respond to it. The
+form that is found holds for the training table, the declared categories and every file of a folder.
+Arrays are given as they are.
 """
 
 import ast
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice, product
+from functools import cache
+from itertools import islice, product, zip_longest
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from ldpaudit.attach.input_forms import ChosenForm, Form, InputColumn, settled_together
+from ldpaudit.attach.input_forms import Form, Forms, InputColumn, settled_together
 from ldpaudit.attach.probing import InputProbe, sample_rows
 from ldpaudit.data import model_types
-from ldpaudit.data.columns import Vocabulary, meanings
+from ldpaudit.data.columns import meanings
 from ldpaudit.data.model_types import InputValues
+from ldpaudit.data.private import Declared
 from ldpaudit.data.tables import Table
-from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError
 from ldpaudit.models import Model
 from ldpaudit.numerics import Ints
@@ -55,14 +62,9 @@ _UNCERTAIN = FindingKind(
     ),
 )
 
-Forms = dict[InputColumn, Form]
-
 
 def with_input_values(
-    model: Model,
-    tables: Sequence[Table],
-    names: Sequence[str],
-    private: Mapping[str, Domain | None],
+    model: Model, tables: Sequence[Table], names: Sequence[str], private: Declared
 ) -> Model:
     """Return the adapter with its `input_values` set, and with findings about any conversions.
 
@@ -83,20 +85,17 @@ def with_input_values(
     rows = _fullest_rows(frame)
     lists = [(vocabulary, meanings(vocabulary.values)) for vocabulary in model.category_lists()]
     sample = frame.take(rows).reset_index(drop=True)
-    columns = [
-        InputColumn(table, frame[name], rows, private.get(name), lists)
-        for name in _unsettled(sample, known, private)
-    ]
+    unsettled = _unsettled(sample, known, private)
+    columns = [InputColumn(table, frame[n], rows, private.get(n), lists) for n in unsettled]
     columns = [column for column in columns if column.distinct]
     if not columns and model.input_values:
         return model
     if (start := _first_accepted(model, sample, columns)) is None:
-        return model.with_input_values(
-            known, []
-        )  # Predicting the test rows then says what is wrong.
+        return model.with_input_values(known, [])  # Predicting the rows then says what is wrong.
     probe, forms = start
-    choices, moving = _choices(probe, {column: forms[column] for column in columns}, tables)
-    values, findings = _settled(known, choices, had_type=not table.untyped)
+    # A model that answers at random responds to anything, so it keeps the forms that it accepted.
+    moving = _improve(probe, forms, tables) if probe.is_repeatable() else set()
+    values, findings = _settled(known, forms, had_type=not table.untyped)
     responsive = tuple(sorted({*known.responsive, *moving}))
     return probe.model.with_input_values(replace(values, responsive=responsive), findings)
 
@@ -109,7 +108,7 @@ def _fullest_rows(frame: pd.DataFrame) -> Ints:
     return rows[gaps <= np.median(gaps)][:_ROWS]
 
 
-def _unsettled(sample: pd.DataFrame, known: InputValues, private: Mapping[str, Any]) -> list[str]:
+def _unsettled(sample: pd.DataFrame, known: InputValues, private: Declared) -> list[str]:
     """List the columns whose form is still to be found.
 
     Of very many numeric columns, only those with the fewest distinct values are tried, as only they
@@ -148,7 +147,7 @@ def _first_accepted(
     labels = _original_labels(list(sample.columns))
     adapters = [model, model.with_column_labels(labels)] if labels else [model]
     tries = deque((each, default | more) for more in ({}, listed, worded) for each in adapters)
-    others: list[tuple[InputColumn, Form]] | None = None
+    other_forms = cache(lambda: _other_forms(columns))
     errors: set[str] = set()
     for _ in range(_MOST_TRIES):
         if not tries:
@@ -160,12 +159,9 @@ def _first_accepted(
         # The library's own text is never shown. It names the cells that the audit's message hides.
         if (cause := str(answer.__cause__ or answer)[:300]) not in errors:
             errors.add(cause)
-            others = _other_forms(columns) if others is None else others
-            named = [(c, f) for c, f in others if _is_blamed(c, forms[c], cause)]
-            tries.extend((adapter, forms | {c: f}) for c, f in others if f is not forms[c])
-            tries.extendleft(
-                (adapter, forms | {c: f}) for c, f in reversed(named) if forms[c] is c.default
-            )
+            tries.extend((adapter, forms | {c: f}) for c, f in other_forms() if f is not forms[c])
+            named = [(c, f) for c, f in other_forms() if _is_blamed(c, forms[c], cause)]
+            tries.extendleft((adapter, forms | {c: f}) for c, f in reversed(named))
     for forms in islice(_combinations(columns), _MOST_TRIES):
         probe = InputProbe(model, _in_forms(sample, forms))
         if not isinstance(probe.baseline, InputError):
@@ -185,18 +181,16 @@ def _combinations(columns: list[InputColumn]) -> Iterator[Forms]:
 
 def _other_forms(columns: list[InputColumn]) -> list[tuple[InputColumn, Form]]:
     """List every column's other forms, with each column's likeliest form first."""
-    ranked = [
-        (column.is_plain, rank, column, form)
-        for column in columns
-        for rank, form in enumerate([*column.listed, *column.converted(model_types.CONVERSIONS)])
-    ]
-    return [(c, form) for *_, c, form in sorted(ranked, key=lambda entry: (entry[1], entry[0]))]
+    columns = sorted(columns, key=lambda column: column.is_plain)
+    by_column = [[*c.listed, *c.converted(model_types.CONVERSIONS)] for c in columns]
+    pairs = (pair for rank in zip_longest(*by_column) for pair in zip(columns, rank, strict=True))
+    return [(column, form) for column, form in pairs if form]
 
 
 def _is_blamed(column: InputColumn, form: Form, error: str) -> bool:
-    """Say whether an error message names the column or one of its cells."""
+    """Say whether an error names a column that has its default form, or its cells."""
     words = (repr(column.name), *(cell for cell in form.cells if len(cell) > 2))
-    return any(word in error for word in words)
+    return form is column.default and any(word in error for word in words)
 
 
 def _original_labels(names: list[str]) -> dict[str, Any]:
@@ -210,43 +204,33 @@ def _original_labels(names: list[str]) -> dict[str, Any]:
     return labels
 
 
-def _choices(
-    probe: InputProbe, forms: Forms, tables: Sequence[Table]
-) -> tuple[dict[InputColumn, ChosenForm], set[str]]:
-    """Choose each input's form. Also returns the inputs that already move the model's output."""
-    choices = {column: ChosenForm(form) for column, form in forms.items()}
-    if not probe.is_repeatable():  # A model that answers at random responds to anything.
-        return choices, set()
+def _improve(probe: InputProbe, forms: Forms, tables: Sequence[Table]) -> set[str]:
+    """Put each input's best form in `forms`, and return the inputs that already move the output."""
     plain = [c for c in forms if c.is_plain and forms[c] is c.default and not c.listed]
     moving = probe.moving([column.name for column in plain])
     doubtful = [column for column in forms if column.name not in moving]
     # While one column is misread, the labels may not respond to another: so look twice.
     for _ in range(2):
-        changed = []
+        again = []
         settled = settled_together(probe, {column: forms[column] for column in doubtful}, tables)
-        for column in doubtful:
-            if column in settled:  # It has the same cells as now.
-                choices[column], forms[column] = ChosenForm(settled[column]), settled[column]
-            elif choice := column.choose(probe):
-                if choice.form.cells != forms[column].cells:
-                    changed.append(column)
-                choices[column], forms[column] = choice, choice.form
-                rows = probe.rows.copy(deep=False)
-                rows[column.name] = choice.form.values.head(len(rows))
+        forms |= settled
+        for place, column in enumerate(doubtful):
+            if column not in settled and (form := column.choose(probe)):
+                if form.cells != forms[column].cells:
+                    again = [*doubtful[:place], *settled]
+                forms[column], rows = form, probe.rows.copy(deep=False)
+                rows[column.name] = form.values.head(len(rows))
                 probe = InputProbe(probe.model, rows)
-        earlier = doubtful[: doubtful.index(changed[-1])] if changed else []
-        doubtful = list(dict.fromkeys([*earlier, *settled])) if changed else []
-    return choices, moving
+        doubtful = list(dict.fromkeys(again))
+    return moving
 
 
-def _settled(
-    known: InputValues, choices: Mapping[InputColumn, ChosenForm], *, had_type: bool
-) -> tuple[InputValues, list[Finding]]:
+def _settled(known: InputValues, forms: Forms, had_type: bool) -> tuple[InputValues, list[Finding]]:
     """Add the chosen forms to what is known, and report conversions and remaining doubts."""
-    vocabularies: dict[str, Vocabulary] = dict(known.vocabularies)
-    conversions, types, findings = dict(known.conversions), dict(known.types), []
-    for column, choice in choices.items():
-        name, form = column.name, choice.form
+    vocabularies, conversions = dict(known.vocabularies), dict(known.conversions)
+    types, findings = dict(known.types), []
+    for column, form in forms.items():
+        name = column.name
         if form.vocabulary:
             vocabularies[name] = form.vocabulary
         elif form.conversion:
@@ -254,9 +238,9 @@ def _settled(
             findings.append(_CONVERTED(column=name, form=form.conversion, had_type=had_type))
         elif behind := model_types.conversion_behind(column.whole):
             types[name] = behind
-        if choice.rival:
-            forms = {"form": _form_name(form), "rival": _form_name(choice.rival)}
-            findings.append(_UNCERTAIN(column=name, **forms, confirmed=False))
+        if form.rival:
+            both = {"form": _form_name(form), "rival": _form_name(form.rival)}
+            findings.append(_UNCERTAIN(column=name, **both, confirmed=False))
     return InputValues(vocabularies, conversions, types), findings
 
 

@@ -5,6 +5,11 @@
 - Test rows that are also training rows make a model look better than it is.
 - If one person has several rows and the audit is not told, its intervals are too narrow, and that
   person spends more ε than is reported.
+
+With `person`, the sizes of groups count people, and every split keeps a person's rows on one side.
+No output holds an identifier. Test rows that equal training rows are reported from a sure excess of
+2% over what duplicates explain. Copies that were made by oversampling before the split look like
+chance, and are not found.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +23,7 @@ from scipy.stats import binom, gamma, hypergeom
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data import groups
 from ldpaudit.data.groups import FEW_PEOPLE, Partition
-from ldpaudit.data.loading import LoadedData
+from ldpaudit.data.loading import LoadedData, rows_by_identifier
 from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.pooling import may_be_alike, pooled, refuse_alike
 from ldpaudit.data.rows import Rows
@@ -112,15 +117,11 @@ def refuse_rare_categories(subject: Subject) -> None:
         people = rows if train.person_hashes is None else np.unique(train.person_hashes[rows])
         return len(people) < FEW_PEOPLE
 
-    if names := [
-        name
-        for name in subject.private
-        if any(is_rare_in_training(name, category) for category in rare_categories(subject, name))
-    ]:
+    rare = [(name, code) for name in subject.private for code in rare_categories(subject, name)]
+    if names := dict.fromkeys(name for name, code in rare if is_rare_in_training(name, code)):
         raise InputError(
             f"The categories of {listing(names)} were inferred from the data, and under ten people "
-            "hold one of them. A plan would publish it, so declare the `categories` that your "
-            "question offers."
+            "hold one of them. A plan would publish it, so declare the column's `categories`."
         )
 
 
@@ -165,9 +166,8 @@ def overlap_findings(test: Rows, train: Rows) -> Iterator[Finding]:
     row has one among the others. A training table that was repeated whole counts once.
     """
     patterns = _patterns(test, train)
-    in_test, in_train = (
-        np.bincount(part, minlength=patterns.max() + 1) for part in np.split(patterns, [len(test)])
-    )
+    in_test = np.bincount(patterns[: len(test)], minlength=patterns.max() + 1)
+    in_train = np.bincount(patterns) - in_test
     matched, identical = int(in_test[in_train > 0].sum()), np.array_equal(in_test, in_train)
     share = matched / len(test)
     for by_chance, p_value in (
@@ -273,7 +273,7 @@ def repeated_identifiers(
         if knows_inputs and name in features and name not in model.dropped_inputs(features):
             continue
         whole = folder.column(name) if folder and folder.has(name) else column
-        rows = groups.rows_by_identifier(whole)
+        rows = rows_by_identifier(whole)
         if groups.repeats_people(name, rows):
             yield name, {"people": len(rows), "rows": int(rows.sum()), "most_rows": int(rows.max())}
 

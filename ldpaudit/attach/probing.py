@@ -1,31 +1,29 @@
-"""Finds out which inputs a model responds to, by changing them in a sample of rows.
+"""Finds out how a model treats its inputs, by changing them in a sample of rows.
 
-An input that never moves the output may be unused, or the model may be getting it in a form that it
-does not know. In the second case, noise on that input would only seem to cost nothing, so the audit
-reports it. The exception is an input that the model's trees or weights prove to be unused.
+`responsive_inputs` finds the inputs that move the output, and `InputProbe` tries other values in
+one column. Both read probabilities or scores where the model has them, and labels otherwise. They
+serve `input_values`, which looks for the right form of each input, and `inspection`.
 
-`InputProbe` and `responsive_inputs` also serve `input_values`, which looks for the right form.
+If the model refuses the rows, its error rarely says which cell is at fault. So `bad_cells` replaces
+the odd cells with ordinary ones, and puts them back one kind at a time to see which are refused.
 """
 
+import re
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import infer_dtype, is_numeric_dtype
 
-from ldpaudit.attach.subject import Subject
-from ldpaudit.data.columns import meaning
+from ldpaudit.data.columns import is_missing_word, meaning
 from ldpaudit.data.rows import with_values
-from ldpaudit.domains import Numeric
+from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError
-from ldpaudit.models import Model, structure
-from ldpaudit.models.structure import LinearHead
-from ldpaudit.numerics import Array, Bools, Floats, Ints
-from ldpaudit.schema.findings import Finding, FindingKind, accuracy_advice
+from ldpaudit.models import Model
+from ldpaudit.numerics import Array, Bools, Ints
 
 UNKNOWN_WORD = "no such category"
 """A model that looks text up answers every value that it does not know as it answers this one."""
@@ -171,239 +169,93 @@ class InputProbe:
         return responsive_inputs(self.model, names, len(self.rows), changed)[0]
 
 
-_TRIES = (32, 4096)
-"""The sizes of the samples in which an input may show an effect, one after the other."""
-_MOST_VALUES = 4_000_000
-_ROWS_FOR_PROOF = 1024
+_TRIAL_ROWS = 32
+"""How many rows the model is tried on, to see whether it refuses a kind of cell."""
+_MOST_SUSPECTS = 40
+_AMOUNT = re.compile(r"[-+−(]?[^\d\s]{0,3}\s?[-+−]?\d[\d.,'’\s]*[^\d\s]{0,3}\)?")
+"""A number with a unit, a currency sign or separators, such as `$1,200`, `5 kg` or `(30)`."""
 
 
-def _no_effect_message(column: str, private: bool, confirmed: bool) -> str:
-    doubt = "Either it hardly uses that input, or it was trained on other values than it gets here"
-    doubt += ", and then noise on it only seems to cost nothing. " if private else ". "
-    seen = f"The model's output never moved when {column} was changed in a sample of rows. "
-    return seen + ("" if confirmed else doubt) + accuracy_advice(confirmed)
+def bad_cells(model: Model, table: Table, frame: pd.DataFrame) -> list[str]:
+    """Describe each kind of odd cell that makes the model refuse the rows.
 
+    This explains a refusal of the test rows. For training rows it runs in advance, and the messages
+    are kept in case a refit fails. `frame` holds the model's inputs, as read from `table`.
 
-def _blank_message(column: str, table: str, rows: int, table_rows: int, ignored: bool) -> str:
-    files = f"files with {rows:,} of the {table} rows"
-    where = f"the {table} table" if rows == table_rows else files
-    return (
-        f"The input {column} is blank throughout {where}, so the figures are those of a model "
-        "without it. If it holds formulas, have the workbook calculate them, and save it again."
-    )
-
-
-NO_EFFECT = FindingKind(
-    "input_without_effect",
-    "The model's output never moved when a text input or a private column was changed. It is "
-    "serious for a private column, unless `expected_accuracy` confirms the reading",
-    lambda private, confirmed, **_: "serious" if private and not confirmed else "warning",
-    _no_effect_message,
-)
-BLANK = FindingKind(
-    "blank_input",
-    "An input is blank throughout a file of a folder, or throughout a table. The second is "
-    "serious, unless the model provably ignores the input",
-    lambda rows, table_rows, ignored, **_: (
-        "serious" if rows == table_rows and not ignored else "warning"
-    ),
-    _blank_message,
-    counts=("rows", "table_rows"),
-)
-
-Change = Callable[[Subject, list[str], Ints, np.random.Generator], Changed]
-"""Draws new values for some inputs, in a sample of the test rows."""
-
-
-def blank_inputs(subject: Subject, dropped: set[str]) -> Iterator[Finding]:
-    """Report each input that is missing in every row of the test or training table."""
-    for role, rows in subject.tables.items():
-        suspects = rows.features.columns[rows.features.head(1).isna().all()]
-        blank = {name for name in suspects if rows.features[name].isna().all()}
-        for name, columns in subject.layout.gather(rows.features.columns if blank else []).items():
-            if blank.issuperset(columns):
-                ignored = dropped.issuperset(columns) or _ignores_numbers_in(subject, columns)
-                counts = {"rows": len(rows), "table_rows": len(rows)}
-                yield BLANK(column=name, table=role, ignored=ignored, **counts)
-
-
-def _rows_for_proof(subject: Subject) -> Ints:
-    """Pick the test rows on which to show that an input is ignored. A wide table gets fewer."""
-    most = max(_TRIES[0], _MOST_VALUES // subject.test.features.shape[1])
-    return np.resize(sample_rows(len(subject.test), _ROWS_FOR_PROOF), min(most, _ROWS_FOR_PROOF))
-
-
-def _ignores_numbers_in(subject: Subject, columns: list[str]) -> bool:
-    """Say whether the model provably ignores whatever numbers these columns might hold."""
-    features, sample = subject.test.features, _rows_for_proof(subject)
-    if not all(is_numeric_dtype(features[name]) for name in columns):
-        return False
-    numbers = dict.fromkeys(columns, np.arange(len(sample), dtype=float))
-    filled = {columns[0]: partial(with_values, features, sample, numbers)}
-    return bool(_provably_ignored(subject, sample, filled))
-
-
-def refuse_blank_private(findings: Iterable[Finding], private: Iterable[str]) -> None:
-    """Refuse a private column with no values. It has nothing to randomise, so it would pass."""
-    if problems := [
-        f"The private column {blank['column']!r} is blank throughout the {blank['table']} table, "
-        "so there is nothing to randomise. Fill it in; if it holds formulas, have the workbook "
-        "calculate them, and save it again."
-        for blank in (finding.fields for finding in findings if finding.code == BLANK.code)
-        if blank["column"] in private and blank["rows"] == blank["table_rows"]
-    ]:
-        raise InputError(*problems)
-
-
-def idle_private_columns(subject: Subject, dropped: set[str]) -> tuple[list[str], set[str]]:
-    """Find the private columns that never move the output, apart from those already `dropped`.
-
-    Returns the names of those for which that is unexplained, and the columns or array elements that
-    the model provably ignores.
+    The list is empty if the model refuses the rows even without those cells, and for array data.
     """
-    columns = subject.layout.gather(subject.domains)
-    private = [name for name in columns if not dropped.issuperset(columns[name])]
-    if not (idle := _idle(subject, private, _random_private_values)):
-        return [], set()
-    sample = _rows_for_proof(subject)
-    changed = _random_private_values(subject, idle, sample, np.random.default_rng(0))
-    rows, everywhere = np.arange(len(sample)), np.ones(len(sample), dtype=bool)
-    changes = {name: partial(changed, rows, {name: everywhere}) for name in idle}
-    ignored = _provably_ignored(subject, sample, changes)
-    unexplained = [name for name in idle if name not in ignored]
-    return unexplained, {column for name in ignored for column in columns[name]}
+    suspects = [(name, *odd) for name in frame for odd in _odd_cells(frame[name])][:_MOST_SUSPECTS]
+    if table.layout or not suspects:
+        return []
+    mended, rows = frame.copy(deep=False), sample_rows(len(frame), _TRIAL_ROWS)
+    for name, _, _ in suspects:
+        mended[name] = _mended(frame[name])
+    if isinstance(try_scores(model, mended.take(rows)), InputError):
+        return []
+    problems = []
+    for name, message, is_odd in suspects:
+        # The first odd cell is put back. So are the others, if words have made the column text.
+        chosen = np.append(rows[~is_odd[rows]], is_odd.argmax())
+        trial, cells = mended.take(chosen), frame[name].take(chosen)
+        if cells.dtype == mended[name].dtype:
+            cells = cells.where(is_odd[chosen], trial[name].array)
+        trial[name] = cells.array
+        if isinstance(try_scores(model, trial), InputError):
+            example = _first_cell(table, name, is_odd)
+            problems.append(f"{table.name}: the column {name!r} {message.format(example)}")
+    return problems
 
 
-def idle_text_inputs(subject: Subject, dropped: set[str]) -> list[str]:
-    """Find the text inputs that never move the output, apart from private and `dropped` ones."""
-    features = subject.test.features
-    known = subject.model.input_values
-    unprotected = set(subject.unprotected) - dropped - set(known.responsive if known else ())
-    texts = [
-        name
-        for name in ([] if subject.layout else features.select_dtypes(exclude=["number", "bool"]))
-        if name in unprotected and infer_dtype(features[name]) in ("string", "categorical")
-    ]
-    return _idle(subject, texts, _random_text_values)
+def _first_cell(table: Table, name: str, rows: Bools) -> str:
+    """Quote the first of the marked cells, with its place in the file."""
+    row, others = int(rows.argmax()), int(rows.sum()) - 1
+    cell = table.as_typed(name).iloc[row : row + 1].tolist()[0]
+    shown = "an empty cell" if pd.isna(cell) or not str(cell).strip() else repr(cell)
+    return f"{shown} in {table.place(row)}" + (f" (and the like in {others:,} more)" * bool(others))
 
 
-def _idle(subject: Subject, names: list[str], change: Change) -> list[str]:
-    """Find the inputs that never move the output. A model that refuses a value has used it."""
-    rng, test = np.random.default_rng(0), subject.test
-    for size in _TRIES:
-        if not names:
-            break
-        size = min(size, max(_TRIES[0], _MOST_VALUES // test.features.shape[1]))
-        changed = change(subject, names, rng.integers(len(test), size=size), rng)
-        groups, used = [names], set[str]()
-        while groups:
-            group = groups.pop()
-            responsive, is_complete = responsive_inputs(subject.model, group, size, changed)
-            used |= responsive
-            rest = [] if is_complete else [name for name in group if name not in responsive]
-            if len(group) == 1:
-                used.update(rest)
-            elif rest:  # Halving finds the inputs whose values were refused.
-                groups += [rest[: len(rest) // 2], rest[len(rest) // 2 :]]
-        names = [name for name in names if name not in used]
-    return names
+def _odd_cells(column: pd.Series) -> list[tuple[str, Bools]]:
+    """Mark each kind of odd cell in a column, whether or not the model would refuse it.
 
-
-def _random_private_values(
-    subject: Subject, names: list[str], sample: Ints, rng: np.random.Generator
-) -> Changed:
-    """Change private columns to uniform draws from their domains, with extra weight on the ends."""
-    columns, new = subject.layout.gather(subject.domains), dict[str, Array]()
-    for name in names:
-        domain, shape = subject.domains[columns[name][0]], (len(columns[name]), len(sample))
-        values: Array
-        if isinstance(domain, Numeric):
-            values = domain.from_unit(np.clip(rng.uniform(-0.1, 1.1, shape), 0, 1))
-        else:
-            values = rng.integers(len(domain.categories), size=shape)
-        new.update(zip(columns[name], values, strict=True))
-
-    def changed(rows: Ints, masks: Mapping[str, Bools]) -> pd.DataFrame:
-        private, test_rows = subject.test.private, sample[rows]
-        replaced = {
-            column: np.where(mask, new[column][rows], private[column].values[test_rows])
-            for name, mask in masks.items()
-            for column in columns[name]
-        }
-        return subject.test.inputs(test_rows, replaced)
-
-    return changed
-
-
-def _random_text_values(
-    subject: Subject, names: list[str], sample: Ints, rng: np.random.Generator
-) -> Changed:
-    """Change text inputs to other values of their column, or to an unknown word if it has one."""
-    frame, new = subject.test.inputs(sample, {}), {}
-    for name in names:
-        column = subject.test.features[name]
-        if isinstance(column.dtype, pd.CategoricalDtype):
-            values = pd.Series(column.cat.categories, dtype=column.dtype)
-        else:
-            values = column.drop_duplicates()
-            if len(values) == 1:
-                values = pd.Series([UNKNOWN_WORD], dtype=column.dtype)
-        values = values if len(values) else frame[name]
-        new[name] = values.take(rng.integers(len(values), size=len(sample)))
-    return replacing(frame, new)
-
-
-def _provably_ignored(
-    subject: Subject, sample: Ints, changes: Mapping[str, Callable[[], pd.DataFrame]]
-) -> set[str]:
-    """Find the inputs that reach no split of a tree and no weight other than 0.
-
-    For each input to try, `changes` builds the `sample` of test rows with other values in it.
-    Nothing is proved for a model whose structure cannot be read.
+    Each kind comes with its message, which has `{}` for an example.
     """
-    model, rows = subject.model, subject.test.inputs(sample, {})
-    with warnings.catch_warnings(action="ignore"):  # The model's `predict` has given them already.
-        try:
-            members, before = model.structure(rows).members, model.inputs(rows)
-        except structure.Unreadable:
-            return set()
-        return {
-            name
-            for name, change in changes.items()
-            if all(_ignores(member, before, model.inputs(change())) for member in members)
-        }
+    missing = "holds {}, and the model takes no missing value. Fill it in, or delete the row."
+    kinds = {missing: column.isna()}
+    if is_numeric_dtype(column):
+        infinite = "holds {}, and the model takes no infinite value. Correct it."
+        kinds = {infinite: column.isin([np.inf, -np.inf])} | kinds
+    elif (numbers := _as_numbers(column)) is not None:
+        words = numbers.isna() & column.notna() & ~column.map(is_missing_word).astype(bool)
+        opening = "is mostly numbers, but holds" if words.mean() < 0.5 else "holds"
+        remedy = "Write plain numbers, with no unit or currency sign."
+        kinds = {f"{opening} {{}}, so the model got it as text. {remedy}": words}
+    return [(message, rows.to_numpy(dtype=bool)) for message, rows in kinds.items() if rows.any()]
 
 
-def _ignores(member: structure.Member, before: Any, after: Any) -> bool:
-    """Say whether one member of the model uses the same features before and after a change."""
-    try:
-        prepared = [structure.apply(member.steps, rows.copy()) for rows in (before, after)]
-        used_before, used_after = map(partial(_used_features, member), prepared)
-        if not np.array_equal(used_before, used_after, equal_nan=True):
-            return False
-        # Values that an encoder does not know leave its features constant too. So either no used
-        # feature is constant, or the change must be seen to arrive in the unused ones.
-        filled = np.nan_to_num(used_before, nan=-np.inf)
-        if (filled != filled[0]).any(axis=0).all():
-            return True
-        numbers_before, numbers_after = map(_numbers, prepared)
-        return not np.array_equal(numbers_before, numbers_after, equal_nan=True)
-    except structure.Unreadable:
-        return False
+def _mended(column: pd.Series) -> pd.Series:
+    """Replace a column's odd cells by its first ordinary value, or by 0 if it has none."""
+    if is_numeric_dtype(column):
+        infinite = column.isin([np.inf, -np.inf])
+        column = column.mask(infinite) if infinite.any() else column
+    elif (numbers := _as_numbers(column)) is not None:
+        column = numbers
+    present = column.dropna()
+    return column.fillna(present.iloc[0]) if len(present) else pd.Series(0.0, column.index)
 
 
-def _used_features(member: structure.Member, prepared: Any) -> Floats:
-    """Return the prepared features that a tree splits on, or that have a weight other than 0."""
-    scorer = member.scorer
-    if isinstance(scorer, structure.TreeEnsemble):
-        split = np.unique(scorer.nodes.feature[scorer.nodes.feature >= 0])
-        return np.asarray(structure.call_user_model(scorer.encode, prepared, split), dtype=float)
-    assert isinstance(scorer, LinearHead | structure.Network)
-    weights = scorer.weights if isinstance(scorer, LinearHead) else scorer.layers[0].weights.T
-    return structure.dense(prepared, np.flatnonzero(weights.any(axis=0)))
+def _as_numbers(column: pd.Series) -> pd.Series | None:
+    """Read a text column as numbers, if nearly all its cells are numbers or amounts such as `$5`.
 
-
-def _numbers(prepared: Any) -> Floats:
-    """Return the numeric columns of a pipeline's output as a dense matrix."""
-    is_frame = isinstance(prepared, pd.DataFrame)
-    return structure.dense(prepared.select_dtypes(["number", "bool"]) if is_frame else prepared)
+    Cells that are not plain numbers become NaN. Any other column gives None, and so does one that
+    holds only plain numbers and missing values, as it has no word to blame.
+    """
+    if column.dtype.kind != "O" or infer_dtype(column) != "string":
+        return None
+    counts = column.value_counts()
+    values = {cell: meaning(cell) for cell in counts.index if not is_missing_word(cell)}
+    words = [cell for cell, value in values.items() if isinstance(value, str)]
+    others = [word for word in words if not _AMOUNT.fullmatch(word)]
+    if not words or counts[others].sum() > 0.1 * counts.sum():
+        return None
+    numbers = {cell: value for cell, value in values.items() if not isinstance(value, str)}
+    return column.map(numbers).astype(float)

@@ -10,6 +10,16 @@ for no better than guessing, to 1, for certainty. It is the best of these predic
 - Checks for an input that is the private number in bands or on another scale, or that reveals one
   particular value or whether the value is missing.
 
+A number is scored by the variance explained, and a category by its balanced accuracy, rescaled so
+that chance is 0. From 0.3 there is a finding, and from 0.8 the audit fails. The regression takes up
+to 6,000 test rows, and the best 100 inputs for the joint fit. The look-up takes up to 200,000, and
+counts only where it is clearly the higher. Scoring needs 30 rows, and with under 100 only scores
+from 0.8 are reported.
+
+Two parts of a column are also scored on their own, and the highest score stands: whether the value
+is missing, and whether it is one particular value that ten people or more hold, as with an input
+`is_hiv` beside a private diagnosis. The second counts only from 0.8, and the value is not named.
+
 These predictors are simple, so a determined observer may do better.
 """
 
@@ -177,19 +187,18 @@ def _column_scores(subject: Subject, name: str, sample: _Sample) -> _Scores | No
     known, values = _target(subject, name, sample.rows)
     targets = values[known] if is_number else _memberships(subject, name, values[known])
     looked_up = _target(subject, name, sample.lookup_rows)
-    scores = _scores(sample, _OF_NUMBER if is_number else _OF_CATEGORY, known, targets, *looked_up)
+    scores = _scores(sample, _OF_NUMBER if is_number else _OF_CATEGORY, known, targets, looked_up)
     if scores and scores.best >= SURE_PROXY:
         return scores
     options = [scores] if scores else []
     gaps = column.missing[sample.lookup_rows]
-    has_gaps = min(gaps.sum(), (~gaps).sum()) >= FEW_PEOPLE
-    if has_gaps:
+    if min(gaps.sum(), (~gaps).sum()) >= FEW_PEOPLE:
         single = [neighbour_score(gaps[other.order].astype(np.intp)) for other in sample.inputs]
         if max(single) >= SURE_PROXY:
             return _Scores(_OF_GAPS, 0, single)
         targets = column.missing[sample.rows].astype(float)
         everyone, looked_up = np.ones(len(targets), bool), (np.ones_like(gaps), gaps.astype(float))
-        of_gaps = _scores(sample, _OF_GAPS, everyone, targets, *looked_up)
+        of_gaps = _scores(sample, _OF_GAPS, everyone, targets, looked_up)
         options += [of_gaps] if of_gaps and of_gaps.best >= PROXY else []
     classes = pd.factorize(column.values[sample.lookup_rows])[0]
     if (np.bincount(classes[~gaps], minlength=1) >= FEW_PEOPLE).any():
@@ -201,32 +210,27 @@ def _column_scores(subject: Subject, name: str, sample: _Sample) -> _Scores | No
 
 
 def _scores(
-    sample: _Sample,
-    measure: str,
-    known: Bools,
-    targets: Floats,
-    lookup_known: Bools,
-    lookup_values: Array,
+    sample: _Sample, measure: str, known: Bools, targets: Floats, lookups: tuple[Bools, Array]
 ) -> _Scores | None:
     """Score each input alone and all of them jointly, or return None if there are too few rows.
 
     `targets` holds a number, or a weight for each category, for each of the regression's `known`
-    rows. `lookup_known` and `lookup_values` are the same for the look-ups' rows.
+    rows. `lookups` has the known ones among the look-ups' rows, and all those rows' values.
     """
     numeric, first_half = targets.ndim == 1, pd.factorize(sample.persons[known])[0] % 2 == 0
     if known.sum() < _FEWEST_ROWS or first_half.all():
         return None
     if np.ptp(targets) == 0 if numeric else targets.shape[1] < 2:
         return None
-    halves = (first_half, ~first_half)
+    lookup_known, lookup_values = lookups
     lookup_values = lookup_values[lookup_known]
     can_look_up = len(lookup_values) >= _FEWEST_ROWS and np.ptp(lookup_values) > 0
     single, fits = [], []
     copies = _copy_scores(sample, known, targets) if measure == _OF_NUMBER else repeat(0.0)
     for other, copy_score in zip(sample.inputs, copies, strict=False):
         design = other.regressors(known)
-        guesses, fit = _guesses([design, design], targets, halves)
-        score = max(_score(guesses, targets, halves), copy_score)
+        guesses, fit = _guesses([design, design], targets, first_half)
+        score = max(_score(guesses, targets, first_half), copy_score)
         # Bins merge the values of such an input, and a postcode's neighbour says nothing about it.
         if can_look_up and other.codes.max() > other.bins.max():
             codes = other.codes[lookup_known]
@@ -239,8 +243,8 @@ def _scores(
     picks = np.sort(np.argsort(-np.array(fits), axis=0, kind="stable")[:_MOST_JOINT_INPUTS], axis=0)
     regressors = {place: sample.inputs[place].regressors(known) for place in np.unique(picks)}
     designs = [np.hstack([regressors[place] for place in places]) for places in picks.T]
-    guesses = _guesses(designs, targets, halves)[0]
-    scores = _Scores(measure, _score(guesses, targets, halves), single)
+    guesses = _guesses(designs, targets, first_half)[0]
+    scores = _Scores(measure, _score(guesses, targets, first_half), single)
     if not numeric and scores.best < SURE_PROXY:  # Several inputs may reveal a category together.
         errors = np.square(guesses.clip(targets.min(), targets.max()) - targets).mean(axis=0)
         if (explained := 1 - (errors / targets.var(axis=0)).min()) >= SURE_PROXY:
@@ -307,15 +311,13 @@ def _memberships(subject: Subject, name: str, values: Ints) -> Floats:
     return signed[:, signed.sum(axis=0) > _STANDARD_ERRORS * np.linalg.norm(signed, axis=0)]
 
 
-def _guesses(
-    designs: list[Floats], targets: Floats, halves: Sequence[Bools]
-) -> tuple[Floats, list[float]]:
+def _guesses(designs: list[Floats], targets: Floats, half: Bools) -> tuple[Floats, list[float]]:
     """Fit a ridge regression on each half of the rows, and predict the other half with it.
 
     Also returns how well each half was fitted, beyond what so many regressors achieve by chance.
     """
     guesses, fits = np.empty(targets.shape), []
-    for design, fitted in zip(designs, halves, strict=True):
+    for design, fitted in zip(designs, (half, ~half), strict=True):
         seen, seen_targets = design[fitted], targets[fitted]
         middle, mean = seen.mean(axis=0, dtype=float), seen_targets.mean(axis=0)
         seen = seen - middle
@@ -327,7 +329,7 @@ def _guesses(
     return guesses, fits
 
 
-def _score(guesses: Floats, targets: Floats, halves: Sequence[Bools]) -> float:
+def _score(guesses: Floats, targets: Floats, half: Bools) -> float:
     """Score the guesses from 0 to 1, by variance explained or balanced accuracy above chance."""
     if targets.ndim == 1:
         # An outlier among the inputs must not spoil the score with one wild guess.
@@ -336,7 +338,7 @@ def _score(guesses: Floats, targets: Floats, halves: Sequence[Bools]) -> float:
     else:
         # Balanced accuracy is best served by the category that is most likely for its size.
         likeliest = np.empty(len(targets), dtype=np.intp)
-        for fitted in halves:
+        for fitted in (half, ~half):
             shares = np.maximum(targets[fitted].mean(axis=0), 1e-9)
             likeliest[~fitted] = (guesses[~fitted] / shares).argmax(axis=1)
         guessed = likeliest[:, None] == np.arange(targets.shape[1])
@@ -391,7 +393,7 @@ def _credit(codes: Ints, classes: Ints, sizes: Ints) -> Floats:
     Classes are weighted equally, whatever their size. A row that shares its code with no other gets
     the credit of a random guess.
     """
-    # The tilt settles ties, in a way that does not depend on the row's class_of class.
+    # The tilt settles ties, in a way that does not depend on the row's own class.
     weights = (1 + 1e-12 * np.arange(len(sizes))) / sizes
     cell, pairs = pd.factorize(codes * len(sizes) + classes)
     code, class_of = np.divmod(pairs, len(sizes))
@@ -405,21 +407,18 @@ def _credit(codes: Ints, classes: Ints, sizes: Ints) -> Floats:
 
 
 def _words(column: str, score: float, proxies: dict[str, float], measure: str) -> str:
-    target = {
-        _OF_GAPS: f"whether {column} is missing",
-        _OF_ONE_VALUE: f"who has one of the values of {column}",
-    }.get(measure, column)
-    flagged = ", ".join(f"{name} ({single:.2f})" for name, single in proxies.items())
-    alone = f" Even alone, these give it away in part: {flagged}." if flagged else ""
+    targets = {_OF_GAPS: "whether {} is missing", _OF_ONE_VALUE: "who has one of the values of {}"}
+    words = (
+        f"The inputs that are not private predict {targets.get(measure, '{}').format(column)} with "
+        f"a score of {score:.2f}, where 0 is guessing and 1 is certainty. ε does not cover that."
+    )
+    if flagged := ", ".join(f"{name} ({single:.2f})" for name, single in proxies.items()):
+        words += f" Even alone, these give it away in part: {flagged}."
     advice = (
         f" If they are computed from {column}, compute them in `preprocess`, which comes after "
         "the noise. Otherwise declare them private too, or leave them out of the model."
     )
-    return (
-        f"The inputs that are not private predict {target} with a score of {score:.2f}, where 0 is "
-        "guessing and 1 is certainty. ε does not cover that."
-        f"{alone}{advice if score >= SURE_PROXY else ''}"
-    )
+    return words + advice if score >= SURE_PROXY else words
 
 
 _PROXY = FindingKind(

@@ -23,7 +23,7 @@ from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.models import Model, ScoreKind
 from ldpaudit.numerics import Array, Bools, Floats, Ints
-from ldpaudit.schema.data_settings import AlreadyRandomised, DataOptions
+from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows
 
@@ -241,9 +241,7 @@ class Subject:
             scores[part] = self.model.class_scores(frame, "randomised rows")
         return scores
 
-    def _batches(
-        self, rows: Ints, replaced: Mapping[str, Array]
-    ) -> Iterator[tuple[slice, pd.DataFrame]]:
+    def _batches(self, rows: Ints, replaced: Mapping[str, Array]) -> Iterator[tuple[slice, Any]]:
         """Yield the model's inputs for one call at a time, with their place among the rows."""
         for start in range(0, len(rows), self.batch_rows):
             part = slice(start, start + self.batch_rows)
@@ -282,53 +280,43 @@ def corrected(subject: Subject, options: DataOptions) -> Subject:
     problems, columns = Problems(), {}
     for name, declared in options.already_randomised.items():
         with problems.collect("already_randomised: "):
-            columns[name] = Collected(
-                _categories(subject, name, declared, options), declared.epsilon
-            )
+            categories = _categories(subject, name, options)
+            columns[name] = Collected(categories, declared.epsilon)
     problems.raise_if_any()
     if not columns:
         return subject
-    findings = [*subject.findings, *_findings(subject, columns, options)]
+    findings, trains = list(subject.findings), subject.train is not None
+    for name, column in columns.items():
+        is_input = name in subject.domains
+        facts = {"epsilon": column.epsilon, "categories": list(map(as_text, column.categories))}
+        findings.append(_CORRECTED(column=name, **facts, is_input=is_input, trains=trains))
+        is_declared = is_input and name not in subject.inferred
+        if not (is_declared or options.already_randomised[name].categories):
+            findings.append(_INFERRED(column=name))
     inputs = {n: subject.test.private[n].values for n in columns if n in subject.domains}
     if (count := math.prod(len(columns[name].categories) for name in inputs)) > _MOST_COPIES:
         raise InputError(
-            f"already_randomised: the model takes {listing(inputs)}, so each row would be "
-            f"predicted {count:,} times, over the limit of {_MOST_COPIES}. Their noise would swamp "
-            "every figure: audit rows whose true values are known."
+            f"already_randomised: the model takes {listing(inputs)}, so each row needs {count:,} "
+            f"predictions, over the limit of {_MOST_COPIES}. Audit rows with true values."
         )
     copies, values = copies_of(inputs, columns) if inputs else (None, {})
     person = copies.person if copies else np.arange(len(subject.test))
-    partitions = [
-        regrouped(partition, person, values, columns)
-        if columns.keys() & partition.columns
-        else replace(partition, codes=partition.codes[person])
-        for partition in subject.partitions
-    ]
+    partitions = [regrouped(partition, person, values, columns) for partition in subject.partitions]
     if copies:
         whole = subject.only(person).with_values(values)
         # A model that answers at random must keep the answers that were inspected.
         clean = np.where(copies.reported, subject.clean[person], whole.clean)
         weights = whole.weights * copies.factor
-        subject = replace(
-            subject,
-            test=whole.test,
-            index=whole.index,
-            clean=clean,
-            weights=weights,
-            copies=copies,
-            persons=whole.persons,
-        )
+        whole = replace(whole, clean=clean, weights=weights, copies=copies)
+        subject = replace(whole, train=subject.train, train_partitions=subject.train_partitions)
     return replace(subject, partitions=partitions, findings=findings, collected=columns)
 
 
-def _categories(
-    subject: Subject, name: str, declared: AlreadyRandomised, options: DataOptions
-) -> tuple[object, ...]:
+def _categories(subject: Subject, name: str, options: DataOptions) -> tuple[object, ...]:
     """Check that a column can be corrected, and find the categories it was randomised among."""
-    inputs = list(subject.layout.gather(subject.test.features.columns))
-    grouped = {
-        column: partition for partition in subject.partitions for column in partition.columns
-    }
+    declared = options.already_randomised[name].categories
+    inputs = subject.layout.gather(subject.test.features.columns)
+    grouped = {column: p for p in subject.partitions for column in p.columns}
     if name == subject.label:
         raise InputError(f"{name!r} is the label, which cannot be corrected. Give true labels.")
     if name in options.bands:
@@ -345,10 +333,8 @@ def _categories(
                 f"`groups` names {listing(parts)}, which would be taken as true. Name the answer "
                 f"{name!r} there in their place."
             )
-        if declared.categories and (
-            len(declared.categories) != len(domain.categories)
-            or UNKNOWN in match(np.array(declared.categories, dtype=object), domain.categories)
-        ):
+        positions = match(np.array(declared or (), dtype=object), domain.categories)
+        if declared and (len(declared) != len(domain.categories) or UNKNOWN in positions):
             raise InputError(
                 f"{name!r} has other categories here than as a private column. Leave these out."
             )
@@ -360,28 +346,10 @@ def _categories(
         )
     place = grouped[name].columns.index(name)
     seen = dict.fromkeys(group[place] for group in grouped[name].values)
-    categories = declared.categories or tuple(text for text in seen if text != MISSING_GROUP)
+    categories = declared or tuple(text for text in seen if text != MISSING_GROUP)
     if not 2 <= len(categories) <= _MOST_CATEGORIES:
         raise InputError(
             f"{name!r} needs from 2 to {_MOST_CATEGORIES:,} categories, and has "
             f"{len(categories):,}. Declare those among which it was randomised."
         )
     return categories
-
-
-def _findings(
-    subject: Subject, columns: dict[str, Collected], options: DataOptions
-) -> Iterator[Finding]:
-    """Report each correction, and any categories that had to be inferred for it."""
-    for name, column in columns.items():
-        is_input = name in subject.domains
-        yield _CORRECTED(
-            column=name,
-            epsilon=column.epsilon,
-            categories=list(map(as_text, column.categories)),
-            is_input=is_input,
-            trains=subject.train is not None,
-        )
-        declared = is_input and name not in subject.inferred
-        if not (declared or options.already_randomised[name].categories):
-            yield _INFERRED(column=name)

@@ -9,8 +9,7 @@ from typing import Any
 
 import pandas as pd
 
-from ldpaudit.attach.validation import positive_class
-from ldpaudit.data.columns import as_text
+from ldpaudit.data.columns import as_text, positive_class
 from ldpaudit.errors import InputError
 from ldpaudit.models import Model, ScoreKind, Threshold
 from ldpaudit.models.base import UNUSABLE_SCORES

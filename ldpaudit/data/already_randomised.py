@@ -4,11 +4,15 @@ Taken as true, such responses mix the groups and hide the gaps between them. If 
 mechanism's probabilities, a row with the response r is instead counted once for each value g, with
 the signed weight (P⁻¹)[g, r]. On average that weight is 1 for the row's true value and 0 for the
 others, so every sum is unbiased.
+
+The mechanism must have been randomized response over exactly the given categories, column by
+column. A missing value is taken to be truly missing. The label cannot be corrected, and the
+training rows are taken as true.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -93,6 +97,8 @@ def regrouped(
     takes. The other randomised columns change no prediction, so no copies are made for them. Their
     correction is the partition's `unmixing` matrix, which is applied to the groups' sums.
     """
+    if columns.keys().isdisjoint(partition.columns):
+        return replace(partition, codes=partition.codes[person])
     names, codes_by_column = [], []
     for place, name in enumerate(partition.columns):
         texts = [group[place] for group in partition.values]
@@ -108,9 +114,8 @@ def regrouped(
     sizes = np.array(list(map(len, names)))
     seen, codes = np.unique(np.column_stack(codes_by_column) % sizes, axis=0, return_inverse=True)
     groups, unmixing = seen, None
-    unexpanded = {
-        n: at for at, n in enumerate(partition.columns) if n in columns and n not in values
-    }
+    unused = columns.keys() - values.keys()
+    unexpanded = {name: at for at, name in enumerate(partition.columns) if name in unused}
     known = len(np.unique(np.delete(seen, list(unexpanded.values()), axis=1), axis=0))
     if known * math.prod(len(columns[name].categories) for name in unexpanded) > MOST_GROUPS:
         raise InputError(
@@ -125,9 +130,8 @@ def regrouped(
         groups, target = np.unique(table, axis=0, return_inverse=True)
         target = target.ravel()
         as_reported = target[(table == seen[copies.person]).all(axis=1)]
-        unmixing = csr_array(
-            (copies.factor, (target, as_reported[copies.person])), (len(groups),) * 2
-        )
+        places = target, as_reported[copies.person]
+        unmixing = csr_array((copies.factor, places), (len(groups), len(groups)))
         codes = as_reported[codes]
     labels = [tuple(t[code] for t, code in zip(names, group, strict=True)) for group in groups]
     return Partition(partition.columns, labels, codes.ravel(), unmixing)
@@ -139,8 +143,7 @@ def _positions(name: str, texts: list[str], column: Collected) -> Ints:
     codes = match(cells, column.categories)
     if (outside := codes == UNKNOWN).any():
         raise InputError(
-            f"already_randomised: the column {name!r} holds "
-            f"{listing(dict.fromkeys(cells[outside]))}, outside its declared categories "
-            f"{listing(column.categories)}. List every answer that the mechanism could give."
+            f"already_randomised: {name!r} holds {listing(dict.fromkeys(cells[outside]))}, outside "
+            f"its declared categories {listing(column.categories)}. List every possible response."
         )
     return codes

@@ -3,12 +3,14 @@
 The audit works on columns, so each element of an array becomes a column, in row-major order. A
 `Layout` remembers which columns belong together, so that the model gets its array back and the
 report can use the array's name. Pickled data is never loaded.
+
+The first axis of an array is the rows, and NaN is a missing value. Only the arrays that the audit
+names are read. Nothing is scaled, so bytes keep the range from 0 to 255.
 """
 
 import io
 import math
 import sys
-import zipfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data.readers import base, headers
+from ldpaudit.data.readers import base, typed_formats
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array
 
@@ -25,6 +27,7 @@ Shape = tuple[int, ...]
 
 _LEAST_PIXELS = 256
 _SUFFIXES = ("_test", "_train")
+_REMEDY = "Give a dense array of numbers, booleans or text, whose rows all have the same shape."
 
 
 def element_names(name: str, shape: Shape) -> list[str]:
@@ -78,13 +81,8 @@ class Layout:
 
 def open_npz(content: bytes, source: str) -> Mapping[str, Any]:
     """Open an `.npz` file, whose arrays are then each read only when asked for."""
-    try:
+    with base.parsing(source, "an .npz file"):
         arrays = np.lib.npyio.NpzFile(io.BytesIO(content), allow_pickle=False)
-    except (zipfile.BadZipFile, ValueError, OSError, EOFError, NotImplementedError) as error:
-        raise InputError(
-            f"{source} cannot be read as an .npz file ({describe(error)}). It may be cut short: "
-            "save it again with numpy.savez."
-        ) from None
     members = arrays.zip.infolist() if arrays.zip else []
     base.check_bytes(sum(member.file_size for member in members), source)
     return arrays
@@ -100,14 +98,11 @@ class NamedArrays:
 
     def __init__(self, arrays: Mapping[str, Any], role: str, context: base.ReadContext) -> None:
         self._arrays, self._role, self._source = arrays, role, context.source
-        stored, endings = list(arrays), ("", *_SUFFIXES)
-        wanted = [
-            name + end
-            for name in context.names
-            for end in endings
-            if name + end in stored or not any(name + other in stored for other in endings)
-        ]
-        self._stored = dict(zip(headers.respelled(stored, wanted, context), stored, strict=True))
+        stored, wanted = list(arrays), []
+        for name in context.names:
+            spellings = [name + end for end in ("", *_SUFFIXES)]
+            wanted += [key for key in spellings if key in stored] or spellings
+        self._stored = dict(zip(base.respelled(stored, wanted, context), stored, strict=True))
         label = "".join(context.names[:1]).removesuffix("_test").removesuffix("_train")
         self._has_both = any(label + suffix in self._stored for suffix in _SUFFIXES)
         suffix = f"_{role}" if self._has_both else ""
@@ -119,7 +114,7 @@ class NamedArrays:
         problems, arrays = Problems(), {}
         for name in sorted(keys, key=lambda name: order.index(keys[name])):
             with problems.collect(f"{self._source}: the array {keys[name]!r} "):
-                arrays[name] = _checked(_load(self._arrays, self._stored[keys[name]]))
+                arrays[name] = _load(self._arrays, self._stored[keys[name]])
         if len({len(array) for array in arrays.values()}) > 1:
             lengths = ", ".join(f"{keys[n]!r} has {len(array)}" for n, array in arrays.items())
             problems.add(
@@ -152,15 +147,14 @@ class NamedArrays:
         is_mixed = all(any(key.endswith(end) for key in keys.values()) for end in _SUFFIXES)
         if (self._has_both and is_mixed) or len(set(keys.values())) < len(keys):
             raise InputError(
-                f"{self._source}: the names {listing(keys)} stand for {listing(keys.values())}, "
-                "which mixes test and training arrays or takes one twice. Name them all without "
-                "the suffix, or all with the same one."
+                f"{self._source}: {listing(keys)} stand for {listing(keys.values())}, which mixes "
+                "test and training arrays or takes one twice. Give all the same suffix, or none."
             )
         return keys
 
 
 def _load(arrays: Mapping[str, Any], key: str) -> Array:
-    """Read one array. An error's text continues a sentence that names the array."""
+    """Read and check one array. An error's text continues a sentence that names the array."""
     try:
         value = arrays[key]
     except Exception as error:  # A damaged member fails in zlib, zipfile or numpy's own parser.
@@ -178,30 +172,17 @@ def _load(arrays: Mapping[str, Any], key: str) -> Array:
     if np.ma.is_masked(value):
         raise InputError("has masked values. Fill them with NaN, which counts as missing.")
     try:
-        return np.asarray(value)
+        array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
-        raise InputError(
-            f"is not a regular array ({describe(error)}). Give a numpy array whose rows all have "
-            "the same shape."
-        ) from None
-
-
-def _checked(array: Array) -> Array:
-    """Refuse an array of an unusable dtype or shape, and return it in a dtype that suits pandas."""
+        raise InputError(f"is not a regular array ({describe(error)}). {_REMEDY}") from None
     kind = array.dtype.kind
     words = kind == "O" and array.ndim == 1 and pd.api.types.infer_dtype(array) == "string"
     if kind not in "biufUS" and not words:
-        raise InputError(
-            f"has the dtype {array.dtype}. Give a dense array of numbers, booleans or text, whose "
-            "rows all have the same shape."
-        )
+        raise InputError(f"has the dtype {array.dtype}. {_REMEDY}")
     if array.ndim == 0 or 0 in array.shape[1:]:
         raise InputError(f"has the shape {array.shape}. Give it a value, or several, for each row.")
-    if kind == "S":
-        return np.char.decode(array, "utf-8", "backslashreplace")
-    if kind == "f" and array.itemsize != 4:
-        return array.astype(np.float64, copy=False)
-    return array.astype(array.dtype.newbyteorder("="), copy=False)
+    is_double = kind == "f" and array.itemsize != 4
+    return array.astype(np.float64, copy=False) if is_double else typed_formats.for_pandas(array)
 
 
 def is_dataset(source: object) -> bool:
@@ -213,7 +194,8 @@ def is_dataset(source: object) -> bool:
 def dataset_arrays(dataset: Any, source: str) -> dict[str, Array]:
     """Read a torch Dataset into the arrays `x`, `y` and, for items of three parts, `group`.
 
-    It is read once under a fixed seed, so a random transform is drawn once and is repeatable.
+    It must fit in memory. It is read once under a fixed seed, so a random transform is drawn once
+    and is repeatable.
     """
     torch = sys.modules["torch"]
     streamed = isinstance(dataset, torch.utils.data.IterableDataset)
@@ -224,12 +206,11 @@ def dataset_arrays(dataset: Any, source: str) -> dict[str, Array]:
             for item in dataset if streamed else (dataset[row] for row in range(len(dataset))):
                 parts = item if isinstance(item, tuple | list) else ()
                 parts = [p.detach().cpu().numpy() if torch.is_tensor(p) else p for p in parts]
+                if len(parts) not in (2, 3):
+                    raise TypeError(f"item {len(items)} is not (x, y) or (x, y, group)")
                 # Copied, since a Dataset may fill the same buffer for every item.
                 items.append(list(map(np.array, parts)))
-                if len(parts) not in (2, 3):
-                    break
-            else:
-                stacked = list(map(np.stack, zip(*items, strict=True)))
+        stacked = list(map(np.stack, zip(*items, strict=True)))
     except Exception as error:
         raise InputError(
             f"{source} cannot be read ({describe(error)}). Give a Dataset with a length whose "
@@ -237,6 +218,4 @@ def dataset_arrays(dataset: Any, source: str) -> dict[str, Array]:
         ) from error
     if not items:
         raise InputError(f"{source} is empty: it has no items. Give a Dataset with data.")
-    if len(items[-1]) not in (2, 3):
-        raise InputError(f"{source}: item {len(items) - 1} is not (x, y) or (x, y, group).")
     return dict(zip(("x", "y", "group"), stacked, strict=False))

@@ -2,6 +2,11 @@
 
 A collection may have tens of millions of rows, and only counts are needed. So it is read a piece at
 a time, and each piece is reduced to its distinct rows before anything is checked or typed.
+
+The table has a column `response_N` for each part, `question` if the plan asks, and any group
+columns. It should have one row for each response that was drawn, and none for a stored response
+that was sent again. UTF-8 CSV with commas is read fastest, and only that and a folder of Parquet
+files are read in little memory.
 """
 
 import csv
@@ -21,7 +26,7 @@ import pyarrow.csv
 from ldpaudit.data.columns import typed_column, value_codes
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.readers import headers
+from ldpaudit.data.readers import base
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, listing
 from ldpaudit.numerics import Floats, Ints
@@ -64,11 +69,11 @@ def read_collection(
     if is_large and reading in (None, ReadOptions()):
         # If anything is unusual, the general reader below either reads it or says what is wrong.
         with suppress(InputError, pa.ArrowInvalid, UnicodeError, csv.Error, OSError):
-            return _counted(plan, _plain_csv_blocks(Path(source), names), names, groups)
+            return _counted(plan, _plain_csv_blocks(Path(source), names), groups)
     folder = ParquetFolder.at(source)
     pieces = map(folder.only, range(len(folder.parts))) if folder else [source]
     tables = (as_table(piece, "collected", names, reading, verbatim=question) for piece in pieces)
-    return _counted(plan, tables, names, groups)
+    return _counted(plan, tables, groups)
 
 
 def _plain_csv_blocks(path: Path, names: Sequence[str]) -> Iterator[Table]:
@@ -81,8 +86,8 @@ def _plain_csv_blocks(path: Path, names: Sequence[str]) -> Iterator[Table]:
         header = next(csv.reader([file.readline(_BLOCK_BYTES).decode("utf-8-sig")]))
         # The names of other responses are kept too, so that another plan's table is refused.
         wanted = [name for name in header if name in names or name.startswith("response_")]
-        is_exact = headers.matches(header, names) == len(set(names) & set(header))
-        if not (wanted and is_exact) or len(set(map(headers.folded, header))) < len(header):
+        is_exact = base.matches(header, names) == len(set(names) & set(header))
+        if not (wanted and is_exact) or len(set(map(base.folded, header))) < len(header):
             raise unusual
         types = dict.fromkeys(wanted, pa.dictionary(pa.int32(), pa.string()))
         converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted)
@@ -96,13 +101,12 @@ def _plain_csv_blocks(path: Path, names: Sequence[str]) -> Iterator[Table]:
                 yield Table(rows.to_pandas(), str(path), untyped=True)
 
 
-def _counted(
-    plan: Plan, tables: Iterable[Table], names: Sequence[str], groups: Sequence[str]
-) -> Collection:
+def _counted(plan: Plan, tables: Iterable[Table], groups: Sequence[str]) -> Collection:
     """Reduce each piece of a collection to its distinct rows, and join those."""
+    needed = [*plan.response_names, plan.question_name] if plan.questions else plan.response_names
     frames, outcomes, counts, table = [], [], [], None
     for table in tables:
-        for name in [*plan.response_names, *[plan.question_name] * bool(plan.questions)]:
+        for name in needed:
             table.require(name, "the plan's responses need it", single=True)
         extra = f"response_{len(plan.response_names)}"
         if table.has(extra) and extra not in plan.columns:
@@ -110,10 +114,11 @@ def _counted(
                 f"{table.name} has the column {extra!r}, and this plan sends only "
                 f"{listing(plan.response_names)}. Use the plan that sent these responses."
             )
-        first_rows, repeats = _distinct_rows(table.frame, [n for n in names if table.has(n)])
+        present = list(filter(table.has, groups))
+        first_rows, repeats = _distinct_rows(table.frame, [*needed, *present])
         distinct = replace(table, frame=table.frame.take(first_rows))
         outcomes.append(_outcomes(plan, distinct))
-        frames.append(distinct.frame[[n for n in groups if table.has(n)]].astype(object))
+        frames.append(distinct.frame[present].astype(object))
         counts.append(repeats)
     if table is None:
         raise InputError("The collected table has no rows.")
@@ -218,11 +223,10 @@ def _groups(collection: Collection, names: Sequence[str]) -> tuple[Ints, list[tu
     """Number each row's group, and give the groups' values. Those of under ten are pooled."""
     if not names:
         return np.zeros(len(collection.counts), dtype=np.intp), [()]
-    for name in names:
-        if not collection.table.has(name):
-            raise InputError(f"{collection.table.name} has no column {name!r} (named in `by`).")
-    typed = {name: typed_column(collection.table, name, codes_as_text=True) for name in names}
-    frame = pd.DataFrame(typed)
+    table = collection.table
+    if absent := [name for name in names if not table.has(name)]:
+        raise InputError(f"{table.name} has no column {absent[0]!r} (named in `by`).")
+    frame = pd.DataFrame({name: typed_column(table, name, codes_as_text=True) for name in names})
     codes = frame.groupby(list(names), dropna=False).ngroup().to_numpy()
     values = list(frame.take(np.unique(codes, return_index=True)[1]).itertuples(False, None))
     people = np.bincount(codes, collection.counts)

@@ -1,9 +1,13 @@
-"""Giving a column its type, and matching values by what they mean.
+"""Giving a column its type, and matching values and labels by what they mean.
 
 Saving a table changes how its values look: 1 comes back as 1.0 or "1", and a date as text.
 `meaning` and `match` see through that, so that labels, categories and groups line up whatever the
 source. `typed_column` and `vocabulary_column` turn a file's text into the values that a model
 takes.
+
+In a text file an empty cell is missing. `NA`, `N/A`, `NaN`, `null`, `None` and `?` are missing
+among numbers. Among words they are ordinary values, unless the model shows that it does not know
+them.
 """
 
 import datetime
@@ -11,7 +15,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -20,7 +24,9 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.data.tables import Table
-from ldpaudit.numerics import Ints
+from ldpaudit.errors import InputError, Problems, listing
+from ldpaudit.numerics import Array, Ints
+from ldpaudit.schema.data_settings import DataOptions
 
 MISSING = -1
 """The code of a missing value."""
@@ -63,12 +69,10 @@ def meaning(value: Any) -> Hashable:
     if text in ("true", "false"):
         return text == "true"
     for parse in (int, float):
-        try:
+        with suppress(ValueError):
             number = parse(text)
-        except ValueError:
-            continue
-        if "_" not in text and (parse is int or math.isfinite(number)):
-            return number
+            if "_" not in text and (parse is int or math.isfinite(number)):
+                return number
     return text
 
 
@@ -160,6 +164,10 @@ class Vocabulary:
         return positions
 
 
+Vocabularies = Mapping[str, Vocabulary]
+"""The categories that a model knows, by input."""
+
+
 def is_missing_word(cell: Any) -> bool:
     """Whether the cell is text such as "NA" or "?", which often stands for no value."""
     return isinstance(cell, str) and cell.strip().casefold() in _MISSING_WORDS
@@ -244,3 +252,82 @@ def vocabulary_column(table: Table, name: str, vocabulary: Vocabulary) -> pd.Ser
         unseen = [v for v in dict.fromkeys(values) if v == v and v not in known]
         column = column.astype(pd.CategoricalDtype([*known, *unseen], vocabulary.ordered))
     return column
+
+
+def _mapped(labels: pd.Series, label_map: Mapping[Any, Any]) -> pd.Series:
+    """Replace the labels that `label_map` lists, and keep the others."""
+    if not label_map:
+        return labels
+    positions = match(labels, list(label_map))
+    targets = np.array(list(label_map.values()), dtype=object)[np.maximum(positions, 0)]
+    return pd.Series(np.where(positions >= 0, targets, labels.astype(object)))
+
+
+def label_column(table: Table, options: DataOptions) -> pd.Series:
+    """Read a table's labels, with `label_map` applied. Zero-padded codes such as "01" stay text."""
+    return _mapped(typed_column(table, options.label, codes_as_text=True), options.label_map)
+
+
+def classes_from_labels(labels: list[pd.Series], predictions: Array, *, mapped: bool) -> list[Any]:
+    """Infer the classes of a model that does not list them, from the labels and its predictions.
+
+    A model that never predicts some labels, and predicts others that the data lacks, probably
+    spells them differently, as with 0 and 1 for 1 and 2. That is refused, unless the user has
+    `mapped` the labels. Scores are refused even then, and so are predictions that match no label,
+    unless they and the labels are each a single value, both text or both not.
+    """
+    values = distinct_values(pd.concat([column.astype(object) for column in labels]))
+    # A label that differs from a prediction only in case or spaces takes its spelling.
+    predicted = [value for value in distinct_values(predictions) if isinstance(value, str)]
+    model_spelling = {folded(value): value for value in predicted}
+    unmatched = [value for value in values if isinstance(value, str) and value not in predicted]
+    respelled = {value: model_spelling.get(folded(value), value) for value in unmatched}
+    values = list(dict.fromkeys(respelled.get(value, value) for value in values))
+    positions = match(predictions, values)
+    unknown = distinct_values(predictions[positions == UNKNOWN])
+    if (positions == MISSING).any() or any(isinstance(v, float) and v % 1 for v in unknown):
+        raise InputError(
+            f"The model gave {listing(unknown or [None], most=3)}, but the labels are "
+            f"{listing(values)}. It must give a label for every row, not a score."
+        )
+    same_type = {isinstance(v, str) for v in unknown} <= {isinstance(v, str) for v in values}
+    disjoint = (positions < 0).all() and (len(unknown) > 1 or len(values) > 1 or not same_type)
+    shifted = unknown and 0 < len(np.unique(positions[positions >= 0])) < len(values) and not mapped
+    if disjoint or shifted:
+        raise InputError(
+            f"The labels are {listing(values)}, which the model does not know: it predicts "
+            f"{listing(distinct_values(predictions))}. Say which is which in `label_map`."
+        )
+    return [*values, *unknown]
+
+
+def encode_labels(table: Table, options: DataOptions, classes: Sequence[Any]) -> Ints:
+    """Turn a table's labels into positions among the classes. Refuses unknown and missing ones."""
+    # If the classes are text, a file's cells are compared as text and not read as numbers first.
+    is_text = table.untyped and not options.label_map and all(isinstance(c, str) for c in classes)
+    column = text_column(table, options.label) if is_text else label_column(table, options)
+    codes = match(column, classes)
+    problems, where = Problems(), f"{table.name}: the label column {options.label!r}"
+    if unknown := distinct_values(column[codes == UNKNOWN]):
+        problems.add(
+            f"{where} holds {listing(unknown)}, which the model does not know. Its classes are "
+            f"{listing(classes)}. Correct the labels, or map them in `label_map`."
+        )
+    if (missing := codes == MISSING).any():
+        problems.add(
+            f"{where} is missing in {missing.sum()} rows, the first being "
+            f"{table.place(int(missing.argmax()))}. Fill them in, or set `drop_unlabelled`."
+        )
+    problems.raise_if_any()
+    return codes
+
+
+def positive_class(positive: Any, label_map: Mapping[Any, Any], classes: Sequence[Any]) -> int:
+    """Find the position of the `positive` setting among the classes."""
+    if pd.api.types.is_scalar(positive):
+        position = position_of(_mapped(pd.Series([positive]), label_map).iloc[0], classes)
+        if position >= 0:
+            return position
+    raise InputError(
+        f"positive is {positive!r}, which is not a class. Choose from {listing(classes)}."
+    )

@@ -8,17 +8,17 @@ misread group name would go into a signed report, and a file in two encodings wo
 The guess is therefore checked against text that did not come from the file: the model's categories
 and classes, and the values that the settings declare. A cell that equals one of these confirms the
 characters in it. Any other character outside ASCII, in a column that the audit uses, is a serious
-finding.
+finding, which `expected_accuracy` does not settle. Columns that the audit does not use never count.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from ldpaudit.data.columns import Vocabulary, folded
+from ldpaudit.data.columns import folded
 from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import LoadedData
+from ldpaudit.data.private import Declared
 from ldpaudit.data.tables import Table
-from ldpaudit.domains import Domain
 from ldpaudit.schema.findings import Finding, FindingKind
 
 _UNCONFIRMED = FindingKind(
@@ -44,42 +44,30 @@ def unconfirmed_characters(table: Table, known: Iterable[Any]) -> dict[str, set[
     texts = {folded(value) for value in known if isinstance(value, str)}
     cells = (cell for column in table.non_ascii.values() for cell in column)
     confirmed = set("".join(cell for cell in cells if folded(cell) in texts))
-    return {
-        name: characters
-        for name, column in table.non_ascii.items()
-        if (characters := {c for c in set("".join(column)) - confirmed if not c.isascii()})
-    }
+    held = {name: set("".join(column)) for name, column in table.non_ascii.items()}
+    doubtful = {name: {c for c in held[name] - confirmed if not c.isascii()} for name in held}
+    return {name: characters for name, characters in doubtful.items() if characters}
 
 
 def encoding_findings(
-    data: LoadedData,
-    features: Sequence[str],
-    private: Mapping[str, Domain | None],
-    vocabularies: Iterable[Vocabulary],
-    classes: Iterable[Any],
+    data: LoadedData, features: Sequence[str], private: Declared, known: list[Any]
 ) -> Iterator[Finding]:
     """Yield a finding for each file whose guessed code page is unconfirmed where it matters.
 
     That is in the model's `features`, the label, the groups, and the columns of `split` and
-    `person`. `vocabularies` and `classes` must come from the model, and never from the file.
+    `person`. `known` has the model's categories and classes, and must not come from the file.
     """
-    if not any(table.code_page for table in data.tables):
-        return
     options, split = data.options, data.options.split
-    known = [*classes, *(value for vocabulary in vocabularies for value in vocabulary.values)]
     for column in [*private.values(), *options.already_randomised.values()]:
-        known += getattr(column, "categories", None) or ()
-    known += [*split.test, *(split.train or ())] if split else []
-    used = names_in(
-        [features, options.label, options.groups, options.person, split and split.column]
-    )
+        known = [*known, *(getattr(column, "categories", None) or ())]
+    used = names_in([features, options.label, options.groups, options.person])
+    if split:
+        known, used = [*known, *split.test, *(split.train or ())], [*used, split.column]
     for role, table in zip(("test", "training"), data.tables, strict=False):
         unconfirmed = unconfirmed_characters(table, known)
         # `init` copies the keys of `label_map` from the file, so they vouch for no other column.
         if options.label not in unconfirmed_characters(table, [*known, *options.label_map]):
             unconfirmed.pop(options.label, None)
         if columns := [name for name in unconfirmed if name in used]:
-            character = min(unconfirmed[columns[0]])
-            yield _UNCONFIRMED(
-                table=role, encoding=table.code_page, columns=columns, character=character
-            )
+            doubt = {"columns": columns, "character": min(unconfirmed[columns[0]])}
+            yield _UNCONFIRMED(table=role, encoding=table.code_page, **doubt)

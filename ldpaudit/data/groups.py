@@ -1,8 +1,12 @@
-"""Who the rows are about: which group each row is in, and which person it belongs to.
+"""Which group each row is in, and which columns look like identifiers.
 
-A `Partition` splits the rows by one column or by a crossing of several. This module also recognises
-identifiers, by their values or their names. An identifier makes no sense as a group, and one that
-repeats shows that the rows are not independent.
+A `Partition` splits the rows by one column or by a crossing of several. Groups are formed from the
+true values, before any noise, and their columns need not be inputs of the model. Rows with no value
+form the group `(missing)`, and `bands` cuts a number into ranges.
+
+This module also recognises identifiers, by their values or their names. An identifier makes no
+sense as a group, and one that repeats shows that the rows are not independent. `patient_nbr`,
+`userId` and `customer` are named like one, while `zip_code` and `admission_type_id` are not.
 """
 
 import re
@@ -15,14 +19,7 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array
 
-from ldpaudit.data.columns import (
-    as_text,
-    distinct_values,
-    is_missing_word,
-    match,
-    typed_column,
-    value_codes,
-)
+from ldpaudit.data.columns import as_text, distinct_values, match, typed_column
 from ldpaudit.data.tables import Table
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.numerics import Ints
@@ -87,14 +84,6 @@ def _fewest_values(name: str) -> int | None:
     return next((fewest for names, fewest in _NAMES.items() if re.fullmatch(names, words)), None)
 
 
-def rows_by_identifier(column: pd.Series) -> Ints:
-    """Count the rows that have each value. Blanks and words such as "NA" are left out."""
-    column = column.dropna()
-    rows = np.bincount(codes := value_codes(column))
-    values = column.iloc[np.unique(codes, return_index=True)[1]]
-    return rows if column.dtype.kind in "iuf" else rows[[not is_missing_word(v) for v in values]]
-
-
 def repeats_people(name: str, rows_by_value: Ints) -> bool:
     """Whether a column's name and counts suggest that some people have several rows."""
     fewest = _fewest_values(name)
@@ -118,26 +107,6 @@ def identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[st
             yield name, frame.index.get_level_values(name).to_series()
         elif (array := table.unread[name]()) is not None:
             yield name, array.take(frame.index)
-
-
-def read_persons(table: Table, name: str) -> Ints:
-    """Hash each row's identifier, so that no output can hold one.
-
-    An identifier has the same hash in every table and audit, whether it is 17, 17.0 or "17".
-    """
-    table.require(name, "named in `person`", single=True)
-    column = typed_column(table, name, codes_as_text=True)
-    codes = value_codes(column)
-    first_rows = np.unique(codes, return_index=True)[1]
-    texts = [as_text(value).strip() for value in column.iloc[first_rows].tolist()]
-    missing = column.isna().to_numpy() | np.array(list(map(is_missing_word, texts)), bool)[codes]
-    if missing.any():
-        raise InputError(
-            f"{table.name}: the column {name!r} (named in `person`) is empty in "
-            f"{missing.sum():,} of the rows, such as {table.place(int(missing.argmax()))}. "
-            "Say who each row is about, or remove those rows."
-        )
-    return pd.util.hash_array(np.array(texts, dtype=object)).view(np.int64)[codes]
 
 
 @dataclass(frozen=True)
@@ -178,8 +147,7 @@ def group_columns(groups: Any) -> list[str]:
 def partitions(table: Table, options: DataOptions, problems: Problems) -> list[Partition]:
     """Split the rows by each entry of `groups`. An entry that fails goes to `problems`."""
     by_columns: dict[frozenset[str], Partition] = {}
-    grouped = [name for spec in options.groups for name in columns_of(spec)]
-    for name in options.bands.keys() - grouped:
+    for name in options.bands.keys() - names_in(options.groups):
         problems.add(f"bands: {name!r} is not in `groups`. Add it there, or drop its bands.")
     for columns in map(columns_of, options.groups):
         for name in columns:
@@ -224,8 +192,7 @@ def banded(table: Table, name: str, edges: Sequence[float]) -> tuple[Ints, list[
     numbers = pd.to_numeric(column.astype(object), errors="coerce").to_numpy(float, na_value=np.nan)
     if words := distinct_values(column[np.isnan(numbers)]):
         raise InputError(
-            f"{table.name}: the column {name!r} has `bands`, but holds {listing(words, most=4)}. "
-            "Bands need numbers."
+            f"{table.name}: {name!r} has `bands` but holds {listing(words, 4)}. Bands need numbers."
         )
     texts = list(map(as_text, edges))
     between = [f"{low} to under {high}" for low, high in pairwise(texts)]

@@ -3,6 +3,11 @@
 `load_data` reads the tables and applies the keys of `[data]` that choose or describe rows: `split`,
 `drop_unlabelled`, `weights`, `person` and `images`. Every row that is left out is counted. After a
 fault, each step that can still run does, so that one error lists all the problems.
+
+An image is read as float32 from 0 to 1, with the shape (channels, height, width). Its path starts
+from the table's folder, or for a table in memory from the working directory. Resizing is bilinear
+and does not keep the aspect ratio, and transparency and EXIF rotation are ignored. The contents of
+the image files count in their table's hash.
 """
 
 import hashlib
@@ -16,9 +21,9 @@ import numpy as np
 import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
+from ldpaudit.data import columns
 from ldpaudit.data.arrays import Layout, element_names
-from ldpaudit.data.columns import distinct_values, match, typed_column
-from ldpaudit.data.groups import group_columns, names_in, read_persons, rows_by_identifier
+from ldpaudit.data.groups import group_columns, names_in
 from ldpaudit.data.tables import Table, as_table, read_file, table_hash
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array, Floats, Ints
@@ -30,6 +35,9 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _MOST_PROBLEMS = 5
 # The intervals cube each person's total weight, which must not overflow or vanish.
 _LEAST, _MOST = 1e-100, 1e90
+
+Size = tuple[int, int] | None
+"""The height and width to which images are resized, if they are."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +118,7 @@ def load_data(
     identifiers = [table.frame[person] for table in tables.values() if person in table.frame]
     for role, table in tables.items():
         if options.drop_unlabelled and label in table.frame:
-            kept = typed_column(table, label, codes_as_text=True).notna().to_numpy()
+            kept = columns.typed_column(table, label, codes_as_text=True).notna().to_numpy()
             if kept.any() or is_part:
                 tables[role] = table.keeping(kept, role, "they have no label")
             else:
@@ -120,17 +128,15 @@ def load_data(
         with problems.collect():
             # A row of weight 0 stands for nobody, so it counts toward no size or worst case.
             weights = _read_weights(tables["test"], options.weights, may_be_empty=is_part)
-            tables["test"] = tables["test"].keeping(
-                kept := weights > 0, "test", "their weight is 0"
-            )
-            weights = weights[kept]
+            kept, weights = weights > 0, weights[weights > 0]
+            tables["test"] = tables["test"].keeping(kept, "test", "their weight is 0")
             if by_row and len(by_row.frame) == len(kept):
                 by_row = replace(by_row, frame=by_row.frame[kept])
     persons: list[Ints] = []
     if person:
         with problems.collect():
             naming = [t for role, t in tables.items() if role == "test" or t.has(person)]
-            persons = [read_persons(table, person) for table in naming]
+            persons = [_read_persons(table, person) for table in naming]
     rows_by_person: list[Ints] = [np.unique(people, return_counts=True)[1] for people in persons]
     rows_by_person += map(rows_by_identifier, identifiers)
     most_rows = max((int(rows.max(initial=1)) for rows in rows_by_person), default=1)
@@ -166,40 +172,34 @@ def _per_row_groups(table: Table, groups: Any) -> Table | None:
         return None
     if table.layout:  # Arrays have no index to align with: their rows go by position.
         if len(groups) != len(frame):
-            raise InputError(
-                f"groups has {len(groups)} values and the test set {len(frame)} rows. Give one "
-                "value per row, or name an array."
-            )
+            sizes = f"{len(groups)} values and the test set {len(frame)} rows"
+            raise InputError(f"groups has {sizes}. Give one value per row, or name an array.")
         groups = groups.set_axis(frame.index)
     if not groups.index.equals(frame.index):
         if not (groups.index.is_unique and frame.index.isin(groups.index).all()):
-            raise InputError(
-                "groups is a Series whose index does not cover the test table's. Give it the same "
-                "index, or name a column of the table."
-            )
+            raise InputError("groups: its index does not cover the test table's. Use that index.")
         groups = groups.loc[frame.index]
     name = "group" if groups.name is None else str(groups.name)
     return replace(table, frame=groups.to_frame(name), untyped=False, layout=Layout(), guesses=())
 
 
 def _split_table(table: Table, split: SplitColumn) -> dict[str, Table]:
-    """SplitColumn a table into its "test" rows and, if it has any, its "train" rows."""
+    """Split a table into its "test" rows and, if it has any, its "train" rows."""
     table.require(split.column, "named in `split`", single=True)
-    column = typed_column(table, split.column, codes_as_text=True)
-    test = match(column, split.test) >= 0
-    train = match(column, split.train or ("train",)) >= 0
+    column = columns.typed_column(table, split.column, codes_as_text=True)
+    test = columns.match(column, split.test) >= 0
+    train = columns.match(column, split.train or ("train",)) >= 0
     problems = [
         f"{table.name}: no row has {listing(values)} in the column {split.column!r}, which holds "
-        f"{listing(distinct_values(column))}. Correct `{role}` in `split`."
+        f"{listing(columns.distinct_values(column))}. Correct `{role}` in `split`."
         for role, values, rows in (("test", split.test, test), ("train", split.train, train))
         if values and not rows.any()
     ]
-    if split.train is None:
-        train &= ~test
-    if (test & train).any():
+    if split.train is not None and (test & train).any():
         problems.append("split: `test` and `train` share a value. Give them different values.")
     if problems:
         raise InputError(*problems)
+    train &= ~test
     reason = f"their {split.column} marks them as neither test nor training rows"
     noted = table.noting_dropped(int((~test & ~train).sum()), "test", reason)
     parts = {"test": replace(noted, frame=table.frame[test], name=f"{table.name} (test rows)")}
@@ -212,25 +212,51 @@ def _split_table(table: Table, split: SplitColumn) -> dict[str, Table]:
 def _read_weights(table: Table, name: str, *, may_be_empty: bool) -> Floats:
     """Read the column of sampling weights, which must be positive numbers or 0."""
     table.require(name, "the weights", single=True)
-    column = typed_column(table, name)
+    column = columns.typed_column(table, name)
     is_time = column.dtype.kind in "mM"
     numbers = pd.to_numeric(column.astype(str) if is_time else column, errors="coerce")
     weights = numbers.to_numpy(dtype=float, na_value=np.nan)
     if (wrong := ~((weights == 0) | ((weights >= _LEAST) & (weights <= _MOST)))).any():
         cells = table.frame[name][wrong].unique().tolist()
         raise InputError(
-            f"{table.name}: the weights in {name!r} hold {listing(cells, most=4)} "
-            f"({wrong.sum():,} rows). Give each row a number from {_LEAST:g} to {_MOST:g}, or 0 "
-            "to leave it out."
+            f"{table.name}: the weights in {name!r} hold {listing(cells, most=4)} ({wrong.sum():,} "
+            f"rows). Give each row a number from {_LEAST:g} to {_MOST:g}, or 0 to leave it out."
         )
     if not weights.any() and not may_be_empty:
         raise InputError(f"{table.name}: every row has the weight 0. Name another column.")
     return weights
 
 
-def with_images(
-    table: Table, column: str, size: tuple[int, int] | None, channels: int
-) -> tuple[Table, str]:
+def rows_by_identifier(column: pd.Series) -> Ints:
+    """Count the rows that have each value. Blanks and words such as "NA" are left out."""
+    column = column.dropna()
+    rows = np.bincount(codes := columns.value_codes(column))
+    if column.dtype.kind in "iuf":
+        return rows
+    values = column.iloc[np.unique(codes, return_index=True)[1]]
+    return rows[[not columns.is_missing_word(value) for value in values]]
+
+
+def _read_persons(table: Table, name: str) -> Ints:
+    """Hash each row's identifier, so that no output can hold one.
+
+    An identifier has the same hash in every table and audit, whether it is 17, 17.0 or "17".
+    """
+    table.require(name, "named in `person`", single=True)
+    column = columns.typed_column(table, name, codes_as_text=True)
+    codes = columns.value_codes(column)
+    first_rows = np.unique(codes, return_index=True)[1]
+    texts = [columns.as_text(value).strip() for value in column.iloc[first_rows].tolist()]
+    is_word = np.array(list(map(columns.is_missing_word, texts)), bool)
+    if (missing := column.isna().to_numpy() | is_word[codes]).any():
+        raise InputError(
+            f"{table.name}: the column {name!r} (named in `person`) is empty in {missing.sum():,} "
+            f"of the rows, such as {table.place(int(missing.argmax()))}. Fill in or remove those."
+        )
+    return pd.util.hash_array(np.array(texts, dtype=object)).view(np.int64)[codes]
+
+
+def with_images(table: Table, column: str, size: Size, channels: int) -> tuple[Table, str]:
     """Replace a column of image paths by an array of the images' pixels.
 
     Return the new table, and a SHA-256 of the image files in the order of the rows.
@@ -248,7 +274,7 @@ def with_images(
             content = read_file(path, "image")
             image = _decode(content, path, size, channels)
             if pixels is None:
-                pixels = _allocate(len(table.frame), image)
+                pixels = np.empty((len(table.frame), *image.shape), np.float32)
             if image.shape != pixels.shape[1:]:
                 raise InputError(
                     f"{path} has the height and width {image.shape[1:]}, and the first image "
@@ -256,6 +282,8 @@ def with_images(
                 )
             pixels[row] = image
             digest.update(hashlib.sha256(content).digest())
+        except MemoryError:
+            raise InputError("The images do not fit in memory. Lower `image_size`.") from None
         except InputError as error:
             problems.append(f"{table.name}, data row {row + 1}: {error}")
             if len(problems) == _MOST_PROBLEMS:
@@ -269,17 +297,7 @@ def with_images(
     return replace(table, frame=frame, layout=layout, offered=[*layout.shapes]), digest.hexdigest()
 
 
-def _allocate(rows: int, image: Array) -> Array:
-    """Make an empty array for `rows` images of this one's shape."""
-    try:
-        return np.empty((rows, *image.shape), np.float32)
-    except MemoryError:
-        raise InputError(
-            f"{rows:,} images of shape {image.shape} do not fit in memory. Lower `image_size`."
-        ) from None
-
-
-def _decode(content: bytes, path: Path, size: tuple[int, int] | None, channels: int) -> Array:
+def _decode(content: bytes, path: Path, size: Size, channels: int) -> Array:
     """Decode an image to float32 in [0, 1], with the shape (channels, height, width)."""
     from PIL import Image
 

@@ -4,6 +4,10 @@ A file does not say whether `01` was a number to the model, or whether ` Male` k
 `CONVERSIONS` lists the forms that a column may have had. The `attach` package finds the right one
 from the model's answers, and records it in `InputValues`. `typed_data` then applies that to every
 table, and gives the model's inputs, the private values and the groups.
+
+A category that differs from one of the model's only in letter case or spaces gets the model's
+spelling. Where the model does not list its categories, a file's private column gets the declared
+spelling, and other inputs are left as they are. Each respelling is recorded as a guess.
 """
 
 import datetime
@@ -18,13 +22,13 @@ import pandas as pd
 
 from ldpaudit.data import columns
 from ldpaudit.data.arrays import Layout
-from ldpaudit.data.columns import Vocabulary, as_text, is_missing_word, parsed
+from ldpaudit.data.columns import Vocabularies, as_text, is_missing_word, parsed
 from ldpaudit.data.groups import Partition, names_in, partitions
 from ldpaudit.data.loading import LoadedData
-from ldpaudit.data.private import PrivateValues, private_columns
+from ldpaudit.data.private import Declared, PrivateValues, private_columns
 from ldpaudit.data.rows import with_values, with_written_cells
 from ldpaudit.data.tables import Table
-from ldpaudit.domains import Categorical, Domain, Numeric, by_input
+from ldpaudit.domains import Categorical, Numeric, by_input
 from ldpaudit.errors import Problems
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows
@@ -99,16 +103,12 @@ class Conversion:
     needs: type = object
     """What every cell must stand for."""
 
-    def suits(self, kinds: set[type]) -> bool:
-        """Whether it can apply to cells that stand for these types, as `kinds_of` finds them."""
-        return all(issubclass(kind, self.needs) for kind in kinds)
-
 
 @dataclass(frozen=True)
 class InputValues:
     """What is known about the values of a model's inputs. Others are typed by their cells alone."""
 
-    vocabularies: Mapping[str, Vocabulary] = field(default_factory=dict)
+    vocabularies: Vocabularies = field(default_factory=dict)
     """For categorical inputs, the categories that the model knows."""
     conversions: Mapping[str, str] = field(default_factory=dict)
     """For inputs that need one, the key of their entry in `CONVERSIONS`."""
@@ -209,11 +209,8 @@ def conversion_behind(column: pd.Series) -> str | None:
 
 def _converted(table: Table, conversions: Mapping[str, str]) -> Table:
     """Apply the named conversion to each of these columns that the table has."""
-    new = {
-        name: converted_column(table, name, conversion).set_axis(table.frame.index)
-        for name, conversion in conversions.items()
-        if name in table.frame
-    }
+    names = [name for name in conversions if name in table.frame]
+    new = {n: converted_column(table, n, conversions[n]).set_axis(table.frame.index) for n in names}
     return table.with_columns(new, converted=table.converted.union(new)) if new else table
 
 
@@ -249,18 +246,17 @@ class TypedData:
 
 
 def typed_data(
-    data: LoadedData,
-    features: Sequence[str],
-    inputs: InputValues,
-    private: Mapping[str, Domain | None],
-    problems: Problems,
+    data: LoadedData, names: list[str], inputs: InputValues, private: Declared, problems: Problems
 ) -> TypedData:
-    """Give the loaded tables the model's types, read the private columns, and form the groups."""
+    """Give the loaded tables the model's types, read the private columns, and form the groups.
+
+    `names` are the model's input columns.
+    """
     vocabularies, layout, options = inputs.vocabularies, data.tables[0].layout, data.options
     declared = by_input(private)
     tables = [in_known_form(table, inputs, declared) for table in data.tables]
     domains = {column: d for name, d in declared.items() for column in layout.columns([name])}
-    frames = [model_features(table, features, vocabularies, domains) for table in tables]
+    frames = [model_features(table, names, vocabularies, domains) for table in tables]
     values = private_columns(tables, frames, private, vocabularies, problems)
     for table, read in zip(data.tables, values, strict=True):
         read |= {n: with_written_cells(table, n, read[n], options) for n in private if n in read}
@@ -283,8 +279,12 @@ def typed_data(
         train = respelled(_with_answers(data.tables[1], private, values[1]), grouped, merge=True)
         of_train = partitions(train, options, Problems())
 
-    if layout:
-        frames = list(map(_typed_as_noisy, frames, values))
+    # Clean numbers in arrays get the dtype that they have once randomised. Arithmetic on uint8
+    # wraps around, so a model could otherwise be one function on clean pixels and another on noisy.
+    for at, read in enumerate(values if layout else []):
+        numeric = [name for name in read if isinstance(read[name].domain, Numeric)]
+        numbers = {name: read[name].for_model(read[name].values) for name in numeric}
+        frames[at] = with_values(frames[at], np.arange(len(frames[at])), numbers)
     roles = [*zip(("Test", "Training"), tables, strict=False), ("Test", groups)]
     guesses = [_GUESS(table=role, guess=guess) for role, table in roles for guess in table.guesses]
     findings = guesses + dropped_findings(data.dropped)
@@ -295,9 +295,7 @@ def _is_text(column: pd.Series) -> bool:
     return any(isinstance(value, str) for value in column.dropna().head(1))
 
 
-def _with_answers(
-    table: Table, private: Mapping[str, Domain | None], read: Mapping[str, PrivateValues]
-) -> Table:
+def _with_answers(table: Table, private: Declared, read: Mapping[str, PrivateValues]) -> Table:
     """Add a column for each one-hot answer, so that it can form groups.
 
     A column of that name that the table already has is kept instead.
@@ -312,15 +310,13 @@ def _with_answers(
     return table
 
 
-def _known_spellings(
-    inputs: InputValues, private: Mapping[str, Domain | None]
-) -> dict[str, Sequence[Any]]:
+def _known_spellings(inputs: InputValues, private: Declared) -> dict[str, Sequence[Any]]:
     """Return each column's categories: the model's, or else the declared ones."""
     declared = {name: d.categories for name, d in private.items() if isinstance(d, Categorical)}
     return {**declared, **{name: known.values for name, known in inputs.vocabularies.items()}}
 
 
-def in_known_form(table: Table, inputs: InputValues, private: Mapping[str, Domain | None]) -> Table:
+def in_known_form(table: Table, inputs: InputValues, private: Declared) -> Table:
     """Respell a table's categories as the model or the settings do, and apply conversions."""
     # A DataFrame is what the model is given, but a file has been through other hands.
     spellings = {
@@ -338,10 +334,7 @@ def dropped_findings(dropped: Sequence[DroppedRows]) -> list[Finding]:
 
 
 def model_features(
-    table: Table,
-    features: Sequence[str],
-    vocabularies: Mapping[str, Vocabulary],
-    domains: Mapping[str, Domain | None],
+    table: Table, features: Sequence[str], vocabularies: Vocabularies, domains: Declared
 ) -> pd.DataFrame:
     """Return the model's inputs in its order, with the categories and dtypes that it knows."""
     if table.layout and not vocabularies:
@@ -360,17 +353,3 @@ def model_features(
         else:
             typed[name] = columns.typed_column(table, name)
     return pd.DataFrame(typed)
-
-
-def _typed_as_noisy(frame: pd.DataFrame, private: Mapping[str, PrivateValues]) -> pd.DataFrame:
-    """Give clean private numbers the dtype that they have once randomised.
-
-    Arithmetic on uint8 wraps around, so a model could otherwise be one function on clean pixels and
-    another on noisy ones.
-    """
-    numbers = {
-        name: column.for_model(column.values)
-        for name, column in private.items()
-        if isinstance(column.domain, Numeric)
-    }
-    return with_values(frame, np.arange(len(frame)), numbers)

@@ -3,6 +3,10 @@
 Such a test set may not fit in memory, so a `ParquetFolder` holds only what the files' footers say,
 and can be narrowed to one file or to a sample of rows before it is read. Subfolders named
 `name=value` (Hive partitioning) add a column.
+
+Such a column comes after those of the files, and counts toward the hash. It holds numbers or
+booleans if all its values do, unless one has a leading zero or pandas noted that it was text. Every
+file must be Parquet with the same columns, except those whose names start with `.` or `_`.
 """
 
 import hashlib
@@ -20,7 +24,7 @@ import pyarrow as pa
 import pyarrow.dataset
 from pyarrow.parquet import ParquetFile
 
-from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers.base import parsing
 from ldpaudit.data.readers.typed_formats import from_arrow, join_batches
 from ldpaudit.errors import InputError, describe, listing
 from ldpaudit.numerics import Ints
@@ -55,9 +59,8 @@ def _refuse_logged_tables(path: Path, files: Iterable[Path]) -> None:
         for pattern, kind in _LOGS.items():
             if any(folder.glob(pattern)):
                 raise InputError(
-                    f"{folder} is {kind}: only its log says which rows are live, and its files "
-                    "may hold deleted ones. Read it with that format's own library, save the "
-                    "rows as plain Parquet somewhere else, and give that path."
+                    f"{folder} is {kind}: only its log says which rows are live. Read it with that "
+                    "format's library, and save the rows as plain Parquet somewhere else."
                 )
 
 
@@ -94,7 +97,7 @@ class FolderFile:
 
     file: Path
     rows: int
-    keys: Mapping[str, Any]
+    keys: dict[str, Any]
     """The columns that its folders' names give, as pyarrow scalars."""
     picked: Ints | None = None
     """The only rows to read, in rising order."""
@@ -172,7 +175,12 @@ class ParquetFolder:
                 text |= _text_columns(schema) if keys else set()
         if not parts:
             raise InputError(f"{path} is a folder with no Parquet rows in it. Give a data file.")
-        return cls(path, _with_typed_keys(parts, text), types, digest.hexdigest())
+        for name in {name for part in parts for name in part.keys}:
+            values = _typed_key([part.keys.get(name) for part in parts], name in text)
+            for part, value in zip(parts, values, strict=True):
+                if name in part.keys:
+                    part.keys[name] = value
+        return cls(path, parts, types, digest.hexdigest())
 
     @property
     def rows(self) -> int:
@@ -187,11 +195,8 @@ class ParquetFolder:
         rows = np.sort(rng.choice(self.rows, min(most, self.rows), replace=False))
         starts = np.cumsum([0, *(part.rows for part in self.parts)])
         by_file = np.split(rows, np.searchsorted(rows, starts[1:-1]))
-        parts = [
-            replace(part, picked=picked - start)
-            for part, picked, start in zip(self.parts, by_file, starts[:-1], strict=True)
-            if len(picked)
-        ]
+        pieces = zip(self.parts, by_file, starts[:-1], strict=True)
+        parts = [replace(part, picked=some - start) for part, some, start in pieces if len(some)]
         return replace(self, parts=parts)
 
     def has(self, name: str) -> bool:
@@ -208,11 +213,11 @@ class ParquetFolder:
 
         return pd.concat(map(of_part, self.parts), ignore_index=True)
 
-    def read(self, context: ReadContext) -> pd.DataFrame:
+    def read(self) -> pd.DataFrame:
         """Read all its rows into one data frame."""
         frames = []
         for part in self.parts:
-            with replace(context, source=str(part.file)).parsing("Parquet"):
+            with parsing(part.file, "Parquet"):
                 frames.append(part.read(self.types))
         # A named index may be a column that the audit needs.
         frame = pd.concat(frames, ignore_index=not any(frames[0].index.names))
@@ -231,15 +236,3 @@ def _footer(file: Path) -> tuple[int, Any, bytes]:
             f"{file} is not a whole Parquet file ({describe(error)}). A folder of data must hold "
             "nothing else: remove it, or write it again."
         ) from None
-
-
-def _with_typed_keys(parts: list[FolderFile], text: set[str]) -> list[FolderFile]:
-    """Give the files' Hive keys their types. The keys named in `text` stay text."""
-    typed = {
-        name: _typed_key([part.keys.get(name) for part in parts], name in text)
-        for name in {name for part in parts for name in part.keys}
-    }
-    return [
-        replace(part, keys={name: typed[name][at] for name in part.keys})
-        for at, part in enumerate(parts)
-    ]

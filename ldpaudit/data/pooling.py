@@ -9,9 +9,14 @@ the pool takes in more groups, smallest first, until every such part has ten peo
 that differ in one person. It looks for a small cut in the graph of the people that their groups
 share. Pooling is no cure there: they would have to become a single group, which hides the gap that
 the audit is there to find.
+
+A pool is named `(others)`, or `Male and others` if a larger group had to join it. A crossing is
+formed from its pooled columns, so `Female & (others)` is the women in that pool.
+
+The figures themselves have no noise. Two audits of nearly the same rows can still be set against
+each other, as can a group and its other classes, or three or more groupings taken together.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import heappop, heappush
@@ -38,9 +43,13 @@ class _Pooling:
     """A grouping before and after pooling."""
 
     original: Partition
-    groups: list[Values]
+    published: Partition
     new_codes: Ints
-    """For each original group, its position in `groups`."""
+    """For each original group, its position among the published ones."""
+
+
+_Margin = tuple[_Pooling, Ints]
+"""A coarser grouping, and its group for each of a finer grouping's."""
 
 
 def is_pool(values: Sequence[str]) -> bool:
@@ -76,16 +85,10 @@ def pooled(
     shapes = [(len(partition.columns), len(partition.values)) for partition in partitions]
     for place in sorted(range(len(partitions)), key=shapes.__getitem__):
         partition = partitions[place]
-        margins = [
-            (coarse, parents)
-            for coarse in done.values()
-            if (parents := _parents(partition, coarse, has_rows=sizes is None)) is not None
-        ]
+        nested = ((c, _parents(partition, c, has_rows=sizes is None)) for c in done.values())
+        margins = [(coarse, parents) for coarse, parents in nested if parents is not None]
         done[place] = _pooling(partition, margins, persons, sizes[place] if sizes else None)
-    return [
-        replace(partition, values=done[place].groups, codes=done[place].new_codes[partition.codes])
-        for place, partition in enumerate(requested)
-    ]
+    return [done[place].published for place in range(len(requested))]
 
 
 def _parents(fine: Partition, coarse: _Pooling, *, has_rows: bool) -> Ints | None:
@@ -99,16 +102,13 @@ def _parents(fine: Partition, coarse: _Pooling, *, has_rows: bool) -> Ints | Non
     if not has_rows:
         return None
     # Different columns can be nested too, as towns are in regions.
-    parents, of_rows = np.full(len(fine.values), -1), coarse.new_codes[coarse.original.codes]
+    parents, of_rows = np.full(len(fine.values), -1), coarse.published.codes
     parents[fine.codes] = of_rows
     return parents if (parents[fine.codes] == of_rows).all() else None
 
 
 def _pooling(
-    partition: Partition,
-    margins: list[tuple[_Pooling, Ints]],
-    persons: Ints | None,
-    sizes: Ints | None,
+    partition: Partition, margins: list[_Margin], persons: Ints | None, sizes: Ints | None
 ) -> _Pooling:
     """Pool one grouping, given the coarser ones (`margins`) that are published beside it.
 
@@ -119,7 +119,7 @@ def _pooling(
     names = np.array(partition.values, dtype=object)
     for column, parents in columns:
         known, place = parents >= 0, partition.columns.index(column.original.columns[0])
-        names[known, place] = [column.groups[parent][0] for parent in parents[known]]
+        names[known, place] = [column.published.values[parent][0] for parent in parents[known]]
     cells, cell_of = _distinct(list(map(tuple, names)))
     people = _count_people(cell_of[partition.codes], len(cells), persons, sizes)
     parents = np.zeros((len(cells), 1 + len(margins)), dtype=np.intp)  # The total comes first.
@@ -131,18 +131,17 @@ def _pooling(
     part_of = np.zeros(len(cells), dtype=np.intp)
     if columns:
         part_of[cell_of] = columns[0][1]
-    parts = defaultdict(list)
-    for cell in np.flatnonzero(in_pool):
-        parts[part_of[cell]].append(cell)
     renamed = list(cells)
-    for members in parts.values():
+    for part in np.unique(part_of[in_pool]):
+        members = np.flatnonzero(in_pool & (part_of == part))
         name = _pool_name([cells[cell] for cell in members], people[members])
         for cell in members:
             renamed[cell] = name
     for cell in np.flatnonzero(people == 0):  # A sample of the rows may leave a group empty.
         renamed[cell] = renamed[people.argmax()]
     groups, group_of = _distinct(renamed)
-    return _Pooling(partition, groups, group_of[cell_of])
+    published = replace(partition, values=groups, codes=group_of[cell_of][partition.codes])
+    return _Pooling(partition, published, group_of[cell_of])
 
 
 def _distinct(names: list[Values]) -> tuple[list[Values], Ints]:
@@ -189,9 +188,8 @@ def _safe_pool(people: Floats, parents: Ints) -> Bools:
     # Cells with the same parents cannot be told apart by subtraction, so they count as one.
     kinds, kind_of = np.unique(parents, axis=0, return_inverse=True)
     kind_of = kind_of.ravel()
-    membership = sparse.hstack(
-        [sparse.csr_array((np.ones(len(c)), (np.arange(len(c)), c + 1))) for c in kinds.T]
-    ).tocsr()
+    blocks = [sparse.csr_array((np.ones(len(c)), (np.arange(len(c)), c + 1))) for c in kinds.T]
+    membership = sparse.hstack(blocks).tocsr()
 
     def pooled_people() -> Floats:
         return np.bincount(kind_of, people * in_pool).astype(float)
@@ -228,12 +226,9 @@ def _exposure(kind: int, membership: sparse.csr_array, people: Floats) -> Floats
     place = groups + np.searchsorted(pool, kind)
     bounds[place], bounds[place + count] = 1, 0
     bounds[:groups][membership.T @ people == 0] = 0
-    solution = linprog(
-        np.concatenate([np.zeros(groups), people[pool], people[pool]]),
-        A_eq=sparse.hstack([membership[pool], -identity, identity]),
-        b_eq=np.zeros(count),
-        bounds=bounds,
-    )
+    costs = np.concatenate([np.zeros(groups), people[pool], people[pool]])
+    equations = sparse.hstack([membership[pool], -identity, identity])
+    solution = linprog(costs, A_eq=equations, b_eq=np.zeros(count), bounds=bounds)
     return solution.x[:groups] if solution.fun < FEW_PEOPLE - _TOLERANCE else None
 
 
@@ -263,20 +258,17 @@ def may_be_alike(sampled: Sequence[Partition]) -> bool:
 
     The sample may hold none of the few people who differ, so an exact match counts too.
     """
-    graphs = (_shared_people(*pair, None) for pair in _pairs(sampled, None))
+    graphs = (_shared_people(first, second, None) for first, second in _pairs(sampled, None))
     return any(connected_components(graph)[0] > 1 or _has_small_cut(graph) for graph in graphs)
 
 
-def _pairs(
-    partitions: Sequence[Partition], persons: Ints | None
-) -> Iterator[tuple[Partition, Partition]]:
+def _pairs(partitions: Sequence[Partition], persons: Ints | None) -> Iterator[list[Partition]]:
     """Yield the pairs of pooled groupings to compare: all but a crossing with its columns."""
     published = pooled(partitions, persons) if len(partitions) > 1 else []
     for first, second in combinations([p for p in published if len(p.values) > 1], 2):
-        if not (
-            set(first.columns) < set(second.columns) or set(second.columns) < set(first.columns)
-        ):
-            yield first, second
+        one, other = set(first.columns), set(second.columns)
+        if not (one < other or other < one):
+            yield [first, second]
 
 
 def _shared_people(first: Partition, second: Partition, persons: Ints | None) -> sparse.csr_array:
@@ -327,9 +319,8 @@ def _inseparable(graph: sparse.csr_array) -> list[tuple[int, int]]:
             continue
         visited.add(node)
         edges = slice(graph.indptr[node], graph.indptr[node + 1])
-        for other, people in zip(
-            graph.indices[edges].tolist(), graph.data[edges].tolist(), strict=True
-        ):
+        others, shared = graph.indices[edges].tolist(), graph.data[edges].tolist()
+        for other, people in zip(others, shared, strict=True):
             if other not in visited:
                 ties[other] += people
                 heappush(queue, (-ties[other], other))

@@ -4,6 +4,10 @@ A mechanism sees a float, or a position among the declared categories. `PrivateV
 column in that form, and turns any randomised value back into exactly what the model would have been
 given for it. This module also infers a domain that was not declared, and chooses the value that
 fills gaps. Both get published, so both are rounded to reveal no single person's value.
+
+A one-hot answer is randomised once, and the model gets its indicator columns in their own types. A
+row with one indicator set has that category. A row of zeros has the dropped category, or is missing
+if none was dropped. A row of blanks is missing too, but a table may write a gap in only one way.
 """
 
 import datetime
@@ -21,7 +25,7 @@ from pandas.api.types import is_bool_dtype, is_integer_dtype, is_numeric_dtype
 
 from ldpaudit import domains
 from ldpaudit.data import columns
-from ldpaudit.data.columns import MISSING, UNKNOWN, Vocabulary, distinct_values, match
+from ldpaudit.data.columns import MISSING, UNKNOWN, Vocabularies, Vocabulary, distinct_values, match
 from ldpaudit.data.groups import FEW_PEOPLE, LONGEST_USUAL_LIST, refuse_identifier
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import Categorical, Domain, Numeric
@@ -31,6 +35,9 @@ from ldpaudit.numerics import Array, Bools, Floats, Ints
 _BRIGHTEST_PIXEL = 255
 _BIT = Categorical((0, 1))
 _MOST_VALUES_FOR_FILL = 2_000_000
+
+Declared = Mapping[str, Domain | None]
+"""The private columns, each with its domain, or with None if that is to be inferred."""
 
 
 class WrittenCell(NamedTuple):
@@ -87,8 +94,8 @@ class PrivateValues:
 def private_columns(
     tables: Sequence[Table],
     frames: Sequence[pd.DataFrame],
-    private: Mapping[str, Domain | None],
-    vocabularies: Mapping[str, Vocabulary],
+    private: Declared,
+    vocabularies: Vocabularies,
     problems: Problems,
 ) -> list[dict[str, PrivateValues]]:
     """Read the private columns of each table, whose typed inputs are in `frames`.
@@ -134,48 +141,41 @@ def _read_column(
     """
     if isinstance(domain, Numeric):
         return _read_numbers(name, column, domain, table)
-    if len(domain.categories) > LONGEST_USUAL_LIST:
-        _check_size(name, column, len(domain.categories))
-    codes = match(column, domain.categories)
-    outside = codes == UNKNOWN
-    blanks = [v for v in distinct_values(column[outside]) if isinstance(v, str) and not v.strip()]
-    if blanks:  # Blank text that is no category is missing, as an empty cell of a file is.
-        column = column.mask(column.isin(blanks))
-        return _read_column(name, column, domain, vocabulary, table)
-    if outside.any():
-        unit = "values" if name in table.layout.wide else "rows"
+    where, categories = f"{table.name}: the private column {name!r}", domain.categories
+    if len(categories) > LONGEST_USUAL_LIST:
+        _check_size(name, column, len(categories))
+    codes = match(column, categories)
+    outside = distinct_values(column[codes == UNKNOWN])
+    # Blank text that is no category is missing, as an empty cell of a file is.
+    if blanks := [value for value in outside if isinstance(value, str) and not value.strip()]:
+        return _read_column(name, column.mask(column.isin(blanks)), domain, vocabulary, table)
+    if outside:
+        count = f"{(codes == UNKNOWN).sum()} {'values' if name in table.layout.wide else 'rows'}"
         raise InputError(
-            f"{table.name}: the private column {name!r} holds "
-            f"{listing(distinct_values(column[outside]))} ({outside.sum()} {unit}), outside its "
-            f"declared categories {listing(domain.categories)}. Add to the categories, or correct "
-            "the data."
+            f"{where} holds {listing(outside)} ({count}), outside its declared categories "
+            f"{listing(categories)}. Add to the categories, or correct the data."
         )
     present = distinct_values(column)
-    positions = match(np.array(present, dtype=object), domain.categories).tolist()
+    positions = match(np.array(present, dtype=object), categories).tolist()
     spellings = Counter(positions)
     if twice := [value for value, at in zip(present, positions, strict=True) if spellings[at] > 1]:
         raise InputError(
-            f"{table.name}: the private column {name!r} spells one category in several ways "
-            f"({listing(twice)}), which a model may tell apart. Keep one, or declare each."
+            f"{where} spells one category in several ways ({listing(twice)}), which a model may "
+            "tell apart. Keep one, or declare each."
         )
     return PrivateValues(domain, codes, _pool(column, codes, domain, vocabulary))
 
 
 def _read_one_hot(
-    name: str,
-    frame: pd.DataFrame,
-    domain: Categorical,
-    vocabularies: Mapping[str, Vocabulary],
-    table: Table,
+    name: str, frame: pd.DataFrame, domain: Categorical, vocabularies: Vocabularies, table: Table
 ) -> PrivateValues:
     """Read one categorical answer from its indicator columns, refusing unclear rows."""
     where, one_hot, bits = f"{table.name}: the one-hot answer {name!r}", domain.one_hot or (), {}
     for column in domain.indicators:
         if (strange := match(frame[column], _BIT.categories) == UNKNOWN).any():
             raise InputError(
-                f"{where} holds {listing(distinct_values(frame[column][strange]), most=4)} in "
-                f"{column!r}, first in {table.place(int(strange.argmax()))}. Give columns of 0 "
-                "and 1, or of booleans."
+                f"{where} holds {listing(distinct_values(frame[column][strange]), 4)} in "
+                f"{column!r}, first in {table.place(int(strange.argmax()))}. Give 0 and 1."
             )
         bits[column] = _read_column(column, frame[column], _BIT, vocabularies.get(column), table)
     cells = np.column_stack([np.where(bit.missing, np.nan, bit.values) for bit in bits.values()])
@@ -185,14 +185,13 @@ def _read_one_hot(
         fault = "only some blank" if np.isnan(cells[first]).any() else "more than one set"
         raise InputError(
             f"{where} is unclear in {unclear.sum():,} rows: of {listing(bits)}, "
-            f"{table.place(first)} has {fault}. Correct those rows or, if the columns are "
-            "separate answers, declare each as private."
+            f"{table.place(first)} has {fault}. Correct them, or declare each column as private."
         )
+    # A model may tell a row of blanks from a row of zeros.
     if blank.any() and (zeros := (codes == MISSING) & ~blank).any():
         raise InputError(
-            f"{where} is missing in two ways, which a model may tell apart: blank in "
-            f"{table.place(int(blank.argmax()))}, and all 0 in "
-            f"{table.place(int(zeros.argmax()))}. Keep one, or declare a dropped category."
+            f"{where} is missing in two ways: blank in {table.place(int(blank.argmax()))}, and all "
+            f"0 in {table.place(int(zeros.argmax()))}. Keep one, or declare a dropped category."
         )
     spellings = {column: replace(bit, values=codes[:0]) for column, bit in bits.items()}
     is_blank = None in one_hot or bool(blank.any())
@@ -232,9 +231,7 @@ def written_like(present: list[Any], categories: Sequence[Any]) -> list[Any]:
     texts = list(map(str, categories))
     if all(word.isdigit() for word in words) and (padded := [w for w in words if w[0] == "0"]):
         width = max(map(len, padded))
-        texts = [
-            value if isinstance(value, str) else str(value).zfill(width) for value in categories
-        ]
+        texts = [v if isinstance(v, str) else str(v).zfill(width) for v in categories]
     if all(word[:1] == " " for word in words):
         texts = [" " + text.lstrip() for text in texts]
     return texts
@@ -289,11 +286,9 @@ def outward_range(values: Floats) -> Numeric:
     if high == _BRIGHTEST_PIXEL and (low == 0 or not few_high):  # A byte's end is nobody's.
         top = highest
     low, high = float(bottom) + 0.0, float(top) + 0.0
-    if (values % 1 == 0).all() and 0 < math.ceil(high) - math.floor(
-        low
-    ) < domains.FEW_WHOLE_NUMBERS:
-        first, last = math.floor(low), math.ceil(high)
-        return Numeric(first, last, levels=last - first + 1)
+    is_whole = (values % 1 == 0).all()
+    if is_whole and 0 < (steps := math.ceil(high) - math.floor(low)) < domains.FEW_WHOLE_NUMBERS:
+        return Numeric(math.floor(low), math.ceil(high), levels=steps + 1)
     return Numeric(low, high)
 
 

@@ -24,6 +24,7 @@ from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import ReadOptions
 
 _FEW_COLUMNS = 6
+_MISREAD = "that the plan's client would not read as the audit does. Each cell must be blank, or"
 
 
 @dataclass(frozen=True)
@@ -44,9 +45,7 @@ class Rows:
 
     def columns(self, names: Iterable[str]) -> list[str]:
         """List the features behind these names. A one-hot answer stands for its indicators."""
-        answers = {
-            name: values.indicators for name, values in self.private.items() if values.indicators
-        }
+        answers = {name: c.indicators for name, c in self.private.items() if c.indicators}
         return [column for name in names for column in answers.get(name, [name])]
 
     def inputs(self, rows: Ints, replaced: Mapping[str, Array]) -> pd.DataFrame:
@@ -143,11 +142,8 @@ def with_written_cells(
         same = (numbers == values[rows]) | (np.isnan(numbers) & column.missing[rows])
         belongs_to_file = table.untyped & (column.missing[rows] | (options.decimal == ","))
         rows = rows[np.where(refused, ~belongs_to_file, ~same)][:1]
-    written = [
-        WrittenCell(cells[row], values[row], f"{table.name}: {table.place(row)}")
-        for row in rows.tolist()
-    ]
-    return replace(column, written=written)
+    places = {row: f"{table.name}: {table.place(row)}" for row in rows.tolist()}
+    return replace(column, written=[WrittenCell(cells[r], values[r], places[r]) for r in places])
 
 
 def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> None:
@@ -159,10 +155,8 @@ def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> No
         cells, values, places = zip(*column.written, strict=True)
         if isinstance(column.domain, Numeric):
             problems.add(
-                f"{places[0]} has a value of {name!r} that the plan's client would not read as "
-                "the audit does. Write that column as a client must get it: plain numbers with a "
-                "decimal point and no thousands marks, and a blank for a missing value. If only "
-                "the file writes numbers so, declare its `decimal` and `thousands`."
+                f"{places[0]} has a value of {name!r} {_MISREAD} a plain number with a decimal "
+                "point. If only the file writes numbers so, declare its `decimal` and `thousands`."
             )
             continue
         categories = plan.columns[name].categories
@@ -171,9 +165,7 @@ def check_client_reading(plan: Plan, private: Mapping[str, PrivateValues]) -> No
         is_gap = np.array(values) < 0
         if (differs := np.where(refused, ~is_gap, unknown | (read != expected))).any():
             problems.add(
-                f"{places[differs.argmax()]} has a value of {name!r} that the plan's client would "
-                "not read as the audit does. Write that column as a client must get it: one of "
-                "the plan's categories, or a blank for a missing value. If the plan lacks a "
-                "category, make a plan that has it."
+                f"{places[differs.argmax()]} has a value of {name!r} {_MISREAD} one of the plan's "
+                "categories. If the plan lacks a category, make a plan that has it."
             )
     problems.raise_if_any()

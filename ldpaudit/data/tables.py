@@ -83,9 +83,8 @@ class Table:
 
     def keeping(self, rows: Bools, role: str, reason: str) -> "Table":
         """Keep the marked rows, and record the `reason` for leaving out the others."""
-        return replace(self, frame=self.frame[rows]).noting_dropped(
-            int((~rows).sum()), role, reason
-        )
+        noted = self.noting_dropped(int((~rows).sum()), role, reason)
+        return replace(noted, frame=self.frame[rows])
 
     def with_columns(self, columns: Mapping[str, Any], **changes: Any) -> "Table":
         """Return the table with these columns replaced or added, and any other fields changed."""
@@ -142,7 +141,7 @@ def as_table(
         source = arrays.dataset_arrays(source, f"The {role} Dataset")
     if folder := ParquetFolder.at(source):
         context.source = str(folder.path)
-        whole = typed_formats.with_needed_names(folder.read(context), context)
+        whole = typed_formats.with_needed_names(folder.read(), context)
         table = Table(whole, context.source, file_hash=folder.file_hash, folder=folder.path)
     elif isinstance(source, str | os.PathLike):
         context.source = str(Path(source))
@@ -172,12 +171,10 @@ def read_file(path: Path, role: str) -> bytes:
     """Return a file's bytes. `role` says in an error which file it is."""
     try:
         return path.read_bytes()
-    except FileNotFoundError:
-        raise InputError(f"The {role} file {path} does not exist. Correct the path.") from None
     except OSError as error:
-        raise InputError(
-            f"The {role} file {path} cannot be read ({error.strerror}). Give a readable file."
-        ) from None
+        is_absent = isinstance(error, FileNotFoundError)
+        fault = "does not exist" if is_absent else f"cannot be read ({error.strerror})"
+        raise InputError(f"The {role} file {path} {fault}. Correct the path.") from None
 
 
 def check_file(path: Path, role: str) -> None:
@@ -223,11 +220,6 @@ def _of_arrays(stored: Mapping[str, Any], role: str, context: ReadContext) -> Ta
 def _of_file(path: Path, role: str, context: ReadContext) -> Table:
     """Read the arrays or the table in a file."""
     content = _content(path, role)
-    if content.startswith(b"\x93NUMPY"):
-        raise InputError(
-            f"{path} holds a single array with no name. Save the inputs and the labels together "
-            "with numpy.savez."
-        )
     if _is_npz(path, content):
         table = _of_arrays(arrays.open_npz(content, str(path)), role, context)
     else:

@@ -3,6 +3,10 @@
 `read_table` unpacks the file, decodes it if it is text, and hands it to a reader: `delimited` for
 CSV, and `typed_formats` for Parquet, Feather, Excel and JSON Lines. CSV, Excel and JSON Lines give
 a `grid` of text cells, which is cleaned up in the same way for all three.
+
+A file may be in gzip, or alone in a zip archive. Text may be in UTF-8, UTF-16 or UTF-32, or in one
+of the code pages Windows-1250 to 1253, GB18030, Shift JIS and Korean 949. Any other encoding must
+be declared.
 """
 
 import gzip
@@ -23,13 +27,14 @@ _CHUNK = 2**22
 _KEPT_UNMEASURED = 2**27
 _MOST_ARCHIVE_LAYERS = 3
 _UNICODE = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
-_CODE_PAGES = ["cp1250", "cp1251", "cp1252", "cp1253", "gb18030", "cp932", "cp949"]
+_ENCODINGS = [*_UNICODE, "cp1250", "cp1251", "cp1252", "cp1253", "gb18030", "cp932", "cp949"]
 _UTF8_ACCENT = re.compile(rb"\xc3[\xa0-\xbf]|\A\xef\xbb\xbf")
 _CONTROL_CHARACTER = re.compile(rb"[\x00-\x08\x0e-\x19]")
 _ARFF = re.compile(rb"(?i)(?:\s|%[^\r\n]*+)*+@relation\s")
 _JSON = re.compile(rb'\s*(\[\s*)?\{\s*["}]')
 _OTHER_KINDS = {
     rb"\x80[\x02-\x05]": "a pickle, which is never loaded as data",
+    rb"\x93NUMPY": "a single array with no name, which numpy.savez can save with its labels",
     rb"%PDF-": "a PDF document",
     rb"\x89PNG|\xff\xd8\xff": "an image",
     rb"SQLite format": "an SQLite database",
@@ -46,10 +51,8 @@ def read_table(content: bytes, context: ReadContext) -> tuple[pd.DataFrame, bool
     content = _unpacked(content, context)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # .xlsx or .xlsb, and .xls
         return to_frame(typed_formats.read_workbook(content, context), context), True
-    if content.startswith(b"PAR1"):
-        return typed_formats.read_parquet(content, context), False
-    if content.startswith(b"ARROW1"):
-        return typed_formats.read_feather(content, context), False
+    if content.startswith((b"PAR1", b"ARROW1")):
+        return typed_formats.read_arrow(content, context), False
     for pattern, kind in _OTHER_KINDS.items():
         if re.match(pattern, content):
             raise InputError(
@@ -80,13 +83,10 @@ def _as_utf8(content: bytes, context: ReadContext) -> bytes:
     """
     encoding = context.options.encoding
     if encoding is None:
-        encoding = chardet.detect(
-            content,
-            max_bytes=base.MAX_BYTES,
-            include_encodings=_UNICODE + _CODE_PAGES,
-            compat_names=False,
-        )["encoding"]
-        if encoding is None:
+        detected = chardet.detect(
+            content, max_bytes=base.MAX_BYTES, include_encodings=_ENCODINGS, compat_names=False
+        )
+        if (encoding := detected["encoding"]) is None:
             raise _not_text(context)
         if not encoding.startswith(("ascii", "utf-8")):
             context.guesses.append(f"The text was read as {encoding}; `encoding` overrides this.")
@@ -118,10 +118,10 @@ def _unpacked(content: bytes, context: ReadContext) -> bytes:
     """Take a file out of gzip and zip. An Excel workbook is a zip archive too, and stays whole."""
     for _ in range(_MOST_ARCHIVE_LAYERS):
         if content.startswith(b"\x1f\x8b"):
-            with context.parsing("gzip"):
+            with base.parsing(context.source, "gzip"):
                 content = _gunzip(content, context.source)
         elif content.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-            with context.parsing("a zip archive or an Excel workbook"):
+            with base.parsing(context.source, "a zip archive or an Excel workbook"):
                 archive = zipfile.ZipFile(io.BytesIO(content))
                 # `zipfile` never gives more than a member's stated size.
                 base.check_bytes(sum(file.file_size for file in archive.infolist()), context.source)

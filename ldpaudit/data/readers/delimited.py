@@ -2,6 +2,10 @@
 
 The parser is Python's `csv`. pyarrow's is quicker, but it lets an unclosed quote swallow rows, and
 does not accept a quote after a space.
+
+Cells may be separated by commas, semicolons, tabs, vertical bars or runs of spaces. A row with too
+few or too many cells is refused. A file that was cut at a line end, or inside a row's last cell,
+cannot be told from a shorter table.
 """
 
 import csv
@@ -17,15 +21,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ldpaudit.data.readers import base, headers
+from ldpaudit.data.readers import base, grid
 from ldpaudit.data.readers.base import ReadContext, UnsettledError
-from ldpaudit.data.readers.grid import Grid, TextColumn
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "vertical bars", " ": "spaces"}
 _DECLARATION = re.compile(rb'"?sep=([^\r\n"])"?(?=[\r\n])', re.IGNORECASE)
 _HEAD_BYTES = 2**21
 _CHUNK_CELLS = 20_000
 _LONGEST_CELL = 2**21
+
+Row = list[str]
 
 
 @contextmanager
@@ -39,7 +44,7 @@ def _long_cells() -> Iterator[None]:
 
 
 @_long_cells()
-def read_delimited(content: bytes, context: ReadContext) -> Grid:
+def read_delimited(content: bytes, context: ReadContext) -> grid.Grid:
     """Split UTF-8 text, which must not be blank, into a header and columns of text cells."""
     separator = context.options.separator
     if declared := _DECLARATION.match(content):  # Excel's own first line.
@@ -52,9 +57,9 @@ def read_delimited(content: bytes, context: ReadContext) -> Grid:
     if not head:
         raise _unreadable(context, 1, "a cell is too long, or a quote is never closed")
     base.check_shape(0, max(map(len, head)), context.source)
-    header, start = headers.find_header(head, lines, context, "line")
+    header, start = grid.find_header(head, lines, context, "line")
     if separator == " ":
-        header = header[: headers.extent(header)]
+        header = header[: grid.extent(header)]
     width = len(header) if separator == " " else _row_width(header, head[start:])
     base.check_shape(max(map(content.count, (b"\n", b"\r"))), width, context.source)
     row_lines: list[int] = []
@@ -63,12 +68,12 @@ def read_delimited(content: bytes, context: ReadContext) -> Grid:
     while block := list(islice(rows, max(200, _CHUNK_CELLS // width))):
         blocks.append(pa.array(block, row_type))
     cells, numbered = pa.chunked_array(blocks, row_type), np.array(row_lines, dtype=int)
-    columns = [TextColumn.of(pc.list_element(cells, at)) for at in range(width)]
+    columns = [grid.TextColumn.of(pc.list_element(cells, at)) for at in range(width)]
     for column in columns[len(header) :]:
         if (filled := ~column.equals("")).any():
             raise _ragged(context, numbered[filled][0], width, len(header))
     header = (header + [""] * width)[:width]
-    return Grid(header, columns, numbered, comma_separated=separator == ",")
+    return grid.Grid(header, columns, numbered, comma_separated=separator == ",")
 
 
 def _without_padding(content: bytes, context: ReadContext) -> bytes:
@@ -79,7 +84,7 @@ def _without_padding(content: bytes, context: ReadContext) -> bytes:
     """
     content = content.replace(b"\t", b" ")
     head, _ = _head(content, " ", context)
-    width = max(map(headers.extent, head), default=0)
+    width = max(map(grid.extent, head), default=0)
     if b"  " in content or any(len(row) > width for row in head):
         return b"\n".join(line.rstrip(b" ") for line in content.splitlines())
     return content
@@ -90,21 +95,17 @@ def _reader(content: bytes, separator: str, *, strict: bool) -> Any:
     errors = "strict" if strict else "ignore"
     text = io.TextIOWrapper(io.BytesIO(content), "utf-8", errors, newline="")
     # A model may have learnt the spaces before a cell, so they stay unless they hide a quote.
-    quoted = b' "' in content and re.search(
-        rb'(?m)(^|%b) +"' % re.escape(separator.encode()), content
-    )
-    skip = separator == " " or bool(quoted)
+    spaced_quote = rb'(?m)(^|%b) +"' % re.escape(separator.encode())
+    skip = separator == " " or (b' "' in content and bool(re.search(spaced_quote, content)))
     return csv.reader(text, delimiter=separator, skipinitialspace=skip, strict=strict)
 
 
-def _head(
-    content: bytes, separator: str, context: ReadContext
-) -> tuple[list[list[str]], list[int]]:
+def _head(content: bytes, separator: str, context: ReadContext) -> tuple[list[Row], list[int]]:
     """Parse the first rows, in which the header is looked for, and return each one's line too."""
     reader = _reader(content[:_HEAD_BYTES], separator, strict=False)
     rows, lines = [], [1]
     with suppress(csv.Error):  # The strict pass reports it.
-        for row in islice(reader, headers.HEAD_ROWS + (context.options.header_row or 0)):
+        for row in islice(reader, grid.HEAD_ROWS + (context.options.header_row or 0)):
             rows.append([cell.strip() for cell in row])
             lines.append(reader.line_num + 1)
     return rows, lines[:-1]
@@ -124,9 +125,9 @@ def _guess_separator(content: bytes, context: ReadContext) -> str:
             return 0, 0, 0
         if separator != " ":
             base.check_shape(0, len(head[0]), context.source)
-        header = context.options.columns or head[headers.likely_header(head, context.names)]
+        header = context.options.columns or head[grid.likely_header(head, context.names)]
         same_width = sum(len(row) == len(header) for row in head) if len(header) > 1 else 0
-        return headers.matches(header, context.names), same_width, len(header)
+        return base.matches(header, context.names), same_width, len(header)
 
     scores = {separator: score(separator) for separator in _SEPARATORS}
     spaces = scores.pop(" ")
@@ -142,24 +143,20 @@ def _guess_separator(content: bytes, context: ReadContext) -> str:
     return best
 
 
-def _row_width(header: list[str], rows: list[list[str]]) -> int:
+def _row_width(header: Row, rows: list[Row]) -> int:
     """Return the usual number of cells in a row.
 
     That may be more than the header has, as some programs end every row with a separator. A single
     row that is longer is then refused, since its cells may have shifted.
     """
-    named = headers.extent(header)
-    lengths = Counter(
-        len(row)
-        for row in rows
-        if any(row) and len(row) >= named and headers.extent(row) <= len(header)
-    )
-    return max(lengths, key=lambda n: (lengths[n], n == len(header)), default=len(header))
+    lengths = Counter(len(row) for row in rows if 0 < grid.extent(row) <= len(header))
+    usual = [length for length in lengths if length >= grid.extent(header)]
+    return max(usual, key=lambda n: (lengths[n], n == len(header)), default=len(header))
 
 
 def _rows(
     reader: Any, start: int, width: int, lines: list[int], context: ReadContext
-) -> Iterator[list[str]]:
+) -> Iterator[Row]:
     """Yield the data rows from position `start`, and append each one's line number to `lines`.
 
     Empty rows are counted in `context`, and a row of another width is an error.
@@ -189,11 +186,8 @@ def _unreadable(context: ReadContext, line: int, cause: str) -> UnsettledError:
 
 
 def _ragged(context: ReadContext, line: int, cells: int, width: int) -> UnsettledError:
-    cause = (
-        "The file may be cut short, or the line may be a note: complete or delete it"
-        if cells < width
-        else "Put quotes around cells that hold the separator"
-    )
+    too_few = "The file may be cut short, or the line may be a note: complete or delete it"
+    cause = too_few if cells < width else "Put quotes around cells that hold the separator"
     return UnsettledError(
         f"{context.source}: line {line} has {cells} cells where the table has {width}. {cause}. "
         "If the layout was misjudged, set `separator`, `header_row` or `columns`."

@@ -1,13 +1,22 @@
-"""Turning the text cells under a header into a clean table.
+"""Finding the header among rows of text, and turning the cells under it into a clean table.
+
+Exported files often have titles above the header, so the header is the row, among the first 200,
+with the most needed names. A file that seems to have none is refused until `columns` names them.
 
 CSV, Excel and JSON Lines are all read into a `Grid` first. `to_frame` then drops empty rows and
-repeated headers, refuses rows of totals, units or notes, and rewrites numbers that have a decimal
-comma or thousands marks. Whatever is left out or guessed is recorded in the `ReadContext`.
+repeated headers, refuses rows of totals, units or notes, and takes spreadsheet errors such as
+`#DIV/0!` for missing values. It also rewrites `1.234,5`, `1,234.5`, `1 234,5` and `1'234.5` as
+1234.5. A column with only cells like `1.234` is read as the other columns show. Failing that, it is
+refused if the audit uses it, except that in a comma-separated file a point is the decimal mark.
+
+Some faults cannot be seen. Subtotals among the rows count as data, and percentages and amounts with
+a currency sign stay text. Whatever is left out or guessed is recorded in the `ReadContext`.
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -15,19 +24,103 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from ldpaudit.data.readers import headers
+from ldpaudit.data.readers import base
 from ldpaudit.data.readers.base import MISSING, ReadContext, UnsettledError, Written
 from ldpaudit.errors import listing
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.text import counted
 
+HEAD_ROWS = 200
+"""The header is looked for in this many rows."""
+_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*([eE][-+]?\d+)?")
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|average):?")
 _SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NAME\?|NUM!|NULL!)$"
+WITH_ERROR = "with an error such as #DIV/0!, which was read as a missing value."
 _NUMBER_LIKE = r"^[-+−]?[.,]?\d[\d.,'’ \x{a0}\x{202f}\x{2009}]*([eE][-+]?\d+)?$"
 _THOUSANDS_MARKS = {",": ",", ".": r"\.", " ": r"[ \x{a0}\x{202f}\x{2009}]", "'": "['’]"}
 
+Row = Sequence[str]
 Words = Any
 """A pyarrow array of a column's distinct cells."""
+
+
+def is_number(cell: str) -> bool:
+    return _NUMBER.fullmatch(cell) is not None
+
+
+def extent(row: Row) -> int:
+    """Count a row's cells up to the last one that is not empty."""
+    return next((at for at in range(len(row), 0, -1) if row[at - 1]), 0)
+
+
+def _filled(row: Row) -> int:
+    return sum(map(bool, row))
+
+
+def likely_header(head: Sequence[Row], names: Sequence[str]) -> int:
+    """Return the position of the row with the most needed names.
+
+    Among equals it is the first that spans the table, which a title does not.
+    """
+    extents = Counter(extent(row) for row in head if any(row))
+    usual = max(extents, key=lambda width: (extents[width], width), default=0)
+    wanted = {base.loose(name) for name in set(names)}
+
+    def score(at: int) -> tuple[int, bool, bool]:
+        row = head[at]
+        spans = extent(row) >= usual and 2 * _filled(row) >= usual
+        matching = len(wanted & {base.loose(cell) for cell in row if cell})
+        return matching, any(row), spans and (_filled(row) > 1 or usual <= 2)
+
+    return max(range(len(head)), key=score)
+
+
+def find_header(
+    head: Sequence[Row], lines: Sequence[int], context: ReadContext, unit: str
+) -> tuple[list[str], int]:
+    """Return the column names, and the position in `head` of the first row under them.
+
+    `head` holds the file's first rows, `lines` their numbers in the file, and `unit` is what
+    messages call a row. The keys `columns` and `header_row` override the search.
+    """
+    options, source = context.options, context.source
+    if options.header_row is None:
+        if options.columns is not None:
+            return list(options.columns), 0
+        at = likely_header(head, context.names)
+        _check_header(head, at, f"{unit} {lines[at]}", context)
+    elif options.header_row not in lines or not any(head[at := lines.index(options.header_row)]):
+        raise UnsettledError(
+            f"{source} has no header in {unit} {options.header_row}. Correct `header_row`, which "
+            f"counts every {unit} from 1."
+        )
+    if above := sum(any(row) for row in head[:at]):
+        how = "`header_row` overrides this" if options.header_row is None else "see `header_row`"
+        context.guesses.append(
+            f"The header is {unit} {lines[at]}, which leaves out {counted(above, unit)} of text "
+            f"above it; {how}."
+        )
+    return list(options.columns or head[at]), at + 1
+
+
+def _check_header(head: Sequence[Row], at: int, place: str, context: ReadContext) -> None:
+    """Refuse a guessed header that looks like data, or that has data above it."""
+    header = head[at]
+    numbers = [cell for cell in header if is_number(cell)]
+    numbered = numbers == [str(n) for n in range(len(numbers))] and len(numbers) > 2
+    if numbers and not numbered and not base.matches(header, context.names):
+        below = next((row for row in head[at + 1 :] if any(row)), header)
+        if [is_number(cell) for cell in below] == [is_number(cell) for cell in header]:
+            raise UnsettledError(
+                f"{context.source} seems to have no header: {place} holds {listing(header, 4)}. "
+                "Name the columns with `columns`, or give the header's place with `header_row`."
+            )
+    width = _filled(header)
+    if width > 2 and any(_filled(row) >= width and any(map(is_number, row)) for row in head[:at]):
+        raise UnsettledError(
+            f"{context.source} has what looks like data above its header in {place}. Move the "
+            f"header to the top, or set `header_row` to leave out all that is above it."
+        )
 
 
 @dataclass(frozen=True)
@@ -100,46 +193,38 @@ class Grid:
 def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
     """Clean a grid, and return it as a data frame of text with "" for an empty cell."""
     kept = _data_rows(grid, context)
-    columns = grid.columns if kept.all() else [column.only(kept) for column in grid.columns]
     if not kept.any():
         return pd.DataFrame()
-    _refuse_other_rows(columns, grid.lines[kept], grid.unit, context)
+    columns = grid.columns if kept.all() else [column.only(kept) for column in grid.columns]
+    _refuse_other_rows(replace(grid, columns=columns, lines=grid.lines[kept]), context)
     used = [at for at, c in enumerate(columns) if grid.header[at] or not c.equals("").all()]
     # pandas' names for columns without one, which a model trained on this file would know.
     names = [grid.header[at] or f"Unnamed: {at}" for at in used]
     if used[0] > 0 and not grid.header[used[0]]:
         names[0] = "Unnamed: 0"
-    names = headers.needed_names(
+    found = base.named_columns(
         names, context, lambda a, b: columns[used[a]].is_copy_of(columns[used[b]])
     )
-    places = {names[at]: used[at] for at in headers.without_index(names, context)}
-    words = {name: _without_errors(name, columns[at], context) for name, at in places.items()}
+    places = {name: used[at] for name, at in found.items()}
+    named = {name: columns[at] for name, at in places.items()}
+    words = {name: _without_errors(name, column, context) for name, column in named.items()}
     typed = [n for n, at in places.items() if at not in grid.plain and n not in context.verbatim]
-    numbers = _plain_numbers({name: words[name] for name in typed}, context, grid.comma_separated)
+    numbers = _plain_numbers({name: words[name] for name in typed}, context, grid)
     words |= numbers
     if context.code_page:
-        context.non_ascii = {
-            n: columns[at].non_ascii() for n, at in places.items() if n not in numbers
-        }
-    tidied = {
-        name: columns[at].as_typed()
-        for name, at in places.items()
-        if columns[at].padded or words[name] is not columns[at].words
-    }
+        context.non_ascii = {name: named[name].non_ascii() for name in named if name not in numbers}
+    tidied = {n: c.as_typed() for n, c in named.items() if c.padded or words[n] is not c.words}
     context.written = Written(grid.lines[kept], grid.unit, tidied)
-    cells = np.empty((len(places), int(kept.sum())), dtype=object)
-    for position, (name, at) in enumerate(places.items()):
-        cells[position] = words[name].to_numpy(zero_copy_only=False)[columns[at].codes]
-    return pd.DataFrame(cells.T, columns=list(places), dtype=object, copy=False)
+    cells = np.empty((len(named), int(kept.sum())), dtype=object)
+    for position, (name, column) in enumerate(named.items()):
+        cells[position] = words[name].to_numpy(zero_copy_only=False)[column.codes]
+    return pd.DataFrame(cells.T, columns=list(named), dtype=object, copy=False)
 
 
 def _without_errors(name: str, column: TextColumn, context: ReadContext) -> Words:
     """Return the column's words with spreadsheet errors, such as #DIV/0!, made empty."""
     if count := int(column.matching(_SPREADSHEET_ERROR).sum()):
-        context.guesses.append(
-            f"The column {name!r} has {counted(count, 'cell')} with an error such as #DIV/0!, "
-            "which was read as a missing value."
-        )
+        context.guesses.append(f"The column {name!r} has {counted(count, 'cell')} {WITH_ERROR}")
         return pc.replace_substring_regex(column.words, _SPREADSHEET_ERROR, "")
     return column.words
 
@@ -152,7 +237,7 @@ def _data_rows(grid: Grid, context: ReadContext) -> Array:
         empty &= column.equals("")
         # Files that were joined keep their byte-order marks.
         repeated &= column.equals(name) | (at == 0 and column.equals("\ufeff" + name))
-    if all(headers.is_number(name) for name in grid.header if name):
+    if all(is_number(name) for name in grid.header if name):
         repeated[:] = False  # Under the header 0, 1 such a row is data.
     context.empty_rows += int(empty.sum())
     if repeated.any():
@@ -163,37 +248,35 @@ def _data_rows(grid: Grid, context: ReadContext) -> Array:
     return ~(empty | repeated)
 
 
-def _refuse_other_rows(
-    columns: Sequence[TextColumn], lines: Ints, unit: str, context: ReadContext
-) -> None:
+def _refuse_other_rows(grid: Grid, context: ReadContext) -> None:
     """Refuse a first row of units, and a last row that holds totals or a note.
 
     Such rows would be counted as people, and would turn columns of numbers into text.
     """
-    if len(lines) < 3:
+    if len(grid.lines) < 3:
         return
-
-    def refuse(row: int, kind: str) -> UnsettledError:
-        cells = [cell for column in columns if (cell := column.cell(row))]
-        return UnsettledError(
-            f"{context.source}: {unit} {lines[row]} looks like {kind}, not like data "
-            f"({listing(cells, most=4)}). Delete it from the file."
-        )
-
+    columns = grid.columns
     last = [(column, cell) for column in columns if (cell := column.cell(-1))]
     column, cell = last[0]
-    if column.equals(cell).sum() == 1:
-        if _TOTAL.fullmatch(cell) and all(headers.is_number(other) for _, other in last[1:]):
-            raise refuse(-1, "a row of totals")
-        if len(last) == 1 and len(columns) > 2 and not headers.is_number(cell):
-            raise refuse(-1, "a note under the table")
-    if _starts_with_words(columns):
-        raise refuse(0, "units or a second header")
+    is_unique = column.equals(cell).sum() == 1
+    if is_unique and _TOTAL.fullmatch(cell) and all(is_number(other) for _, other in last[1:]):
+        row, kind = -1, "a row of totals"
+    elif is_unique and len(last) == 1 and len(columns) > 2 and not is_number(cell):
+        row, kind = -1, "a note under the table"
+    elif _starts_with_words(columns):
+        row, kind = 0, "units or a second header"
+    else:
+        return
+    cells = [cell for column in columns if (cell := column.cell(row))]
+    raise UnsettledError(
+        f"{context.source}: {grid.unit} {grid.lines[row]} looks like {kind}, not like data "
+        f"({listing(cells, most=4)}). Delete it from the file."
+    )
 
 
 def _starts_with_words(columns: Sequence[TextColumn]) -> bool:
     """Whether the first row has no number at all, and words above two columns of numbers."""
-    if any(headers.is_number(column.cell(0)) for column in columns):
+    if any(is_number(column.cell(0)) for column in columns):
         return False
     above_numbers = 0
     for column in columns:
@@ -203,9 +286,7 @@ def _starts_with_words(columns: Sequence[TextColumn]) -> bool:
     return above_numbers > 1
 
 
-def _plain_numbers(
-    columns: Mapping[str, Words], context: ReadContext, comma_separated: bool
-) -> dict[str, Words]:
+def _plain_numbers(columns: dict[str, Words], context: ReadContext, grid: Grid) -> dict[str, Words]:
     """Rewrite numbers such as `1.234,5` as `1234.5`, and return the columns that needed it.
 
     All the cells of a column must fit one decimal mark. Where both marks fit, as with `1.234`, the
@@ -227,14 +308,11 @@ def _plain_numbers(
             _doubt_mixed_marks(name, words, context)
         elif declared and declared not in marks:
             if marks == ["."]:
-                context.guesses.append(
-                    f"The column {name!r} does not fit `decimal` and was left as written."
-                )
-        elif not (decimal := declared or _decimal_mark(words, marks, evidence, comma_separated)):
+                context.guesses.append(f"{name!r} does not fit `decimal` and was left as written.")
+        elif not (decimal := declared or _decimal_mark(words, marks, evidence, grid)):
             context.doubts[name] = (
                 f"{context.source}: the column {name!r} holds {listing(words[:3].to_pylist())}, "
-                "and the file does not show which mark is the decimal one. Set `decimal` to "
-                '"." or ",".'
+                'and nothing shows which mark is the decimal one. Set `decimal` to "." or ",".'
             )
         elif decimal == "," or pc.any(pc.match_substring_regex(words, r"[^-+.\deE]")).as_py():
             respelled[name] = _without_marks(columns[name], decimal, thousands)
@@ -286,21 +364,19 @@ def _without_marks(words: Words, decimal: str, thousands: str | None) -> Words:
     return pc.replace_substring(pc.replace_substring(words, decimal, "."), "−", "-")
 
 
-def _decimal_mark(
-    words: Words, marks: list[str], evidence: Collection[str], comma_separated: bool
-) -> str | None:
+def _decimal_mark(words: Words, marks: list[str], evidence: set[str], grid: Grid) -> str | None:
     """Choose among the `marks` that fit a column, or return None if the file does not show it.
 
     `evidence` holds the decimal marks of the columns that only one mark fits.
     """
-    if marks == [","] and comma_separated and "." in evidence:
+    if marks == [","] and grid.comma_separated and "." in evidence:
         return None  # Beside decimal points, a quoted "1,2" may well be a list of codes.
     if len(marks) == 1:
         return marks[0]
     points, commas = (pc.any(pc.match_substring(words, mark)).as_py() for mark in ".,")
     if not points and not commas:
         return "."
-    if comma_separated and not commas:
+    if grid.comma_separated and not commas:
         return None if "," in evidence and "." not in evidence else "."
     return next(iter(evidence)) if len(evidence) == 1 else None
 

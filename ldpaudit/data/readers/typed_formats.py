@@ -4,6 +4,9 @@ of other Python libraries.
 Excel and JSON give a type to each cell, so one column can mix numbers and text. They are turned
 into a `Grid` of text and cleaned like a CSV file. The others give a type to each column, and become
 a data frame directly.
+
+Of a workbook's sheets, the one with the most needed columns is read, and a tie is refused. Hidden
+and filtered rows are read too, and a formula that was never calculated is an empty cell.
 """
 
 import io
@@ -19,11 +22,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from pyarrow.dataset import IpcFileFormat
+from pyarrow.parquet import ParquetFile
 
-from ldpaudit.data.readers import base, headers
+from ldpaudit.data.readers import base, grid
 from ldpaudit.data.readers.base import ReadContext, UnsettledError
-from ldpaudit.data.readers.grid import Grid, TextColumn
 from ldpaudit.errors import InputError, listing
+from ldpaudit.numerics import Array
 from ldpaudit.text import counted
 
 _FILLED_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?\br="([A-Z]{1,3})(\d{1,9})"[^>/]*>')
@@ -71,29 +76,25 @@ def inspect_sheets(archive: zipfile.ZipFile, context: ReadContext) -> None:
         columns = sum((letter - 64) * 26**at for at, letter in enumerate(reversed(last)))
         if rows * columns > base.MAX_SHEET_CELLS:
             raise InputError(
-                f"{context.source} has a sheet that reaches to {last.decode()}{rows}, and the "
-                f"limit is {base.MAX_SHEET_CELLS:,} cells. Delete stray cells far from the "
-                "table, or save it as CSV."
+                f"{context.source} has a sheet that reaches to {last.decode()}{rows}, over the "
+                f"limit of {base.MAX_SHEET_CELLS:,} cells. Delete stray cells, or save it as CSV."
             )
     if errors:
-        context.guesses.append(
-            f"The workbook has {counted(errors, 'cell')} with an error such as #DIV/0!, which "
-            "was read as a missing value."
-        )
+        context.guesses.append(f"The workbook has {counted(errors, 'cell')} {grid.WITH_ERROR}")
 
 
-def read_workbook(content: bytes, context: ReadContext) -> Grid:
+def read_workbook(content: bytes, context: ReadContext) -> grid.Grid:
     """Read the sheet that holds the table. Merged cells under the header are refused."""
     from python_calamine import CalamineError, CalamineWorkbook
 
-    with context.parsing("an Excel workbook", CalamineError, _PanicError), _panics_as_errors():
+    with base.parsing(context.source, "Excel", CalamineError, _PanicError), _panics_as_errors():
         sheet = _choose_sheet(CalamineWorkbook.from_filelike(io.BytesIO(content)), context)
         rows = _sheet_rows(sheet, None, context)
     if not rows:
         raise InputError(f"{context.source} is empty: the sheet {sheet.name!r} has no rows.")
     lines = range(1, len(rows) + 1)
-    head = _head_text(rows[: headers.HEAD_ROWS + (context.options.header_row or 0)])
-    header, start = headers.find_header(head, lines, context, "row")
+    head = _head_text(rows[: grid.HEAD_ROWS + (context.options.header_row or 0)])
+    header, start = grid.find_header(head, lines, context, "row")
     if len(header) != len(rows[0]):
         raise UnsettledError(
             f"{context.source} has {len(rows[0])} columns, but `columns` names {len(header)}."
@@ -151,20 +152,16 @@ def _choose_sheet(book: Any, context: ReadContext) -> Any:
     names, wanted = book.sheet_names, context.options.sheet
     if isinstance(wanted, int) and wanted <= len(names):
         return book.get_sheet_by_index(wanted - 1)
-    if wanted is not None:
-        if str(wanted) not in names:
-            raise UnsettledError(
-                f"{context.source} has no sheet {wanted!r}. Set `sheet` to one of {listing(names)}."
-            )
-        return book.get_sheet_by_name(str(wanted))
-    if len(names) == 1:
-        return book.get_sheet_by_index(0)
+    if wanted is not None and str(wanted) not in names:
+        raise UnsettledError(
+            f"{context.source} has no sheet {wanted!r}. Set `sheet` to one of {listing(names)}."
+        )
+    if wanted is not None or len(names) == 1:
+        return book.get_sheet_by_name(names[0] if wanted is None else str(wanted))
     matches = {}
     for name in names:
-        if head := _head_text(
-            _sheet_rows(book.get_sheet_by_name(name), headers.HEAD_ROWS, context)
-        ):
-            matches[name] = max(headers.matches(row, context.names) for row in head)
+        if rows := _sheet_rows(book.get_sheet_by_name(name), grid.HEAD_ROWS, context):
+            matches[name] = max(base.matches(row, context.names) for row in _head_text(rows))
     if not matches:
         raise InputError(f"{context.source} is empty: no sheet has rows. Give a table with data.")
     best = [name for name, count in matches.items() if count == max(matches.values())]
@@ -175,8 +172,7 @@ def _choose_sheet(book: Any, context: ReadContext) -> Any:
         )
     if len(matches) > 1:
         context.guesses.append(
-            f"The sheet {best[0]!r} was read, as it has the most of the needed columns; `sheet` "
-            "overrides this."
+            f"The sheet {best[0]!r} was read for its columns; `sheet` overrides this."
         )
     return book.get_sheet_by_name(best[0])
 
@@ -188,7 +184,7 @@ def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-def read_json_lines(content: bytes, context: ReadContext) -> Grid:
+def read_json_lines(content: bytes, context: ReadContext) -> grid.Grid:
     """Read one JSON object from each line. A key that a line lacks is a missing value."""
     decoder = json.JSONDecoder(object_pairs_hook=_json_object)
     columns: dict[str, list[Any]] = {}
@@ -229,7 +225,7 @@ def _cell_text(cell: Any) -> str:
 
 def _typed_grid(
     header: list[str], columns: list[Any], lines: Sequence[int], unit: str, context: ReadContext
-) -> Grid:
+) -> grid.Grid:
     """Turn columns of Python values into a grid of text, to be cleaned like a CSV file.
 
     The marks of numbers that were stored as numbers are never in doubt.
@@ -239,43 +235,37 @@ def _typed_grid(
         words = [_cell_text(cell) for cell in cells]
         if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
             # Among numbers typed as text, a stored 1.234 must never pass for 1234.
-            words = [
-                word + "0" if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(word) else word
-                for cell, word in zip(cells, words, strict=True)
-            ]
+            for row, cell in enumerate(cells):
+                if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(words[row]):
+                    words[row] += "0"
         else:
             plain.add(at)
-        with context.parsing("text"):  # JSON can spell half of a surrogate pair.
+        with base.parsing(context.source, "text"):  # JSON can spell half of a surrogate pair.
             encoded = pa.chunked_array([words], pa.large_string())
-        built.append(TextColumn.of(encoded))
-    return Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)
+        built.append(grid.TextColumn.of(encoded))
+    return grid.Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)
 
 
-def read_parquet(content: bytes, context: ReadContext) -> pd.DataFrame:
-    """Read a Parquet file, after checking the sizes that its footer states."""
-    from pyarrow.parquet import ParquetFile
-
-    with context.parsing("Parquet"):
-        file = ParquetFile(pa.BufferReader(content))
-        footer = file.metadata
-        base.check_shape(footer.num_rows, footer.num_columns, context.source)
-        groups = map(footer.row_group, range(footer.num_row_groups))
-        base.check_bytes(sum(group.total_byte_size for group in groups), context.source)
-        frame = from_arrow(join_batches(file.iter_batches(8192), file.schema_arrow, context.source))
-    return _without_saved_index(frame, context)
-
-
-def read_feather(content: bytes, context: ReadContext) -> pd.DataFrame:
-    """Read a Feather file of version 2, after checking its number of cells."""
-    from pyarrow.dataset import IpcFileFormat
-
-    with context.parsing("Feather"):
-        file = pa.ipc.open_file(content)
-        rows = IpcFileFormat().make_fragment(pa.py_buffer(content)).count_rows()
-        base.check_shape(rows, len(file.schema), context.source)
-        batches = map(file.get_batch, range(file.num_record_batches))
-        frame = from_arrow(join_batches(batches, file.schema, context.source))
-    return _without_saved_index(frame, context)
+def read_arrow(content: bytes, context: ReadContext) -> pd.DataFrame:
+    """Read Parquet, or Feather of version 2, after checking the sizes that the file states."""
+    source, kind = context.source, "Parquet" if content.startswith(b"PAR1") else "Feather"
+    with base.parsing(source, kind):
+        if kind == "Parquet":
+            file = ParquetFile(pa.BufferReader(content))
+            base.check_shape(file.metadata.num_rows, file.metadata.num_columns, source)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            base.check_bytes(sum(group.total_byte_size for group in groups), source)
+            batches, schema = file.iter_batches(8192), file.schema_arrow
+        else:
+            file = pa.ipc.open_file(content)
+            rows = IpcFileFormat().make_fragment(pa.py_buffer(content)).count_rows()
+            base.check_shape(rows, len(file.schema), source)
+            batches, schema = map(file.get_batch, range(file.num_record_batches)), file.schema
+        frame = from_arrow(join_batches(batches, schema, source))
+    needed = {base.folded(name) for name in context.names}
+    named = [str(name) for name in frame.index.names if name is not None and name not in frame]
+    base.note_saved_index([name for name in named if base.folded(name) not in needed], context)
+    return with_needed_names(frame, context)
 
 
 def join_batches(batches: Any, schema: Any, source: str) -> Any:
@@ -288,14 +278,6 @@ def join_batches(batches: Any, schema: Any, source: str) -> Any:
         base.check_bytes(size := size + batch.nbytes, source)
         kept.append(batch)
     return pa.Table.from_batches(kept, schema)
-
-
-def _without_saved_index(frame: pd.DataFrame, context: ReadContext) -> pd.DataFrame:
-    """Apply `with_needed_names` to a file's table, and note a named index that goes unused."""
-    needed = {headers.folded(name) for name in context.names}
-    named = [str(name) for name in frame.index.names if name is not None and name not in frame]
-    base.note_saved_index([name for name in named if headers.folded(name) not in needed], context)
-    return with_needed_names(frame, context)
 
 
 def from_arrow(table: Any) -> pd.DataFrame:
@@ -348,11 +330,15 @@ def _from_numpy(array: Any, context: ReadContext) -> pd.DataFrame:
                 f"{context.source}: the column {name!r} is masked or has several values in a row. "
                 "Give one value per row, with NaN where it is missing."
             )
-        column = np.asarray(column)
-        if column.dtype.kind == "S":
-            column = np.char.decode(column, "utf-8", "backslashreplace")
-        columns[name] = column.astype(column.dtype.newbyteorder("="), copy=False)
+        columns[name] = for_pandas(np.asarray(column))
     return pd.DataFrame(columns).infer_objects()
+
+
+def for_pandas(array: Array) -> Array:
+    """Decode an array of bytes, and give any other the machine's byte order."""
+    if array.dtype.kind == "S":
+        return np.char.decode(array, "utf-8", "backslashreplace")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def with_needed_names(frame: pd.DataFrame, context: ReadContext) -> pd.DataFrame:
@@ -362,16 +348,14 @@ def with_needed_names(frame: pd.DataFrame, context: ReadContext) -> pd.DataFrame
     level that the audit needs becomes a column.
     """
     base.check_shape(0, frame.shape[1], context.source)
-    columns = [str(name) for name in frame.columns]
-    frame = frame.set_axis(columns, axis=1)
-    absent = {*map(headers.folded, set(context.names))} - {*map(headers.folded, columns)}
+    frame = frame.set_axis([str(name) for name in frame.columns], axis=1)
+    absent = {*map(base.folded, set(context.names))} - {*map(base.folded, frame.columns)}
     for level, name in enumerate(frame.index.names):
-        if name is not None and headers.folded(str(name)) in absent:
+        if name is not None and base.folded(str(name)) in absent:
             frame = frame.assign(**{str(name): frame.index.get_level_values(level)})
             frame = frame.rename_axis([None if n == name else n for n in frame.index.names])
-    columns = headers.needed_names(
+    places = base.named_columns(
         list(frame.columns), context, lambda a, b: frame.iloc[:, a].equals(frame.iloc[:, b])
     )
-    kept = headers.without_index(columns, context)
-    frame = frame.set_axis(columns, axis=1)
-    return frame if len(kept) == len(columns) else frame.iloc[:, kept]
+    kept = frame if len(places) == frame.shape[1] else frame.iloc[:, list(places.values())]
+    return kept.set_axis(list(places), axis=1)
