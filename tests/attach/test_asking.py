@@ -232,7 +232,8 @@ def test_a_plan_holds_no_unused_level_and_nobodys_typing():
 
 def test_the_hash_covers_what_ask_follows_and_the_client_does_not(tmp_path):
     stored = asking_plan(PRIVATE, POINTS).to_dict()
-    origins = [{}, {"threshold": 0.2}, {"threshold": 0.9}, {"threshold": 0.9, "positive": "0"}]
+    cuts = (0.2, "1"), (0.9, "1"), (0.9, "0")
+    origins = [{}, *({"threshold": value, "positive": positive} for value, positive in cuts)]
     origins += [{"inputs": {}}, {"inputs": {"preprocess": True}}, {"made_by": "anyone"}]
     plans = [Plan.model_validate(stored | {"provenance": origin}) for origin in origins]
     assert len({plan.hash for plan in plans}) == len(plans) - 1
