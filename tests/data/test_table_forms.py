@@ -360,3 +360,10 @@ def test_a_file_remembers_its_cells_as_typed_and_their_lines(file):
     assert table.as_typed("sex").tolist() == [" Male ", " Female"]
     assert table.as_typed("pay").tolist() == ["1,200.5", "#DIV/0!"]
     assert [table.place(0), table.place(1)] == ["line 3", "line 5"]
+
+
+@pytest.mark.filterwarnings("error:.*load_merged_cells")
+def test_merged_cells_are_found_without_relying_on_calamines_default(file):
+    content, message = BROKEN["merged"]
+    with pytest.raises(ldpaudit.InputError, match=message):
+        read(file(content))

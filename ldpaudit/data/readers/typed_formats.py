@@ -9,6 +9,7 @@ Of a workbook's sheets, the one with the most needed columns is read, and a tie 
 and filtered rows are read too, and a formula that was never calculated is an empty cell.
 """
 
+import inspect
 import io
 import json
 import re
@@ -88,7 +89,8 @@ def read_workbook(content: bytes, context: ReadContext) -> grid.Grid:
     from python_calamine import CalamineError, CalamineWorkbook
 
     with base.parsing(context.source, "Excel", CalamineError, _PanicError), _panics_as_errors():
-        sheet = _choose_sheet(CalamineWorkbook.from_filelike(io.BytesIO(content)), context)
+        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
+        sheet = _open_sheet(book, _choose_sheet(book, context))
         rows = _sheet_rows(sheet, None, context)
     if not rows:
         raise InputError(f"{context.source} is empty: the sheet {sheet.name!r} has no rows.")
@@ -147,20 +149,26 @@ def _head_text(rows: list[list[Any]]) -> list[list[str]]:
     return [[_cell_text(_whole(cell)).strip() for cell in row] for row in rows]
 
 
-def _choose_sheet(book: Any, context: ReadContext) -> Any:
-    """Return the sheet that `sheet` names, or else the one with the most needed columns."""
+def _open_sheet(book: Any, name: str) -> Any:
+    """Load a sheet with its merged cells, which newer calamine is to load only on request."""
+    options = inspect.signature(book.get_sheet_by_name).parameters.keys() & {"load_merged_cells"}
+    return book.get_sheet_by_name(name, **dict.fromkeys(options, True))
+
+
+def _choose_sheet(book: Any, context: ReadContext) -> str:
+    """Name the sheet that `sheet` asks for, or else the one with the most needed columns."""
     names, wanted = book.sheet_names, context.options.sheet
     if isinstance(wanted, int) and wanted <= len(names):
-        return book.get_sheet_by_index(wanted - 1)
+        return names[wanted - 1]
     if wanted is not None and str(wanted) not in names:
         raise UnsettledError(
             f"{context.source} has no sheet {wanted!r}. Set `sheet` to one of {listing(names)}."
         )
     if wanted is not None or len(names) == 1:
-        return book.get_sheet_by_name(names[0] if wanted is None else str(wanted))
+        return names[0] if wanted is None else str(wanted)
     matches = {}
     for name in names:
-        if rows := _sheet_rows(book.get_sheet_by_name(name), grid.HEAD_ROWS, context):
+        if rows := _sheet_rows(_open_sheet(book, name), grid.HEAD_ROWS, context):
             matches[name] = max(base.matches(row, context.names) for row in _head_text(rows))
     if not matches:
         raise InputError(f"{context.source} is empty: no sheet has rows. Give a table with data.")
@@ -174,7 +182,7 @@ def _choose_sheet(book: Any, context: ReadContext) -> Any:
         context.guesses.append(
             f"The sheet {best[0]!r} was read for its columns; `sheet` overrides this."
         )
-    return book.get_sheet_by_name(best[0])
+    return best[0]
 
 
 def _json_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
