@@ -8,16 +8,19 @@ error is independent between rows, so the intervals count it as part of the rows
 import math
 
 import numpy as np
+import pandas as pd
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.inference.cells import private_values
 from ldpaudit.inference.enumeration import Responses, combinations, response_chances
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.ranking import MOST_SCORES, RowScores, score_columns
+from ldpaudit.numerics import Array, Floats, Ints
 
 PREDICTIONS = 200_000
 """The noisy copies that are scored for one candidate, unless there are more rows than that."""
 _MOST_COPIES = 200
+_MOST_COMPARED_COLUMNS = 8
 
 
 def clean_scores(subject: Subject) -> RowScores:
@@ -51,10 +54,22 @@ def noisy_scores(
     rows = np.repeat(np.arange(count), copies)
     batches = np.array_split(rows, math.ceil(len(rows) / subject.batch_rows))
     scores = [
-        subject.class_scores(batch, rule_set.sample(private_values(subject, batch), rng))
+        _scores_of(subject, batch, rule_set.sample(private_values(subject, batch), rng))
         for batch in batches
     ]
     return RowScores.of(np.concatenate(scores), rows, 1 / copies[rows])
+
+
+def _scores_of(subject: Subject, rows: Ints, values: dict[str, Array]) -> Floats:
+    """Score noisy copies of rows. Where the values are discrete, many copies are equal, and the
+    model scores each only once."""
+    is_discrete = all(domain.integer for domain in subject.numeric.values())
+    if not (subject.repeatable and is_discrete and len(values) <= _MOST_COMPARED_COLUMNS):
+        return subject.class_scores(rows, values)
+    keys = [subject.patterns[1][rows], *values.values()]
+    kinds = pd.Series(rows).groupby(keys, sort=False, dropna=False).ngroup().to_numpy()
+    first = np.unique(kinds, return_index=True)[1]
+    return subject.class_scores(rows[first], {n: v[first] for n, v in values.items()})[kinds]
 
 
 def _over_responses(subject: Subject, rule_set: RuleSet, responses: Responses) -> RowScores:

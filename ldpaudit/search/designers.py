@@ -294,7 +294,7 @@ class ColumnDesigner(Designer):
             lambda: subject.class_scores(rows, replaced).reshape(*shape, -1),
         )
         _, program = self._grow([name], scores, _COLUMN_LEAVES)
-        constant, best = program.constant(), program.simplest(_RANKING_EPSILON)
+        constant, best = program.best(0), program.simplest(_RANKING_EPSILON)
         worth = program.use(best) * abs(best.objective - constant.objective)
         ranked = {int(constant.responses[0]): math.inf}
         for place in np.argsort(-worth):
@@ -335,7 +335,7 @@ class ColumnDesigner(Designer):
 
     def _solved(self, name: str, program: LinearProgram, epsilon: float) -> _Draft:
         """Return a column's draft at another ε. One that needs a single response spends none."""
-        self._latest = program.best(epsilon) if epsilon else program.constant()
+        self._latest = program.best(epsilon)
         if len(self._latest.responses) == 1:
             self._latest = replace(self._latest, epsilon=0.0)
         return replace(self._drafts[name], solution=self._latest)

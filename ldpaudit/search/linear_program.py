@@ -1,12 +1,18 @@
 """The linear program that gives a plan's best response probabilities, once its cells are fixed.
 
-Each response has a ceiling u, and its probability in each cell is x + u·e^(−ε), where
-0 ≤ x ≤ (1 − e^(−ε))·u. So no two cells' probabilities differ by more than a factor of e^ε, which is
-exactly ε-LDP. The program maximises the margin of the tightest target, less a penalty for each
-other constraint that is missed. The average utility settles ties.
+Each response has a floor w, and its probability in each cell is w + x, where 0 ≤ x ≤ (e^ε − 1)·w.
+So no two cells' probabilities differ by more than a factor of e^ε, which is exactly ε-LDP. Each
+metric states its limit as constraints, for the ten largest groups of each grouping that must pass;
+a training set that lacks the group columns steers without them. The program maximises the margin of
+the tightest target, less a penalty for each other constraint that is missed. The average utility
+settles ties.
 
 The whole program would be large, so it is built lazily. A response joins when the dual prices say
-that it would help (column generation), and a constraint joins when the solution breaks it.
+that it would help (column generation), and a constraint joins when the solution breaks it. A design
+solves some hundreds of programs that differ little, so each starts from the basis of the last.
+
+The program only steers. A plan's ε is computed from its whole-number weights, and its figures are
+measured on other rows, so neither rests on the solver's tolerances.
 """
 
 import math
@@ -15,8 +21,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby, permutations, product
 
 import numpy as np
+from highspy import Highs, HighsModelStatus
 from scipy import sparse
-from scipy.optimize import linprog
 from scipy.special import softmax
 from sklearn.isotonic import IsotonicRegression
 
@@ -42,6 +48,9 @@ _FOR_SIMPLICITY = 0.25
 """The most that is given up for a plan with fewer responses, in widths."""
 _MOST_ROUNDS = 12
 _MOST_RESPONSES = 40
+_OPTIONS = {"output_flag": False, "simplex_strategy": 0, "simplex_dual_edge_weight_strategy": 1}
+"""HiGHS chooses between the primal and the dual simplex method, and prices by Devex, since exact
+edge weights cost more to set up than the few steps from an earlier basis do."""
 
 
 def _design_sample(subject: Subject, gate: Gate, evidence: Evidence, judging: int) -> DesignSample:
@@ -100,10 +109,11 @@ class Constraints:
             accuracy = sample.accuracy(everyone)
             if BELOW_MAJORITY.code not in gate.accept and accuracy > sample.majority:
                 targets.append(sample.target(CORRECT, everyone, sample.majority, accuracy, 0.5))
-        self.average = Constraint(SURVIVED, sparse.csr_array(sample.mean(everyone)[None]), 0, 0.01)
+        average = Constraint(SURVIVED, sparse.csr_array(sample.mean(everyone)[None]), 0, 0.01)
         others = _stated_by([metric for metric in metrics if not metric.is_target], gate, sample)
-        self.all = [*(targets or [self.average]), *others]
-        numbers = np.array([(c.bound, c.width, c.penalty) for c in self.all], dtype=float)
+        self.all = [*(targets or [average]), *others, replace(average, bound=1, penalty=_TIE_BREAK)]
+        """The last asks for a utility of 1 with a slight penalty, and so settles ties."""
+        numbers = np.array([(c.bound / c.width, c.width, c.penalty) for c in self.all], float)
         self.bounds, self.widths, self.penalties = numbers.T.copy()
         self.is_target = self.penalties == 0
         self.even_prices = self.is_target / self.is_target.sum()
@@ -111,11 +121,11 @@ class Constraints:
         self._by_score = {}
         for score in dict.fromkeys(constraint.score for constraint in self.all):
             places = [i for i, constraint in enumerate(self.all) if constraint.score == score]
-            weights = sparse.vstack([self.all[place].weights for place in places], "csr")
+            weights = sparse.vstack([self.all[place].weights for place in places], "coo")
             self._by_score[score] = places, weights
         clean, people = subject.clean, population_of(subject)
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
-        scores = [score for score in (SURVIVED, *self._by_score) if isinstance(score, Score)]
+        scores = [score for score in self._by_score if isinstance(score, Score)]
         self._wanted = {s: np.array(s.target(people, unchanged)).reshape(-1, 1) for s in scores}
         self._from_class_scores = [s for s in self._by_score if not isinstance(s, Score)]
         if self._from_class_scores:
@@ -137,22 +147,27 @@ class Constraints:
             return scores
         return scores | {s: s(*self._about_rows, class_scores()) for s in self._from_class_scores}
 
-    def margins(self, row_scores: ResponseScores) -> Floats:
-        """Return each constraint's margin in widths, given one expected score for each row.
+    def margins(self, scores: ResponseScores) -> Floats:
+        """Turn scores by row and option into margins by option and constraint, in widths."""
+        one_cell = np.zeros(len(scores[SURVIVED]), np.intp)
+        return self.tables(scores, one_cell)[:, 0].T - self.bounds
 
-        Given scores by row and option, it returns margins by option and constraint.
+    def tables(self, scores: ResponseScores, cells: Ints) -> Floats:
+        """Return what a cell adds to a margin by always sending one response.
+
+        `cells` has each row's cell. The result is by constraint, cell and response.
         """
-        sums = np.empty((len(self.all), *row_scores[SURVIVED].shape[1:]))
+        count = cells.max() + 1
+        tables = np.empty((len(self.all), count, scores[SURVIVED].shape[1]))
         for score, (places, weights) in self._by_score.items():
-            sums[places] = weights @ row_scores[score]
-        return (sums.T - self.bounds) / self.widths
+            positions = weights.row * count + cells[weights.col], weights.col
+            by_cell = sparse.coo_array((weights.data, positions), (len(places) * count, len(cells)))
+            tables[places] = (by_cell @ scores[score]).reshape(len(places), count, -1)
+        return tables / self.widths[:, None, None]
 
-    def objectives(self, row_scores: ResponseScores) -> Floats:
-        """Return the program's objective for each option, given scores by row and option."""
-        margins, average = self.margins(row_scores), self.average
-        tie_break = _TIE_BREAK * (average.weights @ row_scores[SURVIVED])[0] / average.width
-        missed = np.maximum(-margins, 0) @ self.penalties
-        return margins[:, self.is_target].min(axis=1) - missed + tie_break
+    def objective(self, margins: Floats) -> Floats:
+        """Return the program's objective for each option, given margins as `margins` does."""
+        return margins[..., self.is_target].min(axis=-1) + np.minimum(margins, 0) @ self.penalties
 
     def gains(self, scores: ResponseScores, prices: Floats) -> Floats:
         """Return what each response is worth for each row, at these prices of the constraints."""
@@ -176,8 +191,90 @@ class Solution:
     objective: float
     prices: Floats
     """The dual price of each constraint."""
-    worth: Floats
-    """What each possible response would add to the objective, were it to join."""
+
+
+class _Solver:
+    """The responses and constraints that have joined a program, in one HiGHS model that only grows.
+
+    Its first column is the margin, and its first rows make each cell's probabilities add up to 1. A
+    response brings a column x for each cell, its floor w, and a ceiling v on every x. A last row of
+    its own ties v to w, so another ε changes only two coefficients for each response.
+    """
+
+    def __init__(self, tables: Floats, constraints: Constraints) -> None:
+        self._constraints, self._highs, cells = constraints, Highs(), tables.shape[1]
+        for option, value in _OPTIONS.items():
+            self._highs.setOptionValue(option, value)
+        self._highs.addCol(-1, -np.inf, np.inf, 0, [], [])
+        self._highs.addRows(cells, np.ones(cells), np.ones(cells), 0, [], [], [])
+        # A floor is sent from every cell, so it counts as one more cell that holds all the rows.
+        self._tables = np.concatenate([tables, tables.sum(axis=1, keepdims=True)], axis=1)
+        self.rows: dict[int, int] = {}
+        """The row of each constraint that has joined."""
+        self._columns: dict[int, Ints] = {}
+        """For each response that has joined, the columns of x and w."""
+        self._epsilon_rows: dict[int, int] = {}
+
+    def add_constraint(self, place: int) -> None:
+        """Add a target, which bounds the margin, or another constraint with its shortfall."""
+        highs, columns = self._highs, np.ravel(list(self._columns.values()))
+        row = self.rows[place] = highs.getNumRow()
+        values = self._tables[place].T[list(self._columns)].ravel()
+        highs.addRow(self._constraints.bounds[place], np.inf, len(columns), columns, values)
+        if penalty := self._constraints.penalties[place]:
+            highs.addCol(penalty, 0, np.inf, 1, [row], [1])
+        else:
+            highs.changeCoeff(row, 0, -1)
+
+    def _add_response(self, response: int) -> None:
+        highs, size = self._highs, self._tables.shape[1]
+        columns = self._columns[response] = highs.getNumCol() + np.arange(size)
+        sums, zeros = np.column_stack([np.eye(size - 1), np.ones(size - 1)]), np.zeros(size)
+        entries = sparse.csc_array(np.vstack([sums, self._tables[list(self.rows), :, response]]))
+        rows = np.array([*range(size - 1), *self.rows.values()])[entries.indices]
+        highs.addCols(size, zeros, zeros, zeros, entries.nnz, entries.indptr, rows, entries.data)
+        highs.addVar(0, np.inf)
+        with_ceiling = np.column_stack([columns, np.full(size, columns[-1] + 1)]).ravel()
+        starts, signs = 2 * np.arange(size), np.tile([1, -1], size)
+        highs.addRows(size, zeros - np.inf, zeros, len(signs), starts, with_ceiling, signs)
+        self._epsilon_rows[response] = highs.getNumRow() - 1
+
+    def solve(self, epsilon: float, responses: list[int]) -> tuple[Floats, Floats, Floats]:
+        """Solve with these responses alone.
+
+        Return the probabilities by cell and response, the dual price of every constraint, and what
+        every possible response would add to the objective, were it to join.
+        """
+        highs, ratio, places = self._highs, math.exp(-epsilon), list(self.rows)
+        for response in responses:
+            if response not in self._columns:
+                self._add_response(response)
+            row, floor = self._epsilon_rows[response], self._columns[response][-1]
+            highs.changeCoeff(row, floor, ratio - 1)
+            highs.changeCoeff(row, floor + 1, ratio)
+        columns = np.ravel(list(self._columns.values()))
+        is_free = np.isin(list(self._columns), responses).repeat(self._tables.shape[1])
+        highs.changeColsBounds(len(columns), columns, 0 * columns, np.where(is_free, np.inf, 0))
+        values, duals = self._run()
+        x_and_w = values[[self._columns[response] for response in responses]].T
+        chances, prices = np.maximum(x_and_w[:-1] + x_and_w[-1], 0), np.zeros(len(self._tables))
+        prices[places] = duals[list(self.rows.values())]
+        gain = np.tensordot(prices[places], self._tables[places, :-1], 1)
+        gain += duals[: len(chances), None]
+        return chances, prices, np.where(gain > 0, gain, ratio * gain).sum(axis=0)
+
+    def _run(self) -> tuple[Floats, Floats]:
+        """Return the columns' values and the rows' duals.
+
+        The last basis can be ill-conditioned at another ε, so a second try starts from nothing.
+        """
+        for _ in range(2):
+            self._highs.run()
+            if (status := self._highs.getModelStatus()) == HighsModelStatus.kOptimal:
+                solution = self._highs.getSolution()
+                return np.array(solution.col_value), np.array(solution.row_dual)
+            self._highs.clearSolver()
+        raise AuditError(f"The design's linear program was not solved: {status.name}.")
 
 
 class LinearProgram:
@@ -188,24 +285,29 @@ class LinearProgram:
     ) -> None:
         """`cells` has each design row's cell. The responses and the binding constraints of `start`,
         an earlier solution, are the first to be tried."""
-        self.cells, self._scores, self._constraints = cells, scores, constraints
-        self._members = sparse.csr_array((np.ones(len(cells)), (cells, np.arange(len(cells)))))
-        self._tables: dict[int, Floats] = {}
-        self._average = self._table(constraints.average)
-        best_constant = int(self._average.sum(axis=0).argmax())
-        self._responses = start.responses.tolist() if start else [best_constant]
-        self._active = sorted({0, *(np.flatnonzero(start.prices > 0).tolist() if start else ())})
+        self.cells, self._constraints = cells, constraints
+        self._tables = constraints.tables(scores, cells)
+        self._solver = _Solver(self._tables, constraints)
+        constants = constraints.objective(self._tables.sum(axis=1).T - constraints.bounds)
+        self._best_constant = int(constants.argmax())
+        self._responses = start.responses.tolist() if start else [self._best_constant]
+        binding = np.flatnonzero(start.prices > 0).tolist() if start else []
+        for place in sorted({0, len(constraints.all) - 1, *binding}):
+            self._solver.add_constraint(place)
 
     def best(self, epsilon: float) -> Solution:
-        """Return the best solution at this ε, over all possible responses."""
+        """Return the best solution at this ε, over all possible responses.
+
+        At 0 that is the best single response, which collects nothing.
+        """
+        if not epsilon:
+            return self._solve(0.0, [self._best_constant])
         solution = self._solve(epsilon, self._responses, add_responses=True)
         self._responses = solution.responses.tolist()
         return solution
 
     def simplest(self, epsilon: float) -> Solution:
         """Return nearly the best solution, dropping rare responses while that costs little."""
-        if not epsilon:
-            return self.constant()
         solution = best = self.best(epsilon)
         while len(solution.responses) > 1:
             fewer = np.delete(solution.responses, self.use(solution).argmin())
@@ -219,18 +321,6 @@ class LinearProgram:
         """Return the expected number of design rows that send each of a solution's responses."""
         return np.bincount(self.cells) @ solution.chances
 
-    def constant(self) -> Solution:
-        """Return the solution with the best single response, which collects nothing."""
-        constraints = self._constraints
-
-        def objective(response: int) -> float:
-            margins = constraints.margins({s: v[:, response] for s, v in self._scores.items()})
-            missed = constraints.penalties @ np.maximum(-margins, 0)
-            tie_break = _TIE_BREAK * self._average[:, response].sum()
-            return margins[constraints.is_target].min() - missed + tie_break
-
-        return self._solve(0.0, [max(range(self._average.shape[1]), key=objective)])
-
     def least_epsilon(self, most: float) -> Solution:
         """Bisect for about the least ε whose margin is 0. If there is none, solve at `most`."""
         low, high = most / 256, self.best(most)
@@ -242,84 +332,32 @@ class LinearProgram:
     def _solve(self, epsilon: float, responses: list[int], add_responses: bool = False) -> Solution:
         """Solve in rounds, each with the constraints that the last one broke and, if asked, the
         responses that it priced highest."""
+        constraints, is_target = self._constraints, self._constraints.is_target
         for _ in range(_MOST_ROUNDS):
-            solution = self._solve_once(epsilon, responses)
-            best = np.argsort(-solution.worth)[:6].tolist() if add_responses else []
-            joining = [r for r in best if solution.worth[r] > _NEGLIGIBLE and r not in responses]
+            chances, prices, worth = self._solver.solve(epsilon, responses)
+            is_used = chances.max(axis=0) > 1e-7
+            used, chances = np.array(responses)[is_used], chances[:, is_used]
+            chances /= chances.sum(axis=1, keepdims=True)
+            margins = np.tensordot(self._tables[..., used], chances) - constraints.bounds
+            best = np.argsort(-worth)[:6].tolist() if add_responses else []
+            joining = [r for r in best if worth[r] > _NEGLIGIBLE and r not in responses]
             if len(responses) + len(joining) > _MOST_RESPONSES:
-                responses = solution.responses.tolist()
-                joining = joining[: max(0, _MOST_RESPONSES - len(responses))]
-            broken = self._broken(solution)
-            if not (joining or broken):
+                responses, joining = used.tolist(), joining[: max(0, _MOST_RESPONSES - len(used))]
+            if not (self._add_broken(margins) or joining):
                 break
-            responses, self._active = responses + joining, self._active + broken
-        return solution
+            responses = responses + joining
+        # Missing a constraint with a high penalty means a failed check, whatever the targets do.
+        is_failed = (constraints.penalties > 1) & (margins < -_NEGLIGIBLE)
+        margin, objective = margins[is_target | is_failed].min(), constraints.objective(margins)
+        return Solution(epsilon, used, chances, margin, float(objective), prices)
 
-    def _broken(self, solution: Solution) -> list[int]:
-        """Return up to 20 of the constraints outside the program that a solution misses most."""
-        chances, used = solution.chances[self.cells], solution.responses
-        row_scores = {s: (v[:, used] * chances).sum(axis=1) for s, v in self._scores.items()}
-        margins, is_target = self._constraints.margins(row_scores), self._constraints.is_target
-        margins[is_target] -= margins[self._active][is_target[self._active]].min()
-        margins[self._active] = 0
+    def _add_broken(self, margins: Floats) -> int:
+        """Add up to 20 of the outside constraints that are missed most, and return how many."""
+        inside, is_target = list(self._solver.rows), self._constraints.is_target
+        margins = margins - is_target * margins[inside][is_target[inside]].min()
+        margins[inside] = 0
         # Equal margins nearly always come from rows that are alike, so one of them is enough.
         values, places = np.unique(margins.round(6), return_index=True)
-        return places[values < -_NEGLIGIBLE][:20].tolist()
-
-    def _table(self, constraint: Constraint) -> Floats:
-        """Return what each cell adds to a constraint's margin by always sending each response."""
-        weighted = self._members.multiply(constraint.weights).tocsr()
-        return weighted @ self._scores[constraint.score] / constraint.width
-
-    def _solve_once(self, epsilon: float, responses: Sequence[int]) -> Solution:
-        """Solve the program over these responses and the active constraints.
-
-        The variables are x by cell and response, u by response, the margin of the tightest target,
-        and the shortfall of each constraint that has a penalty.
-        """
-        constraints, active, floor = self._constraints, self._active, math.exp(-epsilon)
-        for place in set(active) - set(self._tables):
-            self._tables[place] = self._table(constraints.all[place])
-        tables = np.array([self._tables[place] for place in active])
-        cells, count = len(self._average), len(responses)
-        size, eye = cells * count, sparse.eye_array
-
-        def coefficients(table: Floats) -> Floats:
-            """Turn a table by cell and response into the coefficients of x and u."""
-            of_x = table[..., responses]
-            return np.concatenate([of_x.reshape(*of_x.shape[:-2], -1), floor * of_x.sum(-2)], -1)
-
-        penalties, is_target = constraints.penalties[active], constraints.is_target[active]
-        shortfalls = np.eye(len(active))[:, ~is_target]
-        rest = 1 + shortfalls.shape[1]
-        limits = sparse.csr_array(np.column_stack([-coefficients(tables), is_target, -shortfalls]))
-        ceilings = sparse.kron(np.ones((cells, 1)), eye(count)) * (floor - 1)
-        privacy = sparse.hstack([eye(size), ceilings, sparse.csr_array((size, rest))])
-        # Each cell's probabilities add up to 1.
-        sums_of_x = sparse.kron(eye(cells), np.ones((1, count)))
-        sums = sums_of_x, np.full((cells, count), floor), np.zeros((cells, rest))
-        tie_break = _TIE_BREAK * coefficients(self._average)
-        result = linprog(
-            np.concatenate([-tie_break, [-1], penalties[~is_target]]),
-            A_ub=sparse.vstack([limits, privacy]),
-            b_ub=np.append(-(constraints.bounds / constraints.widths)[active], np.zeros(size)),
-            A_eq=sparse.hstack(list(map(sparse.csr_array, sums))),
-            b_eq=np.ones(cells),
-            bounds=[(0, None)] * (size + count) + [(None, None)] + [(0, None)] * (rest - 1),
-        )
-        if not result.success:
-            raise AuditError(f"The design's linear program was not solved: {result.message}")
-        x, u, (margin, *missed) = np.split(result.x, [size, size + count])
-        chances = np.maximum(x.reshape(cells, count) + floor * u, 0)
-        used = chances.max(axis=0) > 1e-7
-        chances = chances[:, used] / chances[:, used].sum(axis=1, keepdims=True)
-        prices = np.zeros(len(constraints.all))
-        prices[active] = -result.ineqlin.marginals[: len(active)]
-        gain = np.tensordot(prices[active], tables, 1) + _TIE_BREAK * self._average
-        gain += result.eqlin.marginals[:, None]
-        worth = np.where(gain > 0, gain, floor * gain).sum(axis=0)
-        # Missing a constraint with a high penalty means a failed check, whatever the targets do.
-        failure = np.array(missed)[penalties[~is_target] > 1].max(initial=0)
-        margin = min(margin, -failure) if failure > _NEGLIGIBLE else margin
-        sent = np.array(responses)[used]
-        return Solution(epsilon, sent, chances, margin, -result.fun, prices, worth)
+        for place in (broken := places[values < -_NEGLIGIBLE][:20].tolist()):
+            self._solver.add_constraint(place)
+        return len(broken)

@@ -136,11 +136,10 @@ class QuestionDesigner(Designer):
             )
             for score, unasked in self._unasked_scores.items()
         }
-        objectives = self._constraints.objectives(row_scores)
+        margins = self._constraints.margins(row_scores)
+        objectives = self._constraints.objective(margins)
         # An answer that is all noise is not worth asking for.
         is_sensible = [bool(epsilon) or not option.cut for option in self._options]
         best = int(np.where(is_sensible, objectives.round(9), -np.inf).argmax())
-        margins = self._constraints.margins({s: v[:, best] for s, v in row_scores.items()})
-        return self._options[best].model_copy(update=weights), margins[
-            self._constraints.is_target
-        ].min()
+        tightest = margins[best, self._constraints.is_target].min()
+        return self._options[best].model_copy(update=weights), tightest
