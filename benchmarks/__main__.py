@@ -21,6 +21,7 @@ NAMES = [
     "monitoring",
     "scale",
     "workers",
+    "whole_command",
 ]
 
 
