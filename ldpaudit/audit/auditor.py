@@ -150,7 +150,7 @@ class Auditor:
         with problems.collect():
             domains = private_domains(private, trains=train is not None or split is not None)
         code = {"preprocess": preprocess, "recipe": recipe}
-        self._attach(model, test, train, Settings(audit, data, domains), groups, problems, **code)
+        self._attach((model, test, train), Settings(audit, data, domains), groups, problems, **code)
 
     @classmethod
     def _from_settings(cls, model: Any, test: Any, train: Any, settings: Settings) -> Self:
@@ -158,21 +158,14 @@ class Auditor:
         auditor, problems = cls.__new__(cls), Problems()
         with problems.collect():
             private_domains(settings.private, trains=bool(train or settings.data.split))
-        auditor._attach(model, test, train, settings, settings.data.groups, problems)
+        auditor._attach((model, test, train), settings, settings.data.groups, problems)
         return auditor
 
     def _attach(
-        self,
-        model: Any,
-        test: Any,
-        train: Any,
-        settings: Settings,
-        groups: Any,
-        problems: Problems,
-        **code: Any,
+        self, given: Sequence[Any], settings: Settings, groups: Any, problems: Problems, **code: Any
     ) -> None:
-        """Open the model and the data, and raise their problems along with those found before."""
-        adapter, model_hash = None, None
+        """Open the model and the two tables. Raise their problems along with those found before."""
+        (model, test, train), adapter, model_hash = given, None, None
         with problems.collect():
             adapter, model_hash = open_model(model, **code)
         attached = open_subject(adapter, test, train, settings, groups, problems)
@@ -398,12 +391,8 @@ class Auditor:
         subject, options = self._evaluator.subject, Design(epsilon=epsilon, joint=joint, ask=ask)
         if gate:
             groupings = [partition.columns for partition in subject.partitions]
-            check_limits(
-                gate,
-                groupings,
-                has_positive=subject.positive is not None,
-                why_no_scores=why_no_scores(subject),
-            )
+            has_positive, reason = subject.positive is not None, why_no_scores(subject)
+            check_limits(gate, groupings, has_positive=has_positive, why_no_scores=reason)
             warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 3)
         attached = self._evaluator, self._settings, self._hashes
         designed = PlanSearch(*attached, gate, options, progress or silent).run()
@@ -487,7 +476,7 @@ class Auditor:
             problems.add("`jobs` is for local workers and `scheduler` for a cluster. Give one.")
         problems.raise_if_any()
         attached = self._evaluator, self._read_whole, self._settings, self._hashes
-        audit = PreparedAudit(*attached, inference, training, gate, design)
+        audit = PreparedAudit(*attached, inference, training, gate or Gate(), design or Design())
         key = audit.key() if checkpoints else None
         kept = Checkpoints(Path(checkpoints) if checkpoints and key else None, key or "")
         try:

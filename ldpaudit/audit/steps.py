@@ -10,8 +10,8 @@ audit warns of those before its long work, and `init` does not propose them.
 
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -60,9 +60,8 @@ class WithoutNoise:
         """Without `by_groups`, only the figures for everyone are measured, which is quicker."""
         population, clean = population_of(subject), subject.clean
         unchanged = Predictions.of_probabilities(clean, np.eye(subject.classes.width)[clean])
-        tally = Tally.of(
-            population if by_groups else replace(population, partitions=()), unchanged, SCORES
-        )
+        population = population if by_groups else replace(population, partitions=())
+        tally = Tally.of(population, unchanged, SCORES)
         spent = {"epsilon": 0, "epsilon_by_column": {}, "epsilon_total": 0, "delta_total": 0}
         rules = {"mechanism": "no noise", "formulas": {}, **spent}
         self.candidate = _Unchanged(**measure(tally, "inference", evidence_of(settings), rules))
@@ -88,62 +87,43 @@ def warn_of_broken_limits(
             warnings.warn(finding.message, stacklevel=stacklevel)
 
 
+@dataclass
 class PreparedAudit:
-    """An audit whose settings have been checked, and which is ready to run.
+    """An audit whose settings have been checked, and which is ready to run."""
 
-    "Planned" means prepared. It does not refer to a `Plan`, the mechanism designed for a model.
-    """
+    evaluator: Evaluator
+    read_whole: Callable[[], Subject] | None
+    """Reads all the rows of a folder of Parquet files, of which the evaluator holds a sample."""
+    settings: Settings
+    hashes: Mapping[str, str | None]
+    inference: Inference | None
+    training: Training | None
+    gate: Gate
+    design: Design
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        read_whole: Callable[[], Subject] | None,
-        settings: Settings,
-        hashes: Mapping[str, str | None],
-        inference: Inference | None,
-        training: Training | None,
-        gate: Gate | None,
-        design: Design | None,
-    ) -> None:
+    def __post_init__(self) -> None:
         """Fill in defaults, choose the test rows and build the stages, before any long work.
 
         The problems of both stages and the gate are raised together, as one `InputError`. Settings
         that need a private column where none is named are refused earlier, and so is a plan that
         holds out no rows.
-
-        Where the test set is a folder of Parquet files, the evaluator holds only a sample, and
-        `read_whole` reads all the rows. Otherwise it is None.
         """
-        subject, problems, audit = evaluator.subject, Problems(), settings.audit
-        self._all_rows, self._person = subject, settings.data.person or None
-        self._gate, self._design = (gate or Gate()).for_stage(inference), design or Design()
-        self._is_given_a_plan = any(stage and stage.plan for stage in (inference, training))
-        any_private, has_train = bool(subject.domains), subject.train is not None
-        inference, training, self._skipped = settle_stages(
-            inference, training, any_private=any_private, has_train=has_train
-        )
-        plans = [stage.plan for stage in (inference, training) if stage.enabled and stage.plan]
-        # ε adds up over collections, so count at least as many as a plan's client may answer.
-        allowed = max((plan.collections for plan in plans), default=1)
-        if allowed > (audit.collections or 1):
-            settings = replace(settings, audit=audit.model_copy(update={"collections": allowed}))
-        if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
-            # A plan must not be judged on the rows that designed it. They are dropped for every
-            # candidate, so that the candidates can be compared.
-            subject = held_out_rows(read_whole() if read_whole else subject, splits, self._person)
-            evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
-        self._evaluator, self._settings = evaluator, settings
-        skipped = {skipped.stage for skipped in self._skipped}
+        self._all_rows = subject = self.evaluator.subject
+        self.gate = self.gate.for_stage(self.inference)
+        about = {"any_private": bool(subject.domains), "has_train": subject.train is not None}
+        inference, training, self._skipped = settle_stages(self.inference, self.training, **about)
+        self._follow([each.plan for each in (inference, training) if each.enabled and each.plan])
+        subject, settings, problems = self.evaluator.subject, self.settings, Problems()
         self._stages: dict[str, Stage] = {}
         with problems.collect():
-            if "inference" not in skipped:
-                self._stages["inference"] = InferenceStage(evaluator, settings, inference)
+            if inference.enabled:
+                self._stages["inference"] = InferenceStage(self.evaluator, settings, inference)
         with problems.collect():
-            if "training" not in skipped:
+            if training.enabled:
                 stage = TrainingStage(subject, settings, training, with_inference=inference.enabled)
                 self._stages["training"] = stage
         with problems.collect():
-            reasons = [ASKS_NO_SCORES if judges_questions(self._gate, inference) else None]
+            reasons = [ASKS_NO_SCORES if judges_questions(self.gate, inference) else None]
             reasons += [each.why_no_scores for each in self._stages.values()]
             scope = Scope.of(
                 inference,
@@ -154,21 +134,36 @@ class PreparedAudit:
                 confidence=settings.audit.confidence,
                 why_no_scores=next(filter(None, reasons), None),
             )
-            self._scoring = scoring_gate(self._gate, scope)
-            check_gate(self._gate, scope)
+            self._scoring = scoring_gate(self.gate, scope)
+            check_gate(self.gate, scope)
         with problems.collect():
-            check_design(self._design, self._gate)
+            check_design(self.design, self.gate)
         problems.raise_if_any()
-        config = (settings.audit, settings.data, subject.private, inference, self._gate)
-        self._hashes = {**hashes, "config": provenance.settings_hash(training, *config)}
+        config = (settings.audit, settings.data, subject.private, inference, self.gate)
+        self.hashes = {**self.hashes, "config": provenance.settings_hash(training, *config)}
+
+    def _follow(self, plans: list[Plan]) -> None:
+        """Count the collections that the audited plans allow, and keep the rows they hold out."""
+        audit = self.settings.audit
+        # ε adds up over collections, so count at least as many as a plan's client may answer.
+        allowed = max((plan.collections for plan in plans), default=1)
+        if allowed > (audit.collections or 1):
+            audit = audit.model_copy(update={"collections": allowed})
+            self.settings = replace(self.settings, audit=audit)
+        if splits := [plan.provenance.split for plan in plans if plan.provenance.split]:
+            # A plan must not be judged on the rows that designed it. They are dropped for every
+            # candidate, so that the candidates can be compared.
+            whole = self.read_whole() if self.read_whole else self._all_rows
+            subject = held_out_rows(whole, splits, self.settings)
+            self.evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
 
     def key(self) -> str | None:
         """Return the hash of all that the work depends on, under which checkpoints are kept.
 
         It is None, with a warning, where some of the user's code cannot be hashed.
         """
-        subject = self._evaluator.subject
-        unhashed = ["the model"] if self._hashes["model"] is None else []
+        subject = self.evaluator.subject
+        unhashed = ["the model"] if self.hashes["model"] is None else []
         unhashed += filter(None, (stage.unhashed_code for stage in self._stages.values()))
         if unhashed:
             warnings.warn(
@@ -181,7 +176,7 @@ class PreparedAudit:
         if (code := code_hash(subject.model.original, recipe and recipe.estimator)) is None:
             return None  # `code_hash` has given the warning.
         versions = provenance.provenance(subject, 0, {}).versions
-        digest = hashlib.sha256(repr((self._hashes, versions, code)).encode())
+        digest = hashlib.sha256(repr((self.hashes, versions, code)).encode())
         # Groups can be passed separately from the table, so the table's hash may not cover them.
         for codes in (subject.clean, *(partition.codes for partition in subject.partitions)):
             digest.update(codes.tobytes())
@@ -193,45 +188,42 @@ class PreparedAudit:
 
         An `AuditError` from the design becomes a note in the result, and changes no verdict.
         """
-        evaluator, settings = self._evaluator, self._settings
-        design, gate = self._design, self._gate
-        wanted = design.enabled and (design.epsilon or gate.targets())
-        if not wanted or "inference" not in self._stages or self._is_given_a_plan:
+        design, gate = self.design, self.gate
+        is_wanted = design.enabled and (design.epsilon or gate.targets())
+        is_given = any(stage and stage.plan for stage in (self.inference, self.training))
+        if is_given or not is_wanted or "inference" not in self._stages:
             return Designed()
         try:
-            return PlanSearch(evaluator, settings, self._hashes, gate, design, work.progress).run()
+            attached = self.evaluator, self.settings, self.hashes
+            return PlanSearch(*attached, gate, design, work.progress).run()
         except AuditError as error:
             return Designed(note=str(error))
 
     def _measure(self, work: Work) -> tuple[StageResult, NotAsking | None]:
         """Run the stages. Between them comes the rival, which training compares its runs with."""
-        evaluator, settings, scoring = self._evaluator, self._settings, self._scoring
+        evaluator, settings, scoring = self.evaluator, self.settings, self._scoring
         subject, stages = evaluator.subject, self._stages
         measured = StageResult(provenance.setup(subject, settings), list(subject.findings))
         if "inference" in stages:
             measured = stages["inference"].run(work, measured, scoring)
         training, rival = cast(TrainingStage | None, stages.get("training")), None
         if subject.domains:
-            flags = {"has_inference": "inference" in stages, "is_thorough": scoring is not None}
-            rival = Rival(evaluator, settings, training, work, **flags)
+            has_inference, is_thorough = "inference" in stages, scoring is not None
+            rival = Rival(evaluator, settings, training, work, has_inference, is_thorough)
             findings = [*measured.findings, *rival.findings]
             measured = replace(measured, findings=findings, without=rival.answers)
         if training:
             measured = training.run(work, measured, scoring)
-        measured = replace(measured, inference=self._with_expected(measured.inference))
-        measured = replace(measured, training=self._with_expected(measured.training))
         baseline = None if measured.inference else measured.baseline
         return measured, rival.record(baseline) if rival else None
 
-    def _with_expected(self, candidates: Sequence[Any]) -> list[Any]:
-        """Give each plan the responses that `monitor` will expect of it."""
-        completed = list(candidates)
-        for place, candidate in enumerate(candidates):
-            if candidate.plan:
-                plan = Plan.model_validate(candidate.plan)
-                expected = expected_responses(plan, self._evaluator, self._settings.data)
-                completed[place] = candidate.model_copy(update={"expected_responses": expected})
-        return completed
+    def _with_expected(self, candidate: Any) -> Any:
+        """Give a plan the responses that `monitor` will expect of it."""
+        if not candidate.plan:
+            return candidate
+        plan = Plan.model_validate(candidate.plan)
+        expected = expected_responses(plan, self.evaluator, self.settings.data)
+        return candidate.model_copy(update={"expected_responses": expected})
 
     def perform(self, work: Work) -> Result:
         """Run the stages, search for a standard mechanism and a plan, and judge the candidates.
@@ -239,39 +231,38 @@ class PreparedAudit:
         If the design crashes, the audit is still finished. The error is then raised with the result
         as its `audit_result`.
         """
-        subject, gate, audit_settings = self._evaluator.subject, self._gate, self._settings.audit
+        subject, gate, audit = self.evaluator.subject, self.gate, self.settings.audit
         if "inference" in self._stages:
-            warn_of_broken_limits(self._evaluator.sample.subject, self._settings, gate, 4)
+            warn_of_broken_limits(self.evaluator.sample.subject, self.settings, gate, 4)
         measured, without = self._measure(work)
-        setup = measured.setup
-        trained = [
-            with_runs_over_limit(c, gate, audit_settings.confidence) for c in measured.training
-        ]
-        candidates = [*measured.inference, *trained]
+        setup, inferred = measured.setup, list(map(self._with_expected, measured.inference))
+        trained = [with_runs_over_limit(c, gate, audit.confidence) for c in measured.training]
+        trained = list(map(self._with_expected, trained))
+        candidates = [*inferred, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
         if isinstance(inference := self._stages.get("inference"), InferenceStage):
-            recommendation, advice = advise(inference, gate, setup, measured.inference, work)
+            recommendation, advice = advise(inference, gate, setup, inferred, work)
         try:
             designed, crash = self._design_plan(work), None
         except Exception as error:  # It is raised again below, once the result is complete.
             note = f"The design stopped on an unexpected error ({describe(error)})."
             designed, crash = Designed(note=note), error
         advice = advice.model_copy(update={"design_note": designed.note, "plans": designed.tried})
-        exposure = exposures(subject.as_reported(), audit_settings.seed)
+        exposure = exposures(subject.as_reported(), audit.seed)
         findings = [*measured.findings, *group_findings(candidates)]
-        findings += plan_findings(candidates, self._all_rows, self._hashes, self._person)
+        findings += plan_findings(candidates, self._all_rows, self.hashes, self.settings)
         findings += proxy_findings(exposure)
         result = Result(
-            **audit_settings.model_dump(include=set(Result.model_fields)),
+            **audit.model_dump(include=set(Result.model_fields)),
             setup=setup,
             gate=gate.model_dump(mode="json"),
-            provenance=provenance.provenance(subject, audit_settings.seed, self._hashes),
+            provenance=provenance.provenance(subject, audit.seed, self.hashes),
             skipped=self._skipped,
             recommendation=recommendation,
             design=designed.option,
             advice=advice.model_copy(update={"training": training_advice(gate, setup, trained)}),
             exposure=exposure,
-            inference=measured.inference,
+            inference=inferred,
             regions=measured.regions,
             surface=measured.surface,
             training=trained,

@@ -9,7 +9,7 @@ It is made before the training stage, which compares its candidates with it row 
 afterwards. `gate/rival.py` then compares it with the judged candidates.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -67,30 +67,29 @@ _NOT_REFITTED = FindingKind(
 )
 
 
+@dataclass
 class Rival:
     """The `answers` of not asking for the test rows, and the `findings` from getting them.
 
     Training's gains are over these `answers`, which are the refit's wherever there is one.
     """
 
-    def __init__(
-        self,
-        evaluator: Evaluator,
-        settings: Settings,
-        training: TrainingStage | None,
-        work: Work,
-        *,
-        has_inference: bool,
-        is_thorough: bool,
-    ) -> None:
-        """A sweep is not `is_thorough`, which spares it the scores and the trial of constants."""
-        self._evaluator, self._settings, self._work = evaluator, settings, work
-        self._subject, self._is_thorough = evaluator.subject, is_thorough
+    evaluator: Evaluator
+    settings: Settings
+    training: TrainingStage | None
+    work: Work
+    has_inference: bool
+    is_thorough: bool
+    """A sweep is not, which spares it the scores and the trial of constants."""
+
+    def __post_init__(self) -> None:
+        self._subject, self._seed = self.evaluator.subject, self.settings.audit.seed
         self.findings: list[Finding] = []
-        self._rows = self._rows_to_score(training)
+        self._fields: dict[str, Any] = dict(_CHOICES)
+        self._rows = self._rows_to_score()
         # A stage with noise at both ends fits dozens of copies anyway, and its gains are fair only
         # if the rival has the same rows and runs.
-        joined = training if training and training.serves_noise else None
+        joined = self.training if self.training and self.training.serves_noise else None
         if not (reason := None if joined else _why_not_refitted(self._subject)):
             try:
                 self._refit(joined)
@@ -99,32 +98,28 @@ class Rival:
                 reason = "its fit failed"
         if reason:
             self.answers = self._recorded = self._give_constants(reason)
-        elif has_inference and self._constants_are_closer(bool(training)):
-            train_rows = self._fields["train_rows"]
+        elif self.has_inference and self._constants_are_closer():
             self._recorded = self._give_constants("the refit keeps far fewer of its answers")
-            self._fields["train_rows"] = train_rows
             self.findings = self.findings if joined else []  # They are about the refit.
         else:
             self._recorded = self.answers
 
-    def _rows_to_score(self, training: TrainingStage | None) -> Ints:
+    def _rows_to_score(self) -> Ints:
         """Choose the test rows that get scores, as the stages do."""
         subject = self._subject
-        if not self._is_thorough or subject.copies:
+        if not self.is_thorough or subject.copies:
             return np.arange(0)
-        if training:
-            return training.scored_rows
+        if self.training:
+            return self.training.scored_rows
         share = most_scored_rows(subject.classes.width) / len(subject.test)
-        return stage.rows_to_score(subject, share, self._settings.audit.seed)
+        return stage.rows_to_score(subject, share, self._seed)
 
     def _refit(self, joined: TrainingStage | None) -> None:
         """Refit with constants or, if the model refuses those, with random values.
 
         Random values come second, since a model may overfit to them.
         """
-        subject, seed = self._subject, self._settings.audit.seed
-        assert subject.train is not None
-        train = subject.train
+        subject, seed, train = self._subject, self._seed, self._subject.tables["training"]
         if not joined and len(train) > MOST_TRAINING_ROWS:
             rows = stream(seed, "rows without").permutation(len(train))[:MOST_TRAINING_ROWS]
             subject = replace(subject, train=(train := train.only(np.sort(rows))))
@@ -135,12 +130,12 @@ class Rival:
         def attempt(constants: dict[str, Any]) -> None:
             self._rules = uncollected_rules(subject, constants)
             condition = Condition("features", "none", self._rules, ("private",), ("private",))
-            (runs,) = sweep(_STEP, runner, [condition], count, self._work)
+            (runs,) = sweep(_STEP, runner, [condition], count, self.work)
             scores = [run.scores["private"] for run in runs if run.scores]
             classes = np.array([run.predictions for run in runs])
             self.answers = Answers(classes, scores, trainer.score_kind)
             precision = ", ".join(sorted({run.precision for run in runs if run.precision})) or None
-            self._fields = {"method": "refit", "train_rows": len(train), "precision": precision}
+            self._fields |= {"method": "refit", "train_rows": len(train), "precision": precision}
             self.findings += run_findings("no private column", runs)
 
         try:
@@ -149,16 +144,15 @@ class Rival:
             attempt({})
             self.findings.append(_RANDOM_VALUES(error=_cause(error)))
 
-    def _constants_are_closer(self, has_training: bool) -> bool:
+    def _constants_are_closer(self) -> bool:
         """Whether the model given its fills keeps clearly more of its answers than the refit does.
 
         That is so for a model that was fitted with weights or on resampled rows. Only a refit can
         be compared with training candidates, so beside them it also has to be skewed against some
         class, and not just differ as two fits of a random learner do.
         """
-        subject, seed = self._subject, self._settings.audit.seed
-        rows = stream(seed, "refit or constants").permutation(np.flatnonzero(subject.reported))
-        rows = np.sort(rows[:_COMPARED_ROWS])
+        subject, rng = self._subject, stream(self._seed, "refit or constants")
+        rows = np.sort(rng.permutation(np.flatnonzero(subject.reported))[:_COMPARED_ROWS])
         clean, refit = subject.clean[rows], self.answers.classes[:, rows]
         by_refit = _kept(refit, clean).mean(axis=0)
         if by_refit[1] > 1 - _CLEAR_LEAD:
@@ -167,14 +161,14 @@ class Rival:
         given = subject.predict(rows, values)[None]
         overall, by_class = _kept(given, clean)[0] - by_refit
         is_skewed = _shortfall(refit, clean) - _shortfall(given, clean) >= _CLEAR_SHIFT
-        return bool(overall >= 0 and by_class >= _CLEAR_LEAD and (is_skewed or not has_training))
+        return bool(overall >= 0 and by_class >= _CLEAR_LEAD and (is_skewed or not self.training))
 
     def _give_constants(self, reason: str) -> Answers:
         subject, constants = self._subject, dict(self._subject.fills)
-        if self._is_thorough:
-            constants = _better_constants(subject.as_reported(), self._settings.audit.seed)
+        if self.is_thorough:
+            constants = _better_constants(subject.as_reported(), self._seed)
         self._rules = uncollected_rules(subject, constants)
-        self._fields = {"method": "constants", "method_note": reason}
+        self._fields |= {"method": "constants", "method_note": reason, "precision": None}
         rows = np.arange(len(subject.test))
         values = _constant_columns(subject, self._rules, rows)
         # Rows that agree in their other inputs now get the same answer.
@@ -192,10 +186,10 @@ class Rival:
 
     def record(self, baseline: Answers | None) -> NotAsking:
         """Measure the rival against the training stage's `baseline`, or else the user's model."""
-        fields: dict[str, Any] = {**_CHOICES, **self._fields, "runs": len(self._recorded.classes)}
-        if self._evaluator.parts:  # The subject is only a sample, so the files are read again.
-            asked = self._evaluator, self._settings, [self._rules], self._work
-            (whole,), _ = audit_rules(*asked, scored=[0] if self._is_thorough else ())
+        fields = self._fields | {"runs": len(self._recorded.classes)}
+        if self.evaluator.parts:  # The subject is only a sample, so the files are read again.
+            asked = self.evaluator, self.settings, [self._rules], self.work
+            (whole,), _ = audit_rules(*asked, scored=[0] if self.is_thorough else ())
             return NotAsking(**dict(whole) | fields)
         subject, rival = self._subject, self._recorded
         clean = baseline or self._of_model(subject.clean, {})
@@ -219,7 +213,7 @@ class Rival:
         fields |= stage.rule_fields(self._rules)
         fields["id"] = stage.candidate_id("training", self._rules, **_CHOICES)
         measured_as = "training" if baseline else "inference"
-        fields = measure(tally, measured_as, stage.evidence_of(self._settings), fields)
+        fields = measure(tally, measured_as, stage.evidence_of(self.settings), fields)
         if not baseline:
             utility, kept = fields["utility"], predictions.chance(subject.clean)
             is_exact = subject.repeatable and not subject.copies

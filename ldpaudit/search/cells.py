@@ -6,7 +6,9 @@ regression tree from the private columns to what each response is worth for a ro
 
 A plan is published, so it must describe nobody. No response is taken from a row: each is put
 together column by column, from categories and round numbers that at least ten people share. The
-tree's cuts lie at such numbers too.
+tree's cuts lie at such numbers too, or one step above. A response that happens to equal a record of
+under ten people, or to be one value away from it, is not used, unless the domain is so small that
+such a likeness is usual. ε does not protect the design rows: a plan is still a statistic of them.
 """
 
 import math
@@ -24,7 +26,7 @@ from ldpaudit.data.private import PrivateValues
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.inference.enumeration import combinations
 from ldpaudit.numerics import Array, Floats, Ints
-from ldpaudit.plans.columns import Column
+from ldpaudit.plans.columns import columns_of
 from ldpaudit.plans.parts import Leaf, Node, Split, find_cells
 
 Values = dict[str, Array]
@@ -79,6 +81,11 @@ def common_numbers(values: Floats, persons: Ints | None, domain: Numeric) -> Flo
     return np.unique(_rounded(np.concatenate(common), decimals, domain))
 
 
+def size_of(values: Values) -> int:
+    """Count the responses."""
+    return len(next(iter(values.values())))
+
+
 def take(values: Values, places: Ints) -> Values:
     """Return the responses at these positions."""
     return {name: column[places] for name, column in values.items()}
@@ -95,14 +102,20 @@ def distinct(*several: Values) -> Values:
     return take(values, np.sort(np.unique(_table(values), axis=0, return_index=True)[1]))
 
 
-def as_stored(value: Any, domain: Domain) -> Any:
+def _as_stored(value: Any, domain: Domain) -> Any:
     """Turn a number or a category code into its value in `plan.json`, with None for missing."""
     if isinstance(domain, Numeric):
         return None if np.isnan(value) else (int if domain.integer else float)(value)
     return None if value < 0 else domain.categories[value]
 
 
-def nearest_common(
+def stored(values: Values, domains: Mapping[str, Domain]) -> list[dict[str, Any]]:
+    """Return the responses as `plan.json` lists them."""
+    places = range(size_of(values))
+    return [{name: _as_stored(v[i], domains[name]) for name, v in values.items()} for i in places]
+
+
+def _nearest_common(
     column: PrivateValues, domain: Numeric, persons: Ints | None, numbers: Floats
 ) -> Floats:
     """Move each number to the nearest of a column's common numbers and its domain's ends."""
@@ -115,10 +128,8 @@ def _common_values(column: PrivateValues, persons: Ints | None) -> tuple[Array, 
     nearest common value. The commonest category takes the place of a rare one."""
     domain, values = column.domain, column.values
     if isinstance(domain, Numeric):
-        ends, nearest = (
-            np.array([domain.low, domain.high], float),
-            nearest_common(column, domain, persons, values),
-        )
+        ends = np.array([domain.low, domain.high], float)
+        nearest = _nearest_common(column, domain, persons, values)
         present = ends if column.missing.all() else nearest[~column.missing]
         inner = np.quantile(present, _QUANTILES, method="nearest")
         usual = np.median(inner) if domain.fill is None else domain.fill
@@ -139,7 +150,7 @@ class ResponseMaker:
         self, subject: Subject, constant: Collection[str], rng: np.random.Generator
     ) -> None:
         """The columns in `constant`, and those that are not collected, always have one value."""
-        self._rng, persons = rng, subject.persons
+        self._subject, self._rng, persons = subject, rng, subject.persons
         self.levels: Values = {}
         """For each column, some common values from all over its domain."""
         self.common: Values = {}
@@ -165,7 +176,7 @@ class ResponseMaker:
                 records[name], self.common[name] = values, sources[name]
             if name in constant or not domain.collect:
                 self.levels[name], sources[name] = np.array([usual]), np.full(len(values), usual)
-        self._drawn, table = self.draw(sources, subject, _DRAWN), _table(records)
+        self._drawn, table = self.draw(sources, _DRAWN), _table(records)
         self._rare = np.unique(table[~_is_common(table, persons)], axis=0)
         # A likeness to somebody means nothing where the domain is small, or where nearly every
         # made-up response has one.
@@ -184,7 +195,7 @@ class ResponseMaker:
 
     def near(self, values: Values) -> Values:
         """Return some neighbours of these responses, which have another level in one column."""
-        size = len(next(iter(values.values())))
+        size = size_of(values)
         changed = [
             take(values, np.arange(size).repeat(len(levels))) | {name: np.tile(levels, size)}
             for name, levels in self.levels.items()
@@ -192,17 +203,26 @@ class ResponseMaker:
         every = distinct(*changed)
         return take(every, self._rng.permutation(self.unlike_anybody(every))[:_NEIGHBOURS])
 
-    def draw(self, common: Values, subject: Subject, size: int) -> Values:
+    def draw(self, common: Values, size: int) -> Values:
         """Draw about `size` responses, as many for each predicted class, and every column from a
         different row."""
-        clean = subject.clean
-        classes = np.unique(clean[_is_common(clean, subject.persons)])
+        clean = self._subject.clean
+        classes = np.unique(clean[_is_common(clean, self._subject.persons)])
         sources = [np.flatnonzero(clean == code) for code in classes] or [np.arange(len(clean))]
         each = math.ceil(size / len(sources))
         return {
             name: values[np.ravel([self._rng.choice(rows, each) for rows in sources], order="F")]
             for name, values in common.items()
         }
+
+    def rounded(self, values: Values) -> Values:
+        """Move each number of a collected column to the nearest one that a plan may publish."""
+        subject, rounded = self._subject, dict(values)
+        for name in subject.numeric.keys() & self.common:
+            column, domain = subject.test.private[name], subject.numeric[name]
+            nearest = _nearest_common(column, domain, subject.persons, values[name])
+            rounded[name] = np.where(np.isnan(values[name]), np.nan, nearest)
+        return rounded
 
     def _distances(self, values: Values) -> Ints:
         """Count the columns, up to 2, that part each response from the nearest rare record."""
@@ -314,5 +334,5 @@ def grow_cells(
             no=node(tree.children_right[place]),
         )
 
-    root, columns = node(0), {name: Column.of(column.domain) for name, column in private.items()}
-    return root, find_cells(root, points, columns)
+    root = node(0)
+    return root, find_cells(root, points, columns_of(subject.domains))

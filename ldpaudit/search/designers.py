@@ -6,7 +6,8 @@ groups the private values into cells that favour the same responses. A linear pr
 each cell's best probabilities, and its dual prices weigh the rows for the next tree.
 
 `JointDesigner` makes one part for all the columns. `ColumnDesigner` makes a part for each column.
-`QuestionDesigner`, in a module of its own, makes plans that ask.
+`questions.QuestionDesigner` makes plans that ask. A designer has the constraints only as the design
+rows estimate them, so it can only guess at which ε the judging rows will refuse a plan.
 """
 
 import math
@@ -22,17 +23,18 @@ from ldpaudit.inference.enumeration import Responses, combinations
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.parts import Leaf, Node, Part, whole_weights
 from ldpaudit.plans.questions import Questions
-from ldpaudit.search.cells import ResponseMaker, Values, as_stored, distinct, grow_cells, take
+from ldpaudit.search.cells import ResponseMaker, Values, distinct, grow_cells, stored, take
 from ldpaudit.search.linear_program import Constraints, LinearProgram, ResponseScores, Solution
 
 MOST_EPSILON = 16.0
 """The most that a part spends. Its whole-number weights could hardly state more."""
+_LEAST_EPSILON = 0.05
 _MOST_COPIES, _MOST_MADE_UP_ROWS = 8, 12_000
 
 
 @dataclass
 class Designer(ABC):
-    """Makes the rules of plans. Call `initial_plan` or `plan_at`, then `reduce_epsilon`."""
+    """Makes the rules of plans. Call `first_plan`, and then `next_plan` again and again."""
 
     subject: Subject
     """The design rows."""
@@ -43,6 +45,7 @@ class Designer(ABC):
     rng: np.random.Generator
     advance: Callable[[], None]
     """Reports progress, after each long step."""
+    _most_total = MOST_EPSILON
 
     def __post_init__(self) -> None:
         self._maker = ResponseMaker(self.subject, self.constant, self.rng)
@@ -52,17 +55,36 @@ class Designer(ABC):
         if self.makes_up_rows:
             self.subject = self._with_made_up_rows()
 
-    @abstractmethod
-    def initial_plan(self, most: float) -> list[Part] | Questions:
-        """Start a sequence with a plan that has ε to spare, but spends no more than `most`."""
+    def first_plan(self, most: float, *, spends_all: bool) -> list[Part] | Questions:
+        """Start the sequence with a plan whose total ε is `most` or less.
+
+        If it `spends_all`, the cells are made for that ε. Otherwise they are made for the least ε
+        that is expected to meet the targets, and this plan has ε to spare.
+        """
+        self._epsilon = min(most, self._most_total)
+        self._expected = self._prepare(self._epsilon, spends_all)
+        return self._plan_at(self._epsilon)
+
+    def next_plan(self, *, small_step: bool) -> list[Part] | Questions:
+        """Step down in ε, in the end to 0. Small steps are smallest where a miss is expected."""
+        epsilon, near = self._epsilon, 1.3 * self._expected
+        if not small_step:
+            lower = 0.7 * epsilon - 0.1
+        elif epsilon > near:
+            lower = max(epsilon * (0.8 if epsilon > 2 * near else 0.93), near - 0.01)
+        else:
+            lower = epsilon * (0.975 if epsilon > 0.8 * self._expected else 0.94)
+        lower = round(min(lower, epsilon - 0.02), 2)
+        self._epsilon = lower if lower >= _LEAST_EPSILON else 0.0
+        return self._plan_at(self._epsilon)
 
     @abstractmethod
-    def plan_at(self, epsilon: float) -> list[Part] | Questions:
-        """Start a sequence with the best plan at this total ε."""
+    def _prepare(self, most: float, spends_all: bool) -> float:
+        """Make the cells that `first_plan` describes, and return the ε that they are made for."""
 
     @abstractmethod
-    def reduce_epsilon(self, *, small_step: bool) -> list[Part] | Questions:
-        """Return the next plan of the sequence, which ends in collecting nothing."""
+    def _plan_at(self, epsilon: float) -> list[Part] | Questions:
+        """Return the best plan with those cells at this total ε."""
 
     def _with_made_up_rows(self) -> Subject:
         """Add copies of the rows with other common values, and have the model label them all.
@@ -110,72 +132,39 @@ class Designer(ABC):
         """Make a part from each tree of cells, its possible responses and its solution. Then add
         a constant part for each column that is not collected."""
         parts, domains = [], self.subject.domains
-
-        def stored(values: Values, response: int) -> dict[str, object]:
-            return {name: as_stored(v[response], domains[name]) for name, v in values.items()}
-
         for tree, values, solution in solved:
-            responses = [stored(values, response) for response in solution.responses]
+            responses = stored(take(values, solution.responses), domains)
             weights = whole_weights(solution.chances, solution.epsilon)
             parts.append(Part.of(list(values), tree, responses, weights.tolist()))
         for name, constant in self._uncollected.items():
-            parts.append(Part.of([name], Leaf(cell=0), [stored({name: constant}, 0)], [[1]]))
+            parts.append(Part.of([name], Leaf(cell=0), stored({name: constant}, domains), [[1]]))
         return parts
 
 
 _SCREENING_ROWS, _SCREENING_ROUNDS = 2500, 3
 _SCREENING_LEAVES, _MOST_LEAVES, _ROWS_PER_LEAF = 24, 200, 60
-_LEAST_EPSILON = 0.05
-
-
-def next_epsilon(epsilon: float, expected: float, *, small_step: bool) -> float:
-    """Step down from `epsilon`, in the end to 0. Small steps are smallest near the ε at which the
-    first miss is `expected`."""
-    near = 1.3 * expected
-    if not small_step:
-        lower = 0.7 * epsilon - 0.1
-    elif epsilon > near:
-        lower = max(epsilon * (0.8 if epsilon > 2 * near else 0.93), near - 0.01)
-    else:
-        lower = epsilon * (0.975 if epsilon > 0.8 * expected else 0.94)
-    lower = round(min(lower, epsilon - 0.02), 2)
-    return lower if lower >= _LEAST_EPSILON else 0.0
 
 
 class JointDesigner(Designer):
     """Designs one part for all the collected columns.
 
     A sample of the rows screens a few useful responses out of some hundreds. All the rows then give
-    the cells for those few. Every plan of the sequence has those cells, solved at another ε.
+    the cells for those few: up to 200, each with at least 20 rows. Every plan of the sequence has
+    those cells, solved at another ε.
     """
 
-    def initial_plan(self, most: float) -> list[Part]:
-        most = min(most, MOST_EPSILON)
-        ceiling = max(most, _LEAST_EPSILON)
-        self._prepare(lambda program: program.least_epsilon(ceiling), ceiling)
-        return self._solved_at(most)
-
-    def plan_at(self, epsilon: float) -> list[Part]:
-        epsilon = min(epsilon, MOST_EPSILON)
-        self._prepare(lambda program: program.best(epsilon), MOST_EPSILON)
-        return self._solved_at(epsilon)
-
-    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
-        return self._solved_at(next_epsilon(self._epsilon, self._expected, small_step=small_step))
-
-    def _solved_at(self, epsilon: float) -> list[Part]:
-        self._epsilon = epsilon
+    def _plan_at(self, epsilon: float) -> list[Part]:
         values = {name: self._values[name] for name in self._collected}
         return self._plan([(self._tree, values, self._program.simplest(epsilon))])
 
-    def _prepare(self, solve: Callable[[LinearProgram], Solution], most: float) -> None:
-        """Choose the responses and grow the cells, for the ε at which `solve` arrives."""
+    def _prepare(self, most: float, spends_all: bool) -> float:
+        ceiling = MOST_EPSILON if spends_all else max(most, _LEAST_EPSILON)
 
         def regrow(values: Values, leaves: int, last: Solution | None) -> Solution:
             scores = self._scores_under(values)
             self._tree, self._program = self._grow(self._collected, scores, leaves, last)
             self.advance()
-            return solve(self._program)
+            return self._program.best(most) if spends_all else self._program.least_epsilon(ceiling)
 
         self._use_rows(_SCREENING_ROWS)
         values = self._maker.first()
@@ -185,9 +174,9 @@ class JointDesigner(Designer):
             values = distinct(values, self._maker.near(take(values, solution.responses)))
             solution = regrow(values, _SCREENING_LEAVES, solution)
         # A sequence of plans needs the responses that suit other values of ε too.
-        others = [self._program.simplest(min(most, solution.epsilon * f)) for f in (2, 1.4, 0.7, 0)]
-        useful = np.unique(np.concatenate([each.responses for each in (solution, *others)]))
-        self._values = take(values, useful)
+        epsilons = [min(ceiling, solution.epsilon * factor) for factor in (2, 1.4, 0.7, 0)]
+        useful = [each.responses for each in (solution, *map(self._program.simplest, epsilons))]
+        self._values = take(values, np.unique(np.concatenate(useful)))
 
         self._use_rows()
         leaves = min(max(_SCREENING_LEAVES, len(self._rows.test) // _ROWS_PER_LEAF), 100)
@@ -195,7 +184,7 @@ class JointDesigner(Designer):
         self._prices = (self._prices + 3 * solution.prices) / 4
         # Small leaves overfit, so they are used only where larger ones fall far short.
         leaves = _MOST_LEAVES if solution.epsilon > MOST_EPSILON / 2 else leaves
-        self._expected = regrow(self._values, leaves, solution).epsilon
+        return regrow(self._values, leaves, solution).epsilon
 
 
 _COLUMN_ROWS, _COLUMN_LEAVES, _MOST_COMBINATIONS = 3000, 12, 250
@@ -222,30 +211,22 @@ class _Draft:
 class ColumnDesigner(Designer):
     """Designs a part for each column, by coordinate descent.
 
-    With the other parts fixed, one part is a linear program. The sequence starts with much ε for
-    every column, and each step takes some from the column where that costs least.
+    With the other parts fixed, one part is a linear program, over up to 12 cells. The sequence
+    starts with much ε for every column, and each step takes some from where that costs least.
     """
 
-    def initial_plan(self, most: float) -> list[Part]:
-        self._prepare(None)
-        while self._total > most:
-            self._descend(0.2, _rounded_down(most))
-        return self._current_plan()
+    _most_total = math.inf
 
-    def plan_at(self, epsilon: float) -> list[Part]:
-        self._prepare(epsilon := _rounded_down(epsilon))
-        while self._total > epsilon:
-            self._descend(0.3 if self._total > 1.5 * epsilon else 0.1, epsilon)
-        return self._current_plan()
-
-    def reduce_epsilon(self, *, small_step: bool) -> list[Part]:
+    def next_plan(self, *, small_step: bool) -> list[Part]:
         goal = self._total * (1 if small_step else 0.7)
         self._descend(0.07 if small_step and self._total < 1.4 * self._expected + 0.5 else 0.25)
         while self._total > goal:
             self._descend(0.4)
-        return self._current_plan()
+        return self._plan_at(self._total)
 
-    def _current_plan(self) -> list[Part]:
+    def _plan_at(self, epsilon: float) -> list[Part]:
+        while self._total > epsilon:
+            self._descend(0.3 if self._total > 1.5 * epsilon else 0.1, _rounded_down(epsilon))
         drafts = self._drafts.items()
         return self._plan([(d.tree, {name: self._values[name]}, d.solution) for name, d in drafts])
 
@@ -253,9 +234,8 @@ class ColumnDesigner(Designer):
     def _total(self) -> float:
         return round(sum(draft.solution.epsilon for draft in self._drafts.values()), _DECIMALS)
 
-    def _prepare(self, epsilon: float | None) -> None:
-        """Choose each column's responses and grow its cells, for a total of `epsilon` or else the
-        least that meets the targets. It ends with ε to spare in every column."""
+    def _prepare(self, most: float, spends_all: bool) -> float:
+        """Choose each column's responses and cells. It ends with ε to spare in every column."""
         self._use_rows(_COLUMN_ROWS)
         ranked = {name: self._ranked_responses(name) for name in self._collected}
         # The model must predict every combination of responses, so the least useful ones go.
@@ -270,15 +250,17 @@ class ColumnDesigner(Designer):
         for name in self._collected * 2:
             self._regrow(name, _STARTING_EPSILON)
         # A rough descent finds the budgets for which the cells should be grown.
-        while self._total > (epsilon or 0) and (epsilon or self._latest.margin > 0):
-            self._descend(0.35, epsilon or 0)
-        self._expected = self._total
+        least = _rounded_down(most) if spends_all else 0
+        while self._total > least and (spends_all or self._latest.margin > 0):
+            self._descend(0.35, least)
+        expected = self._total
         for name, draft in self._drafts.items():
             self._regrow(name, max(draft.solution.epsilon, 0.5))
         for name, draft in self._drafts.items():
             generous = min(2 * _STARTING_EPSILON, 2 + 2 * draft.solution.epsilon)
             self._drafts[name] = self._solved(name, self._program(name), generous)
         self.advance()
+        return expected
 
     def _ranked_responses(self, name: str) -> list[tuple[float, float]]:
         """Return the worth and the value of a column's useful responses, with the best first.

@@ -12,6 +12,7 @@ proposal beyond the first miss.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 import tomlkit
 from tomlkit.items import InlineTable
 
-from ldpaudit.gate.judging import breaks_limit, judge, margin, times_the_rows
+from ldpaudit.gate.judging import Judgement, breaks_limit, judge, margin, times_the_rows
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import audit_rules
@@ -116,19 +117,15 @@ class FixedSequenceTest:
 
         A margin does not cover every check, so an audit can still refuse an accepted proposal.
         """
-        wishes: list[Callable[[Option], bool]] = [
-            lambda option: option.verdict == "pass",
-            lambda option: option.meets_targets,
+        tests: list[Callable[[Proposal], bool]] = [
+            lambda proposal: self.audit(proposal).verdict != "pass",
+            lambda proposal: not self.audit(proposal).meets_targets,
         ]
-        for is_good in wishes:
-            good, bad = 0, len(accepted) - 1
-            if is_good(self.audit(accepted[bad])):
+        for falls_short in tests:
+            if not falls_short(accepted[-1]):
                 break
-            if is_good(self.audit(accepted[good])):
-                while good < (middle := (good + bad) // 2):
-                    is_middle_good = is_good(self.audit(accepted[middle]))
-                    good, bad = (middle, bad) if is_middle_good else (good, middle)
-                return self.audit(accepted[good])
+            if not falls_short(accepted[0]):
+                return self.audit(accepted[bisect_left(accepted, True, 1, key=falls_short) - 1])
         return self.audit(accepted[-1])
 
     def audit(self, proposal: Proposal) -> Option:
@@ -143,7 +140,7 @@ class FixedSequenceTest:
         option = Option(
             **dict(measured[0]),
             verdict=judged.verdict,
-            meets_targets=not findings and not any(map(_blocks, judged.checks)),
+            meets_targets=not findings and not _blocking(judged),
             checks=judged.checks,
             findings=findings,
             toml=key[1],
@@ -170,17 +167,13 @@ class FixedSequenceTest:
         return audit_rules(*audit, scored=[0] if with_scores else [])[0]
 
 
-def _blocks(check: Check) -> bool:
-    """Whether a check keeps an option from meeting the targets.
+def _blocking(judged: Option | Judgement) -> list[Check]:
+    """Return the checks that keep an option from meeting the targets.
 
     Any failure does. An inconclusive check does if it is a target, or is advisory and counts.
     """
-    must_pass = check.advisory or METRICS[check.figure].is_target
-    return check.verdict != "pass" if must_pass else check.verdict == "fail"
-
-
-def _blocking(option: Option) -> list[Check]:
-    return list(filter(_blocks, option.checks))
+    unpassed = [check for check in judged.checks if check.verdict != "pass"]
+    return [c for c in unpassed if c.verdict == "fail" or c.advisory or METRICS[c.figure].is_target]
 
 
 def _margin(check: Check) -> float:

@@ -291,6 +291,7 @@ class LinearProgram:
         constants = constraints.objective(self._tables.sum(axis=1).T - constraints.bounds)
         self._best_constant = int(constants.argmax())
         self._responses = start.responses.tolist() if start else [self._best_constant]
+        self._guesses = [1.1 * start.epsilon, start.epsilon / 1.1] if start else []
         binding = np.flatnonzero(start.prices > 0).tolist() if start else []
         for place in sorted({0, len(constraints.all) - 1, *binding}):
             self._solver.add_constraint(place)
@@ -322,12 +323,15 @@ class LinearProgram:
         return np.bincount(self.cells) @ solution.chances
 
     def least_epsilon(self, most: float) -> Solution:
-        """Bisect for about the least ε whose margin is 0. If there is none, solve at `most`."""
-        low, high = most / 256, self.best(most)
-        while high.margin >= 0 and high.epsilon > 1.03 * low:
-            middle = self.best(math.sqrt(low * high.epsilon))
-            low, high = (low, middle) if middle.margin >= 0 else (middle.epsilon, high)
-        return high
+        """Bisect for about the least ε whose margin is 0. If there is none, solve at `most`.
+
+        It first looks on either side of the ε at which the earlier solution arrived.
+        """
+        low, high = most / 256, most
+        while high > 1.03 * low:
+            middle = next((e for e in self._guesses if low < e < high), math.sqrt(low * high))
+            low, high = (low, middle) if self.best(middle).margin >= 0 else (middle, high)
+        return self.best(high)
 
     def _solve(self, epsilon: float, responses: list[int], add_responses: bool = False) -> Solution:
         """Solve in rounds, each with the constraints that the last one broke and, if asked, the

@@ -1,15 +1,27 @@
 """The recommendation: the standard mechanism with the least total ε that meets the gate's targets.
 
 This module proposes two sequences to the fixed-sequence test, each with half of the audit's error
-rate, and the cheaper answer wins. In the first, a third of the test rows choose the mechanism and
-the split of ε, and the others judge that split at falling totals. The second comes from the
-settings alone, so all rows judge it, which serves small tables better.
+rate, and the cheaper answer wins. In the first, a seeded third of the test rows choose:
+
+1. for each column, the constant that best stands in for it;
+2. for each audited mechanism, the least total with an even split, and with the declared one;
+3. a split of ε between the columns that gains margin, down to not collecting one;
+4. the least total without each column. These options stand beside the answer.
+
+The other rows then judge the chosen split at falling totals, down to collecting nothing. The second
+sequence comes from the settings alone, so all rows judge it, which serves small tables better.
+
+Totals go in steps of 0.01, up to 20 for each column or what `max_total_epsilon` leaves for one
+collection. Where utility is sampled or bounded, the search is shorter and covers the two best
+mechanisms. Over 50,000 test rows, it uses a sample of 20,000. The worst row's utility is about the
+test rows themselves, so no rows are held out from a limit on it.
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import compress
 
 import numpy as np
 import tomlkit
@@ -27,13 +39,15 @@ from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.result import Advice, Option, Recommendation, Setup
 from ldpaudit.search import fixed_sequence
 from ldpaudit.search.fixed_sequence import TARGET_KEYS, FixedSequenceTest, Proposal, inline_table
-from ldpaudit.search.standard import STEP, Choice, LocalSearch, Trials, likely_fills
+from ldpaudit.search.standard import STEP, Choice, LocalSearch, TrialRows, Trials, likely_fills
 
 _MOST_EPSILON_PER_COLUMN = 20
 _EXACT_TRIALS, _SAMPLED_TRIALS = 500, 60
 """About how many choices the local search tries, where trials are exact and where they are not."""
 _MOST_OMISSIONS = 8
 """With more private columns than this, leaving each one out is not tried."""
+_BATCH_SIZE = 32
+"""The choices that are analysed together. Each holds a probability for every row and class."""
 _STEP_NAME = "Searching for the least ε"
 
 
@@ -85,7 +99,6 @@ class _Recommender:
         most = _MOST_EPSILON_PER_COLUMN * len(stage.evaluator.subject.domains)
         totals = [most, *(candidate.epsilon_total for candidate in audited)]
         self._totals = [max(STEP, min(t, gate.most_epsilon(setup))) for t in totals if t]
-        self._metrics = [metric for metric in gate.metrics("inference") if metric.is_target]
         # A mechanism that adds a δ takes part only where the user named it.
         named = "mechanisms" in stage.options.model_fields_set
         self._mechanisms = [kind for kind in stage.mechanisms if named or not kind.uses_delta]
@@ -101,11 +114,11 @@ class _Recommender:
         searched = self._confirm(shortlist.best, shortlist.nothing)
         if searched and not searched.meets_targets and any(map(breaks_limit, searched.checks)):
             # Checks that are no targets cost more to try, so they join only if they are in the way.
-            closest, self._metrics = searched, self._test.gate.metrics("inference")
+            closest, self._trials.metrics = searched, self._test.gate.metrics("inference")
             shortlist = self._choose()
             searched = self._confirm(shortlist.best, shortlist.nothing)
         progress(_STEP_NAME, 1, 2)
-        declared = self._test.run(self._declared_sequence())
+        declared = self._test_on(self._trials.whole, self._declared_sequence())
         without = {
             name: self._confirm(choice) or self._unconfirmed(choice)
             for name, choice in shortlist.without.items()
@@ -197,32 +210,26 @@ class _Recommender:
         A total is in the sequence only if the choosing rows find it safer than all lower ones.
         """
         choices = [*filter(None, [nothing]), *self._ladder(choice, 1.012 if nothing else 1.04)]
-        proposals, trials = list(map(self._proposal, choices)), self._trials
-        rule_sets = [proposal.rules for proposal in proposals]
-        margins = trials.margins(rule_sets, self._metrics, trials.choosing, trials.held_out)
-        rising: list[Proposal] = []
-        safest = -math.inf
-        for proposal, predicted, held_out in zip(proposals, *margins, strict=True):
-            if predicted > safest + 1e-9 or not rising:
-                rising.append(replace(proposal, margin=held_out))
-                safest = predicted
-        return self._test.run(reversed(rising))
+        margins = np.array(self._margins(choices))
+        is_safer = [True, *(margins[1:] > np.maximum.accumulate(margins)[:-1] + 1e-9)]
+        return self._test_on(self._trials.held_out, list(compress(choices, is_safer))[::-1])
 
-    def _declared_sequence(self) -> Iterator[Proposal]:
-        """Propose the gate's mechanism (or the first) with the declared split at falling totals."""
+    def _declared_sequence(self) -> list[Choice]:
+        """List the gate's mechanism (or the first) with the declared split at falling totals."""
         kind = min(self._mechanisms, key=lambda kind: kind.name != self._test.gate.mechanism)
         fills = tuple(domain.fill for domain in self._stage.domains.values())
-        growth, batch_size, most = *((1.1, 16) if self._is_exact else (1.5, 1)), max(self._totals)
+        growth, most = 1.1 if self._is_exact else 1.5, max(self._totals)
         steps = (round(most / growth**i, 2) for i in range(int(math.log(most / 0.1, growth))))
         totals = sorted({*self._totals, *steps}, reverse=True)
         choices = [Choice(kind, total, self._declared, fills) for total in totals]
-        choices.append(Choice(kind, STEP, (0.0,) * len(fills), fills))
-        for start in range(0, len(choices), batch_size):
-            proposals = list(map(self._proposal, choices[start : start + batch_size]))
-            rule_sets = [proposal.rules for proposal in proposals]
-            (margins,) = self._trials.margins(rule_sets, self._metrics, self._trials.whole)
-            for proposal, margin in zip(proposals, margins, strict=True):
-                yield replace(proposal, margin=margin)
+        return [*choices, Choice(kind, STEP, (0.0,) * len(fills), fills)]
+
+    def _test_on(self, side: TrialRows, choices: Sequence[Choice]) -> Option | None:
+        """Have these rows judge a sequence. Few margins are worked out beyond the first miss."""
+        proposals = list(map(self._proposal, choices))
+        rule_sets = [proposal.rules for proposal in proposals]
+        margins = self._trials.margins(rule_sets, side, 8 if self._is_exact else 1)
+        return self._test.run(replace(p, margin=m) for p, m in zip(proposals, margins, strict=True))
 
     def _unconfirmed(self, choice: Choice) -> Option:
         """Audit a choice that the held-out rows did not accept, to show how near it came."""
@@ -231,7 +238,7 @@ class _Recommender:
     def _margins(self, choices: Sequence[Choice]) -> list[float]:
         """Return the choices' margins on the choosing rows."""
         rule_sets = [self._proposal(choice).rules for choice in choices]
-        return self._trials.margins(rule_sets, self._metrics, self._trials.choosing)[0]
+        return list(self._trials.margins(rule_sets, self._trials.choosing, _BATCH_SIZE))
 
     def _proposal(self, choice: Choice) -> Proposal:
         stage, subject = self._stage, self._stage.evaluator.subject

@@ -1,10 +1,13 @@
 """Keeps the rows that designed a plan apart from those that judge it, now and in later audits.
 
-Where there is a training set, its rows design and all the test rows judge. Otherwise the test rows
-are split by a keyed hash. A row's side depends on the key, its values and its place among its
+Where there is a training set that does not overlap the test set, its rows design and all the test
+rows judge. At most 12,000 rows design. Without one, the test rows are split by a keyed hash.
+
+A row's side depends on the key, its label, the inputs that the model uses and its place among its
 duplicates, or else on its person. The plan keeps the key, so a later audit finds the same split
-even after rows were dropped, added or reordered. The key comes from the seed, and so says nothing
-about any row.
+even after rows were dropped, added or reordered, unused columns were changed, or the file was saved
+in another format. That costs a fresh test set about half of its rows too. The key comes from the
+seed, and so says nothing about any row. A plan holds nothing by which to recognise training rows.
 
 Where an audit cannot be sure that a plan is new to its test rows, `plan_findings` says so.
 """
@@ -34,6 +37,8 @@ from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import DroppedRows
 from ldpaudit.schema.settings import Settings
 from ldpaudit.search.cells import FEWEST_ROWS
+
+_Hashes = Mapping[str, str | None]
 
 _MOST_DESIGN_ROWS = 12_000
 _MOST_PUBLIC_COLUMNS = 64
@@ -117,7 +122,7 @@ def design_rows(subject: Subject, settings: Settings) -> tuple[Subject, Subject,
     """
     train, seed, split = subject.train, settings.audit.seed, None
     if train is None or _overlaps_training(subject):
-        split = _new_split(subject, settings.data.person or None, seed)
+        split = _new_split(subject, settings)
         designs = design_side(split, subject)
         source = subject.only(np.flatnonzero(designs)).as_reported()
         judging = subject.only(np.flatnonzero(~designs))
@@ -146,12 +151,12 @@ def design_rows(subject: Subject, settings: Settings) -> tuple[Subject, Subject,
     return designing, with_pooled_groups(sample), split
 
 
-def held_out_rows(subject: Subject, splits: Sequence[RowSplit], person: str | None) -> Subject:
+def held_out_rows(subject: Subject, splits: Sequence[RowSplit], settings: Settings) -> Subject:
     """Drop the test rows that may have designed a plan with one of these splits.
 
     A split that cannot be found again drops nothing, and is reported by `plan_findings`.
     """
-    sides = [design_side(s, subject) for s in splits if not _why_lost(s, subject, person)]
+    sides = [design_side(s, subject) for s in splits if not _why_lost(s, subject, settings)]
     if not np.any(sides):
         return subject
     kept = subject.only(np.flatnonzero(~np.any(sides, axis=0)))
@@ -162,14 +167,9 @@ def held_out_rows(subject: Subject, splits: Sequence[RowSplit], person: str | No
         )
     count = subject.row_count - kept.row_count
     dropped = DroppedRows(table="test", rows=count, reason="they may have designed the plan")
-    kept = replace(
-        kept,
-        train=subject.train,
-        train_partitions=subject.train_partitions,
-        dropped=[*subject.dropped, dropped],
-        findings=[*subject.findings, _HELD_OUT(rows=kept.row_count, left_out=count)],
-    )
-    return with_pooled_groups(kept)
+    findings = [*subject.findings, _HELD_OUT(rows=kept.row_count, left_out=count)]
+    kept = replace(kept, train=subject.train, train_partitions=subject.train_partitions)
+    return with_pooled_groups(replace(kept, dropped=[*subject.dropped, dropped], findings=findings))
 
 
 def _overlaps_training(subject: Subject) -> bool:
@@ -177,12 +177,12 @@ def _overlaps_training(subject: Subject) -> bool:
     return any(f.code in (ROWS_IN_TRAINING.code, PEOPLE_IN_TRAINING.code) for f in subject.findings)
 
 
-def _new_split(subject: Subject, person: str | None, seed: int) -> RowSplit:
+def _new_split(subject: Subject, settings: Settings) -> RowSplit:
     """Draw a key, and choose what is hashed: the person, or else the inputs that the model uses."""
-    rng = stream(seed, "row split")
+    rng = stream(settings.audit.seed, "row split")
     key = int(rng.integers(2**31))
     share = min(0.5, float(f"{_MOST_DESIGN_ROWS / subject.row_count:.1g}"))
-    if person:
+    if person := settings.data.person:
         return RowSplit(key=key, design_share=share, person=person)
     inputs = (*subject.test.columns(subject.domains), *_used_inputs(subject, rng))
     return RowSplit(key=key, design_share=share, columns=inputs)
@@ -215,9 +215,9 @@ def _may_number_rows(column: pd.Series) -> bool:
     return column.is_unique and (column.dtype.kind != "f" or bool((column % 1 == 0).all()))
 
 
-def _why_lost(split: RowSplit, subject: Subject, person: str | None) -> str | None:
+def _why_lost(split: RowSplit, subject: Subject, settings: Settings) -> str | None:
     """Say why a split cannot be found again in these rows, with the audit's `person` column."""
-    if split.person and split.person != person:
+    if split.person and split.person != settings.data.person:
         return f"it was split by {split.person!r}, and `person` does not name that column"
     if absent := [name for name in split.columns if name not in subject.test.features]:
         return f"it was split by the column {absent[0]!r}, which this model does not take"
@@ -286,10 +286,7 @@ def _number_hashes(numbers: Floats) -> Array:
 
 
 def plan_findings(
-    candidates: Sequence[Candidate],
-    subject: Subject,
-    hashes: Mapping[str, str | None],
-    person: str | None,
+    candidates: Sequence[Candidate], subject: Subject, hashes: _Hashes, settings: Settings
 ) -> Iterator[Finding]:
     """Yield what may flatter the audited plans, or shows that they were made for another model.
 
@@ -301,7 +298,7 @@ def plan_findings(
     stored = [candidate.plan for candidate in candidates if candidate.plan]
     for plan in (Plan.model_validate(p) for i, p in enumerate(stored) if p not in stored[:i]):
         origin = plan.provenance
-        yield from _about_design_rows(origin, subject, hashes["test"], person)
+        yield from _about_design_rows(origin, subject, hashes["test"], settings)
         yield from threshold_findings(origin, subject.model)
         if origin.model and origin.model != hashes["model"]:
             loaded = getattr(origin, "loaded_model", None)
@@ -358,11 +355,11 @@ def _content_hash(rows: Rows) -> str:
 
 
 def _about_design_rows(
-    origin: Origin, subject: Subject, test_hash: str | None, person: str | None
+    origin: Origin, subject: Subject, test_hash: str | None, settings: Settings
 ) -> Iterator[Finding]:
     """Yield a finding if the rows that designed a plan may be among the test rows."""
     if origin.split:
-        if reason := _why_lost(origin.split, subject, person):
+        if reason := _why_lost(origin.split, subject, settings):
             yield _SPLIT_LOST(reason=reason)
     elif origin.design_tables:
         if {test_hash, _content_hash(subject.as_reported().test)} & set(origin.design_tables):

@@ -6,7 +6,8 @@ where it misses one. That costs far less than an audit.
 
 `LocalSearch` alternates two moves. Along a fixed split, it finds the least total that works. At
 that total, it shifts ε between the columns to gain margin. Utility need not rise with ε, so it
-scans the totals from below before it bisects, and returns only a choice that was seen to work.
+scans the totals from below before it bisects, and returns only a choice that was seen to work. It
+is a local search, and proves no minimum. An array counts as one column.
 """
 
 import math
@@ -31,7 +32,7 @@ from ldpaudit.inference.scores import clean_scores, noisy_scores
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.metrics.metric import Evidence, Metric
+from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.ranking import RowScores, ScoredRows
 from ldpaudit.metrics.tally import CORRECT, Population, Predictions, Tally
 from ldpaudit.numerics import Ints, stream
@@ -41,14 +42,10 @@ from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Direction, Setup
 from ldpaudit.stage import evidence_of, population_of
 
-_Rows = Ints | slice
-
 STEP = 0.01
 """Totals of ε are multiples of this."""
 _SCAN_GROWTH = 1.6
 _SHIFT_FACTORS = (4.0, 2.0, 1.4, 1.15)
-_BATCH_SIZE = 32
-"""The choices that are analysed together. Each holds a probability for every row and class."""
 _SCORED_COPIES, _MOST_SCORED_COPIES = 8, 50_000
 """The noisy copies that a trial scores: for each row, and over all rows. An audit scores more."""
 _FILL_QUANTILES = (0.5, 0.25, 0.75, 0.1, 0.9)
@@ -94,7 +91,9 @@ class Trials:
     def __init__(self, stage: InferenceStage, gate: Gate, setup: Setup, audited: Candidate) -> None:
         """`audited` is any audited candidate. It supplies what does not depend on the noise."""
         self._sample, self._gate = stage.evaluator.sample, gate
-        self._setup, self._audited = setup, audited
+        self.metrics = [metric for metric in gate.metrics("inference") if metric.is_target]
+        """Those whose limits make up a margin."""
+        self._setup, self._audited, self._seed = setup, audited, stage.settings.audit.seed
         subject, audit = self._sample.subject, stage.settings.audit
         people, evidence = population_of(subject), evidence_of(stage.settings)
         self._binding = binding_groupings(gate, [p.columns for p in people.partitions])
@@ -109,40 +108,19 @@ class Trials:
         self.held_out = TrialRows("held out", held_out, people.only(held_out), evidence)
         self.whole = TrialRows("whole", np.arange(len(subject.test)), people, evidence)
         self._choosing_analysis = Analysis(subject.only(choosing), audit.seed, audit.confidence)
-        self._seed = audit.seed
         self._clean_scores: dict[str, RowScores] = {}
 
-    def margins(
-        self, rule_sets: Sequence[RuleSet], metrics: Sequence[Metric], *sides: TrialRows
-    ) -> list[list[float]]:
-        """Return the least margin of these metrics, by side and then by rule set."""
-        margins: list[list[float]] = [[] for _ in sides]
-        needs_worst = any(metric.is_worst_row for metric in metrics)
-        # Most trials need the choosing rows alone, which cost a third.
-        is_alone = sides[0] is self.choosing and len(sides) == 1 and not needs_worst
-        analysis = self._choosing_analysis if is_alone else self._sample.analysis
-        for start in range(0, len(rule_sets), _BATCH_SIZE):
-            batch = rule_sets[start : start + _BATCH_SIZE]
-            outcomes = dict(analysis.outcomes(batch, silent, trial=True, worst=needs_worst))
-            for of_side, side in zip(margins, sides, strict=True):
-                rows = slice(None) if is_alone else side.rows
-                by_check = self._by_check(list(outcomes.values()), rows, metrics, side)
-                by_check += self._by_check_of_scores(batch, metrics, side)
-                of_side += np.min(by_check, axis=0).tolist()
-        return margins
-
-    def _by_check_of_scores(
-        self, rule_sets: Sequence[RuleSet], metrics: Sequence[Metric], side: TrialRows
-    ) -> Iterator[list[float]]:
-        """Yield the margins of each metric of the model's scores, by rule set."""
-        scored, gate = None, self._gate
-        for metric in metrics:
-            if metric.of_scores:
-                scored = scored or self._scored_rows(rule_sets, side)
-                _, limit = gate.threshold(metric, self._audited, self._setup)
-                margin_of = partial(_margin, metric.comparison, limit, metric.is_target)
-                estimates = metric.of_scores(scored, side.evidence)
-                yield [margin_of(estimate, not gate.is_advisory(metric)) for estimate in estimates]
+    def margins(self, rule_sets: Sequence[RuleSet], side: TrialRows, size: int) -> Iterator[float]:
+        """Yield each rule set's least margin over the metrics, working out `size` at a time."""
+        needs_worst = any(metric.is_worst_row for metric in self.metrics)
+        analysis, rows = self._sample.analysis, side.rows
+        if side is self.choosing and not needs_worst:  # These rows alone cost a third.
+            analysis, rows = self._choosing_analysis, np.arange(len(rows))
+        for start in range(0, len(rule_sets), size):
+            batch = rule_sets[start : start + size]
+            found = analysis.outcomes(batch, silent, trial=True, worst=needs_worst)
+            outcomes = [outcome for _, outcome in found]
+            yield from np.min(self._by_check(batch, outcomes, rows, side), axis=0).tolist()
 
     def _scored_rows(self, rule_sets: Sequence[RuleSet], side: TrialRows) -> ScoredRows:
         """Score noisy copies of one side's rows under each rule set.
@@ -159,7 +137,7 @@ class Trials:
         return ScoredRows.of(population_of(subject), [self._clean_scores[side.name]], noisy)
 
     def _by_check(
-        self, outcomes: list[Outcome], rows: _Rows, metrics: Sequence[Metric], side: TrialRows
+        self, batch: Sequence[RuleSet], outcomes: list[Outcome], rows: Ints, side: TrialRows
     ) -> list[list[float]]:
         """Return the margins by check and outcome. `rows` picks the side's rows of an outcome."""
         gate, people, evidence = self._gate, side.people, side.evidence
@@ -167,8 +145,8 @@ class Trials:
         majority = class_sizes.max() / class_sizes.sum()
         accuracy = self._audited.accuracy.model_copy(update={"majority": majority})
         candidate = self._audited.model_copy(update={"accuracy": accuracy})
-        judged = {metric: gate.threshold(metric, candidate, self._setup) for metric in metrics}
-        if not any(metric.by_groups for metric in metrics):
+        judged = {metric: gate.threshold(metric, candidate, self._setup) for metric in self.metrics}
+        if not any(metric.by_groups for metric in self.metrics):
             people = replace(people, partitions=())
 
         def predictions(outcome: Outcome) -> Predictions:
@@ -183,11 +161,15 @@ class Trials:
         is_guarded = guards_majority(gate, self._audited.accuracy)
         falls = is_guarded & (correct.private_mean < majority) & (majority < correct.clean_mean)
         margins = [np.where(falls, correct.private_mean - majority, np.inf).ravel().tolist()]
+        scored = self._scored_rows(batch, side) if any(m.of_scores for m in judged) else None
         for limited, (metric, limit) in judged.items():
             is_required = not gate.is_advisory(limited)
             margin_of = partial(_margin, metric.comparison, limit, limited.is_target)
             if metric.overall:
                 estimates = metric.overall(tally.everyone, evidence)
+                margins.append([margin_of(estimate, is_required) for estimate in estimates])
+            elif metric.of_scores and scored:
+                estimates = metric.of_scores(scored, evidence)
                 margins.append([margin_of(estimate, is_required) for estimate in estimates])
             elif metric.is_worst_row:  # It is about these very rows, so none are held out.
                 margins.append([margin_of(outcome.worst, is_required) for outcome in outcomes])

@@ -9,15 +9,15 @@ from sklearn.linear_model import LogisticRegression
 
 from ldpaudit import AuditError, Auditor, Categorical, Design, Gate, InputError, Numeric, Plan
 from ldpaudit.plans.parts import leaves
-from ldpaudit.search import question_cells
+from ldpaudit.search import questions as designer
 from tests.search.test_design import QUICK, TARGETS_ONLY, auditor, people, rule
 
 
 @pytest.fixture(autouse=True)
 def few_points(monkeypatch):
-    monkeypatch.setattr(question_cells, "_POINTS", 1500)
-    monkeypatch.setattr(question_cells, "_MOST_LEAVES", 150)
-    monkeypatch.setattr(question_cells, "_MOST_CELLS", 48)
+    monkeypatch.setattr(designer, "_POINTS", 1500)
+    monkeypatch.setattr(designer, "_MOST_LEAVES", 150)
+    monkeypatch.setattr(designer, "_MOST_CELLS", 48)
 
 
 def simulated(plan, model, rows):
@@ -86,8 +86,8 @@ def test_a_limit_on_the_rare_class_steers_who_is_asked():
 
 
 def test_three_classes_with_scores(monkeypatch):
-    monkeypatch.setattr(question_cells, "_MOST_LEAVES", 700)
-    monkeypatch.setattr(question_cells, "_POINTS", 4000)
+    monkeypatch.setattr(designer, "_MOST_LEAVES", 700)
+    monkeypatch.setattr(designer, "_POINTS", 4000)
     table = people(1200)
     inputs = table[["a", "b", "open"]]
     labels = pd.cut(inputs.sum(axis=1), [0, 1.2, 1.8, 3], labels=["low", "mid", "high"]).astype(str)
@@ -120,7 +120,7 @@ def test_the_plan_describes_nobody():
 
 def test_a_lone_small_cell_is_pooled_with_the_next():
     subject = auditor(people(100))._evaluator.subject
-    shares = question_cells.cell_shares(subject, np.repeat([0, 1, 2], [70, 3, 27]), 3)
+    shares = designer.cell_shares(subject, np.repeat([0, 1, 2], [70, 3, 27]), 3)
     assert shares.tolist() == [0.7, 0.15, 0.15]
 
 
@@ -138,7 +138,7 @@ def test_settings_that_asking_cannot_follow_are_refused():
     ("most", "advice"), [(10, "A fixed plan does better"), (0.1, "No fixed plan")]
 )
 def test_a_miss_says_whether_a_fixed_plan_passes(monkeypatch, most, advice):
-    monkeypatch.setattr(question_cells, "_MOST_CELLS", 1)
+    monkeypatch.setattr(designer, "_MOST_CELLS", 1)
     gate = Gate(min_utility=0.9, max_total_epsilon=most, **TARGETS_ONLY)
     with pytest.raises(AuditError, match=advice):
         auditor(people(600), private={"a": Numeric(0, 1)}).design(gate, ask=True)
@@ -162,7 +162,7 @@ def test_gaps_people_and_a_column_that_is_not_collected(collects_a_number):
 
 
 def test_a_cell_whose_points_all_resemble_somebody_borrows_other_values(monkeypatch):
-    monkeypatch.setattr(question_cells, "_MOST_CELLS", 150)
+    monkeypatch.setattr(designer, "_MOST_CELLS", 150)
     rng, rows = np.random.default_rng(0), 1500
     table = pd.DataFrame({"open": rng.normal(size=rows), "job": rng.choice(list("pqrstu"), rows)})
     table["age"] = rng.normal(45, 12, rows).round().clip(18, 90)
