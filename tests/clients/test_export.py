@@ -188,7 +188,8 @@ def test_no_file_of_the_users_is_lost(plan, tmp_path):
     stored, out = plan.save(tmp_path), tmp_path / "client"
     for _ in range(2):
         assert call("export", stored, "--out", out).exit_code == 0
-    assert sorted(os.listdir(out)) == ["inputs.csv", "plan.mjs", "plan.py"]
+    files = ["decode.sql", "inputs.csv", "plan.mjs", "plan.py", "server.py"]
+    assert sorted(os.listdir(out)) == files
     (out / "plan.py").write_text(edited := (out / "plan.py").read_text() + "# mine\n")
     assert "plan-kept-1.py" in call("export", stored, "--out", out).output
     assert (out / "previous" / "plan-kept-1.py").read_text() == edited

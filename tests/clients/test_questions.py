@@ -215,7 +215,7 @@ def test_only_what_the_device_holds_changes_the_client_or_its_key(tmp_path):
     def exported(plan):
         written, _ = export(plan, tmp_path / plan.hash)
         key = runpy.run_path(written[0])["_PLAN"]["key"]
-        return key, [path.read_bytes() for path in written]
+        return key, [path.read_bytes() for path in written if path.name != "server.py"]
 
     stored = asking().to_dict() | {"provenance": {"model": "another"}}
     stored["questions"] |= {"classes": ["secret", "hidden"], "class_weights": [1, 9], "cut": 0.6}
