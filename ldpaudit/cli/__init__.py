@@ -6,13 +6,15 @@ start from a stored result. The functions have an underscore so as not to hide t
 their docstrings are the help that users see.
 """
 
+import atexit
 import functools
-import inspect
+import gc
 import json
 import re
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -27,15 +29,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 _SELECTION = "What is judged"
 _DEFAULT_FORMATS = "json,html,pdf"
-_READING_KEYS = {
-    "columns": (str, "LIST", "The columns' names, for a file with no header."),
-    "header_row": (int, "N", "The header's line, from 1."),
-    "separator": (str, "X", "The character between cells, or tab."),
-    "decimal": (str, "X", "The decimal mark."),
-    "thousands": (str, "X", "The mark between thousands."),
-    "encoding": (str, "NAME", "A text encoding, such as cp1250."),
-    "sheet": (str, "NAME", "A sheet's name, or its number."),
-}
+_SECTIONS = json.loads((SCHEMAS / "config.schema.json").read_bytes())["properties"]
+"""Flags that are keys of the config are declared from its schema, as its classes import numpy."""
+_READING_KEYS = {"columns": "LIST", "header_row": "N", "encoding": "NAME", "sheet": "NAME"}
+_READING_KEYS |= dict.fromkeys(["separator", "decimal", "thousands"], "X")
 """The keys that say how a table is read, which are flags of the commands that have no config."""
 
 Command = Callable[..., int | None]
@@ -52,37 +49,27 @@ def _option(metavar: str | None, meaning: str, *names: str, **settings: Any) -> 
 _FORMATS = "Any of json, html, pdf, junit, markdown, with commas. result.json is always written."
 _PLAN = "The result of an audit that a plan passed. With a plan.json, no audit is checked."
 Formats = Annotated[str, _option("LIST", _FORMATS, "--format")]
-Templates = Annotated[
-    Path | None, _option("DIR", "Report templates that replace those of the same name.")
-]
+Templates = Annotated[Path | None, _option("DIR", "Templates that replace those of the same name.")]
 Stored = Annotated[Path, _argument("result.json", "A stored result.")]
 StoredPlan = Annotated[Path, _argument("result.json", _PLAN)]
 OutBeside = Annotated[Path | None, _option("DIR", "Where to write. By default, beside it.")]
-OutIfAsked = Annotated[
-    Path | None, _option("DIR", "Where to write. By default, nothing is written.")
-]
-ComparisonFormats = Annotated[
-    str | None, _option("LIST", "Any of markdown, html, junit. By default, all.", "--format")
-]
+OutIfAsked = Annotated[Path | None, _option("DIR", "Where to write. By default, nowhere.")]
+Pages = Annotated[str | None, _option("LIST", "Some of markdown, html and junit.", "--format")]
 TrustModel = Annotated[bool, _option(None, "Load a model file that can run code.", "--trust-model")]
-Jobs = Annotated[
-    int | None, _option("N", "Worker processes. By default, long work gets all cores.", min=1)
-]
+Jobs = Annotated[int | None, _option("N", "Worker processes, by default up to all cores.", min=1)]
 
 
-def _flag(key: str, kind: Any, metavar: str | None, meaning: str, panel: str) -> inspect.Parameter:
+def _flag(key: str, kind: Any, metavar: str | None, meaning: str, panel: str) -> Parameter:
     """Declare a flag that is None unless it is given, listed under `panel` in the help."""
     option = _option(metavar, meaning, rich_help_panel=panel, show_default=False)
     annotation = Annotated[kind | None, option]
-    return inspect.Parameter(
-        key, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation
-    )
+    return Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _gate_flags() -> Iterator[inspect.Parameter]:
-    """Declare a flag for each key of `[gate]`, from the shipped schema, as `Gate` imports numpy."""
-    config = json.loads((SCHEMAS / "config.schema.json").read_bytes())
-    for key, schema in config["properties"]["gate"]["properties"].items():
+def _gate_flags() -> Iterator[Parameter]:
+    """Declare a flag for each key of `[gate]`, and one to unset a key."""
+    yield _flag("clear", list[str], "KEY", "Unset a key of this panel.", _SELECTION)
+    for key, schema in _SECTIONS["gate"]["properties"].items():
         example = f" For example: {schema['x-typed']}." if "x-typed" in schema else ""
         choices = schema.get("anyOf", [schema])
         words = [w for c in choices for w in c.get("enum", [c["const"]] if "const" in c else [])]
@@ -100,10 +87,13 @@ def _gate_flags() -> Iterator[inspect.Parameter]:
         yield _flag(key, kind, metavar, schema["description"] + example, panel)
 
 
-_READING_FLAGS = [_flag(key, *how, "How the data is read") for key, how in _READING_KEYS.items()]
+def _reading_flags() -> Iterator[Parameter]:
+    for key, metavar in _READING_KEYS.items():
+        meaning = _SECTIONS["data"]["properties"][key]["description"]
+        yield _flag(key, int if metavar == "N" else str, metavar, meaning, "How the data is read")
 
 
-def _command(*flags: inspect.Parameter) -> Callable[[Command], None]:
+def _command(*flags: Parameter) -> Callable[[Command], None]:
     """Register a function as a command, with `flags` in the place of its `**flags`.
 
     What it returns is the exit code. An exception becomes a message and the code of its kind.
@@ -116,8 +106,8 @@ def _command(*flags: inspect.Parameter) -> Callable[[Command], None]:
                 code = function(**arguments)
             raise typer.Exit(code or 0)
 
-        named = [p for p in inspect.signature(function).parameters.values() if p.name != "flags"]
-        command.__signature__ = inspect.Signature([*named, *flags])  # type: ignore[attr-defined]
+        named = [p for p in signature(function).parameters.values() if p.name != "flags"]
+        command.__signature__ = Signature([*named, *flags])  # type: ignore[attr-defined]
         app.command(function.__name__.removeprefix("_"))(command)
 
     return register
@@ -153,12 +143,11 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+Version = Annotated[bool, _option(None, "Show the version.", "--version", callback=_print_version)]
+
+
 @app.callback()
-def _root(
-    version: Annotated[
-        bool, _option(None, "Show the version.", "--version", callback=_print_version)
-    ] = False,
-) -> None:
+def _root(version: Version = False) -> None:
     """Audit a classifier under local differential privacy."""
 
 
@@ -175,15 +164,13 @@ def _demo(
     run.demo(output.Output(out, formats, templates), jobs)
 
 
-@_command(*_READING_FLAGS)
+@_command(*_reading_flags())
 def _init(
     model: Annotated[Path, _argument("MODEL", "The model file.")],
     data: Annotated[Path, _argument("DATA", "The test data.")],
     label: Annotated[str, _option("NAME", "The column of true labels.")],
     train: Annotated[Path | None, _option("FILE", "The training data.")] = None,
-    features: Annotated[
-        str | None, _option("LIST", "The model's inputs in order, if it does not name them.")
-    ] = None,
+    features: Annotated[str | None, _option("LIST", "The model's unnamed inputs in order.")] = None,
     out: Annotated[Path, _option("FILE", "The config to write.")] = Path("audit.toml"),
     trust_model: TrustModel = False,
     **flags: Any,
@@ -198,16 +185,12 @@ def _init(
 @_command()
 def _run(
     config: Annotated[Path, _argument("audit.toml", "The audit's settings.")],
-    out: Annotated[
-        Path | None, _option("DIR", "Where to write. By default, reports/ beside the config.")
-    ] = None,
+    out: Annotated[Path | None, _option("DIR", "By default, reports/ beside the config.")] = None,
     formats: Formats = _DEFAULT_FORMATS,
     templates: Templates = None,
     trust_model: TrustModel = False,
     jobs: Jobs = None,
-    scheduler: Annotated[
-        str | None, _option("ADDRESS", "Use the workers of this Dask scheduler.")
-    ] = None,
+    scheduler: Annotated[str | None, _option("ADDRESS", "A Dask scheduler to work on.")] = None,
 ) -> int:
     """Run an audit. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive, 4 internal error."""
     from ldpaudit.cli import output, run
@@ -216,9 +199,7 @@ def _run(
     return run.run(config, destination, trust_model, jobs=jobs, scheduler=scheduler)
 
 
-@_command(
-    _flag("clear", list[str], "KEY", "Unset a key of this panel.", _SELECTION), *_gate_flags()
-)
+@_command(*_gate_flags())
 def _gate(
     result: Stored,
     out: OutIfAsked = None,
@@ -229,8 +210,7 @@ def _gate(
     """Judge a stored result under other limits, starting from its own. Exits as run does."""
     from ldpaudit.cli import stored
 
-    clear = flags.pop("clear") or []
-    return stored.gate(result, flags, clear, out, formats, templates)
+    return stored.gate(result, flags, out, formats, templates)
 
 
 @_command()
@@ -251,34 +231,33 @@ def _report(
 def _compare(
     old: Annotated[Path, _argument("old.json", "The approved result.")],
     new: Annotated[Path, _argument("new.json", "The result after the change.")],
-    tolerance: Annotated[
-        float, _option("X", "How much worse a metric may get, at 95% confidence.")
-    ] = 0.01,
+    tolerance: Annotated[float, _option("X", "How much worse a metric may surely get.")] = 0.01,
     out: OutIfAsked = None,
-    formats: ComparisonFormats = None,
+    formats: Pages = None,
 ) -> int:
     """Find regressions between two results. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
     from ldpaudit.cli import stored
+    from ldpaudit.comparison.comparing import Comparison, compare
 
-    return stored.compare(old, new, tolerance, out, formats)
+    return stored.show(lambda: compare(old, new, tolerance), Comparison.stem, out, formats)
 
 
-@_command(*_READING_FLAGS)
+@_command(*_reading_flags())
 def _monitor(
     result: Annotated[Path, _argument("result.json", "The audit of the deployed plan.")],
-    collected: Annotated[
-        Path, _argument("collected.csv", "The responses: a file, or a folder of Parquet files.")
-    ],
+    collected: Annotated[Path, _argument("collected.csv", "The responses, or a Parquet folder.")],
     tolerance: Annotated[float, _option("X", "The share of people who may have changed.")] = 0.05,
     out: OutIfAsked = None,
-    formats: ComparisonFormats = None,
+    formats: Pages = None,
     **flags: Any,
 ) -> int:
     """Find drift in collected responses. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
     from ldpaudit.cli import stored
+    from ldpaudit.comparison.monitoring import Monitoring, monitor
 
     with _read_options(**flags) as reading:
-        return stored.monitor(result, collected, tolerance, reading, out, formats)
+        work = functools.partial(monitor, result, collected, tolerance, **dict(reading))
+        return stored.show(work, Monitoring.stem, out, formats)
 
 
 @_command()
@@ -289,15 +268,11 @@ def _export(plan: StoredPlan, out: OutBeside = None) -> None:
     stored.export(plan, out or (plan if plan.is_dir() else plan.parent))
 
 
-@_command(*_READING_FLAGS)
+@_command(*_reading_flags())
 def _verify(
     plan: StoredPlan,
-    samples: Annotated[
-        Path, _argument("samples.csv", "Records and their answers, in response_0 and so on.")
-    ],
-    tolerance: Annotated[
-        float, _option("X", "How far ε's upper limit may exceed the plan's ε.")
-    ] = 0.25,
+    samples: Annotated[Path, _argument("samples.csv", "Records, with answers in response_N.")],
+    tolerance: Annotated[float, _option("X", "How far ε's limit may exceed the plan's.")] = 0.25,
     **flags: Any,
 ) -> int:
     """Test whether a client runs a plan. Exits 0 pass, 1 fail, 2 bad input, 3 inconclusive."""
@@ -309,6 +284,10 @@ def _verify(
 
 def main() -> None:
     """Run the command line."""
+    # The libraries make half a million lasting objects, which the collector would walk again and
+    # again, and several more times at exit.
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show ε must not stop an audit.
             stream.reconfigure(errors="backslashreplace")

@@ -12,8 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
-from pydantic import Field
-
 from ldpaudit.data.tables import read_file
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems
@@ -43,68 +41,43 @@ class _Model(DecisionOptions):
     """The keys of `[model]`."""
 
     path: str = key(..., "A [model file](models.md#model-files), or an MLflow model folder.")
-    factory: str | None = key(
-        None, "`module:function` that returns the torch module for a file of weights."
-    )
-    recipe: str | None = key(
-        None, "`module:function` that returns the unfitted estimator for the training stage."
-    )
+    factory: str | None = key(None, "`module:function` that builds the torch module for weights.")
+    recipe: str | None = key(None, "`module:function` that builds the estimator to retrain.")
     preprocess: str | None = key(
-        None,
-        "What [turns the table into the model's input](models.md#preprocessing): a saved "
-        "transformer's file, or `module:function`.",
+        None, "A file or `module:function` that [prepares the inputs](models.md#preprocessing)."
     )
 
 
 class _Data(TableOptions):
     """The keys of `[data]`: those that `Auditor` takes, and the paths of the tables."""
 
-    test: str = key(
-        ...,
-        "The test [table](data.md#tables), [arrays](data.md#arrays) or "
-        "[folder of Parquet files](scale.md#folders-of-parquet-files).",
-    )
-    train: str | None = key(
-        None, "The training set, like `test`. Without it the training stage is skipped."
-    )
+    test: str = key(..., "The test [table](data.md#tables), [arrays](data.md#arrays) or folder.")
+    train: str | None = key(None, "The training set, which the training stage needs.")
 
 
-_Range = Annotated[
-    list[Number], Field(min_length=2, max_length=2), give("two numbers: [low, high]")
-]
+_Range = Annotated[tuple[Number, Number], give("two numbers: [low, high]")]
 
 
 class _Private(Options):
     """The keys of one `[private.NAME]` table."""
 
-    range: _Range | None = key(None, "`[low, high]`. Values outside are clipped.")
-    categories: list[Any] | None = key(
-        None, "Every possible value. Any other in the data is an error."
-    )
+    range: _Range | None = key(None, "`[low, high]`, to which values are clipped.")
+    categories: list[Any] | None = key(None, "Every possible value.")
     one_hot: list[str] | None = key(
-        None,
-        "For [one answer that the model takes as indicators](data.md#one-hot-answers): each "
-        'category\'s column, or `""` for one that was dropped.',
+        None, 'Each category\'s [indicator column](data.md#one-hot-answers), or `""` if dropped.'
     )
     levels: Levels | None = key(
-        None,
-        "The grid of `rr` and `exponential`.",
-        unset="100 in inference, 10 in training, or [one for each whole number](mechanisms.md)",
+        None, "The grid of `rr` and `exponential`.", unset="see [Mechanisms](mechanisms.md)"
     )
-    integer: bool = key(
-        False, "Round the output. Otherwise the model gets a float, even in an integer column."
-    )
-    share: Number = key(1.0, "The column's weight in a total budget. The label's is 1.")
+    integer: bool = key(False, "Round the output to whole numbers.")
+    share: Number = key(1.0, "The column's weight in a total budget, where the label's is 1.")
     collect: bool = key(
-        True,
-        "With false, the column is [not collected](mechanisms.md#columns-that-are-not-collected), "
-        "at ε = 0.",
+        True, "With false, it is [not collected](mechanisms.md#columns-that-are-not-collected)."
     )
     fill: Any = key(
         None,
-        "What [replaces a missing value](mechanisms.md#missing-values) before the noise. Where the "
-        "column is not collected, the model gets it for everyone.",
-        unset="the rounded median or the commonest category; a random value if not collected",
+        "What replaces a [missing](mechanisms.md#missing-values) or uncollected value.",
+        unset="the median or commonest; random if not collected",
     )
 
     def domain(self) -> Domain | None:
@@ -121,9 +94,7 @@ class _Private(Options):
         if self.categories is not None:
             return Categorical(self.categories, one_hot=self.one_hot, **shared)
         if self.model_fields_set:
-            raise InputError(
-                "`share`, `collect` and `fill` need a `range` or `categories`. Add one."
-            )
+            raise InputError("`share`, `collect` and `fill` need `range` or `categories`. Add one.")
         return None
 
 

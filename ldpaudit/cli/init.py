@@ -14,7 +14,6 @@ import tomlkit
 from tomlkit import items
 
 from ldpaudit.atomic_files import staged
-from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.auditor import Auditor
 from ldpaudit.audit.steps import WithoutNoise
 from ldpaudit.cli.proposal import Proposal, propose
@@ -29,6 +28,7 @@ from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
 
+_Keys = dict[str, Any]
 _LIMITS = {"max_disparity": 0.2, "min_accuracy_ratio": 0.8, "max_accuracy_loss": 0.05}
 _HALF_THE_ROOM = {"max_disparity": 0.1, "min_accuracy_ratio": 0.9, "max_recall_loss": 0.05}
 """Test rows that pass these with no noise leave the other half of each limit for the noise."""
@@ -75,12 +75,12 @@ def write_config(
     trusted: bool,
 ) -> None:
     """Write a config for this model and data to the new file `out`, and print the guesses."""
-    problems, adapter, tables = Problems(), None, []
+    problems, file, adapter, tables = Problems(), ModelFile(model, trusted), None, []
     out = out / "audit.toml" if out.is_dir() else out
     with problems.collect():
         _refuse_existing(out)
     with problems.collect():
-        adapter, _ = open_model(ModelFile(model, trusted))
+        adapter, _ = open_model(file)
     names = [label, *(features or (adapter.input_names([]) if adapter else None) or [])]
     paths = {"test": test} | ({"train": train} if train else {})
     for role, path in paths.items():
@@ -92,25 +92,11 @@ def write_config(
     assert adapter is not None
 
     proposal = propose(adapter, tables, label, features)
-    keys = reading.model_dump(exclude_none=True)
+    keys: _Keys = {"label": label} | reading.model_dump(exclude_none=True)
     auditor, left_out = None, []
     while auditor is None:
-        try:
-            auditor = Auditor(  # Whatever would stop the audit is said now.
-                ModelFile(model, trusted),
-                test,
-                train=train,
-                label=label,
-                private=proposal.private,
-                groups=proposal.groups,
-                bands=proposal.bands,
-                features=proposal.features,
-                label_map=proposal.label_map,
-                positive=proposal.positive,
-                drop_unlabelled=bool(proposal.unlabelled),
-                person=proposal.person,
-                **keys,
-            )
+        try:  # Whatever would stop the audit is said now.
+            auditor = Auditor(file, test, train=train, **proposal.keywords(), **keys)
         except AlikeGroupingsError as alike:
             proposal.groups.remove(alike.later)
             proposal.bands.pop(alike.later, None)
@@ -122,8 +108,9 @@ def write_config(
     subject = auditor._evaluator.subject
     if subject.score_kind:
         _comment(gate, _AUC_LOSS)
-    model_table = _model_table(located["model"], subject)
-    text = _config_text(proposal, located, label, keys, model_table, gate)
+    has_two_classes = len(subject.classes.values) == 2
+    takes_threshold = has_two_classes and subject.score_kind is ScoreKind.PROBABILITIES
+    text = _config_text(proposal, located, keys, gate, takes_threshold)
     with staged(out.parent, {out.name: text.encode()}):
         _refuse_existing(out)  # It may have appeared while the model was being checked.
     for table in tables:
@@ -141,17 +128,14 @@ def write_config(
 
 def _refuse_existing(out: Path) -> None:
     if out.exists() or out.is_symlink():
-        raise InputError(
-            f"{out} exists, and is not overwritten. Move it, or choose another with --out."
-        )
+        raise InputError(f"{out} exists, and is not overwritten. Move it, or give another --out.")
 
 
 def _read(path: Path, role: str, names: list[str], reading: ReadOptions) -> Table:
     """Read a table. Arrays are read by name, so if no input is named, the first one is taken."""
     table = as_table(path, role, names, reading)
     if table.layout and len(names) == 1:
-        others = [name for name in table.offered if name != names[0]]
-        if not others:
+        if not (others := [name for name in table.offered if name != names[0]]):
             raise InputError(f"{path} holds the labels alone. Add an array of inputs.")
         return as_table(path, role, [*names, others[0]])
     return table
@@ -187,24 +171,18 @@ def _review(table: items.Table, key: str, value: Any, question: str) -> None:
 
 
 def _config_text(
-    proposal: Proposal,
-    paths: dict[str, str],
-    label: str,
-    reading: dict[str, Any],
-    model: items.Table,
-    gate: items.Table,
+    proposal: Proposal, paths: dict[str, str], keys: _Keys, gate: items.Table, takes_threshold: bool
 ) -> str:
-    """Write the whole config. `reading` holds the keys on how the tables are read."""
+    """Write the whole config. `keys` holds those of `[data]` that the user gave as flags."""
+    model = _comment(tomlkit.table().add("path", paths["model"]), _THRESHOLD * takes_threshold)
     data = tomlkit.table().add("test", paths["test"])
     if "train" in paths:
         data["train"] = paths["train"]
     else:
         _comment(data, 'train = "train.csv"  # add it to audit training by randomized response too')
-    data.update({"label": label} | reading)
+    data.update(keys)
     if proposal.is_encoding_guessed:
-        _comment(
-            data, "REVIEW: the file is not in UTF-8, and a guess at its encoding can be wrong."
-        )
+        _comment(data, "REVIEW: the file is not in UTF-8, and its guessed encoding can be wrong.")
         _comment(data, 'encoding = "..."  # Excel\'s is cp1252 in Western Europe and the Americas')
     if proposal.features:
         question = "the model does not name its inputs: is this their order?"
@@ -236,13 +214,6 @@ def _config_text(
     return _HEADING + printable_toml(tomlkit.dumps(config))
 
 
-def _model_table(path: str, subject: Subject) -> items.Table:
-    """Write `[model]`, with a commented `threshold` if the model could take one."""
-    table = tomlkit.table().add("path", path)
-    takes_one = subject.score_kind is ScoreKind.PROBABILITIES and len(subject.classes.values) == 2
-    return _comment(table, _THRESHOLD) if takes_one else table
-
-
 def _private_table(name: str, proposal: Proposal) -> items.Table:
     """Write one private column's domain."""
     table, domain = _comment(tomlkit.table(), _PRIVATE), proposal.private[name]
@@ -251,9 +222,7 @@ def _private_table(name: str, proposal: Proposal) -> items.Table:
         if domain.levels:  # Only a column of a few whole numbers is proposed with any.
             table["integer"] = True
     elif reason := proposal.unlisted.get(name):
-        _comment(
-            table, f"REVIEW: add its `categories`. They are not listed here,\nbecause {reason}."
-        )
+        _comment(table, f"REVIEW: add its `categories`. They are not listed,\nbecause {reason}.")
     else:
         table["categories"] = domain.categories
         if domain.one_hot:
@@ -295,15 +264,11 @@ def _strictest_reachable(model: WithoutNoise, groups: list[str]) -> tuple[float 
     With few rows, an interval is too wide to pass even with no noise. So this takes the strictest
     choice under which the model without noise passes for some grouping.
     """
-    choices: list[tuple[float | str, dict[str, Any]]] = [
-        (0.1, _HALF_THE_ROOM),
-        ("auto", _HALF_THE_ROOM | {"max_recall_loss": False}),
-        ("auto", {"max_recall_loss": False}),
-    ]
-    for recall_loss, limits in choices:
+    no_recall: _Keys = {"max_recall_loss": False}
+    for limits in (_HALF_THE_ROOM, _HALF_THE_ROOM | no_recall, no_recall):
         checks = model.checks(Gate.model_validate(limits | {"better_than_chance": False}))
         unsettled = {check.grouping for check in checks if check.verdict != "pass"}
         required = [name for name in groups if name not in unsettled]
         if required and None not in unsettled:
-            return recall_loss, required
+            return 0.1 if limits["max_recall_loss"] else "auto", required
     return "auto", []

@@ -60,11 +60,16 @@ class Proposal:
     """The number of test rows with no label."""
     person: str | None = None
     is_encoding_guessed: bool = False
-    """The text encoding of the files, if it had to be guessed."""
+    """Whether the text encoding of the files had to be guessed."""
     unlisted: dict[str, str] = field(default_factory=dict)
     """The private columns whose categories are not to be written down, each with the reason."""
     stray_labels: list[Any] = field(default_factory=list)
     """The keys of `label_map` that are not to be written down, as under ten rows have them."""
+
+    def keywords(self) -> dict[str, Any]:
+        """Give the guesses as keywords of `Auditor`."""
+        keys = {k: v for k, v in vars(self).items() if k in ("private", *DataOptions.model_fields)}
+        return keys | {"drop_unlabelled": bool(self.unlabelled)}
 
 
 def _words(name: str) -> set[str]:
@@ -98,9 +103,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
     model = with_input_values(model, [table], names, {})
     values = model.input_values or InputValues()
     known = dict(values.vocabularies)
-    frames = [
-        model_features(in_known_form(source, values, {}), names, known, {}) for source in tables
-    ]
+    frames = [model_features(in_known_form(t, values, {}), names, known, {}) for t in tables]
     answers = _one_hot_answers(pd.concat(frames), [*names, label])
     proposal.private = _likely_private(frames, known, model.dropped_inputs(names), answers)
     _propose_groups(proposal, table, label)
@@ -206,9 +209,7 @@ def _domain(name: str, column: pd.Series, vocabulary: Vocabulary | None) -> Doma
 
 def _propose_groups(proposal: Proposal, table: Table, label: str) -> None:
     """Propose as groups the columns named like protected attributes, with age cut at 40."""
-    answer_of = {
-        c: name for name, domain in proposal.private.items() for c in indicators_in(domain)
-    }
+    answer_of = {c: n for n, domain in proposal.private.items() for c in indicators_in(domain)}
     for name in dict.fromkeys(answer_of.get(c, c) for c in table.frame.columns.drop(label)):
         if not _words(name) & (_PROTECTED | _AGE):
             continue
@@ -234,31 +235,19 @@ def _propose_labels(
     labels, predictions = distinct_values(column), model.predict(frame.copy(), "the test rows")
     classes = model.classes(frame)
     proposal.unlabelled = int(column.isna().sum())
-    if classes is not None:
-        maps = _label_maps(labels, classes)
+    if classes is not None and (maps := _label_maps(labels, classes)):
         actual, predicted = match(column, labels), match(predictions, classes)
-
-        def agreement(targets: list[int]) -> float:
-            return float((np.array([*targets, -1])[actual] == predicted).mean())
-
-        if maps:
-            best = max(maps, key=agreement)
-            proposal.label_map = {
-                value: classes[at] for value, at in zip(labels, best, strict=True)
-            }
-            rows = np.bincount(actual[actual >= 0], minlength=len(labels))
-            common = {at for at, count in zip(best, rows, strict=True) if count >= FEW_PEOPLE}
-            proposal.stray_labels = [
-                value
-                for value, at, count in zip(labels, best, rows, strict=True)
-                if count < FEW_PEOPLE and at in common
-            ]
+        best = max(maps, key=lambda to: (np.array([*to, -1])[actual] == predicted).mean())
+        proposal.label_map = {value: classes[at] for value, at in zip(labels, best, strict=True)}
+        # A rare label is left out only where a common one leads to the same class.
+        is_rare = np.bincount(actual[actual >= 0], minlength=len(labels)) < FEW_PEOPLE
+        is_stray = is_rare & np.isin(best, np.array(best)[~is_rare])
+        proposal.stray_labels = [labels[at] for at in np.flatnonzero(is_stray)]
     if len(classes or labels) == 2:
-        proposal.positive = (classes or labels)[1]
+        positive = (classes or labels)[1]
         # `positive` is spelled as a label, and passes through the map like one.
-        mapped = [value for value, to in proposal.label_map.items() if to == proposal.positive]
-        mapped = [value for value in mapped if value not in proposal.stray_labels]
-        proposal.positive = mapped[0] if mapped else proposal.positive
+        kept = (pair for pair in proposal.label_map.items() if pair[0] not in proposal.stray_labels)
+        proposal.positive = next((value for value, to in kept if to == positive), positive)
 
 
 def _label_maps(labels: Sequence[Any], classes: Sequence[Any]) -> list[list[int]]:
@@ -312,11 +301,10 @@ def _one_hot_answers(frame: pd.DataFrame, taken: Collection[str]) -> dict[str, C
         other = "other"
         while other in map(str.casefold, values):
             other = f"({other})"
-        answers[name] = (
-            Categorical(values, one_hot=indicators)
-            if is_whole
-            else Categorical([other, *values], one_hot=[None, *indicators])
-        )
+        if is_whole:
+            answers[name] = Categorical(values, one_hot=indicators)
+        else:
+            answers[name] = Categorical([other, *values], one_hot=[None, *indicators])
         for column in indicators:
             del bits[column]
     return answers

@@ -7,18 +7,16 @@ wherever the result is kept.
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ldpaudit.audit.result import load
+from ldpaudit.audit.result import EXIT_CODES, load
 from ldpaudit.cli import output
 from ldpaudit.cli.terminal import say, say_files_written
 from ldpaudit.clients import export as exporting
 from ldpaudit.clients.deviations import read_samples
 from ldpaudit.clients.verification import check_client
-from ldpaudit.comparison import comparing, monitoring
-from ldpaudit.comparison.comparing import Comparison
+from ldpaudit.comparison.comparing import FORMATS, Comparison, remove_earlier, render_markdown
 from ldpaudit.data.tables import read_file
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.gate.limits import Gate
@@ -30,15 +28,12 @@ from ldpaudit.schema.result import Audit
 from ldpaudit.text import one_line
 
 _SELECTORS = [key for key, field in Gate.model_fields.items() if field.default is None]
+_Flags = Mapping[str, Any]
+"""What was typed, by gate key or as `clear`, with None for a flag that was not given."""
 
 
 def gate(
-    stored: Path,
-    flags: Mapping[str, Any],
-    clear: Sequence[str],
-    out: Path | None,
-    formats: str | None,
-    templates: Path | None,
+    stored: Path, flags: _Flags, out: Path | None, formats: str | None, templates: Path | None
 ) -> int:
     """Judge a stored result under the flags, and return the exit code of the new verdict.
 
@@ -47,10 +42,10 @@ def gate(
     if out is None and (formats is not None or templates is not None):
         raise InputError("gate writes files only with --out. Give it a folder for them.")
     if out and folder.would_replace(out, stored / "result.json" if stored.is_dir() else stored):
-        raise InputError(
-            f"Writing to {out} would replace the stored result, which gate never changes. Give "
-            "--out another folder."
-        )
+        problem = f"Writing to {out} would replace the stored result, which gate never changes."
+        raise InputError(f"{problem} Give --out another folder.")
+    given = {key: value for key, value in flags.items() if value is not None}
+    clear = given.pop("clear", None) or []
     chosen = ",".join(folder.DEFAULT_FORMATS) if formats is None else formats
     problems, destination = Problems(), output.Output(out, chosen, templates) if out else None
     with ExitStack() as stack:
@@ -60,12 +55,11 @@ def gate(
             destination.check(problems)
         with problems.collect():
             earlier = load(stored)
-            changed = clear or any(value is not None for value in flags.values())
-            result = earlier.judged(gate_from(earlier, flags, clear)) if changed else earlier
+            result = earlier.judged(gate_from(earlier, given, clear)) if given or clear else earlier
         problems.raise_if_any()
         if destination:
             # Joined by a semicolon, since the first command may exit with a verdict's code.
-            words = [*_as_words(flags, clear), *destination.flags()]
+            words = [*_as_words({"clear": clear} | given), *destination.flags()]
             commands = [earlier.provenance.command, output.command_line("gate", stored, *words)]
             result = output.with_command(result, "; ".join(filter(None, commands)))
             written = destination.save(result)
@@ -76,49 +70,38 @@ def gate(
     return result.exit_code
 
 
-def _as_words(flags: Mapping[str, Any], clear: Sequence[str]) -> Iterator[str]:
+def _as_words(given: _Flags) -> Iterator[str]:
     """Write the flags as they would be typed, for the command that the result records."""
-    for key, value in {"clear": list(clear), **flags}.items():
+    for key, value in given.items():
         name = key.replace("_", "-")
         if isinstance(value, bool):
             yield f"--{name}" if value else f"--no-{name}"
-        elif value is not None:
+        else:
             for one in value if isinstance(value, list) else [value]:
                 yield from (f"--{name}", one)
 
 
-def gate_from(audit: Audit, flags: Mapping[str, Any], clear: Sequence[str]) -> Gate:
-    """Build a gate from the stored one, with the keys in `clear` unset and `flags` applied.
-
-    `flags` holds what was typed, by gate key, and None for a flag that was not given.
-    """
+def gate_from(audit: Audit, flags: _Flags, clear: Sequence[str]) -> Gate:
+    """Build a gate from the stored one, with the keys in `clear` unset and `flags` applied."""
     if later := later_keys(audit):
-        raise InputError(
-            f"The stored gate has {listing(later)}, from a later release. Upgrade ldpaudit to "
-            "judge this result again."
-        )
+        remedy = "Upgrade ldpaudit to judge this result again."
+        raise InputError(f"The stored gate has {listing(later)}, from a later release. {remedy}")
     keys, problems = stored_gate(audit).model_dump(mode="json"), Problems()
     if audit.gate_version == 1:
         # These limits had no "auto" then, so being off was nobody's choice.
-        defaults = Gate()
-        automatic = [figure.key for figure in defaults.metrics() if defaults.is_advisory(figure)]
-        keys |= {key: "auto" for key in automatic if keys[key] is False}
+        keys |= {key: "auto" for key, default in Gate() if default == "auto" and keys[key] is False}
     for key in dict.fromkeys(clear):
         if key in (*_SELECTORS, "accept"):
             del keys[key]
         else:
             problems.add(f"--clear: {key!r} is not a selector. {suggestion(key, _SELECTORS)}")
-    for key, typed in flags.items():
-        if typed is None:
-            continue
+    for key, typed in ((key, typed) for key, typed in flags.items() if typed is not None):
         with problems.collect():
             if key == "epsilon":
                 keys[key] = _epsilon(typed, keys.get(key))
             elif key == "accept":
-                pairs = (value.partition("=") for value in typed)
-                keys[key] = keys.get(key, {}) | {
-                    code.strip(): why.strip() for code, _, why in pairs
-                }
+                for code, _, reason in (value.partition("=") for value in typed):
+                    keys.setdefault(key, {})[code.strip()] = reason.strip()
             elif key == "groups":
                 keys[key] = list(_groups(typed, audit.candidates[0].groupings))
             elif key in _SELECTORS or isinstance(typed, bool):
@@ -163,26 +146,8 @@ def _groups(typed: Sequence[str], audited: Collection[str]) -> Iterator[str | li
             yield [column.strip() for column in name.split("&")] if crossing else name
 
 
-def compare(old: Path, new: Path, tolerance: float, out: Path | None, formats: str | None) -> int:
-    """Print how a new result differs from an old one, and return the comparison's exit code."""
-    return _show(lambda: comparing.compare(old, new, tolerance), Comparison.stem, out, formats)
-
-
-def monitor(
-    stored: Path,
-    collected: Path,
-    tolerance: float,
-    reading: ReadOptions,
-    out: Path | None,
-    formats: str | None,
-) -> int:
-    """Print how collected responses differ from their audit, and return the exit code."""
-    work = partial(monitoring.monitor, stored, collected, tolerance, **dict(reading))
-    return _show(work, monitoring.Monitoring.stem, out, formats)
-
-
-def _show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: str | None) -> int:
-    """Make a comparison, print it, and write any files.
+def show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: str | None) -> int:
+    """Make a comparison, print it, write any files, and return its exit code.
 
     If none can be made, an earlier one in `out` is removed, so that it is not mistaken for it.
     """
@@ -191,13 +156,13 @@ def _show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: 
         problems.add("This command writes files only with --out. Give it a folder for them.")
     try:
         with problems.collect():
-            chosen = comparing.parse_formats(comparing.FORMATS if formats is None else formats)
+            chosen = folder.chosen_formats(FORMATS if formats is None else formats, FORMATS)
         with problems.collect():
             comparison = work()
         problems.raise_if_any()
     except BaseException:
         if out:
-            comparing.clear(out, stem)
+            remove_earlier(out, stem)
         raise
     try:
         written = comparison.save(out, chosen) if out else []
@@ -207,7 +172,7 @@ def _show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: 
     say(str(comparison))
     if written:
         say_files_written(written)
-    output.append_step_page(lambda: comparing.render_markdown(comparison))
+    output.append_step_page(lambda: render_markdown(comparison))
     return comparison.exit_code
 
 
@@ -229,16 +194,13 @@ def _open_plan(stored: Path) -> tuple[Plan, str]:
         plan = exporting.approved_plan(load(stored), str(stored))
         standing = f"It is the one that passed the audit in {stored}."
     elif (stored / "result.json").is_file() and not (stored / "plan.json").exists():
-        raise InputError(
-            f"{stored} holds no plan.json. For the plan that its audit judged, give "
-            f"{stored / 'result.json'}."
-        )
+        remedy = f"For the plan that its audit judged, give {stored / 'result.json'}."
+        raise InputError(f"{stored} holds no plan.json. {remedy}")
     else:
         plan = load_plan(stored)
         standing = "No audit was checked: to be sure that it passed one, give that result.json."
-    return plan, one_line(
-        f"The plan {plan.hash[:16]} has a total ε of {plan.epsilon_total:.6g}. {standing}"
-    )
+    about = f"The plan {plan.hash[:16]} has a total ε of {plan.epsilon_total:.6g}."
+    return plan, one_line(f"{about} {standing}")
 
 
 def export(stored: Path, out: Path) -> None:
@@ -253,9 +215,8 @@ def export(stored: Path, out: Path) -> None:
         name = plan.question_name
         say(f"This plan asks. In inputs.csv, the column {name} holds the client's question.")
     say(
-        "To test a client, give it each row of inputs.csv many times, each time with an empty "
-        f"store. Save the rows with its answers in {', '.join(plan.response_names)}, and run "
-        "ldpaudit verify."
+        "To test a client, give it each row of inputs.csv many times with an empty store. Save the "
+        f"rows with its answers in {', '.join(plan.response_names)}, and run ldpaudit verify."
     )
 
 
@@ -270,7 +231,7 @@ def verify(stored: Path, file: Path, tolerance: float, reading: ReadOptions) -> 
     for reason in check.reasons:
         say(one_line(f"- {reason}"))
     say(standing)
-    return check.exit_code
+    return EXIT_CODES[check.verdict]
 
 
 def report(stored: Path, destination: output.Output) -> None:

@@ -5,7 +5,12 @@ outputs. The test looks for the inputs and the set that come nearest to breaking
 
 A quarter of the draws fit scores, such as likelihood ratios, that tell two inputs apart. Another
 quarter chooses a score and a threshold, which define S. The other half, which played no part in
-that choice, gives Clopper-Pearson limits for both chances, and so a lower limit for ε.
+that choice, gives Clopper-Pearson limits for both chances P and P′, and so a lower limit for
+ε = log((P − δ) / P′), with 99% confidence.
+
+This can show a violation, and can never prove privacy. It does not see other inputs, events too
+rare for the draws, or leaks in a float's last bits. A randomiser by local hashing must return the
+values that a response supports, since a seed and a hash say nothing until they are decoded.
 """
 
 import math
@@ -186,10 +191,8 @@ def _elements(output: Any) -> list[Any]:
         return [element for item in output for element in _elements(item)]
     by_identity = isinstance(output, Hashable) and hash(output) == object.__hash__(output)
     if by_identity or not isinstance(output, Hashable):
-        raise InputError(
-            f"randomise returned a {type(output).__name__}, whose values cannot be compared. "
-            "Return a category, a number or a vector."
-        )
+        problem = f"randomise returned a {type(output).__name__}, whose values cannot be compared."
+        raise InputError(f"{problem} Return a category, a number or a vector.")
     return [output]
 
 
@@ -228,12 +231,12 @@ def _scores(outputs: pd.DataFrame, fitting: Ints) -> Iterator[tuple[int, int, Sc
     """Yield pairs of inputs, each with a score of rows that is high where the first is likelier."""
     columns = [_coded(outputs[name], fitting.ravel()) for name in outputs]
     # Score a vector by its elements as if they were independent, and also as a whole.
-    views = [columns] if columns else []
+    if columns:
+        yield from _likelihood_ratios(columns, fitting)
     if len(columns) > 1:
         whole, _ = pd.factorize(np.array([r.tobytes() for r in np.column_stack(columns)], object))
-        views.append([_coded(pd.Series(whole).astype(str), fitting.ravel())])
-    for view in views:
-        yield from _likelihood_ratios(view, fitting)
+        codes = _coded(pd.Series(whole).astype(str), fitting.ravel())
+        yield from _likelihood_ratios([codes], fitting)
     if len(columns) == 1:  # A number's size needs no fitting, which counts in the far tails.
         numbers = np.nan_to_num(_numbers_in(outputs[0]))
         order = np.argsort(np.median(numbers[fitting], axis=1))

@@ -5,7 +5,15 @@ depends only on the record's cell. So however the draws are grouped (by cell, by
 by what the other parts sent), the count of each response in a group has a known mean.
 
 Each count gets a binomial test, and the p-values of one grouping are also combined by Fisher's
-method. A Bonferroni correction holds the chance of rejecting an honest client to `ALPHA`.
+method. A Bonferroni correction holds the chance of rejecting an honest client to `ALPHA`. The
+responses that point to the true cell are also counted together. Each kind of grouping finds its own
+kind of fault:
+
+- All cells pooled: noise that is skipped now and then, or a biased draw.
+- Each cell: wrong weights.
+- Each leaf: a client that is right on average over a cell, but tells its leaves apart.
+- Each distinct input: one wrong cut, a misread value, or a part that reads another's column.
+- The other parts' responses: parts that share their randomness.
 
 Under the questions that have k answers, a client that is asked runs one fixed mechanism: randomized
 response, with the true answer in the place of the cell. So the samples of a plan that asks are
@@ -17,6 +25,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,7 +37,7 @@ from ldpaudit.clients.export import answering_part, input_names
 from ldpaudit.data.columns import value_codes
 from ldpaudit.data.readers.base import MISSING
 from ldpaudit.data.tables import Table, as_table
-from ldpaudit.errors import InputError, Problems
+from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.plans.columns import Column, read_number, try_read
 from ldpaudit.plans.parts import Part, find_cells, leaves, renumbered
@@ -38,7 +47,12 @@ from ldpaudit.schema.data_settings import ReadOptions
 
 ALPHA = 0.05
 _MOST_COUNTS = 2_000_000
+_Shape = tuple[int, int]
 _INFINITE = re.compile(r"\s*[-+]?inf(inity)?\s*", re.IGNORECASE)
+_READ_REMEDY = (
+    "A client refuses such a value, so write what it really got. If it is from an earlier "
+    "release's inputs.csv, run ldpaudit export again, and draw the samples anew."
+)
 
 
 @dataclass(frozen=True)
@@ -54,9 +68,7 @@ class Samples:
     notes: Sequence[str] = ()
 
     def values(self, name: str, column: Column) -> Array:
-        """Read a column as the client did. A value that it would refuse is the file's word for a
-        gap.
-        """
+        """Read a column as the client did. What it would refuse is the file's word for a gap."""
         return try_read(list(self.written[name]), column.categories)[0][self.inputs[name]]
 
     def only(self, rows: Bools) -> "Samples":
@@ -70,7 +82,12 @@ class Samples:
 
 
 def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None) -> Samples:
-    """Read samples from a file or table, which needs the plan's columns and a response per part."""
+    """Read samples from a file or table, which needs the plan's columns and a response per part.
+
+    Cells are read as a client would read them, except that the decimal and thousands marks of a
+    column of numbers are worked out, and that words such as NA are missing unless they are
+    categories. What a client would have refused is an error, since it cannot have answered it.
+    """
     answers = plan.response_names
     textual = [n for n, c in plan.columns.items() if str in map(type, c.categories or ())]
     textual += [plan.question_name] if plan.questions else []
@@ -80,63 +97,53 @@ def read_samples(plan: Plan, source: object, reading: ReadOptions | None = None)
         with problems.collect():
             table.require(name, "the client's answer" if name in answers else "the plan reads it")
     if table.has(extra := f"response_{len(answers)}") and extra not in plan.columns:
-        problems.add(
-            f"{table.name} has the column {extra!r}, but the plan has {len(answers)} part(s), "
-            "numbered from 0. Give the plan that this client runs."
-        )
+        problem = f"{table.name} has the column {extra!r}, but the plan has {len(answers)} part(s)"
+        problems.add(f"{problem}, numbered from 0. Give the plan that this client runs.")
     problems.raise_if_any()
     responses = np.column_stack([_responses(table, name) for name in answers])
     inputs, written, notes = {}, {}, list(table.guesses)
     kept = np.ones(len(responses), dtype=bool)
     for name, column in plan.columns.items():
         inputs[name], written[name] = _inputs(table, name, name in textual)
-        _check_readable(table, name, column, inputs[name], written[name])
+        wanted = "one of its categories" if column.categories else "a plain number"
+        fault = f"a value for {name!r} that is not {wanted}"
+        _refuse(table, _unreadable(column, written[name])[inputs[name]], fault, _READ_REMEDY)
         if column.range is not None:
             unclear = [isinstance(v, str) and bool(_INFINITE.fullmatch(v)) for v in written[name]]
             kept &= ~np.array(unclear)[inputs[name]]
     if not kept.all():
-        notes.append(
-            f"{(~kept).sum():,} row(s) with inf are left out: the file does not show whether the "
-            "client got a number or text."
-        )
+        reason = "the file does not show whether the client got a number or text"
+        notes.append(f"{(~kept).sum():,} row(s) with inf are left out: {reason}.")
     if plan.questions:
         name = plan.question_name
         inputs[name], written[name] = _inputs(table, name, is_text=True)
-        _check_questions(table, plan.questions, inputs[name], written[name])
+        wrong = np.array([not _is_question(plan.questions, text) for text in written[name]])
+        remedy = "Write the one that the client really got, or give the plan that it runs."
+        _refuse(table, wrong[inputs[name]], "a question that is not one of this plan's", remedy)
     return Samples(inputs, written, responses, notes).only(kept)
 
 
-def _check_questions(table: Table, questions: Questions, codes: Ints, texts: Sequence[Any]) -> None:
-    """Refuse a question that a client would have refused, since it cannot have answered it."""
-    for code, text in enumerate(texts):
-        try:
-            questions.read([text], 1)
-        except InputError:
-            raise InputError(
-                f"{table.name}: {table.place(int((codes == code).argmax()))} has a question that "
-                "is not one of this plan's. A client refuses such a question, so write the one "
-                "that it really got, or give the plan that this client runs."
-            ) from None
+def _refuse(table: Table, is_wrong: Bools, fault: str, remedy: str) -> None:
+    """Raise an error that names the first row with this fault, if any has it."""
+    if (rows := np.flatnonzero(is_wrong)).size:
+        problem = f"{table.place(rows[0])} has {fault}, as {len(rows):,} row(s) do in all"
+        raise InputError(f"{table.name}: {problem}. {remedy}")
 
 
-def _check_readable(
-    table: Table, name: str, column: Column, codes: Ints, cells: Sequence[Any]
-) -> None:
-    """Refuse an input that a client would have refused, since it cannot have answered it.
+def _is_question(questions: Questions, text: Any) -> bool:
+    try:
+        questions.read([text], 1)
+    except InputError:
+        return False
+    return True
 
-    Words such as NA are allowed: the file wrote a missing value that way.
-    """
+
+def _unreadable(column: Column, cells: Sequence[Any]) -> Bools:
+    """Mark the cells that a client refuses. Words such as NA are how the file wrote a gap."""
     refused = try_read(list(cells), column.categories)[1]
     for at in np.flatnonzero(refused).tolist():
         refused[at] = not (isinstance(cells[at], str) and re.match(MISSING, cells[at].strip()))
-    if (rows := np.flatnonzero(refused[codes])).size:
-        wanted = "one of its categories" if column.categories else "a plain number"
-        raise InputError(
-            f"{table.name}: {table.place(rows[0])} has a value for {name!r} that is not {wanted}, "
-            f"as {len(rows):,} row(s) do in all. A client refuses such a value, so write what it "
-            "really got. If it comes from an earlier release's inputs.csv, run ldpaudit export "
-            "again, and draw the samples anew with the new client and inputs.csv."
-        )
+    return refused
 
 
 def _distinct(cells: pd.Series) -> tuple[Ints, Ints]:
@@ -164,18 +171,13 @@ def _responses(table: Table, name: str) -> Floats:
     cells = table.frame[name]
     codes, rows = _distinct(cells)
     numbers = np.array([read_number(cell) for cell in cells.iloc[rows]])[codes]
-    if (wrong := np.flatnonzero(np.isnan(numbers))).size:
-        raise InputError(
-            f"{table.name}: {table.place(wrong[0])} has {cells.iloc[wrong[:1]].tolist()[0]!r} for "
-            f"{name}, and {len(wrong):,} row(s) in all have no number there. A client answers "
-            "every record, one with missing values too: give the number that it sent."
-        )
+    first = cells[np.isnan(numbers)].head(1).tolist()
+    remedy = "A client answers every record, one with missing values too: give what it sent."
+    _refuse(table, np.isnan(numbers), f"{listing(first)} for {name} in place of a number", remedy)
     return numbers
 
 
-def count_table(
-    rows: Ints, columns: Ints, shape: tuple[int, int], repeats: Ints | None = None
-) -> Ints:
+def count_table(rows: Ints, columns: Ints, shape: _Shape, repeats: Ints | None = None) -> Ints:
     """Count each pair of a row code and a column code, `repeats` times each if that is given."""
     counts = np.bincount(rows * shape[1] + columns, repeats, minlength=shape[0] * shape[1])
     return counts.astype(np.intp, copy=False).reshape(shape)
@@ -272,25 +274,24 @@ class _Tested:
     """The clearest deviation, as a sentence."""
 
 
-def deviations(parts: Sequence[Draws], alpha: float) -> list[str]:
+def rejected(parts: Sequence[Draws], alpha: float) -> list[str]:
     """Describe the clearest significant deviation for each kind of grouping, if there is one.
 
     The kinds share `alpha` evenly, and a kind's tests share its part, so at most `alpha` of honest
     clients show any.
     """
-    samples = parts[0].samples
+    records = _joined(*parts[0].samples.inputs.values())
     parts = [draws for draws in parts if len(draws.part.responses) > 1]
     tests: Counter[str] = Counter()
     clearest: dict[str, _Tested] = {}
-    records = _joined(*samples.inputs.values())
     for draws in parts:
-        for batch in _batches(draws, _groupings(draws, parts, samples, records)):
+        for batch in _batches(draws, _groupings(draws, parts, records)):
             if tested := _test(draws, batch):
                 kind = batch[0].kind
                 tests[kind] += tested.tests
                 clearest[kind] = min(clearest.get(kind, tested), tested, key=lambda t: t.least_p)
-    rejected = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= alpha)
-    return [tested.words for tested in sorted(rejected, key=lambda tested: tested.least_p)]
+    found = (t for kind, t in clearest.items() if t.least_p * tests[kind] * len(tests) <= alpha)
+    return [tested.words for tested in sorted(found, key=lambda tested: tested.least_p)]
 
 
 def _joined(first: Ints, *others: Ints) -> Ints:
@@ -304,21 +305,17 @@ def _joined(first: Ints, *others: Ints) -> Ints:
     return pd.factorize(first)[0] if size > len(first) else first
 
 
-def _groupings(
-    draws: Draws, parts: Sequence[Draws], samples: Samples, records: Ints
-) -> Iterator[_Grouping]:
+def _groupings(draws: Draws, parts: Sequence[Draws], records: Ints) -> Iterator[_Grouping]:
     """Yield every grouping to test for one part. `records` numbers the distinct records."""
-    read, every, cells = draws.part.columns, list(samples.inputs), draws.cells
+    samples, cells = draws.samples, draws.cells
+    read, every = draws.part.columns, list(samples.inputs)
 
-    def record(names: Sequence[str]) -> Callable[[int], str]:
-        return lambda row: f"for {samples.shown(row, names)}"
+    def record(names: Sequence[str], row: int) -> str:
+        return f"for {samples.shown(row, names)}"
 
-    def beside(*others: Draws) -> Callable[[int], str]:
-        return lambda row: (
-            "given the other draws of a record, as where "
-            + " and ".join(f"part {o.number} sent {o.responses[row]}" for o in others)
-            + f" for {samples.shown(row, every)}"
-        )
+    def beside(others: Sequence[Draws], row: int) -> str:
+        sent = " and ".join(f"part {other.number} sent {other.responses[row]}" for other in others)
+        return f"given the other draws of a record, as where {sent} {record(every, row)}"
 
     def by(kind: str, codes: Ints, name: Callable[[int], str]) -> _Grouping:
         rows, counts = draws.tally(codes, int(codes.max(initial=0)) + 1)
@@ -328,22 +325,21 @@ def _groupings(
     yield by("cell", cells, lambda row: f"{draws.cell_words} {cells[row]}")
     if len(draws.cell_of_leaf) > len(draws.part.weights):
         yield by("leaf", draws.leaves, lambda row: f"in the leaf of {samples.shown(row, read)}")
-    yield by("input", _joined(*(samples.inputs[name] for name in read)), record(read))
+    yield by("input", _joined(*(samples.inputs[name] for name in read)), partial(record, read))
     if len(every) > len(read):
-        yield by("input", records, record(every))
+        yield by("input", records, partial(record, every))
     if len(every) > 1:  # Among real records, few share all their values.
-        for name in every:
-            yield by("input", samples.inputs[name], record([name]))
+        yield from (by("input", samples.inputs[name], partial(record, [name])) for name in every)
     # Parts that share their randomness can each look right, and together give a record away.
     earlier = [other for other in parts if other.number < draws.number]
     for other in earlier:
         rows, counts = draws.tally(other.outcomes, other.outcome_count)
         with_cells = _joined(cells[rows], other.outcomes[rows])
         for groups in (other.responses[rows], other.favoured[rows], with_cells):
-            yield _Grouping("parts", rows, counts, groups, beside(other))
+            yield _Grouping("parts", rows, counts, groups, partial(beside, [other]))
     if len(earlier) > 1:
-        yield by("parts", _joined(*(other.responses for other in earlier)), beside(*earlier))
-        yield by("parts", _joined(*(other.favoured for other in earlier)), beside(*earlier))
+        yield by("parts", _joined(*(o.responses for o in earlier)), partial(beside, earlier))
+        yield by("parts", _joined(*(o.favoured for o in earlier)), partial(beside, earlier))
 
 
 def _batches(draws: Draws, groupings: Iterable[_Grouping]) -> Iterator[list[_Grouping]]:
@@ -397,11 +393,9 @@ def _test(draws: Draws, batch: Sequence[_Grouping]) -> _Tested | None:
     group, event = np.unravel_index(np.where(is_least, surprise, -1).argmax(), p.shape)
     what = f"response {event}" if event < events - 1 else "a response that points to the true cell"
     where = batch[clearest].name(int(rows[places == group].min()))
-    words = (
-        f"{draws.place}, {where}, {what} came in "
-        f"{100 * hits[group, event] / trials[group, 0]:.4g}% of {trials[group, 0]:,} draws, where "
-        f"the plan gives {100 * chances[group, event]:.4g}%."
-    )
+    seen = f"{100 * hits[group, event] / trials[group, 0]:.4g}% of {trials[group, 0]:,} draws"
+    planned = f"{100 * chances[group, event]:.4g}%"
+    words = f"{draws.place}, {where}, {what} came in {seen}, where the plan gives {planned}."
     if least[clearest] < p_of_clearest.min() and counts[clearest] > 1:
         words += " Other groups like it differ too."
     return _Tested(p.size + events * int(np.count_nonzero(counts)), float(least.min()), words)

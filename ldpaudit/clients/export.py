@@ -17,6 +17,7 @@ import math
 import sys
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -41,18 +42,15 @@ def approved_plan(audit: Audit, name: str) -> Plan:
         raise InputError(f"{name} judged no plan, so it approves none. {_how_to_adopt(audit)}")
     if audit.verdict != "pass":
         allowed = audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive")
+        aside = ", and allow_inconclusive changes only the exit code" if allowed else ""
         raise InputError(
-            f"{name} did not pass: its verdict is {audit.verdict}"
-            + (", and allow_inconclusive changes only the exit code" if allowed else "")
-            + ". Resolve what its report names, and audit again. To try a client that no audit "
-            "has approved, give the plan's own file."
+            f"{name} did not pass: its verdict is {audit.verdict}{aside}. Resolve what its report "
+            "names, and audit again. To try an unapproved client, give the plan's own file."
         )
     plans = {plan.hash: plan for plan in (audited_plan(candidate, name) for candidate in judged)}
     if len(plans) > 1:
-        raise InputError(
-            f"{name} judged {len(plans)} different plans, and a client runs one. Name the same "
-            "plan in [inference] and [training], or audit each on its own."
-        )
+        remedy = "Name the same one in [inference] and [training], or audit each on its own."
+        raise InputError(f"{name} judged {len(plans)} different plans. {remedy}")
     return plans.popitem()[1]
 
 
@@ -60,32 +58,22 @@ def _how_to_adopt(audit: Audit) -> str:
     """Say what to change so that the next audit judges a plan."""
     if audited := next((c for c in audit.candidates if c.plan), None):
         key = "mechanism" if audited.stage == "inference" else "training_mechanism"
-        return (
-            f'Its plan was only shown for comparison. Set {key} = "plan" in [gate], with no key '
-            "there that selects other candidates, and audit again."
-        )
+        remedy = f'Set {key} = "plan" in [gate], select no other candidates there, and audit again.'
+        return f"Its plan was only shown for comparison. {remedy}"
     adopt = 'as plan = "..." in [inference], in the place of the mechanisms, and audit again.'
     if audit.design:
         return f"Its verdict does not cover the plan that it designed. Name that plan.json {adopt}"
-    return (
-        "Design one, by giving [gate] a target, or make one from a standard mechanism with "
-        f"Auditor.plan. Name its file {adopt}"
-    )
+    return f"Give [gate] a target to design one, or make one with Auditor.plan. Name it {adopt}"
 
 
 def audited_plan(candidate: Candidate, name: str) -> Plan:
     """Load a candidate's plan, and refuse it unless it has the hash that the audit recorded."""
-    damaged = InputError(
-        f"The plan in {name} is not the one that was audited. Give a result.json as ldpaudit "
-        "wrote it, or audit again."
-    )
-    try:
+    with suppress(ValidationError):
         plan = Plan.model_validate(candidate.plan)
-    except ValidationError:
-        raise damaged from None
-    if any(rule.get("plan", plan.hash) != plan.hash for rule in candidate.rules):
-        raise damaged
-    return plan
+        if all(rule.get("plan", plan.hash) == plan.hash for rule in candidate.rules):
+            return plan
+    remedy = "Give a result.json as ldpaudit wrote it, or audit again."
+    raise InputError(f"The plan in {name} is not the one that was audited. {remedy}")
 
 
 _OPENING = b" written by ldpaudit export"
@@ -99,58 +87,41 @@ def export(plan: Plan, folder: Path) -> tuple[list[Path], list[Path]]:
     write is never replaced. Returns the paths written, and those of the kept copies.
     """
     about = f"the plan {plan.hash[:16]}, with a total epsilon of {plan.epsilon_total}"
-    texts = {name: _client(plan, name) for name in ("plan.py", "plan.mjs")}
-    texts |= {
-        _INPUTS: _inputs_csv(plan),
-        "server.py": _filled("server.py", about, server_data(plan)),
-    }
+    texts = _clients(plan) | {_INPUTS: _inputs_csv(plan)}
+    texts["server.py"] = _filled("server.py", about, server_data(plan))
     texts |= {} if plan.questions else {_SQL: decode_sql(plan, about)}
-    contents = {folder / name: text.encode() for name, text in texts.items()}
+    contents = {name: text.encode() for name, text in texts.items()}
     with writing_to(folder):
-        earlier = {path: path.read_bytes() for path in [*contents, folder / _SQL] if path.exists()}
-        exported = {path for path, content in earlier.items() if _OPENING in content[:1000]}
+        earlier = {n: (folder / n).read_bytes() for n in [*texts, _SQL] if (folder / n).exists()}
+        exported = {name for name, content in earlier.items() if _OPENING in content[:1000]}
+        exported |= {_INPUTS} if exported else set()  # It has no line that says who wrote it.
         # The SQL of an earlier, fixed plan must not stay beside a plan that asks.
-        changed = [
-            path
-            for path, content in earlier.items()
-            if content != contents.get(path) and (path in contents or path in exported)
-        ]
-        if users := [
-            p for p in changed if p not in exported and (p.name != _INPUTS or not exported)
-        ]:
-            raise InputError(
-                f"ldpaudit did not write {', '.join(map(str, users))}, and does not overwrite "
-                "your files. Choose another folder with --out."
-            )
-        new = {path.name: data for path, data in contents.items() if earlier.get(path) != data}
-        with staged(folder, new):
-            kept = [keep_in(folder / PREVIOUS, path) for path in changed]
-    return list(contents), kept
+        changed = [n for n in earlier if earlier[n] != contents.get(n) and n in {*texts, *exported}]
+        if users := ", ".join(str(folder / name) for name in changed if name not in exported):
+            remedy = "Choose another folder with --out."
+            raise InputError(f"ldpaudit did not write {users}, and will not overwrite it. {remedy}")
+        with staged(folder, {n: data for n, data in contents.items() if earlier.get(n) != data}):
+            kept = [keep_in(folder / PREVIOUS, folder / name) for name in changed]
+    return [folder / name for name in contents], kept
 
 
-def _client(plan: Plan, file_name: str) -> str:
-    """Write one of the clients, with the plan's trees and weights."""
+def _clients(plan: Plan) -> dict[str, str]:
+    """Write both clients, with the plan's trees and weights, by the name of their file."""
     # Names are values and never keys, since JavaScript gives `__proto__` a meaning.
-    data: dict[str, Any] = {
-        "collections": plan.collections,
-        "columns": [[name, column.categories] for name, column in plan.columns.items()],
-        "parts": [
-            {"cells": _tree(part.cells, plan.columns), "weights": part.weights}
-            for part in plan.parts
-        ],
-    }
+    columns = [[name, column.categories] for name, column in plan.columns.items()]
+    parts = [{"cells": _tree(p.cells, plan.columns), "weights": p.weights} for p in plan.parts]
+    data: dict[str, Any] = {"collections": plan.collections, "columns": columns, "parts": parts}
     name, digest = "the plan", plan.hash
     if asks := plan.questions:
         data["parts"] = [{"cells": _tree(asks.cells, plan.columns)}]
         data["asks"] = {"cells": len(asks.values), "letters": asks.letters, "weights": asks.weights}
         # Only what the device holds is hashed. So a change on the server's side neither needs a new
         # client nor gives a person new collections.
-        name, digest = (
-            "the cells and weights",
-            hashlib.sha256(json.dumps(data).encode()).hexdigest(),
-        )
+        name = "the cells and weights"
+        digest = hashlib.sha256(json.dumps(data).encode()).hexdigest()
     about = f"{name} {digest[:16]}, with a total epsilon of {plan.epsilon_total}"
-    return _filled(file_name, about, {"key": f"ldpaudit:{digest}", **data})
+    data = {"key": f"ldpaudit:{digest}", **data}
+    return {file_name: _filled(file_name, about, data) for file_name in ("plan.py", "plan.mjs")}
 
 
 def _filled(file_name: str, about: str, data: Mapping[str, Any]) -> str:
@@ -196,10 +167,8 @@ def _inputs_csv(plan: Plan) -> str:
     writer, names = csv.writer(text), input_names(plan)
     writer.writerow(_GUARD * (_is_formula(n) or n.startswith(_GUARD)) + n for n in names)
     # A formula is left only where its guard would make a client read another category.
-    writer.writerows(
-        ["" if _is_formula(record[name]) else record[name] for name in names]
-        for record in made_up_records(plan)
-    )
+    for record in made_up_records(plan):
+        writer.writerow("" if _is_formula(record[name]) else record[name] for name in names)
     return text.getvalue()
 
 
@@ -222,9 +191,8 @@ def answering_part(plan: Plan, questions: Questions, answer_count: int) -> Part:
     (true, other), answers = questions.weights, range(answer_count)
     weights = tuple(tuple(true if sent == row else other for sent in answers) for row in answers)
     responses: tuple[dict[str, Value | None], ...] = ({},) * answer_count
-    return Part(
-        columns=tuple(plan.columns), cells=questions.cells, responses=responses, weights=weights
-    )
+    columns = tuple(plan.columns)
+    return Part(columns=columns, cells=questions.cells, responses=responses, weights=weights)
 
 
 def made_up_records(plan: Plan) -> list[Record]:
@@ -372,9 +340,7 @@ def _written(value: Value) -> str:
 def _spellings(column: Column) -> dict[int, list[str]]:
     """For each category's position, the texts that a client reads as it. -1 is a missing value."""
     categories = column.categories or ()
-    wanted = [
-        (code, text) for code, category in enumerate(categories) for text in _cell_texts(category)
-    ]
+    wanted = [(code, text) for code, value in enumerate(categories) for text in _cell_texts(value)]
     numbers = [number for number in map(read_number, categories) if not math.isnan(number)]
     if len(set(numbers)) < len(numbers):  # Keep pandas from reading both "01" and "1" as 1.
         wanted += [(code, text + _GUARD) for code, text in wanted]

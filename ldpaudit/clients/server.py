@@ -44,10 +44,8 @@ def _decoded(plan: Plan) -> Iterator[list[dict[str, Any]]]:
 def server_data(plan: Plan) -> dict[str, Any]:
     """The JSON that `server.py` holds."""
     if (questions := plan.questions) is None:
-        return {
-            "columns": list(plan.decode([[0] * len(plan.parts)])),
-            "parts": list(_decoded(plan)),
-        }
+        columns = list(plan.decode([[0] * len(plan.parts)]))
+        return {"columns": columns, "parts": list(_decoded(plan))}
     made_for, threshold = plan.provenance.model_extra or {}, None
     if "threshold" in made_for:
         if (positive := position_of(made_for.get("positive"), questions.classes)) < 0:
@@ -105,10 +103,8 @@ def _sql_column(values: Sequence[Any]) -> tuple[str, list[str]]:
     elif kinds == {int} and max(map(abs, present)) < 2**63:
         kind, texts = "BIGINT", list(map(str, values))
     elif kinds <= {int, float}:  # With an exponent, it is not first read as a decimal.
-        kind, texts = (
-            "DOUBLE PRECISION",
-            [np.format_float_scientific(v or 0.0, trim="0") for v in values],
-        )
+        kind = "DOUBLE PRECISION"
+        texts = [np.format_float_scientific(value or 0.0, trim="0") for value in values]
     else:
         kind, texts = "TEXT", ["'" + str(value).replace("'", "''") + "'" for value in values]
     return kind, ["NULL" if v is None else text for v, text in zip(values, texts, strict=True)]

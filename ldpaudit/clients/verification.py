@@ -5,6 +5,12 @@ Not being rejected is no pass, since few samples reject nothing. To pass, the sa
 every leaf, and the upper confidence limit of the client's ε must be within a tolerance of the
 plan's. Otherwise the verdict is inconclusive, and says how many draws would settle it.
 
+That limit comes from Clopper-Pearson limits for each cell's chances, so rare responses need many
+draws: a plan with 100 responses needs tens of millions, and one with a few needs thousands. It is
+for a client that treats all the records of a cell alike, and is also given leaf by leaf. Samples
+say nothing of values that were not tried, of a generator that can be predicted, of whether the
+client keeps its answer, or of what else it sends.
+
 For a plan that asks, that limit pools many cells and questions, and could hide a few that have no
 noise. So every question of `inputs.csv` must also have had an untrue answer in each of its leaves.
 """
@@ -15,29 +21,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress
-from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
 
-from ldpaudit.clients.deviations import (
-    ALPHA,
-    Draws,
-    Samples,
-    count_table,
-    deviations,
-    draws_by_case,
-)
+from ldpaudit.clients.deviations import ALPHA, Draws, Samples, count_table, draws_by_case, rejected
 from ldpaudit.clients.export import input_names, made_up_records, record_in_leaf
 from ldpaudit.errors import InputError
 from ldpaudit.numerics import Array, Floats, Ints, lower_limit, upper_limit
 from ldpaudit.plans.plan import Plan
+from ldpaudit.schema.result import Verdict
 
 _SIMULATED_WEIGHTS = 400_000
+_INPUTS = "the inputs.csv that ldpaudit export writes"
 _ABOUT_ANSWERS = (
-    "The limit is for a client whose chances depend only on the true answer and on the number of "
-    "answers. Every question of inputs.csv that has several was also seen to get noise in each "
-    "leaf where it is asked."
+    "The limit is for a client whose chances depend only on the true answer and the number of "
+    "answers. Each question of inputs.csv with several answers got noise in each of its leaves."
 )
 
 
@@ -45,14 +44,10 @@ _ABOUT_ANSWERS = (
 class ClientCheck:
     """The verdict on a client, with the sentences that explain it."""
 
-    verdict: Literal["pass", "fail", "inconclusive"]
+    verdict: Verdict
     reasons: Sequence[str]
     epsilon_upper: float = math.inf
     """The upper confidence limit of the ε that the client spends."""
-
-    @property
-    def exit_code(self) -> int:
-        return {"pass": 0, "fail": 1, "inconclusive": 3}[self.verdict]
 
 
 def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> ClientCheck:
@@ -64,23 +59,19 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
         raise InputError(f"--tolerance is {tolerance}. Give a finite number from 0.")
     cases = draws_by_case(plan, samples)
     parts = [draws for case in cases for draws in case]
-    if impossible := _impossible(parts):
+    if impossible := list(_impossible(parts)):
         return ClientCheck("fail", impossible)
-    if deviating := [words for case in cases for words in deviations(case, ALPHA / len(cases))]:
+    if deviating := [words for case in cases for words in rejected(case, ALPHA / len(cases))]:
         return ClientCheck("fail", ["The client does not draw as the plan says.", *deviating])
     by_case = [[count_table(d.cells, d.responses, d.part.chances.shape) for d in c] for c in cases]
-    if plan.questions:
-        reasons = _without_noise(plan, parts)
-    else:
-        reasons = [_unsampled(plan, draws) for draws in parts if not draws.draws_by_leaf.all()]
+    reasons = list(_without_noise(plan, parts) if plan.questions else _unsampled(plan, parts))
     allowed, is_complete = plan.epsilon_total + tolerance, not reasons
     # One case spends the most, and only its limit has to hold, so the cases do not share `ALPHA`.
     limit = max(map(_epsilon_limit, by_case)) if is_complete else math.inf
     if limit < math.inf:
-        reasons.append(
-            f"With {1 - ALPHA:.0%} confidence the client spends at most ε = {_up(limit)}. The plan "
-            f"states {plan.epsilon_total:.6g}, and the tolerance is {tolerance:g}."
-        )
+        spent = f"With {1 - ALPHA:.0%} confidence the client spends at most ε = {_up(limit)}."
+        stated = f"The plan states {plan.epsilon_total:.6g}, and the tolerance is {tolerance:g}."
+        reasons.append(f"{spent} {stated}")
     elif not reasons:
         reasons.append("A response was never seen in some cell, so ε has no upper limit yet.")
     reasons.insert(0, f"No test rejects the plan in {len(samples.responses):,} draws.")
@@ -88,9 +79,8 @@ def check_client(plan: Plan, samples: Samples, tolerance: float = 0.25) -> Clien
         assumed = _ABOUT_ANSWERS if plan.questions else _about_leaves(parts)
         return ClientCheck("pass", [*reasons, assumed], limit)
     fewest = min((int(counts.sum(axis=1).min()) for case in by_case for counts in case), default=0)
-    return ClientCheck(
-        "inconclusive", [*reasons, _advice(plan, allowed, fewest, is_complete)], limit
-    )
+    reasons.append(_advice(plan, allowed, fewest, is_complete))
+    return ClientCheck("inconclusive", reasons, limit)
 
 
 def _inputs_by_case(plan: Plan) -> list[list[Draws]]:
@@ -109,7 +99,7 @@ def _questions_and_leaves(plan: Plan, draws: Draws) -> Iterator[tuple[str, int]]
     return zip(questions, draws.leaves.tolist(), strict=True)
 
 
-def _without_noise(plan: Plan, parts: Sequence[Draws]) -> list[str]:
+def _without_noise(plan: Plan, parts: Sequence[Draws]) -> Iterator[str]:
     """Describe the rows of `inputs.csv` whose question has had no untrue answer in their leaf.
 
     A question with one answer has no untrue one, so it only needs a sample.
@@ -124,25 +114,22 @@ def _without_noise(plan: Plan, parts: Sequence[Draws]) -> list[str]:
         for row, pair in enumerate(_questions_and_leaves(plan, draws))
         if pair not in tested
     ]
-    if not lacking:
-        return []
-    return [
-        f"{len(lacking):,} row(s) of the inputs.csv that ldpaudit export writes have no sample, or "
-        f"only true answers, so the client's noise is untested there. One has {lacking[0]}."
-    ]
+    if lacking:
+        problem = f"{len(lacking):,} row(s) of {_INPUTS} have no sample, or only true answers"
+        yield f"{problem}, so the client's noise is untested there. One has {lacking[0]}."
 
 
-def _unsampled(plan: Plan, draws: Draws) -> str:
-    """Say how many leaves of a part no sample reaches, and give a record that would reach one."""
-    unseen = np.flatnonzero(draws.draws_by_leaf == 0)
-    record = record_in_leaf(plan, draws.part, int(unseen[0]))
-    return (
-        f"In part {draws.number}, no sample reaches {len(unseen):,} of the "
-        f"{len(draws.cell_of_leaf):,} leaves, so the client is untested there. Add samples for "
-        "every row of the inputs.csv that ldpaudit export writes. One record that is lacking has "
-        + ", ".join(f"{name} = {text!r}" for name, text in record.items())
-        + "."
-    )
+def _unsampled(plan: Plan, parts: Sequence[Draws]) -> Iterator[str]:
+    """Say how many leaves of each part no sample reaches, with a record that would reach one."""
+    for draws in parts:
+        if (unseen := np.flatnonzero(draws.draws_by_leaf == 0)).size:
+            record = record_in_leaf(plan, draws.part, int(unseen[0]))
+            lacking = ", ".join(f"{name} = {text!r}" for name, text in record.items())
+            yield (
+                f"In part {draws.number}, no sample reaches {len(unseen):,} of the "
+                f"{len(draws.cell_of_leaf):,} leaves, so the client is untested there. Add samples "
+                f"for every row of {_INPUTS}. One record that is lacking has {lacking}."
+            )
 
 
 def _up(epsilon: float) -> str:
@@ -150,18 +137,16 @@ def _up(epsilon: float) -> str:
     return f"{math.ceil(epsilon * 1000) / 1000:.3f}"
 
 
-def _impossible(parts: Sequence[Draws]) -> list[str]:
+def _impossible(parts: Sequence[Draws]) -> Iterator[str]:
     """Describe, for each part, any responses that the plan never sends."""
-    reasons = []
     for draws in parts:
         part, sent = draws.part, draws.samples.responses[:, draws.number]
         if (rows := np.flatnonzero(sent != draws.responses)).size:
-            reasons.append(
+            yield (
                 f"{draws.place}, the client sent {sent[rows[0]]:g} for "
                 f"{draws.samples.shown(rows[0], part.columns)}. The plan's responses are the whole "
                 f"numbers from 0 to {len(part.responses) - 1}, and {len(rows):,} draw(s) are not."
             )
-    return reasons
 
 
 def _alpha(tables: Sequence[Array]) -> float:

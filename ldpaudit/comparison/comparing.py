@@ -1,7 +1,11 @@
 """`compare`, and the `Comparison` that it returns, as text, Markdown, a web page and JUnit.
 
 A comparison's files may share a folder with a report or with the user's own files. Only those that
-ldpaudit wrote as a comparison are ever replaced or removed.
+ldpaudit wrote as a comparison are ever replaced or removed. In JUnit a regression is a `failure`,
+an unsure fall of over 0.1 an `error`, and whatever else is not settled is `skipped`.
+
+A comparison does not repeat the new audit's own verdict. It is meant to be made against the result
+that was approved, since many small falls could each pass against the latest one.
 """
 
 import os
@@ -28,6 +32,7 @@ from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import counted, one_line
 
 Source = Result | str | os.PathLike[str]
+Formats = str | Iterable[str]
 
 _SUFFIXES = {"markdown": ".md", "html": ".html", "junit": ".xml"}
 FORMATS = tuple(_SUFFIXES)
@@ -87,8 +92,7 @@ def check_tolerance(tolerance: Any, problems: Problems) -> None:
 def opened(source: object, name: str) -> Audit:
     """Load a result from its path, unless it is one already."""
     if not isinstance(source, Audit | str | os.PathLike):
-        kind = type(source).__name__
-        raise InputError(f"{name} is a {kind}. Give a Result, or the path of a result.json.")
+        raise InputError(f"{name} is a {type(source).__name__}. Give a Result, or the path of one.")
     return source if isinstance(source, Audit) else load(source)
 
 
@@ -99,8 +103,7 @@ def _compared(old: Audit, new: Audit, tolerance: float) -> "Comparison":
     measured = [reading for pair in pairs for reading in readings(pair, old, new)]
     metrics = judge_readings(measured, (old.setup.confidence, new.setup.confidence), tolerance)
     rows = [
-        *settings.protection(old, new),
-        *(row for pair in pairs for row in settings.budgets(pair)),
+        *settings.protection(old, new, pairs),
         *settings.loosened_limits(old, new),
         *settings.weaker_evidence(old, new),
         *settings.dropped_checks(old, new, dropped),
@@ -186,9 +189,7 @@ class Comparison:
         """
         return pd.DataFrame(map(asdict, self.rows), columns=[f.name for f in fields(Difference)])
 
-    def save(
-        self, folder: str | os.PathLike[str], formats: str | Iterable[str] = FORMATS
-    ) -> list[Path]:
+    def save(self, folder: str | os.PathLike[str], formats: Formats = FORMATS) -> list[Path]:
         """Write the comparison's files, in place of any earlier comparison's.
 
         Parameters
@@ -210,16 +211,16 @@ class Comparison:
         ...     [file.name for file in comparison.save(folder, "markdown")]
         ['comparison.md']
         """
-        contents = {self.stem + _SUFFIXES[n]: _render(self, n) for n in parse_formats(formats)}
-        files = [Path(folder, name) for name in contents]
-        with writing_to(Path(folder)):
+        folder, chosen = Path(folder), chosen_formats(formats, FORMATS)
+        contents = {self.stem + _SUFFIXES[name]: _render(self, name) for name in chosen}
+        files = [folder / name for name in contents]
+        with writing_to(folder):
             others = [file for file in files if file.exists() and not _is_a_comparison(file)]
         if others:
-            clear(Path(folder), self.stem)
-            problem = f"ldpaudit did not write {others[0]}, and will not replace it."
-            raise InputError(f"{problem} Move it, or choose another folder.")
-        write_files(Path(folder), contents)
-        clear(Path(folder), self.stem, but=contents)
+            remove_earlier(folder, self.stem)
+            raise InputError(f"ldpaudit did not write {others[0]}. Move it, or use another folder.")
+        write_files(folder, contents)
+        remove_earlier(folder, self.stem, but=contents)
         return files
 
     def raise_for_verdict(self) -> None:
@@ -307,16 +308,11 @@ def _render(comparison: Comparison, format_name: str) -> bytes:
     return junit_file(f"{comparison.noun}: {comparison.title}", comparison.verdict, cases)
 
 
-def parse_formats(formats: str | Iterable[str]) -> list[str]:
-    """Check a list of a comparison's formats, or a string of them with commas."""
-    return chosen_formats(formats, FORMATS)
-
-
 def _is_a_comparison(file: Path) -> bool:
     return file.is_file() and bool(_SIGNATURE.search(file.read_bytes()[:1000]))
 
 
-def clear(folder: Path, stem: str, but: Collection[str] = ()) -> None:
+def remove_earlier(folder: Path, stem: str, but: Collection[str] = ()) -> None:
     """Remove an earlier comparison, so that its verdict cannot be taken for the next one's."""
     with writing_to(folder):
         for name in (stem + suffix for suffix in _SUFFIXES.values()):

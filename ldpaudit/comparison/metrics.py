@@ -9,22 +9,24 @@ The two results' sampling errors add in quadrature (Zou and Donner 2008). That i
 different test rows, and on the safe side for the same rows, whose errors go together. All the
 comparisons share one 5% chance of a false alarm (Bonferroni): each stored interval is stretched by
 the ratio of the normal quantiles at its share of the 5% and at its audit's confidence.
+
+So a small fall can pass. With 500 rows of a class in a group, a recall of 0.8 must fall by about
+0.09 when 12 measurements are compared, and by 0.12 when 500 are. One that is worse by more than the
+tolerance, but not surely, is not settled, and neither is one that became undefined. Small groups
+and rare classes are compared by their recall, from ten people.
 """
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from scipy.special import ndtri
 
 from ldpaudit.comparison.matching import Difference, Pair, is_measured, match_groups, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.gate.findings import runs_over_limit
-from ldpaudit.metrics.catalogue.accuracy import ACCURACY
-from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
-from ldpaudit.metrics.catalogue.recall import RUNS_OVER_LIMIT
-from ldpaudit.metrics.catalogue.scores import AUC, BRIER
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY
 from ldpaudit.metrics.measurements import RATES, Measurement, measurement, measurements, rates
 from ldpaudit.metrics.metric import Metric
@@ -32,9 +34,11 @@ from ldpaudit.numerics import lower_limit, upper_limit
 from ldpaudit.report.rounding import format_lower_bound, format_number
 from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.result import Audit, Setup, Verdict
+from ldpaudit.schema.result import Audit, Setup
 
 FALSE_ALARMS = 0.05
+_ALWAYS_COMPARED = "accuracy", "accuracy_private", "auc", "brier"
+"""A group's accuracy, and those metrics of the catalogue that are compared without a limit."""
 _EXACT_TO = 2e-6
 """How far two exact values of the same quantity can be apart."""
 _Rates = dict[tuple[str, str | None], Measurement]
@@ -63,16 +67,14 @@ def readings(pair: Pair, old: Audit, new: Audit) -> Iterator[Reading]:
                 yield _overall(pair, was, now, old, new)
             else:
                 yield from _across_groups(pair, was, now, old, new)
-    if pair.new.classes:
-        yield from _rates(pair, None, old, new)
-    for name in names:
+    for name in [None, *names] if pair.new.classes else [*names]:
         yield from _rates(pair, name, old, new)
 
 
 def _is_compared(metric: Metric, old: Audit, new: Audit) -> bool:
     """The total ε is left out, since it is compared with no tolerance among the settings."""
     is_limited = any(audit.gate.get(metric.key, False) is not False for audit in (old, new))
-    return metric in (ACCURACY, AUC, BRIER) or (is_limited and metric is not TOTAL_EPSILON)
+    return metric.name in _ALWAYS_COMPARED or (is_limited and metric.name != "epsilon_total")
 
 
 def _overall(pair: Pair, was: Measurement, now: Measurement, old: Audit, new: Audit) -> Reading:
@@ -96,7 +98,7 @@ def _across_groups(
     def without_tiny_groups(text: str) -> str:
         return "" if any(g.rows < FEW_PEOPLE and g.name in text for g in after.groups) else text
 
-    if metric is RUNS_OVER_LIMIT:  # Both shares must count the runs over the same limit.
+    if metric.name == "runs_over_limit":  # Both shares must count the runs over the same limit.
         share = runs_over_limit(after, old.gate["max_disparity"], new.setup.confidence)
         now = replace(now, estimate=share)
     behind = without_tiny_groups(metric.explain_grouping(after)) if now.estimate else ""
@@ -122,10 +124,9 @@ def _rates(pair: Pair, name: str | None, old: Audit, new: Audit) -> Iterator[Rea
         _borrow_class_size(old_rates, new_rates, old.setup)
         _borrow_class_size(new_rates, old_rates, new.setup)
         for key, was in old_rates.items():
-            is_wanted = was.metric.name == "accuracy" or _is_compared(was.metric, old, new)
             if pair.new.asks and was.metric.needs_scores:
                 continue  # The reading for everyone says that there are no scores any more.
-            if was.label is not None or (is_wanted and is_measured(group)):
+            if was.label is not None or (_is_compared(was.metric, old, new) and is_measured(group)):
                 absent = replace(was, estimate=None, grouping=new_name, group=group)
                 was, now = _bounded(was, old.setup), _bounded(new_rates.get(key, absent), new.setup)
                 yield Reading(pair.name, was.estimate, now)
@@ -203,38 +204,26 @@ def _error(ends: Sequence[tuple[Estimate, float | None]], stretches: Sequence[fl
 def _judged(reading: Reading, old: Estimate, stretches: Sequence[float], most: float) -> Difference:
     """Fail a reading that is surely worse by more than `most`, and pass one that is not worse."""
     (name, words), place, new = _describe(reading), reading.new, reading.new.estimate
-    verdict: Verdict = "inconclusive"
-    worse_by = lower = upper = None
-    message = f"The {words} was {format_number(old.value)}, and the new result has none."
-    if new is not None:
-        worse_by = new.value - old.value
-        lower = worse_by - _error([(old, old.upper), (new, new.lower)], stretches)
-        upper = worse_by + _error([(old, old.lower), (new, new.upper)], stretches)
-        if place.metric.comparison != "at most":
-            worse_by, lower, upper = -worse_by, -upper, -lower
-        message = f"The {words} went from {format_number(old.value)} to {format_number(new.value)}"
-        if lower > most:
-            verdict = "fail"
-            message += f": worse by at least {format_lower_bound(lower)}. {reading.behind}"
-        elif worse_by > most:
-            message += ", which may be chance." if math.isfinite(lower) else ", with no interval."
-        else:
-            verdict, message = "pass", message + "."
-    return Difference(
-        verdict=verdict,
-        kind="figure",
-        candidate=reading.candidate,
-        name=name,
-        grouping=place.grouping,
-        group=place.group.name if place.group else None,
-        label=place.label,
-        old=old.value,
-        new=new.value if new else None,
-        worse_by=worse_by,
-        worse_by_lower=lower,
-        worse_by_upper=upper,
-        message=message.strip(),
-    )
+    row = partial(Difference, kind="figure", candidate=reading.candidate, name=name, old=old.value)
+    group = place.group.name if place.group else None
+    row = partial(row, grouping=place.grouping, group=group, label=place.label)
+    if new is None:
+        message = f"The {words} was {format_number(old.value)}, and the new result has none."
+        return row(verdict="inconclusive", message=message)
+    worse_by = new.value - old.value
+    lower = worse_by - _error([(old, old.upper), (new, new.lower)], stretches)
+    upper = worse_by + _error([(old, old.lower), (new, new.upper)], stretches)
+    if place.metric.comparison != "at most":
+        worse_by, lower, upper = -worse_by, -upper, -lower
+    row = partial(row, new=new.value, worse_by=worse_by, worse_by_lower=lower, worse_by_upper=upper)
+    went = f"The {words} went from {format_number(old.value)} to {format_number(new.value)}"
+    if lower > most:
+        message = f"{went}: worse by at least {format_lower_bound(lower)}. {reading.behind}"
+        return row(verdict="fail", message=message.strip())
+    if worse_by > most:
+        doubt = "which may be chance" if math.isfinite(lower) else "with no interval"
+        return row(verdict="inconclusive", message=f"{went}, {doubt}.")
+    return row(verdict="pass", message=f"{went}.")
 
 
 def _describe(reading: Reading) -> tuple[str, str]:

@@ -12,8 +12,9 @@ every upper limit within it, which takes no correction.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -31,12 +32,15 @@ from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.candidates import ASKED_GROUP, Candidate, ExpectedResponses
 from ldpaudit.schema.data_settings import ReadOptions
-from ldpaudit.schema.result import Audit, Verdict
+from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted
 
 _ALPHA = 0.05
 _Z = -ndtri(_ALPHA / 2)
 _MOST_RESPONSES_IN_ALL_SETS = 12
+_Groups = list[ExpectedResponses]
+_Limits = tuple[float, float, float] | None
+"""An estimate with its lower and upper limit, or None where there are too few responses."""
 
 
 def monitor(
@@ -87,8 +91,7 @@ def monitor(
     public = [name for name in columns if not (plan.questions and name == plan.question_name)]
     collection = read_collection(plan, collected, public, options)
     notes = [f"The audit's verdict was {audit.verdict}."] * (audit.verdict != "pass")
-    absent = [name for name in public if not collection.table.has(name)]
-    if absent:
+    if absent := [name for name in public if not collection.table.has(name)]:
         notes.append(f"The table has no {listing(absent)}, so those groups were not compared.")
     expected = [group for group in expected if set(group.columns).isdisjoint(absent)]
     rows: list[Difference] = [*_drifts(plan, expected, collection, audit.advisory, tolerance)]
@@ -101,15 +104,11 @@ def _deployed(audit: Audit) -> Candidate:
     plans = [candidate for candidate in audit.candidates if candidate.plan]
     plans = [candidate for candidate in plans if audit.checks_of(candidate)] or plans
     if not plans or any(candidate.plan != plans[0].plan for candidate in plans):
-        raise InputError(
-            f"The result covers {'several plans' if plans else 'no plan'}. Name the plan that you "
-            'deployed, as plan = "..." in [inference], and audit again.'
-        )
+        remedy = 'Name the plan that you deployed, as plan = "..." in [inference], and audit again.'
+        raise InputError(f"The result covers {'several plans' if plans else 'no plan'}. {remedy}")
     if not plans[0].expected_responses:
-        raise InputError(
-            "The result does not hold the responses that it expects. Audit again with this "
-            "release, on test rows whose private values are not already randomised."
-        )
+        remedy = "Audit again with this release, on test rows that are not already randomised."
+        raise InputError(f"The result does not hold the responses that it expects. {remedy}")
     return plans[0]
 
 
@@ -125,11 +124,7 @@ class Drift(Difference):
 
 
 def _drifts(
-    plan: Plan,
-    expected: Sequence[ExpectedResponses],
-    collection: Collection,
-    advisory: Sequence[str],
-    tolerance: float,
+    plan: Plan, expected: _Groups, collection: Collection, advisory: list[str], tolerance: float
 ) -> Iterator[Drift]:
     """Judge each part that sends anything, in each group."""
     parts = {n: part.chances for n, part in enumerate(plan.parts) if len(part.responses) > 1}
@@ -143,16 +138,14 @@ def _drifts(
             codes = _group_codes(collection, groups)
         for number, chances in parts.items():
             totals = collection.totals(number, chances.shape[1], codes, len(groups))
+            name, tests = plan.response_names[number], len(parts) * len(expected)
             for group, counts in zip(groups, totals, strict=True):
-                tests = len(parts) * len(expected)
-                limits = least_change(
-                    chances, np.array(group.shares[number]), group.people, counts, tests
-                )
-                name = plan.response_names[number]
+                shares = np.array(group.shares[number])
+                limits = least_change(chances, shares, group.people, counts, tests)
                 yield _judged(name, group, counts.sum(), limits, grouping in advisory, tolerance)
 
 
-def _group_codes(collection: Collection, groups: Sequence[ExpectedResponses]) -> Ints:
+def _group_codes(collection: Collection, groups: _Groups) -> Ints:
     """Find each row's place among the groups of one grouping, or -1 where it is in none."""
     table, found, wanted = collection.table, [], []
     for place, name in enumerate(groups[0].columns):
@@ -191,7 +184,7 @@ def _wilson_errors(share: Floats, people: float, z: Any) -> tuple[Floats, Floats
 
 def least_change(
     chances: Floats, expected: Floats, people: int, counts: Floats, tests: int
-) -> tuple[float, float, float] | None:
+) -> _Limits:
     """Estimate the least share of people who have changed, with its lower and upper limit.
 
     `chances` is by cell and response. `expected` has each response's share among the audit's
@@ -228,14 +221,9 @@ def least_change(
 
 
 def _judged(
-    name: str,
-    group: ExpectedResponses,
-    responses: float,
-    limits: tuple[float, float, float] | None,
-    is_advisory: bool,
-    tolerance: float,
+    name: str, group: ExpectedResponses, count: float, limits: _Limits, advisory: bool, most: float
 ) -> Drift:
-    """Give one group its verdict.
+    """Give its verdict to one group with `count` responses, where the tolerance is `most`.
 
     A group must pass unless the gate left it advisory, or its test rows are so few that no number
     of responses is likely to do. It can fail all the same, and it blocks a pass if it has surely
@@ -243,31 +231,22 @@ def _judged(
     """
     grouping, values = " & ".join(group.columns) or None, " & ".join(group.values) or None
     who = "those asked" if values == ASKED_GROUP else f"{grouping} = {values}" if values else "all"
-    value, lower, upper = limits or (None, None, None)
-    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + FEW_PEOPLE / group.people <= tolerance
-    is_required = not values or (has_rows and not is_advisory)
-    verdict: Verdict = "inconclusive"
-    if value is None or lower is None or upper is None:
+    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + FEW_PEOPLE / group.people <= most
+    is_required = not values or (has_rows and not advisory)
+    row = partial(Drift, kind="figure", name=name, grouping=grouping, group=values)
+    if limits is None:
         message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses."
-    else:
-        verdict = "fail" if lower > tolerance else "pass" if upper <= tolerance else verdict
-        is_required |= lower > 0 and value > tolerance
-        message = (
-            f"{name}, {who}: the least share of people who must have changed is {value:.3f} "
-            f"({lower:.3f} to {upper:.3f}), from {counted(int(responses), 'response')} and about "
-            f"{group.people:,} people in the audit."
-        )
-    return Drift(
-        verdict=verdict,
-        kind="figure",
-        name=name,
-        grouping=grouping,
-        group=values,
+        return row(verdict="inconclusive", message=message, is_required=is_required)
+    value, lower, upper = limits
+    return row(
+        verdict="fail" if lower > most else "pass" if upper <= most else "inconclusive",
         worse_by=value,
         worse_by_lower=lower,
         worse_by_upper=upper,
-        message=message,
-        is_required=is_required,
+        message=f"{name}, {who}: the least share of people who must have changed is {value:.3f} "
+        f"({lower:.3f} to {upper:.3f}), from {counted(int(count), 'response')} and about "
+        f"{group.people:,} people in the audit.",
+        is_required=is_required or (lower > 0 and value > most),
     )
 
 
@@ -299,13 +278,10 @@ class Monitoring(Comparison):
 
     def sections(self) -> list[tuple[str, list[str]]]:
         """Give the heading and the lines of each list."""
-        unsure = self.unsettled
+        too_few = [row.message for row in self.unsettled if not row.blocks_pass]
         return [
             ("Drift", [row.message for row in self.regressions]),
-            ("Not settled", [row.message for row in unsure if row.blocks_pass]),
-            (
-                "Too few to confirm, and not counted",
-                [r.message for r in unsure if not r.blocks_pass],
-            ),
+            ("Not settled", [row.message for row in self.unsettled if row.blocks_pass]),
+            ("Too few to confirm, and not counted", too_few),
             ("Notes", self.changes),
         ]

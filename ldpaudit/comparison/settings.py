@@ -7,6 +7,7 @@ lists whatever else differs, which never decides the verdict.
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from ldpaudit.comparison import matching
@@ -28,16 +29,9 @@ def _spent(
     name: str, words: str, was: float, now: float, pair: Pair | None = None, *, rose: bool = True
 ) -> Difference:
     """Record a change in a part of the privacy budget, which fails if it `rose`."""
-    return Difference(
-        verdict="fail" if rose else "pass",
-        kind="privacy",
-        candidate=pair.name if pair else None,
-        name=name,
-        old=was,
-        new=now,
-        worse_by=now - was,
-        message=f"The {words} {'rose' if rose else 'went'} from {was:g} to {now:g}.",
-    )
+    message = f"The {words} {'rose' if rose else 'went'} from {was:g} to {now:g}."
+    row = _failed(name, message, kind="privacy", old=was, new=now, worse_by=now - was)
+    return replace(row, verdict="fail" if rose else "pass", candidate=pair.name if pair else None)
 
 
 def _risen_columns(pair: Pair) -> list[tuple[str, float, float]]:
@@ -51,22 +45,11 @@ def _columns_may_rise(pair: Pair) -> bool:
     return bool(pair.new.plan) or exceeds(pair.old.epsilon_total, pair.new.epsilon_total)
 
 
-def budgets(pair: Pair) -> Iterator[Difference]:
-    """Compare a pair of candidates' total ε, and report a rise in δ or in one column's ε."""
-    was, now = pair.old.epsilon_total, pair.new.epsilon_total
-    yield _spent("epsilon_total", "total ε", was, now, pair, rose=exceeds(now, was))
-    if not exceeds(now, was) and not _columns_may_rise(pair):
-        for column, was, now in _risen_columns(pair):
-            yield _spent(f"epsilon[{column}]", f"ε of {column}", was, now, pair)
-    if pair.new.delta_total > pair.old.delta_total * (1 + 1e-9):
-        yield _spent("delta_total", "total δ", pair.old.delta_total, pair.new.delta_total, pair)
+def protection(old: Audit, new: Audit, pairs: list[Pair]) -> Iterator[Difference]:
+    """Compare each pair's total ε, and report every other loss of privacy.
 
-
-def protection(old: Audit, new: Audit) -> Iterator[Difference]:
-    """Report the losses of privacy that no candidate's total shows.
-
-    Those are more collections, an input that is no longer private, and a column that was already
-    randomised and now has a larger ε.
+    Those are more collections, an input that is no longer private, a column that was already
+    randomised and now has a larger ε, and a rise in a candidate's δ or in the ε of one column.
     """
     before, after = old.collections_per_person, new.collections_per_person
     if after > before:
@@ -79,6 +62,14 @@ def protection(old: Audit, new: Audit) -> Iterator[Difference]:
         if exceeds(now := new.setup.already_randomised.get(name, 0), was):
             words = f"ε at which {name} was collected"
             yield _spent(f"already_randomised[{name}]", words, was, now)
+    for pair in pairs:
+        was, now = pair.old.epsilon_total, pair.new.epsilon_total
+        yield _spent("epsilon_total", "total ε", was, now, pair, rose=exceeds(now, was))
+        if not exceeds(now, was) and not _columns_may_rise(pair):
+            for name, was, now in _risen_columns(pair):
+                yield _spent(f"epsilon[{name}]", f"ε of {name}", was, now, pair)
+        if pair.new.delta_total > pair.old.delta_total * (1 + 1e-9):
+            yield _spent("delta_total", "total δ", pair.old.delta_total, pair.new.delta_total, pair)
 
 
 def _loosened(key: str, was: object, now: object, effect: str = "") -> Difference:
@@ -103,10 +94,9 @@ def loosened_limits(old: Audit, new: Audit) -> Iterator[Difference]:
         if metric.needs_positive and old.setup.positive != new.setup.positive:
             classes = f"the class {new.setup.positive} in place of {old.setup.positive}"
             yield _failed(key, f"The check {key} now judges {classes}.")
-    for key in later_keys(old):
-        if (was := as_typed(old.gate[key])) != (now := as_typed(new.gate.get(key))):
-            doubt = "only a later ldpaudit can tell whether that is looser"
-            yield _failed(key, f"{key} went from {was} to {now}, and {doubt}.")
+    for key, change in _changed(old.gate, new.gate):
+        if key in later_keys(old):
+            yield _failed(key, f"{change} Only a later ldpaudit can tell whether that is looser.")
     if after.allow_inconclusive and not before.allow_inconclusive:
         yield _loosened("allow_inconclusive", False, True)
 
@@ -167,18 +157,13 @@ def _lost_groups(before: Grouping, after: Grouping, old: Audit, new: Audit) -> I
         if is_measured(was) and not is_measured(now):
             is_far = was.rows - new.setup.min_group_size > 4 * math.sqrt(was.rows)
             # To name a group that was pooled would say that it has under ten people.
-            is_unnamed = now.rows < FEW_PEOPLE if now else has_pool
-            who = "A group" if is_unnamed else f"The group {was.name}"
+            group = None if (now.rows < FEW_PEOPLE if now else has_pool) else was.name
+            who = "A group" if group is None else f"The group {group}"
             state = "is gone or pooled" if now is None else "has too few rows to judge"
+            message = f"{who} of {name} was judged, and now {state}."
+            row = _failed("group", message, grouping=name, group=group)
             is_sure = (sizes_are_fixed or is_far) and not were_cut_anew
-            yield Difference(
-                verdict="fail" if is_sure else "inconclusive",
-                kind="check",
-                name="group",
-                grouping=name,
-                group=None if is_unnamed else was.name,
-                message=f"{who} of {name} was judged, and now {state}.",
-            )
+            yield row if is_sure else replace(row, verdict="inconclusive")
 
 
 def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
@@ -202,16 +187,9 @@ def new_findings(old: Audit, new: Audit) -> Iterator[Difference]:
 
 
 _HASHED = {"model": "model", "test": "test data", "train": "training data", "config": "config"}
-_LISTED_APART = {
-    "features",
-    "classes",
-    "classes_in_test",
-    "private",
-    "test_people",
-    "dropped_rows",
-    "has_scores",
-}
-"""The fields of the setup that are not reported as plain changes of value."""
+_LISTED_APART = {"features", "classes", "private"}
+_NOT_SETTINGS = {"classes_in_test", "test_people", "dropped_rows", "has_scores"}
+"""With `_LISTED_APART`, the fields of the setup that are not reported as changes of value."""
 
 
 def other_changes(
@@ -251,7 +229,7 @@ def other_changes(
 
 def _settings(audit: Audit) -> dict[str, Any]:
     """Collect the settings whose changes are reported, under their keys in the config."""
-    setup = audit.setup.model_dump(mode="json", exclude=_LISTED_APART)
+    setup = audit.setup.model_dump(mode="json", exclude=_LISTED_APART | _NOT_SETTINGS)
     runs = min((candidate.runs for candidate in audit.training), default=None)
     gate = stored_gate(audit).model_dump(mode="json")
     return setup | {"seed": audit.provenance.seed, "runs": runs} | gate
@@ -300,9 +278,8 @@ def _rule_changes(pair: Pair) -> Iterator[str]:
         yield f"The candidate {new.name} {change} each person a question from the server."
     if old.asked is not None and new.asked is not None and abs(old.asked - new.asked) >= 0.001:
         yield f"The share of people asked went from {old.asked:.1%} to {new.asked:.1%}."
-    if old.plan and new.plan:
-        was, now = old.plan.get("collections", 1), new.plan.get("collections", 1)
-        if was != now:
-            yield f"The collections that the plan's client allows went from {was} to {now}."
+    was, now = ((candidate.plan or {}).get("collections", 1) for candidate in (old, new))
+    if old.plan and new.plan and was != now:
+        yield f"The collections that the plan's client allows went from {was} to {now}."
     for column, was, now in _risen_columns(pair) if _columns_may_rise(pair) else ():
         yield f"In {new.name}, the ε of {column} alone rose from {was:g} to {now:g}."

@@ -38,8 +38,7 @@ def _harm(code: str, meaning: str, template: str) -> FindingKind:
 
 BELOW_MAJORITY = _harm(
     "below_majority",
-    "Privacy takes a judged candidate from above the accuracy of always answering the commonest "
-    "class to below it",
+    "Privacy takes accuracy below that of always answering the commonest class",
     "accuracy is {private:.3f} ({clean:.3f} without privacy). Always answering the commonest "
     "class gives {majority:.3f}.",
 )
@@ -84,8 +83,7 @@ COLLAPSED_RUNS = FindingKind(
     "collapsed_runs",
     "Runs gave a model that predicts one class",
     lambda judged, **_: "serious" if judged else "warning",
-    "For {candidate}, {collapsed} of {runs} runs gave a model that predicts one class for "
-    "everyone.",
+    "For {candidate}, {collapsed} of {runs} runs gave a model that always predicts one class.",
 )
 RUNS_OVER_LIMIT = FindingKind(
     "runs_over_limit",
@@ -101,29 +99,22 @@ def single_run_findings(
 ) -> Iterator[Finding]:
     """Find bad single runs. `binding` holds the columns of each grouping that must pass."""
     for candidate in (c for c in candidates if isinstance(c, TrainingCandidate)):
-        facts = {"candidate": candidate.name, "runs": candidate.runs}
+        facts: dict[str, Any] = {"candidate": candidate.name, "runs": candidate.runs}
+        judged = gate.judges(candidate)
         if collapsed := candidate.collapsed_runs:
-            judged = gate.judges(candidate)
             yield COLLAPSED_RUNS(**facts, judged=judged, collapsed=collapsed).about(candidate.key)
         for name, grouping in candidate.groupings.items():
             share, mean = grouping.runs_over_limit, grouping.disparity
             if share and share.value and mean and mean.value <= gate.max_disparity:
                 # Where max_runs_over_limit is set, its check says how many such runs are too many.
                 counts = frozenset(grouping.columns) in binding and not gate.max_runs_over_limit
-                yield RUNS_OVER_LIMIT(
-                    **facts,
-                    judged=counts and gate.judges(candidate),
-                    grouping=name,
-                    over=round(share.value * candidate.runs),
-                    largest=max(grouping.run_disparities or [0]),
-                ).about(candidate.key)
+                over, runs = round(share.value * candidate.runs), grouping.run_disparities or [0]
+                found = facts | {"grouping": name, "over": over, "largest": max(runs)}
+                yield RUNS_OVER_LIMIT(**found, judged=counts and judged).about(candidate.key)
 
 
 def _about_small_groups(grouping: str, small: int, groups: int, pools: list[str], **_: bool) -> str:
-    advisory = (
-        f"{small} of the {groups} groups of {grouping} have too few rows for a required check, "
-        "so their checks are advisory."
-    )
+    advisory = f"{small} of the {groups} groups of {grouping} are too small for a required check."
     pooled = f"By {grouping}, groups of under {FEW_PEOPLE} people are pooled in {listing(pools)}."
     return " ".join([advisory] * bool(small) + [pooled] * bool(pools))
 
@@ -146,8 +137,7 @@ _ACCURACY_GAP = FindingKind(
     "Groups differ by 0.05 or more in accuracy before any privacy",
     "info",
     "By {grouping}, with no privacy at all, the accuracy of {model} is lower for {lowest} "
-    "({low:.3f}) than for {highest} ({high:.3f}). The disparity checks judge what privacy changes, "
-    "not this gap.",
+    "({low:.3f}) than for {highest} ({high:.3f}). The checks judge only what privacy changes.",
 )
 _SELECTION_GAP = FindingKind(
     "clean_selection_gap",
@@ -164,30 +154,26 @@ def group_findings(candidates: Sequence[Candidate]) -> Iterator[Finding]:
     first = candidates[0]
     model = "the model" if first.stage == "inference" else "the retrained model"
     for name, grouping in first.groupings.items():
-        crossing = len(grouping.columns) > 1
-        if not crossing:
-            yield from _before_privacy(name, grouping, model)
-        small, count = sum(group.small for group in grouping.groups), len(grouping.groups)
+        if not (crossing := len(grouping.columns) > 1):
+            yield from _before_privacy(grouping, {"grouping": name, "model": model})
+        small = sum(group.small for group in grouping.groups)
         pools = [group.name for group in grouping.groups if is_pool(group.values)]
+        facts = {"grouping": name, "crossing": crossing, "groups": len(grouping.groups)}
         if small or pools:
-            yield _SMALL_GROUPS(
-                grouping=name, crossing=crossing, small=small, groups=count, pools=pools
-            )
+            yield _SMALL_GROUPS(**facts, small=small, pools=pools)
         if swamped := sum(group.swamped for group in grouping.groups):
-            yield _SWAMPED_GROUPS(grouping=name, crossing=crossing, swamped=swamped, groups=count)
+            yield _SWAMPED_GROUPS(**facts, swamped=swamped)
 
 
-def _before_privacy(name: str, grouping: Grouping, model: str) -> Iterator[Finding]:
+def _before_privacy(grouping: Grouping, facts: dict[str, str]) -> Iterator[Finding]:
     """Note where groups already differ in accuracy or in selection rate with no noise at all."""
     accuracies = [(a, g.name) for g in grouping.groups if (a := g.accuracy_clean) is not None]
     if accuracies and max(accuracies)[0] - min(accuracies)[0] >= _NOTABLE_GAP:
         (low, lowest), (high, highest) = min(accuracies), max(accuracies)
-        yield _ACCURACY_GAP(
-            grouping=name, model=model, lowest=lowest, low=low, highest=highest, high=high
-        )
+        yield _ACCURACY_GAP(**facts, lowest=lowest, low=low, highest=highest, high=high)
     ratio = grouping.selection_ratio.clean
     if ratio and ratio.upper is not None and ratio.upper < _FOUR_FIFTHS:
-        yield _SELECTION_GAP(grouping=name, model=model, ratio=ratio.value)
+        yield _SELECTION_GAP(**facts, ratio=ratio.value)
 
 
 def runs_over_limit(grouping: Grouping, limit: float, confidence: float) -> Estimate | None:

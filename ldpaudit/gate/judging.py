@@ -5,6 +5,14 @@ the limit, fails if none of the interval does, and is otherwise inconclusive. A 
 always counts. An advisory check counts only if its estimate breaks the limit. A serious finding
 blocks a pass unless the gate accepts it. The verdict is the worst of all these.
 
+Each interval holds at the audit's confidence by itself. A pass needs them all, so judging more
+candidates never makes an unearned pass likelier. It does make a chance fail likelier, for values
+near their limit.
+
+Checks are advisory under a limit of "auto", for the groupings that the gate's `groups` leave out,
+and for groups and classes of under `min_group_size` people. A class of under ten people in a group
+is not judged at all, since chance alone would stall harmless audits on it.
+
 Only stored numbers are read here, so a result can be judged again without its model.
 """
 
@@ -62,11 +70,8 @@ def margin(estimate: Estimate | None, comparison: Direction, limit: float) -> fl
     if estimate is None or estimate.lower is None or estimate.upper is None:
         return -math.inf
     room = limit - estimate.upper if comparison == "at most" else estimate.lower - limit
-    return (
-        room
-        if interval_verdict(estimate, comparison, limit) == "pass"
-        else min(room, -math.ulp(1.0))
-    )
+    passes = interval_verdict(estimate, comparison, limit) == "pass"
+    return room if passes else min(room, -math.ulp(1.0))
 
 
 def breaks_limit(check: Check) -> bool:
@@ -141,6 +146,8 @@ def _checks(
     gate: Gate, setup: Setup, candidate: Candidate, binding: set[frozenset[str]]
 ) -> Iterator[Check]:
     """Make one candidate's checks. `binding` holds the columns of each grouping that must pass."""
+    about = candidate.model_dump(include=_COPIED_TO_CHECKS)
+    about.update(stage=candidate.stage, candidate=candidate.name, candidate_id=candidate.id)
 
     def check(metric: Metric, name: str | None, gap: SmallGroupGap | None = None) -> Check:
         judged, limit = gate.threshold(metric, candidate, setup)
@@ -155,13 +162,10 @@ def _checks(
             limit=limit,
             comparison=judged.comparison,
             estimate=estimate,
-            stage=candidate.stage,
-            candidate=candidate.name,
-            candidate_id=candidate.id,
             grouping=name,
             advisory=bool(gap) or is_optional or gate.is_advisory(metric),
             note=_note(replace(measured, estimate=estimate), limit, gap, setup).strip(),
-            **candidate.model_dump(include=_COPIED_TO_CHECKS),
+            **about,
         )
 
     for metric, name in limits_to_check(gate, candidate, has_groups=bool(binding)):
@@ -209,8 +213,10 @@ def _note(measured: Measurement, limit: float, gap: SmallGroupGap | None, setup:
     grouping = record if isinstance(record, Grouping) else None
     is_unsure = interval_verdict(estimate, metric.comparison, limit) == "inconclusive"
     if is_unsure and grouping and grouping.corrected:
-        if swamped := _swamped_note(metric, grouping):
-            return swamped
+        if swamped := list(_swamped(metric, grouping)):
+            names = swamped[0] + f" and {len(swamped) - 1:,} more" * (len(swamped) > 1)
+            remedy = "Add test rows, or audit rows whose true values are known."
+            return f"The noise of the randomised responses swamps {names}. {remedy}"
         if estimate and estimate.basis == "approximate":
             return "A single run's figure has no interval where true values are estimated."
     if estimate is None:
@@ -223,18 +229,13 @@ def _note(measured: Measurement, limit: float, gap: SmallGroupGap | None, setup:
     return f"{behind} {_remedy(measured, times_the_rows(estimate, limit))}" if is_unsure else behind
 
 
-def _swamped_note(metric: Metric, grouping: Grouping) -> str | None:
-    """Name the groups or classes that the noise of an already randomised column hides, if any."""
-    names = [
-        group.name if group.swamped else f"the class {group.swamped_classes[0]} of {group.name}"
-        for group in grouping.groups
-        if group.swamped or (metric.by_class and group.swamped_classes)
-    ]
-    if not names:
-        return None
-    more = f" and {len(names) - 1:,} more" if names[1:] else ""
-    remedy = "Add test rows, or audit rows whose true values are known."
-    return f"The noise of the randomised responses swamps {names[0]}{more}. {remedy}"
+def _swamped(metric: Metric, grouping: Grouping) -> Iterator[str]:
+    """Name the groups or classes that the noise of an already randomised column hides."""
+    for group in grouping.groups:
+        if group.swamped:
+            yield group.name
+        elif metric.by_class and group.swamped_classes:
+            yield f"the class {group.swamped_classes[0]} of {group.name}"
 
 
 def _undefined_note(metric: Metric, record: Candidate | Grouping, min_group_size: int) -> str:
@@ -255,8 +256,7 @@ def _gap_note(gap: SmallGroupGap, grouping: Grouping) -> str:
         return f"The gap is {gap.where}, of which at least one has few rows."
     for group in grouping.groups:
         if group.name == gap.groups[0] and (recall := group.small_classes.get(gap.label)):
-            change = f"from {recall.clean:.3f} to {recall.private:.3f}"
-            return f"Recall goes {change} {gap.where}, which has {recall.rows:,} people."
+            return f"Recall goes {recall.change} {gap.where}, which has {recall.rows:,} people."
     return f"The loss is {gap.where}, which has few rows."
 
 
@@ -296,5 +296,4 @@ def _judged_sizes(metric: Metric, record: Candidate | Grouping) -> dict[str, int
         return {f"the class {c}": r.rows for c, r in record.classes.items() if metric.by_class}
     if not metric.by_class:
         return {group.name: group.rows for group in record.groups if not group.small}
-    cells = [(g.name, *item) for g in record.groups for item in (g.classes or {}).items()]
-    return {f"the class {label} of {group}": recall.rows for group, label, recall in cells}
+    return {f"the class {label} of {group}": recall.rows for group, label, recall in record.cells}

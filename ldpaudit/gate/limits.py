@@ -6,6 +6,7 @@ The limits are not listed here. Each metric in the catalogue that has a `key` be
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BeforeValidator, GetPydanticSchema, create_model
@@ -65,6 +66,7 @@ def _limit_field(metric: Metric) -> Any:
 _Limits = create_model("Limits", __base__=Options, **{m.key: _limit_field(m) for m in LIMITED})
 _ONE_OR_BY_STAGE = BeforeValidator(_gate_epsilon, Epsilon | dict[StageName, Epsilon])
 _CODES = GetPydanticSchema(get_pydantic_json_schema=_with_codes)
+_selector = partial(key, None, unset="all")
 
 
 @describing()
@@ -73,7 +75,8 @@ class Gate(_Limits):
 
     A number makes a check required: it passes only when its whole interval meets the limit.
     `"auto"` is an advisory check, which counts only where its estimate breaks the limit. `False`
-    turns a limit off.
+    turns a limit off. Without `groups`, the single columns must pass or, if there are none, the
+    crossings.
 
     Examples
     --------
@@ -82,34 +85,22 @@ class Gate(_Limits):
     (0.95, 0.2, False)
     """
 
-    mechanism: str | None = key(None, "Judge this mechanism only, in inference.", unset="all")
-    setting: Setting | None = key(None, "Judge this setting only, in training.", unset="all")
-    training_mechanism: str | None = key(
-        None, 'Judge this mechanism, or `"plan"`, only, in training.', unset="all"
-    )
-    serve: Serve | None = key(
-        None, 'Judge only what is served `"clean"`, or `"private"`, in training.', unset="all"
-    )
-    epsilon: Annotated[float | dict[str, float], _ONE_OR_BY_STAGE] | None = key(
-        None,
-        "Judge this ε only: one number, or one for each stage.",
-        unset="all",
-        typed="2, or inference=2,training=1",
+    mechanism: str | None = _selector("Judge only this mechanism in inference.")
+    setting: Setting | None = _selector("Judge only this setting in training.")
+    training_mechanism: str | None = _selector("Judge only this mechanism in training.")
+    serve: Serve | None = _selector('Judge only `"clean"` or `"private"` serving in training.')
+    epsilon: Annotated[float | dict[str, float], _ONE_OR_BY_STAGE] | None = _selector(
+        "Judge only this ε, or one for each stage.", typed="2, or inference=2,training=1"
     )
     groups: Groups | None = key(
-        None,
-        "The groupings that must pass.",
-        unset="the single columns; with crossings alone, those",
-        typed="'sex,sex & race'",
+        None, "The groupings that must pass.", unset="the single columns", typed="'sex,sex & race'"
     )
     accept: Annotated[dict[str, str], BeforeValidator(_reasons), _CODES] = key(
         {},
-        "The [serious findings](gate.md#serious-findings) that may stand, by code, each with the "
-        "reason that page one prints.",
-        unset="none",
+        "A reason for each [serious finding](gate.md#serious-findings) that may stand, by code.",
         typed="'proxy=Postcodes are public'",
     )
-    allow_inconclusive: bool = key(False, "Exit 0 when inconclusive. The verdict stays as it is.")
+    allow_inconclusive: bool = key(False, "Exit 0 when the verdict is inconclusive.")
 
     if TYPE_CHECKING:
 

@@ -3,6 +3,9 @@
 The checks, the verdict and the findings that depend on the gate are made again. A finding records
 that the gate was changed once the numbers were known. The recommendation and the designed plan
 came from searches that need the model, so they are dropped if the limits behind them change.
+
+No number is computed again, so the new gate can select only the candidates and groupings that were
+audited. The shares of single runs over the limit and the advice on training follow the new gate.
 """
 
 from collections.abc import Iterable, Sequence
@@ -22,41 +25,29 @@ from ldpaudit.text import as_typed, shortened
 
 AnyAudit = TypeVar("AnyAudit", bound=Audit)
 
-_JUDGED_AGAIN = FindingKind(
-    "judged_again",
-    "The gate was changed after the figures were known",
-    "warning",
-    lambda verdict, changes: (
-        "The gate was changed after the figures were known, when the verdict "
-        f"was {verdict}: {'; '.join(changes.values())}."
-    ),
-)
+_CHANGED = "The gate was changed after the figures were known"
+
+
+def _about_changes(verdict: str, changes: dict[str, str]) -> str:
+    return f"{_CHANGED}, when the verdict was {verdict}: {'; '.join(changes.values())}."
+
+
+_JUDGED_AGAIN = FindingKind("judged_again", _CHANGED, "warning", _about_changes)
 _GAPS_UNPROTECTED = FindingKind(
     "gaps_unprotected",
-    "A result of an earlier release was judged again, and its rules pass missing values on",
+    "An earlier release's result was judged again, and its rules pass missing values on",
     "serious",
     lambda columns: (
-        f"An earlier release made these rules, and their ε does not cover whether a value is "
-        f"missing in {shortened(columns, most=8)}. The model gets that as it is, and may owe its "
-        "figures to it. Run the audit again."
+        "The ε of these rules from an earlier release does not cover whether a value is missing "
+        f"in {shortened(columns, most=8)}. The figures may rest on that. Run the audit again."
     ),
 )
-_REMADE = (
-    *HARMS,
-    COLLAPSED_RUNS,
-    RUNS_OVER_LIMIT,
-    BROKEN_WITHOUT_NOISE,
-    _GAPS_UNPROTECTED,
-    NO_GAIN,
-)
+_REMADE = *HARMS, COLLAPSED_RUNS, RUNS_OVER_LIMIT, BROKEN_WITHOUT_NOISE, _GAPS_UNPROTECTED, NO_GAIN
 _REMADE_CODES = {kind.code for kind in _REMADE} | {"recall_lost", "weak_privacy"}
 """The findings that depend on the gate. Checks have replaced the last two since gate version 1."""
 _NOT_STORED = "needs a figure that this result lacks. Run the audit again."
 _NO_SCORES = "needs scores, and a plan that asks gives none. Drop it, or audit a fixed plan."
-_SEARCH_AGAIN = (
-    "The limits were changed after the audit, and the search for the least ε needs the model. "
-    "Run the audit again under these limits to get a recommendation."
-)
+_SEARCH_AGAIN = "The limits were changed, and the search needs the model. Run the audit again."
 
 
 def stored_gate(audit: Audit) -> Gate:
@@ -112,9 +103,7 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         return audit
     _check_answerable(audit, gate)
     setup = audit.setup.model_copy(update={"collections": audit.collections_per_person})
-    training = [
-        with_runs_over_limit(candidate, gate, setup.confidence) for candidate in audit.training
-    ]
+    training = [with_runs_over_limit(c, gate, setup.confidence) for c in audit.training]
     findings = [
         _JUDGED_AGAIN(verdict=audit.verdict, changes=changes),
         *(finding for finding in audit.findings if finding.code not in _REMADE_CODES),
@@ -124,15 +113,10 @@ def rejudge(audit: AnyAudit, gate: Gate) -> AnyAudit:
         dropped = {"recommendation": None, "design": None, "advice": Advice(note=_SEARCH_AGAIN)}
         audit = audit.model_copy(update=dropped)
     advice = audit.advice.model_copy(update={"training": training_advice(gate, setup, training)})
-    update = {
-        "gate": gate.model_dump(mode="json"),
-        "gate_version": GATE_VERSION,
-        # The stored command would give the earlier verdict.
-        "provenance": audit.provenance.model_copy(update={"command": None}),
-        "setup": setup,
-        "training": training,
-        "advice": advice,
-    }
+    # The stored command would give the earlier verdict.
+    provenance = audit.provenance.model_copy(update={"command": None})
+    update = {"gate": gate.model_dump(mode="json"), "gate_version": GATE_VERSION, "setup": setup}
+    update |= {"provenance": provenance, "training": training, "advice": advice}
     judgement = judge(gate, setup, [*audit.inference, *training], findings)
     audit = audit.model_copy(update=update | vars(judgement))
     return audit.model_copy(update={"findings": findings_with_no_gain(audit, gate)})

@@ -26,10 +26,8 @@ rival that never answers a rare class from doing as well by its accuracy."""
 
 def _no_gain_words(candidates: list[str], without: float, best: float, unscored: str = "") -> str:
     names = shortened(candidates, most=12)
-    opening = (
-        f"With the private columns not collected, accuracy is {without:.3f} at ε = 0. These reach "
-        f"{best:.3f} at best, and do no better on balanced accuracy"
-    )
+    opening = f"With the private columns not collected, accuracy is {without:.3f} at ε = 0."
+    opening += f" These reach {best:.3f} at best, and do no better on balanced accuracy"
     if unscored:
         return f"{opening} or on the limits, but may still rank better: {names}. {unscored}"
     closing = "so nothing shows that their ε buys anything"

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 from itertools import product
-from typing import Self
+from typing import Any, Self
 
 from ldpaudit.data.groups import columns_of
 from ldpaudit.errors import InputError, listing, suggestion
@@ -29,10 +29,9 @@ def settle_stages(
     inference: Inference | None, training: Training | None, *, any_private: bool, has_train: bool
 ) -> tuple[Inference, Training, list[Skipped]]:
     """Fill in the stages' defaults that depend on the data, and list the stages that won't run."""
-    reasons = {
-        "inference": "it is turned off",
-        "training": "it is turned off" if training else "no training set was given",
-    }
+    reasons = dict.fromkeys(SELECTORS, "it is turned off")
+    if training is None:
+        reasons["training"] = "no training set was given"
     inference, training = inference or Inference(), training or Training(enabled=has_train)
     if not any_private:
         if problems := list(_needing_a_private_column(inference, training)):
@@ -49,8 +48,7 @@ def _needing_a_private_column(inference: Inference, training: Training) -> Itera
     """Report the settings that make no sense in an audit that randomises only the label."""
     cause = "no private column is named"
     if inference.enabled and inference.model_fields_set:
-        remedy = "Declare one, or leave the inference settings out."
-        yield f"Inference is asked for, but {cause}. {remedy}"
+        yield f"Inference is asked for, but {cause}. Declare one, or leave its settings out."
     more = [setting for setting in training.settings if setting != "labels"]
     if training.enabled and more and "settings" in training.model_fields_set:
         effect = f"there is nothing for {listing(more)} to randomise beside the label"
@@ -88,26 +86,16 @@ class Scope:
     """For each stage that runs."""
     groupings: Sequence[Sequence[str]]
     has_positive: bool
-    runs: int
-    confidence: float
+    runs: int = 0
+    confidence: float = 0.0
     codes: Collection[str] = ()
     """The codes that a stored result has, which may be those of another release."""
     why_no_scores: str | None = None
     """Why the metrics of scores cannot be measured, if that is known."""
 
     @classmethod
-    def of(
-        cls,
-        inference: Inference,
-        training: Training,
-        *,
-        any_numeric: bool,
-        groupings: Sequence[Sequence[str]],
-        has_positive: bool,
-        confidence: float,
-        why_no_scores: str | None = None,
-    ) -> Self:
-        """Work out the scope of an audit with these stages."""
+    def of(cls, inference: Inference, training: Training, any_numeric: bool, **fields: Any) -> Self:
+        """Work out the candidates and the runs of these stages. `fields` are the other fields."""
         candidates = {}
         if both := inference.enabled:
             candidates["inference"] = list(_inference_choices(inference, any_numeric))
@@ -115,9 +103,7 @@ class Scope:
             candidates["training"] = list(_training_choices(training, any_numeric, both))
         if not candidates:
             raise InputError("Neither stage would run. Enable inference, or give a training set.")
-        return cls(
-            candidates, groupings, has_positive, training.runs, confidence, (), why_no_scores
-        )
+        return cls(candidates, runs=training.runs, **fields)
 
 
 def judges_questions(gate: Gate, inference: Inference) -> bool:
@@ -158,17 +144,13 @@ def check_gate(gate: Gate, scope: Scope) -> None:
         raise InputError(*problems)
 
 
-def check_limits(
-    gate: Gate,
-    groupings: Sequence[Sequence[str]],
-    *,
-    has_positive: bool,
-    why_no_scores: str | None,
-) -> None:
-    """Check a gate for designing a plan, which uses the limits of inference and no selectors."""
+def check_limits(gate: Gate, groupings: Sequence[Sequence[str]], **fields: Any) -> None:
+    """Check a gate for designing a plan, which uses the limits of inference and no selectors.
+
+    `fields` are those of `Scope`.
+    """
     limits = gate.unselective().model_copy(update={"max_runs_over_limit": False})
-    scope = Scope({"inference": [({}, 1.0)]}, groupings, has_positive, 0, 0.0, (), why_no_scores)
-    check_gate(limits, scope)
+    check_gate(limits, Scope({"inference": [({}, 1.0)]}, groupings, **fields))
 
 
 def _misspelt(gate: Gate, scope: Scope) -> Iterator[str]:
@@ -188,16 +170,14 @@ def _unmatched(gate: Gate, scope: Scope) -> Iterator[str]:
     """Report each selector that matches no candidate, and each grouping that is not audited."""
     for stage, candidates in scope.candidates.items():
         if not any(gate.selects(stage, *candidate) for candidate in candidates):
-            wanted = {k: v for k, v in gate.selectors(stage).items() if v is not None}
+            wanted = {k: f"{k} = {v!r}" for k, v in gate.selectors(stage).items() if v is not None}
             first, *others = keys = SELECTORS[stage]
             values = {key: listing(dict.fromkeys(c[key] for c, _ in candidates)) for key in keys}
             more = "".join(f", with {key} {values[key]}" for key in others if key in wanted)
-            yield (
-                f"The gate's {' and '.join(f'{k} = {v!r}' for k, v in wanted.items())} "
-                f"matches no {stage} candidate. That stage has the {first}s {values[first]} at "
-                f"epsilons {listing(dict.fromkeys(e for _, e in candidates))}{more}. Select among "
-                "them, or audit more."
-            )
+            epsilons = listing(dict.fromkeys(epsilon for _, epsilon in candidates))
+            problem = f"The gate's {' and '.join(wanted.values())} matches no {stage} candidate."
+            offer = f"That stage has the {first}s {values[first]} at epsilons {epsilons}{more}."
+            yield f"{problem} {offer} Select among them, or audit more."
     for key in ("training_mechanism", "serve"):
         if getattr(gate, key) and "training" not in scope.candidates:
             yield f"The gate's {key} needs the training stage. Run it, or drop the key."
@@ -228,7 +208,5 @@ def _unanswerable(gate: Gate, scope: Scope) -> Iterator[str]:
         # With no run over the limit, the share's upper limit is 1 - alpha^(1 / runs).
         needed = math.ceil(math.log((1 - scope.confidence) / 2) / math.log1p(-limit))
         if scope.runs < needed:
-            yield (
-                f"The gate's max_runs_over_limit = {limit:g} cannot be met with {scope.runs} runs. "
-                f"Set `runs` to at least {needed}, or raise the limit."
-            )
+            problem = f"max_runs_over_limit = {limit:g} cannot be met with {scope.runs} runs"
+            yield f"The gate's {problem}. Set `runs` to at least {needed}, or raise the limit."

@@ -3,6 +3,12 @@
 Each has two limits that answer different questions. That all are within a limit is an
 intersection-union test (Berger 1982): it takes the worst of the `each` intervals, at the audit's
 own confidence. That one is beyond a limit takes intervals that hold `together`, by Bonferroni.
+
+Toward a pass, the errors of a pair of groups combine by Zou and Donner's MOVER where they are
+independent, as in inference. Where groups share people or training runs, they add in full.
+
+A grouping's own value is for its groups of full size. `small_group_gap` computes it again with the
+small groups and rare classes of ten people or more, and that is what their advisory check judges.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,14 +19,16 @@ import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics.intervals import Intervals, change, estimates
-from ldpaudit.metrics.metric import Evidence
+from ldpaudit.metrics.metric import Estimates, Evidence, SmallGaps
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Breakdown, Classes, Score
 from ldpaudit.numerics import Bools, Floats
-from ldpaudit.schema.candidates import SmallGroupGap
+from ldpaudit.schema.candidates import Group, Grouping, SmallGroupGap
 from ldpaudit.schema.estimate import Estimate
 
 Interval = Callable[[Sums, float], Intervals]
+Combine = Callable[[Intervals, Intervals], Estimate | None]
+"""Compares one candidate's groups, from their intervals alone and those that hold together."""
 
 
 def _over_pairs(table: Floats) -> Floats:
@@ -57,27 +65,16 @@ def ratio(each: Intervals, together: Intervals) -> Estimate | None:
     return Estimate.between(value.min() / value.max(), _over_pairs(least).min(), most)
 
 
-_WORST: dict[Callable[..., Estimate | None], float] = {difference: 1.0, ratio: 0.0}
+_WORST: dict[Combine, float] = {difference: 1.0, ratio: 0.0}
 
 
-def _extreme(
-    pick: Callable[..., Floats], sums: Sums, interval: Interval, alpha: float
-) -> list[Estimate]:
-    """For each candidate, the value that `np.max` or `np.min` picks among the groups."""
+def _extreme(sums: Sums, interval: Interval, alpha: float, *, highest: bool) -> list[Estimate]:
+    """For each candidate, the highest of the groups' values, or else the lowest."""
     each, together = interval(sums, alpha), interval(sums, alpha / len(sums.rows))
     known = each.value if sums.swamped.all() else each.value[..., ~sums.swamped]
-    lower, upper = (together.lower, each.upper) if pick is np.max else (each.lower, together.upper)
-    return estimates(*(pick(part, axis=-1) for part in (known, lower, upper)))
-
-
-def highest(sums: Sums, interval: Interval, alpha: float) -> list[Estimate]:
-    """For each candidate, the highest of the groups' values."""
-    return _extreme(np.max, sums, interval, alpha)
-
-
-def lowest(sums: Sums, interval: Interval, alpha: float) -> list[Estimate]:
-    """For each candidate, the lowest of the groups' values."""
-    return _extreme(np.min, sums, interval, alpha)
+    if highest:
+        return estimates(*(part.max(axis=-1) for part in (known, together.lower, each.upper)))
+    return estimates(*(part.min(axis=-1) for part in (known, each.lower, together.upper)))
 
 
 def reaching(estimate: Estimate, worst: float) -> Estimate:
@@ -86,22 +83,19 @@ def reaching(estimate: Estimate, worst: float) -> Estimate:
     return Estimate.between(estimate.value, min(estimate.lower, worst), max(estimate.upper, worst))
 
 
-def over_classes(
-    extreme: Callable[[Sums, Interval, float], list[Estimate]],
-    classes: Sums,
-    interval: Interval,
-    alpha: float,
-) -> Sequence[Estimate | None]:
-    """For each candidate, the `highest` or `lowest` value among the classes with ten people.
+def worst_class(
+    score: Score, interval: Interval, sums: Breakdown, evidence: Evidence, *, highest: bool
+) -> Estimates:
+    """For each candidate, the highest or else the lowest value among the classes with ten people.
 
     A rarer class has no value, so the interval then reaches the worst that a share can be.
     """
+    classes = sums.by_cell(score)
     if not (shown := classes.rows >= FEW_PEOPLE).any():
         return [None] * classes.candidates
-    extremes = extreme(classes.only(shown), interval, alpha)
-    if not classes.rows[~shown].any():
-        return extremes
-    return [reaching(estimate, 1.0 if extreme is highest else 0.0) for estimate in extremes]
+    worst = _extreme(classes.only(shown), interval, evidence.alpha, highest=highest)
+    has_rare = classes.rows[~shown].any()
+    return [reaching(estimate, float(highest)) for estimate in worst] if has_rare else worst
 
 
 def against_majority(sums: Breakdown, evidence: Evidence) -> list[Estimate]:
@@ -118,22 +112,21 @@ def against_majority(sums: Breakdown, evidence: Evidence) -> list[Estimate]:
     moments[3] = classes.moments[0]
     constant = np.broadcast_to(classes.weight, everyone.clean.shape)
     paired = replace(everyone, clean=constant, moments=moments)
-    gains = lowest(paired, change, evidence.alpha)
+    gains = _extreme(paired, change, evidence.alpha, highest=False)
     limits = paired.clean_mean.max() + np.array([[gain.lower, gain.upper] for gain in gains]).T
     return estimates(everyone.private_mean[..., 0], limits[0].clip(min=0), limits[1].clip(max=1))
 
 
-def run_disparities(changes: Floats) -> list[float]:
-    """Each training run's disparity, from the changes in accuracy by run and group."""
-    return np.ptp(np.abs(changes), axis=1).tolist()
+def ends(grouping: Grouping, value: Callable[[Group], float | None], spec: str) -> list[str]:
+    """Word the full-size groups whose `value` is least and most in size, as in "Male (0.250)"."""
+    full = (group for group in grouping.groups if not (group.small or group.swamped))
+    known = [(number, group.name) for group in full if (number := value(group)) is not None]
+    known.sort(key=lambda pair: abs(pair[0]))
+    return [f"{name} ({number:{spec}})" for number, name in (known[0], known[-1])]
 
 
 def behind_small_groups(
-    combine: Callable[[Intervals, Intervals], Estimate | None],
-    names: Sequence[str],
-    small: Bools,
-    each: Intervals,
-    together: Intervals,
+    combine: Combine, names: Sequence[str], small: Bools, each: Intervals, together: Intervals
 ) -> SmallGroupGap | None:
     """For one candidate, the gap between some groups, if one of the `small` ones decides it."""
     pair = [each.value.argmin(), each.value.argmax()]
@@ -151,7 +144,7 @@ class Gap:
 
     score: Score
     by_group: Interval
-    combine: Callable[[Intervals, Intervals], Estimate | None]
+    combine: Combine
     classes: Classes = "all"
     """The rows that count, by their true class."""
     is_defined: Callable[[Sums], Bools] = lambda sums: sums.rows > 0
@@ -166,7 +159,7 @@ class Gap:
         each, together = (self.by_group(groups, level).by_candidate() for level in alphas)
         return list(zip(each, together, strict=True))
 
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """For each candidate, the gap between the full-size groups."""
         groups = sums.by_group(self.score, self.classes)
         full = groups.rows >= evidence.min_group_size
@@ -174,13 +167,9 @@ class Gap:
         if full.sum() < 2 or not self._defined(groups)[full].all():
             return [None] * sums.candidates
         gaps = [self.combine(*both) for both in self._intervals(groups.only(full), evidence.alpha)]
-        if unknown.any():
-            return [gap and reaching(gap, _WORST[self.combine]) for gap in gaps]
-        return gaps
+        return [reaching(g, _WORST[self.combine]) if g and unknown.any() else g for g in gaps]
 
-    def small_group_gap(
-        self, sums: Breakdown, evidence: Evidence
-    ) -> Sequence[SmallGroupGap | None]:
+    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGaps:
         """For each candidate, the gap with small groups included, if one of them is behind it."""
         groups = sums.by_group(self.score, self.classes)
         judged = (groups.rows >= FEW_PEOPLE) & self._defined(groups) & ~groups.swamped
@@ -199,17 +188,15 @@ class HighestCell:
     score: Score
     by_cell: Interval
 
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """For each candidate, the highest value among the full-size cells."""
         cells = sums.by_cell(self.score)
         full = cells.rows >= evidence.min_group_size
         if not (full & ~cells.swamped).any():
             return [None] * sums.candidates
-        return highest(cells.only(full), self.by_cell, evidence.alpha)
+        return _extreme(cells.only(full), self.by_cell, evidence.alpha, highest=True)
 
-    def small_group_gap(
-        self, sums: Breakdown, evidence: Evidence
-    ) -> Sequence[SmallGroupGap | None]:
+    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGaps:
         """For each candidate, the highest value among the small cells, and where it is."""
         cells = sums.by_cell(self.score)
         judged = (cells.rows >= FEW_PEOPLE) & ~cells.swamped

@@ -15,6 +15,17 @@ with itself. Two errors are combined as the root of their summed squares:
 - Runs. They are often skewed, since a few collapse, and Student's t then misses six times too
   often. Each side has the Chebyshev limit that the US EPA's ProUCL uses for skewed data. It cannot
   cover an outcome that no run met.
+
+The intervals assume that the test rows, or with `person` the people, are independent draws from the
+population. They describe this training set, and not others like it. Weights are sampling weights:
+a mean has its linearised variance, with Kish's effective number of rows, so unequal weights widen
+an interval. A weight that counts identical people who were each seen should be repeated rows.
+
+The interval over runs is √(2/α − 1) standard errors, and a single run gives the full range. It
+cannot be proved. `tests/metrics/` checks it by simulation at 10 and 20 runs, on normal, exponential
+and log-normal runs, and checks each limit for false passes at its boundary. Bad runs that make up
+1 − 0.05^(1/runs) of all, which is 26% with 10 runs and 14% with 20, could go unseen. Where that
+matters, `max_runs_over_limit` has an exact interval.
 """
 
 import math
@@ -48,6 +59,11 @@ class Intervals:
         (estimate,) = self.estimates(group)
         return estimate
 
+    def only(self, groups: Bools) -> "Intervals":
+        """The intervals of some groups, where there is a single candidate."""
+        value, lower, upper = self.value[groups], self.lower[groups], self.upper[groups]
+        return Intervals(value, lower, upper, self.independent)
+
     def estimates(self, group: int = 0) -> list[Estimate]:
         """One group's estimate for each candidate."""
         return estimates(self.value[..., group], self.lower[..., group], self.upper[..., group])
@@ -69,7 +85,7 @@ def estimates(value: Floats, lower: Floats, upper: Floats) -> list[Estimate]:
     return list(map(Estimate.between, *(np.ravel(part).tolist() for part in (value, lower, upper))))
 
 
-def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float, skew: Floats) -> Floats:
+def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float, skew: Weight) -> Floats:
     """The root x of n x² = z² (1 - x / room) (variance + skew x room)."""
     room = np.maximum(room, 1e-12)
     slope, curve = z * z * (skew * room - variance / room), n + skew * z * z
@@ -146,11 +162,9 @@ def from_variance(
     people who were not seen, as they do for a mean.
     """
     value, z, n = by_run.mean(axis=0), -ndtri(alpha / 2), 1 / np.maximum(leverage, 1e-12)
-    runs, skew = _run_error(by_run, trained, alpha), np.ones_like(n)
-    below, above = (
-        np.hypot(_wilson_reach(room, n * variance, n, z, skew) + leverage / 2, runs)
-        for room in (value - lowest, 1 - value)
-    )
+    rows = (_wilson_reach(room, n * variance, n, z, 1.0) for room in (value - lowest, 1 - value))
+    runs = _run_error(by_run, trained, alpha)
+    below, above = (np.hypot(reach + leverage / 2, runs) for reach in rows)
     return Intervals(value, np.maximum(value - below, lowest), np.minimum(value + above, 1))
 
 

@@ -71,18 +71,12 @@ def measurements(*candidates: Candidate) -> Iterator[Measurement]:
 
 
 def _rate(name: str, comparison: Direction = "at least") -> Metric:
-    words, heading = name.replace("_", " "), name.replace("_", " ").capitalize()
-    return Metric(name=name, words=words, heading=heading, definition="", comparison=comparison)
+    return Metric(name=name, words=name.replace("_", " "), definition="", comparison=comparison)
 
 
 GROUP_ACCURACY, RECALL = _rate("accuracy"), _rate("recall")
-RATES = [
-    GROUP_ACCURACY,
-    _rate("selection_rate"),
-    RECALL,
-    _rate("false_positive_rate", "at most"),
-    _rate("precision"),
-]
+_FALSE_POSITIVE_RATE = _rate("false_positive_rate", "at most")
+RATES = [GROUP_ACCURACY, _rate("selection_rate"), RECALL, _FALSE_POSITIVE_RATE, _rate("precision")]
 """What every group stores. Without a `label`, the recall is that of the positive class."""
 
 

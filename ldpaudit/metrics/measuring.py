@@ -13,25 +13,20 @@ import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.pooling import Values, pooled
-from ldpaudit.metrics import gaps, intervals
+from ldpaudit.metrics import intervals
 from ldpaudit.metrics.metric import Evidence, Metric
 from ldpaudit.metrics.precision import counts_in_gap, is_shown, precision
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.registry import METRICS
-from ldpaudit.metrics.tally import (
-    ASKED,
-    CORRECT,
-    OVER_THRESHOLD,
-    SELECTED,
-    SURVIVED,
-    Breakdown,
-    Tally,
-)
-from ldpaudit.numerics import Array, Bools, Floats
-from ldpaudit.schema.candidates import ClassRecall, Group, Grouping
+from ldpaudit.metrics.tally import ASKED, CORRECT, SELECTED, SURVIVED, THRESHOLDED, Breakdown, Tally
+from ldpaudit.numerics import Bools, Floats
+from ldpaudit.schema.candidates import ClassRecall, Grouping
+from ldpaudit.schema.estimate import Estimate
 
 Fields = dict[str, Any]
 """The keyword arguments of one record."""
+_GroupSizes = tuple[Values, tuple[Values, ...], tuple[int, ...]]
+"""A grouping's columns, its groups, and the size of each."""
 
 
 def measure(tally: Tally, stage: str, evidence: Evidence, fields: Fields) -> Fields:
@@ -45,17 +40,10 @@ def measure_all(
     """Add the metrics to the fields of each of a tally's candidates."""
     everyone, metrics = tally.everyone, [m for m in METRICS.values() if m.applies_to(stage)]
     correct, classes = everyone.by_group(CORRECT), everyone.by_cell(CORRECT)
-    clean, majority = correct.clean_mean.flat[0], classes.weight.max() / correct.weight[0]
     rare = _labels(everyone, (classes.rows > 0) & (classes.rows < FEW_PEOPLE))
-    records = [
-        fields
-        | {
-            "accuracy": {"clean": clean, "majority": majority},
-            "rare_classes": rare,
-            "groupings": {},
-        }
-        for fields in candidates
-    ]
+    clean, majority = correct.clean_mean.flat[0], classes.weight.max() / correct.weight[0]
+    records = [fields | {"rare_classes": rare, "groupings": {}} for fields in candidates]
+    _put(records, ["accuracy"], [{"clean": clean, "majority": majority} for _ in records])
     # Everyone's classes are of known size, however small.
     _put(records, ["classes"], _recalls(everyone, classes.rows >= FEW_PEOPLE, evidence.alpha)[0])
     if everyone.has(SURVIVED):
@@ -63,7 +51,7 @@ def measure_all(
         shown = predicted.rows >= FEW_PEOPLE
         labels, means = _labels(everyone, shown), _by_candidate(predicted.only(shown).private_mean)
         _put(records, ["utility_by_class"], [dict(zip(labels, m, strict=True)) for m in means])
-    for score in filter(everyone.has, (SELECTED, OVER_THRESHOLD)):
+    for score in filter(everyone.has, (SELECTED, THRESHOLDED)):
         selected = everyone.by_group(score)
         _put(records, ["selection_rate", "clean"], selected.clean_mean.ravel().tolist())
         rates = intervals.level(selected, evidence.alpha).estimates()
@@ -72,34 +60,27 @@ def measure_all(
         if metric.overall:
             values = metric.overall(everyone, evidence) if everyone.has(metric.score) else None
             _put(records, metric.path(), values)
-    groupings = _with_pools(tally.groupings, evidence)
-    for sums in groupings:
-        _put(records, ["groupings", " & ".join(sums.columns)], _groupings(sums, metrics, evidence))
-    for position, fields in enumerate(records):
-        if "questions" in (fields.get("plan") or ()):
-            _put_asked(fields, position, everyone, groupings)
-    if tally.scored:
-        with_scores = [records[position] for position in tally.scored_candidates]
-        _put_scores(with_scores, tally.scored, metrics, evidence)
-        for sums in groupings:
-            _put_group_scores(with_scores, tally.scored, sums, evidence)
+    asking = [at for at, fields in enumerate(records) if "questions" in (fields.get("plan") or ())]
+    for at in asking:
+        (records[at]["asked"],) = _shares_asked(everyone, at)
+    if scored := tally.scored:
+        _put_scores([records[at] for at in tally.scored_candidates], scored, metrics, evidence)
+    for sums in _with_pools(tally.groupings, evidence):
+        groups = _groups(sums, evidence)
+        for at in asking:
+            for group, share in zip(groups[at], _shares_asked(sums, at), strict=True):
+                group["asked"] = None if group["small"] or group["swamped"] else share
+        if scored:
+            with_scores = [groups[at] for at in tally.scored_candidates]
+            _put_group_scores(with_scores, scored, sums, evidence)
+        path = ["groupings", " & ".join(sums.columns)]
+        _put(records, path, _groupings(sums, groups, metrics, evidence))
     return records
 
 
-def _put_asked(
-    fields: Fields, position: int, everyone: Breakdown, groupings: list[Breakdown]
-) -> None:
-    """Add the share that the candidate at this position asks, overall and of full-size groups."""
-
-    def shares(sums: Breakdown) -> list[float]:
-        return _by_candidate(sums.by_group(ASKED).private_mean.clip(0, 1))[position]
-
-    (fields["asked"],) = shares(everyone)
-    for sums in groupings:
-        groups = fields["groupings"][" & ".join(sums.columns)].groups
-        for at, share in enumerate(shares(sums)):
-            if not (groups[at].small or groups[at].swamped):
-                groups[at] = groups[at].model_copy(update={"asked": share})
+def _shares_asked(sums: Breakdown, candidate: int) -> list[float]:
+    """The share of each group that the candidate at this position asks."""
+    return _by_candidate(sums.by_group(ASKED).private_mean.clip(0, 1))[candidate]
 
 
 def _put_scores(
@@ -118,28 +99,29 @@ def _put_scores(
 
 
 def _put_group_scores(
-    records: list[Fields], scored: ScoredRows, sums: Breakdown, evidence: Evidence
+    by_candidate: list[list[Fields]], scored: ScoredRows, sums: Breakdown, evidence: Evidence
 ) -> None:
     """Add them to a grouping's full-size groups. Those of a randomised column are not known."""
     if sums.scored_groups is None or sums.by_group(CORRECT).signed:
         return
     present, codes = np.unique(sums.scored_groups, return_inverse=True)
     scored, alpha = scored.by(codes), evidence.alpha
-    figures = {"auc": (scored.clean_auc, scored.auc(alpha))}
-    if scored.are_probabilities:
-        figures["brier"] = scored.clean_brier, scored.brier(alpha)
-    losses, has_auc = scored.auc_loss(alpha), scored.has_auc
+    auc, loss, has_auc = scored.auc(alpha), scored.auc_loss(alpha), scored.has_auc
+    brier = scored.brier(alpha) if scored.are_probabilities else None
     for at in np.flatnonzero(scored.people >= evidence.min_group_size).tolist():
-        for candidate, (fields, loss) in enumerate(zip(records, losses.estimates(at), strict=True)):
-            update: Fields = {"auc_loss": loss} if has_auc[at] else {}
-            for name in figures if has_auc[at] else figures.keys() - {"auc"}:
-                clean, private = figures[name]
-                parts = private.value, private.lower, private.upper
-                value, *limits = (float(part[candidate, at]) for part in parts)
-                update[f"{name}_clean"], update[f"{name}_private"] = float(clean[at]), value
-                update[f"{name}_private_limits"] = tuple(limits)
-            groups = fields["groupings"][" & ".join(sums.columns)].groups
-            groups[present[at]] = groups[present[at]].model_copy(update=update)
+        records = [groups[present[at]] for groups in by_candidate]
+        if has_auc[at]:
+            _put(records, ["auc_loss"], loss.estimates(at))
+            _put_rate(records, "auc", scored.clean_auc[at], auc.estimates(at))
+        if brier:
+            _put_rate(records, "brier", scored.clean_brier[at], brier.estimates(at))
+
+
+def _put_rate(records: list[Fields], name: str, clean: float, private: list[Estimate]) -> None:
+    """Store a rate in each candidate's record of one group."""
+    for fields, estimate in zip(records, private, strict=True):
+        fields[f"{name}_clean"], fields[f"{name}_private"] = clean, estimate.value
+        fields[f"{name}_private_limits"] = estimate.lower, estimate.upper
 
 
 def _put(records: Sequence[Fields], path: list[str], values: Iterable[Any] | None) -> None:
@@ -184,20 +166,14 @@ def _with_pools(groupings: list[Breakdown], evidence: Evidence) -> list[Breakdow
 
 
 @lru_cache(maxsize=1)  # Training candidates are measured one by one, and have the same groups.
-def _pools(
-    counted: tuple[tuple[Values, tuple[Values, ...], tuple[int, ...]], ...],
-) -> list[Partition]:
-    partitions = [
-        Partition(columns, list(groups), np.arange(len(groups))) for columns, groups, _ in counted
-    ]
+def _pools(counted: tuple[_GroupSizes, ...]) -> list[Partition]:
+    partitions = [Partition(by, list(groups), np.arange(len(groups))) for by, groups, _ in counted]
     return pooled(partitions, sizes=[np.array(sizes) for *_, sizes in counted])
 
 
-def _recalls(sums: Breakdown, shown: Bools, alpha: float) -> list[list[dict[str, ClassRecall]]]:
+def _recalls(sums: Breakdown, shown: Bools, alpha: float) -> list[list[Fields]]:
     """By group and candidate, the recall of each class whose cell is `shown`."""
-    recalls: list[list[dict[str, ClassRecall]]] = [
-        [{} for _ in range(sums.candidates)] for _ in sums.groups
-    ]
+    recalls: list[list[Fields]] = [[{} for _ in range(sums.candidates)] for _ in sums.groups]
     cells = sums.by_cell(CORRECT).only(shown)
     level, sizes = intervals.level(cells, alpha), cells.size
     numbers = np.stack([cells.clean_mean, cells.private_mean, level.lower, level.upper], axis=-1)
@@ -210,9 +186,11 @@ def _recalls(sums: Breakdown, shown: Bools, alpha: float) -> list[list[dict[str,
     return recalls
 
 
-def _groupings(sums: Breakdown, metrics: list[Metric], evidence: Evidence) -> list[Grouping]:
-    """One grouping's record for each candidate."""
-    records: list[Fields] = [{"small_group_gaps": {}} for _ in range(sums.candidates)]
+def _groupings(
+    sums: Breakdown, groups: list[list[Fields]], metrics: list[Metric], evidence: Evidence
+) -> list[Grouping]:
+    """One grouping's record for each candidate, around that candidate's `groups`."""
+    records: list[Fields] = [{"small_group_gaps": {}, "groups": each} for each in groups]
     for metric in metrics:
         scored = sums.has(metric.score)
         for clean, compare in ((False, metric.by_groups), (True, metric.without_privacy)):
@@ -226,62 +204,48 @@ def _groupings(sums: Breakdown, metrics: list[Metric], evidence: Evidence) -> li
     full = correct.rows >= evidence.min_group_size
     if correct.trained and full.sum() > 1 and not correct.swamped[full].any():
         changes = (correct.private - correct.clean) / correct.divisor
-        _put(records, ["run_disparities"], [gaps.run_disparities(changes[:, full])])
-    _put(records, ["groups"], map(list, zip(*_groups(sums, evidence), strict=True)))
+        _put(records, ["run_disparities"], [np.ptp(np.abs(changes[:, full]), axis=1).tolist()])
     return [Grouping(**r, columns=list(sums.columns), corrected=correct.signed) for r in records]
 
 
-def _precisions(sums: Breakdown, evidence: Evidence) -> dict[str, Array]:
-    """The groups' fields about precision, by candidate and group."""
-    fields: dict[str, Array] = {"few_selected": ~counts_in_gap(sums, evidence)}
-    for side, clean in (("clean", True), ("private", False)):
-        values = precision(sums, evidence.alpha, clean=clean).value.astype(object)
-        fields[f"precision_{side}"] = np.where(is_shown(sums, clean=clean), values, np.array(None))
-    return fields
-
-
-def _groups(sums: Breakdown, evidence: Evidence) -> Iterable[list[Group]]:
-    """For each group in turn, its record for each candidate. A small group gets no metrics."""
-    correct, cells = sums.by_group(CORRECT), sums.by_cell(CORRECT)
-    full, sizes = correct.rows >= evidence.min_group_size, correct.size
-    known, large = (
-        (cells.rows >= FEW_PEOPLE) & ~cells.swamped,
-        cells.rows >= evidence.min_group_size,
-    )
-    classes, small_classes = (
-        _recalls(sums, known & is_in, evidence.alpha) for is_in in (large, ~large)
-    )
+def _groups(sums: Breakdown, evidence: Evidence) -> list[list[Fields]]:
+    """The fields of each group, by candidate and group. A small group gets no metrics."""
+    correct, cells, fewest = sums.by_group(CORRECT), sums.by_cell(CORRECT), evidence.min_group_size
+    full, sizes = correct.rows >= fewest, correct.size
+    known, large = (cells.rows >= FEW_PEOPLE) & ~cells.swamped, cells.rows >= fewest
+    classes = _recalls(sums, known & large, evidence.alpha)
+    small_classes = _recalls(sums, known & ~large, evidence.alpha)
     swamped_classes = (cells.swamped & large).reshape(len(sums.groups), -1)
-    rates = {"accuracy": correct}
+    level = intervals.level(correct, evidence.alpha)
+    change = intervals.change(correct, evidence.alpha / max(1, full.sum()))
+    limits, rates = np.stack([level.lower, level.upper], axis=-1), {"accuracy": correct}
+    arrays: Fields = {}  # The fields that are computed at once, by candidate and group.
+    if sums.has(SURVIVED):
+        arrays["utility"] = np.atleast_2d(sums.by_group(SURVIVED).private_mean)
     if sums.has(SELECTED):
         rates["selection_rate"] = sums.by_group(SELECTED)
         rates["recall"] = sums.by_group(SELECTED, "positive")
         rates["false_positive_rate"] = sums.by_group(SELECTED, "negative")
-    precisions = _precisions(sums, evidence) if sums.has(SELECTED) else {}
-    level = intervals.level(correct, evidence.alpha)
-    limits = np.stack([level.lower, level.upper], axis=-1)
-    change = intervals.change(correct, evidence.alpha / max(1, full.sum()))
+        arrays["few_selected"] = ~counts_in_gap(sums, evidence)
+        for side, clean in (("clean", True), ("private", False)):
+            shown, found = is_shown(sums, clean=clean), precision(sums, evidence.alpha, clean=clean)
+            arrays[f"precision_{side}"] = np.where(shown, found.value, np.array(None))
+    by_candidate: list[list[Fields]] = [[] for _ in range(sums.candidates)]
     for group, values in enumerate(sums.groups):
         shared: Fields = {"values": list(values), "rows": sizes[group], "small": not full[group]}
         shared["swamped"] = bool(full[group] and correct.swamped[group])
         shared["swamped_classes"] = _labels(sums, swamped_classes[group])
         varying: dict[str, Sequence[Any]] = {"small_classes": small_classes[group]}
         if full[group] and not correct.swamped[group]:
-            fewest = evidence.min_group_size
             shared["rare_rates"] = [name for name in rates if rates[name].rows[group] < fewest]
             varying["classes"], varying["accuracy_change"] = classes[group], change.estimates(group)
             varying["accuracy_private_limits"] = _by_candidate(limits[..., group, :])
-            varying |= {name: values[:, group].tolist() for name, values in precisions.items()}
-            if sums.has(SURVIVED):
-                varying["utility"] = (
-                    sums.by_group(SURVIVED).private_mean[..., group].ravel().tolist()
-                )
+            varying |= {name: array[:, group].tolist() for name, array in arrays.items()}
             for name, rate in rates.items():
                 if rate.rows[group] >= FEW_PEOPLE and not rate.swamped[group]:
                     alone = rate.only(np.array([group]))  # Another group may have no such rows.
                     varying[f"{name}_clean"] = alone.clean_mean.ravel().tolist()
                     varying[f"{name}_private"] = alone.private_mean.ravel().tolist()
-        yield [
-            Group(**shared, **{name: each[candidate] for name, each in varying.items()})
-            for candidate in range(sums.candidates)
-        ]
+        for at, groups in enumerate(by_candidate):
+            groups.append(shared | {name: each[at] for name, each in varying.items()})
+    return by_candidate

@@ -33,6 +33,8 @@ _FAILURE_PENALTY, _INCONCLUSIVE_PENALTY = 20.0, 0.3
 
 Estimates = Sequence[Estimate | None]
 """One for each candidate of a tally. None where the metric is undefined."""
+SmallGaps = Sequence[SmallGroupGap | None]
+"""One for each candidate. None unless a small group or a rare class decides the value."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,8 @@ class GroupMeasure(Protocol):
     def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """Measure it over the groups of full size."""
 
-    def small_group_gap(
-        self, sums: Breakdown, evidence: Evidence
-    ) -> Sequence[SmallGroupGap | None]:
-        """Measure it with the small groups too. None unless one of those decides the value."""
+    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGaps:
+        """Measure it with the small groups too."""
 
 
 FromClassScores = Callable[[Floats, Floats, Floats, Array], Array]
@@ -63,13 +63,14 @@ FromClassScores = Callable[[Floats, Floats, Floats, Array], Array]
 It takes the rows' weights, each row's probability of truly being in each class, the clean scores by
 row and class, and the scores by row, response and class. It gives a value by row and response.
 """
+RowScore = Score | FromClassScores
 
 
 @dataclass(frozen=True)
 class Constraint:
     """A demand on a plan: the design rows' scores, times `weights`, add up to `bound` or more."""
 
-    score: Score | FromClassScores
+    score: RowScore
     weights: csr_array
     """One row, with an entry for each design row."""
     bound: float
@@ -130,22 +131,15 @@ class DesignSample:
         return bool(rows.sum() >= fewest and self.weights @ rows > 0)
 
     def target(
-        self,
-        score: Score | FromClassScores,
-        rows: Bools,
-        bound: float,
-        best: float,
-        widths: float = 1,
-        share: float = 1,
+        self, score: RowScore, rows: Bools, bound: float, best: float, widths: float = 1
     ) -> Constraint:
         """Ask that the mean score of these rows is surely at least `bound`.
 
         `best` is that mean with no noise. The gate passes only a whole interval, so the bound is
-        raised by `widths` times the expected half-width of that interval. The interval is as wide
-        as that of a mean over this `share` of the rows.
+        raised by `widths` times the expected half-width of that interval.
         """
         mean, room = self.mean(rows), max(best - bound, 0.002)
-        width = min(self._half_width(mean / np.sqrt(share), 0.5 * min(room, 0.25)), 0.7 * room)
+        width = min(self._half_width(mean, 0.5 * min(room, 0.25)), 0.7 * room)
         return Constraint(score, csr_array(mean[None]), bound + widths * width, width)
 
     def guard(
@@ -165,9 +159,6 @@ class DesignSample:
         """Estimate how far the gate's interval for this weighted sum will reach from its value."""
         rows, z = self.judged_per_row / (weights**2).sum(), -ndtri(self.evidence.alpha / 2)
         return float(z * np.sqrt(variance / rows) + (z * z + 1) / (2 * rows))
-
-
-_PairConstraints = Callable[[DesignSample, Any, Bools, Bools], Iterable[Constraint]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -234,8 +225,8 @@ class Metric:
     """Whether a limit on it starts a search for the least ε, which must then pass that limit."""
     constraints: Callable[[DesignSample, Any], Iterable[Constraint]] = lambda *_: ()
     """States the limit for the designer, given the key's value as the user wrote it."""
-    pair_constraints: _PairConstraints = lambda *_: ()
-    """Does so for one ordered pair of groups, where the limit is on a gap between groups."""
+    pair_constraints: Callable[..., Iterable[Constraint]] = lambda *_: ()
+    """Does so for a limit on a gap. It also takes the rows of each of an ordered pair of groups."""
     steering_order: int = 0
     """Lower goes first in the linear program. The order settles ties, so seeded plans follow it."""
 

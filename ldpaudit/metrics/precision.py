@@ -3,22 +3,25 @@
 It is the expected number of true positives over the expected number selected. Its denominator
 depends on the noise, so which groups have enough rows for it differs between candidates. It is not
 measured for already randomised columns, whose signed weights can bring that denominator to 0.
+
+Its interval has the linearised variance of the ratio, with Wilson's room for a selected person who
+was not seen. A group counts toward the gap where `min_group_size` people are selected, with the
+noise or without. If such a group has no precision that may be shown, the check cannot pass.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.intervals import Intervals
-from ldpaudit.metrics.metric import Evidence
+from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, SmallGaps
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import SELECTED, Breakdown, Classes
 from ldpaudit.numerics import Bools, Floats
-from ldpaudit.schema.candidates import SmallGroupGap
-from ldpaudit.schema.estimate import Estimate
 
 _TINY = 1e-12
 
@@ -86,28 +89,14 @@ class PrecisionGap:
 
     clean: bool = False
 
-    def _intervals(
-        self, sums: Breakdown, wanted: Bools, alpha: float
-    ) -> Iterator[tuple[Intervals, Intervals] | None]:
+    def _intervals(self, sums: Breakdown, wanted: Bools, alpha: float) -> Iterator[list[Intervals]]:
         """For each candidate, its wanted groups' intervals alone and together, if there are two."""
-        counts = wanted.sum(axis=1).tolist()
-        by_count = {
-            count: precision(sums, alpha / count, clean=self.clean).by_candidate()
-            for count in {1, *counts}
-            if count and max(counts) > 1
-        }
+        among = cache(lambda count: precision(sums, alpha / count, clean=self.clean).by_candidate())
+        for candidate, groups in enumerate(wanted):
+            counts = (1, int(groups.sum())) if groups.sum() > 1 else ()
+            yield [among(count)[candidate].only(groups) for count in counts]
 
-        def only(found: Intervals, groups: Bools) -> Intervals:
-            value, lower, upper = found.value[groups], found.lower[groups], found.upper[groups]
-            return replace(found, value=value, lower=lower, upper=upper)
-
-        for candidate, (count, groups) in enumerate(zip(counts, wanted, strict=True)):
-            if count < 2:
-                yield None
-            else:
-                yield only(by_count[1][candidate], groups), only(by_count[count][candidate], groups)
-
-    def __call__(self, sums: Breakdown, evidence: Evidence) -> Sequence[Estimate | None]:
+    def __call__(self, sums: Breakdown, evidence: Evidence) -> Estimates:
         """For each candidate, the gap between the groups that count.
 
         One whose precision is not shown stays out of the value, and rules out a pass.
@@ -115,20 +104,41 @@ class PrecisionGap:
         counted = counts_in_gap(sums, evidence, clean=self.clean)
         known = is_shown(sums, clean=self.clean)
         each = self._intervals(sums, counted & known, evidence.alpha)
-        found = [both and gaps.difference(*both) for both in each]
-        return [
-            gaps.reaching(gap, 1.0) if gap and unknown.any() else gap
-            for gap, unknown in zip(found, counted & ~known, strict=True)
-        ]
+        found = [gaps.difference(*both) if both else None for both in each]
+        pairs = zip(found, counted & ~known, strict=True)
+        return [gaps.reaching(gap, 1.0) if gap and unknown.any() else gap for gap, unknown in pairs]
 
-    def small_group_gap(
-        self, sums: Breakdown, evidence: Evidence
-    ) -> Sequence[SmallGroupGap | None]:
+    def small_group_gap(self, sums: Breakdown, evidence: Evidence) -> SmallGaps:
         """For each candidate, the gap with the other groups too, if one of them is behind it."""
         known = is_shown(sums)
         small, names = known & ~counts_in_gap(sums, evidence), np.array(sums.names, dtype=object)
         each = self._intervals(sums, known & small.any(axis=1, keepdims=True), evidence.alpha)
         return [
-            both and gaps.behind_small_groups(gaps.difference, names[at], is_small[at], *both)
-            for both, at, is_small in zip(each, known, small, strict=True)
+            gaps.behind_small_groups(gaps.difference, names[at], few[at], *both) if both else None
+            for both, at, few in zip(each, known, small, strict=True)
         ]
+
+
+def steer_precision_gap(
+    sample: DesignSample, limit: float, a: Bools, b: Bools
+) -> Iterator[Constraint]:
+    """Keep the precision of group `a` within `limit` below that of group `b`.
+
+    The designer's linear program needs sums over rows, so the ratio is expanded to first order
+    about the clean model. Selecting one more row moves its group's precision toward that row's
+    label, by the row's share of those selected. The rows that the clean model selects add up to no
+    move at all.
+    """
+    selected, is_positive = sample.clean == sample.positive, sample.labels == sample.positive
+    if not (sample.is_full_size(a & selected) and sample.is_full_size(b & selected)):
+        return
+    gap, weights = 0.0, np.zeros(len(selected))
+    for sign, group in ((1, a), (-1, b)):
+        precision = sample.mean(group & selected) @ is_positive
+        gap += sign * precision
+        share_selected = sample.mean(group) @ selected
+        weights += sign * sample.mean(group) * (is_positive - precision) / share_selected
+    if weights.any():
+        # The interval's width comes from the selected rows alone.
+        variance = float(np.average(selected, weights=weights**2))
+        yield from sample.guard(SELECTED, weights, -limit - gap, limit, variance)

@@ -11,7 +11,16 @@ The AUC is the mean placement of either side, and its variance follows from the 
 DeLong and Clarke-Pearson 1988). A row is on one side only, so it is never compared with itself.
 
 A placement depends on all other rows, so these metrics cannot be summed chunk by chunk as the rest
-are. The chunks' scores are joined instead, and ranked together.
+are. The chunks' scores are joined instead, and ranked together. A group's AUC ranks its rows among
+themselves. In training, each metric is the mean of the runs' values.
+
+For the interval of a loss, the placements are paired by row and added up by person. Wilson's limits
+then leave room for a person who was not seen, in the class where one person weighs most. That is
+cautious where a class is small: even a loss of 0 needs about 220 people of each class to be surely
+within 0.02. `python -m tests.metrics.auc_trials` simulates 14 cases 2,000 times each, with rare
+classes, an AUC near 1, rare losses, skewed weights, people and training runs. Neither end misses in
+more than 1.1% of a case's trials. The interval is 1.2 times as wide as a normal one for 2,000 rows
+with a large loss, and up to 7 times for small samples.
 """
 
 from collections.abc import Sequence
@@ -22,8 +31,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.metrics import intervals
-from ldpaudit.metrics.intervals import Intervals
+from ldpaudit.metrics.intervals import Intervals, from_variance, level
 from ldpaudit.metrics.sums import Scores, Sums, group_totals, weight_skew
 from ldpaudit.numerics import Bools, Floats, Ints
 
@@ -62,11 +70,9 @@ class RowScores:
     ) -> Self:
         """Make them from a model's scores by class. By default, each row has one line."""
         lines, classes = class_scores.shape
-        return cls(
-            np.arange(lines) if rows is None else rows,
-            np.ascontiguousarray(class_scores[:, -score_columns(classes) :]),
-            np.ones(lines) if chances is None else chances,
-        )
+        rows = np.arange(lines) if rows is None else rows
+        scores = np.ascontiguousarray(class_scores[:, -score_columns(classes) :])
+        return cls(rows, scores, np.ones(lines) if chances is None else chances)
 
     def __add__(self, other: "RowScores") -> "RowScores":
         """The other's rows follow these."""
@@ -79,6 +85,10 @@ class RowScores:
     def expected(self, values: Floats) -> Floats:
         """Turn a value for each line into its expectation for each row."""
         return np.asarray(np.bincount(self.rows, values * self.chances), float)
+
+
+Runs = Sequence[RowScores]
+"""The scores of each training run. Without training there is one run."""
 
 
 def placements(scores: Floats, in_class: Bools, weights: Floats, groups: Ints) -> Floats:
@@ -126,46 +136,39 @@ class ScoredRows:
     weights: Floats
     persons: Ints
     groups: Ints
-    clean: list[RowScores]
-    """By run. Without training there is one run."""
-    private: list[list[RowScores]]
-    """By candidate and run."""
-    trained: bool
-    are_probabilities: bool
+    clean: Runs
+    private: Sequence[Runs]
+    """By candidate."""
+    trained: bool = False
+    are_probabilities: bool = True
     """Scores that only rank have no Brier score."""
 
     @classmethod
-    def of(
-        cls,
-        people: "Population",
-        clean: Sequence[RowScores],
-        private: Sequence[Sequence[RowScores]],
-        *,
-        trained: bool = False,
-        are_probabilities: bool = True,
-    ) -> Self:
-        """Put the scores with the labels, weights and people of their rows."""
+    def of(cls, people: "Population", clean: Runs, private: Sequence[Runs], **kind: bool) -> Self:
+        """Put the scores with the labels, weights and people of their rows.
+
+        `kind` may set `trained` and `are_probabilities`.
+        """
         count = len(people.labels)
         weights = np.ones(count) if people.weights is None else people.weights
         persons = np.arange(count) if people.persons is None else people.persons
-        rows = people.labels, weights, persons, np.zeros(count, dtype=np.intp)
-        return cls(*rows, list(clean), list(map(list, private)), trained, are_probabilities)
+        groups = np.zeros(count, dtype=np.intp)
+        return cls(people.labels, weights, persons, groups, clean, private, **kind)
 
     def __add__(self, other: "ScoredRows") -> "ScoredRows":
         """Join the rows of separate people."""
 
-        def joined(first: list[RowScores], second: list[RowScores]) -> list[RowScores]:
+        def joined(first: Runs, second: Runs) -> Runs:
             return list(map(RowScores.__add__, first, second))
 
-        return ScoredRows(
-            np.concatenate([self.labels, other.labels]),
-            np.concatenate([self.weights, other.weights]),
-            np.concatenate([self.persons, other.persons + self.persons.max() + 1]),
-            np.concatenate([self.groups, other.groups]),
-            joined(self.clean, other.clean),
-            list(map(joined, self.private, other.private)),
-            self.trained,
-            self.are_probabilities,
+        return replace(
+            self,
+            labels=np.concatenate([self.labels, other.labels]),
+            weights=np.concatenate([self.weights, other.weights]),
+            persons=np.concatenate([self.persons, other.persons + self.persons.max() + 1]),
+            groups=np.concatenate([self.groups, other.groups]),
+            clean=joined(self.clean, other.clean),
+            private=list(map(joined, self.private, other.private)),
         )
 
     def by(self, groups: Ints) -> "ScoredRows":
@@ -255,7 +258,7 @@ class ScoredRows:
         sizes = self._class_sizes
         return np.asarray(1 - (sizes >= FEW_PEOPLE).sum(axis=1) / (sizes > 0).sum(axis=1))
 
-    def _rank(self, runs: list[RowScores]) -> _Ranking:
+    def _rank(self, runs: Runs) -> _Ranking:
         by_run, influence = np.zeros((len(runs), self._size)), np.zeros(len(self.labels))
         for column, label in enumerate(self._classes):
             shares, in_class = self._shares(label), self.labels == label
@@ -278,9 +281,7 @@ class ScoredRows:
         by_run = np.stack([ranking.by_run for ranking in rankings], axis=1)
         by_member = np.array([np.bincount(member_of, ranking.influence) for ranking in rankings])
         variance = group_totals(by_member**2, group_of, self._size)
-        return intervals.from_variance(
-            by_run, variance, self._leverage, lowest, self.trained, alpha
-        )
+        return from_variance(by_run, variance, self._leverage, lowest, self.trained, alpha)
 
     @property
     def clean_auc(self) -> Floats:
@@ -322,5 +323,5 @@ class ScoredRows:
 
     def brier(self, alpha: float) -> Intervals:
         """The Brier score under privacy."""
-        level, most = intervals.level(self._errors, alpha), self._most_error
-        return Intervals(level.value * most, level.lower * most, level.upper * most)
+        share, most = level(self._errors, alpha), self._most_error
+        return Intervals(share.value * most, share.lower * most, share.upper * most)

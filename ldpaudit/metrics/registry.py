@@ -6,7 +6,7 @@ from importlib import import_module
 
 from ldpaudit.metrics import catalogue
 from ldpaudit.metrics.metric import Metric
-from ldpaudit.metrics.tally import CORRECT, OVER_THRESHOLD, SELECTED, SURVIVED
+from ldpaudit.metrics.tally import CORRECT, SELECTED, SURVIVED, THRESHOLDED
 
 
 def _declared() -> Iterator[Metric]:
@@ -19,7 +19,7 @@ def _declared() -> Iterator[Metric]:
 
 METRICS = {metric.name: metric for metric in _declared()}
 """By name. Checks and the report's columns follow this order."""
-_ALWAYS = CORRECT, SELECTED, OVER_THRESHOLD, SURVIVED
+_ALWAYS = CORRECT, SELECTED, THRESHOLDED, SURVIVED
 SCORES = list(dict.fromkeys([*_ALWAYS, *(m.score for m in METRICS.values())]))
 """The scores that are summed for every candidate."""
 LIMITED = [metric for metric in METRICS.values() if metric.key]

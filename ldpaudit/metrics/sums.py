@@ -7,6 +7,7 @@ candidates share the rows, so they are summed and measured together, along a can
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from ldpaudit.numerics import Array, Bools, Floats, Ints
 _FEWEST_EFFECTIVE = 4
 # Set by simulation on log-normal weights whose heaviest rows err most.
 _TAIL_ALLOWANCE = 4
+_arrays = attrgetter("counts", "weight", "clean", "private", "moments", "powers", "error_bound")
 
 
 def group_totals(values: Array, groups: Ints, size: int, weights: Floats | None = None) -> Floats:
@@ -100,7 +102,7 @@ class Sums:
     """Of 1, c, p, c², cp and p² under the squared weights, where c and p are a row's clean and
     private score averaged over the runs. A person's rows count as one row with their mean scores
     and their total weight."""
-    weight_powers: Floats
+    powers: Floats
     """Of people's sampling weights, their squares and their cubes, before any signed factor."""
     error_bound: Floats
     trained: bool
@@ -139,11 +141,8 @@ class Sums:
             return np.array([sums[key] for key in keys])
 
         c, p = scores.means
-        weight, clean, private = (
-            total(np.ones(len(w))),
-            by_run(scores.clean),
-            by_run(scores.private),
-        )
+        weight = total(np.ones(len(w)))
+        clean, private = by_run(scores.clean), by_run(scores.private)
         if private.ndim > clean.ndim:
             clean = np.repeat(clean[:, None], len(p), axis=1)
         if copies or persons is not None:
@@ -160,17 +159,14 @@ class Sums:
             powers = np.array([weight, total(w), total(w * w)])
         bound = scores.error_bound
         error = np.zeros(private.shape[1:]) if bound is None else total(bound, abs(w))
-        sums = cls(
-            counts, weight, clean, private, moments, powers, error, scores.trained, bool(copies)
-        )
+        kind = scores.trained, bool(copies)
+        sums = cls(counts, weight, clean, private, moments, powers, error, *kind)
         if unmixing is not None:
             sums = sums._unmixed(unmixing)
         if persons is None:
             return sums
-        share_people = bool(counts[0].sum() > np.count_nonzero(np.bincount(persons)))
-        return replace(
-            sums, counts=counts, moments=moments, weight_powers=powers, share_people=share_people
-        )
+        shared = bool(counts[0].sum() > np.count_nonzero(np.bincount(persons)))
+        return replace(sums, counts=counts, moments=moments, powers=powers, share_people=shared)
 
     def _unmixed(self, weights: csr_array) -> "Sums":
         """Turn sums by response into sums by true group. `weights` has a row for each of those."""
@@ -186,7 +182,7 @@ class Sums:
             mix(weights, self.clean),
             mix(weights, self.private),
             mix(squared, self.moments),
-            mix(involved, self.weight_powers),
+            mix(involved, self.powers),
             mix(abs(weights), self.error_bound),
             self.trained,
             signed=True,
@@ -194,15 +190,10 @@ class Sums:
 
     def map(self, change: Callable[..., Array], *others: "Sums") -> "Sums":
         """Apply `change` to each array, together with the matching arrays of the `others`."""
-        arrays = map(change, self._arrays, *(other._arrays for other in others))
+        arrays = map(change, _arrays(self), *map(_arrays, others))
         share_people = any(sums.share_people for sums in (self, *others))
         fields: list[Any] = [*arrays, self.trained, self.signed, share_people]
         return Sums(*fields)
-
-    @property
-    def _arrays(self) -> tuple[Floats, ...]:
-        totals = self.counts, self.weight, self.clean, self.private
-        return *totals, self.moments, self.weight_powers, self.error_bound
 
     def only(self, groups: Array) -> "Sums":
         """The sums of some groups, picked by a mask or by their positions."""
@@ -223,9 +214,8 @@ class Sums:
 
     def swapped(self) -> "Sums":
         """The same sums, with the clean and the private scores exchanged."""
-        return replace(
-            self, clean=self.private, private=self.clean, moments=self.moments[[0, 2, 1, 5, 4, 3]]
-        )
+        moments = self.moments[[0, 2, 1, 5, 4, 3]]
+        return replace(self, clean=self.private, private=self.clean, moments=moments)
 
     @property
     def candidates(self) -> int:
@@ -272,7 +262,7 @@ class Sums:
 
     @cached_property
     def weight_skew(self) -> Floats:
-        return weight_skew(*self.weight_powers)
+        return weight_skew(*self.powers)
 
     @cached_property
     def clean_mean(self) -> Floats:

@@ -15,7 +15,7 @@ from scipy.sparse import csr_array, identity, kron
 from ldpaudit.data.already_randomised import Copies
 from ldpaudit.data.columns import meaning
 from ldpaudit.data.groups import MISSING_GROUP, Partition
-from ldpaudit.metrics.ranking import RowScores, ScoredRows
+from ldpaudit.metrics.ranking import Runs, ScoredRows
 from ldpaudit.metrics.sums import Scores, Sums, group_totals, stack
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
@@ -104,7 +104,7 @@ class Score:
 
 CORRECT = Score("correct", lambda people, _: people.labels)
 SELECTED = Score("selected", lambda people, _: people.positive)
-OVER_THRESHOLD = Score("over threshold", lambda people, _: people.threshold_class)
+THRESHOLDED = Score("over threshold", lambda people, _: people.threshold_class)
 SURVIVED = Score("survived", lambda _, p: None if p.trained else p.clean[0], "prediction")
 ASKED = Score("asked", lambda *_: None)
 """It has no target class: a row's score is whether it is asked."""
@@ -166,38 +166,27 @@ class Breakdown:
         """Groups and classes are matched by name, since separate files may hold different ones."""
         groups, classes = self.groups, self.classes
         if other.groups != groups:
-            groups = sorted(dict.fromkeys([*groups, *other.groups]), key=_in_order)
+            groups = sorted({*groups, *other.groups}, key=lambda group: list(map(_in_order, group)))
         if other.classes != classes:
-            classes = sorted(
-                dict.fromkeys([*classes, *other.classes]), key=lambda c: _in_order([c])
-            )
-        first = {group: position * len(classes) for position, group in enumerate(groups)}
-
-        def placed(part: Breakdown, score: str) -> Sums:
-            places = np.add.outer(
-                [first[g] for g in part.groups], list(map(classes.index, part.classes))
-            )
-            return part.sums[score].placed(places.ravel(), len(groups) * len(classes))
-
-        sums = {score: placed(self, score) + placed(other, score) for score in self.sums}
-        scored = [
-            np.array([first[group] // len(classes) for group in part.groups])[part.scored_groups]
-            for part in (self, other)
-            if part.scored_groups is not None
-        ]
+            classes = sorted({*classes, *other.classes}, key=_in_order)
+        position_of = {group: at for at, group in enumerate(groups)}
+        placed, scored, size = [], [], len(groups) * len(classes)
+        for part in (self, other):
+            positions = np.array([position_of[group] for group in part.groups])
+            places = np.add.outer(positions * len(classes), list(map(classes.index, part.classes)))
+            placed.append({name: s.placed(places.ravel(), size) for name, s in part.sums.items()})
+            if part.scored_groups is not None:
+                scored.append(positions[part.scored_groups])
+        sums = {score: placed[0][score] + placed[1][score] for score in self.sums}
         scored_groups = np.concatenate(scored) if scored else None
         return replace(self, groups=groups, classes=classes, sums=sums, scored_groups=scored_groups)
 
 
-def _in_order(values: Iterable[str]) -> list[tuple[int, float, str]]:
+def _in_order(text: str) -> tuple[int, float, str]:
     """A sort key that puts numbers first, then text, then missing values."""
-    keys = []
-    for text in values:
-        if isinstance(number := meaning(text), int | float):
-            keys.append((0, float(number), text))
-        else:
-            keys.append((2 if text == MISSING_GROUP else 1, 0.0, text))
-    return keys
+    if isinstance(number := meaning(text), int | float):
+        return 0, float(number), text
+    return 2 if text == MISSING_GROUP else 1, 0.0, text
 
 
 def _products_with_whole_people(people: Population, persons: Ints, scores: Scores) -> Floats:
@@ -219,10 +208,8 @@ def _score_rows(people: Population, predictions: Predictions, scores: Iterable[S
         if (target := score.target(people, predictions)) is not None:
             clean, private = predictions.clean == target, predictions.chance(target)
             values = Scores(clean, private, predictions.trained, predictions.error_bound)
-            scored[score] = (
-                values,
-                people.labels if score.split_by == "label" else predictions.clean[0],
-            )
+            classes = people.labels if score.split_by == "label" else predictions.clean[0]
+            scored[score] = values, classes
     if predictions.asked is not None:
         asked = predictions.asked[None].astype(float)
         scored[ASKED] = Scores(asked, asked, trained=False), people.labels
@@ -286,25 +273,14 @@ class Tally:
         return cls(breakdown(everyone), list(map(breakdown, people.partitions)))
 
     def with_scores(
-        self,
-        people: Population,
-        clean: Sequence[RowScores],
-        private: Mapping[int, Sequence[RowScores]],
-        *,
-        trained: bool = False,
-        are_probabilities: bool = True,
+        self, people: Population, clean: Runs, private: Mapping[int, Runs], **kind: bool
     ) -> "Tally":
         """Add the model's scores by run: the clean ones, and those of some candidates by position.
 
         `people` are the rows that were scored, which may be a sample of those that were summed.
+        `kind` is as for `ScoredRows.of`.
         """
-        scored = ScoredRows.of(
-            people,
-            clean,
-            list(private.values()),
-            trained=trained,
-            are_probabilities=are_probabilities,
-        )
+        scored = ScoredRows.of(people, clean, list(private.values()), **kind)
         pairs = zip(self.groupings, people.partitions, strict=True)
         groupings = [replace(sums, scored_groups=partition.codes) for sums, partition in pairs]
         return Tally(self.everyone, groupings, scored, list(private))

@@ -4,7 +4,6 @@ A candidate is one way to randomise: a mechanism at an ε and, in training, a se
 correction. `ldpaudit.metrics.measurements` gives a flat view of the numbers in these records.
 """
 
-from collections.abc import Callable
 from typing import Any, ClassVar, Literal
 
 from ldpaudit.schema.estimate import CleanAndPrivate, Estimate, Record
@@ -22,6 +21,11 @@ class ClassRecall(Record):
     @property
     def loss(self) -> float:
         return self.clean - self.private
+
+    @property
+    def change(self) -> str:
+        """Both recalls as a phrase, such as "from 0.800 to 0.700"."""
+        return f"from {self.clean:.3f} to {self.private:.3f}"
 
 
 class Group(Record):
@@ -116,22 +120,13 @@ class Grouping(Record):
     """Whether its figures and its groups' rows are estimated from randomised responses."""
     groups: list[Group]
 
-    def extremes(self, key: Callable[[Group], float]) -> tuple[Group, Group]:
-        """Return the full-size groups with the lowest and the highest `key`."""
-        ranked = sorted((g for g in self.groups if not (g.small or g.swamped)), key=key)
-        return ranked[0], ranked[-1]
+    @property
+    def cells(self) -> list[tuple[str, str, ClassRecall]]:
+        """The group, the class and the recall of each class that has a required check."""
+        return [(g.name, *item) for g in self.groups for item in (g.classes or {}).items()]
 
 
 StageName = Literal["inference", "training"]
-
-
-class Accuracy(Record):
-    """The accuracy over all test rows, without noise and under privacy."""
-
-    clean: float
-    private: Estimate
-    majority: float | None = None
-    """The accuracy of always answering the commonest class."""
 
 
 class Change(Record):
@@ -139,6 +134,13 @@ class Change(Record):
 
     clean: float
     private: Estimate
+
+
+class Accuracy(Change):
+    """The accuracy over all test rows, without noise and under privacy."""
+
+    majority: float | None = None
+    """The accuracy of always answering the commonest class."""
 
 
 ASKED_GROUP = "(asked)"

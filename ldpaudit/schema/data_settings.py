@@ -10,47 +10,35 @@ import pydantic
 from pydantic import AfterValidator, BeforeValidator, Field, StrictStr, field_validator
 
 from ldpaudit.domains import Categorical
-from ldpaudit.schema.options import (
-    Count,
-    Groups,
-    Number,
-    OneOrMore,
-    Options,
-    Probability,
-    key,
-    require,
-)
+from ldpaudit.schema import options
+from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key, require
 
 _Position = Annotated[pydantic.StrictInt, Field(ge=1)]
+_SEPARATORS = set(map(chr, range(128))) - set('"\r\n\0')
+_Thousands = Literal[".", ",", " ", "'", ""]
 _detected = partial(key, None, unset="detected")
 
 
 class ReadOptions(Options):
-    """How to read a table's file. Each key that is left out is worked out from the file."""
+    """How to read a table's file. Each key that is left out is worked out from the file.
+
+    `header_row` counts empty lines too. `columns` names those of a 2-D array, or of a CSV file or
+    sheet with no header. With `header_row`, it replaces the names in that row.
+    """
 
     separator: str | None = _detected('One character between cells, or `"tab"`.')
     decimal: Literal[".", ","] | None = _detected('The decimal mark: `"."` or `","`.')
-    thousands: Literal[".", ",", " ", "'", ""] | None = _detected(
-        """The mark between thousands: `","`, `"."`, `" "`, `"'"`, or `""` for none."""
-    )
-    encoding: str | None = _detected('Python\'s name for a text encoding, such as `"cp1251"`.')
-    header_row: _Position | None = _detected(
-        "The header's line, or its row in a sheet, counted from 1 with empty ones included."
-    )
+    thousands: _Thousands | None = _detected('The mark between thousands, or `""` for none.')
+    encoding: str | None = _detected('A text encoding, such as `"cp1251"`.')
+    header_row: _Position | None = _detected("The header's line or row, counted from 1.")
     sheet: StrictStr | _Position | None = _detected("A sheet's name, or its number from 1.")
-    columns: tuple[str, ...] | None = key(
-        None,
-        "Names for a 2-D array, or for a CSV file or sheet with no header. With `header_row`, "
-        "they replace that row's names.",
-    )
+    columns: tuple[str, ...] | None = key(None, "Column names, for a file with no header.")
 
     @field_validator("separator")
     @classmethod
     def _one_character(cls, separator: str | None) -> str | None:
         separator = "\t" if separator in ("tab", "\\t") else separator
-        if separator is not None and not (
-            len(separator) == 1 and separator.isascii() and separator not in '"\r\n\0'
-        ):
+        if separator is not None and separator not in _SEPARATORS:
             raise ValueError('this is not a separator. Give one character, such as ";", or "tab".')
         return separator
 
@@ -80,17 +68,14 @@ class SplitColumn(Options):
     train: OneOrMore[Any] | None = key(None, "Its values for the training rows.")
 
 
-def _categories(values: Any) -> Any:
-    return None if values is None else Categorical(values).categories
+_Categories = Annotated[tuple[Any, ...], BeforeValidator(lambda v: Categorical(v).categories)]
 
 
 class AlreadyRandomised(Options):
     """How a test column was collected by randomized response."""
 
     epsilon: Annotated[Number, Field(ge=0.01)] = key(..., "The ε at which it was collected.")
-    categories: Annotated[tuple[Any, ...] | None, BeforeValidator(_categories)] = key(
-        None, "Every answer that the mechanism could give."
-    )
+    categories: _Categories | None = key(None, "Every answer that the mechanism could give.")
 
 
 def _already_randomised(value: Any) -> Any:
@@ -126,13 +111,11 @@ def _height_and_width(size: Any) -> Any:
 
 _NAMES_WEIGHTS = require(
     lambda name: isinstance(name, str | None),
-    "this is not a column's name. Put the weights in a column of the test table, and give its "
-    "name.",
+    "this is not a column's name. Put the weights in a column of the test table, and name it.",
 )
 _NAMES_PEOPLE = require(
     lambda name: name is None or name is False or (isinstance(name, str) and name),
-    "this is not a column's name. Name the column that says who each row is about, or give false "
-    "if the rows are independent.",
+    "this is not a column's name. Name who each row is about, or give false for independent rows.",
 )
 _EPSILON_OR_TABLE = BeforeValidator(_already_randomised, float | AlreadyRandomised)
 _COLUMN_OR_TABLE = BeforeValidator(_split, str | SplitColumn)
@@ -140,66 +123,43 @@ _SIDE_OR_SIDES = BeforeValidator(_height_and_width, Count | tuple[Count, Count])
 
 
 class TableOptions(ReadOptions):
-    """What the tables hold: the label, the groups, the people and the model's inputs."""
+    """What the tables hold: the label, the groups, the people and the model's inputs.
+
+    `person = false` says that the rows are independent. An entry of `already_randomised` is an ε,
+    as in `{ sex = 1.0 }`, or a table of `epsilon` and `categories`. `split` is a column whose
+    values are "test" and "train", or a table of `column`, `test` and `train`.
+    """
 
     label: str = key(..., "The column of true labels.")
-    positive: Any = key(
-        None, "The class that counts as being selected; needed for selection rates and recall."
-    )
+    positive: Any = key(None, "The class that counts as being selected.")
     groups: Groups = key((), 'Columns and crossings: `["sex", "race", ["sex", "race"]]`.')
     bands: dict[str, Annotated[OneOrMore[Number], AfterValidator(_rising)]] = key(
-        {}, "For each numeric group column, the edges at which to cut it: `{ age = [40, 65] }`."
+        {}, "Where to cut numeric group columns: `{ age = [40, 65] }`."
     )
     weights: Annotated[str | None, _NAMES_WEIGHTS] = key(
-        None,
-        "The column of the test rows' [sampling weights](gate.md#weights).",
-        unset="all alike",
+        None, "The column of the test rows' [sampling weights](gate.md#weights)."
     )
     person: Annotated[str | Literal[False] | None, _NAMES_PEOPLE] = key(
-        None,
-        "The column that says [who each row is about](data.md#people-with-several-rows), or "
-        "`false` if the rows are independent.",
-        unset="independent, unless an identifier repeats",
+        None, "The column of [who each row is about](data.md#people-with-several-rows), or `false`."
     )
     already_randomised: dict[str, Annotated[AlreadyRandomised, _EPSILON_OR_TABLE]] = key(
-        {},
-        "The test columns that were [collected by randomized "
-        "response](data.md#already-randomised), each with its ε, as in `{ sex = 1.0 }`, or with "
-        "its `epsilon` and `categories`.",
+        {}, "The ε of each [already randomised](data.md#already-randomised) test column."
     )
-    features: OneOrMore[str] | None = key(
-        None,
-        "The model's inputs in order, where it does not name them.",
-        unset="see [Models](models.md)",
-    )
+    features: OneOrMore[str] | None = key(None, "The inputs in order, if the model names none.")
     label_map: Annotated[dict[Any, Any], AfterValidator(_single_classes)] = key(
-        {},
-        "The model's class for each label that is spelled another way: "
-        '`{ ">50K" = 1, "<=50K" = 0 }`.',
+        {}, 'The model\'s class for each label: `{ ">50K" = 1, "<=50K" = 0 }`.'
     )
     expected_accuracy: Annotated[Number, Field(ge=0, le=1)] | None = key(
-        None,
-        "The accuracy that you measured on the test rows. [Any other](data.md#expected-accuracy) "
-        "is an error.",
+        None, "The test accuracy that you measured, [as a check](data.md#expected-accuracy)."
     )
-    drop_unlabelled: bool = key(
-        False, "Leave out, and count, the rows with no label. Otherwise they are an error."
-    )
+    drop_unlabelled: bool = key(False, "Leave out rows with no label, instead of refusing them.")
     split: Annotated[SplitColumn | None, _COLUMN_OR_TABLE] = key(
-        None,
-        'The column that [splits](data.md#labels-and-rows) `test` into "test" and "train" '
-        "rows; or that `column` with its values for `test` and `train`.",
+        None, "The column that [splits](data.md#labels-and-rows) `test` into test and train rows."
     )
-    min_group_size: Count = key(
-        30,
-        "Smaller groups are [advisory](gate.md#advisory-groups), and get no figures of their own. "
-        "Those of under ten people are pooled, whatever this is.",
-    )
-    images: str | None = key(
-        None, "The column of [image files](data.md#image-files) that are the model's input."
-    )
+    min_group_size: Count = key(30, "Smaller groups are [advisory](gate.md#advisory-groups).")
+    images: str | None = key(None, "The column of the model's [image files](data.md#image-files).")
     image_size: Annotated[tuple[int, int], _SIDE_OR_SIDES] | None = key(
-        None, "A side in pixels, or `[height, width]`, to resize the images to.", unset="as stored"
+        None, "A side in pixels, or `[height, width]`, to resize images to.", unset="as stored"
     )
     image_channels: Literal[1, 3] | None = key(None, "3 for colour, 1 for grey.", unset="3")
 
@@ -207,11 +167,8 @@ class TableOptions(ReadOptions):
 class DecisionOptions(Options):
     """How the model's output becomes an answer. In a config, this is part of `[model]`."""
 
-    threshold: Probability | None = key(
-        None,
-        "For two classes, the answer is `positive`, or else the second class, when its probability "
-        "is [at least this](models.md#thresholds).",
-        unset="the model's `predict`",
+    threshold: options.Probability | None = key(
+        None, "The [least probability](models.md#thresholds) at which the answer is `positive`."
     )
 
 

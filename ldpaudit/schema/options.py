@@ -157,34 +157,27 @@ def _one_or_more(value: Any) -> tuple[Any, ...]:
     return tuple(item for i, item in enumerate(items) if item not in items[:i])
 
 
+def _is_group_spec(spec: Any) -> bool:
+    names = spec if isinstance(spec, list | tuple) else [spec]
+    return bool(names) and all(isinstance(name, str) for name in names)
+
+
 def _group_specs(value: Any) -> tuple[GroupSpec, ...]:
     """Turn `groups` into a tuple of column names and of crossings, which are tuples of names."""
     specs = [value] if isinstance(value, str) else plain_value(value)
-    if isinstance(specs, list | tuple) and all(
-        isinstance(spec, str)
-        or (isinstance(spec, list | tuple) and spec and all(isinstance(c, str) for c in spec))
-        for spec in specs
-    ):
+    if isinstance(specs, list | tuple) and all(map(_is_group_spec, specs)):
         return tuple(spec if isinstance(spec, str) else tuple(spec) for spec in specs)
-    raise ValueError(
-        f'{value!r} is not valid. Give columns and crossings: ["sex", ["sex", "race"]].'
-    )
+    raise ValueError(f'{value!r} is not valid. Give columns and crossings: ["a", ["a", "b"]].')
 
 
 Whole = Annotated[int, Field(strict=True)]
 Real = Annotated[float, Field(strict=True)]
 Positive = Annotated[Real, Field(gt=0)]
-_Crossing = Annotated[list[str], Field(min_length=1)]
+_GroupsAsWritten = str | list[str | Annotated[list[str], Field(min_length=1)]]
+_ITEM_OR_LIST = pydantic.GetPydanticSchema(get_pydantic_json_schema=_item_or_list)
 
-OneOrMore = Annotated[
-    tuple[T, ...],
-    BeforeValidator(_one_or_more),
-    pydantic.GetPydanticSchema(get_pydantic_json_schema=_item_or_list),
-]
-Groups = Annotated[
-    tuple[GroupSpec, ...],
-    BeforeValidator(_group_specs, json_schema_input_type=str | list[str | _Crossing]),
-]
+OneOrMore = Annotated[tuple[T, ...], BeforeValidator(_one_or_more), _ITEM_OR_LIST]
+Groups = Annotated[tuple[GroupSpec, ...], BeforeValidator(_group_specs, _GroupsAsWritten)]
 Epsilon = Annotated[Positive, BeforeValidator(check_epsilon)]
 Number = Annotated[Real, give("a number that is finite")]
 Seed = Annotated[Whole, Field(ge=0), give("a whole number, 0 or more")]
@@ -206,9 +199,6 @@ ShareLimit = Annotated[Limit[Share], give("a number from 0 to 1, or false for of
 ShareOrMajority = Annotated[
     Limit[Share | Literal["majority"]], give('a number from 0 to 1, "majority", or false for off')
 ]
-ShareOrAuto = Annotated[
-    Limit[Share | Literal["auto"]], give('a number from 0 to 1, "auto", or false for off')
-]
-EpsilonOrAuto = Annotated[
-    Limit[NotNegative | Literal["auto"]], give('a number, 0 or more, "auto", or false for off')
-]
+_Auto = Literal["auto"]
+ShareOrAuto = Annotated[Limit[Share | _Auto], give('a number from 0 to 1, "auto", or false')]
+EpsilonOrAuto = Annotated[Limit[NotNegative | _Auto], give('a number, 0 or more, "auto", or false')]

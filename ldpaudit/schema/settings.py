@@ -17,10 +17,6 @@ from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.options import Count, Epsilon, OneOrMore, Options, Rate, Serve, Setting, key
 
 
-def _names(value: Any) -> Any:
-    return (value,) if isinstance(value, str) else value
-
-
 def _loaded(plan: Any) -> Plan:
     if not isinstance(plan, Plan | str | os.PathLike):
         raise ValueError(f"{plan!r} is not valid. Give a Plan, or the path of a plan.json.")
@@ -39,29 +35,28 @@ TrainingChoice = Annotated[
     WithJsonSchema({"enum": [*registry.MECHANISMS, *ENCODINGS]}),
 ]
 PlanChoice = Annotated[Plan, pydantic.PlainValidator(_loaded), WithJsonSchema({"type": "string"})]
+Budget = Literal["per_column", "total"]
+_NAME_OR_NAMES = BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, str | list[str])
 
 
 class AuditOptions(Options):
     """The settings that both stages share."""
 
     title: str = key("Local differential privacy audit", "The report's heading.")
-    owner: str | None = key(None, "Who answers for the model, for the report.")
-    purpose: str | None = key(None, "What the model is for, for the report.")
-    version: str | None = key(None, "Of the model or the review, for the report.")
-    lawful_basis: str | None = key(None, "On what ground the data is collected, for the report.")
-    retention: str | None = key(None, "How long what is collected is kept, for the report.")
+    owner: str | None = key(None, "Who answers for the model.")
+    purpose: str | None = key(None, "What the model is for.")
+    version: str | None = key(None, "The version of the model or the review.")
+    lawful_basis: str | None = key(None, "On what ground the data is collected.")
+    retention: str | None = key(None, "How long the data is kept.")
     collections: Count | None = key(
         None,
-        "How many times one person is asked afresh. [ε adds up](report.md#the-impact-assessment) "
-        "over them, and `max_total_epsilon` judges the sum.",
-        unset="with `person`, the most rows that one person has",
+        "How many times one person is asked, as [ε adds up](report.md#the-impact-assessment).",
+        unset="the most rows of one `person`",
     )
-    epsilon_rationale: str | None = key(None, "Why this ε was chosen, for the report.")
+    epsilon_rationale: str | None = key(None, "Why this ε was chosen.")
     seed: options.Seed = key(0, "The same seed gives the same result.")
-    confidence: options.Confidence = key(0.95, "Of every sampled interval.")
-    budget: Literal["per_column", "total"] = key(
-        "per_column", 'With `"total"`, each ε is the [sum per person](mechanisms.md#budgets).'
-    )
+    confidence: options.Confidence = key(0.95, "The confidence of every sampled interval.")
+    budget: Budget = key("per_column", '`"total"` makes each ε a [sum](mechanisms.md#budgets).')
 
 
 @dataclass(frozen=True)
@@ -78,7 +73,9 @@ class Settings:
 class Inference(Options):
     """Which mechanisms and ε to audit for inputs that arrive randomised.
 
-    The model stays as it was trained. Each mechanism at each ε is one candidate.
+    The model stays as it was trained. Each mechanism at each ε is one candidate. With no numeric
+    private column, only `rr` is audited. A plan is the only candidate, unless `mechanisms` is named
+    too. `shares` and `fill` map columns to values, as in `{"age": 1, "sex": 0}`.
 
     Examples
     --------
@@ -88,27 +85,15 @@ class Inference(Options):
 
     enabled: bool = key(True, "Run this stage.")
     mechanisms: OneOrMore[MechanismChoice] = key(
-        registry.DEFAULT_MECHANISMS,
-        "The [mechanisms](mechanisms.md) to audit. With no numeric private column, only `rr` is.",
+        registry.DEFAULT_MECHANISMS, "The [mechanisms](mechanisms.md) to audit."
     )
     epsilons: OneOrMore[Epsilon] = key((0.5, 1.0, 2.0, 4.0, 8.0), "The values of ε to audit.")
-    delta: options.Delta = key(1e-5, "Per column, for `gaussian`.")
+    delta: options.Delta = key(1e-5, "Each column's δ, for `gaussian`.")
     regions: bool = key(True, "Find [robustness regions](inference.md#robustness-regions).")
-    plan: PlanChoice | None = key(
-        None,
-        "A [plan](plans.md) to audit. It is the only candidate, unless `mechanisms` is named too.",
-    )
-    budget: Literal["per_column", "total"] | None = key(
-        None, "For this stage alone.", unset="the top level's"
-    )
-    shares: dict[str, options.NotNegative] = key(
-        {},
-        "For this stage alone, columns' `share`, with 0 for one that is not collected: "
-        "`{ age = 1, sex = 0 }`.",
-    )
-    fill: dict[str, Any] = key(
-        {}, 'For this stage alone, columns\' `fill`: `{ age = 40, sex = "Male" }`.'
-    )
+    plan: PlanChoice | None = key(None, "A [plan](plans.md) to audit, alone or with `mechanisms`.")
+    budget: Budget | None = key(None, "The budget of this stage alone.", unset="the top level's")
+    shares: dict[str, options.NotNegative] = key({}, "Columns' `share` here, or 0 not to collect.")
+    fill: dict[str, Any] = key({}, "Columns' `fill` in this stage alone: `{ age = 40 }`.")
 
     def audited(self, *, any_numeric: bool) -> list[type[Mechanism]]:
         """List the mechanisms that this stage audits, apart from a plan.
@@ -138,7 +123,11 @@ class Inference(Options):
 class Design(Options):
     """Whether and how an audit designs a plan. That never changes its verdict.
 
-    A plan is a mechanism that is made for this model, to meet the gate's targets with less ε.
+    A plan is a mechanism that is made for this model, to meet the gate's targets with less ε. One
+    is designed where the gate has a target or `epsilon` is set. With `joint=False`, each column is
+    randomised by itself, for values that are collected at different times. With `ask=True`, the
+    server makes each person one question from their public inputs. That needs less ε, and gives a
+    class but no values or scores.
 
     Examples
     --------
@@ -146,22 +135,10 @@ class Design(Options):
     True
     """
 
-    enabled: StrictBool = key(
-        True, "Design a [plan](plans.md), where the gate has a target or `epsilon` is set."
-    )
-    epsilon: Epsilon | None = key(
-        None, "Design the best plan at this total.", unset="the least that meets the targets"
-    )
-    joint: StrictBool = key(
-        True,
-        "Randomise the columns together. With false, each is a part of its own, for values that "
-        "are collected at different times.",
-    )
-    ask: StrictBool = key(
-        False,
-        "Design a [plan that asks](questions.md) each person one question, which the server makes "
-        "from their public inputs. It needs less ε, and gives a class but no values or scores.",
-    )
+    enabled: StrictBool = key(True, "Design a [plan](plans.md), given a target or `epsilon`.")
+    epsilon: Epsilon | None = key(None, "The plan's total ε.", unset="the least that passes")
+    joint: StrictBool = key(True, "Randomise the columns together, and not one at a time.")
+    ask: StrictBool = key(False, "Design a [plan that asks](questions.md) each person a question.")
 
 
 _LOOP_KEYS = ("epochs", "batch_size", "optimiser", "learning_rate")
@@ -173,7 +150,11 @@ class Training(Options):
     """How to simulate training on data that is collected under local differential privacy.
 
     Each run randomises the training rows afresh and fits a copy of the model on them. The keys
-    from `weights` on are for torch modules only.
+    from `weights` on are for torch modules only, and `fit` replaces the four after it.
+
+    With no private column, `settings` defaults to "labels" alone. A plan is the only candidate,
+    unless `mechanisms` or `settings` is named too. `serve` defaults to both values where inference
+    runs too, and otherwise to "clean".
 
     Examples
     --------
@@ -182,10 +163,7 @@ class Training(Options):
     """
 
     enabled: bool = key(True, "Run this stage.")
-    settings: OneOrMore[Setting] = key(
-        ("labels", "features", "both"),
-        "What is randomised. With no private column, the default is `labels` alone.",
-    )
+    settings: OneOrMore[Setting] = key(("labels", "features", "both"), "What is randomised.")
     epsilons: OneOrMore[Epsilon] = key((0.5, 1.0, 2.0, 4.0), "The values of ε to audit.")
     runs: Count = key(20, "Collections and fits per candidate.")
     correction: OneOrMore[options.Correction] = key(
@@ -193,43 +171,30 @@ class Training(Options):
     )
     serve: OneOrMore[Serve] | None = key(
         None,
-        'Score the refitted model on `"clean"` test rows, on `"private"` ones that are '
-        "[randomised by the same rule](training.md#noise-at-both-ends), or on both.",
-        unset='both where inference runs too, and else `"clean"`',
+        'Test on `"clean"` or [`"private"`](training.md#noise-at-both-ends) rows.',
+        unset='both with inference, else `"clean"`',
     )
     mechanisms: OneOrMore[TrainingChoice] = key(
         ("rr",), "The [mechanisms](training.md#mechanisms-and-plans) that collect the features."
     )
-    delta: options.Delta = key(1e-5, "Per column, for `gaussian`.")
-    plan: PlanChoice | None = key(
-        None,
-        "A [plan](plans.md) that collects the features. It is the only candidate, unless "
-        "`mechanisms` or `settings` is named too.",
-    )
+    delta: options.Delta = key(1e-5, "Each column's δ, for `gaussian`.")
+    plan: PlanChoice | None = key(None, "A [plan](plans.md) that collects the features.")
 
     # The checks below can see only the keys that are declared before the one they check.
-    weights: Literal["fresh", "own"] = key(
-        "fresh", 'Start from `"fresh"` weights, or from the module\'s `"own"`.'
-    )
-    freeze: Annotated[tuple[str, ...], BeforeValidator(_names, str | list[str])] = key(
+    weights: Literal["fresh", "own"] = key("fresh", 'Start `"fresh"`, or from its `"own"` weights.')
+    freeze: Annotated[tuple[str, ...], _NAME_OR_NAMES] = key(
         (), 'With `"own"` weights, the layers that stay as they are: `["conv1", "layer1.0"]`.'
     )
-    device: options.Device = key(
-        "auto", '`"cpu"`, `"cuda"` or `"cuda:N"`. `"auto"` takes a CUDA GPU if there is one.'
-    )
+    device: options.Device = key("auto", '`"cpu"`, `"cuda"`, `"cuda:N"`, or `"auto"` for any GPU.')
     fit: options.Function | None = key(
-        None,
-        "Python only: [a function](training.md#your-own-training-function) that replaces "
-        "`epochs`, `batch_size`, `optimiser` and `learning_rate`.",
+        None, "In Python, [your training function](training.md#your-own-training-function)."
     )
-    epochs: Count | None = key(
-        None, "Passes over the training rows.", unset="enough for 1,000 steps"
-    )
+    epochs: Count | None = key(None, "Passes over the rows.", unset="enough for 1,000 steps")
     batch_size: Count = key(128, "Rows per step.")
     optimiser: Literal["adam", "adamw", "sgd"] = key(
         "adam", '`"adam"`, `"adamw"`, or `"sgd"` with momentum 0.9.'
     )
-    learning_rate: Rate | None = key(None, "It stays constant.", unset="0.001; 0.01 for `sgd`")
+    learning_rate: Rate | None = key(None, "The constant rate.", unset="0.001; 0.01 for `sgd`")
 
     @field_validator("plan")
     @classmethod
@@ -252,9 +217,7 @@ class Training(Options):
             raise ValueError("`fit` replaces the loop that this key sets. Keep one of them.")
         return value
 
-    def audited(
-        self, setting: Setting, *, any_numeric: bool
-    ) -> list[type[Mechanism] | type[Encoding]]:
+    def audited(self, setting: Setting, *, any_numeric: bool) -> list[type[Mechanism | Encoding]]:
         """List the mechanisms that this stage audits in one setting, apart from a plan.
 
         Parameters

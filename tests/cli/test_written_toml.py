@@ -39,7 +39,7 @@ def test_in_a_first_config(name):
         private={name: Categorical(ODD)}, label_map={name: 0, 2.0: 1, False: 2}, **keys
     )
     paths = {"model": name, "test": name}
-    written = tomllib.loads(_config_text(proposal, paths, name, {}, {"path": name}, {}))
+    written = tomllib.loads(_config_text(proposal, paths, {"label": name}, {}, False))
     labels = {"label": name, "label_map": {name: 0, "2": 1, "false": 2}}
     assert written["data"] == keys | labels | {"test": name}
     assert written["private"] == {name: {"categories": ODD}}

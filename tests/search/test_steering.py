@@ -9,8 +9,9 @@ from sklearn.metrics import precision_score, roc_auc_score
 
 from ldpaudit import Auditor, Gate, Inference, Numeric, Plan, Randomiser
 from ldpaudit.inference import chunks
+from ldpaudit.metrics.catalogue.scores import change_in_auc
 from ldpaudit.metrics.metric import DesignSample, Evidence
-from ldpaudit.metrics.steering import change_in_auc, steer_precision_gap
+from ldpaudit.metrics.precision import steer_precision_gap
 
 INPUTS = ["a", "b", "open"]
 PRIVATE = {"a": Numeric(0, 1), "b": Numeric(0, 1)}

@@ -159,9 +159,8 @@ def _folded(value: Any) -> str | None:
     """Text without its letter case, its Unicode form and the spaces around it."""
     if not isinstance(value, str):
         return None
-    pieces = (
-        unicodedata.normalize("NFKC", value).strip(_SPACES).split("\u0131")
-    )  # A dotless i stays.
+    # A dotless i stays.
+    pieces = unicodedata.normalize("NFKC", value).strip(_SPACES).split("\u0131")
     return "\u0131".join(piece.lower().upper() for piece in pieces)
 
 

@@ -1,4 +1,8 @@
-"""Metrics of accuracy over all rows: its level, its loss, and whether it beats trivial answers."""
+"""Metrics of accuracy over all rows: its level, its loss, and whether it beats trivial answers.
+
+A coin flip has no disparity, so the group checks alone would pass a useless model. That is why the
+balanced accuracy must by default exceed 1/k, for the k classes in the test set.
+"""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -49,17 +53,14 @@ AGAINST_MAJORITY = Metric(
     name="accuracy_against_majority",
     words="accuracy under privacy",
     heading="Accuracy",
-    definition="Private accuracy, with the interval of its distance from always answering the "
-    "commonest class.",
+    definition="Private accuracy, with the interval of its lead over the commonest class.",
     overall=gaps.against_majority,
     clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.against_majority",
     section=None,
     comparison="above",
     threshold=lambda _, __, candidate: candidate.accuracy.majority or 0.0,
-    explain_candidate=lambda _: (
-        "The limit is the accuracy of always answering the commonest class."
-    ),
+    explain_candidate=lambda _: "The limit is what always answering the commonest class gives.",
 )
 
 ACCURACY = Metric(
@@ -67,8 +68,7 @@ ACCURACY = Metric(
     words="accuracy under privacy",
     heading="Accuracy",
     detail="private",
-    definition='Private accuracy, over all rows. "majority" means above always answering the '
-    "commonest class.",
+    definition='Private accuracy, where "majority" means above the commonest class\'s share.',
     overall=lambda sums, e: intervals.level(sums.by_group(CORRECT), e.alpha).estimates(),
     clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.private",
@@ -85,7 +85,7 @@ ACCURACY_LOSS = Metric(
     words="overall accuracy loss",
     heading="Accuracy loss",
     detail="clean minus private",
-    definition="Clean accuracy minus private, over all rows.",
+    definition="Clean accuracy minus private accuracy.",
     overall=lambda sums, e: intervals.fall(sums.by_group(CORRECT), e.alpha).estimates(),
     key="max_accuracy_loss",
     comparison="at most",
@@ -98,8 +98,7 @@ BALANCED_ACCURACY = Metric(
     name="balanced_accuracy",
     words="balanced accuracy",
     detail="private",
-    definition="The mean recall of the k classes in the test set. It must exceed 1/k, because a "
-    "coin flip has no disparity.",
+    definition="The mean recall of the k classes, which must exceed 1/k.",
     overall=_balanced,
     clean_overall=_clean_balanced,
     key="better_than_chance",

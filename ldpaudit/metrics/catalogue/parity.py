@@ -1,7 +1,8 @@
 """Metrics that compare groups: whether the noise costs one group more than another.
 
-The two on accuracy are the 80% rule as Carey, Bhaila and Wu (2023) apply it. The selection ratio is
-the four-fifths rule of 29 CFR 1607.4(D).
+The two on accuracy are the 80% rule as Carey, Bhaila and Wu (2023) apply it. The ratio catches one
+group gaining what another loses, which the disparity of absolute changes misses. The selection
+ratio is the four-fifths rule of 29 CFR 1607.4(D), which is a different thing.
 """
 
 from collections.abc import Iterator
@@ -11,40 +12,22 @@ from ldpaudit.metrics.gaps import Gap
 from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED
 from ldpaudit.numerics import Bools
-from ldpaudit.schema.candidates import Group, Grouping
-
-
-def _change(group: Group) -> float:
-    return group.accuracy_change.value if group.accuracy_change else 0.0
-
-
-def _kept(group: Group) -> float:
-    """Return the share of its clean accuracy that the group keeps under privacy."""
-    return (group.accuracy_private or 0.0) / (group.accuracy_clean or 1.0)
+from ldpaudit.schema.candidates import Grouping
 
 
 def _explain_disparity(grouping: Grouping) -> str:
-    least, most = grouping.extremes(lambda group: abs(_change(group)))
-    return (
-        f"Accuracy changes most for {most.name} ({_change(most):+.3f}) and least for "
-        f"{least.name} ({_change(least):+.3f})."
-    )
+    least, most = gaps.ends(grouping, lambda g: getattr(g.accuracy_change, "value", 0.0), "+.3f")
+    return f"Accuracy changes most for {most} and least for {least}."
 
 
 def _explain_accuracy_ratio(grouping: Grouping) -> str:
-    low, high = grouping.extremes(_kept)
-    return (
-        f"The share of clean accuracy kept is lowest for {low.name} ({_kept(low):.1%}) and "
-        f"highest for {high.name} ({_kept(high):.1%})."
-    )
+    kept = gaps.ends(grouping, lambda g: (g.accuracy_private or 0) / (g.accuracy_clean or 1), ".1%")
+    return f"The share of clean accuracy kept is lowest for {kept[0]} and highest for {kept[1]}."
 
 
 def _explain_selection_ratio(grouping: Grouping) -> str:
-    low, high = grouping.extremes(lambda group: group.selection_rate_private or 0.0)
-    return (
-        f"The selection rate is lowest for {low.name} ({low.selection_rate_private:.3f}) and "
-        f"highest for {high.name} ({high.selection_rate_private:.3f})."
-    )
+    low, high = gaps.ends(grouping, lambda group: group.selection_rate_private, ".3f")
+    return f"The selection rate is lowest for {low} and highest for {high}."
 
 
 def _steer_change(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
@@ -82,8 +65,7 @@ DISPARITY = Metric(
 ACCURACY_RATIO = Metric(
     name="accuracy_ratio",
     words="ratio of kept accuracy",
-    definition="The smallest share of clean accuracy that a group keeps, over the largest. It "
-    "catches one group gaining what another loses.",
+    definition="The smallest share of clean accuracy that a group keeps, over the largest.",
     by_groups=Gap(CORRECT, intervals.kept, gaps.ratio, is_defined=lambda sums: sums.clean_mean > 0),
     key="min_accuracy_ratio",
     comparison="at least",

@@ -6,7 +6,7 @@ from ldpaudit.schema.options import EpsilonOrAuto
 TOTAL_EPSILON = Metric(
     name="epsilon_total",
     words="total ε",
-    definition='The total ε per person, times `collections`. "auto" is an advisory check at 10.',
+    definition='The total ε per person times `collections`, where "auto" is advisory at 10.',
     stored_for="candidate",
     section=None,
     key="max_total_epsilon",

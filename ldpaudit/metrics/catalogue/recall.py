@@ -2,7 +2,8 @@
 
 The gap in recall is equal opportunity. With the gap in false positive rates it is equalised odds
 (Hardt, Price and Srebro 2016). The gap in precision is predictive parity. The share of training
-runs over the disparity limit is declared here too. It depends on a limit, so the gate computes it.
+runs over the disparity limit is declared here too, since a deployed model is one run and not their
+mean. It depends on a limit, so the gate computes it.
 """
 
 from collections.abc import Iterator
@@ -12,12 +13,11 @@ from typing import Any, Literal
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
 from ldpaudit.metrics.gaps import Gap, HighestCell
-from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
-from ldpaudit.metrics.precision import PrecisionGap
-from ldpaudit.metrics.steering import steer_precision_gap
-from ldpaudit.metrics.tally import CORRECT, SELECTED, Breakdown, Classes
+from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
+from ldpaudit.metrics.precision import PrecisionGap, steer_precision_gap
+from ldpaudit.metrics.tally import CORRECT, SELECTED, Classes
 from ldpaudit.numerics import Bools
-from ldpaudit.schema.candidates import Candidate, ClassRecall, Grouping
+from ldpaudit.schema.candidates import Candidate, Group, Grouping
 from ldpaudit.schema.options import ShareOrAuto
 
 _AUTO_LIMIT = 0.1
@@ -25,19 +25,11 @@ _FEWEST_TO_STEER = 100
 """A plan steered by a smaller class of a group fits those rows, and does worse on others."""
 
 
-def _largest_loss(sums: Breakdown, evidence: Evidence) -> Estimates:
-    return gaps.over_classes(gaps.highest, sums.by_cell(CORRECT), intervals.fall, evidence.alpha)
-
-
-def _moves(recall: ClassRecall) -> str:
-    return f"from {recall.clean:.3f} to {recall.private:.3f}"
-
-
 def _explain_overall(candidate: Candidate) -> str:
     """Name the class that loses the most recall, and the rarest class."""
     label, recall = max(candidate.classes.items(), key=lambda item: item[1].loss)
     rarest, fewest = min(candidate.classes.items(), key=lambda item: item[1].rows)
-    note = f"The class {label} fares worst: its recall goes {_moves(recall)}."
+    note = f"The class {label} fares worst: its recall goes {recall.change}."
     if rare := candidate.rare_classes:
         return f"{note} The class {rare[0]} has under {FEW_PEOPLE} people, so it may fare worse."
     return f"{note} The rarest class, {rarest}, has {fewest.rows:,} people."
@@ -45,30 +37,28 @@ def _explain_overall(candidate: Candidate) -> str:
 
 def _explain_groups(grouping: Grouping) -> str:
     """Name the class and group that lose the most recall."""
-    cells = [(g.name, *item) for g in grouping.groups for item in (g.classes or {}).items()]
-    group, label, recall = max(cells, key=lambda cell: cell[2].loss)
-    return f"The class {label} fares worst for {group}: its recall goes {_moves(recall)}."
+    group, label, recall = max(grouping.cells, key=lambda cell: cell[2].loss)
+    return f"The class {label} fares worst for {group}: its recall goes {recall.change}."
 
 
 def _explain_gap(rate: str, grouping: Grouping) -> str:
     """Name the groups with the lowest and the highest value of a rate, such as "recall"."""
-    counted = [group for group in grouping.groups if group.counts_in_gap(rate)]
-    rates = [(getattr(group, f"{rate}_private"), group.name) for group in counted]
-    known = [(value, name) for value, name in rates if value is not None]
-    (low, lowest), (high, highest) = min(known), max(known)
-    ends = f"lowest for {lowest} ({low:.3f}) and highest for {highest} ({high:.3f})"
-    return f"The {rate.replace('_', ' ')} is {ends}."
+
+    def value(group: Group) -> float | None:
+        return getattr(group, f"{rate}_private") if group.counts_in_gap(rate) else None
+
+    low, high = gaps.ends(grouping, value, ".3f")
+    return f"The {rate.replace('_', ' ')} is lowest for {low} and highest for {high}."
 
 
 def _explain_precision_gap(grouping: Grouping) -> str:
     """Name the groups behind the gap, and any that counts but has no precision to show."""
-    counted = (group for group in grouping.groups if group.counts_in_gap("precision"))
-    lost = next((group.name for group in counted if group.precision_private is None), None)
-    note = (
-        f" Under {FEW_PEOPLE} people of {lost} are still selected, or are on one side of the "
-        "label, so it could be any size."
-    )
-    return _explain_gap("precision", grouping) + note * (lost is not None)
+    note = _explain_gap("precision", grouping)
+    for group in grouping.groups:
+        if group.counts_in_gap("precision") and group.precision_private is None:
+            few = f"Under {FEW_PEOPLE} people of {group.name} are still selected"
+            return f"{note} {few}, or are on one side of the label, so it could be any size."
+    return note
 
 
 def _steer_loss(sample: DesignSample, limit: float | Literal["auto"]) -> Iterator[Constraint]:
@@ -119,9 +109,9 @@ RECALL_LOSS = Metric(
     name="recall_loss",
     words="largest loss of recall",
     detail="of any class",
-    definition="The largest fall in any class's recall, clean minus private: overall, and in each "
-    'group. "auto" is an advisory check at 0.1.',
-    overall=_largest_loss,
+    definition='The largest fall in a class\'s recall, overall or in a group, where "auto" is '
+    "advisory at 0.1.",
+    overall=partial(gaps.worst_class, CORRECT, intervals.fall, highest=True),
     by_groups=HighestCell(CORRECT, intervals.fall),
     by_class=True,
     key="max_recall_loss",
@@ -141,8 +131,7 @@ RECALL_GAP = _rate_gap(
     "positive",
     name="recall_gap",
     words="gap in recall",
-    definition="The highest group's recall of the `positive` class under privacy, minus the "
-    "lowest: equal opportunity.",
+    definition="The highest group's private recall minus the lowest (equal opportunity).",
     key="max_recall_gap",
     steering_order=1,
     if_undefined="Under two groups have enough rows of the positive class. Add test rows.",
@@ -153,8 +142,7 @@ FALSE_POSITIVE_GAP = _rate_gap(
     "negative",
     name="false_positive_gap",
     words="gap in false positive rates",
-    definition="The highest group's false positive rate under privacy, minus the lowest. With the "
-    "gap in recall, that is equalised odds.",
+    definition="The highest group's private false positive rate minus the lowest.",
     key="max_false_positive_gap",
     steering_order=2,
     if_undefined="Under two groups have enough rows outside the positive class. Add test rows.",
@@ -163,8 +151,7 @@ FALSE_POSITIVE_GAP = _rate_gap(
 PRECISION_GAP = Metric(
     name="precision_gap",
     words="gap in precision",
-    definition="The highest group's precision for the `positive` class under privacy, minus the "
-    "lowest: predictive parity.",
+    definition="The highest group's private precision minus the lowest (predictive parity).",
     score=SELECTED,
     by_groups=PrecisionGap(),
     without_privacy=PrecisionGap(clean=True),
@@ -182,8 +169,7 @@ RUNS_OVER_LIMIT = Metric(
     name="runs_over_limit",
     words="share of training runs over the disparity limit",
     heading="Share of runs over the limit",
-    definition="The share of single training runs whose disparity on the test rows exceeds "
-    "`max_disparity`. A deployed model is one run.",
+    definition="The share of single training runs whose disparity exceeds `max_disparity`.",
     stored_for="grouping",
     stages=("training",),
     section="stages",

@@ -1,7 +1,9 @@
 """Metrics of utility: the chance that a row's prediction survives the noise (Zheng and Hu).
 
 The inference stage computes the average and the worst case for the test rows themselves. The other
-two estimate utility for the population that those rows were drawn from.
+two estimate utility for the population that those rows were drawn from. `min_utility` is judged on
+the population's average, and on that of the rows only in a stored result that lacks it. The worst
+class stops a high average that is bought by never predicting the rare class.
 """
 
 from collections.abc import Iterator
@@ -12,15 +14,11 @@ from scipy import sparse
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.metric import Constraint, DesignSample, Estimates, Evidence, Metric
-from ldpaudit.metrics.tally import SURVIVED, Breakdown
+from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
+from ldpaudit.metrics.tally import SURVIVED
 from ldpaudit.schema.candidates import InferenceCandidate
 
 _COMPUTATION = "The limit lies within the error of the computation. Move the limit or ε a little."
-
-
-def _worst_class(sums: Breakdown, evidence: Evidence) -> Estimates:
-    return gaps.over_classes(gaps.lowest, sums.by_cell(SURVIVED), intervals.level, evidence.alpha)
 
 
 def _explain_worst_class(candidate: InferenceCandidate) -> str:
@@ -59,8 +57,7 @@ POPULATION_UTILITY = _utility_metric(
 UTILITY = _utility_metric(
     name="utility",
     words="average utility",
-    definition="The chance that a row's prediction survives, on average. The gate judges it for "
-    "the population, not for these rows alone.",
+    definition="The average chance that a row's prediction survives the noise.",
     stored_for="candidate",
     stored_as="utility.average",
     key="min_utility",
@@ -74,7 +71,7 @@ UTILITY = _utility_metric(
 WORST_UTILITY = _utility_metric(
     name="worst_utility",
     words="worst-case utility",
-    definition="The chance that a row's prediction survives, for the row where it is lowest.",
+    definition="The lowest chance that any test row's prediction survives the noise.",
     stored_for="candidate",
     is_worst_row=True,
     stored_as="utility.worst",
@@ -87,9 +84,8 @@ WORST_UTILITY = _utility_metric(
 WORST_CLASS_UTILITY = _utility_metric(
     name="worst_class_utility",
     words="utility of the worst class",
-    definition="The lowest average utility among the rows of one predicted class. It stops a high "
-    "average that is bought by never predicting the rare class.",
-    overall=_worst_class,
+    definition="The lowest average utility among the rows of one predicted class.",
+    overall=partial(gaps.worst_class, SURVIVED, intervals.level, highest=False),
     stored_as="utility.worst_class",
     key="min_class_utility",
     is_target=True,
