@@ -21,7 +21,7 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
     """Train the model and write it into `folder`, with its data and two configs.
 
     Return the configs' paths. The first judges a standard mechanism, and the second the plan that
-    the first audit will design.
+    the first audit will design, and training on randomised labels.
     """
     from lightgbm import LGBMClassifier
 
@@ -29,9 +29,8 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
     adult = pd.read_csv(io.BytesIO((bundle / "adult.csv.gz").read_bytes()), compression="gzip")
     # The last two repeat private columns, which would leave nothing to protect.
     adult = adult.drop(columns=["fnlwgt", "education", "relationship"])
-    adult = adult.astype(
-        {n: "category" for n in adult.select_dtypes(exclude="number") if n != _LABEL}
-    )
+    texts = adult.select_dtypes(exclude="number").columns.drop(_LABEL)
+    adult = adult.astype(dict.fromkeys(texts, "category"))
     train, test = adult[:_TRAINING_ROWS], adult[_TRAINING_ROWS:]
     contents = {
         "audit.toml": (config := (bundle / "audit.toml").read_bytes()),
@@ -51,9 +50,11 @@ def write_demo(folder: Path) -> tuple[Path, Path]:
 
 
 def _with_a_standard_mechanism(content: bytes) -> bytes:
-    """Change the demo's config to judge `piecewise` in place of the plan."""
+    """Change the demo's config to judge `piecewise` in place of the plan, with no training."""
     config: Any = tomlkit.parse(content)
     del config["inference"]["plan"]
+    config["inference"].update(mechanisms=["piecewise"], epsilons=[1, 2, 3, 4, 6])
+    config["training"] = {"enabled": False}
     config["gate"].update(mechanism="piecewise", epsilon=2)
     return tomlkit.dumps(config).encode()
 
@@ -65,16 +66,15 @@ def write_without_loss(folder: Path, contents: dict[str, bytes]) -> None:
     """
     record = folder / ".demo-files"
     earlier = set(record.read_text().split()) if record.is_file() else set()
-    hashes = [hashlib.sha256(content).hexdigest() for content in contents.values()]
-    changed = [
-        name
-        for name in contents
-        if (folder / name).exists()
-        and hashlib.sha256((folder / name).read_bytes()).hexdigest() not in {*earlier, *hashes}
-    ]
-    if changed:
+    known = earlier | set(map(_hash, contents.values()))
+    present = (name for name in contents if (folder / name).exists())
+    if changed := [name for name in present if _hash((folder / name).read_bytes()) not in known]:
         raise InputError(
             f"The demo would overwrite your {listing(changed)} in {folder}. Choose another folder "
             "with --out, or audit the files as they are with `ldpaudit run`."
         )
-    write_files(folder, {record.name: "\n".join(sorted({*earlier, *hashes})).encode(), **contents})
+    write_files(folder, {record.name: "\n".join(sorted(known)).encode(), **contents})
+
+
+def _hash(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
