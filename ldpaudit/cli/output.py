@@ -3,7 +3,8 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+import textwrap
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +16,7 @@ from rich.text import Text
 
 from ldpaudit.atomic_files import PREVIOUS, check_writable
 from ldpaudit.audit.result import Result
-from ldpaudit.cli.terminal import say, write
+from ldpaudit.cli.terminal import say, say_files_written, write
 from ldpaudit.errors import InputError, Problems, describe
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import folder, summary, wording
@@ -27,29 +28,53 @@ from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted, one_line
 
 _MOST_ROWS = 12
+_CLOSING = "Why", "What to do next", "A better option", "Another option"
+"""The topics of page one that a command prints last, by the start of their headings."""
+_CLOSING_WIDTH = 480
+"""Three topics of this many characters fit on a screen of 24 by 80, with the verdict."""
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
-def print_summary(audit: Audit) -> None:
-    """Print the judged candidates, the verdict, page one's topics and the recommendation."""
+def print_summary(audit: Audit, written: Sequence[Path] = ()) -> None:
+    """Print what was found and the files that were written, and end with the decision."""
+    print_details(audit, written)
+    print_decision(audit)
+
+
+def print_details(audit: Audit, written: Sequence[Path]) -> None:
+    """Print the judged candidates, page one's topics, the checks and the recommendation."""
     audit = without_tiny_groups(audit)
-    console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
-    with console.capture() as captured:
-        console.print()
-        if audit.checks:
-            console.print(_table(audit))
-        console.print(Text(f"Verdict: {audit.verdict.upper()}", f"bold {_COLOURS[audit.verdict]}"))
-    write(captured.get().rstrip("\n"))
-    lines = [f"{topic.heading}: {topic.text}" for topic in topics_for_logs(audit)]
-    lines += ["", *wording.verdict_lines(audit)]
+    if audit.checks:
+        _print_styled(_table(audit))
+    topics = (topic for topic in topics_for_logs(audit) if not topic.heading.startswith(_CLOSING))
+    lines = [*map(str, topics), "", *wording.verdict_lines(audit)]
     if audit.verdict != "pass":
         lines += summary.check_lines(audit, most=3)
     if others := len(audit.findings) - len(beside_verdict(audit.findings)):
         lines.append(f"The report has {counted(others, 'other finding')}.")
     if advice := [f"- {line}" for line in describe_recommendation(audit)]:
         lines += ["", "Recommendation, not covered by the verdict:", *advice]
+    say("\n".join(map(one_line, lines)))
+    if written:
+        say_files_written(written)
+
+
+def print_decision(audit: Audit) -> None:
+    """Print the verdict, its reason and the next step, within one screen."""
+    audit = without_tiny_groups(audit)
+    _print_styled(Text(f"\nVerdict: {audit.verdict.upper()}", f"bold {_COLOURS[audit.verdict]}"))
+    lines = [str(topic) for topic in topics_for_logs(audit) if topic.heading.startswith(_CLOSING)]
+    if not lines[0].startswith("Why"):
+        lines.insert(0, f"Why: {wording.verdict_lines(audit)[0]}")
     for line in lines:
-        say(one_line(line))
+        say(textwrap.shorten(one_line(line), _CLOSING_WIDTH, placeholder="…"))
+
+
+def _print_styled(content: Table | Text) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 120, highlight=False)
+    with console.capture() as captured:
+        console.print(content)
+    write(captured.get().rstrip("\n"))
 
 
 def _table(audit: Audit) -> Table:

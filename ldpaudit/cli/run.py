@@ -1,7 +1,7 @@
 """The commands that audit a model: `ldpaudit run` and `ldpaudit demo`."""
 
-import shlex
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,8 @@ from ldpaudit.cli.output import (
     Output,
     append_step_summary,
     command_line,
-    print_summary,
+    print_decision,
+    print_details,
 )
 from ldpaudit.cli.terminal import say, say_files_written, show_progress
 from ldpaudit.data.groups import columns_of
@@ -26,8 +27,7 @@ from ldpaudit.gate.scope import Scope, check_gate, settle_stages
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.parallel import checkpoints
-from ldpaudit.plans.plan import Plan
-from ldpaudit.report import folder
+from ldpaudit.report.folder import PLAN_FILE
 from ldpaudit.training.planning import NO_TRAINING_SET
 
 CHECKPOINTS = ".checkpoints"
@@ -41,11 +41,12 @@ def run(path: Path, output: Output, trust_model: bool, **workers: Any) -> int:
     with output.locked():
         result = _audit_and_save(path, output, trust_model, **workers)
     append_step_summary(result)
+    print_decision(result)
     return result.exit_code
 
 
 def _audit_and_save(path: Path, output: Output, trust_model: bool, **workers: Any) -> Result:
-    """Audit, write the report and print its summary. The caller holds the folder's lock.
+    """Audit, write the report and print its details. The caller holds the folder's lock.
 
     If only the design of a plan crashed, the report is still written before that error is raised.
     """
@@ -55,15 +56,10 @@ def _audit_and_save(path: Path, output: Output, trust_model: bool, **workers: An
     with output.replacing():
         config, auditor = _prepare(path, output, trust_model)
         stages = config.inference, config.training, config.gate
+        audit = partial(auditor.run, *stages, design=config.design, checkpoints=saved_work)
         try:
             with show_progress() as progress:
-                result = auditor.run(
-                    *stages,
-                    design=config.design,
-                    checkpoints=saved_work,
-                    progress=progress,
-                    **workers,
-                )
+                result = audit(progress=progress, **workers)
         except Exception as error:
             if "audit_result" not in vars(error):
                 raise
@@ -77,8 +73,7 @@ def _audit_and_save(path: Path, output: Output, trust_model: bool, **workers: An
         say_files_written(written)
         raise design_fault
     checkpoints.clear(saved_work)
-    print_summary(result)
-    say_files_written(written)
+    print_details(result, written)
     return result
 
 
@@ -112,16 +107,13 @@ def _check_stages(config: Config, problems: Problems) -> None:
     """Find the faults that the settings alone show, so that they are listed with the files'."""
     if (settings := config.settings) is None or settings.data.split:
         return  # With a split, only the table shows whether there are training rows.
-    has_train = "train" in config.tables
+    has_train, any_private = "train" in config.tables, bool(settings.private)
     if config.training and config.training.enabled and not has_train:
         problems.add(NO_TRAINING_SET)
-    if config.sound and (settings.private or has_train):
+    if config.sound and (any_private or has_train):
         with problems.collect():
             inference, training, _ = settle_stages(
-                config.inference,
-                config.training,
-                any_private=bool(settings.private),
-                has_train=has_train,
+                config.inference, config.training, any_private=any_private, has_train=has_train
             )
             scope = Scope.of(
                 inference,
@@ -135,9 +127,7 @@ def _check_stages(config: Config, problems: Problems) -> None:
 
 
 def demo(output: Output, jobs: int | None) -> None:
-    """Audit the demo's model twice: a standard mechanism fails, then the plan designed for it
-    passes.
-    """
+    """Audit the demo's model twice: a standard mechanism fails, and the designed plan passes."""
     output.check(problems := Problems())
     problems.raise_if_any()
     with output.locked():
@@ -148,17 +138,18 @@ def demo(output: Output, jobs: int | None) -> None:
         say("\n1. A standard mechanism, which is to fail.")
         subfolder = replace(output, out=output.out / "standard")
         first = _audit_and_save(standard, subfolder, trust_model=True, jobs=jobs)
+        print_decision(first)
         if first.design is None:
             raise AuditError(f"The demo found no plan. {first.advice.design_note}")
-        plan = Plan.model_validate(first.design.plan)
         with writing_to(output.out):
-            write_without_loss(output.out, {folder.PLAN_FILE: plan.to_json().encode()})
+            write_without_loss(output.out, {PLAN_FILE: (subfolder.out / PLAN_FILE).read_bytes()})
 
-        say("\n2. The plan that this audit designed, under the same limits.")
-        if _audit_and_save(approved, output, trust_model=True, jobs=jobs).verdict == "pass":
+        say("\n2. The designed plan, six standard mechanisms and training, under the same limits.")
+        second = _audit_and_save(approved, output, trust_model=True, jobs=jobs)
+        if second.verdict == "pass":
             say("\n3. The clients of the plan that passed.")
             stored.export(output.out / "result.json", output.out / "client")
-    say(
-        "\nTo audit your own model, copy and edit the demo's settings, then:\n"
-        f"  ldpaudit run {shlex.quote(str(standard))} --trust-model"
-    )
+    say("\nTo audit your own model, copy and edit the demo's settings, then:")
+    say(f"  {command_line('run', standard, '--trust-model')}")
+    say(f"The second audit's report is in {output.out}.")
+    print_decision(second)

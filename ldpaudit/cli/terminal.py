@@ -102,9 +102,8 @@ class Forecast:
 
     def __call__(self, step: str, done: int, total: int) -> None:
         now = self._clock()
-        if step not in self._paces or done < self._paces[step].latest:  # It may start again.
-            self._paces[step] = _Pace(now, done, done)
-        pace = self._paces[step]
+        if (pace := self._paces.get(step)) is None or done < pace.latest:  # It may start again.
+            pace = self._paces[step] = _Pace(now, done, done)
         if (each := pace.seconds_each(now, done)) is None:
             return
         left = each * (total - done)
@@ -165,10 +164,10 @@ _BY_SIGNAL = 128
 
 
 class _Signalled(KeyboardInterrupt):
-    """A signal such as SIGTERM, raised like Ctrl-C because libraries clean up after that."""
+    """A signal such as SIGTERM, raised like Ctrl-C because libraries clean up after that.
 
-    def __init__(self, number: int) -> None:
-        self.number = number
+    Its argument is the signal's number.
+    """
 
 
 def _interrupt(number: int, _frame: object) -> NoReturn:
@@ -200,7 +199,7 @@ def _explain(error: BaseException) -> None:
 
 def _exit_code(error: BaseException) -> int:
     if isinstance(error, KeyboardInterrupt):
-        return _BY_SIGNAL + (error.number if isinstance(error, _Signalled) else signal.SIGINT)
+        return _BY_SIGNAL + (int(error.args[0]) if isinstance(error, _Signalled) else signal.SIGINT)
     return BAD_INPUT if isinstance(error, AuditError) else INTERNAL_ERROR
 
 

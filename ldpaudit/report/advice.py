@@ -1,4 +1,4 @@
-"""Puts the advice beside the verdict into words: the recommendation, the design and training.
+"""Puts the options beside the verdict into words: not asking, the recommendation and the design.
 
 The verdict covers none of these options. Each was judged separately under the same limits, and the
 sentences say so, so that a reader cannot mistake an option's pass for the audit's.
@@ -7,8 +7,16 @@ sentences say so, so that a reader cannot mistake an option's pass for the audit
 from collections.abc import Sequence
 
 from ldpaudit.gate.judging import verdict_of
-from ldpaudit.gate.rejudging import missing_value_findings
-from ldpaudit.report.wording import delta_after, not_asked_words
+from ldpaudit.gate.rejudging import missing_value_findings, stored_gate
+from ldpaudit.gate.rival import Rivalry, rivalry, unscored_note
+from ldpaudit.metrics.catalogue.accuracy import ACCURACY, ACCURACY_LOSS, BALANCED_ACCURACY
+from ldpaudit.metrics.catalogue.scores import AUC, BRIER
+from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY, WORST_UTILITY
+from ldpaudit.metrics.measurements import measurement
+from ldpaudit.metrics.registry import TARGETS
+from ldpaudit.report import wording
+from ldpaudit.report.metric_tables import limit_of
+from ldpaudit.report.topics import SELECTION_RATE, Topic, costliest
 from ldpaudit.schema.candidates import Candidate, collected_by, served
 from ldpaudit.schema.result import Audit, Option, TrainingAdvice
 from ldpaudit.text import counted, end_with_period, shortened
@@ -18,6 +26,8 @@ _OUTCOMES = {
     "inconclusive": "is inconclusive, which is not a pass",
     "fail": "fails",
 }
+_RIVAL_METRICS = ACCURACY, BALANCED_ACCURACY, AUC, BRIER, SELECTION_RATE, POPULATION_UTILITY
+_OPTION_METRICS = ACCURACY_LOSS, UTILITY, WORST_UTILITY
 _TRY_ASKING = (
     "A plan that asks each person one question often needs less ε, but gives no scores and no "
     "training data. To design one, set ask = true in [design]."
@@ -30,9 +40,9 @@ def describe_recommendation(audit: Audit) -> list[str]:
     if option := audit.recommendation:
         passed = sum(check.verdict == "pass" for check in option.checks)
         verdict = (
-            f"Audited separately under the same limits, this choice {_OUTCOMES[option.verdict]} "
-            f"({passed:,} of {counted(len(option.checks), 'check')} passed). That is separate from "
-            f"the audit's verdict ({audit.verdict}), which covers the judged candidates only."
+            f"Under the same limits, this choice {_OUTCOMES[option.verdict]} ({passed:,} of "
+            f"{counted(len(option.checks), 'check')} passed). That is separate from the audit's "
+            f"verdict ({audit.verdict}), which covers the judged candidates only."
         )
         lines = [_describe_option(option, audit), verdict, *cautions(option, audit)]
     elif audit.advice.note:
@@ -50,9 +60,9 @@ def describe_asking(candidate: Candidate) -> list[str]:
     if not candidate.asks:
         return []
     return [
-        f"Public inputs alone decide who is asked. {not_asked_words(candidate)} The ε holds "
-        "whatever the server asks, but a question shows the device where that person's decision "
-        "changes. Training and score figures do not apply, and a new model needs a new audit."
+        f"Public inputs alone decide who is asked. {wording.not_asked_words(candidate)} The ε "
+        "holds whatever the server asks, but a question shows the device where that person's "
+        "decision changes. Training and score figures do not apply. A new model needs a new audit."
     ]
 
 
@@ -61,11 +71,9 @@ def describe_design(audit: Audit) -> list[str]:
     design, note = audit.design, audit.advice.design_note
     if design is None:
         return [f"No plan was designed. {end_with_period(note)}"] if note else []
-    outcome = {
-        "pass": "passes every check",
-        "inconclusive": "meets the targets, but " * design.meets_targets + "is inconclusive",
-        "fail": "fails",
-    }[design.verdict]
+    outcome = "passes every check" if design.verdict == "pass" else _OUTCOMES[design.verdict]
+    if design.verdict == "inconclusive" and design.meets_targets:
+        outcome = f"meets the targets, but {outcome}"
     return [
         f"{plan_words(design)}, plan.json, has a total ε of {design.epsilon_total:.4g}. "
         f"On {counted(design.held_out_rows, 'test row')} that it never saw, it {outcome}.",
@@ -95,7 +103,7 @@ def fill_words(option: Candidate, column: str) -> str:
 def _describe_option(option: Option, audit: Audit) -> str:
     """Give the mechanism and each column's ε. Only a pass that no plan beats is to be deployed."""
     spent = {name: epsilon for name, epsilon in option.epsilon_by_column.items() if epsilon}
-    delta = delta_after(" and ", option)
+    delta = wording.delta_after(" and ", option)
     split = shortened([f"{epsilon:.4g} for {name}" for name, epsilon in spent.items()], most=8)
     choice = f"{option.series} at a total ε of {option.epsilon_total:g}{delta} per person: {split}."
     plans = [c for c in audit.inference if c.plan and verdict_of(c, audit) == "pass"]
@@ -128,9 +136,77 @@ def _describe_training(advice: Sequence[TrainingAdvice]) -> list[str]:
             failing.append(method)
         else:
             passing.append(f"{entry.epsilon:g} (total {entry.epsilon_total:g}) with {method}")
-    lines = []
-    if passing:
-        lines.append(f"For training, the smallest audited ε that passes is {'; '.join(passing)}.")
-    if failing:
-        lines.append(f"For training, no audited ε passes with {'; '.join(failing)}.")
-    return lines
+    found = {"the smallest audited ε that passes is": passing, "no audited ε passes with": failing}
+    return [f"For training, {words} {'; '.join(ways)}." for words, ways in found.items() if ways]
+
+
+class OptionSection:
+    """The recommendation beside the options of collecting less, on the targets of the search."""
+
+    def __init__(self, audit: Audit) -> None:
+        advice, targets = audit.advice, {metric: limit_of(metric, audit) for metric in TARGETS}
+        self.limits = {m: v for m, v in targets.items() if v is not None or m in _OPTION_METRICS}
+        """The metrics that have a column. Utility and the loss of accuracy always have one."""
+        options: dict[str, Option | None] = {"Recommended": audit.recommendation}
+        options["Closest tried, not recommended"] = advice.closest
+        options |= {f"Do not collect {name}": o for name, o in advice.without_column.items()}
+        self.rows = [
+            (name, option, {m: m.judged_by(targets[m], option).read(option) for m in self.limits})
+            for name, option in options.items()
+            if option
+        ]
+
+
+def stored_rivalry(audit: Audit) -> Rivalry | None:
+    return rivalry(audit, stored_gate(audit))
+
+
+def not_asking_topic(audit: Audit, found: Rivalry | None) -> Topic | None:
+    """Give the rival's figures in the form of "What it costs", and say how it compares."""
+    if (without := audit.without) is None:
+        return None
+    figures = [f"{round(1000 * without.accuracy.private.value):,} right"]
+    if auc := AUC.read(without):
+        figures.append(f"AUC {auc.value:.3f}")
+    if selected := SELECTION_RATE.read(without):
+        figures.append(f"{selected.value:.1%} selected")
+    model = "Given constants instead, the model"
+    if without.method == "refit":
+        judged = wording.judged_among(audit.training, audit)
+        hides_labels = any(audit.setup.label in c.epsilon_by_column for c in judged)
+        model = f"A model refitted without private columns{', on true labels,' * hides_labels}"
+    sentences = [f"{model} gets {', '.join(figures)}."]
+    if found:
+        note = unscored_note(audit, found.without_gain or found.matched)
+        sentences.append(_standing(found, "is as accurate" if note else "does as well"))
+        sentences += [note] if note else []
+    return Topic("Not asking", sentences)
+
+
+def _standing(found: Rivalry, as_good: str) -> str:
+    """Say whether not asking does as well as the judged candidates, and meets their limits."""
+    breaks = f"breaks {wording.name_list(found.broken, 2)}"
+    if not (equals := found.without_gain or found.matched):
+        if found.passes:
+            return "That is worse, but meets the same limits."
+        return f"That {breaks}." if found.broken else "That is worse."
+    opening = f"That {as_good}"
+    if len(equals) < len(found.compared):
+        opening += f" as {len(equals):,} of {len(found.compared):,} candidates"
+    if not found.without_gain:
+        return f"{opening} on these figures, but {breaks}."
+    if found.passes:
+        return f"{opening}, and meets the same limits."
+    return f"{opening}, though it too {breaks}." if found.broken else f"{opening}."
+
+
+class NotAskingSection:
+    """The rival's figures beside those of the candidate under "What it costs" on page one."""
+
+    def __init__(self, audit: Audit, rival: Candidate) -> None:
+        found = stored_rivalry(audit)
+        self.topic = not_asking_topic(audit, found)
+        self.candidate = costliest(wording.judged_or_all(audit.candidates, audit))
+        pairs = [(measurement(self.candidate, m), measurement(rival, m)) for m in _RIVAL_METRICS]
+        self.rows = [(ours, theirs) for ours, theirs in pairs if ours.estimate and theirs.estimate]
+        self.not_passed = wording.not_passed(found.judgement.checks if found else [])

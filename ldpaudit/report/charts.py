@@ -1,13 +1,12 @@
 """Works out where things go in the report's pictures. The templates draw them as inline SVG.
 
-There are line charts of a metric against ε, interval bars inside table cells, and a picture of one
-robustness region. Places along an axis are percentages, so the templates decide the size, colours
-and markers.
+There are line charts of a metric against ε, interval bars inside table cells, and shaded grids,
+which show a robustness region or a plan's responses. Places along an axis are percentages, so the
+templates decide the size of a chart, its colours and its markers.
 """
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
 from string import ascii_lowercase
 from typing import NamedTuple, Self
@@ -17,7 +16,7 @@ from scipy import ndimage
 
 from ldpaudit.numerics import Ints
 from ldpaudit.schema.estimate import Estimate
-from ldpaudit.schema.result import PrivateColumn, Setup, Surface, SurfaceAxis
+from ldpaudit.schema.result import Setup, Surface, SurfaceAxis
 
 NARROWEST_SCALE = 0.05
 """A closer view would make trivial differences look large."""
@@ -33,8 +32,12 @@ def interval_of(estimate: Estimate) -> tuple[float, float, float]:
     return value if lower is None else lower, value, value if upper is None else upper
 
 
-@dataclass(frozen=True)
-class Scale:
+def evenly_spaced(count: int, most: int) -> list[int]:
+    """Pick at most `most` of `count` positions, from the first to the last."""
+    return np.unique(np.linspace(0, count - 1, min(count, most)).round().astype(int)).tolist()
+
+
+class Scale(NamedTuple):
     """A linear axis, which turns values into percentages of its length."""
 
     low: float
@@ -82,57 +85,44 @@ class Series(NamedTuple):
     prominent: bool = False
 
 
-@dataclass(frozen=True)
 class Chart:
-    """A metric against the logarithm of the total ε, with a line for each series."""
+    """A metric against the logarithm of the total ε, with a line for each series.
 
-    title: str
-    x_label: str
-    x_ticks: list[Tick]
-    lines: list[tuple[Series, list[float]]]
-    """Each series, with the horizontal place of each of its points."""
-    scale: Scale
-    limit: float | None
-    baseline: float | None
-    """The metric's value when nothing is collected."""
-
-
-def line_chart(
-    title: str,
-    series: Sequence[Series],
-    limit: float | None,
-    *,
-    unit: str | None,
-    baseline: float | None = None,
-) -> Chart | None:
-    """Lay out a chart, or return None if no point has a value.
-
-    `unit` is what one ε is spent on: a column or an element. With None, only totals are labelled.
+    `unit` is what one ε is spent on: a column or an element. `baseline` is the metric's value when
+    nothing is collected. At least one point must have a value.
     """
-    points = [point for line in series for point in line.points]
-    if not (estimates := [point.estimate for point in points if point.estimate]):
-        return None
-    places = _log_places(sorted({point.total for point in points}))
-    # The ticks also give the ε per column, if that differs from the total and all series agree.
-    budgets = {(point.total, point.epsilon) for point in points}
-    epsilon_at = dict(budgets)
-    shows_both = len(budgets) == len(places) == len(set(epsilon_at.values()))
-    shows_both &= bool(unit) and any(0 < total != epsilon for total, epsilon in budgets)
-    ticks: list[Tick] = []
-    for total, place in places.items():
-        if not ticks or place - ticks[-1][0] >= 84 / _MOST_X_TICKS:
-            label = f"{epsilon_at[total]:.4g} ({total:.4g})" if shows_both else f"{total:.3g}"
-            ticks.append((place, label))
-    # The series are shifted slightly apart, or their intervals would hide each other.
-    gap = min(1.4, 8.4 / len(series), 42 / len(places) / len(series))
-    shifts = gap * (np.arange(len(series)) - (len(series) - 1) / 2)
-    lines = [
-        (line, [places[point.total] + shift for point in line.points])
-        for line, shift in zip(series, shifts.tolist(), strict=True)
-    ]
-    x_label = f"ε per {unit} (total per person)" if shows_both else "total ε per person"
-    scale = Scale.around(estimates, limit, baseline)
-    return Chart(title, x_label, ticks, lines, scale, limit, baseline)
+
+    def __init__(
+        self,
+        title: str,
+        series: Sequence[Series],
+        limit: float | None,
+        unit: str,
+        baseline: float | None = None,
+    ) -> None:
+        self.title, self.limit, self.baseline = title, limit, baseline
+        points = [point for line in series for point in line.points]
+        self.scale = Scale.around((p.estimate for p in points if p.estimate), limit, baseline)
+        places = _log_places(sorted({point.total for point in points}))
+        # The ticks also give the ε per column, if that differs from the total and all series agree.
+        budgets = {(point.total, point.epsilon) for point in points}
+        epsilon_at = dict(budgets)
+        shows_both = len(budgets) == len(places) == len(set(epsilon_at.values()))
+        shows_both &= all(total != epsilon for total, epsilon in budgets if total)
+        self.x_label = f"ε per {unit} (total per person)" if shows_both else "total ε per person"
+        self.x_ticks: list[Tick] = []
+        for total, place in places.items():
+            if not self.x_ticks or place - self.x_ticks[-1][0] >= 84 / _MOST_X_TICKS:
+                label = f"{epsilon_at[total]:.4g} ({total:.4g})" if shows_both else f"{total:.3g}"
+                self.x_ticks.append((place, label))
+        # The series are shifted slightly apart, or their intervals would hide each other.
+        gap = min(1.4, 8.4 / len(series), 42 / len(places) / len(series))
+        shifts = gap * (np.arange(len(series)) - (len(series) - 1) / 2)
+        self.lines = [
+            (line, [places[point.total] + shift for point in line.points])
+            for line, shift in zip(series, shifts.tolist(), strict=True)
+        ]
+        """Each series, with the horizontal place of each of its points."""
 
 
 def _log_places(totals: list[float]) -> dict[float, float]:
@@ -144,126 +134,125 @@ def _log_places(totals: list[float]) -> dict[float, float]:
     return dict(zip(totals, places, strict=True))
 
 
-_WIDTH, _HEIGHT, _STRIP_HEIGHT = 240.0, 110.0, 36.0
+WIDE, SMALL, STRIP = (240, 110), (110, 72), (240, 36)
+"""The width and height of a shaded grid: alone, as one of several, and over a single column."""
 _MOST_NUMBERED = 40
 _ROOM_FOR_A_NUMBER = 4.5
-# Classes differ in lightness, so they survive grey print. Numbers on the patches repeat it.
-_LIGHTEST, _DARKEST = np.array([243, 247, 251]), np.array([104, 152, 196])
+_LIGHTEST, _DARKEST = np.array([243, 247, 251]), np.array([[104, 152, 196], [214, 130, 60]])
 
 
-class Shade(NamedTuple):
-    """The area in which one class is predicted, as an SVG colour and path."""
+def shade(number: int, count: int) -> str:
+    """Colour one of `count` values. They differ in lightness, so that they survive grey print.
 
-    name: str
-    fill: str
-    path: str
+    Neighbours also differ in hue, and the numbers on the patches repeat what the colour says.
+    """
+    colour = _LIGHTEST + (_DARKEST[number % 2] - _LIGHTEST) * number / max(1, count - 1)
+    return "#" + bytes(map(round, colour)).hex()
 
 
-class PictureAxis(NamedTuple):
-    """One private column along a side of the region's picture."""
+class Axis(NamedTuple):
+    """One private column along a side of a shaded grid."""
 
     column: str
     ticks: list[Tick]
-    key: str
+    key: str = ""
     """The categories' names, if the ticks are only letters."""
-    region: str
-    """The region's extent along this column, in words."""
+    is_stepped: bool = False
+    """Whether it shows numbers in equal steps between uneven cuts, and so not to scale."""
+
+    @classmethod
+    def of_categories(cls, column: str, names: Sequence[str], has_room: bool = True) -> Self:
+        """Mark each category by its name or a letter. Of over 26, only some are marked."""
+        marked = evenly_spaced(len(names), len(ascii_lowercase))
+        # Long names and other scripts go in the page's text, which lays them out properly.
+        fit = has_room and len(names) <= 5 and all(n.isascii() and len(n) <= 8 for n in names)
+        labels = dict(zip(marked, names if fit else ascii_lowercase, strict=False))
+        ticks = [(100 * (index + 0.5) / len(names), label) for index, label in labels.items()]
+        key = "; ".join(f"{letter} = {names[index]}" for index, letter in labels.items())
+        return cls(column, ticks, "" if fit else key)
 
 
-@dataclass(frozen=True)
-class SurfacePicture:
-    """The model's predictions over one or two private columns, with one point and its region."""
+class ShadedGrid:
+    """A grid of numbers below `count`, by horizontal and vertical step, drawn as shaded patches.
 
-    width: float
-    height: float
-    axes: list[PictureAxis]
-    shades: list[Shade]
-    numbers: list[tuple[float, float, int]]
-    """Where to write the number of a shade on one of its patches."""
-    box: str
-    """The region's outline, as an SVG path."""
-    point: tuple[float, float]
-    predicted: str
+    No number is written on the step `kept_clear`.
+    """
 
+    def __init__(
+        self, grid: Ints, count: int, size: tuple[int, int], kept_clear: tuple[int, ...] = ()
+    ) -> None:
+        self.width, self.height = size
+        self.step = self.width / grid.shape[0], self.height / grid.shape[1]
+        self.shades: dict[int, tuple[str, str]] = {}
+        """For each number that occurs, its colour and its area as an SVG path."""
+        middles = []
+        for number in np.unique(grid).tolist():
+            inside = grid == number
+            rows = (self.outline(np.flatnonzero(row), [y]) for y, row in enumerate(inside.T))
+            self.shades[number] = shade(number, count), "".join(rows)
+            patches, found = ndimage.label(inside)
+            if kept_clear:
+                inside[kept_clear] = False
+            room = ndimage.distance_transform_edt(np.pad(inside, 1), self.step)[1:-1, 1:-1]
+            for x, y in ndimage.maximum_position(room, patches, range(1, found + 1)):
+                if room[x, y] >= _ROOM_FOR_A_NUMBER:
+                    middles.append((room[x, y], *self.centre(int(x), int(y)), number))
+        self.numbers = [middle[1:] for middle in sorted(middles, reverse=True)[:_MOST_NUMBERED]]
+        """Where to write each patch's number: on the step that is furthest from its edges."""
 
-def surface_picture(surface: Surface, setup: Setup) -> SurfacePicture:
-    """Turn the stored grid of predictions into shapes. With one column, the picture is a strip."""
-    axes, classes = surface.axes, np.array(surface.classes)
-    height = _HEIGHT if len(axes) > 1 else _STRIP_HEIGHT
-    across, up = _WIDTH / classes.shape[0], height / classes.shape[1]
-    point_y, box_y = (axes[1].point, axes[1].box) if len(axes) > 1 else (0, [0])
-    point = axes[0].point, point_y
+    def centre(self, x: int, y: int) -> tuple[float, float]:
+        across, up = self.step
+        return round((x + 0.5) * across, 2), round(self.height - (y + 0.5) * up, 2)
 
-    def rectangle(xs: tuple[int, int], ys: tuple[int, int]) -> str:
-        left, right, low, high = *(x * across for x in xs), *(height - y * up for y in ys)
-        return f"M{left:.2f} {low:.2f}H{right:.2f}V{high:.2f}H{left:.2f}Z"
-
-    def centre(x: int, y: int) -> tuple[float, float]:
-        return round((x + 0.5) * across, 2), round(height - (y + 0.5) * up, 2)
-
-    names, present, shades = [*setup.classes, "any other class"], np.unique(classes).tolist(), []
-    for label, colour in zip(present, np.linspace(_LIGHTEST, _DARKEST, len(present)), strict=True):
-        path = "".join(
-            rectangle(run, (y, y + 1))
-            for y, line in enumerate(classes.T)
-            for run in _runs(np.flatnonzero(line == label).tolist())
+    def outline(self, xs: Iterable[int], ys: Iterable[int]) -> str:
+        """Write the SVG path around the steps that are among both `xs` and `ys`."""
+        across, up = self.step
+        spans = [(self.height - low * up, self.height - high * up) for low, high in _runs(ys)]
+        return "".join(
+            f"M{left * across:.2f} {low:.2f}H{right * across:.2f}V{high:.2f}H{left * across:.2f}Z"
+            for left, right in _runs(xs)
+            for low, high in spans
         )
-        shades.append(Shade(names[label], "#" + bytes(map(round, colour)).hex(), path))
-    middles = _patch_middles(classes, point, (across, up))
-    return SurfacePicture(
-        width=_WIDTH,
-        height=height,
-        axes=[_axis(axis, setup.private[axis.column]) for axis in axes],
-        shades=shades,
-        numbers=[(*centre(x, y), present.index(classes[x, y]) + 1) for x, y in middles],
-        box="".join(rectangle(xs, ys) for xs in _runs(axes[0].box) for ys in _runs(box_y)),
-        point=centre(*point),
-        predicted=names[classes[point]],
-    )
 
 
-def _runs(cells: list[int]) -> list[tuple[int, int]]:
-    """Merge neighbouring cells into half-open ranges."""
-    grouped = groupby(enumerate(sorted(cells)), key=lambda pair: pair[1] - pair[0])
-    runs = [[cell for _, cell in run] for _, run in grouped]
+def _runs(steps: Iterable[int]) -> list[tuple[int, int]]:
+    """Merge neighbouring steps into half-open ranges."""
+    grouped = groupby(enumerate(sorted(steps)), key=lambda pair: pair[1] - pair[0])
+    runs = [[step for _, step in run] for _, run in grouped]
     return [(run[0], run[-1] + 1) for run in runs]
 
 
-def _patch_middles(
-    classes: Ints, point: tuple[int, int], cell_size: tuple[float, float]
-) -> list[tuple[int, int]]:
-    """In each patch of one class, find the cell furthest from its edges and from the point."""
-    middles = []
-    for label in np.unique(classes):
-        inside = classes == label
-        patches, count = ndimage.label(inside)
-        inside[point] = False
-        room = ndimage.distance_transform_edt(np.pad(inside, 1), sampling=cell_size)[1:-1, 1:-1]
-        for x, y in ndimage.maximum_position(room, patches, range(1, count + 1)):
-            middles.append((room[x, y], int(x), int(y)))
-    roomiest = sorted(middles, reverse=True)[:_MOST_NUMBERED]
-    return [(x, y) for room, x, y in roomiest if room >= _ROOM_FOR_A_NUMBER]
+class SurfacePicture(ShadedGrid):
+    """The model's predictions over one or two private columns, with one point and its region."""
+
+    def __init__(self, surface: Surface, setup: Setup) -> None:
+        across, *up = surface.axes
+        x, y = across.point, up[0].point if up else 0
+        classes = [*setup.classes, "any other class"]
+        present, grid = np.unique(surface.classes, return_inverse=True)
+        self.names = [classes[position] for position in present]
+        """The class that each number stands for."""
+        grid = grid.reshape(across.cells, -1)
+        super().__init__(grid, len(present), WIDE if up else STRIP, (x, y))
+        self.axes, self.extents = zip(*(_axis(axis, setup) for axis in surface.axes), strict=True)
+        self.box = self.outline(across.box, up[0].box if up else [0])
+        self.point, self.predicted = self.centre(x, y), self.names[grid[x, y]]
 
 
-def _axis(axis: SurfaceAxis, column: PrivateColumn) -> PictureAxis:
-    if column.range is not None:
-        low, high = column.range
+def _axis(axis: SurfaceAxis, setup: Setup) -> tuple[Axis, str]:
+    """Label one side of the region's picture, and say how far the region extends along it."""
+    column = setup.private[axis.column]
+    if column.range is None:
+        names = column.categories or []
+        extent = " or ".join(f"“{names[step]}”" for step in axis.box)
+        return Axis.of_categories(axis.column, names), extent
+    low, high = column.range
 
-        def value_at(share: float, digits: int = 4) -> str:
-            # A narrow range far from 0 needs more digits for its places to differ.
-            digits += max(0, int(np.log10(max(abs(low), abs(high)) / (high - low))))
-            return f"{float(f'{low + share * (high - low):.{digits}g}'):.12g}"
+    def value_at(share: float, digits: int = 4) -> str:
+        # A narrow range far from 0 needs more digits for its places to differ.
+        digits += max(0, int(np.log10(max(abs(low), abs(high)) / (high - low))))
+        return f"{float(f'{low + share * (high - low):.{digits}g}'):.12g}"
 
-        ends = [value_at(end / axis.cells, 3) for run in _runs(axis.box) for end in run]
-        region = f"from about {ends[0]} to {ends[-1]}" if ends else ""
-        return PictureAxis(axis.column, [(100 * s, value_at(s)) for s in (0, 0.5, 1)], "", region)
-    names = column.categories or []
-    # Long names and other scripts go in the page's text, which lays them out properly.
-    fit = len(names) <= 5 and all(name.isascii() and len(name) <= 8 for name in names)
-    labels = names if fit else list(ascii_lowercase[: len(names)])
-    return PictureAxis(
-        axis.column,
-        [(100 * (index + 0.5) / axis.cells, label) for index, label in enumerate(labels)],
-        "" if fit else "; ".join(f"{a} = {name}" for a, name in zip(labels, names, strict=False)),
-        " or ".join(f"“{names[cell]}”" for cell in axis.box),
-    )
+    ends = [value_at(end / axis.cells, 3) for run in _runs(axis.box) for end in run]
+    extent = f"from about {ends[0]} to {ends[-1]}" if ends else ""
+    return Axis(axis.column, [(100 * share, value_at(share)) for share in (0, 0.5, 1)]), extent

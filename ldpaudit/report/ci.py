@@ -2,14 +2,15 @@
 
 `summary.md` is for a pull request, so it stays under the 65,536 characters of a GitHub comment.
 Users' text in it formats nothing, links nowhere and mentions nobody. `junit.xml` has a test case
-for each check and each serious finding, and only a pass shows as passed.
+for each check and each serious finding, and only a pass shows as passed. A case's class is the
+candidate, and its name is the gate key with the grouping. A gate with no required check is an error
+even under `allow_inconclusive`, as nothing was shown.
 """
 
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 from xml.etree import ElementTree
 
 from ldpaudit.report import wording
@@ -64,10 +65,7 @@ def render_markdown(audit: Audit) -> str:
 
 
 def _bullets(lines: Sequence[str]) -> str:
-    items = [f"- {as_markdown(line)}" for line in lines[:_MOST_ITEMS]]
-    if len(lines) > _MOST_ITEMS:
-        items.append(f"- And {len(lines) - _MOST_ITEMS:,} more, in the report.")
-    return "\n".join(items)
+    return "\n".join(f"- {as_markdown(line)}" for line in wording.first_few(lines, _MOST_ITEMS))
 
 
 def _check_blocks(audit: Audit) -> Iterator[str]:
@@ -96,16 +94,14 @@ def _check_row(check: Check, audit: Audit) -> str:
 
 def _recommendation_blocks(audit: Audit) -> Iterator[str]:
     if lines := describe_recommendation(audit):
-        yield "### Recommendation"
-        yield _bullets(lines)
+        yield f"### Recommendation\n\n{_bullets(lines)}"
     if audit.recommendation is None:
         return
     toml = printable_toml(audit.recommendation.toml).strip()
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", toml))])
     block = f"{fence}toml\n{toml}\n{fence}"
     if len(block.encode()) <= _TOML_BYTES:
-        yield "To adopt it, set these in `audit.toml`:"
-        yield block
+        yield f"To adopt it, set these in `audit.toml`:\n\n{block}"
     else:
         yield "The lines of `audit.toml` that adopt it are in the report."
 
@@ -113,8 +109,7 @@ def _recommendation_blocks(audit: Audit) -> Iterator[str]:
 Outcome = Literal["passed", "failure", "error", "skipped"]
 
 
-@dataclass(frozen=True)
-class Case:
+class Case(NamedTuple):
     """One JUnit test case. `kind` becomes the `type` of a failure or an error."""
 
     classname: str
@@ -161,10 +156,10 @@ def _cases(audit: Audit) -> Iterator[Case]:
     outcomes: dict[str, tuple[Outcome, str]] = {
         "pass": ("passed", ""),
         "fail": ("failure", ""),
-        "inconclusive": ("skipped", "Inconclusive, which the gate allows. ")
-        if audit.gate.get("allow_inconclusive")
-        else ("error", "Inconclusive. "),
+        "inconclusive": ("error", "Inconclusive. "),
     }
+    if audit.gate.get("allow_inconclusive"):
+        outcomes["inconclusive"] = "skipped", "Inconclusive, which the gate allows. "
     for check in audit.checks:
         yield _check_case(check, audit, *outcomes[check.verdict])
     for finding in (finding for finding in audit.findings if finding.blocks or finding.accepted):

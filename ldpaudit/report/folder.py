@@ -28,7 +28,8 @@ _LOCK = ".ldpaudit.lock"
 DEFAULT_FORMATS = ("json", "html", "pdf")
 
 
-def _json(audit: Audit, _templates: Path | None) -> bytes:
+def result_file(audit: Audit) -> bytes:
+    """Give the contents of `result.json`."""
     return audit.model_dump_json(indent=1).encode() + b"\n"
 
 
@@ -50,7 +51,7 @@ _FORMATS: dict[str, tuple[str, Callable[[Audit, Path | None], bytes]]] = {
     "pdf": ("report.pdf", _pdf),
     "junit": ("junit.xml", lambda audit, _: render_junit(audit)),
     "markdown": ("summary.md", lambda audit, _: render_markdown(audit).encode()),
-    "json": ("result.json", _json),
+    "json": ("result.json", lambda audit, _: result_file(audit)),
 }
 _FILES = [name for name, _ in _FORMATS.values()]
 # Other tools write files of these names too, and theirs may stay beside a report.
@@ -210,8 +211,7 @@ def write_report(
 
 def _drop_superseded(previous: Path, written: set[str]) -> None:
     """Delete the earlier report if each of its files has just been written anew."""
-    earlier = _untouched_files(previous)
-    if earlier and earlier <= written:
+    if (earlier := _untouched_files(previous)) and earlier <= written:
         for name in earlier:
             (previous / name).unlink()
         with suppress(OSError):  # The user keeps other files there.

@@ -7,7 +7,7 @@ in a user's templates too.
 
 import traceback
 from collections.abc import Callable, Mapping
-from functools import cache
+from inspect import getmembers, isfunction
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +19,8 @@ from pydantic import BaseModel
 from ldpaudit import text
 from ldpaudit.errors import InputError, describe, listing
 from ldpaudit.report import advice, charts, metric_tables, plans, privacy, rounding, wording
-from ldpaudit.report.not_asking import not_asking_section
 from ldpaudit.report.page_one import write_page_one
-from ldpaudit.report.small_groups import without_tiny_groups
+from ldpaudit.report.small_groups import has_tiny_groups, without_tiny_groups
 from ldpaudit.schema.findings import SEVERITIES
 from ldpaudit.schema.result import Audit
 
@@ -30,32 +29,21 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 _TEMPLATES = (_PACKAGE if (_PACKAGE / "templates").is_dir() else _PACKAGE.parent) / "templates"
 
 _FILTERS: dict[str, Callable[..., Any]] = {
-    "as_typed": text.as_typed,
-    "counted": text.counted,
-    "shortened": text.shortened,
+    **dict(getmembers(text, isfunction)),
+    **dict(getmembers(wording, isfunction)),
     "toml": text.printable_toml,
     "estimate_parts": rounding.estimate_parts,
     "limit": rounding.format_limit,
     "lower_bound": rounding.format_lower_bound,
     "number": rounding.format_number,
     "percentage": rounding.format_percentage,
-    "candidate_of": wording.candidate_of,
-    "candidate_title": wording.candidate_title,
-    "check_title": wording.check_title,
-    "describe_candidates": wording.describe_candidates,
-    "describe_check": wording.describe_check,
-    "limit_words": wording.limit_words,
-    "metric_words": wording.metric_words,
-    "not_asked_words": wording.not_asked_words,
-    "total_budget": wording.total_budget,
-    "worst_first": wording.worst_first,
     "describe_asking": advice.describe_asking,
     "fill_words": advice.fill_words,
     "formulas": privacy.formulas,
-    "check_grids": metric_tables.check_grids,
-    "verdict_counts": metric_tables.verdict_counts,
+    "check_rows": metric_tables.check_rows,
     "unseen_percentage": metric_tables.unseen_percentage,
 }
+"""The templates can use every function of `text` and `wording` as a filter, and these others."""
 
 
 def render_html(audit: Audit, templates: Path | None = None) -> str:
@@ -68,31 +56,31 @@ def render_html(audit: Audit, templates: Path | None = None) -> str:
 
 def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = None) -> str:
     """Render the report. Paper cannot unfold anything, so the PDF leaves out the `folded_parts`."""
-    audit = without_tiny_groups(audit)
-    accuracy = (metric_tables.accuracy_section(stage, audit) for stage in metric_tables.STAGES)
+    may_attach, audit = not has_tiny_groups(audit), without_tiny_groups(audit)
+    stages = filter(audit.candidates_of, metric_tables.STAGES)
     context = {
         "audit": audit,
         "setup": audit.setup,
         "folded_parts": folded_parts,
+        "may_attach": may_attach,
         "confidence": f"{100 * audit.setup.confidence:.10g}%",
         "inferred": [name for name, column in audit.setup.private.items() if column.inferred],
-        "judged": wording.judged_among(audit.candidates, audit),
+        "judged": (judged := wording.judged_among(audit.candidates, audit)),
+        "has_choice": len(judged) > len({candidate.stage for candidate in judged}),
         "not_judged": [c for c in audit.candidates if not audit.checks_of(c)],
         "detailed": metric_tables.detailed_keys(audit),
         "page_one": write_page_one(audit),
-        "privacy": privacy.privacy_section(audit),
-        "plans": plans.plan_section(audit),
-        "verdict_lines": wording.verdict_lines(audit),
-        "deciding_checks": wording.deciding_checks(audit),
-        "accuracy": list(filter(None, accuracy)),
-        "disparity": metric_tables.disparity_section(audit),
+        "privacy": privacy.PrivacySection(audit),
+        "plans": [plans.ShownPlan(plan, *role) for plan, role in plans.plan_roles(audit).items()],
+        "accuracy": [metric_tables.AccuracySection(stage, audit) for stage in stages],
+        "disparity": metric_tables.DisparitySection(audit),
         "both_ends": metric_tables.both_ends_section(audit),
-        "utility": metric_tables.utility_section(audit),
-        "surface": audit.surface and charts.surface_picture(audit.surface, audit.setup),
-        "not_asking": not_asking_section(audit),
+        "utility": audit.inference and metric_tables.UtilitySection(audit),
+        "surface": audit.surface and charts.SurfacePicture(audit.surface, audit.setup),
+        "not_asking": audit.without and advice.NotAskingSection(audit, audit.without),
         "advice": advice.describe_recommendation(audit),
-        "options": plans.option_section(audit),
-        "assessment": privacy.assessment_section(audit),
+        "options": advice.OptionSection(audit),
+        "assessment": privacy.Assessment(audit),
         "findings": sorted(audit.findings, key=lambda f: SEVERITIES.index(f.severity)),
     }
     if templates is None:
@@ -102,7 +90,7 @@ def render_page(audit: Audit, *, folded_parts: bool, templates: Path | None = No
 
 def fill_built_in(name: str, context: Mapping[str, Any]) -> str:
     """Fill one of the built-in templates, with no overrides."""
-    return _built_in_environment().get_template(name).render(context)
+    return _BUILT_IN.get_template(name).render(context)
 
 
 def _fill_with_overrides(folder: Path, context: Mapping[str, Any]) -> str:
@@ -110,9 +98,8 @@ def _fill_with_overrides(folder: Path, context: Mapping[str, Any]) -> str:
     # A folder that replaces nothing is a mistake, which would otherwise go unnoticed.
     names = sorted(file.name for file in _TEMPLATES.iterdir() if file.is_file())
     if not any((folder / name).is_file() for name in names):
-        raise InputError(
-            f"No file in {folder} replaces a template. Name one of them {listing(names, most=30)}."
-        )
+        remedy = f"Name one of them {listing(names, most=30)}."
+        raise InputError(f"No file in {folder} replaces a template. {remedy}")
     overrides, built_in = map(jinja2.FileSystemLoader, (folder.absolute(), _TEMPLATES))
     loader = jinja2.ChoiceLoader([overrides, built_in, jinja2.PrefixLoader({"default": built_in})])
     try:
@@ -141,11 +128,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return not inherited and super().is_safe_attribute(obj, attr, value)
 
 
-@cache
-def _built_in_environment() -> jinja2.Environment:
-    return _environment(jinja2.Environment, jinja2.FileSystemLoader(_TEMPLATES))
-
-
 def _environment(kind: type[jinja2.Environment], loader: jinja2.BaseLoader) -> jinja2.Environment:
     environment = kind(
         loader=loader,
@@ -154,6 +136,7 @@ def _environment(kind: type[jinja2.Environment], loader: jinja2.BaseLoader) -> j
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # A template is filled once or twice, so folding its constants is slower.
     )
     environment.filters.update(_FILTERS)
     return environment
@@ -161,6 +144,9 @@ def _environment(kind: type[jinja2.Environment], loader: jinja2.BaseLoader) -> j
 
 def _printable(value: Any) -> Any:
     """Spell out control characters. Jinja calls this on every value on its way into the page."""
-    if not isinstance(value, str):
-        return value
-    return Markup(text.printable(value)) if isinstance(value, Markup) else text.printable(value)
+    if isinstance(value, Markup):
+        return Markup(text.printable(value))
+    return text.printable(value) if isinstance(value, str) else value
+
+
+_BUILT_IN = _environment(jinja2.Environment, jinja2.FileSystemLoader(_TEMPLATES))

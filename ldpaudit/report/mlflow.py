@@ -48,9 +48,8 @@ def flat_metrics(audit: Audit) -> dict[str, float]:
     numbers = {"passed": float(audit.verdict == "pass")}
     numbers |= {f"checks/{v}": float(verdicts[v]) for v in ("pass", "fail", "inconclusive")}
     for prefix, candidate, by_group in _named_candidates(audit):
-        for name, value in _candidate_numbers(candidate, by_group):
-            if value is not None:
-                numbers[f"{prefix}/{name}"] = float(value)
+        found = _candidate_numbers(candidate, by_group)
+        numbers |= {f"{prefix}/{name}": float(value) for name, value in found if value is not None}
     return numbers
 
 

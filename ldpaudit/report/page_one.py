@@ -6,16 +6,15 @@ The terminal and `summary.md` print the same topics.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, meets, verdict_of
 from ldpaudit.gate.limits import Gate
 from ldpaudit.gate.rejudging import beside_verdict, stored_gate
 from ldpaudit.gate.rival import Rivalry
 from ldpaudit.report import topics, wording
-from ldpaudit.report.advice import cautions, plan_words
-from ldpaudit.report.not_asking import not_asking_topic, stored_rivalry
+from ldpaudit.report.advice import cautions, not_asking_topic, plan_words, stored_rivalry
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.topics import People, Topic
 from ldpaudit.report.wording import brief, name_list
@@ -26,15 +25,15 @@ from ldpaudit.schema.result import Audit, Option
 from ldpaudit.schema.settings import AuditOptions, Inference
 from ldpaudit.text import as_typed, counted, shortened
 
-_MOST_WORDS = 345
+_MOST_WORDS = 344
 _SPARE_WORDS = 10
 """Optional sentences leave this many of those words unused."""
-_FRAME_WORDS = 52
+_FRAME_WORDS = 37
 """The words that the template and the page's footer add."""
 _MOST_FINDINGS = 8
 _MEANINGS = {
-    "pass": "Every required check meets the limit set for this audit.",
-    "fail": "A check breaks its limit, or a serious finding shows harm.",
+    "pass": "Every required check meets its limit.",
+    "fail": "A limit is broken, or harm was found.",
     "inconclusive": "The evidence does not show that the limits are met. This is not a pass.",
 }
 _EARLIER_RULES = (
@@ -43,8 +42,7 @@ _EARLIER_RULES = (
 )
 
 
-@dataclass
-class PageOne:
+class PageOne(NamedTuple):
     """The contents of page one. Its last two topics are the serious findings and the next step."""
 
     title: str
@@ -72,10 +70,13 @@ def write_page_one(audit: Audit) -> PageOne:
     if judged:
         losers, bars = topics.losers(audit, judged)
         parts += [topics.sent(audit, judged), topics.unprotected(audit, judged)]
-        parts += [topics.cost(audit, judged), not_asking_topic(audit, rivalry), losers]
-    better, findings = _better_option(audit, judged, rivalry), Topic("Serious findings", ["None."])
+        worst_case = topics.worst_case(wording.judged_among(audit.inference, audit))
+        parts += [topics.cost(audit, judged), not_asking_topic(audit, rivalry), worst_case, losers]
+    options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
+    best = min(options, key=lambda option: option.epsilon_total, default=None)
+    better, findings = _better_option(audit, best, rivalry), Topic("Serious findings", ["None."])
     parts += [_loosened_limits(audit), _accepted_findings(audit), findings]
-    parts.append(_next_step(audit, judged, rivalry, has_better=better is not None))
+    parts.append(_next_step(audit, rivalry, best if better else None))
     title, meaning = brief(audit.title, 120), _MEANINGS[audit.verdict]
     page = PageOne(title, meaning, list(filter(None, parts)), bars, better)
 
@@ -84,8 +85,8 @@ def write_page_one(audit: Audit) -> PageOne:
         findings.sentences = sentences
         if page.room >= 0:
             break
-    while page.room < 0 and len(page.bars) > 2:
-        page.bars.pop()
+    while page.room < 0 and bars:
+        del bars[-1 if len(bars) > 2 else 0 :]  # Everyone's bar alone would compare nothing.
     for turn in range(2):
         for topic in page.topics:
             if topic.more[turn:] and len(topic.more[turn].split()) <= page.room - _SPARE_WORDS:
@@ -97,10 +98,8 @@ def topics_for_logs(audit: Audit) -> list[Topic]:
     """Give page one's topics for a log, which has room for a line on each serious finding."""
     page, findings = write_page_one(audit), _open_findings(audit)
     *opening, no_findings, next_step = page.topics
-    shown = findings[:_MOST_FINDINGS]
-    lines = [Topic(f.severity.capitalize(), [wording.finding_text(f)]) for f in shown]
-    if rest := len(findings) - len(shown):
-        lines.append(Topic("Serious", [f"And {rest:,} more, in the report."]))
+    texts = wording.first_few(list(map(wording.finding_text, findings)), _MOST_FINDINGS)
+    lines = [Topic(f.severity.capitalize(), [t]) for f, t in zip(findings, texts, strict=False)]
     return [*opening, *(lines or [no_findings]), next_step, *filter(None, [page.better])]
 
 
@@ -129,7 +128,8 @@ def _why(audit: Audit) -> Topic | None:
     if audit.verdict == "pass":
         return None
     if not (deciding := wording.deciding_checks(audit)):
-        return Topic("Why", ["A serious finding blocks it."]) if audit.blocking_findings else None
+        codes = name_list(list(dict.fromkeys(f.code for f in audit.blocking_findings)))
+        return Topic("Why", [f"A serious finding blocks it: {codes}."]) if codes else None
     check, *others = deciding
     metric = wording.metric_words(check.figure)
     metric += f" by {brief(check.grouping)}" if check.grouping else ""
@@ -142,7 +142,7 @@ def _why(audit: Audit) -> Topic | None:
             sentences.append(f"That is {gap.where}.")
     if others:
         outcome = "failed" if audit.verdict == "fail" else "came out inconclusive"
-        sentences.append(f"In addition, {counted(len(others), 'check')} {outcome}.")
+        sentences.append(f"{counted(len(others), 'more check')} {outcome}.")
     return Topic("Why", sentences)
 
 
@@ -207,41 +207,26 @@ def _loosened_limits(audit: Audit) -> Topic | None:
 
 def _accepted_findings(audit: Audit) -> Topic | None:
     """Name every accepted finding that the audit raised, with the reason that was given."""
-    by_reason: dict[tuple[str, str], list[str]] = {}
-    for finding in audit.findings:
-        if finding.accepted:
-            openings = by_reason.setdefault((finding.code, finding.accepted), [])
-            openings.append(_first_sentence(finding.message))
-    sentences = [
-        f"{code}: {' '.join(openings)} Reason: “{reason}”"
-        for (code, reason), openings in by_reason.items()
-    ]
+    by_code: dict[str, list[str]] = {}
+    reasons = {finding.code: finding.accepted for finding in audit.findings if finding.accepted}
+    for finding in (finding for finding in audit.findings if finding.accepted):
+        by_code.setdefault(finding.code, []).append(_first_sentence(finding.message))
+    sentences = [f"{code}: {' '.join(by_code[code])} Reason: “{reasons[code]}”" for code in by_code]
     return Topic("Accepted findings", sentences) if sentences else None
 
 
-def _best_option(audit: Audit) -> Option | None:
-    """Return whichever of the design and the recommendation passes with the least ε."""
-    options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
-    return min(options, key=lambda option: option.epsilon_total, default=None)
-
-
-def _better_option(
-    audit: Audit, judged: Sequence[Candidate], found: Rivalry | None
-) -> Topic | None:
+def _better_option(audit: Audit, best: Option | None, found: Rivalry | None) -> Topic | None:
     """Offer an option that passes, if the judged inference does not or spends clearly more ε."""
-    inference = [candidate for candidate in judged if candidate.stage == "inference"]
+    inference = wording.judged_among(audit.inference, audit)
     blamed = {key for finding in audit.blocking_findings for key in finding.candidates}
     passes = all(check.verdict == "pass" for check in audit.checks if check.stage == "inference")
     passes = passes and not any(candidate.key in blamed for candidate in inference)
     spent = min((candidate.epsilon_total for candidate in inference), default=0.0)
-    best = _best_option(audit)
     if best is None or (passes and best.epsilon_total >= 0.95 * spent):
         return None
     if found and found.passes and not best.epsilon_total:
         return None  # The topic on not asking has said so.
-    name = f"The mechanism {brief(best.series)}"
-    if best.plan:
-        name = f"{plan_words(best)} (plan.json)"
+    name = f"{plan_words(best)} (plan.json)" if best.plan else f"The mechanism {brief(best.series)}"
     sentence = f"{name} passes the same limits at {topics.total_words(best)}."
     if not best.epsilon_total:
         sentence = "Collecting no private column at all passes the same limits."
@@ -251,40 +236,33 @@ def _better_option(
     warning += ["Serious findings would still block it."] if cautions(best, audit) else []
     # An inconclusive candidate may yet pass, and would then be the more private of the two.
     spends_more = audit.verdict == "inconclusive" and best.epsilon_total > spent
-    return Topic(
-        f"{'Another' if spends_more else 'A better'} option, not covered by this verdict",
-        [sentence, *warning, "Adopt it, and audit again."],
-    )
+    heading = f"{'Another' if spends_more else 'A better'} option, not covered by this verdict"
+    return Topic(heading, [sentence, *warning, "Adopt it, and audit again."])
 
 
-def _next_step(
-    audit: Audit, judged: Sequence[Candidate], found: Rivalry | None, has_better: bool
-) -> Topic:
+def _next_step(audit: Audit, found: Rivalry | None, better: Option | None) -> Topic:
     """Say whether to sign and deploy, or else what to change before the next audit."""
     # The search may have found constants that pass, where the rival does not.
-    is_free = has_better and (best := _best_option(audit)) and not best.epsilon_total
+    is_free = better and not better.epsilon_total
+    judged = wording.judged_among(audit.candidates, audit)
     suffices = found and (found.passes or (audit.verdict == "pass" and found.without_gain))
     first = ["First consider not asking."] if suffices else []
     if audit.verdict == "pass" and (suffices or is_free):
-        first = first or ["First consider the better option."]
-        sentences = [
-            "Do not sign yet.",
-            *first,
-            "Collect only if you have another use for the answers.",
-        ]
+        sentences = ["Do not sign yet.", *(first or ["First consider the better option."])]
+        sentences.append("Collect only if you have another use for the answers.")
     elif audit.verdict == "pass":
         sign = "Weigh the findings above, then sign" if beside_verdict(audit.findings) else "Sign"
         if found and found.matched:
             sign = "Weigh not asking and the findings above, then sign"
         deploy = "Deploy exactly the rules in this report, with secure randomness."
         if plans := sum(bool(candidate.plan) for candidate in judged):
-            deploy = "Check the plan's exported client with ldpaudit verify, then ship it."
-            deploy += " Elsewhere follow this report's rules." * (plans < len(judged))
+            deploy = "Check the exported client with ldpaudit verify, then ship it."
+            deploy += " For the rest, follow this report's formulas." * (plans < len(judged))
             deploy += " A new model needs a new audit." * any(c.asks for c in judged)
         sentences = [f"{sign} on the last page if you accept this.", deploy]
     else:
         stop = "Do not deploy this." if audit.verdict == "fail" else "Do not approve it yet."
-        sentences = [stop, *first, _remedy(audit, judged, has_better)]
+        sentences = [stop, *first, _remedy(audit, judged, better is not None)]
     if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
         sentences.append("This result does not stop a pipeline, as allow_inconclusive is on.")
     return Topic("What to do next", sentences)

@@ -4,11 +4,18 @@ The privacy claim gives the chance that the true value is reported, and the fact
 observer's odds can move. Both are computed from the candidate's stored rules, and the odds are
 rounded up. The impact assessment adds the total over repeated collections, and says which hazards
 of NIST SP 800-226 this audit checked. The formulas are the same rules, in words.
+
+An observer's odds move by at most e^ε, so an even guess can become e^ε / (1 + e^ε) sure. Both are
+rounded up. One of k categories is reported truly with the chance e^ε / (k - 1 + e^ε). For a number
+that chance is taken at up to 2,001 true values. After n collections a person has spent nε and nδ.
+
+A hazard counts as checked only where a limit on it covers every judged candidate. Checked does not
+mean passed, so its note gives the worst verdict. The hazards of the system that collects the data
+are always left to the team, since an audit does not see that system.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +27,7 @@ from ldpaudit.mechanisms.rules import EncodedRule, NumericRule, Rule
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.registry import TARGETS
 from ldpaudit.report import wording
-from ldpaudit.report.rounding import format_percentage
+from ldpaudit.report.rounding import format_percentage, format_percentages
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Check, Setup
 from ldpaudit.text import counted, shortened
@@ -94,17 +101,12 @@ def observer_odds(candidates: Sequence[Candidate], setup: Setup) -> Odds:
     return Odds(factor, meaning)
 
 
-class TruthfulShare(NamedTuple):
-    """The least and the greatest chance that a number is reported truly, over its range."""
+def truthful_share(rule: NumericRule) -> tuple[float, float, float]:
+    """Give the least and the greatest chance that a number is reported truly, over its range.
 
-    least: float
-    most: float
-    within: float
-    """How far from the true value a report may lie and still count. It is 0 if it must be exact."""
-
-
-def truthful_share(rule: NumericRule) -> TruthfulShare:
-    """Count a grid's nearest point as true, or any continuous output within 1% of the range."""
+    A grid's nearest point counts as true, and so does a continuous output within 1% of the range.
+    The third value is how far from the truth that may be.
+    """
     domain, grid = rule.domain, rule.grid
     values = np.linspace(domain.low, domain.high, _MOST_TRUE_VALUES)
     if domain.integer:
@@ -118,15 +120,15 @@ def truthful_share(rule: NumericRule) -> TruthfulShare:
         if domain.integer:  # Points that are at most 1 apart round to every whole number.
             within = 0.0 if within <= 0.5 else math.floor(within + 0.5)
         chances = rule.mass(values, nearest, nearest)
-    return TruthfulShare(float(chances.min()), float(chances.max()), within)
+    return float(chances.min()), float(chances.max()), within
 
 
 def _chance_of_truth(name: str, rule: Rule | None, epsilon: float, setup: Setup) -> str:
     """Say how likely one collected value is to be reported as it is."""
     if isinstance(rule, NumericRule):
         least, most, within = truthful_share(rule)
-        chances = " to ".join(dict.fromkeys(map(format_percentage, (least, most))))
-        return chances + (f" (±{float(f'{within:.3g}'):.12g})" if within else "")
+        nearness = f" (±{float(f'{within:.3g}'):.12g})" if within else ""
+        return format_percentages([least, most]) + nearness
     if isinstance(rule, EncodedRule):
         true, other = map(format_percentage, (rule.encoding.keep, rule.encoding.other))
         return f"{true} in a set (each other value {other})"
@@ -169,98 +171,62 @@ def _claim(candidate: Candidate, setup: Setup, collections: int) -> Claim:
             chance = _chance_of_truth(name, rules.get(name), per_element, setup)
             truthful.append(f"{name}: {chance}" + " per element" * is_array)
     used = [*setup.private, setup.label] if candidate.stage == "training" else setup.private
-    return Claim(
-        budgets=tuple(budgets),
-        unprotected=tuple(name for name in used if name not in candidate.epsilon_by_column),
-        total=(candidate.epsilon_total, candidate.delta_total),
-        truthful=tuple(truthful),
-        odds=observer_odds([candidate], setup),
-        repeated=spent_after(collections, candidate),
-    )
+    unprotected = tuple(name for name in used if name not in candidate.epsilon_by_column)
+    total, repeated = spent_after(1, candidate), spent_after(collections, candidate)
+    odds = observer_odds([candidate], setup)
+    return Claim(tuple(budgets), unprotected, total, tuple(truthful), odds, repeated)
 
 
-@dataclass(frozen=True)
 class PrivacySection:
-    """The table of privacy claims, and what the notes around it must mention."""
+    """The claims of the judged candidates, weakest first, and then those of the options."""
 
-    rows: list[tuple[str, list[str], Claim]]
-    """A stage or an option's role, the mechanisms that make the claim, and the claim."""
-    left_out: int
-    """The number of claims with no row. None has a larger total ε than those shown."""
-    collections: int
-    has_delta: bool
-    has_numbers: bool
-    has_questions: bool
-    unprotected_missing: list[str]
-    """The columns in which a candidate's rules leave a missing value missing."""
-
-
-def privacy_section(audit: Audit) -> PrivacySection:
-    """List the claims of the judged candidates, weakest first, and then those of the options."""
-    setup, collections = audit.setup, audit.collections or _EXAMPLE_COLLECTIONS
-    candidates = wording.judged_among(audit.candidates, audit) or audit.candidates
-    candidates.sort(key=lambda candidate: (-candidate.epsilon_total, -candidate.delta_total))
-    kinds: dict[tuple[str, Claim], list[str]] = {}
-    for candidate in candidates:
-        key = candidate.stage.capitalize(), _claim(candidate, setup, collections)
-        kinds.setdefault(key, []).append(candidate.kind)
-    rows = [(stage, names, claim) for (stage, claim), names in kinds.items()][:_MOST_ROWS]
-    if option := audit.recommendation:
-        rows.append(("Recommended", [option.kind], _claim(option, setup, collections)))
-        candidates.append(option)
-    if design := audit.design:
-        rows.append(("Designed", [design.mechanism], _claim(design, setup, collections)))
-        candidates.append(design)
-    missing = (name for candidate in candidates for name in candidate.unprotected_missing)
-    return PrivacySection(
-        rows=rows,
-        left_out=max(0, len(kinds) - _MOST_ROWS),
-        collections=collections,
-        has_delta=any(candidate.delta_total for candidate in candidates),
-        has_numbers=any(_numeric_rules(candidate, setup) for candidate in candidates),
-        has_questions=any(candidate.asks for candidate in candidates),
-        unprotected_missing=list(dict.fromkeys(missing)),
-    )
+    def __init__(self, audit: Audit) -> None:
+        setup, self.collections = audit.setup, audit.collections or _EXAMPLE_COLLECTIONS
+        candidates = wording.judged_or_all(audit.candidates, audit)
+        candidates.sort(key=lambda candidate: (-candidate.epsilon_total, -candidate.delta_total))
+        kinds: dict[tuple[str, Claim], list[str]] = {}
+        for candidate in candidates:
+            key = candidate.stage.capitalize(), _claim(candidate, setup, self.collections)
+            kinds.setdefault(key, []).append(candidate.kind)
+        self.rows = [(stage, names, claim) for (stage, claim), names in kinds.items()][:_MOST_ROWS]
+        """A stage or an option's role, the mechanisms that make the claim, and the claim."""
+        self.left_out = len(kinds) - len(self.rows)
+        """The number of claims with no row. None has a larger total ε than those shown."""
+        for role, option in (("Recommended", audit.recommendation), ("Designed", audit.design)):
+            if option:
+                self.rows.append((role, [option.kind], _claim(option, setup, self.collections)))
+                candidates.append(option)
+        self.has_delta = any(candidate.delta_total for candidate in candidates)
+        self.has_numbers = any(_numeric_rules(candidate, setup) for candidate in candidates)
+        self.has_questions = any(candidate.asks for candidate in candidates)
+        missing = (name for candidate in candidates for name in candidate.unprotected_missing)
+        self.unprotected_missing = list(dict.fromkeys(missing))
+        """The columns in which a candidate's rules leave a missing value missing."""
 
 
-def formulas(candidates: Sequence[Candidate]) -> dict[tuple[float, str, str], dict[str, list[str]]]:
-    """List each distinct rule once, as its ε, its columns and its formula.
-
-    With each rule come the names of the candidates that use it, by their total budget.
-    """
-    rules: dict[tuple[float, str, str], dict[str, list[str]]] = {}
+def formulas(candidates: Sequence[Candidate]) -> dict[tuple[str, str], list[str]]:
+    """List each distinct rule once, as its columns and formula, with the candidates that use it."""
+    rules: dict[tuple[str, str], list[str]] = {}
     for candidate in sorted(candidates, key=lambda candidate: candidate.epsilon):
-        user = "training " * (candidate.stage == "training") + candidate.kind
+        user = f"{candidate.stage}, {candidate.kind} ({wording.total_budget(candidate)})"
         for formula in dict.fromkeys(candidate.formulas.values()):
             columns = [name for name, text in candidate.formulas.items() if text == formula]
-            users = rules.setdefault((candidate.epsilon, shortened(columns, 40), formula), {})
-            users.setdefault(wording.total_budget(candidate), []).append(user)
+            rules.setdefault((shortened(columns, 40), formula), []).append(user)
     return rules
 
 
-class Hazard(NamedTuple):
-    """Whether this audit checked a hazard, and what it found or leaves to the team."""
-
-    is_checked: bool
-    note: str
+Hazard = tuple[bool, str]
+"""Whether this audit checked a hazard, and what it found or leaves to the team."""
 
 
-class Assessment(NamedTuple):
+class Assessment:
     """The total budget, and those hazards of an impact assessment that an audit can check."""
 
-    total: str | None
-    """What the least private judged candidate spends in all, or None if nothing was judged."""
-    epsilon: Hazard
-    delta: Hazard
-    loss: Hazard
-    bias: Hazard
-
-
-def assessment_section(audit: Audit) -> Assessment:
-    judged = wording.judged_among(audit.candidates, audit)
-    total = _total_spent(judged, audit.collections) if judged else None
-    hazards = _delta_hazard(audit, judged), _loss_hazard(audit, judged), _bias_hazard(audit, judged)
-    return Assessment(total, _epsilon_hazard(audit), *hazards)
+    def __init__(self, audit: Audit) -> None:
+        judged = wording.judged_among(audit.candidates, audit)
+        self.total = _total_spent(judged, audit.collections) if judged else None
+        self.epsilon, self.delta = _epsilon_hazard(audit), _delta_hazard(audit, judged)
+        self.loss, self.bias = _loss_hazard(audit, judged), _bias_hazard(audit, judged)
 
 
 def _total_spent(judged: list[Candidate], collections: int | None) -> str:
@@ -271,28 +237,27 @@ def _total_spent(judged: list[Candidate], collections: int | None) -> str:
     text = f"ε = {epsilon:g} and δ = {delta:g} {when}, under {which} ({weakest.name})."
     if (largest := max(spent_after(collections or 1, c)[1] for c in judged)) > delta:
         text += f" Under another, δ reaches {largest:g}."
-    if len({candidate.stage for candidate in judged}) > 1:
-        text += " Taking part in the other stage too spends more."
-    return text
+    has_both_stages = len({candidate.stage for candidate in judged}) > 1
+    return text + " Taking part in the other stage too spends more." * has_both_stages
 
 
 def _epsilon_hazard(audit: Audit) -> Hazard:
     if not (checks := [check for check in audit.checks if check.name == TOTAL_EPSILON.key]):
-        return Hazard(False, "No limit on ε was checked.")
+        return False, "No limit on ε was checked."
     verdict = "fail" if any(check.verdict == "fail" for check in checks) else "pass"
     collections = counted(audit.setup.collections, "collection")
     note = f"At most {checks[0].limit:g} in {collections}: {verdict}."
-    return Hazard(True, note + " That is the default limit." * checks[0].advisory)
+    return True, note + " That is the default limit." * checks[0].advisory
 
 
 def _delta_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     if not judged:
-        return Hazard(False, "No candidate was judged.")
+        return False, "No candidate was judged."
     if delta := max(candidate.delta_total for candidate in judged):
-        return Hazard(False, f"Decide whether δ = {delta:g} in one collection is small enough.")
+        return False, f"Decide whether δ = {delta:g} in one collection is small enough."
     if any(finding.code == "own_mechanism" for finding in audit.findings):
-        return Hazard(False, "Your own mechanism declares that δ is 0, but that is not proved.")
-    return Hazard(True, "δ is 0 for all that was judged.")
+        return False, "Your own mechanism declares that δ is 0, but that is not proved."
+    return True, "δ is 0 for all that was judged."
 
 
 def _binding(checks: list[Check], judged: list[Candidate]) -> list[Check]:
@@ -305,15 +270,14 @@ def _binding(checks: list[Check], judged: list[Candidate]) -> list[Check]:
 def _loss_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     checks = [check for check in audit.checks if check.name in {m.key for m in TARGETS}]
     if not _binding(checks, judged):
-        return Hazard(False, "The loss is reported, but no limit on it covers all that was judged.")
-    verdict = worst_verdict(checks)
-    return Hazard(True, f"This model's predictions, and no other statistic: {verdict}.")
+        return False, "The loss is reported, but no limit on it covers all that was judged."
+    return True, f"For this model's predictions alone: {worst_verdict(checks)}."
 
 
 def _bias_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     checks = [check for check in audit.checks if check.grouping is not None]
     if not (binding := _binding(checks, judged)):
-        return Hazard(False, "No limit on groups covers all that was judged.")
+        return False, "No limit on groups covers all that was judged."
     names = list(dict.fromkeys(check.grouping for check in binding if check.grouping))
     note = f"For the groups of {shortened(names, 4)}: {worst_verdict(checks)}."
-    return Hazard(True, note + " Advisory groups may hide more." * bool(audit.advisory))
+    return True, note + " Advisory groups may hide more." * bool(audit.advisory)

@@ -5,6 +5,7 @@ Ordinary rounding can mislead a reader who compares a number with a limit: 0.200
 decimal places whenever it would otherwise land on the limit or on the wrong side of it.
 """
 
+from collections.abc import Iterable
 from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context, Decimal
 
 from ldpaudit.schema.estimate import Estimate
@@ -71,6 +72,12 @@ def format_percentage(share: float) -> str:
     return "under 0.1%" if share < 0.001 else f"{100 * share:.1f}%"
 
 
+def format_percentages(shares: Iterable[float]) -> str:
+    """Write the span of some probabilities, such as "5.9% to 22.0%", or a dash for none."""
+    ranked = sorted(shares)
+    return " to ".join(dict.fromkeys(map(format_percentage, ranked[:1] + ranked[-1:]))) or "–"
+
+
 def _rounded(number: float, limit: float | None) -> Decimal:
     """Round to three places, or to more if that would give a round number that it is not."""
     for places in range(_PLACES, _EXACT_PLACES + 1):
@@ -107,6 +114,5 @@ def _round(number: float, places: int, rounding: str) -> Decimal:
 
 
 def _text(number: Decimal, signed: bool = False) -> str:
-    if number == 0:
-        return f"{number.copy_abs():f}"
-    return f"{number:+f}" if signed else f"{number:f}"
+    """Write 0 without a sign, even if it was rounded from below."""
+    return f"{number:+f}" if signed and number else f"{number or number.copy_abs():f}"

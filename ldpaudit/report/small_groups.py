@@ -14,6 +14,17 @@ _UNNAMED = f"a group of under {FEW_PEOPLE} people"
 _NOT_SHOWN = f"It concerns {_UNNAMED}, so only result.json has the details."
 
 
+def has_tiny_groups(audit: Audit) -> bool:
+    """Whether the result describes a group or a class of under ten, so that no PDF may hold it."""
+    advice = audit.advice
+    options = audit.without, audit.recommendation, audit.design, advice.closest
+    candidates = [*audit.candidates, *filter(None, options), *advice.without_column.values()]
+    groups = [group for c in candidates for g in c.groupings.values() for group in g.groups]
+    classes = [c.classes for c in candidates] + [group.classes or {} for group in groups]
+    has_tiny_class = any(recall.rows < FEW_PEOPLE for each in classes for recall in each.values())
+    return has_tiny_class or any(group.has_under(FEW_PEOPLE) for group in groups)
+
+
 def without_tiny_groups(audit: Audit) -> Audit:
     """Copy the result with the same verdicts, but with no name or number of such a group.
 
@@ -48,16 +59,13 @@ def without_tiny_groups(audit: Audit) -> Audit:
 
     labels = {f"{name} = {group}" for name, groups in tiny.items() for group in groups}
     advisory = [name for name in audit.advisory if name.partition(", class ")[0] not in labels]
-    recommendation = audit.recommendation
-    if recommendation and any(name in recommendation.toml for name in names):
-        recommendation = recommendation.model_copy(update={"toml": f"# {_NOT_SHOWN}"})
-    return audit.model_copy(
-        update={
-            "inference": list(map(candidate_to_show, audit.inference)),
-            "training": list(map(candidate_to_show, audit.training)),
-            "checks": list(map(check_to_show, audit.checks)),
-            "unsettled": list(map(check_to_show, audit.unsettled)),
-            "advisory": advisory + [_UNNAMED] * (advisory != audit.advisory),
-            "recommendation": recommendation,
-        }
-    )
+    changes: dict[str, object] = {
+        "inference": list(map(candidate_to_show, audit.inference)),
+        "training": list(map(candidate_to_show, audit.training)),
+        "checks": list(map(check_to_show, audit.checks)),
+        "unsettled": list(map(check_to_show, audit.unsettled)),
+        "advisory": advisory + [_UNNAMED] * (advisory != audit.advisory),
+    }
+    if (option := audit.recommendation) and any(name in option.toml for name in names):
+        changes["recommendation"] = option.model_copy(update={"toml": f"# {_NOT_SHOWN}"})
+    return audit.model_copy(update=changes)

@@ -6,14 +6,12 @@ no styles, so it follows the notebook's theme.
 
 from collections.abc import Iterable
 from html import escape
-from typing import NamedTuple
 
 from ldpaudit.gate.judging import verdict_of
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.metrics.catalogue.parity import DISPARITY
 from ldpaudit.metrics.catalogue.utility import UTILITY
 from ldpaudit.report import advice, wording
-from ldpaudit.report.not_asking import not_asking_topic, stored_rivalry
 from ldpaudit.report.rounding import estimate_parts, format_number
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.candidates import Accuracy, Candidate, Change
@@ -24,44 +22,31 @@ _MOST_ROWS = 60
 _MOST_CHECKS = 5
 
 
-class OverviewRow(NamedTuple):
-    """One candidate's headline metrics."""
-
-    name: str
-    cells: list[tuple[str, str]]
-    """Under each of the `overview_headings`, a value and details that a narrow table can omit."""
-    verdict: Verdict | None
-    """None if the candidate was not judged."""
-
-
 def overview_headings(audit: Audit) -> list[str]:
     """Name the overview's columns. AUC is one of them where any candidate has it."""
-    return ["Total ε", "Utility", "Accuracy", *["AUC"] * _has_auc(audit), "Disparity"]
+    has_auc = any(candidate.auc for candidate in audit.candidates)
+    return ["Total ε", "Utility", "Accuracy", *["AUC"] * has_auc, "Disparity"]
 
 
-def _has_auc(audit: Audit) -> bool:
-    return any(candidate.auc for candidate in audit.candidates)
+def overview(audit: Audit) -> list[tuple[str, list[tuple[str, str]], Verdict | None]]:
+    """Give each candidate's name, cells and verdict, ordered by verdict and then by worst check.
 
-
-def overview(audit: Audit) -> list[OverviewRow]:
-    """Make a row for each candidate, by its verdict and then by its worst check."""
+    A cell is a value and details that a narrow table can omit. Unjudged candidates have no verdict.
+    """
     keys = [check.candidate_key for check in wording.worst_first(audit.checks)]
     keys += [candidate.key for candidate in audit.candidates]
-    rows = [_row(c, audit) for c in sorted(audit.candidates, key=lambda c: keys.index(c.key))]
-    return sorted(rows, key=lambda row: wording.WORST_VERDICT_FIRST.index(row.verdict))
-
-
-def _row(candidate: Candidate, audit: Audit) -> OverviewRow:
-    epsilon = f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total)
-    utility = UTILITY.read(candidate)
-    cells = [
-        (epsilon, wording.delta_after("", candidate)),
-        estimate_parts(utility) if utility else ("-", ""),
-        _change(candidate.accuracy),
-        *[_change(candidate.auc)] * _has_auc(audit),
-        _largest_disparity(candidate, audit),
-    ]
-    return OverviewRow(candidate.name, cells, verdict_of(candidate, audit))
+    headings, rows = overview_headings(audit), []
+    for candidate in sorted(audit.candidates, key=lambda c: keys.index(c.key)):
+        epsilon = f"{candidate.epsilon_total:g}" + " + δ" * bool(candidate.delta_total)
+        cells = {
+            "Total ε": (epsilon, wording.delta_after("", candidate)),
+            "Utility": estimate_parts(found) if (found := UTILITY.read(candidate)) else ("-", ""),
+            "Accuracy": _change(candidate.accuracy),
+            "AUC": _change(candidate.auc),
+            "Disparity": _largest_disparity(candidate, audit),
+        }
+        rows.append((candidate.name, [cells[h] for h in headings], verdict_of(candidate, audit)))
+    return sorted(rows, key=lambda row: wording.WORST_VERDICT_FIRST.index(row[2]))
 
 
 def _change(figure: Accuracy | Change | None) -> tuple[str, str]:
@@ -85,11 +70,9 @@ def _largest_disparity(candidate: Candidate, audit: Audit) -> tuple[str, str]:
 
 def check_lines(audit: Audit, most: int, bullet: str = "- ") -> list[str]:
     """Describe the first few deciding checks. Unless the audit passed, also count the rest."""
-    checks = wording.deciding_checks(audit)
-    lines = [wording.describe_check(check, audit) for check in checks[:most]]
-    if audit.verdict != "pass" and len(checks) > most:
-        lines.append(f"And {len(checks) - most:,} more with this verdict.")
-    return [bullet + line for line in lines]
+    checks = wording.deciding_checks(audit, most if audit.verdict == "pass" else None)
+    lines = [wording.describe_check(check, audit) for check in checks]
+    return [bullet + line for line in wording.first_few(lines, most)]
 
 
 def _summary_lines(audit: Audit, bullet: str) -> list[str]:
@@ -97,9 +80,10 @@ def _summary_lines(audit: Audit, bullet: str) -> list[str]:
     lines += map(wording.describe_finding, beside_verdict(audit.findings))
     for candidate in wording.judged_among(audit.inference, audit):
         lines += advice.describe_asking(candidate)
-    found = stored_rivalry(audit)
-    if found and (found.passes or found.matched) and (topic := not_asking_topic(audit, found)):
-        lines.append(f"{topic.heading}: {topic.text}")
+    found = advice.stored_rivalry(audit)
+    topic = advice.not_asking_topic(audit, found)
+    if topic and found and (found.passes or found.matched):
+        lines.append(str(topic))
     return lines
 
 

@@ -1,23 +1,25 @@
 """Writes the topics of page one that describe the judged candidates.
 
-They say what the verdict covers, what a device sends, what stays unprotected, what privacy costs
-and who loses most. When several candidates were judged, each topic describes the one that is
-worst in its respect, so two topics may be about different candidates.
+They say what the verdict covers, what a device sends, what stays unprotected, what privacy costs,
+the worst case and who loses most. When several candidates were judged, each topic describes the one
+that is worst in its respect, so two topics may be about different candidates.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from ldpaudit.metrics.catalogue.scores import AUC, AUC_LOSS
+from ldpaudit.metrics.catalogue.scores import AUC_LOSS
 from ldpaudit.metrics.catalogue.utility import UTILITY
-from ldpaudit.metrics.measurements import GROUP_ACCURACY, Measurement, measurement, rates
+from ldpaudit.metrics.measurements import GROUP_ACCURACY, Measurement, rates
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.plans.plan import Plan
+from ldpaudit.report.charts import interval_of
 from ldpaudit.report.plans import sent_words
 from ldpaudit.report.privacy import observer_odds
+from ldpaudit.report.rounding import format_percentages
 from ldpaudit.report.wording import brief, delta_after, name_list, not_asked_words
-from ldpaudit.schema.candidates import Candidate
+from ldpaudit.schema.candidates import Candidate, Change, InferenceCandidate
 from ldpaudit.schema.result import PROXY, SURE_PROXY, Audit
 from ldpaudit.text import counted, shortened
 
@@ -41,12 +43,15 @@ class Topic:
 
     heading: str
     sentences: list[str]
-    more: list[str] = field(default_factory=list)
+    more: Sequence[str] = ()
     """Sentences that are added if the page has room, the most useful first."""
 
     @property
     def text(self) -> str:
         return " ".join(self.sentences)
+
+    def __str__(self) -> str:
+        return f"{self.heading}: {self.text}"
 
 
 def total_words(candidate: Candidate) -> str:
@@ -74,7 +79,9 @@ def _randomising_words(candidates: Sequence[Candidate]) -> str:
     planned = [name for name in _collected(candidate) if name not in others]
     # Beside a plan, a column can only be the label, which is sent by randomized response.
     method = "rr" if plan else brief(candidate.numbered_mechanism)
-    if plan and planned:
+    if not plan and (candidate.stage, method) == ("training", "rr"):
+        method += " (randomized response)"
+    elif plan and planned:
         method = f"plan {plan.hash[:8]}" + (f" and {name_list(others)} by rr" if others else "")
     words = "no private column collected"
     if names := planned or others:
@@ -97,17 +104,17 @@ def covered(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     serves = {candidate.choices["serve"] for candidate in training}
     if training:
         action = "Training and using" if serves == {"private"} else "Training"
-        opening = f"Apart from that: {action} it" if inference else f"{action} {model},"
+        opening = f"Separately, {action.lower()} it" if inference else f"{action} {model},"
         sentences.append(f"{opening} with {_randomising_words(training)}.")
     for name, epsilon in audit.setup.already_randomised.items():
         sentences.append(f"Figures are estimates for the true {brief(name)}, which was randomised.")
         if name in audit.setup.private:
             audited = (c.epsilon_by_column[name] for c in inference if not c.plan)
-            sentences.append(
-                f"The candidate rr with ε = {epsilon:g} for it is the deployed system."
-                if any(math.isclose(value, epsilon) for value in audited)
-                else f"The deployed system, rr with ε = {epsilon:g} for it, was not judged."
-            )
+            rule = f"rr with ε = {epsilon:g} for it"
+            if any(math.isclose(value, epsilon) for value in audited):
+                sentences.append(f"The candidate {rule} is the deployed system.")
+            else:
+                sentences.append(f"The deployed system, {rule}, was not judged.")
     more = [] if training else ["The model stays as it was trained, without noise."]
     if not inference and "private" not in serves:
         more = ["It is assumed to be used on clean data."]
@@ -120,10 +127,9 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     names, odds = _collected(candidate), observer_odds(judged, audit.setup)
     plan, others = _plan_and_others(candidate)
     randomised = f"a randomised {name_list(others)}"
+    payload = f"{randomised}, which may be the true value" if others else "nothing private"
     if plan:
         payload = sent_words(plan) + (f", and {randomised}" if others else "")
-    else:
-        payload = f"{randomised}, which may be the true value" if others else "nothing private"
     sentences = [f"A person's device sends {payload}."]
     if candidate.asks:
         sentences.append(f"Public inputs alone decide who is asked. {not_asked_words(candidate)}")
@@ -133,18 +139,14 @@ def sent(audit: Audit, judged: Sequence[Candidate]) -> Topic:
         opening = f"For {name_list(protected)}, an" if exposed else "An"
         if candidate.asks:
             opening = f"Whatever the server asks, {opening[0].lower()}{opening[1:]}"
-        sentences.append(
-            f"{opening} observer's odds between two people move by at most {odds.factor}: "
-            f"{odds.meaning}."
-        )
+        bound = f"observer's odds between two people move by at most {odds.factor}"
+        sentences.append(f"{opening} {bound}: {odds.meaning}.")
     if exposed:
         sentences.append(f"No odds are promised for {name_list(exposed)}.")
     times, again = audit.collections or 1, "Each further collection spends that ε again."
     if plan and not others:
-        again = (
-            f"The client draws {counted(plan.collections, 'response')} per person. A lost store or "
-            "another device spends that ε again."
-        )
+        draws = f"The client draws {counted(plan.collections, 'response')} per person."
+        again = f"{draws} A lost store or another device spends that ε again."
     if names and times > 1:
         total = times * candidate.epsilon_total
         sentences.append(f"That is for one collection: {times:,} of them spend ε = {total:.4g}.")
@@ -180,6 +182,8 @@ def _opening(word: str, candidate: Candidate, judged: Sequence[Candidate]) -> st
     """Start a sentence with `word`, after naming the candidate if it is the worst of several."""
     if len(judged) == 1:
         return word.capitalize()
+    if [other.stage for other in judged].count(candidate.stage) == 1:
+        return f"In {candidate.stage}, {word}"
     name = f"{candidate.stage}, {brief(candidate.series)}, ε = {candidate.epsilon:.4g}"
     return f"At worst ({name}), {word}"
 
@@ -191,27 +195,24 @@ def costliest(candidates: Sequence[Candidate]) -> Candidate:
 def loses_ranking(candidate: Candidate) -> bool:
     """Whether it is a plan that keeps the model's decisions, but not the order of its scores."""
     utility, loss = UTILITY.read(candidate), AUC_LOSS.read(candidate)
-    if not (candidate.plan and utility and loss):
-        return False
-    return utility.value >= _DECISION_KEPT and loss.value > _RANKING_LOST
+    keeps_decision = bool(candidate.plan and utility and utility.value >= _DECISION_KEPT)
+    return keeps_decision and loss is not None and loss.value > _RANKING_LOST
+
+
+def _from_to(change: Change | None, form: str) -> str:
+    return f"from {change.clean:{form}} to {change.private.value:{form}}" if change else ""
 
 
 def _score_sentences(audit: Audit, candidate: Candidate, judged: Sequence[Candidate]) -> list[str]:
     """Give the change in the share selected, and the largest loss of AUC of any candidate."""
-    changes, sentences = list[str](), []
     losses = [(loss.value, c) for c in (candidate, *judged) if (loss := AUC_LOSS.read(c))]
     _, worst = max(losses, key=lambda pair: pair[0], default=(0, candidate))
-    auc = measurement(worst, AUC), "AUC", ".3f"
-    selected = measurement(candidate, SELECTION_RATE), "the share selected", ".1%"
-    for found, words, form in (auc, selected) if worst is candidate else (selected,):
-        if found.clean and found.estimate:
-            span = f"from {found.clean.value:{form}} to {found.estimate.value:{form}}"
-            changes.append(f"{words} {span}" if changes else f"{words} goes {span}")
-    if text := ", and ".join(changes):
-        sentences.append(f"{text[0].upper()}{text[1:]}.")
-    if worst is not candidate and worst.auc:
-        span = f"from {worst.auc.clean:.3f} to {worst.auc.private.value:.3f}"
-        sentences.append(f"{_opening('AUC', worst, judged)} goes {span}.")
+    auc, selected = _from_to(worst.auc, ".3f"), _from_to(candidate.selection_rate, ".1%")
+    if auc and worst is candidate:
+        sentences = [f"AUC goes {auc}{selected and f', and the share selected {selected}'}."]
+    else:
+        sentences = [f"The share selected goes {selected}."] if selected else []
+        sentences += [f"{_opening('AUC', worst, judged)} goes {auc}."] if auc else []
     if any(map(loses_ranking, judged)):
         sentences.append(LOST_RANKING)
     if any(other.asks for other in judged):
@@ -226,11 +227,9 @@ def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     candidate = costliest(judged)
     accuracy, more = candidate.accuracy, []
     clean, private = round(1000 * accuracy.clean), round(1000 * accuracy.private.value)
-    sentences = [
-        f"{_opening('of', candidate, judged)} 1,000 people, {clean:,} get the right answer without "
-        f"privacy and {private:,} with it.",
-        *_score_sentences(audit, candidate, judged),
-    ]
+    right = f"{clean:,} get the right answer without privacy and {private:,} with it"
+    sentences = [f"{_opening('of', candidate, judged)} 1,000 people, {right}."]
+    sentences += _score_sentences(audit, candidate, judged)
     if dropped := sum(entry.rows for entry in audit.setup.dropped_rows if entry.table == "test"):
         sentences.append(f"That leaves out {counted(dropped, 'row')} of the test table.")
     if accuracy.majority is not None:
@@ -242,27 +241,30 @@ def cost(audit: Audit, judged: Sequence[Candidate]) -> Topic:
     return Topic("What it costs", sentences, more)
 
 
-@dataclass(frozen=True)
+def worst_case(judged: Sequence[InferenceCandidate]) -> Topic | None:
+    """Say how often the test row with the least utility keeps its answer."""
+    if not judged:
+        return None
+    candidate = min(judged, key=lambda candidate: candidate.utility.worst.value)
+    worst, same = candidate.utility.worst, "the same answer as without privacy"
+    # Only a plan's sum over its responses tells a chance of 0 from one too small to compute.
+    if candidate.plan and worst.basis == "exact" and worst.value == 0:
+        outcome = f"At least one tested person never gets {same}"
+    else:
+        chance = "about " * (worst.basis == "approximate") + format_percentages(interval_of(worst))
+        outcome = f"The worst-off tested person gets {same} {chance} of the time"
+    where = f"Under {brief(candidate.series)} at ε = {candidate.epsilon:.4g}: " * (len(judged) > 1)
+    return Topic("Worst case", [f"{where}{outcome}."])
+
+
 class People:
     """A group, a class or a class within a group, and the share who get the right answer."""
 
-    group: str
-    label: str
-    clean: float
-    private: float
-
-    @property
-    def name(self) -> str:
-        return ", ".join(filter(None, [self.group, self.label]))
-
-    @property
-    def loss(self) -> float:
-        return self.clean - self.private
-
-    @property
-    def in_hundred(self) -> list[int]:
+    def __init__(self, group: str, label: str, clean: float, private: float) -> None:
+        self.names, self.label = list(filter(None, [group, label])), label
+        self.name, self.loss = ", ".join(self.names), clean - private
+        self.in_hundred = [round(100 * min(max(share, 0), 1)) for share in (clean, private)]
         """The right answers in 100, without privacy and with it."""
-        return [round(100 * min(max(share, 0), 1)) for share in (self.clean, self.private)]
 
 
 def _people(rate: Measurement, audit: Audit) -> People:
@@ -300,11 +302,9 @@ def losers(audit: Audit, judged: Sequence[Candidate]) -> tuple[Topic, list[Peopl
     sentences = []
     if people and (worst := people[0]).loss >= 0.005:
         clean, private = worst.in_hundred
-        who = " and ".join(filter(None, [worst.group, worst.label]))
-        sentences.append(
-            f"{_opening('people', candidate, judged)} with {who}: {clean} in 100 get the right "
-            f"answer without privacy, and {private} with it."
-        )
+        who = f"{_opening('people', candidate, judged)} with {' and '.join(worst.names)}"
+        right = f"{clean} in 100 get the right answer without privacy, and {private} with it"
+        sentences.append(f"{who}: {right}.")
     elif people:
         sentences.append("Of the full-size groups, none lose as much as 1 right answer in 100.")
     if not candidate.groupings:
@@ -322,12 +322,9 @@ def _too_few_rows(candidate: Candidate) -> list[str]:
     for name, grouping in sorted(candidate.groupings.items(), key=lambda g: len(g[1].columns)):
         for group in (group for group in grouping.groups if not group.swamped):
             who = f"{brief(name)} {brief(group.name)}"
-            if group.small:
-                small_groups.append(who)
-                continue
             large = {*(group.classes or {}), *group.swamped_classes}
-            small_classes += [
-                f"{who}, class {brief(c)}" for c in candidate.classes if c not in large
-            ]
+            rare = [f"{who}, class {brief(c)}" for c in candidate.classes if c not in large]
+            small_groups += [who] if group.small else []
+            small_classes += [] if group.small else rare
     rare_classes = [f"class {brief(label)}" for label in candidate.rare_classes]
     return rare_classes + small_groups + small_classes

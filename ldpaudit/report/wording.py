@@ -5,7 +5,6 @@ of checks from here, so that they cannot disagree.
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
@@ -38,6 +37,12 @@ def name_list(names: Sequence[str], most: int = 4) -> str:
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
 
 
+def first_few(lines: Sequence[str], most: int) -> list[str]:
+    """Keep the first lines of a list, and count the others in a last line."""
+    rest = len(lines) - most
+    return [*lines[:most], *[f"And {rest:,} more, in the report."] * (rest > 0)]
+
+
 def delta_after(joiner: str, candidate: Candidate) -> str:
     """Write the candidate's total δ to follow its ε, or nothing if δ is 0."""
     return f"{joiner}δ = {candidate.delta_total:g}" if candidate.delta_total else ""
@@ -55,8 +60,7 @@ def candidate_title(candidate: Candidate) -> str:
 
 def budget_words(candidate: Candidate) -> str:
     """Say, in brackets that follow a candidate's name, what it spends per person."""
-    delta = delta_after(" and ", candidate)
-    return f" (total ε = {candidate.epsilon_total:g}{delta} per person)"
+    return f" (total ε = {candidate.epsilon_total:g}{delta_after(' and ', candidate)} per person)"
 
 
 def by_series(candidates: Iterable[AnyCandidate]) -> dict[str, list[AnyCandidate]]:
@@ -83,6 +87,10 @@ def judged_among(candidates: Iterable[AnyCandidate], audit: Audit) -> list[AnyCa
     """Keep the candidates that have a check that counts. The others were only measured."""
     keys = {check.candidate_key for check in audit.checks}
     return [candidate for candidate in candidates if candidate.key in keys]
+
+
+def judged_or_all(candidates: Sequence[AnyCandidate], audit: Audit) -> list[AnyCandidate]:
+    return judged_among(candidates, audit) or list(candidates)
 
 
 def not_asked_words(candidate: Candidate) -> str:
@@ -144,6 +152,10 @@ def worst_first(checks: Iterable[Check]) -> list[Check]:
     return sorted(checks, key=lambda c: (WORST_VERDICT_FIRST.index(c.verdict), _headroom(c)))
 
 
+def not_passed(checks: Iterable[Check]) -> list[Check]:
+    return worst_first(check for check in checks if check.verdict != "pass")
+
+
 def _headroom(check: Check) -> float:
     if (estimate := check.estimate) is None:
         return -math.inf
@@ -161,10 +173,8 @@ def deciding_checks(audit: Audit, most: int | None = None) -> list[Check]:
 
 def verdict_lines(audit: Audit) -> list[str]:
     """Count the checks, and say what the verdict leaves out, such as a stage that did not run."""
-    lines = [_count_checks(audit)]
-    lines += [
-        f"The {s.stage} stage did not run: {end_with_period(s.reason)}" for s in audit.skipped
-    ]
+    skipped = (f"The {s.stage} stage did not run: {s.reason}" for s in audit.skipped)
+    lines = [_count_checks(audit), *map(end_with_period, skipped)]
     if audit.advisory:
         names = shortened(audit.advisory, most=4)
         lines.append(f"Too few rows or not required to pass, so advisory: {names}.")
@@ -172,22 +182,18 @@ def verdict_lines(audit: Audit) -> list[str]:
         verbs = "is inconclusive and does" if count == 1 else "are inconclusive and do"
         lines.append(f"{counted(count, 'advisory check')} {verbs} not count.")
     if audit.verdict == "inconclusive" and audit.gate.get("allow_inconclusive"):
-        lines.append(
-            "allow_inconclusive is on, so this result does not stop a pipeline. It is not a pass."
-        )
+        lines.append("allow_inconclusive is on, so this does not stop a pipeline. It is no pass.")
     return lines
 
 
 def _count_checks(audit: Audit) -> str:
     if all(check.advisory and check.verdict == "pass" for check in audit.checks):
         return "There were no required checks, so nothing has been shown to pass."
-    counts = Counter(check.verdict for check in audit.checks)
+    verdicts: list[str] = [check.verdict for check in audit.checks]
+    passed, failed, unsure = map(verdicts.count, ("pass", "fail", "inconclusive"))
     judged = len({check.candidate_key for check in audit.checks})
-    audited = len({candidate.key for candidate in audit.candidates})
     over = counted(judged, "candidate")
-    if audited > judged:
+    if (audited := len({candidate.key for candidate in audit.candidates})) > judged:
         over = f"{judged:,} of the {audited:,} audited candidates"
-    return (
-        f"{counted(len(audit.checks), 'check')} over {over}: {counts['pass']:,} passed, "
-        f"{counts['fail']:,} failed, {counts['inconclusive']:,} inconclusive."
-    )
+    tally = f"{passed:,} passed, {failed:,} failed, {unsure:,} inconclusive"
+    return f"{counted(len(audit.checks), 'check')} over {over}: {tally}."

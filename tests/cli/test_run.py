@@ -133,7 +133,10 @@ def test_help_loads_no_heavy_library():
 
 def test_demo_goes_from_a_fail_to_a_plan_that_passes_and_never_overwrites_an_edit(project):
     out = project.out
-    assert project.call("demo", "--out", out, "--format", "json", "--jobs", 1).exit_code == 0
+    outcome = project.call("demo", "--out", out, "--format", "json", "--jobs", 1)
+    assert outcome.exit_code == 0
+    closing = [line.partition(":")[0] for line in outcome.stdout.splitlines()[-3:]]
+    assert closing == ["Verdict", "Why", "What to do next"]
     result, test = ldpaudit.load(out), pd.read_csv(out / "test.csv")
     test = test.astype(dict.fromkeys(test.select_dtypes(exclude="number"), "category"))
     accuracy = joblib.load(out / "model.joblib").score(test.drop(columns="income"), test.income)
@@ -143,9 +146,19 @@ def test_demo_goes_from_a_fail_to_a_plan_that_passes_and_never_overwrites_an_edi
     assert (first.verdict, result.verdict) == ("fail", "pass")
     assert "max_recall_loss" in {check.name for check in first.checks if check.verdict == "fail"}
     assert plan.epsilon_total < 0.5 * first.recommendation.epsilon_total
-    assert {check.epsilon_total for check in result.checks} == {plan.epsilon_total}
+    judged = {(check.stage, check.epsilon_total) for check in result.checks}
+    assert judged == {("inference", plan.epsilon_total), ("training", 2)}
+    rule = {check.stage for check in result.checks if check.name == "min_accuracy_ratio"}
+    assert rule == {"inference", "training"}
+    assert len({candidate.mechanism for candidate in result.inference}) == 7
+    assert result.regions
+    assert result.without
     assert (out / "client" / "plan.mjs").is_file()
-    assert len(PdfReader(io.BytesIO(render_pdf(result))).pages) <= 8
+    pages = PdfReader(io.BytesIO(render_pdf(result))).pages
+    assert len(pages) <= 8
+    page_one = pages[0].extract_text().split()
+    assert len(page_one) < 350
+    assert {"Worst", "compliance."} <= set(page_one)
 
     (out / "audit.toml").write_text("mine")
     before, outcome = project.files(), project.call("demo", "--out", out)

@@ -14,7 +14,7 @@ from ldpaudit.report.html import render_html
 from ldpaudit.report.mlflow import flat_metrics
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.pdf import render_pdf
-from ldpaudit.report.plans import plan_section
+from ldpaudit.report.plans import ShownPlan, plan_roles
 from ldpaudit.report.summary import render_notebook, render_text
 from ldpaudit.schema.findings import Finding
 from tests.plans.asking_plans import counting_plan
@@ -50,6 +50,11 @@ def asked(auditor):
     return audit(auditor)
 
 
+def shown_plan(result):
+    ((plan, role),) = plan_roles(result).items()
+    return ShownPlan(plan, *role)
+
+
 def topics(result):
     return {topic.heading: topic.text for topic in write_page_one(result).topics}
 
@@ -75,7 +80,7 @@ def test_page_one_names_the_question_though_another_candidate_spends_more(audito
 def test_every_output_gives_the_share_not_asked(asked):
     for render in (render_html, render_markdown, render_notebook, render_text):
         assert "50.0% of people are not asked" in render(asked)
-    (shown,) = plan_section(asked).plans
+    shown = shown_plan(asked)
     shares = {name: share for name, _, share in shown.not_asked}
     assert shares == pytest.approx({"region: north": 0, "region: <south>": 0.75, "region: east": 1})
     page = render_html(asked)
@@ -91,7 +96,7 @@ def test_a_stored_group_of_under_ten_has_no_share_even_in_a_design(auditor):
     assert not any("ask = true" in line for line in describe_design(result))
     groups = result.design.groupings["region"].groups
     groups[0] = groups[0].model_copy(update={"rows": 9})
-    assert len(plan_section(result).plans[0].not_asked) == len(groups) - 1
+    assert len(shown_plan(result).not_asked) == len(groups) - 1
 
 
 def test_a_fixed_design_mentions_asking_in_one_line(auditor):

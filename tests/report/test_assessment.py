@@ -11,7 +11,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
-from ldpaudit.report.privacy import assessment_section, privacy_section
+from ldpaudit.report.privacy import Assessment, PrivacySection
 from ldpaudit.schema.findings import Finding
 from tests.metrics import planted
 from tests.released.pins import command
@@ -29,9 +29,9 @@ def run(epsilon=2, **answers):
 
 
 def checked(result):
-    section = assessment_section(result)
+    section = Assessment(result)
     hazards = {name: getattr(section, name) for name in (LARGE_EPSILON, DELTA, LOSS, BIAS)}
-    return {name: hazard.note for name, hazard in hazards.items() if hazard.is_checked}
+    return {name: note for name, (is_checked, note) in hazards.items() if is_checked}
 
 
 def test_the_answers_are_stored_and_shown_as_text(tmp_path):
@@ -64,10 +64,10 @@ def test_the_total_is_that_of_the_least_private_judged_candidate():
     judged = [inference("gaussian", 1), training("both", 1)]
     checks = [check(candidate, around(0.1)) for candidate in judged]
     result = audit([*judged, inference("laplace", 8)], checks, collections=12)
-    total = assessment_section(result).total
+    total = Assessment(result).total
     assert total.startswith("ε = 48 and δ = 0 after 12 collections")
     assert "δ reaches 0.00024" in total
-    section = privacy_section(result)
+    section = PrivacySection(result)
     assert section.collections == 12
     assert [claim.repeated for *_, claim in section.rows] == [(48, 0), (36, pytest.approx(24e-5))]
 
@@ -75,6 +75,10 @@ def test_the_total_is_that_of_the_least_private_judged_candidate():
 def test_the_limit_on_epsilon_counts_every_collection():
     limited = run(collections=6).judged(Gate(max_total_epsilon=2))
     assert checked(limited)[LARGE_EPSILON] == "At most 2 in 6 collections: fail."
+
+
+def test_the_default_limit_on_epsilon_passes_though_it_is_advisory():
+    assert checked(run())[LARGE_EPSILON].startswith("At most 10 in 1 collection: pass.")
 
 
 def test_only_what_was_judged_is_marked_as_checked():

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ldpaudit.report.charts import Point, Scale, Series, line_chart, surface_picture
+from ldpaudit.report.charts import Chart, Point, Scale, Series, SurfacePicture
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.result import Surface, SurfaceAxis
 from tests.report.audits import around, audit, inference
@@ -31,24 +31,29 @@ def test_ticks_are_round_numbers_in_their_places(low, high, labels):
 
 
 def test_the_scale_holds_the_limit_and_never_magnifies_a_trivial_difference():
-    scale = line_chart("", [series(1)], limit=0.9, unit="column").scale
+    scale = Chart("", [series(1)], limit=0.9, unit="column").scale
     assert 0 < scale.place(0.48) < scale.place(0.9) < 100
     flat = Scale.around([Estimate.exact(0.5), Estimate.exact(0.501)])
     assert flat.high - flat.low > 0.05
 
 
 def test_epsilon_is_logarithmic_with_zero_a_step_to_the_left():
-    chart = line_chart("", [series(0, 1, 2, 4)], None, unit="column")
+    chart = Chart("", [series(0, 1, 2, 4)], None, unit="column")
     assert chart.lines[0][1] == pytest.approx([8, 36, 64, 92])
     assert [label for _, label in chart.x_ticks] == ["0", "1", "2", "4"]
 
 
 def test_epsilon_per_column_is_labelled_only_where_all_series_share_it():
-    shared = line_chart("", [series(3, 6, columns=3)] * 2, None, unit="column")
+    shared = Chart("", [series(3, 6, columns=3)] * 2, None, unit="column")
     assert [label for _, label in shared.x_ticks] == ["1 (3)", "2 (6)"]
-    mixed = line_chart("", [series(3, 6, columns=3), series(1, 2)], None, unit="column")
+    mixed = Chart("", [series(3, 6, columns=3), series(1, 2)], None, unit="column")
     assert mixed.x_label == "total ε per person"
-    assert line_chart("", [Series("rr", [Point(1, 1, None)])], 0.2, unit="column") is None
+    beside_a_plan = Chart("", [series(3, 6, columns=3), series(2.5)], None, unit="column")
+    assert beside_a_plan.x_label == "total ε per person"
+
+
+def test_one_dot_makes_no_chart():
+    assert "<figcaption>Average utility" not in Page(audit()).source
 
 
 def test_the_page_draws_each_value_at_the_height_of_its_axis():
@@ -68,12 +73,12 @@ def test_the_picture_puts_cells_box_and_point_in_their_places():
         SurfaceAxis(column="sex", cells=2, point=1, box=[1]),
     ]
     surface = Surface(axes=axes, classes=[[0, 1], [0, 1], [0, 0], [2, 0]])
-    picture = surface_picture(surface, audit().setup)
-    assert [shade.name for shade in picture.shades] == ["<=50K", ">50K", "any other class"]
-    assert picture.box == picture.shades[1].path == "M0.00 55.00H120.00V0.00H0.00Z"
+    picture = SurfacePicture(surface, audit().setup)
+    assert picture.names == ["<=50K", ">50K", "any other class"]
+    assert picture.box == picture.shades[1][1] == "M0.00 55.00H120.00V0.00H0.00Z"
     assert (picture.point, picture.predicted) == ((90, 27.5), ">50K")
-    assert [axis.region for axis in picture.axes] == ["from about 17 to 53.5", "“Male”"]
-    light, middle, dark = (sum(bytes.fromhex(shade.fill[1:])) for shade in picture.shades)
+    assert list(picture.extents) == ["from about 17 to 53.5", "“Male”"]
+    light, middle, dark = (sum(bytes.fromhex(fill[1:])) for fill, _ in picture.shades.values())
     assert light > middle + 100 > dark + 200
 
 

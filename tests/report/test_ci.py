@@ -127,9 +127,9 @@ def test_the_overview_gives_the_disparity_that_was_judged_with_the_worst_candida
     good, bad, unjudged = (inference(epsilon=epsilon) for epsilon in (1, 2, 4))
     checks = [check(good, around(0.11)), check(bad, Estimate.exact(0.2004))]
     rows = overview(audit([unjudged, good, bad], checks))
-    assert [row.verdict for row in rows] == ["fail", "pass", None]
+    assert [verdict for *_, verdict in rows] == ["fail", "pass", None]
     measured = f"{unjudged.groupings['sex'].disparity.value:.3f}"
-    assert [row.cells[-1][0] for row in rows] == ["0.2004", "0.110", measured]
+    assert [row[1][-1][0] for row in rows] == ["0.2004", "0.110", measured]
 
 
 def test_notebook_has_a_row_per_candidate():

@@ -137,7 +137,7 @@ def test_a_total_budget_is_never_called_per_column():
 
 
 def test_a_check_that_is_off_draws_no_limit():
-    result = audit(checks=[], gate={"max_disparity": False})
+    result = audit([inference(epsilon=1), inference()], [], gate={"max_disparity": False})
     assert "Disparity, no limit set" in Page(result).text
 
 

@@ -1,6 +1,7 @@
 """Page one, and the same story in the terminal and the Markdown."""
 
 import io
+import math
 
 import pandas as pd
 import pytest
@@ -10,8 +11,9 @@ from ldpaudit.cli.output import print_summary
 from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.pdf import render_pdf
-from ldpaudit.report.topics import cost, losers
-from ldpaudit.schema.candidates import Change
+from ldpaudit.report.topics import cost, losers, worst_case
+from ldpaudit.schema.candidates import AverageAndWorst, Change
+from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows
 from tests.metrics.planted import PLANTED, audit, group, planted_gate
@@ -97,6 +99,37 @@ def test_the_terminal_and_the_markdown_tell_the_same_story(harmful, capsys):
         if heading != "Serious findings":
             assert f"{heading}: {text}" in terminal
             assert f"**{heading}:** {text}" in markdown.replace("\u2060", "")
+
+
+@pytest.mark.parametrize("width", [1, 200])
+def test_the_terminal_ends_with_the_decision_on_one_screen(harmful, width, capsys):
+    checks = [
+        c.model_copy(update={"estimate": None, "note": "a b c " * width}) for c in harmful.checks
+    ]
+    print_summary(harmful.model_copy(update={"checks": checks, "without": None}), ["report.pdf"])
+    before, closing = capsys.readouterr().out.split("Verdict: FAIL\n")
+    assert before.endswith("Wrote report.pdf\n\n")
+    lines = closing.splitlines()
+    assert [line[:8] for line in lines] == ["Why: The", "What to ", "A better"]
+    assert sum(math.ceil(len(line) / 80) for line in lines) <= 21
+
+
+@pytest.mark.parametrize(
+    ("worst", "plan", "words"),
+    [
+        (Estimate.exact(0), {"parts": []}, "At least one tested person never gets the same answer"),
+        (Estimate.exact(0), None, "as without privacy under 0.1% of the time."),
+        (Estimate.between(0, 0, 0.02), {"parts": []}, "under 0.1% to 2.0% of the time."),
+        (Estimate.exact(0.731), {"parts": []}, "as without privacy 73.1% of the time."),
+        (Estimate.approximate(0.5), None, "about 50.0% of the time."),
+    ],
+)
+def test_the_worst_case_says_never_only_where_that_is_known(worst, plan, words):
+    utility = AverageAndWorst(average=Estimate.exact(0.9), worst=worst)
+    candidate = audits.inference(epsilon=8, utility=utility, plan=plan)
+    assert words in worst_case([candidate]).text
+    better = audits.inference(utility=utility.model_copy(update={"worst": Estimate.exact(0.8)}))
+    assert worst_case([better, candidate]).text.startswith("Under piecewise at ε = 8:")
 
 
 def test_page_one_stays_short_and_the_pdf_is_tagged_and_archival():

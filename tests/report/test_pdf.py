@@ -1,13 +1,17 @@
 import io
+import re
 import sys
 
 import pytest
 from pypdf import PdfReader
 
+import ldpaudit
 from ldpaudit.errors import MissingDependencyError
 from ldpaudit.report.html import render_html
 from ldpaudit.report.pdf import render_pdf
+from tests.released.test_results import unpack
 from tests.report import audits
+from tests.report.test_small_groups import AGE, older, people
 
 
 @pytest.fixture(scope="module")
@@ -53,3 +57,29 @@ def test_without_pango_the_error_says_what_to_install(tmp_path, monkeypatch, cap
         render_pdf(audits.audit([]))
     assert capsys.readouterr().out == ""
     assert "Verdict: inconclusive" in render_html(audits.audit([]))
+
+
+def test_the_pdf_carries_the_saved_result_and_each_plan(tmp_path):
+    auditor = ldpaudit.Auditor(older, people(0), label="y", private=AGE)
+    judged, other = auditor.plan("rr", 1), auditor.plan("rr", 2)
+    result = auditor.run(ldpaudit.Inference(plan=judged, regions=False), jobs=1)
+    unjudged = result.inference[0].model_copy(update={"id": "other", "plan": other.to_dict()})
+    result = result.model_copy(update={"inference": [unjudged, *result.inference]})
+    result.save(tmp_path / "saved", ["pdf"])
+    pdf = PdfReader(tmp_path / "saved" / "report.pdf")
+    plans = {f"plan-{other.hash[:8]}.json": other, "plan.json": judged}
+    assert list(pdf.attachments) == [*plans, "result.json"]
+    assert pdf.attachments["result.json"] == [(tmp_path / "saved" / "result.json").read_bytes()]
+    for name, plan in plans.items():
+        (tmp_path / name).write_bytes(*pdf.attachments[name])
+        assert ldpaudit.load_plan(tmp_path / name) == plan
+    assert {file["/AFRelationship"] for file in pdf.root_object["/AF"]} == {"/Source"}
+    assert re.search(rb'pdfaid:part(="|>)3', pdf.root_object["/Metadata"].get_data())
+
+
+def test_a_stored_result_with_a_tiny_group_is_not_attached(tmp_path):
+    pdf = PdfReader(io.BytesIO(render_pdf(ldpaudit.load(unpack("tiny_group", tmp_path)))))
+    text = " ".join(" ".join(page.extract_text() for page in pdf.pages).split())
+    assert "result.json" not in list(pdf.attachments)
+    assert "result.json is not attached" in text
+    assert "Zennor" not in text

@@ -12,7 +12,7 @@ from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, load
 from ldpaudit.mechanisms.registry import DEFAULT_MECHANISMS, MECHANISMS
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.report.page_one import write_page_one
-from ldpaudit.report.privacy import odds_bound, privacy_section, truthful_share
+from ldpaudit.report.privacy import PrivacySection, odds_bound, truthful_share
 from ldpaudit.schema.result import PrivateColumn
 from tests.released.audits import OneBit
 from tests.report.audits import advised, audit, inference, training
@@ -31,7 +31,7 @@ def audited(private, mechanisms, epsilon, budget="per_column", **options):
 
 def claim(result):
     """The first row's chance of the truth, and its odds."""
-    *_, first = privacy_section(result).rows[0]
+    *_, first = PrivacySection(result).rows[0]
     return "; ".join(first.truthful), first.odds
 
 
@@ -110,17 +110,18 @@ def test_the_bound_is_the_largest_ratio_of_any_outputs_chances(name, epsilon):
 )
 def test_the_share_is_what_the_sampler_gives(name, domain):
     rule = NumericRule("x", ("x",), domain, MECHANISMS[name](epsilon=5, levels=10))
-    share, step = truthful_share(rule), 1 if domain.integer else 9 / 37
+    least, most, within = truthful_share(rule)
+    step = 1 if domain.integer else 9 / 37
     values = np.arange(domain.low, domain.high + step / 2, step)[:, None] + np.zeros(20_000)
     reports = rule.sample(values, np.random.default_rng(0))
     if rule.grid is None:
-        hits = np.abs(reports - values) <= share.within
+        hits = np.abs(reports - values) <= within
     else:
         nearest = rule.grid[np.abs(values[:, :1] - rule.grid).argmin(axis=1)][:, None]
         hits = reports == nearest
-        assert np.abs(nearest - values[:, :1]).max() <= share.within
-    assert hits.mean(axis=1).min() == pytest.approx(share.least, abs=0.015)
-    assert hits.mean(axis=1).max() == pytest.approx(share.most, abs=0.015)
+        assert np.abs(nearest - values[:, :1]).max() <= within
+    assert hits.mean(axis=1).min() == pytest.approx(least, abs=0.015)
+    assert hits.mean(axis=1).max() == pytest.approx(most, abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def test_the_odds_bound_is_rounded_up(epsilon, factor, meaning):
 
 def test_the_claim_names_what_a_candidate_leaves_unprotected():
     result = advised(audit([training("labels", math.log(3), groups={})]))
-    labels, recommended = (claim for *_, claim in privacy_section(result).rows)
+    labels, recommended = (claim for *_, claim in PrivacySection(result).rows)
     assert (labels.unprotected, labels.truthful) == (("age", "hours", "sex"), ("income: 75.0%",))
     assert recommended.budgets == ("age: 2.5", "hours: not collected", "sex: 1")
     # Piecewise has the density e^(ε/2) near the truth, here over 1% or 2% of the range.

@@ -3,7 +3,7 @@
 import pytest
 
 from ldpaudit.report.advice import describe_recommendation
-from ldpaudit.report.metric_tables import disparity_section
+from ldpaudit.report.metric_tables import DisparitySection
 from ldpaudit.schema.result import Advice
 from tests.report import audits
 from tests.report.audits import advised, around, audit, check, group, grouping, inference, training
@@ -44,16 +44,21 @@ def test_each_stage_shows_its_worst_check_and_an_unjudged_one_has_no_verdict():
     good, bad, trained = (inference(epsilon=1), inference(epsilon=2), training())
     checks = [check(good, around(0.11)), check(bad, around(0.31))]
     result = audit([good, bad, trained], checks)
-    section = disparity_section(result)
-    judged, unjudged = section.worst["sex"].values()
-    assert (judged.candidate, judged.check) == (bad, checks[1])
-    assert (unjudged.candidate, unjudged.check) == (trained, None)
-    assert 0 < section.scale.place(section.limit) < max(section.scale.places(judged.estimate)) < 100
+    worst = DisparitySection(result).worst
+    assert worst["inference", "sex"][1] == (bad, checks[1].estimate, checks[1])
+    sex = trained.groupings["sex"]
+    assert worst["training", "sex"] == [
+        (trained, sex.accuracy_ratio, None),
+        (trained, sex.disparity, None),
+    ]
+    # The ratio has no check, and is worst where it is lowest.
+    assert worst["inference", "sex"][0] == (good, good.groupings["sex"].accuracy_ratio, None)
     text = Page(result).text.split("who bears the cost")[1]
-    assert "sex fail 0.310 (0.290 to 0.330) piecewise, ε = 2" in text
-    assert "largest audited, not judged" in text
+    assert "fail 0.310 (0.290 to 0.330) piecewise, ε = 2" in text
+    assert "worst audited, not judged" in text
 
 
 def test_single_runs_stay_on_their_side_of_the_limit():
     runs = grouping([group("A"), group("B")], run_disparities=[0.01, 0.8 - 0.6, 0.2004])
-    assert "sex 3 0.010 0.200 0.2004" in Page(audit([training(groupings={"sex": runs})])).text
+    text = Page(audit([training(groupings={"sex": runs})])).text
+    assert "from 0.010 to 0.2004, with a median of 0.200." in text
