@@ -1,8 +1,17 @@
 """Finds each candidate's class probabilities by the first method that applies, or else by sampling.
 
 For a test row x, a model h and a mechanism M, every inference metric follows from the probabilities
-P[h(M(x)) = c] of the classes c. A method that reads the model's structure is tried first, and then
-enumeration. Each may refuse a model or a candidate, and its reason goes into the result.
+P[h(M(x)) = c] of the classes c, where h is the model's own `predict`. Utility is that probability
+at the clean prediction, which is made on the unclipped row, and accuracy is that at the true label.
+
+A method that reads the model's structure (`trees`, `linear` or `networks`) is tried first, and then
+enumeration. Each may refuse a model or a candidate, and its reason goes into the result. A plan is
+always enumerated or sampled. What a method finds depends on neither the mechanism nor ε, so a
+further candidate, as in the search for the least ε, costs little.
+
+A result is `exact` where every row's error bound is negligible, and otherwise `bounded`. That
+describes the mathematical mechanism. Above about ε = 70, a stretch of outputs is narrower than the
+spacing of floats, so a floating-point sampler can differ for a row that sits exactly on a cut.
 """
 
 import warnings
@@ -18,11 +27,10 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import InputError
 from ldpaudit.inference.enumeration import Enumeration, Responses
 from ldpaudit.inference.linear import linear_method
-from ldpaudit.inference.method import AUDIT_DRAWS, ClassProbabilities, Method
+from ldpaudit.inference.method import AUDIT_DRAWS, Answer, ClassProbabilities, Method
 from ldpaudit.inference.regions import SAMPLED_ROWS, Regions
-from ldpaudit.inference.sampled_regions import sample_regions
-from ldpaudit.inference.sampling import Sampler, sample_candidate, sample_rows
-from ldpaudit.inference.tracing import Mismatch, TracedModel, spaced_rows
+from ldpaudit.inference.sampling import Sampler, sample_regions
+from ldpaudit.inference.tracing import Mismatch, TracedModel
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import Network, ReadFailure, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Bools, Floats, stream
@@ -33,6 +41,7 @@ from ldpaudit.schema.findings import Finding, FindingKind
 _DRAWS_PER_ROW_ALONE = 20_000
 _EXACT = 5e-7
 _RANDOM = "the model's predictions are random"
+_REFUSED = "The model's predictions are random, so {}. Fix its seed or turn its dropout off."
 _MISMATCH = FindingKind(
     "self_check_failed",
     "What was read from the model did not predict as it does, so it was not used",
@@ -47,25 +56,24 @@ _NOT_READ = FindingKind(
 )
 
 T = TypeVar("T")
-_Answer = tuple[str, ClassProbabilities | str]
-"""A method's name with its probabilities, or "sampling" with the reason to sample."""
+_Answer = tuple[str, Answer]
+"""A method's name, with its probabilities or with the reason to sample instead."""
 
 
 def _by_structure(subject: Subject) -> Method:
     """Read the model's trees, layers or coefficients, and return the method for those."""
     if not subject.numeric:
         raise Unreadable("no private column is numeric")
-    structure = subject.model.structure(subject.test.inputs(spaced_rows(subject), {}))
-    traced, scorer = TracedModel(subject, structure), structure.members[0].scorer
+    traced = TracedModel(subject)
     # These two import numba, which takes half a second.
-    if isinstance(scorer, TreeEnsemble):
+    if isinstance(traced.scorer, TreeEnsemble):
         from ldpaudit.inference.trees import Trees
 
         return Trees(traced)
-    if isinstance(scorer, Network):
+    if isinstance(traced.scorer, Network):
         from ldpaudit.inference.networks import PiecewiseLinear
 
-        return PiecewiseLinear(traced, scorer, "network")
+        return PiecewiseLinear(traced, traced.scorer, "network")
     return linear_method(traced)
 
 
@@ -76,10 +84,7 @@ METHODS: list[Callable[[Subject], Method]] = [_by_structure, Enumeration]
 def check_can_ask(subject: Subject) -> None:
     """Refuse a model whose questions would differ from one call to the next."""
     if not subject.repeatable:
-        raise InputError(
-            "The model's predictions are random, so a plan that asks cannot be audited. Fix its "
-            "seed or turn its dropout off."
-        )
+        raise InputError(_REFUSED.format("a plan that asks cannot be audited"))
 
 
 @dataclass(frozen=True)
@@ -131,9 +136,9 @@ class Analysis:
             if isinstance(answer, str):
                 sampler = self._sampler(rule_sets[position], "trial" if trial else "inference")
                 sampler.advance = meter.advance
-                q, average, lowest = sample_candidate(sampler, self._confidence, worst=worst)
+                q, average, lowest = sampler.candidate(self._confidence, worst)
                 meter.finish()
-                yield position, Outcome(q, average, lowest, name, answer)
+                yield position, Outcome(q, average, lowest, "sampling", answer)
                 continue
             value, lower, upper, basis = self._utility(answer)
             ends = np.where(subject.weights < 0, [upper, lower], [lower, upper])
@@ -149,7 +154,7 @@ class Analysis:
         """Each row's utility, its limits and their basis."""
         ((_, answer),) = self._solve([rule_set], silent, _DRAWS_PER_ROW_ALONE)
         if isinstance(answer, str):
-            return *sample_rows(self._sampler(rule_set), self._confidence, precision), "sampled"
+            return *self._sampler(rule_set).each_row(self._confidence, precision), "sampled"
         return self._utility(answer)
 
     def regions(self, most_sampled: int = SAMPLED_ROWS, progress: Progress = silent) -> Regions:
@@ -162,10 +167,7 @@ class Analysis:
         if self._with_gaps:
             return self._without_gaps(subject.fills).regions(most_sampled, progress)
         if not subject.repeatable:
-            raise InputError(
-                "The model's predictions are random, so it has no robustness regions. Fix its "
-                "seed or turn its dropout off."
-            )
+            raise InputError(_REFUSED.format("it has no robustness regions"))
         for method in list(self._methods):
             self._proved = self._proved or self._attempt(partial(method.regions, progress), method)
         if self._proved is not None:
@@ -210,16 +212,13 @@ class Analysis:
             if rule := rule_set.question:
                 check_can_ask(self._subject)
                 answers[position] = Enumeration.name, self.responses.solve_questions(rule, progress)
-                continue
-            if not rule_set.parts:
-                # What a column that is not collected starts from makes no difference.
+            elif rule_set.parts and not self._subject.repeatable:
+                answers[position] = "sampling", _RANDOM
+            elif parts := rule_set.parts:
+                answers[position] = Enumeration.name, self.responses.solve(parts, progress, draws)
+            else:  # What a column that is not collected starts from makes no difference.
                 fills = {r.name: rule_set.fills[r.name] for r in rule_set.rules if r.epsilon}
                 alike[self._without_gaps({**self._subject.fills, **fills})][position] = rule_set
-                continue
-            answer: ClassProbabilities | str = _RANDOM
-            if self._subject.repeatable:
-                answer = self.responses.solve(rule_set.parts, progress, draws)
-            answers[position] = "sampling" if isinstance(answer, str) else Enumeration.name, answer
         for analysis, unsolved in alike.items():
             answers.update(analysis._by_methods(unsolved, progress, draws))
         return [answers[position] for position in range(len(rule_sets))]
@@ -227,12 +226,9 @@ class Analysis:
     @cached_property
     def _with_gaps(self) -> list[str]:
         """The private columns and arrays that some test row lacks."""
-        subject = self._subject
-        return [
-            name
-            for name, columns in subject.layout.gather(subject.domains).items()
-            if any(subject.test.private[column].missing.any() for column in columns)
-        ]
+        private = self._subject.test.private
+        lacking = [name for name, column in private.items() if column.missing.any()]
+        return list(self._subject.layout.gather(lacking))
 
     def _without_gaps(self, fills: Mapping[str, Any]) -> "Analysis":
         """The analysis of the same rows with missing values filled, so no method meets one."""

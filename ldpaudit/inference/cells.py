@@ -17,7 +17,7 @@ and each candidate costs only that sum.
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from itertools import chain
 from typing import Self
 
 import numpy as np
@@ -27,10 +27,21 @@ from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.numerics import Array, Floats, Ints
+from ldpaudit.progress import Progress, silent
 
-Corners = Sequence[Ints]
+Values = Mapping[str, Array]
+"""Some points' values, by private column."""
+Cuts = Mapping[str, Floats]
 _NUMBERS_AT_ONCE = 400_000
 _MOST_CUTS_IN_A_LINE = 16
+
+
+def batches(count: int, size: int, progress: Progress = silent, step: str = "") -> Iterator[Ints]:
+    """Yield the numbers below `count`, `size` or at least one at a time, and report the `step`."""
+    for start in range(0, count, size := max(1, size)):
+        progress(step, start, count)
+        yield np.arange(start, min(start + size, count))
+    progress(step, count, count)
 
 
 def after(cuts: Floats, domain: Numeric) -> Floats:
@@ -58,25 +69,25 @@ class Combinations:
     """
 
     def __init__(self, subject: Subject, bins: Mapping[str, Floats] | None = None) -> None:
-        self._subject, self._bins, domains = subject, bins or {}, subject.domains.items()
+        self.subject, self._bins, domains = subject, bins or {}, subject.domains.items()
         self.categories = {n: len(d.categories) for n, d in domains if isinstance(d, Categorical)}
         self._sizes = self.categories | {name: len(last) for name, last in self._bins.items()}
-        self.count = math.prod(self._sizes.values())
+        self.shape, self.count = tuple(self._sizes.values()), math.prod(self._sizes.values())
 
     def codes(self, numbers: Ints) -> dict[str, Ints]:
         """Each column's category or bin in the combinations with these numbers."""
-        codes = np.unravel_index(numbers, tuple(self._sizes.values())) if self._sizes else ()
+        codes = np.unravel_index(numbers, self.shape) if self._sizes else ()
         return dict(zip(self._sizes, codes, strict=True))
 
     def values(self, numbers: Ints) -> dict[str, Array]:
         """Every private column's value in those combinations. Other numbers are at the low end."""
-        numeric = self._subject.numeric.items()
+        numeric = self.subject.numeric.items()
         values: dict[str, Array] = {name: np.full(len(numbers), d.low) for name, d in numeric}
         for name, codes in self.codes(numbers).items():
             values[name] = self._bins[name][codes] if name in self._bins else codes
         return values
 
-    def numbers(self, values: Mapping[str, Array], size: int) -> Ints:
+    def numbers(self, values: Values, size: int) -> Ints:
         """The combination of each of `size` points, from their private values."""
         numbers, bins = np.zeros(size, dtype=np.intp), self._bins
         for name, count in self._sizes.items():
@@ -88,7 +99,7 @@ class Combinations:
         """For some test rows, the chance that each combination is the randomised one."""
         each: list[Floats] = [np.ones((len(rows), 1))]
         for name in self._sizes:
-            values = self._subject.test.private[name].values[rows]
+            values = self.subject.test.private[name].values[rows]
             if name in self._bins:
                 below = rule_set.numeric[name].cdf(values[:, None], self._bins[name][:-1])
                 each.append(np.diff(below, prepend=0.0, append=1.0))
@@ -97,8 +108,8 @@ class Combinations:
         return joint_chances(each)
 
 
-def private_values(subject: Subject, rows: Ints) -> dict[str, Array]:
-    """The true values of some test rows, by private column."""
+def private_values(subject: Subject, rows: Ints | slice = slice(None)) -> dict[str, Array]:
+    """The true values of some test rows, or of all, by private column."""
     return {name: column.values[rows] for name, column in subject.test.private.items()}
 
 
@@ -114,32 +125,59 @@ def sign_type(shape: Sequence[int]) -> type[np.signedinteger]:
     return np.int8 if sum(size > 1 for size in shape) < 8 else np.int32
 
 
-@dataclass(frozen=True)
 class CellTables:
     """The predicted class in every cell, for some test rows.
 
     A table has an axis for the combinations of categories, and one for each numeric column that
     is cut. Cuts c make the cells (-inf, c[0]], (c[0], c[1]], ..., (c[-1], inf).
+
+    Attributes
+    ----------
+    rows, table_of
+        The test rows, and each one's table. Rows that differ only in private columns share one.
+    cuts
+        A line per table, padded with inf. The cells that padding makes repeat the last real one.
+    background
+        By table, the class that has no corners, and holds every cell that the others leave.
+    starts
+        Each table's first corner, and the end. A table's corners are in the order of classes.
+    label, sign, places
+        Each corner's class, its sign and, by axis, its cell.
     """
 
-    rows: Ints
-    table_of: Ints
-    """For each of `rows`, its table. Rows that differ only in private columns share one."""
-    cuts: Mapping[str, Floats]
-    """A line per table, padded with inf. The cells that padding makes repeat the last real one."""
-    background: Ints
-    """By table, the class that has no corners, and holds every cell that the others leave."""
-    starts: Ints
-    """Each table's first corner, and the end. A table's corners are in the order of classes."""
-    label: Ints
-    sign: Ints
-    places: Sequence[Ints]
-    """By axis, each corner's cell."""
+    def __init__(
+        self, rows: Ints, table_of: Ints, cuts: Cuts, background: Ints, corners: Sequence[Ints]
+    ) -> None:
+        """Pack corners into small types, and keep only the cuts that have a corner.
+
+        `corners` has an array each of their tables (in rising order), classes, signs, combinations
+        of categories, and cells along each column of `cuts`.
+        """
+        table, label, sign, combination, *places = corners
+        self.rows, self.table_of, self.background = rows, table_of, background
+        self.cuts, self.places, count = {}, [_narrow(combination)], len(background)
+        for (name, lines), place in zip(cuts.items(), places, strict=True):
+            size = lines.shape[1] + 1
+            flat, used = table.astype(np.intp) * size + place, np.zeros((count, size), dtype=bool)
+            used.ravel()[flat] = True
+            used &= np.isfinite(np.pad(lines, ((0, 0), (0, 1)), constant_values=np.inf))
+            owner, cut = np.divmod(np.flatnonzero(used), size)
+            if not owner.size:
+                continue
+            rank = np.arange(len(owner)) - np.searchsorted(owner, np.arange(count))[owner]
+            width = int(rank.max()) + 1
+            self.cuts[name] = np.full((count, width), np.inf)
+            self.cuts[name][owner, rank] = np.broadcast_to(lines, (count, size - 1))[owner, cut]
+            ranks = np.full((count, size), width, dtype=np.min_scalar_type(width))
+            ranks[owner, cut] = rank
+            self.places.append(ranks.ravel()[flat])
+        self.starts, self.label = np.searchsorted(table, np.arange(count + 1)), _narrow(label)
+        self.sign = sign.astype(np.min_scalar_type(-1 - int(np.abs(sign).max(initial=0))))
+        arrays = *self.cuts.values(), *self.places, self.label, self.sign
+        self.nbytes = sum(array.nbytes for array in arrays)
 
     @classmethod
-    def of_labels(
-        cls, rows: Ints, table_of: Ints, cuts: Mapping[str, Floats], labels: Ints
-    ) -> Self:
+    def of_labels(cls, rows: Ints, table_of: Ints, cuts: Cuts, labels: Ints) -> Self:
         """Find the corners from the class of every cell.
 
         `labels` is by table, combination of categories, and cell along each column of `cuts`.
@@ -159,82 +197,32 @@ class CellTables:
         corners = np.hstack(parts)
         at, label, sign = corners[:, np.argsort(corners[0] // labels[0].size, kind="stable")]
         table, *places = np.unravel_index(at, labels.shape)
-        return cls.of_corners(rows, table_of, cuts, background, [table, label, sign, *places])
+        return cls(rows, table_of, cuts, background, [table, label, sign, *places])
 
-    @classmethod
-    def of_corners(
-        cls,
-        rows: Ints,
-        table_of: Ints,
-        cuts: Mapping[str, Floats],
-        background: Ints,
-        corners: Corners,
-    ) -> Self:
-        """Pack corners into small types, and keep only the cuts that have a corner.
+    def by_row(self, subject: Subject) -> Iterator["RowCorners"]:
+        """Yield the rows' corners, in batches of bounded size.
 
-        `corners` has an array each of their tables (in rising order), classes, signs, combinations
-        of categories, and cells along each column of `cuts`.
+        Rows whose table has a single class have no corners, and are skipped.
         """
-        table, label, sign, *places = corners
-        count, kept_cuts, kept_places = len(background), {}, [_narrow(places[0])]
-        for (name, lines), place in zip(cuts.items(), places[1:], strict=True):
-            size = lines.shape[1] + 1
-            lines = np.broadcast_to(lines, (count, size - 1))
-            flat, used = table.astype(np.intp) * size + place, np.zeros((count, size), dtype=bool)
-            used.ravel()[flat] = True
-            used[:, -1] = False
-            owner, cut = np.divmod(np.flatnonzero(used), size)
-            real = np.isfinite(lines[owner, cut])
-            owner, cut = owner[real], cut[real]
-            if not owner.size:
-                continue
-            rank = np.arange(len(owner)) - np.searchsorted(owner, np.arange(count))[owner]
-            width = int(rank.max()) + 1
-            kept_cuts[name] = np.full((count, width), np.inf)
-            kept_cuts[name][owner, rank] = lines[owner, cut]
-            ranks = np.full((count, size), width, dtype=np.min_scalar_type(width))
-            ranks[owner, cut] = rank
-            kept_places.append(ranks.ravel()[flat])
-        starts = np.searchsorted(table, np.arange(count + 1))
-        sign = sign.astype(np.min_scalar_type(-1 - int(np.abs(sign).max(initial=0))))
-        return cls(rows, table_of, kept_cuts, background, starts, _narrow(label), sign, kept_places)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(a.nbytes for a in (*self.cuts.values(), *self.places, self.label, self.sign))
-
-    def by_row(self, subject: Subject, table_of: Ints) -> Iterator["RowCorners"]:
-        """Yield the corners of the tables in `table_of`, in batches of bounded size.
-
-        A table may be asked for several times. Those with a single class have no corners, and are
-        skipped.
-        """
-        counts = np.diff(self.starts)[table_of]
+        counts, combinations = np.diff(self.starts)[self.table_of], Combinations(subject).count
         varied = np.flatnonzero(counts)
-        combinations = Combinations(subject).count
         cells = combinations + sum(lines.shape[1] for lines in self.cuts.values())
         load = np.maximum(counts[varied], cells)
         firsts = np.flatnonzero(np.diff((np.cumsum(load) - load) // _NUMBERS_AT_ONCE, prepend=-1))
-        for part in np.split(varied, firsts)[1:]:
-            yield RowCorners(self, part, table_of[part], combinations)
+        for positions in np.split(varied, firsts)[1:]:
+            yield RowCorners(self, positions, combinations)
 
-    def labels_at(self, subject: Subject, table_of: Ints, values: Mapping[str, Array]) -> Ints:
-        """Look up the class of one point, given by `values`, in each table of `table_of`."""
-        labels = self.background[table_of].astype(np.intp)
-        combination = Combinations(subject).numbers(values, len(table_of))
-        for corners in self.by_row(subject, table_of):
-            cells = [combination[corners.positions]] + [
-                (cuts < values[name][corners.positions, None]).sum(axis=1)
-                for name, cuts in corners.cuts.items()
-            ]
-            signs = corners.sign.copy()
-            for place, cell in zip(corners.places, cells, strict=True):
-                signs *= place >= corners.each(cell.astype(np.min_scalar_type(cell.max())))
-            held = corners.total(signs.astype(np.int32))
-            labels[corners.positions] += corners.total(
-                np.multiply(signs, corners.label, dtype=np.int32)
-            )
-            labels[corners.positions] -= held * corners.background
+    def labels_at(self, subject: Subject, values: Values) -> Ints:
+        """Look up the class of one point for each of `rows`, given its private `values`."""
+        labels = self.background[self.table_of].astype(np.intp)
+        combination = Combinations(subject).numbers(values, len(labels))
+        for corners in self.by_row(subject):
+            some, signs = corners.positions, corners.sign.copy()
+            cells = [(cuts < values[n][some, None]).sum(axis=1) for n, cuts in corners.cuts.items()]
+            for place, cell in zip(corners.places, [combination[some], *cells], strict=True):
+                signs *= place >= corners.each(_narrow(cell))
+            labels[some] += corners.total(np.multiply(signs, corners.label, dtype=np.int32))
+            labels[some] -= corners.total(signs.astype(np.int32)) * corners.background
         return labels
 
 
@@ -245,13 +233,12 @@ def _narrow(numbers: Ints) -> Ints:
 class RowCorners:
     """The corners of several rows' tables in flat arrays, one row after another.
 
-    `positions` says which of the requested tables the rows are. `sizes` has the number of cells on
-    each axis.
+    `rows` are the test rows, and `positions` their places among the tables' rows. `sizes` has the
+    number of cells on each axis.
     """
 
-    def __init__(
-        self, tables: CellTables, positions: Ints, table_of: Ints, combinations: int
-    ) -> None:
+    def __init__(self, tables: CellTables, positions: Ints, combinations: int) -> None:
+        table_of, self.rows = tables.table_of[positions], tables.rows[positions]
         self.positions, self.background = positions, tables.background[table_of]
         self._counts = tables.starts[table_of + 1] - tables.starts[table_of]
         self._firsts = np.cumsum(self._counts) - self._counts
@@ -285,96 +272,70 @@ class RowCorners:
         return np.add(flat, self.places[axis], out=flat)
 
 
-class _NumericAxis:
-    """Gives each corner the chance that one numeric column's output is at most its cut.
+def _distinct_pairs(values: Floats, cuts: Floats) -> tuple[Floats, Floats, Ints]:
+    """List each pair of a row's true value and one of its cuts once, however many rows have it.
 
-    Each pair of a true value and a cut is evaluated once, however many rows and corners have it.
-    `positions` says where each corner finds its pair in an array from `chances`.
+    Returns the values, and a short column of cuts for each, which share the work that depends on
+    the value alone. The third array has each pair's flat position, by row and cell. That of a last
+    cell lies one past the end.
     """
-
-    def __init__(self, corners: RowCorners, axis: int, name: str, values: Floats) -> None:
-        self._name, cuts = name, corners.cuts[name]
-        row, place = np.nonzero(np.isfinite(cuts))
-        values, value_of = np.unique(values, return_inverse=True)
-        limits, limit_of = np.unique(cuts[row, place], return_inverse=True)
-        pairs, pair_of = np.unique(value_of[row] * len(limits) + limit_of, return_inverse=True)
-        value, limit = np.divmod(pairs, len(limits))
-        # A value's cuts come in short lines, which share the work that depends on it alone.
-        width = int(np.clip(len(pairs) // len(values) // 2, 1, _MOST_CUTS_IN_A_LINE))
-        rank = (np.arange(len(pairs)) - np.searchsorted(value, value)) % width
-        line = np.cumsum(rank == 0) - 1
-        self._values = values[value[rank == 0]]
-        self._cuts = np.full((width, len(self._values)), np.inf)
-        self._cuts[rank, line] = limits[limit]
-        positions = np.full((len(cuts), corners.sizes[axis]), self._cuts.size, dtype=np.int32)
-        positions[row, place] = (rank * len(self._values) + line)[pair_of]
-        self.positions: Ints = positions.take(corners.flat(axis))
-        self.nbytes = self.positions.nbytes + self._cuts.nbytes + self._values.nbytes
-
-    def chances(self, rule_sets: Sequence[RuleSet]) -> Iterator[Floats]:
-        rules = [rule_set.numeric[self._name] for rule_set in rule_sets]
-        for below in NumericRule.cdfs(rules, self._values, self._cuts):
-            yield np.append(below, 1.0)
-
-
-class _CombinationAxis:
-    """Gives each corner the chance of the combinations of categories up to its own.
-
-    Rows with the same true categories share their chances.
-    """
-
-    def __init__(self, corners: RowCorners, rows: Ints, subject: Subject) -> None:
-        self._combinations = Combinations(subject)
-        numbers = self._combinations.numbers(private_values(subject, rows), len(rows))
-        _, first, line = np.unique(numbers, return_index=True, return_inverse=True)
-        self._rows = rows[first]
-        positions = corners.each(line) * corners.sizes[0] + corners.places[0]
-        self.positions: Ints = positions.astype(np.int32)
-        self.nbytes = self.positions.nbytes
-
-    def chances(self, rule_sets: Sequence[RuleSet]) -> Iterator[Floats]:
-        for rule_set in rule_sets:
-            yield self._combinations.chances(self._rows, rule_set).cumsum(axis=1)
+    row, place = np.nonzero(np.isfinite(cuts))
+    values, value_of = np.unique(values, return_inverse=True)
+    limits, limit_of = np.unique(cuts[row, place], return_inverse=True)
+    pairs, pair_of = np.unique(value_of[row] * len(limits) + limit_of, return_inverse=True)
+    value, limit = np.divmod(pairs, len(limits))
+    height = int(np.clip(len(pairs) // len(values) // 2, 1, _MOST_CUTS_IN_A_LINE))
+    rank = (np.arange(len(pairs)) - np.searchsorted(value, value)) % height
+    column = np.cumsum(rank == 0) - 1
+    table = np.full((height, column[-1] + 1), np.inf)
+    table[rank, column] = limits[limit]
+    positions = np.full((len(cuts), cuts.shape[1] + 1), table.size, dtype=np.int32)
+    positions[row, place] = (rank * table.shape[1] + column)[pair_of]
+    return values[value[rank == 0]], table, positions
 
 
 class Weighing:
     """Computes class probabilities from the corners of some test rows, for any candidate.
 
-    Where each corner looks up its chances does not depend on the candidate, so that is worked out
-    once.
+    For each axis, a candidate gives a table of the chances that the output is at most a cell. Where
+    each corner looks up its chances does not depend on the candidate, so that is worked out once.
     """
 
-    def __init__(self, corners: RowCorners, rows: Ints, subject: Subject) -> None:
-        self._rows, self._background, self._sign = rows, corners.background, corners.sign
-        self._width = subject.classes.width
-        entry = corners.each(np.arange(len(rows)) * self._width) + corners.label
+    def __init__(self, corners: RowCorners, subject: Subject) -> None:
+        self._rows, self._background, self._sign = corners.rows, corners.background, corners.sign
+        self._combinations, values = Combinations(subject), private_values(subject, corners.rows)
+        entry = corners.each(np.arange(len(self._rows)) * subject.classes.width) + corners.label
         self._firsts = np.flatnonzero(np.append(True, entry[1:] != entry[:-1]))
         self._entries = entry[self._firsts]
-        self._axes: list[_NumericAxis | _CombinationAxis] = [
-            _NumericAxis(corners, axis, name, subject.test.private[name].values[rows])
-            for axis, name in enumerate(corners.cuts, 1)
-        ]
-        if corners.sizes[0] > 1:
-            self._axes.append(_CombinationAxis(corners, rows, subject))
-        self.nbytes = self._sign.nbytes + sum(axis.nbytes for axis in self._axes)
+        self._pairs: dict[str, list[Floats]] = {}
+        self._lookups: list[Ints] = []
+        for axis, (name, cuts) in enumerate(corners.cuts.items(), 1):
+            *self._pairs[name], positions = _distinct_pairs(values[name], cuts)
+            self._lookups.append(positions.take(corners.flat(axis)))
+        if (count := corners.sizes[0]) > 1:  # Rows with the same categories share their chances.
+            numbers = self._combinations.numbers(values, len(self._rows))
+            _, first, line = np.unique(numbers, return_index=True, return_inverse=True)
+            self._leaders = self._rows[first]
+            self._lookups.append((corners.each(line) * count + corners.places[0]).astype(np.int32))
+        kept = chain([self._sign], self._lookups, *self._pairs.values())
+        self.nbytes = sum(array.nbytes for array in kept)
 
     def fill(self, q: Floats, rule_sets: Sequence[RuleSet]) -> None:
         """Write its rows' probabilities into `q`, which is by candidate, test row and class."""
-        sign, count = self._sign.astype(float), len(rule_sets)
-        axes = [(axis.chances(rule_sets), axis.positions.astype(np.intp)) for axis in self._axes]
-        totals = np.zeros((count, len(self._rows), self._width))
+        sign, lookups = self._sign.astype(float), [each.astype(np.intp) for each in self._lookups]
+        cdfs = [
+            NumericRule.cdfs([rule_set.numeric[name] for rule_set in rule_sets], *pairs)
+            for name, pairs in self._pairs.items()
+        ]
+        totals = np.zeros((len(q), len(self._rows), q.shape[2]))
         weights, factor = np.empty((2, len(sign)))
-        for line in totals.reshape(count, -1):
-            product = sign
-            for chances, positions in axes:
-                next(chances).take(positions, out=factor, mode="clip")
+        for line, rule_set in zip(totals.reshape(len(q), -1), rule_sets, strict=True):
+            product, tables = sign, [np.append(next(cdf), 1.0) for cdf in cdfs]
+            if self._combinations.count > 1:
+                tables.append(self._combinations.chances(self._leaders, rule_set).cumsum(axis=1))
+            for table, lookup in zip(tables, lookups, strict=True):
+                table.take(lookup, out=factor, mode="clip")
                 product = np.multiply(product, factor, out=weights)
             line[self._entries] = np.add.reduceat(product, self._firsts)
         totals[:, np.arange(len(self._rows)), self._background] = 1 - totals.sum(axis=2)
         q[:, self._rows] = np.clip(totals, 0, 1, out=totals)
-
-
-def weighings(tables: CellTables, subject: Subject) -> Iterator[Weighing]:
-    """Yield the weighings of all rows whose tables have more than one class."""
-    for corners in tables.by_row(subject, tables.table_of):
-        yield Weighing(corners, tables.rows[corners.positions], subject)

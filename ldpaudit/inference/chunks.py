@@ -1,8 +1,18 @@
 """Runs inference over a whole test set: at once, in chunks, or file by file from a folder.
 
-Each chunk of rows is analysed on its own, possibly by a worker, and reduced to a `Summary`.
-Summaries add up, so no process needs the probabilities of all rows. Only the model's scores, where
-they are wanted, are passed on by row, for at most a million rows.
+Over 50,000 test rows, each chunk of rows is analysed on its own, possibly by a worker, and reduced
+to a `Summary`. Summaries add up, so memory grows with the table but not with rows times candidates.
+Only the model's scores, where they are wanted, are passed on by row, for at most a million rows.
+Rows that differ only in private columns are put side by side, and share one analysis.
+
+The methods' budgets apply to each chunk, and the result names the weakest method that any chunk
+used. Sampled intervals split their error rate over the chunks. Seeds belong to the chunk, so the
+result is the same whoever does the work. A worker first predicts up to 1,000 rows, as they are and
+randomised, which must match the caller's predictions. A single chunk stays in the calling process.
+
+Each worker reads whole files of a folder on its own. Findings add up over the files, and group
+names that differ only in case or spaces are one group across files too. The searches use a seeded
+sample of 20,000 rows.
 """
 
 import hashlib
@@ -24,6 +34,7 @@ from ldpaudit.data.model_types import dropped_findings
 from ldpaudit.data.rows import check_client_reading
 from ldpaudit.errors import Problems
 from ldpaudit.inference.analysis import Analysis
+from ldpaudit.inference.cells import private_values
 from ldpaudit.inference.regions import SAMPLED_ROWS, TOLERANCE
 from ldpaudit.inference.scores import clean_scores, noisy_scores
 from ldpaudit.mechanisms.rule_set import RuleSet
@@ -78,19 +89,22 @@ class Query:
         return replace(self, seed=seed, confidence=confidence, sampled_regions=rows)
 
 
-@dataclass(frozen=True)
+@dataclass
 class CandidateSummary:
-    """One candidate's utility and region mass over some rows, and the method that gave them."""
+    """One candidate's utility and region mass over some rows, and the method that gave them.
+
+    The fields have the names of those in the candidate's record.
+    """
 
     utility: AverageAndWorst
     method: str
-    note: str | None
+    method_note: str | None
     region_mass: AverageAndWorst | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Summary:
-    """The analysis of some rows, in a form that adds up across chunks."""
+    """The analysis of some rows. Across chunks, every field but `candidates` adds up with `+`."""
 
     rows: int
     weight: float
@@ -98,8 +112,8 @@ class Summary:
     """Of all candidates together."""
     candidates: list[CandidateSummary]
     findings: list[Finding]
-    radii: Floats = field(default_factory=lambda: np.empty(0))
-    """One per row that has a region; NaN with no numeric column."""
+    radii: list[Floats] = field(default_factory=list)
+    """By chunk, one per row that has a region; NaN with no numeric column."""
     region_weight: float = 0.0
     proved: int = 0
     empty: int = 0
@@ -114,39 +128,27 @@ class Summary:
             weaker = max(first, second, key=lambda c: _BASES.index(c.utility.average.basis))
             return replace(weaker, utility=utility, region_mass=mass)
 
-        return Summary(
-            self.rows + other.rows,
-            self.weight + other.weight,
-            self.tally + other.tally,
-            list(map(joined, self.candidates, other.candidates)),
-            self.findings + other.findings,
-            np.concatenate([self.radii, other.radii]),
-            self.region_weight + other.region_weight,
-            self.proved + other.proved,
-            self.empty + other.empty,
-        )
+        sums = {name: value + getattr(other, name) for name, value in vars(self).items()}
+        sums["candidates"] = list(map(joined, self.candidates, other.candidates))
+        return Summary(**sums)
 
     def regions(self) -> RegionSummary | None:
         """The result's record of the regions, if any were found."""
-        if not (rows := len(self.radii)):
+        if not (rows := sum(map(len, self.radii))):
             return None
-        quantiles = {f"{q:g}": float(np.quantile(self.radii, q)) for q in _QUANTILES}
+        radii = np.concatenate(self.radii)
+        quantiles = {f"{q:g}": float(np.quantile(radii, q)) for q in _QUANTILES}
         return RegionSummary(
             rows=rows,
             proved_share=self.proved / rows,
             empty_share=self.empty / rows,
-            radius_quantiles=None if np.isnan(self.radii).any() else quantiles,
+            radius_quantiles=None if np.isnan(radii).any() else quantiles,
             tolerance=None if self.proved == rows else TOLERANCE,
         )
 
 
-@dataclass(frozen=True)
-class _FileSummary:
-    """One file of a folder. It has no summary if none of its rows has a label."""
-
-    summary: Summary | None
-    findings: list[Finding]
-    dropped: list[DroppedRows]
+_FileSummary = tuple[Summary | None, list[Finding], list[DroppedRows]]
+"""One file of a folder. It has no summary if none of its rows has a label."""
 
 
 _TALLY_KINDS = Tally, Breakdown, Sums, ScoredRows, RowScores
@@ -195,10 +197,8 @@ def _with_scores(tally: Tally, subject: Subject, query: Query, analysis: Analysi
         kept = analysis.responses if is_whole and rule_set.parts else None
         private[position] = [noisy_scores(subject, rule_set, rng, scored_total, kept=kept)]
     are_probabilities = subject.score_kind is ScoreKind.PROBABILITIES
-    clean = [clean_scores(subject)]
-    return tally.with_scores(
-        population_of(subject), clean, private, are_probabilities=are_probabilities
-    )
+    people, clean = population_of(subject), [clean_scores(subject)]
+    return tally.with_scores(people, clean, private, are_probabilities=are_probabilities)
 
 
 def summarise(
@@ -230,18 +230,13 @@ def summarise(
     summary = Summary(subject.row_count, weights.sum(), tally, candidates, list(analysis.findings))
     if regions is None:
         return summary
-    for position, rule_set in enumerate(query.rule_sets):
-        if not rule_set.plan:
-            mass = regions.mass_summary(subject, rule_set)
-            candidates[position] = replace(candidates[position], region_mass=mass)
+    for candidate, rule_set in zip(candidates, query.rule_sets, strict=True):
+        candidate.region_mass = None if rule_set.plan else regions.mass_summary(subject, rule_set)
     reported = subject.reported[regions.rows]
-    return replace(
-        summary,
-        radii=regions.radii[reported],
-        proved=int(reported.sum()) * regions.proved,
-        empty=int(regions.empty[reported].sum()),
-        region_weight=weights[regions.rows].sum(),
-    )
+    summary.radii, summary.region_weight = [regions.radii[reported]], weights[regions.rows].sum()
+    summary.proved = int(reported.sum()) * regions.proved
+    summary.empty = int(regions.empty[reported].sum())
+    return summary
 
 
 def _probe_predictions(sample: Subject, query: Query) -> Ints:
@@ -251,12 +246,11 @@ def _probe_predictions(sample: Subject, query: Query) -> Ints:
     with one_thread():
         predictions = [sample.predict(rows, {})]
         for rule_set, some in zip(query.rule_sets, shares, strict=True):
-            values = {name: column.values[some] for name, column in sample.test.private.items()}
             if rule := rule_set.question:  # The model is given the cells' typical values.
                 cells = rng.integers(len(rule.tuples), size=len(some))
                 values = {name: typical[cells] for name, typical in rule.responses.items()}
             else:
-                values = rule_set.sample(values, rng)
+                values = rule_set.sample(private_values(sample, some), rng)
             predictions.append(sample.predict(some, values))
     return np.concatenate(predictions)
 
@@ -271,14 +265,14 @@ def _summarise_file(shared: tuple[Subject, Parts, Query], number: int) -> _FileS
     (like, parts, query), problems = shared, Problems()
     data = parts.load(number, problems)
     if len(data.tables[0].frame) == 0:
-        return _FileSummary(None, dropped_findings(data.dropped), data.dropped)
+        return None, dropped_findings(data.dropped), data.dropped
     subject = replace(attach(like.model, data, like.domains, problems), fills=like.fills)
     for plan in filter(None, (rule_set.plan for rule_set in query.rule_sets)):
         check_client_reading(plan, subject.test.private)
     query, chunks = query.share(number, len(parts.folder.parts)), chunks_of(subject)
     each = (summarise(subject.only(c), query.share(i, len(chunks))) for i, c in enumerate(chunks))
     summary = reduce(add, each)
-    return _FileSummary(summary, [*subject.findings, *summary.findings], subject.dropped)
+    return summary, [*subject.findings, *summary.findings], subject.dropped
 
 
 def _joined_files(files: Iterable[_FileSummary], subject: Subject) -> Summary:
@@ -293,16 +287,16 @@ def _joined_files(files: Iterable[_FileSummary], subject: Subject) -> Summary:
 
     whole, findings = None, []
     counts: Counter[tuple[str, str]] = Counter()
-    for file in files:
-        findings.append((file.summary.rows if file.summary else 0, file.findings))
-        for rows in file.dropped:
+    for summary, its_findings, its_dropped in files:
+        findings.append((summary.rows if summary else 0, its_findings))
+        for rows in its_dropped:
             counts[rows.table, rows.reason] += rows.rows
-        if summary := file.summary:
+        if summary:
             groupings = [
                 replace(sums, groups=[tuple(map(spelled, sums.columns, g)) for g in sums.groups])
                 for sums in summary.tally.groupings
             ]
-            summary = replace(summary, tally=replace(summary.tally, groupings=groupings))
+            summary.tally = replace(summary.tally, groupings=groupings)
             whole = whole + summary if whole else summary
     assert whole is not None
     dropped = [DroppedRows(table=t, rows=n, reason=reason) for (t, reason), n in counts.items()]
@@ -341,15 +335,14 @@ class Evaluator:
                 summary = summarise(subject, query, self.analysis, work.progress)
                 work.checkpoints.save(name, summary)
             return summary
-        query = replace(
-            query, total_rows=self.parts.folder.rows if self.parts else len(subject.test)
-        )
-        perform = partial(work.perform, kinds=[*_KINDS, _FileSummary], probe=self._probe(query))
+        total = self.parts.folder.rows if self.parts else len(subject.test)
+        query = replace(query, total_rows=total)
+        perform = partial(work.perform, kinds=_KINDS, probe=self._probe(query))
         if parts := self.parts:
             count = len(parts.folder.parts)
             pieces = [Piece(f"{name} part {i}", partial(int, i)) for i in range(count)]
             like = subject.only(np.arange(1)), parts, query
-            seconds = _SECONDS_PER_CHUNK * parts.folder.rows / CHUNK_ROWS / count
+            seconds = _SECONDS_PER_CHUNK * total / CHUNK_ROWS / count
             files = perform("Parquet files", _summarise_file, like, pieces, seconds_each=seconds)
             return _joined_files(files, subject)
         chunks = chunks_of(subject)

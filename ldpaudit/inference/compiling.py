@@ -1,5 +1,10 @@
 """Compiles the kernels with numba, and caches the compiled code where that is possible.
 
+The first audit that needs the kernels takes about ten seconds longer, and each later process half a
+second. The compiled code is kept in the package's folder or, if that is read-only, in the user's
+cache; `NUMBA_CACHE_DIR` names another place. A damaged cache is written anew. With nowhere to
+write, or a full disk, every process compiles for itself.
+
 numba's cache notices a change in a kernel's own file only, so a kernel never calls one from another
 file.
 """

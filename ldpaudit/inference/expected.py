@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 from ldpaudit.data.columns import match
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition
 from ldpaudit.data.pooling import is_pool, unpooled
+from ldpaudit.inference.cells import private_values
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.numerics import Floats, Ints
@@ -38,29 +39,23 @@ def expected_responses(
     hidden = {*subject.test.columns(subject.domains), *subject.private, *subject.collected}
     partitions = [Partition((), [()], np.zeros_like(rows))]
     partitions += [each for each in subject.partitions if hidden.isdisjoint(each.columns)]
-    private = {name: column.values for name, column in subject.test.private.items()}
     # For each part, a matrix by row and cell, and one by cell and outcome.
-    by_part = [
-        (csr_array((np.ones(len(rows)), (rows, rule.cells(private))), shape), rule.part.chances)
-        for rule in rules.parts
-        for shape in [(len(rows), len(rule.part.weights))]
-    ]
+    by_part = []
+    for part in rules.parts:
+        cells, shape = part.cells(private_values(subject)), (len(rows), len(part.part.weights))
+        by_part.append((csr_array((np.ones(len(rows)), (rows, cells)), shape), part.part.chances))
     if (rule := rules.question) and plan.questions:
-        answer, width = (
-            evaluator.analysis.responses.solve_questions(rule, silent),
-            len(plan.questions.classes),
-        )
-        assert answer.asked is not None
+        answer = evaluator.analysis.responses.solve_questions(rule, silent)
+        asked, width = answer.asked, len(plan.questions.classes)
+        assert asked is not None
         places = match(subject.classes.values, plan.questions.classes)
         decided = answer.probabilities[:, : len(places)] @ (places[:, None] == np.arange(width))
-        outcomes = np.hstack([decided * ~answer.asked[:, None], decided * answer.asked[:, None]])
+        outcomes = np.hstack([decided * ~asked[:, None], decided * asked[:, None]])
         by_part = [(csr_array(outcomes), np.eye(2 * width))]
-        partitions += [
-            Partition((plan.question_name,), [(OTHERS,), (ASKED_GROUP,)], answer.asked * 1)
-        ]
+        partitions.append(Partition((plan.question_name,), [(OTHERS,), (ASKED_GROUP,)], asked * 1))
     persons = rows if subject.persons is None else subject.persons
-
-    def records(partition: Partition) -> Iterator[ExpectedResponses]:
+    records = []
+    for partition in partitions:
         shape = len(partition.values), len(rows)
         members = csr_array((subject.weights, (partition.codes, rows)), shape)
         by_person = csr_array((subject.weights, (partition.codes, persons)), shape)
@@ -73,15 +68,11 @@ def expected_responses(
                 _rounded((total[[group]] @ chances)[0] / weight[group], chances, people)
                 for total, (_, chances) in zip(totals, by_part, strict=True)
             ]
-            yield ExpectedResponses(
-                columns=list(partition.columns),
-                values=list(map(unpooled, partition.values[group])),
-                bands={n: list(options.bands[n]) for n in partition.columns if n in options.bands},
-                people=people,
-                shares=shares,
-            )
-
-    return [record for partition in partitions for record in records(partition)]
+            columns, values = list(partition.columns), list(map(unpooled, partition.values[group]))
+            bands = {name: list(options.bands[name]) for name in columns if name in options.bands}
+            who = {"columns": columns, "values": values, "bands": bands}
+            records.append(ExpectedResponses(**who, people=people, shares=shares))
+    return records
 
 
 def _monitored(partition: Partition, people: Ints, fewest: int) -> Iterator[int]:

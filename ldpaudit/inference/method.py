@@ -1,22 +1,32 @@
 """What the methods that replace sampling have in common: their interface, budget, cache and check.
 
-A method may cost about as much as plain sampling would. Costs are estimated from sizes, in
-nanoseconds of a typical core. They are never timed, so the same audit gets the same method, and the
-same figures, on every machine.
+A method may cost about as much as plain sampling would. That is 2,000 draws a row (20,000 in
+`Auditor.utility`) for each candidate that shares the work, up to eight. A third of a second is
+always allowed. Each method's module gives its budget in these terms. Rows that differ only in
+private columns count once, and on a large test set a budget applies to each chunk.
+
+Costs are estimated from sizes and from a trial on a few rows, in nanoseconds of a typical core.
+They are never timed, so the same audit gets the same method, and the same figures, on every
+machine.
+
+What is read from a model is always compared with its own `predict`, at some thousands of points
+spread over the rows. On any mismatch the reading is dropped, with the finding `self_check_failed`.
+Probes can miss a small region where an altered `predict` differs.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass
-from functools import partial
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
+from numpy.random import Generator
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.inference.cells import CellTables, Weighing, after, private_values, weighings
+from ldpaudit.inference.cells import CellTables, Weighing, after, private_values
 from ldpaudit.inference.regions import Regions, prove_regions
-from ldpaudit.inference.tracing import Mismatch, random_values
+from ldpaudit.inference.tracing import confirm, random_values
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.numerics import Array, Bools, Floats, Ints, stream
 from ldpaudit.progress import Progress
@@ -28,6 +38,7 @@ FREE = 300_000_000
 FREE_PREDICTIONS = 1_000_000
 """So little time, or so few predictions, are always worth an exact answer."""
 BYTES_KEPT = 256_000_000
+TOO_NEAR = "too much mass lies on the decision boundary to bound it"
 
 _DRAW_COST = 20
 _FEATURE_COST = 3
@@ -57,28 +68,23 @@ def allowance_each(subject: Subject, each: float, draws: int, candidates: int) -
     return allowance(subject, each, draws, candidates) / min(candidates, _MOST_CANDIDATES)
 
 
-class _Sized(Protocol):
-    @property
-    def nbytes(self) -> int: ...
-
-
-_Item = TypeVar("_Item", bound=_Sized)
+_Item = TypeVar("_Item", bound=Any)
 
 
 class Cache(Generic[_Item]):
-    """Keeps what does not depend on the candidate, as far as it fits in `room` bytes."""
+    """Keeps what does not depend on the candidate, as far as its `nbytes` fit in `room`."""
 
     def __init__(self, room: int) -> None:
         self._room = room
         self._kept: dict[object, list[_Item]] = {}
 
-    def get(self, key: object, make: Callable[[], Iterable[_Item]]) -> Iterator[_Item]:
-        """Yield the items under a key, made anew unless an earlier call could keep them all."""
+    def get(self, key: object, lazy: Iterable[_Item]) -> Iterator[_Item]:
+        """Yield the items under a key: from `lazy`, unless an earlier call could keep them all."""
         if key in self._kept:
             yield from self._kept[key]
             return
         items, size = [], 0
-        for item in make():
+        for item in lazy:
             yield item
             items.append(item)
             if (size := size + item.nbytes) > self._room:
@@ -97,8 +103,9 @@ class ClassProbabilities:
     """Under a plan that asks, it marks the rows that are asked."""
 
 
-Answers = Sequence[ClassProbabilities | str]
-"""For each candidate, its probabilities or the reason that a method cannot give them."""
+Answer = ClassProbabilities | str
+"""A candidate's probabilities, or the reason that a method cannot give them."""
+Answers = Sequence[Answer]
 
 
 class Method(ABC):
@@ -128,12 +135,12 @@ class Tabulated(Method):
 
     @abstractmethod
     def _build(self) -> Iterator[CellTables]:
-        """Yield the tables of all test rows, in the same batches each time."""
+        """Lazily yield the tables of all test rows, in the same batches each time."""
 
     def _tables(self, progress: Progress, step: str) -> Iterator[CellTables]:
         done, rows = 0, len(self._subject.test)
         progress(step, done, rows)
-        for tables in self._kept_tables.get(None, self._build):
+        for tables in self._kept_tables.get(None, self._build()):
             yield tables
             done += len(tables.rows)
             progress(step, done, rows)
@@ -143,12 +150,13 @@ class Tabulated(Method):
         q = np.zeros((len(rule_sets), len(subject.test), subject.classes.width))
         for batch, tables in enumerate(self._tables(progress, f"Inference by {self.name}")):
             q[:, tables.rows, tables.background[tables.table_of]] = 1.0
-            for weighing in self._kept_weighings.get(batch, partial(weighings, tables, subject)):
+            weighings = (Weighing(corners, subject) for corners in tables.by_row(subject))
+            for weighing in self._kept_weighings.get(batch, weighings):
                 weighing.fill(q, rule_sets)
         return [ClassProbabilities(each, np.zeros(len(each))) for each in q]
 
     def regions(self, progress: Progress) -> Regions:
-        regions = Regions.whole(self._subject, np.arange(len(self._subject.test)), proved=True)
+        regions = Regions(self._subject)
         for tables in self._tables(progress, "Regions"):
             prove_regions(tables, self._subject, regions)
         return regions
@@ -167,8 +175,7 @@ def self_checked(
     over the tables, at random points. With `at_cuts` most lie on either side of a cut, and every
     row is also checked at its true values.
     """
-    rng = stream(0, "self-check")
-    waiting: list[_Probes] = []
+    rng, waiting = stream(0, "self-check"), []
     for tables in batches:
         waiting.append(_probes(tables, subject, at_cuts, rng))
         if at_cuts:
@@ -180,9 +187,7 @@ def self_checked(
     _compare(waiting, subject)
 
 
-def _probes(
-    tables: CellTables, subject: Subject, at_cuts: bool, rng: np.random.Generator
-) -> _Probes:
+def _probes(tables: CellTables, subject: Subject, at_cuts: bool, rng: Generator) -> _Probes:
     """Pick a batch's share of the random probe points, and look up their classes."""
     first = np.unique(tables.table_of, return_index=True)[1]
     # Looking a point up takes a pass over its table's corners.
@@ -190,15 +195,16 @@ def _probes(
     wanted = np.clip(affordable, _PROBES / 10, _PROBES)
     count = int(np.ceil(wanted * len(first) / len(subject.patterns[0])))
     chosen = first[np.arange(count) * len(first) // count]
-    rows, table = tables.rows[chosen], tables.table_of[chosen]
-    values = random_values(subject, rows, rng)
+    tables = copy(tables)
+    tables.rows, tables.table_of = tables.rows[chosen], tables.table_of[chosen]
+    values = random_values(subject, tables.rows, rng)
     for name, lines in tables.cuts.items() if at_cuts else ():
-        cuts = lines[table]
+        cuts = lines[tables.table_of]
         place = rng.random(count) * np.isfinite(cuts).sum(axis=1)
         cut = cuts[np.arange(count), place.astype(np.intp)]
         edge = np.where(rng.random(count) < 0.5, cut, after(cut, subject.numeric[name]))
         values[name] = np.where(np.isfinite(cut) & (rng.random(count) < 0.6), edge, values[name])
-    return rows, values, tables.labels_at(subject, table, values)
+    return tables.rows, values, tables.labels_at(subject, values)
 
 
 def _at_true_values(tables: CellTables, subject: Subject) -> _Probes:
@@ -213,7 +219,7 @@ def _at_true_values(tables: CellTables, subject: Subject) -> _Probes:
         true = values[name]
         values[name] = np.clip(np.rint(true) if domain.integer else true, domain.low, domain.high)
         moved |= np.abs(values[name] - true) > 0
-    labels = tables.labels_at(subject, tables.table_of, values)
+    labels = tables.labels_at(subject, values)
     asked = moved | (labels != subject.clean[tables.rows])
     return tables.rows[asked], {name: values[name][asked] for name in values}, labels[asked]
 
@@ -223,5 +229,4 @@ def _compare(probes: list[_Probes], subject: Subject) -> None:
     if probes:
         rows, values, expected = zip(*probes, strict=True)
         joined = {name: np.concatenate([part[name] for part in values]) for name in subject.domains}
-        if (subject.predict(np.concatenate(rows), joined) != np.concatenate(expected)).any():
-            raise Mismatch
+        confirm(subject, np.concatenate(rows), joined, np.concatenate(expected))

@@ -3,7 +3,15 @@
 The radius comes first: how far all numeric private values can move at once. The box is grown from
 there, by categories and then one side at a time.
 
-There are two ways to prove a region here. Where neither applies, `sampled_regions` estimates one.
+A region is empty where clipping or rounding alone changes the prediction, and it stops short of any
+band in which the model's rounding decides. With no numeric private column there is no radius. An
+`integer` column's region covers its whole numbers.
+
+A region's mass is the chance that the randomised row stays in its box. It is a product of
+one-column probabilities, so it costs next to nothing at any ε. For Laplace noise at ε = 2 and a
+radius of 0.3 it is 1 − e^(−0.6) = 0.4512. That of a proved region is a lower bound on the utility.
+
+There are two ways to prove a region here. Where neither applies, `sampling` estimates one.
 
 - `prove_regions` is for models, such as trees, whose thresholds (cuts) divide the private columns
   into a grid of cells with one class each. It counts, exactly, the cells of a box that are
@@ -16,8 +24,6 @@ Radii and distances are in unit scale, which means as a share of each column's r
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -36,30 +42,45 @@ TOLERANCE = 0.01
 """The share of a sampled region's volume that may change the prediction."""
 
 
-@dataclass(frozen=True)
 class Regions:
-    """Closed boxes, in the columns' own units, for some test rows."""
+    """Closed boxes, in the columns' own units, for some test rows.
 
-    rows: Ints
-    proved: bool
-    """Whether every point of each box is known to keep the prediction, and not only a sample."""
-    radius: Floats
-    """In unit scale, with categories held at the row's own; 1 where nothing changes it."""
-    empty: Bools
-    """Whether clipping or rounding alone changes the prediction."""
-    low: dict[str, Floats]
-    high: dict[str, Floats]
-    allowed: dict[str, Bools]
-    """For each categorical column, by row and category, whether it is in the box."""
+    Attributes
+    ----------
+    proved
+        Whether every point of each box is known to keep the prediction, and not only a sample.
+    radius
+        In unit scale, with categories held at the row's own; 1 where nothing changes it.
+    empty
+        Whether clipping or rounding alone changes the prediction.
+    low, high
+        For each numeric column, the boxes' sides.
+    allowed
+        For each categorical column, by row and category, whether it is in the box.
+    """
 
-    @classmethod
-    def whole(cls, subject: Subject, rows: Ints, *, proved: bool) -> Self:
-        """Each row's box as the whole domain, to be narrowed in place."""
-        n, categories = len(rows), Combinations(subject).categories
-        low = {name: np.full(n, domain.low) for name, domain in subject.numeric.items()}
-        high = {name: np.full(n, domain.high) for name, domain in subject.numeric.items()}
-        allowed = {name: np.ones((n, size), dtype=bool) for name, size in categories.items()}
-        return cls(rows, proved, np.ones(n), np.zeros(n, dtype=bool), low, high, allowed)
+    def __init__(self, subject: Subject, sampled: Ints | None = None) -> None:
+        """Start each box as the whole domain: to be proved for all rows, or `sampled` for some."""
+        self.proved = sampled is None
+        self.rows = np.arange(len(subject.test)) if sampled is None else sampled
+        n, categories = len(self.rows), Combinations(subject).categories
+        self.radius, self.empty = np.ones(n), np.zeros(n, dtype=bool)
+        self.low = {name: np.full(n, domain.low) for name, domain in subject.numeric.items()}
+        self.high = {name: np.full(n, domain.high) for name, domain in subject.numeric.items()}
+        self.allowed = {name: np.ones((n, size), dtype=bool) for name, size in categories.items()}
+
+    def grow(self, rows: Ints, combinations: Combinations, inside: Bools, failing: Bools) -> Bools:
+        """Add to some rows' boxes every category that brings in no `failing` combination.
+
+        `inside`, `failing` and the result mark combinations by row.
+        """
+        box, failing = (each.reshape(-1, *combinations.shape) for each in (inside, failing))
+        for axis, name in enumerate(combinations.categories, 1):
+            others = tuple(other for other in range(1, box.ndim) if other != axis)
+            rest = box.any(axis=axis, keepdims=True)
+            box = box | (rest & ~(failing & rest).any(axis=others, keepdims=True))
+            self.allowed[name][rows] = box.any(axis=others)
+        return box.reshape(inside.shape)
 
     @property
     def radii(self) -> Floats:
@@ -115,12 +136,12 @@ def prove_regions(tables: CellTables, subject: Subject, regions: Regions) -> Non
     """Narrow the regions of the tables' rows to boxes that keep their predictions.
 
     No side of such a box can move further out, though a box of another shape may be larger.
-    `regions` holds every test row, starts as `Regions.whole`, and is changed in place.
+    `regions` holds every test row, starts with the whole domain, and is changed in place.
     """
     # This settles the rows whose whole grid is one class. `_prove_rows` overwrites the others.
     regions.empty[tables.rows] = tables.background[tables.table_of] != subject.clean[tables.rows]
-    for corners in tables.by_row(subject, tables.table_of):
-        _prove_rows(corners, tables.rows[corners.positions], subject, regions)
+    for corners in tables.by_row(subject):
+        _prove_rows(corners, subject, regions)
 
 
 class _Changes:
@@ -177,14 +198,14 @@ class _Changes:
         return changed + by_row[:, None] > 0
 
 
-def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regions) -> None:
+def _prove_rows(corners: RowCorners, subject: Subject, regions: Regions) -> None:
     """Find the radius and the box of a batch of rows, and write them into `regions`.
 
     A box starts as `home`, the cell that holds the row itself. It grows to the radius, then by
     categories, and then along each numeric column.
     """
-    values, combinations = private_values(subject, rows), Combinations(subject)
-    changes = _Changes(corners, subject.clean[rows])
+    rows, combinations = corners.rows, Combinations(subject)
+    values, changes = private_values(subject, rows), _Changes(corners, subject.clean[rows])
     home, distances = [combinations.numbers(values, len(rows))], []
     for name, cuts in corners.cuts.items():
         cell, distance = _distances(values[name], cuts, subject.numeric[name])
@@ -195,29 +216,17 @@ def _prove_rows(corners: RowCorners, rows: Ints, subject: Subject, regions: Regi
     radius = _radius(changes, box[0], distances)
     for inside, distance in zip(box[1:], distances, strict=True):
         inside |= distance < radius[:, None]
-    non_empty = rows[~empty]
-    regions.radius[non_empty] = np.minimum(radius[~empty], 1.0)
+    regions.radius[rows[~empty]] = np.minimum(radius[~empty], 1.0)
 
     # A side that is blocked stays blocked as the box grows, so one pass makes it maximal.
-    if sizes := combinations.categories:
-        blocked = changes.along(0, box).reshape(len(rows), *sizes.values())
-        inside = box[0].reshape(blocked.shape)
-        for axis, name in enumerate(sizes, 1):
-            others = tuple(other for other in range(1, blocked.ndim) if other != axis)
-            rest = inside.any(axis=axis, keepdims=True)
-            allowed = ~(blocked & rest).any(axis=others, keepdims=True)
-            inside = rest & allowed
-            regions.allowed[name][non_empty] = allowed.reshape(len(rows), -1)[~empty]
-        box[0] = inside.reshape(len(rows), -1)
+    if combinations.categories:
+        box[0] = regions.grow(rows, combinations, box[0], changes.along(0, box))
     for axis, (name, cuts) in enumerate(corners.cuts.items(), 1):
         blocked, cells = changes.along(axis, box), np.arange(cuts.shape[1] + 1)
         first = np.where(blocked & (cells < home[axis][:, None]), cells + 1, 0).max(axis=1)
         last = np.where(blocked & (cells > home[axis][:, None]), cells - 1, cells[-1]).min(axis=1)
         box[axis] = (first[:, None] <= cells) & (cells <= last[:, None])
-        below, above = (
-            np.flatnonzero(~empty & (first > 0)),
-            np.flatnonzero(~empty & (last < cells[-1])),
-        )
+        below, above = ~empty & (first > 0), ~empty & (last < cells[-1])
         regions.low[name][rows[below]] = after(cuts[below, first[below] - 1], subject.numeric[name])
         regions.high[name][rows[above]] = cuts[above, last[above]]
 
@@ -249,9 +258,10 @@ def _distances(values: Floats, cuts: Floats, domain: Numeric) -> tuple[Ints, Flo
     return is_below.sum(axis=1), np.maximum(gaps, 0.0) / domain.span
 
 
-def farthest(
-    safe: Floats, end: float, passes: Callable[[Ints, Floats], Bools], halvings: int
-) -> Floats:
+_Test = Callable[[Ints, Floats], Bools]
+
+
+def _farthest(safe: Floats, end: float, passes: _Test, halvings: int) -> Floats:
     """For each row, bisect from `safe` toward `end` for the last value that passes a test.
 
     `passes` gets the positions of some rows and a value for each. Where nothing passes, the
@@ -274,8 +284,8 @@ def farthest(
 class GrowingBoxes:
     """The boxes of some test rows, for a method that grows them by testing one box after another.
 
-    A subclass supplies the test. It calls `grow_ball`, then `grow_categories`, then pushes out
-    `sides` itself, and ends with `fill`.
+    A subclass supplies the test. It calls `grow_ball`, then `grow_categories`, then `grow_column`
+    for each column, and ends with `finish`. What it finds is written into `regions`.
 
     `names` are the numeric private columns to grow along; the others keep their whole range.
     `sides` is by end (low, high), row and column of `names`, in the columns' own units. `inside`
@@ -284,36 +294,24 @@ class GrowingBoxes:
     """
 
     def __init__(
-        self, subject: Subject, rows: Ints, names: list[str], combinations: Combinations
+        self, regions: Regions, rows: Ints, names: list[str], combinations: Combinations
     ) -> None:
-        self.rows, self._names, values = rows, names, private_values(subject, rows)
+        self.rows, self._names, self._combinations = rows, names, combinations
+        self._regions, subject = regions, combinations.subject
+        values, self.domains = private_values(subject, rows), [subject.numeric[n] for n in names]
         # The radius is measured from the clipped value, the centre. The box starts at the output
         # that no noise would give, which in an integer column is the centre rounded.
         centres = {n: np.clip(values[n], d.low, d.high) for n, d in subject.numeric.items()}
         starts = {n: np.rint(v) if subject.numeric[n].integer else v for n, v in centres.items()}
-        self._empty = subject.predict(rows, starts) != subject.clean[rows]
-        self._centre, self._start = (
-            np.reshape([each[name] for name in names], (-1, len(rows))).T
-            for each in (centres, starts)
-        )
-        self.domains = [subject.numeric[name] for name in names]
+        regions.empty[rows] = subject.predict(rows, starts) != subject.clean[rows]
+        self._centre = np.reshape([centres[name] for name in names], (-1, len(rows))).T
         self._integer = np.array([domain.integer for domain in self.domains], dtype=bool)
-        sizes = combinations.categories
-        self._allowed = {name: values[name][:, None] == np.arange(sizes[name]) for name in sizes}
-        self._count, self.codes = (
-            combinations.count,
-            combinations.codes(np.arange(combinations.count)),
-        )
-        self._radius: Floats = np.zeros(len(rows))
-        self.sides: Floats = np.array([self._start, self._start])
-        self.inside = self._inside()
-
-    def _inside(self, ignored: str | None = None) -> Bools:
-        """By row and combination, whether the box allows its categories, `ignored` apart."""
-        inside = np.ones((len(self.rows), self._count), dtype=bool)
-        for name in self._allowed.keys() - {ignored}:
-            inside &= self._allowed[name][:, self.codes[name]]
-        return inside
+        self._start = np.where(self._integer, np.rint(self._centre), self._centre)
+        self.codes = combinations.codes(np.arange(combinations.count))
+        self.inside = np.ones((len(rows), combinations.count), dtype=bool)
+        for name, size in combinations.categories.items():
+            self.inside &= values[name][:, None] == self.codes[name]
+            regions.allowed[name][rows] = values[name][:, None] == np.arange(size)
 
     def outputs(self, sides: Floats) -> Floats:
         """Round the sides of `integer` columns inward, to values that a mechanism can output."""
@@ -327,27 +325,27 @@ class GrowingBoxes:
         centre, start, reach = self._centre[live], self._start[live], radius[:, None] * (high - low)
         return np.array([np.clip(centre - reach, low, start), np.clip(centre + reach, start, high)])
 
-    def grow_ball(self, passes: Callable[[Ints, Floats], Bools], halvings: int) -> None:
+    def grow_ball(self, passes: _Test, halvings: int) -> None:
         """Find each radius, and start the box there. `passes` tests some rows with their sides."""
-        self._radius = farthest(
-            self._radius, 1.0, lambda live, radius: passes(live, self._ball(live, radius)), halvings
-        )
-        self.sides = self.outputs(self._ball(np.arange(len(self.rows)), self._radius))
+        none = np.zeros(len(self.rows))
+        radius = _farthest(none, 1.0, lambda live, r: passes(live, self._ball(live, r)), halvings)
+        self._regions.radius[self.rows] = radius
+        self.sides = self.outputs(self._ball(np.arange(len(self.rows)), radius))
+
+    def finish(self) -> None:
+        """Write the boxes' sides into the regions."""
+        for name, low, high in zip(self._names, self.sides[0].T, self.sides[1].T, strict=True):
+            self._regions.low[name][self.rows], self._regions.high[name][self.rows] = low, high
 
     def grow_categories(self, failing: Bools) -> None:
         """Add every category that can be added. `failing` is by row and combination."""
-        for name, allowed in self._allowed.items():
-            row, combination = np.nonzero(failing & self._inside(ignored=name))
-            blocked = np.zeros_like(allowed)
-            blocked[row, self.codes[name][combination]] = True
-            allowed |= ~blocked
-        self.inside = self._inside()
+        self.inside = self._regions.grow(self.rows, self._combinations, self.inside, failing)
 
-    def fill(self, regions: Regions) -> None:
-        """Write the boxes into `regions`, which holds every test row."""
-        rows, (low, high) = self.rows, self.outputs(self.sides)
-        regions.radius[rows], regions.empty[rows] = self._radius, self._empty
-        for column, name in enumerate(self._names):
-            regions.low[name][rows], regions.high[name][rows] = low[:, column], high[:, column]
-        for name, allowed in self._allowed.items():
-            regions.allowed[name][rows] = allowed
+    def grow_column(self, column: int, passes: Callable[..., Bools], halvings: int) -> None:
+        """Push out both sides of a column. `passes` tests some rows with their two sides on it."""
+        domain, (low, high) = self.domains[column], self.sides[:, :, column]
+        # An integer column's sides are rounded inward.
+        up, down = (np.ceil, np.floor) if domain.integer else (np.positive, np.positive)
+        low[:] = up(_farthest(low, domain.low, lambda i, x: passes(i, up(x), high[i]), halvings))
+        end = _farthest(high, domain.high, lambda i, x: passes(i, low[i], down(x)), halvings)
+        high[:] = down(end)

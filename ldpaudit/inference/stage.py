@@ -134,10 +134,8 @@ def audit_rules(
             **stage.rule_fields(rule_set),
             "id": stage.candidate_id("inference", rule_set),
             "namesake": stage.namesake(rule_set, mechanisms),
-            "method": candidate.method,
-            "method_note": candidate.note,
+            **vars(candidate),
             "utility": dict(candidate.utility),
-            "region_mass": candidate.region_mass,
         }
         for rule_set, candidate in zip(rule_sets, summary.candidates, strict=True)
     ]
@@ -157,11 +155,9 @@ class InferenceStage(stage.Stage):
         self.domains = _with_shares(subject.private, options)
         self.mechanisms = options.audited(any_numeric=bool(subject.numeric))
         planned = [
-            inference_rules(
-                subject, kind, epsilon, self.budget, options.delta, self.domains
-            ).checked()
+            inference_rules(subject, kind, e, self.budget, options.delta, self.domains).checked()
             for kind in self.mechanisms
-            for epsilon in options.epsilons
+            for e in options.epsilons
         ]
         if options.plan:
             planned.append(checked_plan_rules(subject, options.plan))
@@ -169,19 +165,6 @@ class InferenceStage(stage.Stage):
         self._custom = [kind.name for kind in self.mechanisms if kind.name not in MECHANISMS]
         self.unhashed_code = "your own mechanism" if self._custom else None
         self.why_no_scores = stage.why_no_scores(subject)
-
-    def audit(
-        self,
-        rule_sets: Sequence[RuleSet],
-        work: Work,
-        *,
-        regions: bool = False,
-        scored: Sequence[int] = (),
-    ) -> tuple[list[InferenceCandidate], Summary]:
-        """Audit any candidates under this stage's settings. See `audit_rules`."""
-        return audit_rules(
-            self.evaluator, self.settings, rule_sets, work, self.mechanisms, regions, scored=scored
-        )
 
     def run(
         self, work: Work, earlier: stage.StageResult, scoring: Gate | None
@@ -193,9 +176,8 @@ class InferenceStage(stage.Stage):
             if scoring
             and scoring.selects("inference", {"mechanism": rules.mechanism}, rules.epsilon)
         ]
-        candidates, summary = self.audit(
-            self._rule_sets, work, regions=options.regions, scored=scored
-        )
+        asked = self._rule_sets, work, self.mechanisms, options.regions
+        candidates, summary = audit_rules(self.evaluator, self.settings, *asked, scored=scored)
         setup = earlier.setup.model_copy(update={"inference_budget": options.budget})
         findings = list(earlier.findings)
         if self.evaluator.parts:  # The subject is only a sample of the folder's rows.

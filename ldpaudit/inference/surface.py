@@ -12,7 +12,7 @@ from pandas.api.types import is_any_real_numeric_dtype
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.columns import value_codes
-from ldpaudit.domains import Categorical, Numeric
+from ldpaudit.domains import Domain, Numeric
 from ldpaudit.errors import InputError
 from ldpaudit.inference.cells import CellTables, Combinations
 from ldpaudit.inference.enumeration import label_outputs
@@ -32,10 +32,8 @@ def decision_surface(subject: Subject) -> Surface | None:
     A picture with a boundary in it is preferred: the typical row of the whole test set is tried,
     and then that of each predicted class. Returns None where no picture can be made.
     """
-    categories = Combinations(subject).categories
-    names = [*subject.numeric, *(n for n, size in categories.items() if size <= _MOST_CATEGORIES)][
-        :2
-    ]
+    sizes = Combinations(subject).categories
+    names = [*subject.numeric, *(name for name in sizes if sizes[name] <= _MOST_CATEGORIES)][:2]
     first = None
     for rows in _row_sets(subject) if names and not subject.layout.wide else ():
         try:
@@ -68,62 +66,50 @@ def _middle(column: pd.Series) -> int:
 
 
 def _typical(subject: Subject, rows: Ints, names: list[str]) -> Subject:
-    """A subject with one made-up row, which has each column's median or commonest value."""
+    """A subject with one made-up row, which has each column's median or commonest value.
+
+    Only the columns in `names` stay private. Its `clean` predictions are still the whole subject's.
+    """
     test = subject.test
     middles = {name: rows[[_middle(column.take(rows))]] for name, column in test.features.items()}
     for name, answer in test.private.items():
         if answer.indicators:  # Each one's own middle would make an answer that nobody gives.
             at = rows[[_middle(pd.Series(answer.values[rows], dtype=object))]]
             middles |= dict.fromkeys([name, *answer.indicators], at)
-    frame = pd.DataFrame(
-        {n: column.take(middles[n]).reset_index(drop=True) for n, column in test.features.items()}
-    )
-    private = {}
-    for name in names:
-        column, value = test.private[name], test.private[name].values[middles[name]]
-        if isinstance(column.domain, Numeric):
-            points = _points(column.domain)
-            value = points[np.abs(points - np.nan_to_num(value)).argmin(0, keepdims=True)]
-        else:
-            value = np.maximum(value, 0)
-        private[name] = replace(column, values=value)
-    one = replace(subject, test=replace(test, features=frame, labels=_FIRST, private=private))
-    return replace(one, clean=one.predict(_FIRST, {n: c.values for n, c in private.items()}))
+    cells = {name: column.take(middles[name]) for name, column in test.features.items()}
+    frame = pd.DataFrame({name: cell.reset_index(drop=True) for name, cell in cells.items()})
+    private = {name: test.private[name] for name in names}
+    private = {name: replace(c, values=c.values[middles[name]]) for name, c in private.items()}
+    return replace(subject, test=replace(test, features=frame, labels=_FIRST, private=private))
 
 
-def _edges(domain: Numeric) -> Array:
-    return np.linspace(domain.low, domain.high, _CELLS + 1)
-
-
-def _points(domain: Numeric) -> Array:
-    return domain.from_unit((np.arange(_CELLS) + 0.5) / _CELLS)
+def _points(domain: Domain) -> Array:
+    """The centres of a numeric column's cells, or the codes of a categorical one."""
+    if isinstance(domain, Numeric):
+        return domain.from_unit((np.arange(_CELLS) + 0.5) / _CELLS)
+    return np.arange(len(domain.categories))
 
 
 def _surface(one: Subject) -> Surface:
-    """Predict the only row of a subject at the centre of each cell, and grow its box there."""
-    outputs = {
-        name: _points(domain) if isinstance(domain, Numeric) else np.arange(len(domain.categories))
-        for name, domain in one.domains.items()
-    }
-    labels = label_outputs(one, outputs, _FIRST)
-    # The box is grown on the picture's own cells, whatever their values were rounded to.
-    private = dict(one.test.private)
-    for name, domain in one.numeric.items():
-        cell = np.abs(outputs[name] - private[name].values).argmin(0, keepdims=True)
-        centre = _edges(domain)[cell] + domain.span / _CELLS / 2
-        private[name] = replace(private[name], domain=replace(domain, integer=False), values=centre)
-    one = replace(one, test=replace(one.test, private=private))
-    cuts = {name: _edges(domain)[None, 1:-1] for name, domain in one.numeric.items()}
-    regions = Regions.whole(one, _FIRST, proved=False)
+    """Predict the only row of a subject in each cell, and grow its box from the nearest cell."""
+    outputs = {name: _points(domain) for name, domain in one.domains.items()}
+    labels, private, point, cuts = label_outputs(one, outputs, _FIRST), {}, {}, {}
+    for name, column in one.test.private.items():
+        point[name] = np.abs(outputs[name] - np.nan_to_num(column.values)).argmin(0, keepdims=True)
+        private[name] = replace(column, values=point[name])
+        if isinstance(domain := column.domain, Numeric):
+            # The box is grown on the picture's cells, whatever their values were rounded to.
+            edges = np.linspace(domain.low, domain.high, _CELLS + 1)
+            cuts[name], centre = edges[None, 1:-1], edges[point[name]] + domain.span / _CELLS / 2
+            private[name] = replace(column, domain=replace(domain, integer=False), values=centre)
+    one = replace(one, test=replace(one.test, private=private), clean=labels[0, *point.values()])
+    regions, axes = Regions(one), []
     categories_first = np.moveaxis(labels, 1, -1) if len(cuts) == 1 else labels
     prove_regions(CellTables.of_labels(_FIRST, _FIRST, cuts, categories_first), one, regions)
-    axes = []
-    for name, column in private.items():
-        if isinstance(column.domain, Categorical):
-            values, inside = outputs[name], regions.allowed[name][0]
-        else:
-            values = _points(column.domain)
-            inside = (regions.low[name] <= values) & (values <= regions.high[name])
-        point, box = int(np.abs(values - column.values).argmin()), np.flatnonzero(inside).tolist()
-        axes.append(SurfaceAxis(column=name, cells=len(values), point=point, box=box))
+    for name, domain in one.domains.items():
+        at, inside = _points(domain), regions.allowed.get(name)
+        if inside is None:
+            inside = (regions.low[name] <= at) & (at <= regions.high[name])
+        box = np.flatnonzero(inside).tolist()
+        axes.append(SurfaceAxis(column=name, cells=len(at), point=point[name].item(), box=box))
     return Surface(axes=axes, classes=labels[0].reshape(labels.shape[1], -1).tolist())

@@ -8,23 +8,26 @@ Once a trace is built, each prepared feature depends on at most one numeric priv
 on nothing else. Between the column's `breaks` it is monotone, so its values at the ends of those
 segments show everything that it does. The `mixed` columns are the exception: they share features,
 as after PCA, which are then sums of one term per column.
+
+Categorical private columns are not traced: each combination of them, up to 4,096, is tried in turn.
+Any step may act on the other columns. A step that refuses the probe rows ends the reading, with the
+finding `model_not_read`.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.domains import Categorical, Numeric
-from ldpaudit.inference.cells import Combinations, cell_ends
+from ldpaudit.domains import Categorical
+from ldpaudit.inference.cells import Combinations, Values, cell_ends
 from ldpaudit.models.sklearn import pipelines as transformers
 from ldpaudit.models.sklearn.pipelines import Effect
-from ldpaudit.models.structure import Member, Structure, Unreadable, apply, call_user_model, dense
+from ldpaudit.models.structure import Member, Unreadable, apply, call_user_model, dense
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 _POINTS_PER_CALL = 4096
@@ -37,6 +40,9 @@ Feed = Callable[[Any], Any]
 MOST_COMBINATIONS = 4096
 _SAMPLE_ROWS = 64
 _FARTHEST_SCORE = 1e12
+CURVE_ERROR = 1e-9
+"""How closely a curve is tabulated, as a share of its size, unless rounding is coarser."""
+NUMBERS_AT_ONCE = 4_000_000
 
 
 class Mismatch(Unreadable):
@@ -44,6 +50,14 @@ class Mismatch(Unreadable):
 
     def __init__(self) -> None:
         super().__init__("the model's own `predict` disagreed with what was read from it")
+
+
+def confirm(
+    subject: Subject, rows: Ints, values: Values, classes: Ints, sure: Bools | bool = True
+) -> None:
+    """Raise `Mismatch` unless `predict` gives these classes, wherever the reading is `sure`."""
+    if (sure & (subject.predict(rows, values) != classes)).any():
+        raise Mismatch
 
 
 def _ranks(values: Floats, integer: bool) -> Ints:
@@ -59,7 +73,7 @@ def _values(ranks: Ints, integer: bool) -> Floats:
 
 
 def find_boundaries(
-    function: Callable[[Ints, Floats], Array], lows: Floats, highs: Floats, *, integer: bool
+    function: Callable[[Ints, Floats], Array], lows: Floats, highs: Floats, integer: bool
 ) -> tuple[Ints, Floats]:
     """Find, to the last bit, where `function(interval, x)` changes within each interval.
 
@@ -70,75 +84,33 @@ def find_boundaries(
 
     def evaluate(owners: Ints, ranks: Ints) -> Array:
         points = _values(ranks.ravel(), integer)
-        values = np.asarray(function(np.repeat(owners, ranks.shape[1]), points))
-        return values.reshape(*ranks.shape, -1)
+        return function(np.repeat(owners, ranks.shape[1]), points).reshape(*ranks.shape, -1)
 
     owners: Ints = np.arange(len(lows))
     ranks = np.column_stack([_ranks(lows, integer), _ranks(highs, integer)])
     values = evaluate(owners, ranks)
-    found_owners, found_ranks = [], []
+    found = []
     while True:
         line, place = np.nonzero((values[:, 1:] != values[:, :-1]).any(axis=2))
         owners, low, high = owners[line], ranks[line, place], ranks[line, place + 1]
         wide = low + 1 < high
-        found_owners.append(owners[~wide])
-        found_ranks.append(low[~wide])
+        found.append((owners[~wide], low[~wide]))
         if not wide.any():
             break
         if wide.sum() > _MOST_BOUNDARIES:
             raise Unreadable("the prediction changes in too many places")
         owners, low, high = owners[wide], low[wide], high[wide]
-        line, place = line[wide], place[wide]
         # A call has a fixed cost, so few intervals are split many ways.
         ways = int(np.clip(_POINTS_PER_CALL // len(owners), 2, 256))
         width = (high - low).view(np.uint64)[:, None]
         steps = np.maximum(width // np.uint64(ways), 1) * np.arange(1, ways, dtype=np.uint64)
         inner = low[:, None] + np.minimum(steps, width - np.uint64(1)).view(np.int64)
         ranks = np.column_stack([low, inner, high])
-        ends = values[line, place, None], values[line, place + 1, None]
+        ends = values[line[wide], place[wide], None], values[line[wide], place[wide] + 1, None]
         values = np.concatenate([ends[0], evaluate(owners, inner), ends[1]], axis=1)
-    owners, cuts = np.concatenate(found_owners), np.concatenate(found_ranks)
+    owners, cuts = np.hstack(found)
     order = np.lexsort((cuts, owners))
     return owners[order], _values(cuts[order], integer)
-
-
-def tabulate(
-    curve: Callable[[Floats], Floats], name: str, domain: Numeric, start: Floats, error: float
-) -> tuple[Floats, Floats]:
-    """Approximate a monotone curve of one column by straight lines, to within `error`.
-
-    Each stretch is halved until a straight line meets its middle. Returns the points, which include
-    those in `start`, and the curve's values there.
-    """
-
-    def snap(points: Floats) -> Floats:
-        return np.floor(points) if domain.integer else points
-
-    points = np.union1d(start, snap(np.linspace(domain.low, domain.high, 4097)))
-    values = curve(points)
-    unsettled = np.arange(len(points) - 1)
-    while True:
-        low, high = points[unsettled], points[unsettled + 1]
-        middle = snap((low + high) / 2)
-        # Below 2^-80 of the range, a stretch can hold no mass that matters.
-        has_middle = (low < middle) & (middle < high) & (high - low > domain.span * 2.0**-80)
-        unsettled, middle = unsettled[has_middle], middle[has_middle]
-        if not unsettled.size:
-            break
-        if len(points) > _MOST_KNOTS:
-            raise Unreadable(f"a transform of {name} bends too much to be tabulated")
-        middles = curve(middle)
-        share = ((middle - low[has_middle]) / (high - low)[has_middle])[:, None]
-        straight = values[unsettled] * (1 - share) + values[unsettled + 1] * share
-        bent = np.abs(middles - straight).max(axis=1) > error
-        places = unsettled[bent] + 1
-        points = np.insert(points, places, middle[bent])
-        values = np.insert(values, places, middles[bent], axis=0)
-        moved = places + np.arange(len(places))
-        unsettled = np.column_stack([moved - 1, moved]).ravel()
-    # Rounding must not undo the order that `inverse` relies on.
-    sign = np.where(values[-1] >= values[0], 1.0, -1.0)
-    return points, sign * np.maximum.accumulate(sign * values, axis=0)
 
 
 class Trace:
@@ -154,13 +126,13 @@ class Trace:
         self.curved: set[str] = set()
         self.mixed: set[str] = set()
         self._forks: list[list[Feed]] = []
-        self._follow_chain(member.steps, lambda rows: rows)
+        self._follow(member.steps, lambda rows: rows)
         # A sum of two curves of one column need not be monotone.
         for name in sorted(self.mixed & self.curved):
             if any(sum(name in self._reached(feed) for feed in fork) > 1 for fork in self._forks):
                 raise Unreadable(f"{name} is transformed in several ways, and then mixed")
 
-    def prepared(self, rows: Ints, replaced: Mapping[str, Array]) -> Any:
+    def prepared(self, rows: Ints, replaced: Values) -> Any:
         """The estimator's input for some test rows, with new values in private columns."""
         subject = self._subject
         return apply(self.member.steps, subject.model.inputs(subject.test.inputs(rows, replaced)))
@@ -168,6 +140,42 @@ class Trace:
     def along(self, name: str, points: Floats) -> Any:
         """The estimator's input as one column takes each point, the others at their low ends."""
         return apply(self.member.steps, self._probe({name: points}))
+
+    def ends(self, name: str) -> tuple[Floats, Floats]:
+        """The first and the last value in each of a column's segments."""
+        return cell_ends(self.breaks[name], self._subject.numeric[name])
+
+    def tabulate(self, name: str, curve: Feed, error: float) -> tuple[Floats, Floats]:
+        """Approximate a monotone curve of one column by straight lines, to within `error`.
+
+        Each stretch is halved until a straight line meets its middle. Returns the points, which
+        include the ends of the column's segments, and the curve's values there.
+        """
+        domain = self._subject.numeric[name]
+        snap: Feed = np.floor if domain.integer else np.asarray
+        points = np.union1d(self.ends(name), snap(np.linspace(domain.low, domain.high, 4097)))
+        values, unsettled = curve(points), np.arange(len(points) - 1)
+        while True:
+            low, high = points[unsettled], points[unsettled + 1]
+            middle = snap((low + high) / 2)
+            # Below 2^-80 of the range, a stretch can hold no mass that matters.
+            has_middle = (low < middle) & (middle < high) & (high - low > domain.span * 2.0**-80)
+            unsettled, middle = unsettled[has_middle], middle[has_middle]
+            if not unsettled.size:
+                break
+            if len(points) > _MOST_KNOTS:
+                raise Unreadable(f"a transform of {name} bends too much to be tabulated")
+            middles = curve(middle)
+            share = ((middle - low[has_middle]) / (high - low)[has_middle])[:, None]
+            straight = values[unsettled] * (1 - share) + values[unsettled + 1] * share
+            bent = np.abs(middles - straight).max(axis=1) > error
+            places = unsettled[bent] + 1
+            points = np.insert(points, places, middle[bent])
+            values = np.insert(values, places, middles[bent], axis=0)
+            unsettled = ((places + np.arange(len(places)))[:, None] + [-1, 0]).ravel()
+        # Rounding must not undo the order that inverting the curve relies on.
+        sign = np.where(values[-1] >= values[0], 1.0, -1.0)
+        return points, sign * np.maximum.accumulate(sign * values, axis=0)
 
     def at_segment_ends(self, convert: Feed) -> dict[str, Array]:
         """For each column, the estimator's input at the ends of its segments.
@@ -179,8 +187,7 @@ class Trace:
 
     def _probe(self, points: Mapping[str, Floats]) -> Any:
         """Copies of the first test row: a block for each column named, in which that one varies."""
-        subject, start = self._subject, 0
-        size = sum(map(len, points.values()))
+        subject, size, start = self._subject, sum(map(len, points.values())), 0
         replaced = {name: np.full(size, domain.low) for name, domain in subject.numeric.items()}
         for name, values in points.items():
             replaced[name][start : start + len(values)] = values
@@ -188,10 +195,7 @@ class Trace:
         return subject.model.inputs(subject.test.inputs(np.zeros(size, dtype=np.intp), replaced))
 
     def _at_segment_ends(self, feed: Feed) -> dict[str, Array]:
-        points = {
-            name: np.concatenate(cell_ends(self.breaks[name], domain))
-            for name, domain in self._subject.numeric.items()
-        }
+        points = {name: np.concatenate(self.ends(name)) for name in self.breaks}
         cells = feed(self._probe(points))
         cells = cells.toarray() if sparse.issparse(cells) else call_user_model(np.asarray, cells)
         if cells.shape[:1] != (sum(map(len, points.values())),):
@@ -207,63 +211,55 @@ class Trace:
     def _reached(self, feed: Feed) -> dict[str, Array]:
         """The segment ends of the columns that move a step's input."""
         seen = self._at_segment_ends(feed)
-        return {name: ends for name, ends in seen.items() if differ(ends, ends[0, 0]).any()}
+        return {name: ends for name, ends in seen.items() if moves(ends).any()}
 
-    def _follow_chain(self, steps: tuple[Any, ...], feed: Feed) -> None:
+    def _follow(self, steps: tuple[Any, ...], start: Feed) -> None:
+        """Follow the columns through a chain of steps, and into any steps that those contain."""
         for position, step in enumerate(steps):
-            self._follow(step, _then(feed, partial(apply, steps[:position])))
+            feed = _then(start, partial(apply, steps[:position]))
+            if (chain := transformers.chain(step)) is not None:
+                self._follow(chain, feed)
+            elif (branches := transformers.branches(step)) is not None:
+                self._forks.append([_then(feed, pick) for _, pick in branches])
+                for part, pick in branches:
+                    self._follow((part,), _then(feed, pick))
+            elif seen := self._reached(feed):
+                self._record(step, seen, _then(feed, partial(apply, [step])))
 
-    def _follow(self, step: Any, feed: Feed) -> None:
-        """Record what one step does to the columns that reach it, or refuse the step."""
-        if (steps := transformers.chain(step)) is not None:
-            return self._follow_chain(steps, feed)
-        if (branches := transformers.branches(step)) is not None:
-            self._forks.append([_then(feed, pick) for _, pick in branches])
-            for part, pick in branches:
-                self._follow(part, _then(feed, pick))
-            return None
-
-        seen = self._reached(feed)
-        reached = list(seen)
-        sloping = [name for name in reached if differ(*seen[name]).any()]
-        effect = transformers.effect(step)
+    def _record(self, step: Any, seen: dict[str, Array], output: Feed) -> None:
+        """Record what a step does to the columns whose segment ends it has `seen`, or refuse it."""
+        effect, sloping = transformers.effect(step), [n for n in seen if _differ(*seen[n]).any()]
         # After mixing, a feature that is level here may slope for other rows once it is bent.
-        if reached and (
-            effect is None
-            or (effect is Effect.ENCODES and sloping)
-            or (self.mixed & set(reached) and effect not in (Effect.AFFINE, Effect.MIXES))
-        ):
+        bends_mixed = self.mixed & set(seen) and effect not in (Effect.AFFINE, Effect.MIXES)
+        if effect is None or (effect is Effect.ENCODES and sloping) or bends_mixed:
             kind = transformers.name_of(step)
-            raise Unreadable(f"the step {kind} on {reached[0]} is not understood")
+            raise Unreadable(f"the step {kind} on {next(iter(seen))} is not understood")
         if effect is Effect.MIXES:
-            self.mixed.update(reached)
-        if effect is Effect.MONOTONE and reached:
+            self.mixed.update(seen)
+        if effect is Effect.MONOTONE:
             self.curved.update(sloping)
-            after = self._at_segment_ends(_then(feed, partial(apply, [step])))
+            after = self._at_segment_ends(output)
             for name, ends in seen.items():
                 # Both ends may be undefined, and an imputer would fold such a stretch back.
-                if (pd.isna(after[name]) & differ(ends, ends[0, 0]).any(axis=(0, 1))).any():
+                if (pd.isna(after[name]) & moves(ends)).any():
                     raise Unreadable(f"a transform is undefined on part of the range of {name}")
         for name in sloping if effect is Effect.BINS else []:
-            self._add_breaks(name, _then(feed, partial(apply, [step])))
-        return None
+            self.breaks[name] = np.union1d(self.breaks[name], self._bin_edges(name, output))
 
-    def _add_breaks(self, name: str, binned: Feed) -> None:
+    def _bin_edges(self, name: str, binned: Feed) -> Floats:
         """Find the edges of a binning step, in the column's raw values."""
-        domain = self._subject.numeric[name]
-        _, cuts = find_boundaries(
-            lambda _, points: dense(binned(self._probe({name: points}))),
-            *cell_ends(self.breaks[name], domain),
-            integer=domain.integer,
-        )
-        self.breaks[name] = np.union1d(self.breaks[name], cuts)
+
+        def bins(_: Ints, points: Floats) -> Floats:
+            return dense(binned(self._probe({name: points})))
+
+        return find_boundaries(bins, *self.ends(name), self._subject.numeric[name].integer)[1]
 
 
 def _then(first: Feed, second: Feed) -> Feed:
     return lambda rows: second(first(rows))
 
 
-def differ(first: Array, second: Array) -> Bools:
+def _differ(first: Array, second: Array) -> Bools:
     """Compare element by element, with missing values equal to each other."""
     gaps = pd.isna(first), pd.isna(second)
     # The cells are the user's own objects, which need not compare.
@@ -271,8 +267,12 @@ def differ(first: Array, second: Array) -> Bools:
     return call_user_model(np.not_equal, *filled) | (gaps[0] != gaps[1])
 
 
-@dataclass(frozen=True)
-class Cut:
+def moves(ends: Array) -> Bools:
+    """Mark the features that a column moves, given them at the ends of its segments."""
+    return np.asarray(_differ(ends, ends[0, 0]).any(axis=(0, 1)))
+
+
+class Cut(NamedTuple):
     """A two-class rule on a single score: the class up to `score`, and the class above it."""
 
     score: float
@@ -280,23 +280,19 @@ class Cut:
     above: int
 
 
-def spaced_rows(subject: Subject) -> Ints:
-    """A few evenly spaced test rows."""
-    return np.linspace(0, len(subject.test) - 1, _SAMPLE_ROWS).astype(np.intp)
-
-
 class TracedModel:
-    """A model's structure, with a trace for each of its estimators.
+    """Reads a model's structure, and traces each of its estimators. `scorer` is the first one's.
 
-    Categorical private columns are not traced: each combination of them is tried in turn.
+    `rows` are a few evenly spaced test rows, on which the readers try the model.
     """
 
-    def __init__(self, subject: Subject, structure: Structure) -> None:
+    def __init__(self, subject: Subject) -> None:
+        self.rows = np.linspace(0, len(subject.test) - 1, _SAMPLE_ROWS).astype(np.intp)
+        structure = subject.model.structure(subject.test.inputs(self.rows, {}))
         if threshold := subject.model.threshold:
-            rows = spaced_rows(subject)
-            sample = subject.model.inputs(subject.test.inputs(rows, {}))
-            structure = threshold.applied_to(structure, sample, subject.class_scores(rows, {}))
-        self.subject, self.structure = subject, structure
+            sample = subject.model.inputs(subject.test.inputs(self.rows, {}))
+            structure = threshold.applied_to(structure, sample, subject.class_scores(self.rows, {}))
+        self.subject, self.structure, self.scorer = subject, structure, structure.members[0].scorer
         self.combinations = Combinations(subject)
         if self.combinations.count > MOST_COMBINATIONS:
             raise Unreadable(f"the categories make {self.combinations.count:,} combinations")
@@ -309,12 +305,12 @@ class TracedModel:
         Calibration and thresholds are monotone in the score, so bisection finds where the class
         turns.
         """
-        scorer = self.structure.members[0].scorer
         if len(self.traces) > 1 or len(self.subject.classes.values) != 2:
             return None
         if self.structure.plain:
-            return Cut(scorer.threshold, 0, 1)
-        ends = np.r_[0, 2 * scorer.threshold] if scorer.votes else np.r_[-1, 1] * _FARTHEST_SCORE
+            return Cut(self.scorer.threshold, 0, 1)
+        votes, threshold = self.scorer.votes, self.scorer.threshold
+        ends = np.r_[0, 2 * threshold] if votes else np.r_[-1, 1] * _FARTHEST_SCORE
 
         def classes(_: Ints, scores: Floats) -> Ints:
             return self.structure.merits([scores[:, None]]).argmax(axis=1)
@@ -329,16 +325,13 @@ class TracedModel:
 
         A link may read single-precision probabilities, which are coarse near 0 and 1.
         """
-        is_single = self.structure.members[0].scorer.single_precision
-        cut = self.cut if is_single and not self.structure.plain else None
+        cut = self.cut if self.scorer.single_precision and not self.structure.plain else None
         return float(2e-7 * np.exp(min(abs(cut.score), 17.0))) if cut else 0.0
 
     def variants(self, rows: Ints) -> tuple[Ints, dict[str, Array]]:
         """Each row under every combination, with its numeric private values at their low ends."""
-        count = self.combinations.count
-        return np.repeat(rows, count), self.combinations.values(
-            np.tile(np.arange(count), len(rows))
-        )
+        row, combination = np.indices((len(rows), self.combinations.count)).reshape(2, -1)
+        return rows[row], self.combinations.values(combination)
 
 
 def random_values(subject: Subject, rows: Ints, rng: np.random.Generator) -> dict[str, Array]:

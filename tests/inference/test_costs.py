@@ -35,9 +35,9 @@ def logistic(rows, numeric, categories=0, classes=2):
 def test_bounds_that_would_cost_more_than_sampling_are_given_up_at_once(monkeypatch):
     points, bounds = [], convolution._bounds
 
-    def counted(dists, values, levels, margin, size):
+    def counted(dists, rows, levels, margin, size):
         points.append(size * len(levels))
-        return bounds(dists, values, levels, margin, size)
+        return bounds(dists, rows, levels, margin, size)
 
     monkeypatch.setattr(convolution, "_bounds", counted)
     (candidate,) = logistic(500, 20).audit(["laplace"], [2]).inference
@@ -112,9 +112,12 @@ def test_progress_moves_within_a_single_candidate(numeric, step):
 def test_the_cache_keeps_a_whole_series_or_none_of_it():
     cache, made = costs.Cache(100), []
 
+    def make(key, sizes):
+        made.append(key)
+        yield from (np.zeros(size, np.uint8) for size in sizes)
+
     def get(key, *sizes):
-        items = cache.get(key, lambda: made.append(key) or [np.zeros(n, np.uint8) for n in sizes])
-        assert [len(item) for item in items] == list(sizes)
+        assert [len(item) for item in cache.get(key, make(key, sizes))] == list(sizes)
 
     for _ in range(2):
         get("fits", 30, 30)

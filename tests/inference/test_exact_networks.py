@@ -8,6 +8,7 @@ from sklearn.calibration import CalibratedClassifierCV
 from sklearn.decomposition import PCA
 from sklearn.frozen import FrozenEstimator
 from sklearn.model_selection import FixedThresholdClassifier
+from sklearn.pipeline import make_pipeline
 
 from ldpaudit import Auditor, Categorical, Inference, Mechanism, Numeric
 from ldpaudit.inference.networks import boundary
@@ -207,6 +208,16 @@ def test_the_boundary_is_found_once_for_every_epsilon(monkeypatch):
 def test_rows_that_share_their_other_columns_keep_their_own_chances():
     model = with_weights(*TIES["a flat tie up to a kink"], "ab")
     rows = pd.DataFrame({"a": np.linspace(0, 1, 20_000), "b": 0.0})
+    auditor = Auditor(model, rows.assign(y=model.predict(rows)), label="y", private={"a": UNIT})
+    assert auditor.run(Inference(mechanisms="laplace", epsilons=2)).inference[0].method == "network"
+    truth = 1 - np.exp(-2 * np.abs(rows.a - 0.5)) / 2
+    np.testing.assert_allclose(auditor.utility("laplace", 2).value, truth, atol=1e-8)
+
+
+def test_predict_settles_a_near_tie_where_every_private_number_is_binned():
+    rows = pd.DataFrame({"a": [0.0, 0.25, 0.75, 1.0]})
+    bins = preprocessing.KBinsDiscretizer(2, encode="ordinal", strategy="uniform").fit(rows)
+    model = make_pipeline(bins, with_weights([[[1]], [[1.5e-11]]], [[0], [0]]))
     auditor = Auditor(model, rows.assign(y=model.predict(rows)), label="y", private={"a": UNIT})
     assert auditor.run(Inference(mechanisms="laplace", epsilons=2)).inference[0].method == "network"
     truth = 1 - np.exp(-2 * np.abs(rows.a - 0.5)) / 2

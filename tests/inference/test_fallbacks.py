@@ -32,7 +32,7 @@ def audit(model, features=X):
         "models.sklearn.structure.one_output",
         "models.sklearn.structure.dense",
         "inference.trees.boxes.find_boundaries",
-        "inference.method.weighings",
+        "inference.method.Weighing",
     ],
 )
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def test_a_further_epsilon_neither_labels_nor_predicts(monkeypatch):
     expected = fresh.utility("piecewise", 2.5)
     auditor.utility("laplace", 1)
     monkeypatch.setattr(labelling, "sweep", None)
-    monkeypatch.setattr(cells, "Weighing", None)
+    monkeypatch.setattr(base, "Weighing", None)
     monkeypatch.setattr(model, "predict", None)
     pd.testing.assert_frame_equal(auditor.utility("piecewise", 2.5), expected)
 

@@ -6,7 +6,11 @@ make a table of cells. With many categories or classes that takes too many predi
 model is treated as a network with no hidden layer.
 
 With several columns, `terms` writes the score as a sum with one term per column, and `integration`
-finds the chance that the sum exceeds the cut.
+finds the chance that the sum exceeds the cut. That needs two classes; with more, the utility is
+sampled, though the regions are still proved.
+
+Single precision blurs the boundary by about a millionth of the terms' size. With several columns,
+the bounds include that band, and regions always stop short of it.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,12 +21,12 @@ import numpy as np
 from ldpaudit.inference import method
 from ldpaudit.inference.cells import CellTables, after, cell_ends
 from ldpaudit.inference.linear import terms
-from ldpaudit.inference.linear.integration import ChanceAbove
-from ldpaudit.inference.method import AUDIT_DRAWS, Answers, ClassProbabilities, Method, Tabulated
+from ldpaudit.inference.linear.integration import ChanceAbove, NoBounds
+from ldpaudit.inference.method import AUDIT_DRAWS, Answer, Answers, Method, Tabulated
 from ldpaudit.inference.regions import Regions
 from ldpaudit.inference.tracing import TracedModel, find_boundaries
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.models.structure import Layer, Network, ReadFailure, Unreadable, dense
+from ldpaudit.models.structure import Layer, Network, Unreadable, dense
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.progress import Meter, Progress
 
@@ -39,7 +43,7 @@ def linear_method(traced: TracedModel) -> Method:
     ends = [terms.weighted_ends(trace) for trace in traced.traces]
     moving = [name for name in subject.numeric if any(member[name].any() for member in ends)]
     if len(moving) > 1:
-        return _SeveralColumns(terms.AdditiveScores(traced, {n: ends[0][n] for n in moving}))
+        return _SeveralColumns(traced, {name: ends[0][name] for name in moving})
     name = (moving or list(subject.numeric))[0]
     # Each combination of categories is bisected, and then predicted between the cuts of all.
     cuts = combinations * (len(subject.classes.values) - 1)
@@ -56,8 +60,8 @@ def linear_method(traced: TracedModel) -> Method:
 
 def _as_network(traced: TracedModel) -> Network:
     """The linear model as a network with no hidden layer."""
-    (trace,), subject = traced.traces, traced.subject
-    head, prepared = trace.member.scorer, trace.prepared(*traced.variants(np.zeros(1, np.intp)))
+    (trace,), subject, head = traced.traces, traced.subject, traced.scorer
+    prepared = trace.prepared(*traced.variants(traced.rows[:1]))
     weights = terms.head_weights(trace).T
     bias = (head.scores(prepared) - dense(prepared) @ weights)[0]
     dtype = "float32" if head.single_precision else "float64"
@@ -123,22 +127,20 @@ class OneColumn(Tabulated):
         traced, name, combinations = self._traced, self._name, self._traced.combinations.count
         subject, domain = traced.subject, traced.subject.numeric[name]
         variants, values = traced.variants(leaders)
-        lows, highs = cell_ends(self._breaks, domain)
+        lows, highs = np.tile(cell_ends(self._breaks, domain), len(variants))
+        variant_of = np.arange(len(variants)).repeat(len(self._breaks) + 1)
 
         def classes(variant: Ints, points: Floats) -> Ints:
             others = {column: values[column][variant] for column in values}
             return subject.predict(variants[variant], others | {name: points})
 
         interval, changes = find_boundaries(
-            lambda interval, points: classes(interval // len(lows), points),
-            np.tile(lows, len(variants)),
-            np.tile(highs, len(variants)),
-            integer=domain.integer,
+            lambda interval, x: classes(variant_of[interval], x), lows, highs, domain.integer
         )
-        table = interval // len(lows) // combinations
-        counts = np.bincount(table, minlength=len(leaders))
-        cuts = np.full((len(leaders), counts.max()), np.inf)
-        cuts[table, np.arange(len(table)) - (np.cumsum(counts) - counts)[table]] = changes
+        table = variant_of[interval] // combinations
+        rank = np.arange(len(table)) - np.searchsorted(table, table)
+        cuts = np.full((len(leaders), rank.max(initial=-1) + 1), np.inf)
+        cuts[table, rank] = changes
         cuts = np.sort(np.hstack([cuts, np.tile(self._breaks, (len(leaders), 1))]), axis=1)
 
         ends = np.minimum(np.hstack([cuts, np.full((len(leaders), 1), np.inf)]), domain.high)
@@ -151,42 +153,25 @@ class OneColumn(Tabulated):
         return CellTables.of_labels(rows, table_of, {name: cuts}, labels.reshape(len(leaders), -1))
 
 
-class _SeveralColumns(Method):
+class _SeveralColumns(terms.AdditiveScores, Method):
     """A linear model whose scores move with several numeric private columns."""
 
     name = "linear"
 
-    def __init__(self, additive: terms.AdditiveScores) -> None:
-        self._additive = additive
-
     def solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> Answers:
-        traced, count = self._additive.traced, len(rule_sets)
-        subject, cut = traced.subject, traced.cut
-        if cut is None:
+        traced, subject, count = self.traced, self.subject, len(rule_sets)
+        if (cut := traced.cut) is None:
             reason = "a linear model has over two classes and several numeric private columns"
             return [reason] * count
-        answers: list[ClassProbabilities | str] = []
-        features = terms.head_weights(traced.traces[0]).shape[1]
-        each = method.draw_cost(subject, features) + _PREDICTION_COST
-        budget = _WORTH_OF_BOUNDS * method.allowance_each(subject, each, draws, count)
+        each = method.draw_cost(subject, terms.head_weights(traced.traces[0]).shape[1])
+        budget = method.allowance_each(subject, each + _PREDICTION_COST, draws, count)
         meter = Meter(progress, "Inference by linear", count, len(subject.test))
+        answers: list[Answer] = []
         for rule_set in rule_sets:
+            chance = ChanceAbove(self, cut, rule_set, _WORTH_OF_BOUNDS * budget)
             try:
-                lower, upper = ChanceAbove(self._additive, cut, rule_set).bounds(
-                    budget, meter.advance
-                )
-            except ReadFailure:
-                raise
-            except Unreadable as reason:
-                answers.append(str(reason))
-                continue
-            finally:
-                meter.finish()
-            q = np.zeros((len(lower), 2))
-            q[:, cut.above] += (lower + upper) / 2
-            q[:, cut.below] += 1 - (lower + upper) / 2
-            answers.append(ClassProbabilities(q, (upper - lower) / 2))
+                answers.append(chance.probabilities(meter.advance))
+            except NoBounds as refusal:
+                answers.append(str(refusal))
+            meter.finish()
         return answers
-
-    def regions(self, progress: Progress) -> Regions:
-        return terms.linear_regions(self._additive, progress)

@@ -1,28 +1,36 @@
 """Class probabilities and regions for networks of linear layers and ReLU-like units.
 
 With a row's other columns fixed (`restriction`), such a network is piecewise linear in its numeric
-private columns. For up to two of those, `pieces` and `boundary` find the decision boundary as
-straight segments, and `probabilities` weighs it under each mechanism.
+private columns. For up to two of those, `pieces` finds the decision boundary as straight segments,
+and `boundary` keeps it and weighs it under each mechanism. A binned column does not count, but its
+bins join the categories, which may make 4,096 combinations. Finding the boundary may take the time
+of plain sampling and 10 million segments, and weighing it that time again for each candidate. The
+self-check has 2,048 further probes beside the boundary.
+
+Single precision blurs the boundary by about a millionth of the range. `predict` settles the grid
+points, whole numbers and range ends in that band. Between those, the figures are for exact
+arithmetic.
 
 Regions are the largest boxes that pass a test, found by bisection. With the boundary, the test is
 that no segment touches the box. Without it, bounds are propagated through the layers, which works
-for any number of columns but gives smaller boxes.
+for any number of columns but gives smaller boxes. Those are grown beyond the radius only within
+about 1,000 predictions a row, which for two classes means up to six columns.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 
 from ldpaudit.inference import method
-from ldpaudit.inference.enumeration import MOST_OUTPUTS, lists_all_outputs
+from ldpaudit.inference.cells import batches
+from ldpaudit.inference.enumeration import MOST_OUTPUTS, Enumeration
 from ldpaudit.inference.method import Answers, ClassProbabilities
-from ldpaudit.inference.networks.boundary import Boundary, Tracer
-from ldpaudit.inference.networks.probabilities import WIDTH, Atoms, Lines, Outlines
+from ldpaudit.inference.networks.boundary import WIDTH, Atoms, Boundary, Lines, Outlines, Tracer
 from ldpaudit.inference.networks.restriction import RestrictedNetwork
-from ldpaudit.inference.regions import GrowingBoxes, Regions, farthest
-from ldpaudit.inference.tracing import TracedModel
+from ldpaudit.inference.regions import GrowingBoxes, Regions
+from ldpaudit.inference.tracing import NUMBERS_AT_ONCE, TracedModel
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.models.structure import Network
 from ldpaudit.numerics import Bools, Floats, Ints
@@ -37,15 +45,16 @@ _MOST_FOLLOWED = 12
 _BOUNDS_AT_ONCE = 2**16
 
 
-_Weighing = tuple[type[Lines | Outlines], Atoms, Atoms]
-"""How to turn the boundary into probabilities, with the atoms of x and of y."""
 _HALVINGS = 24
 _BOUNDED_RADIUS_HALVINGS = 12
 _BOUNDED_SIDE_HALVINGS = 5
 _PREDICTIONS_PER_ROW = 1000
 _BOXES_AT_ONCE = 50_000
-_NUMBERS_AT_ONCE = 4_000_000
 _BATCH_COST = 1e9
+
+_Kind = type[Lines | Outlines]
+_Weighing = tuple[_Kind, Atoms, Atoms]
+"""How to turn the boundary into probabilities, with the atoms of x and of y."""
 
 
 class PiecewiseLinear(method.Method):
@@ -55,21 +64,23 @@ class PiecewiseLinear(method.Method):
         self.name, self._subject = name, traced.subject
         self._network = RestrictedNetwork(traced, network)
         self._tracer = Tracer(self._network) if len(self._network.axes) <= 2 else None
-        self._boundary: Boundary | None = None
         self._kept = method.Cache[Lines | Outlines](method.BYTES_KEPT)
 
     def _traced(self, progress: Progress, draws: int, candidates: int) -> Boundary | None:
         """The boundary, if it was found before or is worth finding for so many candidates."""
-        if self._tracer and not self._boundary:
-            allowance = method.allowance(self._subject, self._network.cost, draws, candidates)
-            self._boundary = self._tracer.boundary(allowance, progress)
-        return self._boundary
+        allowance = method.allowance(self._subject, self._network.cost, draws, candidates)
+        return self._tracer.boundary(allowance, progress) if self._tracer else None
 
     def regions(self, progress: Progress) -> Regions | None:
-        boundary = self._traced(progress, method.AUDIT_DRAWS, 1)
-        if not boundary and lists_all_outputs(self._subject):
+        network, boundary = self._network, self._traced(progress, method.AUDIT_DRAWS, 1)
+        if not boundary and Enumeration(self._subject).whole():
             return None  # Enumeration proves larger ones.
-        return network_regions(self._network, boundary, progress)
+        boxes = _BOXES_AT_ONCE if boundary else NUMBERS_AT_ONCE // network.widest
+        affordable = np.inf if boundary else _BATCH_COST / (_PREDICTIONS_PER_ROW * network.cost)
+        regions, size = Regions(self._subject), int(min(boxes / network.cases, affordable))
+        for rows in batches(len(self._subject.test), size, progress, "Regions"):
+            _NetworkBoxes(boundary or Propagation(network, rows), regions, rows).grow()
+        return regions
 
     def solve(self, rule_sets: Sequence[RuleSet], progress: Progress, draws: int) -> Answers:
         if not self._tracer:
@@ -84,81 +95,43 @@ class PiecewiseLinear(method.Method):
         q = np.zeros((len(rule_sets), count, self._subject.classes.width))
         errors = np.zeros(q.shape[:2])
 
-        def prepare(rows: Ints, weighing: _Weighing) -> list[Lines | Outlines]:
-            kind, xs, ys = weighing
-            return [kind(boundary, boundary.of(rows), xs, ys)]
+        def prepare(rows: Ints, kind: _Kind, xs: Atoms, ys: Atoms) -> Iterator[Lines | Outlines]:
+            yield kind(boundary, rows, xs, ys)
 
-        for rows in boundary.batches():
+        for rows in boundary.row_batches():
             progress(step, int(rows[0]), count)
-            part = slice(rows[0], rows[-1] + 1)
             for weighing in filter(None, alike):
-                (prepared,) = self._kept.get((rows[0], *weighing), partial(prepare, rows, weighing))
+                (prepared,) = self._kept.get((rows[0], *weighing), prepare(rows, *weighing))
                 for i in alike[weighing]:
-                    q[i, part], errors[i, part] = prepared.probabilities(rule_sets[i])
+                    q[i, rows], errors[i, rows] = prepared.probabilities(rule_sets[i])
         progress(step, count, count)
-        answers: list[ClassProbabilities | str] = [
-            *map(ClassProbabilities, q.clip(0, 1, q), errors)
-        ]
-        for position in np.flatnonzero(2 * errors.max(axis=1) > WIDTH).tolist():
-            answers[position] = "too much mass lies on the decision boundary to bound it"
-        for position in alike[None]:
-            answers[position] = "the boundary would cost more to weigh than sampling"
-        return answers
+        refusals = dict.fromkeys(alike[None], "the boundary would cost more to weigh than sampling")
+        refusals |= dict.fromkeys(np.flatnonzero(2 * errors.max(axis=1) > WIDTH), method.TOO_NEAR)
+        answers = map(ClassProbabilities, q.clip(0, 1, q), errors)
+        return [refusals.get(position, answer) for position, answer in enumerate(answers)]
 
 
 def _weighing(boundary: Boundary, rule_set: RuleSet, allowance: float) -> _Weighing | None:
     """Choose the exact way if it applies and is affordable, else the bounded one, else none."""
     xs = Atoms.of(boundary.x, rule_set, _MOST_LINES)
-    if xs.finite and _CROSSING_COST * boundary.crossings(len(xs.values)) <= allowance:
+    if xs.finite and _CROSSING_COST * len(xs.values) * boundary.run <= allowance:
         return Lines, xs, Atoms.of(boundary.y, rule_set, MOST_OUTPUTS)
     if boundary.x and _SEGMENT_COST * boundary.lengths.sum() <= allowance:
         return Outlines, xs, Atoms.of(boundary.y, rule_set, _MOST_LINES)
     return None
 
 
-Test = Callable[[Ints, Ints, Floats, Floats], Bools]
-"""From rows, cases and boxes of positions by axis: whether each is sure to keep the prediction."""
-
-
-def network_regions(
-    network: RestrictedNetwork, boundary: Boundary | None, progress: Progress
-) -> Regions:
-    """Prove a region for every test row. Without the boundary, a box grows as its cost allows."""
-    count = len(network.subject.test)
-    regions = Regions.whole(network.subject, np.arange(count), proved=True)
-    boxes = _BOXES_AT_ONCE if boundary else _NUMBERS_AT_ONCE // network.widest
-    rows_at_once = np.inf if boundary else _BATCH_COST / (_PREDICTIONS_PER_ROW * network.cost)
-    step = max(1, int(min(boxes / network.cases, rows_at_once)))
-    tests = _PREDICTIONS_PER_ROW // Propagation.passes(network) // network.cases
-    sides = 2 * (len(network.axes) + len(network.bins)) * (_BOUNDED_SIDE_HALVINGS + 1)
-    for start in range(0, count, step):
-        progress("Regions", start, count)
-        rows = np.arange(start, min(start + step, count))
-        growth = _NetworkBoxes(network, rows, (boundary or Propagation(network, rows)).holds)
-        growth.grow_ball(growth.passes, _HALVINGS if boundary else _BOUNDED_RADIUS_HALVINGS)
-        if (boundary or tests) and network.combinations.categories:
-            everyone = np.arange(len(rows))
-            growth.grow_categories(
-                growth.failing(everyone, growth.sides, np.ones_like(growth.inside))
-            )
-        if boundary or tests >= sides:
-            growth.grow_sides(_HALVINGS if boundary else _BOUNDED_SIDE_HALVINGS)
-        growth.fill(regions)
-    progress("Regions", count, count)
-    return regions
-
-
 class _NetworkBoxes(GrowingBoxes):
     """Grows the boxes of some rows. In its methods, `live` holds positions among those rows."""
 
-    def __init__(self, network: RestrictedNetwork, rows: Ints, test: Test) -> None:
+    def __init__(self, test: "Boundary | Propagation", regions: Regions, rows: Ints) -> None:
+        self._test, network = test, test.network
         names = [*(axis.name for axis in network.axes), *network.bins]
-        super().__init__(network.subject, rows, names, network.combinations)
-        self._network, self._test = network, test
+        super().__init__(regions, rows, names, network.combinations)
 
     def failing(self, live: Ints, sides: Floats, cases: Bools) -> Bools:
         """By row and case, where a box fails the test, among the `cases` that are marked."""
-        network, sides = self._network, self.outputs(sides)
+        network, sides = self._test.network, self.outputs(sides)
         for column, (name, last) in enumerate(network.bins.items(), len(network.axes)):
             low, high = np.searchsorted(last[:-1], sides[:, :, column, None])
             cases = cases & (low <= self.codes[name]) & (self.codes[name] <= high)
@@ -166,24 +139,34 @@ class _NetworkBoxes(GrowingBoxes):
         for column, axis in enumerate(network.axes):
             positions[:, :, column] = axis.position(sides[:, :, column])
         (box, case), failed = np.nonzero(cases), np.zeros_like(cases)
-        failed[box, case] = ~self._test(self.rows[live[box]], case, *positions.take(box, axis=1))
+        failed[box, case] = ~self._test.holds(self.rows[live[box]], case, *positions.take(box, 1))
         return failed
 
     def passes(self, live: Ints, sides: Floats) -> Bools:
         return np.logical_not(self.failing(live, sides, self.inside[live]).any(axis=1))
 
-    def grow_sides(self, halvings: int) -> None:
-        """Push out each side in turn, as far as the box passes."""
+    def _passes_along(self, column: int, live: Ints, low: Floats, high: Floats) -> Bools:
+        sides = self.sides[:, live]
+        sides[:, :, column] = low, high
+        return self.passes(live, sides)
 
-        def passes(side: int, column: int, live: Ints, values: Floats) -> Bools:
-            sides = self.sides[:, live]
-            sides[side, :, column] = values
-            return self.passes(live, sides)
+    def grow(self) -> None:
+        """Grow the boxes and write them. Without the boundary, they grow as their cost allows."""
+        network, exact = self._test.network, isinstance(self._test, Boundary)
+        tests = np.inf if exact else _PREDICTIONS_PER_ROW // _test_cost(network) // network.cases
+        self.grow_ball(self.passes, _HALVINGS if exact else _BOUNDED_RADIUS_HALVINGS)
+        if tests and network.combinations.categories:
+            everyone = np.arange(len(self.rows))
+            self.grow_categories(self.failing(everyone, self.sides, np.ones_like(self.inside)))
+        halvings, columns = _HALVINGS if exact else _BOUNDED_SIDE_HALVINGS, len(self.domains)
+        for column in range(columns if tests >= 2 * columns * (halvings + 1) else 0):
+            self.grow_column(column, partial(self._passes_along, column), halvings)
+        self.finish()
 
-        for column, domain in enumerate(self.domains):
-            for side, end in enumerate((domain.low, domain.high)):
-                safe = self.sides[side, :, column]
-                safe[:] = farthest(safe, end, partial(passes, side, column), halvings)
+
+def _test_cost(network: RestrictedNetwork) -> int:
+    """What bound propagation costs for one box, in predictions."""
+    return 4 + len(network.classes) + len(network.axes) * (len(network.axes) <= _MOST_FOLLOWED)
 
 
 class Propagation:
@@ -194,28 +177,20 @@ class Propagation:
     """
 
     def __init__(self, network: RestrictedNetwork, rows: Ints) -> None:
-        self._network, self._first_row, cases = network, rows[0], np.arange(network.cases)
+        self.network, self._first_row, cases = network, rows[0], np.arange(network.cases)
         rows, cases = np.repeat(rows, len(cases)), np.tile(cases, len(rows))
         self._first, self._size = network.starts(rows, cases)
 
-    @staticmethod
-    def passes(network: RestrictedNetwork) -> int:
-        """What one box costs, in predictions."""
-        axes = len(network.axes)
-        return 4 + len(network.classes) + axes * (axes <= _MOST_FOLLOWED)
-
     def holds(self, rows: Ints, cases: Ints, low: Floats, high: Floats) -> Bools:
         """Whether each box of positions is sure to keep its row's prediction."""
-        network = self._network
-        step = max(16, _BOUNDS_AT_ONCE // (network.widest * self.passes(network) // 4))
+        size = max(16, _BOUNDS_AT_ONCE // (self.network.widest * _test_cost(self.network) // 4))
         holding = np.empty(len(rows), dtype=bool)
-        for start in range(0, len(rows), step):
-            part = slice(start, start + step)
+        for part in batches(len(rows), size):
             holding[part] = self._holds(rows[part], cases[part], low[part], high[part])
         return holding
 
     def _holds(self, rows: Ints, cases: Ints, low: Floats, high: Floats) -> Bools:
-        network, directions = self._network, self._network.directions
+        network, directions = self.network, self.network.directions
         start, clean = (rows - self._first_row) * network.cases + cases, network.subject.clean[rows]
         reach = (high - low) / 2 + [axis.error for axis in network.axes]
         middle = self._first[start] + ((low + high) / 2) @ directions
@@ -240,7 +215,7 @@ class Propagation:
         Returns for each layer the slope of the two lines, and half the gap from the one through 0
         to the other.
         """
-        network, slopes, gaps = self._network, [], []
+        network, slopes, gaps = self.network, [], []
         *hidden, _ = network.layers
         if len(network.axes) <= _MOST_FOLLOWED:
             moves, error = reach[:, :, None] * network.directions, np.zeros_like(middle)

@@ -11,11 +11,10 @@ line. Where no unit changes sign, the scores themselves are affine, and the boun
 two best tie. With one column, x is unused and the polygons are strips.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ldpaudit.inference.compiling import compiled, inner
+from ldpaudit.models.structure import Layer
 from ldpaudit.numerics import Array, Floats, Ints
 
 LOW, HIGH = -1e-9, 1 + 1e-9
@@ -31,16 +30,25 @@ Outline = list[tuple[float, float, float, float, float, float, float]]
 """Segments: both ends, the distance within which rounding decides, the right class and the left."""
 
 
-class Packed(NamedTuple):
-    """A network's layers as plain arrays. The last three have a row per layer."""
+Packed = tuple[Ints, Floats, Floats, Floats, Floats]
+"""The layers' widths; the weights of the second and later ones, one after another; and, with a row
+per layer, the biases, the leaks and each unit's influence. That is roughly how much its bend moves
+the scores, and only decides what is split first.
+"""
 
-    widths: Ints
-    weights: Floats
-    """Those of the second layer and later, one after another."""
-    biases: Floats
-    leaks: Floats
-    influence: Floats
-    """Roughly how much each unit's bend moves the scores. It only decides what is split first."""
+
+def pack(layers: list[Layer]) -> Packed:
+    """Lay out a network's layers for the kernel."""
+    widths = np.array([len(layer.bias) for layer in layers])
+    biases, leaks, influence = np.zeros((3, len(layers), widths.max()))
+    onward = np.ones(widths[-1])
+    for place, layer in reversed(list(enumerate(layers))):
+        units = place, slice(widths[place])
+        biases[units], leaks[units] = layer.bias, layer.leak
+        influence[units] = np.abs(1 - layer.leak) * onward
+        onward = np.sqrt(layer.weights**2 @ onward**2)
+    weights = np.concatenate([np.empty(0), *(layer.weights.ravel() for layer in layers[1:])])
+    return widths, weights, biases, leaks, influence
 
 
 @inner
@@ -88,11 +96,9 @@ def _multiply(form: Floats, weights: Floats, bias: Floats, live: Ints, out: Floa
             constant, by_x, by_y, error = bias[unit], 0.0, 0.0, 0.0
             for source in range(len(weights) // width):
                 weight = weights[np.uint64(source * width + unit)]
-                constant, by_x = (
-                    constant + weight * form[0, source],
-                    by_x + weight * form[1, source],
-                )
-                by_y, error = by_y + weight * form[2, source], error + abs(weight) * form[3, source]
+                constant += weight * form[0, source]
+                by_x, by_y = by_x + weight * form[1, source], by_y + weight * form[2, source]
+                error += abs(weight) * form[3, source]
             out[0, unit], out[1, unit], out[2, unit], out[3, unit] = constant, by_x, by_y, error
         return
     for unit in range(width):
@@ -173,31 +179,23 @@ def _half(polygon: Floats, constant: float, by_x: float, by_y: float, out: Float
 
 @compiled
 def _add_tie(
-    scores: Floats,
-    right: int,
-    left: int,
-    polygon: Floats,
-    tie: float,
-    margin: float,
-    outline: Outline,
+    scores: Floats, pair: tuple[int, int], polygon: Floats, tie: float, margin: float, out: Outline
 ) -> None:
     """Add the segment on which two classes tie and lead. The corners run anticlockwise."""
     xa = ya = xb = yb = np.nan
-    offset = (left - right) * tie
+    right, left = pair
     for corner in range(len(polygon)):
         x0, y0, x1, y1 = _edge(polygon, corner)
-        before = _lead(scores, right, left, x0, y0) + offset
-        after = _lead(scores, right, left, x1, y1) + offset
+        before = _lead(scores, right, left, x0, y0) + (left - right) * tie
+        after = _lead(scores, right, left, x1, y1) + (left - right) * tie
         if (before > 0) != (after > 0):
             share = before / (before - after)
-            if after > 0:
-                xa, ya = x0 + share * (x1 - x0), y0 + share * (y1 - y0)
-            else:
-                xb, yb = x0 + share * (x1 - x0), y0 + share * (y1 - y0)
+            x, y = x0 + share * (x1 - x0), y0 + share * (y1 - y0)
+            xa, ya, xb, yb = (x, y, xb, yb) if after > 0 else (xa, ya, x, y)
     if np.isnan(xa):
         return
     for rival in range(scores.shape[1]):
-        if rival in (right, left):
+        if rival in pair:
             continue
         before = _lead(scores, right, rival, xa, ya) + (rival - right) * tie
         after = _lead(scores, right, rival, xb, yb) + (rival - right) * tie
@@ -208,39 +206,34 @@ def _add_tie(
             x, y = xa + share * (xb - xa), ya + share * (yb - ya)
             xa, ya, xb, yb = (x, y, xb, yb) if before <= 0 else (xa, ya, x, y)
     slope = np.hypot(scores[1, right] - scores[1, left], scores[2, right] - scores[2, left])
-    outline.append((xa, ya, xb, yb, min(margin / slope, _FARTHEST), float(right), float(left)))
+    out.append((xa, ya, xb, yb, min(margin / slope, _FARTHEST), float(right), float(left)))
     # A class's outline goes on along the top, from or to the left corner.
     if ya == HIGH:
-        outline.append((LOW, HIGH, xa, HIGH, 0.0, float(right), float(left)))
+        out.append((LOW, HIGH, xa, HIGH, 0.0, float(right), float(left)))
     if yb == HIGH:
-        outline.append((xb, HIGH, LOW, HIGH, 0.0, float(right), float(left)))
+        out.append((xb, HIGH, LOW, HIGH, 0.0, float(right), float(left)))
 
 
 @compiled
-def _add_boundary(
-    scores: Floats, polygon: Floats, tie: float, margin: float, outline: Outline
-) -> None:
+def _add_boundary(scores: Floats, polygon: Floats, tie: float, margin: float, out: Outline) -> None:
     """Add the boundary within a polygon on which the scores are affine.
 
     Where scores all but tie and do not cross, a segment has the same class on both sides.
     """
-    best, mixed, classes = (
-        _winner(scores, polygon[0, 0], polygon[0, 1], tie),
-        False,
-        scores.shape[1],
-    )
+    best = _winner(scores, polygon[0, 0], polygon[0, 1], tie)
+    mixed, classes = False, scores.shape[1]
     for corner in range(1, len(polygon)):
         mixed |= _winner(scores, polygon[corner, 0], polygon[corner, 1], tie) != best
     for first in range(classes if mixed else 0):
         for second in range(first + 1, classes):
-            _add_tie(scores, first, second, polygon, tie, margin, outline)
+            _add_tie(scores, (first, second), polygon, tie, margin, out)
     for rival in range(0 if mixed else classes):
         for corner in range(len(polygon)):
             x0, y0, x1, y1 = _edge(polygon, corner)
             if tie < 2 * abs(_lead(scores, best, rival, x1, y1)) < margin:
                 if 2 * abs(_lead(scores, best, rival, x0, y0)) >= margin:
                     x0, y0 = x1, y1
-                outline.append((x0, y0, x1, y1, -2 * LOW, float(best), float(best)))
+                out.append((x0, y0, x1, y1, -2 * LOW, float(best), float(best)))
 
 
 @compiled
@@ -267,7 +260,7 @@ def trace_squares(
     # A stack of polygons. Each split adds one polygon and at most one corner.
     corners, current = np.empty((depth * 16, 2)), np.empty((2 * depth, 2))
     starts, layers = np.zeros(depth + 1, dtype=np.int64), np.zeros(depth, dtype=np.int64)
-    outline = [(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0) for _ in range(0)]
+    outline = [(0.0, 0.0, 0.0, 0.0, 0.0, 0.0, 0.0)]  # This one only gives the list its type.
     counts, tops, work = np.zeros(len(first), np.int64), np.zeros(len(first), np.int64), 0.0
 
     for square in range(len(first)):
@@ -314,12 +307,11 @@ def trace_squares(
                 work += len(matrix)
 
             if split < 0:
-                _add_boundary(
-                    exact[last, :, :classes], polygon, ties[square], margins[square], outline
-                )
+                scores = exact[last, :, :classes]
+                _add_boundary(scores, polygon, ties[square], margins[square], outline)
                 work += 20 * classes * classes
                 if has_top:
-                    tops[square] = _winner(exact[last, :, :classes], HIGH, HIGH, ties[square])
+                    tops[square] = _winner(scores, HIGH, HIGH, ties[square])
                 continue
 
             form = exact[layer]
@@ -344,8 +336,4 @@ def trace_squares(
                 waiting += 1
         counts[square] = len(outline) - before
 
-    segments = np.empty((len(outline), 7))
-    for line, segment in enumerate(outline):
-        for part in range(7):
-            segments[line, part] = segment[part]
-    return segments, counts, tops, work
+    return np.array(outline)[1:], counts, tops, work

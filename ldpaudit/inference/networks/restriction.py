@@ -5,7 +5,7 @@ that matters is an axis, along which the features move in a straight line. For o
 first layer is then affine in the positions on the axes.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,11 @@ from scipy import sparse
 
 from ldpaudit.domains import Numeric
 from ldpaudit.inference import tracing
-from ldpaudit.inference.cells import Combinations, cell_ends
+from ldpaudit.inference.cells import Combinations, batches
 from ldpaudit.inference.method import draw_cost
-from ldpaudit.inference.tracing import Trace, TracedModel
 from ldpaudit.models.structure import Layer, Network, Unreadable, dense, forward
 from ldpaudit.numerics import Bools, Floats, Ints, stream
 
-_CURVE_ERROR = 1e-9
-_NUMBERS_AT_ONCE = 4_000_000
 _PRODUCT_COST = 0.06
 _UNIT_COST = 2.0
 TIE_BREAK = 1e-11
@@ -30,18 +27,32 @@ _PROBED_NUMBERS = 2**22
 _SAFETY = 8
 
 
-@dataclass(frozen=True)
 class FeatureAxis:
-    """A column that moves the features along a line, from position 0 to 1 over its range."""
+    """A column that moves the features along a line, from position 0 to 1 over its range.
 
-    name: str
-    domain: Numeric
-    move: Floats
-    """How each feature changes from one end of the range to the other."""
-    points: Floats
-    positions: Floats
-    """Those of the `points`. They never fall, and are linear in between to within `error`."""
-    error: float
+    `move` is how each feature changes from one end to the other. The `positions` of the `points`
+    never fall, and are linear in between to within `error`.
+    """
+
+    def __init__(self, name: str, domain: Numeric, move: Floats, resolution: float) -> None:
+        """`resolution` is that of the model's floats."""
+        self.name, self.domain, self.move = name, domain, move
+        self.points, self.positions = np.r_[domain.low, domain.high], np.r_[0.0, 1.0]
+        # A value may be rounded before it is centred, when it is far larger than its range.
+        self.error = resolution * max(-domain.low, domain.high) / domain.span
+
+    def bend(self, trace: tracing.Trace, start: Floats, resolution: float) -> None:
+        """Tabulate the positions, for a column that passes a non-linear step."""
+        feature = np.abs(self.move).argmax(0, keepdims=True)
+
+        def position(points: Floats) -> Floats:
+            parts = batches(len(points), tracing.NUMBERS_AT_ONCE // len(self.move))
+            values = [dense(trace.along(self.name, points[part]), feature) for part in parts]
+            return (np.concatenate(values) - start[feature]) / self.move[feature]
+
+        error = max(tracing.CURVE_ERROR, 2 * self.error, 4 * resolution)
+        self.points, positions = trace.tabulate(self.name, position, error)
+        self.positions, self.error = positions[:, 0].clip(0, 1), 2 * error
 
     def position(self, values: Floats) -> Floats:
         return np.interp(values, self.points, self.positions)
@@ -53,63 +64,21 @@ class FeatureAxis:
         return np.where(positions >= 1, np.inf, limits)
 
 
-def read_axes(
-    trace: Trace, domains: dict[str, Numeric], used: Bools, resolution: float
-) -> tuple[list[FeatureAxis], dict[str, Floats]]:
-    """Sort the numeric private columns into axes and binned columns.
-
-    Returns the axes, and the last value in each bin of the binned columns. A column that moves no
-    `used` feature is neither. `resolution` is that of the model's floats.
-    """
-    axes, bins = [], {}
-    for name, ends in trace.at_segment_ends(dense).items():
-        domain, moves = domains[name], np.where(used, ends - ends[0, 0], 0)
-        if not np.isfinite(moves).all():
-            raise Unreadable(f"a transform of {name} is not finite on all of its range")
-        if not moves.any():
-            continue
-        if (moves[0] == moves[1]).all():
-            bins[name] = cell_ends(trace.breaks[name], domain)[1]
-            continue
-        move, curved = moves[1, 0], name in trace.curved
-        # A mixed column has a single curve, which every feature that it moves follows.
-        several = curved and name not in trace.mixed and np.count_nonzero(move) > 1
-        if several or len(trace.breaks[name]):
-            raise Unreadable(f"{name} is transformed in several ways")
-        # A value may be rounded before it is centred, when it is far larger than its range.
-        error = resolution * max(-domain.low, domain.high) / domain.span
-        axis = FeatureAxis(
-            name, domain, move, np.r_[domain.low, domain.high], np.r_[0.0, 1.0], error
-        )
-        axes.append(_curved(trace, axis, ends[0, 0], resolution) if curved else axis)
-    return axes, bins
-
-
-def _curved(trace: Trace, axis: FeatureAxis, start: Floats, resolution: float) -> FeatureAxis:
-    """Tabulate the positions along an axis whose column passes a non-linear step."""
-    name, move, feature = axis.name, axis.move, np.abs(axis.move).argmax(0, keepdims=True)
-
-    def position(points: Floats) -> Floats:
-        parts = np.array_split(points, 1 + len(points) * len(move) // _NUMBERS_AT_ONCE)
-        values = np.concatenate([dense(trace.along(name, part), feature) for part in parts])
-        return (values - start[feature]) / move[feature]
-
-    error = max(_CURVE_ERROR, 2 * axis.error, 4 * resolution)
-    points, positions = tracing.tabulate(position, name, axis.domain, axis.points, error)
-    return replace(axis, points=points, positions=positions[:, 0].clip(0, 1), error=2 * error)
-
-
 class RestrictedNetwork:
     """A network's layers, with the `axes` and `cases` through which private columns reach them."""
 
-    def __init__(self, traced: TracedModel, network: Network) -> None:
+    def __init__(self, traced: tracing.TracedModel, network: Network) -> None:
         self.subject, self._trace = traced.subject, traced.traces[0]
         self.layers, self.classes = _with_a_score_per_class(traced, network)
         """Its layers, and the subject's class for each of their scores."""
         weights = self.layers[0].weights
         used = np.asarray(weights.any(axis=1))
         resolution = float(np.finfo(np.float32 if network.single_precision else float).eps)
-        self.axes, self.bins = read_axes(self._trace, self.subject.numeric, used, resolution)
+        self.axes: list[FeatureAxis] = []
+        self.bins: dict[str, Floats] = {}
+        """For each binned column, the last value in each of its bins."""
+        for name, ends in self._trace.at_segment_ends(dense).items():
+            self._add_column(name, ends, used, resolution)
         self.axes.sort(key=lambda axis: axis.domain.span if axis.domain.integer else np.inf)
         self.combinations = Combinations(self.subject, self.bins)
         self.cases = self.combinations.count
@@ -119,16 +88,31 @@ class RestrictedNetwork:
         self.directions = self._moves @ weights
         """By axis and unit of the first layer, what crossing the whole axis adds to the unit."""
         self.widest = max(max(layer.weights.shape) for layer in self.layers)
-        self.cost = draw_cost(self.subject, len(weights)) + sum(
-            _PRODUCT_COST * layer.weights.size + _UNIT_COST * len(layer.bias)
-            for layer in self.layers
-        )
+        work = [_PRODUCT_COST * x.weights.size + _UNIT_COST * len(x.bias) for x in self.layers]
+        self.cost = draw_cost(self.subject, len(weights)) + sum(work)
         """The cost of one draw and its prediction."""
         self.rounding = max(_SAFETY * resolution, 4 * len(self.classes) * TIE_BREAK)
         """A lead of this share of the size may be lost to rounding."""
         if self.subject.model.threshold:
             self.rounding += traced.link_rounding
         self._gain = self._checked_gain()
+
+    def _add_column(self, name: str, ends: Floats, used: Bools, resolution: float) -> None:
+        """Make a column an axis or a binned one. If it moves no `used` feature, it is neither."""
+        trace, domain = self._trace, self.subject.numeric[name]
+        moves = np.where(used, ends - ends[0, 0], 0)
+        if not np.isfinite(moves).all():
+            raise Unreadable(f"a transform of {name} is not finite on all of its range")
+        if (moves[0] != moves[1]).any():
+            # A mixed column has a single curve, which every feature that it moves follows.
+            several = name in trace.curved - trace.mixed and np.count_nonzero(moves[1, 0]) > 1
+            if several or len(trace.breaks[name]):
+                raise Unreadable(f"{name} is transformed in several ways")
+            self.axes.append(FeatureAxis(name, domain, moves[1, 0], resolution))
+            if name in trace.curved:
+                self.axes[-1].bend(trace, ends[0, 0], resolution)
+        elif moves.any():
+            self.bins[name] = trace.ends(name)[1]
 
     def starts(self, rows: Ints, cases: Ints) -> tuple[Floats, Floats]:
         """What the first layer's units get for some rows, each in one case, with every axis at 0.
@@ -166,14 +150,15 @@ class RestrictedNetwork:
         lost = np.abs(forward(self.layers, features.astype(np.float32)) - scores)
         sizes = 1 + (np.abs(scores) + lost / np.finfo(np.float32).eps).max(axis=1)
         gain, ranked = float((sizes / reach).max()), np.sort(scores, axis=1)
-        bent = sum(a.error for a in self.axes)
+        bent = sum(axis.error for axis in self.axes)
         clear = ranked[:, -1] - ranked[:, -2] > (self.rounding + bent) * gain * reach
-        if (clear & (subject.predict(rows, values) != self.classes[scores.argmax(axis=1)])).any():
-            raise tracing.Mismatch
+        tracing.confirm(subject, rows, values, self.classes[scores.argmax(axis=1)], clear)
         return gain
 
 
-def _with_a_score_per_class(traced: TracedModel, network: Network) -> tuple[list[Layer], Ints]:
+def _with_a_score_per_class(
+    traced: tracing.TracedModel, network: Network
+) -> tuple[list[Layer], Ints]:
     """The layers, and each score's class. A single score gets a rival that stands at the cut."""
     *hidden, last = network.layers
     if traced.structure.plain:

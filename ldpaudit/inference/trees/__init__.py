@@ -7,7 +7,12 @@ table of cells.
 
 Rows that differ only in private columns have the same pattern, and share a table. The number of
 cells multiplies with each column, so a trial on a few rows first decides whether sampling would be
-cheaper.
+cheaper. The budget is an estimated second, or the time of sampling one candidate with 2,000 draws a
+row if that is more, up to 200 seconds. There may be 40 million cells per row, 60 private columns,
+and 20 million predictions near ties.
+
+The trees are cut exactly where their own precision cuts them, so rounding changes nothing. Most of
+the self-check's probes lie on either side of a cut, and every row is also checked at its values.
 """
 
 from collections.abc import Iterator
@@ -17,9 +22,9 @@ from itertools import pairwise, starmap
 import numpy as np
 
 from ldpaudit.inference import method
-from ldpaudit.inference.cells import CellTables
-from ldpaudit.inference.tracing import TracedModel
-from ldpaudit.inference.trees.boxes import WORD, Boxes, Forest, Pieces, by_row
+from ldpaudit.inference.cells import CellTables, batches
+from ldpaudit.inference.tracing import NUMBERS_AT_ONCE, TracedModel
+from ldpaudit.inference.trees.boxes import WORD, Boxes, Forest, by_row
 from ldpaudit.inference.trees.labelling import Grids, Labeller, find_corners
 from ldpaudit.models.structure import Unreadable
 from ldpaudit.numerics import Ints, spread
@@ -32,9 +37,7 @@ _PIECE_COST, _LINKED_SCORE_COST, _CORNER_COST, _SPLIT_COST = 20.0, 30.0, 50.0, 6
 _DRAW_COST, _FEATURE_COST = 30.0, 5.0
 
 MOST_COLUMNS = 60
-MOST_TIE_PREDICTIONS = 20_000_000
 
-_NUMBERS_AT_ONCE = 4_000_000
 _SCORES_AT_ONCE = 24_000_000
 _LINKED_SCORES_AT_ONCE = 2_000_000
 _ENCODED_AT_ONCE = 16_000_000
@@ -52,31 +55,21 @@ class Trees(method.Tabulated):
         if len(subject.domains) > MOST_COLUMNS:
             raise Unreadable(f"the trees have over {MOST_COLUMNS} private columns")
         self._forests = [Forest(trace, traced) for trace in traced.traces]
-        cuts = {
-            name: np.unique(np.concatenate([f.cuts(name, domain) for f in self._forests]))
-            for name, domain in subject.numeric.items()
-        }
-        self._cuts = {name: points for name, points in cuts.items() if points.size}
+        cuts = {name: np.hstack([f.cuts(name) for f in self._forests]) for name in subject.numeric}
+        self._cuts = {name: np.unique(points) for name, points in cuts.items() if points.size}
         """Of the last axes. Where there are under two, axes of one cell come before them."""
-        self._labeller = Labeller(traced, self._forests)
-        members = [Boxes(forest, self._cuts, subject.numeric) for forest in self._forests]
-        self._walkers, outputs = [boxes.walker for boxes in members], len(self._forests[0].start)
-        self._offsets = np.cumsum([0, *(members[0].extent + 1)])
-        ends = np.concatenate([boxes.ends for boxes in members]) + self._offsets[:-1, None]
-        layers = np.concatenate([boxes.output + i * outputs for i, boxes in enumerate(members)])
-        values = self._labeller.fixed(np.concatenate([boxes.value for boxes in members]))
-        self._pieces = Pieces(ends.astype(np.uint32), layers, values)
+        self._members = [Boxes(forest, self._cuts) for forest in self._forests]
+        self._labeller = Labeller(traced, self._forests, self._members)
         pattern_of = subject.patterns[1]
         self._rows, self._counts = np.argsort(pattern_of, kind="stable"), np.bincount(pattern_of)
         self._starts = np.cumsum(self._counts) - self._counts
-        self._predictions = 0
 
     def _build(self) -> Iterator[CellTables]:
         return method.self_checked(self._batches(), self._subject, at_cuts=True)
 
     def _batches(self) -> Iterator[CellTables]:
         """Yield the tables of all rows, with so few cells at a time that they fit in memory."""
-        self._predictions = 0
+        self._labeller.predictions = 0
         step, labeller = self._trial(), self._labeller
         at_once = _SCORES_AT_ONCE if labeller.in_kernel else _LINKED_SCORES_AT_ONCE
         for patterns, grids in self._grids(np.arange(len(self._counts)), step):
@@ -92,13 +85,12 @@ class Trees(method.Tabulated):
         tried = list(self._grids(patterns, max(1, WORD // combinations)))
         cost = cells = numbers = 0.0
         for _, grids in tried:
-            words = len(grids.shapes) * combinations * len(self._pieces.value) / WORD
+            words = len(grids.shapes) * combinations * len(labeller.pieces.value) / WORD
             # Each further axis is a further pass over the scores, along shorter lines.
             score = 0.1 * (grids.shapes > 1).sum(axis=1) ** 2
             score += 0 if labeller.in_kernel else _LINKED_SCORE_COST
-            cost += (
-                words + (grids.cells @ score) * labeller.layers + _PIECE_COST * len(grids.pieces)
-            )
+            scoring = (grids.cells @ score) * labeller.layers
+            cost += words + scoring + _PIECE_COST * len(grids.pieces)
             cells += grids.cells.sum() / len(patterns)
             numbers += len(grids.pieces) + words + grids.edges.size
         self._check_budget(cost / len(patterns), cells)
@@ -106,7 +98,7 @@ class Trees(method.Tabulated):
         corners = sum(len(t.sign) * len(t.cuts) for t in starmap(self._tabulate, tried))
         cost += _CORNER_COST * corners * self._counts.mean()
         self._check_budget(cost / len(patterns), cells)
-        return max(1, int(_NUMBERS_AT_ONCE * len(patterns) / numbers))
+        return max(1, int(NUMBERS_AT_ONCE * len(patterns) / numbers))
 
     def _check_budget(self, cost: float, cells: float) -> None:
         """Raise `Unreadable` if tables with this average cost and size are not worth finding."""
@@ -120,48 +112,37 @@ class Trees(method.Tabulated):
             raise Unreadable(cut)
 
     def _grids(self, patterns: Ints, step: int) -> Iterator[tuple[Ints, Grids]]:
-        """Take the patterns down the trees, up to `step` at a time, and yield them with their
-        grids.
-        """
+        """Take up to `step` patterns at a time down the trees, and yield them with their grids."""
         subject, traced, combinations = self._subject, self._traced, self._traced.combinations.count
         # Transformers are slow to call, so they may get more rows at a time than the trees do.
         width = sum(int(forest.nodes.feature.max()) + 1 for forest in self._forests)
         most = max(1, min(subject.batch_rows // 8, _ENCODED_AT_ONCE // (width + 1)) // combinations)
         step = min(step, most)
-        block = most // step * step
-        for some in np.split(patterns, range(block, len(patterns), block)):
-            variants = traced.variants(subject.patterns[0][some])
+        for block in batches(len(patterns), most // step * step):
+            variants = traced.variants(subject.patterns[0][patterns[block]])
             encoded = [f.encode(f.trace.prepared(*variants)) for f in self._forests]
-            for start in range(0, len(some), step):
+            for start in range(0, len(block), step):
                 parts = [e[start * combinations : (start + step) * combinations] for e in encoded]
-                reached = [w.reach(e) for w, e in zip(self._walkers, parts, strict=True)]
-                listed = by_row(reached, len(parts[0]))
-                grids = Grids.of(combinations, *listed, self._pieces.ends, self._offsets)
+                grids = self._labeller.grids(*by_row(self._members, parts))
                 if grids.cells.max() * self._labeller.layers > MOST_SCORES_PER_ROW:
                     raise Unreadable("the trees cut one row's private columns into too many cells")
-                yield some[start : start + step], grids
+                yield patterns[block[start : start + step]], grids
 
     def _tabulate(self, patterns: Ints, grids: Grids) -> CellTables:
         """Label the cells of some patterns' grids, and turn them into tables."""
-        labels, doubts = self._labeller.label(grids, self._pieces)
-        if self._predictions + np.count_nonzero(doubts[:, 1] < 0) > MOST_TIE_PREDICTIONS:
-            raise Unreadable("the classes are tied in too many cells")
-        predict = partial(self._predict, patterns, grids)
-        self._predictions += self._labeller.settle(labels, doubts, predict)
+        labels = self._labeller.label(grids, partial(self._predict, patterns, grids))
         corners = find_corners(grids, labels, self._subject.classes.width)
         wanted = [*corners[:4], *corners[len(corners) - len(self._cuts) :]]
         positions, table_of = spread(self._starts[patterns], self._counts[patterns])
         cuts = {name: points[None] for name, points in self._cuts.items()}
         background = labels[grids.firsts[1:] - 1]
-        return CellTables.of_corners(self._rows[positions], table_of, cuts, background, wanted)
+        return CellTables(self._rows[positions], table_of, cuts, background, wanted)
 
     def _predict(self, patterns: Ints, grids: Grids, cells: Ints) -> Ints:
         """The model's own class at the last point of each cell, which a cut always is."""
-        subject = self._subject
-        row, combination, places = grids.locate(cells)
-        place_of = dict(zip(reversed(self._cuts), reversed(places), strict=False))
+        subject, (row, combination, places) = self._subject, grids.locate(cells)
         values = self._traced.combinations.values(combination)
-        for name, domain in subject.numeric.items():
-            place = place_of.get(name, np.full(len(cells), -1))
-            values[name] = np.append(self._cuts.get(name, []), domain.high)[place]
+        values |= {name: np.full(len(cells), d.high) for name, d in subject.numeric.items()}
+        for name, place in zip(reversed(self._cuts), places, strict=False):
+            values[name] = np.append(self._cuts[name], subject.numeric[name].high)[place]
         return subject.predict(subject.patterns[0][patterns[row]], values)

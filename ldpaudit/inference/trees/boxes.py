@@ -9,19 +9,16 @@ once, as the bits of a word. At an ordinary split it divides the bits between th
 split on a numeric private column it sends all of them both ways.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from ldpaudit.domains import Numeric
-from ldpaudit.inference import tracing
-from ldpaudit.inference.cells import cell_ends
 from ldpaudit.inference.compiling import compiled
-from ldpaudit.inference.tracing import Mismatch, Trace, TracedModel, differ, find_boundaries
+from ldpaudit.inference.tracing import Mismatch, Trace, TracedModel, find_boundaries, moves
 from ldpaudit.models.structure import Nodes, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Bools, Floats, Ints, spread
 
@@ -32,7 +29,6 @@ _Trees = tuple[Ints, Ints, Floats, Bools]
 """The roots, a row of fields for each node, the thresholds, and the sets of categories."""
 _Runs = tuple[Ints, Ints, Bools]
 """Runs of cells that go one way at a split: its node, their first cell, and whether it is left."""
-_NO_RUNS: _Runs = np.empty(0, np.intp), np.empty(0, np.intp), np.empty(0, bool)
 
 
 def _likely_cuts(thresholds: Floats) -> Floats:
@@ -60,22 +56,20 @@ class Forest:
         assert isinstance(scorer, TreeEnsemble)
         if trace.mixed:
             raise Unreadable("a step mixes the private columns before the trees")
-        self.trace, self.scorer = trace, scorer
+        self.trace, self.scorer, self._domains = trace, scorer, traced.subject.numeric
         feature = scorer.nodes.feature
         self._used = np.union1d(feature[feature >= 0], [0])
         renumbered = np.where(feature < 0, -1, np.searchsorted(self._used, feature))
         self.nodes = replace(scorer.nodes, feature=renumbered)
-        self.features = {
-            name: np.flatnonzero(differ(ends, ends[0, 0]).any(axis=(0, 1)))
-            for name, ends in trace.at_segment_ends(self.encode).items()
-        }
+        ends = trace.at_segment_ends(self.encode)
+        self.features = {name: np.flatnonzero(moves(ends[name])) for name in ends}
         self._refuse_numbers_as_categories(traced)
         largest = np.abs(self.nodes.values).max(axis=1)
         self.largest_sum = np.maximum.reduceat(largest, self.nodes.roots).sum()
         self.tolerance = (1e-6 if scorer.single_precision else 1e-10) * (1 + self.largest_sum)
         self.steps = 0.0
         """The splits that a prediction passes, on average."""
-        self.start = self._starting_scores(trace.prepared(tracing.spaced_rows(traced.subject), {}))
+        self.start = self._starting_scores(trace.prepared(traced.rows, {}))
         self.tolerance += traced.link_rounding
 
     def encode(self, prepared: Any) -> Floats:
@@ -85,11 +79,11 @@ class Forest:
     def _refuse_numbers_as_categories(self, traced: TracedModel) -> None:
         # An encoder inside the model turns unknown numbers into NaN, hence the test rows' own.
         split = np.unique(self.nodes.feature[self.nodes.category_set >= 0])
-        for name, domain in traced.subject.numeric.items() if split.size else []:
+        for name, domain in self._domains.items() if split.size else []:
             true = traced.subject.test.private[name].values
             points = np.append(np.unique(true[np.isfinite(true)])[:256], [domain.low, domain.high])
             values = self.encode(self.trace.along(name, points))[:, split]
-            if differ(values, values[0]).any():
+            if moves(values[None]).any():
                 raise Unreadable(f"the model splits the numeric column {name} as categories")
 
     def _starting_scores(self, prepared: Any) -> Floats:
@@ -109,9 +103,9 @@ class Forest:
             raise Mismatch
         return start
 
-    def cuts(self, name: str, domain: Numeric) -> Floats:
+    def cuts(self, name: str) -> Floats:
         """The last value before each point at which a split on the column changes its answer."""
-        nodes, features = self.nodes, self.features[name]
+        nodes, features, domain = self.nodes, self.features[name], self._domains[name]
         if not features.size:
             return np.empty(0)
         thresholds = [np.unique(nodes.threshold[nodes.feature == f]) for f in features]
@@ -123,19 +117,17 @@ class Forest:
                 ranks = ranks + (values >= marker) + (values > marker)
             return np.where(np.isnan(values), -9, ranks)
 
-        breaks = self.trace.breaks[name]
         guesses = np.empty(0) if domain.integer else _likely_cuts(np.concatenate(thresholds))
         guesses = guesses[(domain.low < guesses) & (guesses < domain.high)]
-        points = np.unique(np.concatenate([*cell_ends(breaks, domain), guesses]))
-        _, cuts = find_boundaries(sides, points[:-1], points[1:], integer=domain.integer)
-        return np.union1d(breaks, cuts)
+        points = np.unique(np.concatenate([*self.trace.ends(name), guesses]))
+        _, cuts = find_boundaries(sides, points[:-1], points[1:], domain.integer)
+        return np.union1d(self.trace.breaks[name], cuts)
 
-    def turns(self, name: str, cuts: Floats, domain: Numeric) -> _Runs:
-        """For each split on a column, the runs of the column's cells that go the same way."""
-        nodes, points = self.nodes, cell_ends(cuts, domain)[1]
+    def turns(self, name: str, cuts: Floats) -> Iterator[_Runs]:
+        """For the splits on a column, yield the runs of the column's cells that go one way."""
+        nodes, points = self.nodes, np.append(cuts, self._domains[name].high)
         values = self.encode(self.trace.along(name, points))
         segment = np.searchsorted(self.trace.breaks[name], points)
-        runs = [_NO_RUNS]
         for feature in self.features[name]:
             splits, line = np.flatnonzero(nodes.feature == feature), values[:, feature]
             # A feature is monotone on each stretch, so a split turns at most once there.
@@ -145,28 +137,14 @@ class Forest:
             node = np.repeat(splits, len(firsts))
             low, high = np.tile(firsts, len(splits)), np.tile(lasts, len(splits))
             way = nodes.goes_left(node, line[low])
-            runs.append((node, low, way))
+            yield node, low, way
             turning = way != nodes.goes_left(node, line[high])
             node, low, high, way = node[turning], low[turning], high[turning], way[turning]
             while (high - low > 1).any():
                 middle = (low + high) // 2
                 same = nodes.goes_left(node, line[middle]) == way
                 low, high = np.where(same, middle, low), np.where(same, high, middle)
-            runs.append((node, high, ~way))
-        node, first, way = (np.concatenate(column) for column in zip(*runs, strict=True))
-        order = np.lexsort((first, node))
-        node, first, way = node[order], first[order], way[order]
-        new = (np.diff(node, prepend=-1) != 0) | np.append(True, way[1:] != way[:-1])[: len(way)]
-        return node[new], first[new], way[new]
-
-
-class Pieces(NamedTuple):
-    """Boxes that each add a fixed-point value to one layer of scores."""
-
-    ends: Ints
-    """By piece and axis, the first cell and the one after the last."""
-    layer: Ints
-    value: Ints
+            yield node, high, ~way
 
 
 class Boxes:
@@ -175,27 +153,24 @@ class Boxes:
     `cuts` has the private columns that are cut. They are the last of at least two axes.
     """
 
-    def __init__(
-        self, forest: Forest, cuts: Mapping[str, Floats], domains: Mapping[str, Numeric]
-    ) -> None:
-        nodes = forest.nodes
-        size = len(nodes.feature)
-        axis_of = np.full(size, -1)
-        runs = [_NO_RUNS]
+    def __init__(self, forest: Forest, cuts: dict[str, Floats]) -> None:
+        nodes = self._nodes = forest.nodes
+        axis_of, runs = np.full(len(nodes.feature), -1), list[_Runs]()
         self.extent = np.array([1] * (2 - len(cuts)) + [len(cuts[name]) + 1 for name in cuts])
         for axis, name in enumerate(cuts, len(self.extent) - len(cuts)):
-            runs.append(forest.turns(name, cuts[name], domains[name]))
-            axis_of[runs[-1][0]] = axis
+            runs += forest.turns(name, cuts[name])
+            axis_of[np.isin(nodes.feature, forest.features[name])] = axis
         fixed = np.flatnonzero((nodes.feature >= 0) & (axis_of < 0))
         # Any other split leaves the box whole, whichever way it goes.
         runs += [(fixed, np.zeros_like(fixed), np.full(len(fixed), way)) for way in (True, False)]
-        node, first, way = (np.concatenate(column) for column in zip(*runs, strict=True))
-        order = np.argsort(node, kind="stable")
-        node, first, way = node[order], first[order], way[order]
-        is_last = np.append(node[1:] != node[:-1], True)[: len(node)] | (axis_of[node] < 0)
+        table = np.hstack(runs)
+        node, first, way = table = table[:, np.lexsort((table[1], table[0]))]
+        # Neighbouring runs of a split that go the same way become one.
+        node, first, way = table[:, (np.diff(node, prepend=-1) != 0) | (way != np.roll(way, 1))]
+        is_last = (np.diff(node, append=-1) != 0) | (axis_of[node] < 0)
         stop = np.where(is_last, np.iinfo(np.intp).max, np.roll(first, -1))
         child = np.where(way, nodes.left[node], nodes.right[node])
-        run_counts = np.bincount(node, minlength=size)
+        run_counts = np.bincount(node, minlength=len(axis_of))
         run_starts = np.cumsum(run_counts) - run_counts
 
         at = nodes.roots
@@ -218,53 +193,43 @@ class Boxes:
         box = order[box]
         self.ends = np.ascontiguousarray(np.array([low[:, box], high[:, box]]).T)
         self.value = nodes.values[leaf[box], self.output]
-        self.walker = Walker(nodes, axis_of >= 0, leaf[box])
-
-
-class Walker:
-    """Takes rows down one estimator's trees, to find the pieces that each can reach."""
-
-    def __init__(self, nodes: Nodes, is_private: Bools, leaf_of_piece: Ints) -> None:
-        """`leaf_of_piece` is in rising order."""
-        self._nodes, self._pieces = nodes, len(leaf_of_piece)
-        is_leaf = nodes.feature < 0
-        pieces = np.searchsorted(leaf_of_piece, np.arange(len(is_leaf) + 1))
-        fields = [
-            np.where(is_leaf, _LEAF, np.where(is_private, _FORK, nodes.feature)),
-            np.where(is_leaf, pieces[:-1], nodes.left),
-            np.where(is_leaf, pieces[1:], nodes.right),
-            nodes.category_set,
-            nodes.missing_left,
-            nodes.honours_markers,
-        ]
-        table = np.ascontiguousarray(np.array(fields, dtype=np.int32).T)
-        membership = nodes.membership if nodes.sets else np.zeros((0, 0), dtype=bool)
-        self._trees = nodes.roots, table, nodes.threshold, membership
+        self._trees = _packed(nodes, axis_of >= 0, leaf[box])
 
     def reach(self, values: Floats) -> Ints:
-        """From encoded features to a word by block of 64 rows and piece, with a bit per row."""
+        """Take rows down the trees. Returns a word by 64 rows and piece, with a bit per row."""
         nodes, blocks = self._nodes, -(-len(values) // WORD)
         padded = np.zeros((blocks * WORD, values.shape[1]))
         padded[: len(values)] = values
         by_feature = np.ascontiguousarray(padded.reshape(blocks, WORD, -1).transpose(0, 2, 1))
-        reached = np.zeros((blocks, self._pieces), dtype=np.uint64)
+        reached = np.zeros((blocks, len(self.value)), dtype=np.uint64)
         present = _words(np.arange(blocks * WORD).reshape(blocks, WORD) < len(values))
         missing, marked = _words(np.isnan(by_feature)), _words(np.isin(by_feature, nodes.markers))
         _walk(by_feature, present, missing, marked, self._trees, reached)
         return reached
 
 
-def by_row(members: Sequence[Ints], rows: int) -> tuple[Ints, Ints]:
-    """List each row's pieces, from each estimator's bits.
+def _packed(nodes: Nodes, is_private: Bools, leaf_of_piece: Ints) -> _Trees:
+    """The trees as `_walk` takes them. `leaf_of_piece` is in rising order."""
+    is_leaf = nodes.feature < 0
+    pieces = np.searchsorted(leaf_of_piece, np.arange(len(is_leaf) + 1))
+    feature = np.where(is_leaf, _LEAF, np.where(is_private, _FORK, nodes.feature))
+    children = np.where(is_leaf, [pieces[:-1], pieces[1:]], [nodes.left, nodes.right])
+    fields = feature, *children, nodes.category_set, nodes.missing_left, nodes.honours_markers
+    membership = nodes.membership if nodes.sets else np.zeros((0, 0), dtype=bool)
+    return nodes.roots, np.column_stack(fields).astype(np.int32), nodes.threshold, membership
+
+
+def by_row(members: Sequence[Boxes], encoded: Sequence[Floats]) -> tuple[Ints, Ints]:
+    """List the pieces that each row reaches, given each estimator's encoded features.
 
     Returns where each row starts in the list, and the list, with pieces numbered across all
     estimators.
     """
-    reached = np.hstack(members)
+    reached = np.hstack(list(map(Boxes.reach, members, encoded)))
     starts = np.zeros(len(reached) * WORD + 1, dtype=np.int64)
     pieces = np.empty(int(np.bitwise_count(reached).sum()), dtype=np.int32)
     _list(reached, starts, pieces)
-    return starts[: rows + 1], pieces
+    return starts[: len(encoded[0]) + 1], pieces
 
 
 def _words(flags: Bools) -> Ints:

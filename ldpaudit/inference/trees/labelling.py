@@ -12,7 +12,7 @@ kept in a hash table and asked for once.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -20,7 +20,8 @@ import numpy as np
 from ldpaudit.inference.cells import sign_type
 from ldpaudit.inference.compiling import compiled, inner
 from ldpaudit.inference.tracing import TracedModel
-from ldpaudit.inference.trees.boxes import Forest, Pieces
+from ldpaudit.inference.trees.boxes import Boxes, Forest
+from ldpaudit.models.structure import Unreadable
 from ldpaudit.numerics import Floats, Ints
 
 FREE, ASKED = -2, -1
@@ -30,6 +31,16 @@ _BYTES_PER_WORD = 8
 _EXACT_VOTES = 2**8
 _TIES_KEPT = 65_521
 _BITS = 60
+_MOST_TIE_PREDICTIONS = 20_000_000
+
+
+class Pieces(NamedTuple):
+    """Boxes that each add a fixed-point value to one layer of scores."""
+
+    ends: Ints
+    """By piece and axis, the first edge and the last."""
+    layer: Ints
+    value: Ints
 
 
 class Grids(NamedTuple):
@@ -51,17 +62,6 @@ class Grids(NamedTuple):
     lasts: Ints
     """By row, from each axis's offset on: the last of the model's cells in each of its own."""
 
-    @classmethod
-    def of(cls, combinations: int, starts: Ints, pieces: Ints, ends: Ints, offsets: Ints) -> Self:
-        """Build the grids from the pieces that the rows reach. `ends` has each piece's edges."""
-        rows = (len(starts) - 1) // combinations
-        shapes = np.empty((rows, len(offsets) - 1), dtype=np.int64)
-        edges, lasts = np.zeros((2, rows, offsets[-1]), dtype=np.int32)
-        by_row = np.array(starts[::combinations])
-        ends = ends.reshape(-1, 2 * shapes.shape[1])
-        _number(by_row, pieces, ends, offsets, shapes, edges, lasts)
-        return cls(combinations, starts, pieces, offsets, shapes, edges, lasts)
-
     @property
     def cells(self) -> Floats:
         """By row, under all combinations. The product can pass any integer."""
@@ -75,28 +75,28 @@ class Grids(NamedTuple):
     def part(self, first: int, stop: int) -> Self:
         """The grids of the rows from `first` up to `stop`."""
         starts = self.starts[first * self.combinations : stop * self.combinations + 1]
-        shapes, edges, lasts = (
-            array[first:stop] for array in (self.shapes, self.edges, self.lasts)
-        )
+        shapes, edges, lasts = (a[first:stop] for a in (self.shapes, self.edges, self.lasts))
         return self._replace(starts=starts, shapes=shapes, edges=edges, lasts=lasts)
 
     def locate(self, cells: Ints) -> tuple[Ints, Ints, list[Ints]]:
-        """Each cell's row and combination, and on each axis the last of the model's cells in it."""
+        """Each cell's row and combination, and the last of the model's cells in it on each axis.
+
+        The axes come from the last to the first.
+        """
         row = np.searchsorted(self.firsts, cells, side="right") - 1
         rest, places = cells - self.firsts[row], []
         for axis in reversed(range(self.shapes.shape[1])):
             rest, cell = np.divmod(rest, self.shapes[row, axis])
             places.append(self.lasts[row, self.offsets[axis] + cell])
-        return row, rest, places[::-1]
+        return row, rest, places
 
 
 @compiled
-def _number(
-    starts: Ints, pieces: Ints, ends: Ints, offsets: Ints, shapes: Ints, edges: Ints, lasts: Ints
-) -> None:
+def _number(grids: Grids, ends: Ints) -> None:
     """Number the edges that each row's pieces use, and fill `shapes`, `edges` and `lasts`."""
+    cases, starts, pieces, offsets, shapes, edges, lasts = grids
     for row in range(len(shapes)):
-        for i in range(np.uint64(starts[row]), np.uint64(starts[row + 1])):
+        for i in range(np.uint64(starts[row * cases]), np.uint64(starts[(row + 1) * cases])):
             piece = np.uint64(pieces[i])
             for end in range(ends.shape[1]):
                 edges[row, ends[piece, end]] = 1
@@ -300,9 +300,12 @@ def find_slots(sums: Ints, cells: int, ties: Ties, doubts: Ints) -> None:
 
 
 class Labeller:
-    """Runs the sweep for one model, and keeps what `predict` has said about ties."""
+    """Runs the sweep over one model's `pieces`, and keeps what `predict` has said about ties.
 
-    def __init__(self, traced: TracedModel, forests: Sequence[Forest]) -> None:
+    `predictions` counts the cells that `predict` was asked about.
+    """
+
+    def __init__(self, traced: TracedModel, forests: list[Forest], members: list[Boxes]) -> None:
         self._traced, self._forests = traced, forests
         self.layers = sum(len(forest.start) for forest in forests)
         """One for each score of each member."""
@@ -311,53 +314,61 @@ class Labeller:
         trees = max(len(forest.nodes.roots) for forest in forests)
         largest = max(forest.largest_sum + np.abs(forest.start).max() for forest in forests)
         self._scale = 2.0 ** (_BITS - math.ceil(math.log2(1 + largest)))
-        self._step = 2 ** trees.bit_length()
-        rounding = 2 * trees * self._step / self._scale
-        self._tolerance = max(forest.tolerance for forest in forests) + rounding
+        step = 2 ** trees.bit_length()
+        self._tolerance = max(f.tolerance for f in forests) + 2 * trees * step / self._scale
         # A forest's votes often tie exactly, and all such cells get the same prediction.
         slots = _TIES_KEPT * all(forest.scorer.votes for forest in forests)
-        sums = np.zeros((slots, self.layers), dtype=np.int64)
-        self._ties = Ties(self._step - 1, sums, np.full(slots, FREE))
-        self._doubts = np.empty((100_000, 2), dtype=np.int64)
+        self._ties = Ties(step - 1, np.zeros((slots, self.layers), np.int64), np.full(slots, FREE))
+        self._doubts, self.predictions = np.empty((100_000, 2), dtype=np.int64), 0
 
-    def fixed(self, values: Floats) -> Ints:
-        """Convert leaves' values to fixed point.
+        self._offsets, outputs = np.cumsum([0, *(members[0].extent + 1)]), len(forests[0].start)
+        ends = np.concatenate([boxes.ends for boxes in members]) + self._offsets[:-1, None]
+        layers = np.concatenate([boxes.output + i * outputs for i, boxes in enumerate(members)])
+        values = np.concatenate([boxes.value for boxes in members])
+        # In its low bits, a sum of fixed-point values counts those that are not exact votes.
+        whole, votes = np.rint(values * self._scale / step).astype(np.int64), values * _EXACT_VOTES
+        self.pieces = Pieces(ends.astype(np.uint32), layers, whole * step + (votes % 1 != 0))
 
-        In its low bits, a sum of these counts the values that are not exact votes.
-        """
-        votes = values * _EXACT_VOTES
-        whole = np.rint(values * self._scale / self._step).astype(np.int64)
-        return whole * self._step + (votes != np.rint(votes))
+    def grids(self, starts: Ints, reached: Ints) -> Grids:
+        """Build the rows' grids from the pieces that they reach, as `by_row` lists them."""
+        combinations, offsets = self._traced.combinations.count, self._offsets
+        shapes = np.empty(((len(starts) - 1) // combinations, len(offsets) - 1), dtype=np.int64)
+        edges, lasts = np.zeros((2, len(shapes), offsets[-1]), dtype=np.int32)
+        grids = Grids(combinations, starts, reached, offsets, shapes, edges, lasts)
+        _number(grids, self.pieces.ends.reshape(-1, 2 * shapes.shape[1]))
+        return grids
 
-    def label(self, grids: Grids, pieces: Pieces) -> tuple[Ints, Ints]:
-        """Every cell's class; and the position and slot of each that only `predict` can settle."""
+    def label(self, grids: Grids, predict: Callable[[Ints], Ints]) -> Ints:
+        """Find every cell's class. `predict` gives the model's answer for cells near a tie."""
         cells, width = int(grids.firsts[-1]), self._traced.subject.classes.width
         labels = np.empty(cells, dtype=np.min_scalar_type(width))
         scores = np.empty((self.layers, 0 if self.in_kernel else cells), dtype=np.int64)
         slab = int(grids.shapes[:, 1:].prod(axis=1).max())
         space = np.empty((5, (self.layers + 1) * slab + 1), dtype=np.int64)
-        while True:
+        while True:  # It runs again if the doubts had too little room.
             out = labels, self._doubts, scores
-            doubtful = sweep(grids, pieces, self._thresholds(), self._ties, out, space)
+            doubtful = sweep(grids, self.pieces, self._thresholds(), self._ties, out, space)
             if doubtful <= len(self._doubts):
                 break
             self._doubts = np.empty((doubtful, 2), dtype=np.int64)
-        return labels, self._doubts[:doubtful] if self.in_kernel else self._link(scores, labels)
+        doubts = self._doubts[:doubtful] if self.in_kernel else self._link(scores, labels)
+        return self._settled(labels, doubts, predict)
 
-    def settle(self, labels: Ints, doubts: Ints, predict: Callable[[Ints], Ints]) -> int:
-        """Have `predict` label the doubtful cells, and return the number that it was asked about.
+    def _settled(self, labels: Ints, doubts: Ints, predict: Callable[[Ints], Ints]) -> Ints:
+        """Have `predict` label the doubtful cells, given by their positions and slots.
 
         Of the cells with the same exact votes, it is asked about one only.
         """
         (cells, slots), known = doubts.T, self._ties.labels
         alone, shared, slots = cells[slots < 0], cells[slots >= 0], slots[slots >= 0]
+        if self.predictions + len(alone) > _MOST_TIE_PREDICTIONS:
+            raise Unreadable("the classes are tied in too many cells")
         new, first = np.unique(slots, return_index=True)
         is_open = known[new] == ASKED
-        asked = np.concatenate([alone, shared[first[is_open]]])
-        if asked.size:
+        if (asked := np.concatenate([alone, shared[first[is_open]]])).size:
             labels[alone], known[new[is_open]] = np.split(predict(asked), [len(alone)])
-        labels[shared] = known[slots]
-        return len(asked)
+        labels[shared], self.predictions = known[slots], self.predictions + len(asked)
+        return labels
 
     def _thresholds(self) -> Thresholds:
         starts = np.concatenate([forest.start for forest in self._forests])
@@ -387,21 +398,18 @@ class Labeller:
 
 
 def find_corners(grids: Grids, labels: Ints, classes: int) -> Ints:
-    """Find the signed corners of the rows' labelled cells, as `CellTables.of_corners` takes them.
+    """Find the signed corners of the rows' labelled cells, as `CellTables` takes them.
 
     This is `CellTables.of_labels` for grids that differ in shape.
     """
     shapes = np.column_stack([np.full(len(grids.shapes), grids.combinations), grids.shapes])
     size = int(grids.cells.max()) // _BYTES_PER_WORD * _BYTES_PER_WORD + _BYTES_PER_WORD
     space = np.empty((2, size), dtype=sign_type(shapes.max(axis=0)))
-    room = 64 * len(shapes) + len(labels) // 64
-    while True:
-        corners = np.empty((3 + shapes.shape[1], room), dtype=np.int32)
-        words = space.view(np.uint64)
-        count = _find(labels, classes, shapes, grids, space, words, corners)
-        if count <= room:
-            return corners[:, :count]
-        room = count
+    room, count = 0, 64 * len(shapes) + len(labels) // 64
+    while count > room:  # The first count is a guess.
+        room, corners = count, np.empty((3 + shapes.shape[1], count), dtype=np.int32)
+        count = _find(labels, classes, shapes, grids, space, space.view(np.uint64), corners)
+    return corners[:, :count]
 
 
 @compiled
