@@ -8,51 +8,32 @@ verdict and a report. `Gate` holds the limits that decide the verdict. `Auditor.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ldpaudit.errors import AuditError, InputError, VerdictError
-from ldpaudit.version import __version__
+from ldpaudit.errors import AuditError as AuditError
+from ldpaudit.errors import InputError as InputError
+from ldpaudit.errors import VerdictError as VerdictError
+from ldpaudit.version import __version__ as __version__
 
-if TYPE_CHECKING:
-    from ldpaudit.audit.auditor import Auditor
-    from ldpaudit.audit.result import Result, load
-    from ldpaudit.clients.black_box import verify
-    from ldpaudit.comparison.comparing import Comparison, compare
-    from ldpaudit.comparison.monitoring import monitor
-    from ldpaudit.domains import Categorical, Numeric
-    from ldpaudit.gate.limits import Gate
-    from ldpaudit.integrations.randomiser import Randomiser
-    from ldpaudit.integrations.scorer import make_scorer
-    from ldpaudit.mechanisms import Mechanism
-    from ldpaudit.models.files import load_model
-    from ldpaudit.plans.plan import Plan, load_plan
-    from ldpaudit.schema.estimate import Estimate
-    from ldpaudit.schema.settings import Design, Inference, Training
-
-__all__ = [
-    "AuditError",
-    "Auditor",
-    "Categorical",
-    "Comparison",
-    "Design",
-    "Estimate",
-    "Gate",
-    "Inference",
-    "InputError",
-    "Mechanism",
-    "Numeric",
-    "Plan",
-    "Randomiser",
-    "Result",
-    "Training",
-    "VerdictError",
-    "__version__",
-    "compare",
-    "load",
-    "load_model",
-    "load_plan",
-    "make_scorer",
-    "monitor",
-    "verify",
-]
+if TYPE_CHECKING:  # `X as X` tells a type checker that the name is public.
+    from ldpaudit.audit.auditor import Auditor as Auditor
+    from ldpaudit.audit.result import Result as Result
+    from ldpaudit.audit.result import load as load
+    from ldpaudit.clients.black_box import verify as verify
+    from ldpaudit.comparison.comparing import Comparison as Comparison
+    from ldpaudit.comparison.comparing import compare as compare
+    from ldpaudit.comparison.monitoring import monitor as monitor
+    from ldpaudit.domains import Categorical as Categorical
+    from ldpaudit.domains import Numeric as Numeric
+    from ldpaudit.gate.limits import Gate as Gate
+    from ldpaudit.integrations.randomiser import Randomiser as Randomiser
+    from ldpaudit.integrations.scorer import make_scorer as make_scorer
+    from ldpaudit.mechanisms import Mechanism as Mechanism
+    from ldpaudit.models.files import load_model as load_model
+    from ldpaudit.plans.plan import Plan as Plan
+    from ldpaudit.plans.plan import load_plan as load_plan
+    from ldpaudit.schema.estimate import Estimate as Estimate
+    from ldpaudit.schema.settings import Design as Design
+    from ldpaudit.schema.settings import Inference as Inference
+    from ldpaudit.schema.settings import Training as Training
 
 # Loaded on first use, so that the command line starts without the numerical libraries.
 _HOMES = {
@@ -71,6 +52,9 @@ _HOMES = {
     "schema.estimate": ("Estimate",),
     "schema.settings": ("Design", "Inference", "Training"),
 }
+
+__all__ = ["AuditError", "InputError", "VerdictError", "__version__"]
+__all__ += [name for names in _HOMES.values() for name in names]
 
 
 def __getattr__(name: str) -> Any:

@@ -26,11 +26,9 @@ def writing_to(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        raise InputError(
-            f"Cannot write to the folder {folder} ({error.strerror or error}). "
-            + ("Free some space and try again, or choose" if is_full else "Choose")
-            + " another folder."
-        ) from None
+        remedy = "Free some space and try again, or choose" if is_full else "Choose"
+        fault = f"Cannot write to the folder {folder} ({error.strerror or error})"
+        raise InputError(f"{fault}. {remedy} another folder.") from None
 
 
 def check_writable(folder: Path) -> None:

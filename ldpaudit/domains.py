@@ -100,8 +100,7 @@ class Numeric:
     fill: float | None = None
 
     def __post_init__(self) -> None:
-        problems = Problems()
-        ends = [self.low, self.high]
+        problems, ends = Problems(), [self.low, self.high]
         if not all(map(is_finite_number, ends)) or not 0 < float(self.high) - self.low < math.inf:
             problems.add(f"range is {ends!r}. Give two finite numbers, the lower one first.")
         elif self.integer and any(end != round(end) for end in ends):
@@ -117,10 +116,8 @@ class Numeric:
         if (fill := self.fill) is not None:
             inside = is_finite_number(fill) and self.low <= fill <= self.high
             if not inside or (self.integer and fill != round(fill)):
-                raise InputError(
-                    f"fill is {fill!r}. Give a {'whole ' * self.integer}number from "
-                    f"{self.low:.12g} to {self.high:.12g}."
-                )
+                wanted = f"{'whole ' * self.integer}number from {self.low:.12g} to {self.high:.12g}"
+                raise InputError(f"fill is {fill!r}. Give a {wanted}.")
             vars(self).update(fill=float(fill))
 
     def with_share(self, share: float, fill: Any = None) -> "Numeric":
@@ -311,9 +308,7 @@ class Categorical:
         values = tuple(v.item() if isinstance(v, np.generic) else v for v in categories)
         if isinstance(categories, set | frozenset):
             if one_hot is not None:
-                raise InputError(
-                    "categories is a set, which has no order. With one_hot, give a list."
-                )
+                raise InputError("categories is a set, and one_hot needs an order. Give a list.")
             values = tuple(sorted(values, key=str))
         if not all(isinstance(value, str | bool) or is_finite_number(value) for value in values):
             raise InputError(
@@ -321,18 +316,15 @@ class Categorical:
                 "missing value is not a category, and is replaced by `fill`."
             )
         if len(values) < 2 or len(set(values)) < len(values):
-            raise InputError(
-                f"categories are [{listing(values)}]. Give two or more values, each once."
-            )
+            raise InputError(f"categories are [{listing(values)}]. Give two or more, each once.")
         _check_share(share)
         if fill is not None:
             if not np.isscalar(fill) or fill not in values:
                 raise InputError(f"fill is {fill!r}. Give one of {listing(values)}.")
             fill = values[values.index(fill)]
         one_hot = None if one_hot is None else _checked_one_hot(one_hot, len(values))
-        vars(self).update(
-            categories=values, share=share, collect=collect, fill=fill, one_hot=one_hot
-        )
+        vars(self).update(categories=values, fill=fill, one_hot=one_hot)
+        vars(self).update(share=share, collect=collect)
 
     def with_share(self, share: float, fill: Any = None) -> "Categorical":
         """Copy the domain with another share of the budget.
@@ -399,9 +391,7 @@ def _checked_one_hot(columns: Any, categories: int) -> OneHot:
             'each, in their order, with None (in TOML, "") for one that was dropped.'
         )
     if len(set(names)) < len(names):
-        raise InputError(
-            f"one_hot is [{listing(names)}]. Give each column once, and drop at most one."
-        )
+        raise InputError(f"one_hot is [{listing(names)}]. Give each once, and drop at most one.")
     return names
 
 
@@ -417,10 +407,8 @@ def check_apart(inputs: Mapping[str, Sequence[str]]) -> None:
             "private already: declare it there alone."
         )
     if named := [name for name, indicators in inputs.items() if name in indicators]:
-        raise InputError(
-            f"{listing(named)} names both an answer and one of its `one_hot` columns. Give the "
-            "answer another name."
-        )
+        fault = f"{listing(named)} names both an answer and one of its `one_hot` columns"
+        raise InputError(f"{fault}. Give the answer another name.")
 
 
 def codes_of(indicators: Floats, one_hot: OneHot) -> Ints:
@@ -432,11 +420,8 @@ def codes_of(indicators: Floats, one_hot: OneHot) -> Ints:
     places = np.array([place for place, name in enumerate(one_hot) if name])
     ones, clean = (indicators == 1).sum(axis=1), np.isin(indicators, (0, 1)).all(axis=1)
     all_zeros = one_hot.index(None) if None in one_hot else MISSING
-    return np.select(
-        [clean & (ones == 1), clean & (ones == 0), np.isnan(indicators).all(axis=1)],
-        [places[(indicators == 1).argmax(axis=1)], all_zeros, MISSING],
-        UNCLEAR,
-    )
+    cases = [clean & (ones == 1), clean & (ones == 0), np.isnan(indicators).all(axis=1)]
+    return np.select(cases, [places[(indicators == 1).argmax(axis=1)], all_zeros, MISSING], UNCLEAR)
 
 
 def indicators_of(codes: Array, one_hot: OneHot, *, blank: bool) -> dict[str, Ints]:

@@ -12,12 +12,7 @@ from difflib import get_close_matches
 from traceback import walk_tb
 from typing import Any
 
-_DATA_TYPES = (
-    ("pandas", "DataFrame"),
-    ("pandas", "Series"),
-    ("numpy", "ndarray"),
-    ("torch", "Tensor"),
-)
+_DATA_TYPES = {"DataFrame": "pandas", "Series": "pandas", "ndarray": "numpy", "Tensor": "torch"}
 _HIDDEN = "<data>"
 _SEARCHED = 2000
 """Characters at each end of a text, which may be a whole table."""
@@ -89,12 +84,11 @@ class Problems:
     """Gathers input problems, so that a user can mend them all in one go."""
 
     def __init__(self) -> None:
-        self._messages: list[str] = []
+        self._messages: dict[str, None] = {}
 
     def add(self, problem: str) -> None:
         """Record a problem, unless the same message is already there."""
-        if problem not in self._messages:
-            self._messages.append(problem)
+        self._messages[problem] = None
 
     @contextmanager
     def collect(self, prefix: str = "") -> Iterator[None]:
@@ -163,7 +157,8 @@ def _data_in(text: str, error: BaseException) -> list[tuple[int, int]]:
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
     held = [value for frame in frames for value in frame.f_locals.values()]
     held += [item for value in held if isinstance(value, dict) for item in value.values()]
-    kinds = tuple(getattr(sys.modules[m], name) for m, name in _DATA_TYPES if sys.modules.get(m))
+    modules = {name: sys.modules.get(library) for name, library in _DATA_TYPES.items()}
+    kinds = tuple(getattr(module, name) for name, module in modules.items() if module)
     tables: list[Any] = list({id(item): item for item in held if isinstance(item, kinds)}.values())
     if not tables:
         return []

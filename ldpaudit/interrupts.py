@@ -14,11 +14,8 @@ from typing import Any
 
 Handler = Callable[[int, FrameType | None], object]
 
-_SIGNALS = [
-    getattr(signal, name)
-    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
-    if hasattr(signal, name)
-]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 
 
 @contextmanager
@@ -45,16 +42,14 @@ def interrupts_kept() -> Iterator[None]:
     """
     raised: list[BaseException] = []
 
-    def record_and_raise(handler: Handler, number: int, frame: FrameType | None) -> None:
+    def recording(handler: Handler, number: int, frame: FrameType | None) -> None:
         try:
             handler(number, frame)
         except BaseException as error:
             raised.append(error)
             raise
 
-    with handlers_replaced(
-        lambda _, old: partial(record_and_raise, old) if callable(old) else None
-    ):
+    with handlers_replaced(lambda _, old: partial(recording, old) if callable(old) else None):
         yield
     if raised:
         raise raised[0]

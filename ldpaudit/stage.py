@@ -9,7 +9,6 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.encodings import Encoding
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.metrics.measuring import Fields, measure
+from ldpaudit.metrics.measuring import Fields
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.ranking import RowScores
 from ldpaudit.metrics.registry import SCORES
@@ -29,12 +28,10 @@ from ldpaudit.metrics.tally import Population, Predictions, Tally
 from ldpaudit.models import ScoreKind
 from ldpaudit.numerics import Ints, stream
 from ldpaudit.parallel.checkpoints import Work
-from ldpaudit.schema.candidates import Candidate, InferenceCandidate, TrainingCandidate
+from ldpaudit.schema.candidates import InferenceCandidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import RegionSummary, Setup, Surface
 from ldpaudit.schema.settings import Settings
-
-AnyCandidate = TypeVar("AnyCandidate", bound=Candidate)
 
 
 @dataclass(frozen=True)
@@ -147,25 +144,15 @@ def candidate_id(stage: str, rule_set: RuleSet, **choices: str) -> str:
 def rule_fields(rule_set: RuleSet) -> Fields:
     """The fields of a candidate's record that describe how it randomises."""
     rules = rule_set.rules
+    arrays = [rule for rule in rules if len(rule.columns) > len(rule.epsilon_by_name)]
     return rule_set.to_dict() | {
-        "epsilon_by_column": {
-            name: e for rule in rules for name, e in rule.epsilon_by_name.items()
-        },
-        "epsilon_per_element": {
-            rule.name: rule.epsilon for rule in rules if len(rule.columns) > len(rule.names)
-        },
+        "epsilon_by_column": {n: e for rule in rules for n, e in rule.epsilon_by_name.items()},
+        "epsilon_per_element": {rule.name: rule.epsilon for rule in arrays},
         "fill_by_column": {name: fill for rule in rules for name, fill in rule.constants.items()},
         "epsilon_total": rule_set.epsilon_total,
         "delta_total": rule_set.delta_total,
-        "formulas": {name: rule.formula for rule in rules for name in rule.names},
+        "formulas": {name: rule.formula for rule in rules for name in rule.epsilon_by_name},
     }
-
-
-def candidate_record(
-    kind: type[AnyCandidate], rule_set: RuleSet, tally: Tally, settings: Settings, **fields: Any
-) -> AnyCandidate:
-    """Measure one candidate, and build its record with the further `fields` of its stage."""
-    return kind(**measure(tally, kind.stage, evidence_of(settings), rule_fields(rule_set) | fields))
 
 
 CUSTOM_MECHANISM = FindingKind(

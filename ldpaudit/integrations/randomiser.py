@@ -38,6 +38,12 @@ from ldpaudit.schema.settings import PlanChoice, TrainingChoice
 Private: TypeAlias = Mapping[Any, Domain | None] | Sequence[str] | None
 
 
+def named_table(X: Any) -> pd.DataFrame | None:
+    """Convert a pandas, polars or pyarrow table. Anything else, such as an array, gives None."""
+    context = ReadContext("X", [], ReadOptions())
+    return None if isinstance(X, np.ndarray) else from_memory(X, context)
+
+
 class Noise(Options):
     """The arguments that choose the noise, which `Randomiser` and `make_scorer` share."""
 
@@ -56,8 +62,7 @@ class Noise(Options):
         if (self.plan is None) == (self.epsilon is None):
             problems.add("Give either `private` and `epsilon`, or a `plan`, which has its own ε.")
         with problems.collect():
-            named = private_domains(planned if private is None else private, trains=True)
-            if not named:
+            if not (named := private_domains(planned if private is None else private, trains=True)):
                 raise InputError("private: no column is named. Declare one, or give a `plan`.")
         problems.raise_if_any()
         domains = {name: domain or planned.get(name) for name, domain in named.items()}
@@ -78,7 +83,13 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
     """Transform a table into what would arrive under LDP, to train or test with the noise.
 
     It is a simulation and protects nobody: it sees the true values, and its generator is not
-    secure. To collect data, export a plan's client.
+    secure. To collect data, export a plan's client. Serve and audit a pipeline without this step,
+    since rows then arrive with their noise.
+
+    Names, order, index and dtypes stay, but a numeric private column of integers becomes a float
+    unless its domain is `integer`. The grid of `rr` and `exponential` is that of inference. It
+    passes scikit-learn's estimator checks, except the two that want a row's output to be the same
+    in another batch or order.
 
     Parameters
     ----------
@@ -217,8 +228,7 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
 
     def _checked(self, X: Any, *, reset: bool) -> Any:
         """Validate X as scikit-learn does, and return it as a DataFrame or an array."""
-        context = ReadContext("X", [], ReadOptions())
-        if isinstance(X, np.ndarray) or (frame := from_memory(X, context)) is None:
+        if (frame := named_table(X)) is None:
             # numpy would make text of all the numbers in rows that also hold text.
             has_text = isinstance(X, list) and np.asarray(X).dtype.kind == "U"
             dtype = object if has_text else None
@@ -255,18 +265,13 @@ class Randomiser(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):  # type
 
     def _drawn(self, table: Table, rng: np.random.Generator) -> dict[str, pd.Series]:
         """Draw the randomised values of the model's private inputs."""
-        if (
-            plan := self._rules.plan
-        ):  # It reads values as its clients do, and refuses the same ones.
-            seed = int(rng.integers(2**62))
-            return dict(plan.randomise(self._private_part(table), seed).items())
+        # A plan reads values as its clients do, and refuses the same ones.
+        if plan := self._rules.plan:
+            return dict(plan.randomise(self._private_part(table), int(rng.integers(2**62))).items())
         columns = self._read(table)
         drawn = self._rules.sample({name: read.values for name, read in columns.items()}, rng)
-        return {
-            column: pd.Series(values)
-            for name, read in columns.items()
-            for column, values in read.inputs(name, drawn[name]).items()
-        }
+        inputs = (read.inputs(name, drawn[name]) for name, read in columns.items())
+        return {column: pd.Series(values) for each in inputs for column, values in each.items()}
 
 
 def _require(frame: pd.DataFrame, private: Any) -> None:

@@ -1,7 +1,9 @@
 """`make_scorer`: one figure of an audit as a scikit-learn scorer.
 
 It lets a hyperparameter search choose the model that does best under the noise. Each call runs the
-inference stage on the fold for one candidate, so the score is what an audit would report.
+inference stage on the fold for one candidate, so the score is what an audit would report. It skips
+the regions, the proxies, the search and the probing of the inputs, and the score has no interval.
+The chosen model still needs an audit on rows that did not choose it.
 """
 
 import os
@@ -17,13 +19,11 @@ from ldpaudit.attach.attaching import attach
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import load_data
-from ldpaudit.data.readers.base import ReadContext
-from ldpaudit.data.readers.typed_formats import from_memory
 from ldpaudit.domains import by_input
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import audit_rules, checked_plan_rules
-from ldpaudit.integrations.randomiser import Noise, Private, Randomiser
+from ldpaudit.integrations.randomiser import Noise, Private, Randomiser, named_table
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.registry import find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget
@@ -33,7 +33,7 @@ from ldpaudit.metrics.registry import METRICS
 from ldpaudit.models import open_model
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.plans.plan import Plan
-from ldpaudit.schema.data_settings import DataOptions, ReadOptions
+from ldpaudit.schema.data_settings import DataOptions
 from ldpaudit.schema.settings import AuditOptions, Settings
 from ldpaudit.stage import ASKS_NO_SCORES, why_no_scores
 
@@ -117,16 +117,10 @@ def make_scorer(
         noise = Noise(mechanism=mechanism, epsilon=epsilon, plan=plan, budget=budget, delta=delta)
         domains = noise.domains(private)
     audit = AuditOptions.salvage({"seed": seed}, problems)
-    keys: dict[str, Any] = {
-        "label": _LABEL,
-        "groups": groups,
-        "bands": bands,
-        "min_group_size": min_group_size,
-    }
-    keys["positive"] = positive if metric and metric.needs_positive else None
-    if threshold is not None:
-        keys |= {"positive": positive, "threshold": threshold}
-    data = DataOptions.salvage(keys, problems)
+    if threshold is None and not (metric and metric.needs_positive):
+        positive = None
+    keys = {"label": _LABEL, "groups": groups, "bands": bands, "min_group_size": min_group_size}
+    data = DataOptions.salvage(keys | {"positive": positive, "threshold": threshold}, problems)
     problems.raise_if_any()
     assert metric and audit and data  # noqa: PT018
     if metric.needs_scores and noise.plan and noise.plan.questions:
@@ -172,14 +166,8 @@ class Scorer:
             arrays = subject.layout.wide
             rules = self.noise.rules(subject.private, fills=subject.fills, arrays=arrays)
         evaluator = Evaluator(subject, audit.seed, audit.confidence, None)
-        (candidate,), _ = audit_rules(
-            evaluator,
-            self.settings,
-            [rules],
-            Work(),
-            worst=metric is WORST_UTILITY,
-            scored=[0] * metric.needs_scores,
-        )
+        wanted: Any = {"worst": metric is WORST_UTILITY, "scored": [0] * metric.needs_scores}
+        (candidate,), _ = audit_rules(evaluator, self.settings, [rules], Work(), **wanted)
         records = [candidate] if metric.of_candidates else []
         groupings = candidate.groupings.values() if metric.by_groups else ()
         estimates = [metric.read(record) for record in (*records, *groupings)]
@@ -192,9 +180,7 @@ class Scorer:
         return min(sign * float(estimate.value) for estimate in estimates if estimate)
 
     def _as_served(self, estimator: Any) -> tuple[Any, Randomiser | None]:
-        """Split off a leading `Randomiser`. It belongs to training, and would double the noise
-        here.
-        """
+        """Split off a leading `Randomiser`, which belongs to training and would add noise twice."""
         estimator = getattr(estimator, "best_estimator_", estimator)
         if not isinstance(estimator, Pipeline) or not isinstance(first := estimator[0], Randomiser):
             return estimator, None
@@ -210,26 +196,20 @@ class Scorer:
         """Attach the estimator to X and y, as `Auditor` does for a model and a test table."""
         model, _ = open_model(estimator, hashed=False)
         private, options = self.settings.private, self.settings.data
-        context = ReadContext("X", [], ReadOptions())
-        if isinstance(X, np.ndarray) or (frame := from_memory(X, context)) is None:
+        if (frame := named_table(X)) is None:
             table: Any = _arrays(X, whole=list(private) == ["x"])
             features = list(table)
         else:
             features = [str(name) for name in frame.columns]
             table = frame.set_axis(features, axis=1)
             labels = dict(zip(features, frame.columns, strict=True))
-            model = model.with_column_labels(
-                {n: label for n, label in labels.items() if n != label}
-            )
-        rows = len(table[features[0]])
+            model = model.with_column_labels({n: key for n, key in labels.items() if n != key})
+        rows, problems = len(table[features[0]]), Problems()
         table[_LABEL] = _one_column("y", y, rows)
+        settled: dict[str, Any] = {} if model.input_names(features) else {"features": (*features,)}
         if sample_weight is not None:
             table[_WEIGHTS] = _one_column("sample_weight", sample_weight, rows)
-        settled = {
-            "features": None if model.input_names(features) else tuple(features),
-            "weights": None if sample_weight is None else _WEIGHTS,
-        }
-        problems = Problems()
+            settled["weights"] = _WEIGHTS
         options = options.model_copy(update=settled)
         data = load_data(table, None, options, features, options.groups, problems)
         data = replace(data, tables=[replace(data.tables[0], name="X")])
@@ -238,20 +218,16 @@ class Scorer:
 
 def _learnt_fills(randomiser: Any, subject: Subject) -> dict[str, Any]:
     """The fills that a pipeline's `Randomiser` learnt, for domains that are the same here."""
-    return {
-        name: fill
-        for name, fill in getattr(randomiser, "fills_", {}).items()
-        if replace(randomiser.domains_[name], fill=None) == subject.private.get(name)
-    }
+    domains = getattr(randomiser, "domains_", {})
+    same = [n for n, d in domains.items() if replace(d, fill=None) == subject.private.get(n)]
+    return {name: randomiser.fills_[name] for name in same if name in randomiser.fills_}
 
 
 def _one_column(name: str, values: Any, rows: int) -> Any:
     """Flatten labels or weights. As in scikit-learn, a table with one column is accepted."""
     array = np.asarray(values)
     if array.shape not in ((rows,), (rows, 1)):
-        raise InputError(
-            f"{name} has the shape {array.shape}. Give one value for each of X's {rows:,} rows."
-        )
+        raise InputError(f"{name} has the shape {array.shape}. Give one value for each row of X.")
     return array.ravel()
 
 

@@ -10,9 +10,4 @@
 from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse
 from ldpaudit.mechanisms.standard import Gaussian, GridResponse
 
-__all__ = [
-    "Gaussian",
-    "GridResponse",
-    "Mechanism",
-    "RandomizedResponse",
-]
+__all__ = ["Gaussian", "GridResponse", "Mechanism", "RandomizedResponse"]

@@ -5,7 +5,9 @@ one of k categories. Both give exact probabilities as well as samples, so that m
 sampling.
 
 Those figures are only as good as the mechanism's description of itself. `check_sampler` and
-`check_epsilon_spent` therefore test a class that the user wrote before it is audited.
+`check_epsilon_spent` therefore test a class that the user wrote before it is audited. The second
+compares 65 inputs over about 1,000 cells of output. Such a grid can refute the declared ε but not
+prove it, and a finding says so.
 """
 
 import math
@@ -176,8 +178,10 @@ class RandomizedResponse:
     """Randomized response over k = `size` values, which are numbered from 0.
 
     It keeps the true value with probability e^ε / (k - 1 + e^ε), and otherwise picks one of the
-    others evenly.
+    others evenly. Every categorical column and every label is collected in this way.
     """
+
+    name: ClassVar[str] = "rr"
 
     size: int
     epsilon: float
@@ -236,13 +240,10 @@ def _named(mechanism: Mechanism) -> str:
 
 
 def check_sampler(mechanism: Mechanism) -> None:
-    """Refuse a mechanism whose `sample`, `cdf` and `support` disagree, as the figures use all
-    three.
-    """
-    draws, rng = 20_000, np.random.default_rng(0)
+    """Refuse a mechanism whose `sample`, `cdf` and `support` disagree. Figures use all three."""
+    draws, rng, who = 20_000, np.random.default_rng(0), _named(mechanism)
     # By the Dvoretzky-Kiefer-Wolfowitz inequality, a correct one is refused once in 10^9.
     allowed = math.sqrt(math.log(2e9) / (2 * draws))
-    who = _named(mechanism)
     support = None if mechanism.support is None else np.asarray(mechanism.support, float)
     if support is not None and not (
         support.size and support[0] >= 0 and support[-1] <= 1 and (np.diff(support) > 0).all()
@@ -260,10 +261,8 @@ def check_sampler(mechanism: Mechanism) -> None:
         seen = np.searchsorted(outputs, x, side="right") / draws
         gap = np.abs(seen - mechanism.cdf(np.full_like(x, t), x)).max()
         if not (outputs[0] >= 0 and outputs[-1] <= 1 and gap <= allowed):
-            raise InputError(
-                f"{who}, t = {t:g}: `sample` must stay in [0, 1] and agree with `cdf`, and does "
-                "not. `cdf` is the chance of an output at or below x."
-            )
+            rule = "`sample` must stay in [0, 1] and agree with `cdf`, which is P[output <= x]"
+            raise InputError(f"{who}, t = {t:g}: {rule}, and does not.")
 
 
 def check_epsilon_spent(mechanism: Mechanism) -> None:
@@ -289,10 +288,9 @@ def check_epsilon_spent(mechanism: Mechanism) -> None:
         raise InputError(f"{who}: `cdf` gives NaN, so its ε cannot be tested. Correct it.")
     first, second = np.unravel_index(excess.argmax(), excess.shape)
     cell = int((cells[first] - allowed[second]).argmax())
-    output = f"{ends[cell]:.6g} or less"
-    if cell:
-        only_one = ends[cell - 1] == BELOW_ONE
-        output = "of 1" if only_one else f"above {ends[cell - 1]:.6g} and up to {ends[cell]:.6g}"
+    output = f"in ({ends[cell - 1]:.6g}, {ends[cell]:.6g}]" if cell else f"up to {ends[0]:.6g}"
+    if ends[cell - 1] == BELOW_ONE:
+        output = "of 1"
     raise InputError(
         f"{who} spends more than it declares. An output {output} has the chance "
         f"{cells[first, cell]:.3g} for the input t = {inputs[first]:g}, and "

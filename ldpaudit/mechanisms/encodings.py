@@ -2,7 +2,16 @@
 
 A response "supports" each value that it is evidence for, such as those whose bit is 1. The model
 gets 1 in the indicator column of every supported value, so it must be trained on such rows. The
-encodings are from Wang et al. (2017), and subset selection is from Ye and Barg (2018).
+encodings are from Wang et al. (2017), and subset selection is from Ye and Barg (2018). These are
+the chances that a response supports the true value (`keep`) and each other value (`other`):
+
+    unary          1/2                            1 / (e^ε + 1)
+    rappor         e^(ε/2) / (e^(ε/2) + 1)        1 / (e^(ε/2) + 1)
+    subset         p = w·e^ε / (w·e^ε + k - w)    (w - p) / (k - 1)
+    local_hashing  e^ε / (e^ε + g - 1)            1/g
+
+The subset's size w is k / (e^ε + 1), rounded and at least 1. The number of buckets g is e^ε + 1,
+rounded, and stops growing at ε = 22.
 """
 
 import math
@@ -131,6 +140,4 @@ class LocalHashing(Encoding):
         )
 
 
-ENCODINGS: dict[str, type[Encoding]] = {
-    kind.name: kind for kind in (OptimisedUnary, SymmetricUnary, SubsetSelection, LocalHashing)
-}
+ENCODINGS: dict[str, type[Encoding]] = {kind.name: kind for kind in Encoding.__subclasses__()}

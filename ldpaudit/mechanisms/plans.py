@@ -2,6 +2,7 @@
 
 `plan_rules` lets a plan be audited like any other candidate. `plan_of` goes the other way: it puts
 a standard mechanism on a grid and rounds its chances to whole weights, so that it has a client.
+Such a plan has the ε of its weights and no δ, and a missing value has the weights of the `fill`.
 """
 
 import math
@@ -10,11 +11,11 @@ from collections.abc import Mapping
 import numpy as np
 
 from ldpaudit.domains import Categorical, Domain
-from ldpaudit.errors import InputError, Problems, listing
+from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms.rule_set import PlanRule, RuleSet, rules_in
 from ldpaudit.mechanisms.rules import CategoricalRule, NumericRule
 from ldpaudit.numerics import Floats
-from ldpaudit.plans.columns import Column, columns_of, read_categories
+from ldpaudit.plans.columns import columns_of, read_categories
 from ldpaudit.plans.parts import Leaf, Node, Part, Split, whole_weights
 from ldpaudit.plans.plan import MOST_WEIGHTS, Origin, Plan
 
@@ -36,52 +37,41 @@ def plan_rules(plan: Plan, domains: Mapping[str, Domain]) -> RuleSet:
             f"The plan is for the columns {listing(plan.columns)}, and the private columns are "
             f"{listing(domains)}. Declare the plan's as private, or design another plan."
         )
-    problems, rules = Problems(), tuple(rules_in(plan, domains))
-    for rule in rules:
-        for name in rule.columns:
-            with problems.collect():
-                _check_fits(rule, name, plan.columns[name], domains[name])
-    problems.raise_if_any()
+    rules = tuple(rules_in(plan, domains))
+    misfits = (_misfit(rule, name) for rule in rules for name in rule.columns)
+    if problems := list(filter(None, misfits)):
+        raise InputError(*problems)
     return RuleSet(PLAN, plan_epsilon(plan), rules)
 
 
-def _check_fits(rule: PlanRule, name: str, column: Column, domain: Domain) -> None:
-    """Refuse a plan's column whose responses the model cannot take in the audit's domain."""
+def _misfit(rule: PlanRule, name: str) -> str | None:
+    """Say why the model cannot take a column's responses in the audit's domain, if that is so."""
+    column, domain = rule.plan.columns[name], rule.domains[name]
+    remedy = "Declare it as the plan does."
     if isinstance(domain, Categorical) != (column.range is None):
-        raise InputError(
-            f"The plan and the audit disagree on whether {name!r} has a range or categories. "
-            "Declare it as the plan does."
-        )
+        return f"The plan and the audit disagree on whether {name!r} has categories. {remedy}"
     if not isinstance(domain, Categorical):
-        return
+        return None
     # A plan that names no indicators leaves them to whoever feeds the model.
     if column.one_hot is not None:
         codes = read_categories(column.categories or (), domain.categories)
         indicators = domain.one_hot and tuple(domain.one_hot[c] if c >= 0 else "" for c in codes)
         if column.one_hot != indicators:
-            raise InputError(
-                f"The plan gives the model {name!r} as other `one_hot` columns than the audit "
-                "does. Declare it as the plan does."
-            )
+            return f"The plan gives {name!r} other `one_hot` columns than the audit. {remedy}"
     sent = [response[name] for response in rule.tuples if response[name] is not None]
-    if min(codes := read_categories(sent, domain.categories), default=0) < 0:
-        raise InputError(
-            f"The plan gives the model {sent[codes.index(min(codes))]!r} for {name!r}. "
-            "Add it to that column's categories."
-        )
+    if min(codes := read_categories(sent, domain.categories), default=0) >= 0:
+        return None
+    value = sent[codes.index(min(codes))]
+    return f"The plan gives the model {value!r} for {name!r}. Add it to that column's categories."
 
 
 def plan_of(rule_set: RuleSet, provenance: Origin, collections: int) -> Plan:
     """Turn a standard mechanism into a plan that has one part for each column."""
     rules = [rule for rule in rule_set.rules if isinstance(rule, NumericRule | CategoricalRule)]
-    sizes = (
-        r.response.size if isinstance(r, CategoricalRule) else r.mechanism.levels for r in rules
-    )
+    sizes = [r.mechanism.levels if isinstance(r, NumericRule) else r.mechanism.size for r in rules]
     if sum(size * (size + 1) for size in sizes) > MOST_WEIGHTS:
-        raise InputError(
-            f"This plan would have over {MOST_WEIGHTS:,} weights, which is the limit. Use fewer "
-            "`levels` or categories, or design a plan."
-        )
+        remedy = "Use fewer `levels` or categories, or design a plan."
+        raise InputError(f"This plan would have over {MOST_WEIGHTS:,} weights, the limit. {remedy}")
     columns = columns_of({rule.name: rule.domain for rule in rules})
     return Plan.of(columns, list(map(_part, rules)), provenance, collections)
 
@@ -118,10 +108,8 @@ def _part(rule: NumericRule | CategoricalRule) -> Part:
             return Leaf(cell=first)
         middle = (first + end) // 2
         yes, no = tree(first, middle), tree(middle, end)
-        if cuts is None:
-            among = tuple(values[first:middle])
-            return Split(column=name, among=among, missing="no", yes=yes, no=no)
-        return Split(column=name, at_most=cuts[middle - 1], missing="no", yes=yes, no=no)
+        test = {"among": values[first:middle]} if cuts is None else {"at_most": cuts[middle - 1]}
+        return Split(column=name, missing="no", yes=yes, no=no, **test)
 
     cells = Split(column=name, missing="no", yes=tree(0, len(chances)), no=Leaf(cell=len(chances)))
     used = chances.max(axis=0) > 0

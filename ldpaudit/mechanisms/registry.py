@@ -29,10 +29,8 @@ def find_mechanism(choice: object) -> type[Mechanism]:
             raise InputError(f"Unknown mechanism {choice!r}. {suggestion(choice, MECHANISMS)}")
         return MECHANISMS[choice]
     if not (isinstance(choice, type) and issubclass(choice, Mechanism)):
-        raise InputError(
-            f"{choice!r} is not a mechanism. Give a name, or a subclass of ldpaudit.Mechanism "
-            "(the class itself, not an instance)."
-        )
+        remedy = "Give a name, or a subclass of ldpaudit.Mechanism (the class, not an instance)."
+        raise InputError(f"{choice!r} is not a mechanism. {remedy}")
     name = getattr(choice, "name", None)
     if inspect.isabstract(choice) or not isinstance(name, str):
         raise InputError(f"{choice.__name__} must set `name` and define `sample` and `cdf`.")

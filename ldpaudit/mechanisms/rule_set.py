@@ -4,30 +4,31 @@ Every candidate of an audit is one such value, whether it uses a standard mechan
 constants or a plan. It randomises records, adds up what it spends, and round-trips through JSON.
 
 `make_rule_set` builds one from a mechanism and an ε, and `plan_rules` builds one from a plan.
+
+By default ε is per column, and a person spends the sum over the randomised columns, with the label
+where that is randomised. With a total budget, ε is that sum, and each column gets a part in
+proportion to its `share`. Each element of an array counts as a column, with its own ε, δ and share.
+So 49 pixels at ε = 2 cost 98, and under a total of 2 each of them gets 2/49.
+
+A candidate in `result.json` holds its rule set as `rules`, with an entry for each column, array or
+part of a plan, and as `plan`. A user's mechanism cannot be stored, so its entry has its name and
+`cdf_hash`, which is a hash of its probabilities on a grid.
 """
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
 
-from ldpaudit.domains import (
-    INFERENCE_LEVELS,
-    MISSING,
-    NONE_SET,
-    Categorical,
-    Domain,
-    Numeric,
-    tidy_sum,
-)
+from ldpaudit.domains import INFERENCE_LEVELS, NONE_SET, Categorical, Domain, Numeric, tidy_sum
 from ldpaudit.errors import InputError
 from ldpaudit.mechanisms.base import Mechanism, check_epsilon, check_epsilon_spent, check_sampler
 from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS, find_mechanism
-from ldpaudit.mechanisms.rules import AnyNumber, CategoricalRule, EncodedRule, NumericRule, Rule
+from ldpaudit.mechanisms.rules import CategoricalRule, EncodedRule, NumericRule, Rule, column_rule
 from ldpaudit.numerics import Array, Ints
 from ldpaudit.plans.columns import read_categories
 from ldpaudit.plans.parts import Node, Part, find_cells, leaves
@@ -35,6 +36,8 @@ from ldpaudit.plans.plan import NEEDS_VALUES, Plan
 from ldpaudit.plans.questions import Questions
 
 Budget = Literal["per_column", "total"]
+Arrays = Mapping[str, Sequence[str]]
+"""The names of each array's elements."""
 
 
 @dataclass(frozen=True)
@@ -48,17 +51,13 @@ class PlanRule(Rule):
     tuples: Sequence[Mapping[str, Any]]
     """What the model can get for the columns: a part's responses, or the cells' typical values."""
 
-    @property
-    def names(self) -> tuple[str, ...]:
-        return self.columns
-
     def cells(self, values: Mapping[str, Array]) -> Ints:
         """Find each record's cell, from its values as the audit holds them."""
         read = {name: values[name] for name in self.columns}
         for name in self.columns:
             if isinstance(domain := self.domains[name], Categorical):
                 codes = read_categories(domain.categories, self.plan.columns[name].categories or ())
-                read[name] = np.array([*codes, MISSING])[values[name]]
+                read[name] = np.array([*codes, -1])[values[name]]  # A missing value stays -1.
         return find_cells(self.tree, read, self.plan.columns)
 
     @cached_property
@@ -86,14 +85,13 @@ class PartRule(PlanRule):
 
     part: Part
 
-    @classmethod
-    def of(cls, plan: Plan, part: Part, domains: Mapping[str, Domain]) -> Self:
-        name = " & ".join(part.columns)
-        return cls(name, part.columns, plan, dict(domains), part.cells, part.responses, part)
-
     @cached_property
     def epsilon(self) -> float:
         return self.part.epsilon
+
+    @property
+    def epsilon_by_name(self) -> dict[str, float]:
+        return dict.fromkeys(self.columns, self.epsilon)
 
     @property
     def constants(self) -> dict[str, Any]:
@@ -106,14 +104,12 @@ class PartRule(PlanRule):
 
     @property
     def formula(self) -> str:
-        part = self.part
-        if len(part.responses) == 1:
-            return f"Not collected: the plan {self.plan.hash[:12]} gives everyone the same value."
-        return (
-            f"Follow the plan {self.plan.hash[:12]}: find the cell among {len(part.weights)}, and "
-            f"draw one of {len(part.responses)} responses by its weights"
-            + (f", once for all of {', '.join(self.columns)}." if len(self.columns) > 1 else ".")
-        )
+        plan, cells, responses = self.plan.hash[:12], len(self.part.weights), len(self.tuples)
+        if responses == 1:
+            return f"Not collected: the plan {plan} gives everyone the same value."
+        joint = f", once for all of {', '.join(self.columns)}" if len(self.columns) > 1 else ""
+        draw = f"draw one of {responses} responses by its weights{joint}"
+        return f"Follow the plan {plan}: find the cell among {cells}, and {draw}."
 
 
 @dataclass(frozen=True)
@@ -134,11 +130,8 @@ class QuestionRule(PlanRule):
 
     @property
     def constants(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.tuples[0].items()
-            if not self.epsilon_by_name[name] and all(t[name] == value for t in self.tuples)
-        }
+        unread = ((n, value) for n, value in self.tuples[0].items() if not self.epsilon_by_name[n])
+        return {n: value for n, value in unread if all(cell[n] == value for cell in self.tuples)}
 
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
         raise InputError(f"Randomising a record {NEEDS_VALUES}")
@@ -155,10 +148,13 @@ class QuestionRule(PlanRule):
 
 def rules_in(plan: Plan, domains: Mapping[str, Domain]) -> list[PlanRule]:
     """Make a rule of each of a plan's parts, or of its questions."""
-    if not (questions := plan.questions):
-        return [PartRule.of(plan, part, domains) for part in plan.parts]
-    about_columns = " & ".join(plan.columns), tuple(plan.columns), plan, dict(domains)
-    return [QuestionRule(*about_columns, questions.cells, questions.values, questions)]
+
+    def about(columns: tuple[str, ...]) -> tuple[str, tuple[str, ...], Plan, dict[str, Domain]]:
+        return " & ".join(columns), columns, plan, dict(domains)
+
+    if asks := plan.questions:
+        return [QuestionRule(*about(tuple(plan.columns)), asks.cells, asks.values, asks)]
+    return [PartRule(*about(part.columns), part.cells, part.responses, part) for part in plan.parts]
 
 
 @dataclass(frozen=True)
@@ -245,10 +241,7 @@ class RuleSet:
 
     @classmethod
     def from_dict(
-        cls,
-        stored: Mapping[str, Any],
-        mechanisms: Sequence[type[Mechanism]] = (),
-        arrays: Mapping[str, Sequence[str]] | None = None,
+        cls, stored: Mapping[str, Any], mechanisms: Sequence[Any] = (), arrays: Arrays | None = None
     ) -> Self:
         """Load what `to_dict` gave, or a whole stored candidate.
 
@@ -266,8 +259,7 @@ class RuleSet:
             raise InputError("This candidate's `plan` is not the one that its `rules` name.")
         rules: list[Rule] = [*parts]
         for entry in stored["rules"][len(parts) :]:
-            rule = load_rule(entry, mechanisms, (arrays or {}).get(entry["name"], ()))
-            if rule is None:
+            if not (rule := load_rule(entry, mechanisms, (arrays or {}).get(entry["name"], ()))):
                 raise InputError(
                     f"The mechanism {entry['mechanism']!r} for {entry['name']!r} is not built in. "
                     "Give its class in `mechanisms`, with the `cdf` that was audited."
@@ -277,32 +269,27 @@ class RuleSet:
 
 
 def load_rule(
-    stored: Mapping[str, Any],
-    mechanisms: Sequence[type[Mechanism]] = (),
-    elements: Sequence[str] = (),
+    stored: Mapping[str, Any], mechanisms: Sequence[Any] = (), elements: Sequence[str] = ()
 ) -> Rule | None:
     """Rebuild the rule of one column or array from its entry in a candidate's `rules`.
 
     The result is None where the mechanism is neither built in nor among `mechanisms`, and for a
     plan's part, which needs the plan. `elements` names an array's columns.
     """
-    name, epsilon, count = stored["name"], stored["epsilon"], stored.get("elements", 1)
+    if "range" not in stored and "categories" not in stored:
+        return None
+    name, count = stored["name"], stored.get("elements", 1)
     columns = tuple(elements or ([f"{name}[{i}]" for i in range(count)] if count > 1 else [name]))
     options = {key: stored[key] for key in ("share", "collect", "fill", "integer") if key in stored}
+    keys = {"epsilon": stored["epsilon"], "delta": stored.get("delta") or Mechanism.delta}
     if "categories" in stored:
-        domain = Categorical(stored["categories"], **options)
-        if encoding := ENCODINGS.get(stored["mechanism"]):
-            size = len(domain.categories)
-            return EncodedRule(name, columns, domain, encoding(size=size, epsilon=epsilon))
-        if stored["mechanism"] in ("rr", "uncollected"):
-            return CategoricalRule.of(name, columns, domain, epsilon)
-    kinds: list[type[Mechanism]] = [AnyNumber, *MECHANISMS.values()]
-    for kind in (*kinds, *map(find_mechanism, mechanisms)):
-        if kind.name == stored["mechanism"] and "range" in stored:
-            numbers = Numeric(*stored["range"], **options)
-            delta, levels = stored.get("delta") or Mechanism.delta, stored["levels"]
-            parameters = {"epsilon": epsilon, "delta": delta, "levels": levels}
-            rule = NumericRule.of(name, columns, numbers, kind, **parameters)
+        domain: Domain = Categorical(stored["categories"], **options)
+    else:
+        domain, keys["levels"] = Numeric(*stored["range"], **options), stored["levels"]
+    kinds: list[Any] = [*MECHANISMS.values(), *ENCODINGS.values(), *map(find_mechanism, mechanisms)]
+    for kind in kinds:
+        if kind.name == stored["mechanism"] or not domain.collect:
+            rule = column_rule(name, columns, domain, kind, **keys)
             if rule.to_dict().get("cdf_hash") == stored.get("cdf_hash"):
                 return rule
     return None
@@ -314,17 +301,17 @@ def make_rule_set(
     domains: Mapping[str, Domain],
     budget: Budget,
     *,
-    arrays: Mapping[str, Sequence[str]] | None = None,
+    arrays: Arrays | None = None,
     fills: Mapping[str, Any] | None = None,
     delta: float = 1e-5,
-    default_levels: int = INFERENCE_LEVELS,
+    levels: int = INFERENCE_LEVELS,
 ) -> RuleSet:
     """Give each private column a rule: `mechanism` for a number, and `rr` for a category.
 
     An encoding applies to the one-hot answers instead, and the other columns then get `rr`. With a
     total budget, `epsilon` is split among the collected columns by their shares. `arrays` names
     the elements of each array in `domains`, and `fills` has the fill of each collected column
-    whose domain declares none.
+    whose domain declares none. `levels` is the size of a grid that the domain leaves open.
     """
     epsilon = check_epsilon(epsilon)
     kind = mechanism if issubclass(mechanism, Mechanism) else MECHANISMS["rr"]
@@ -336,14 +323,11 @@ def make_rule_set(
         spent = epsilon * domain.share / (shares or 1) if budget == "total" else epsilon
         if fills and domain.collect and domain.fill is None:
             domain = replace(domain, fill=fills.get(name))
+        make = partial(column_rule, name, columns[name], domain, epsilon=spent, delta=delta)
         if isinstance(domain, Categorical):
-            if issubclass(mechanism, Encoding) and domain.one_hot and domain.collect:
-                encoding = mechanism(size=len(domain.categories), epsilon=spent)
-                return EncodedRule(name, columns[name], domain, encoding)
-            return CategoricalRule.of(name, columns[name], domain, spent)
-        levels = domain.grid_levels(default_levels) if has_grid else domain.levels or default_levels
-        parameters = {"epsilon": spent, "delta": delta, "levels": levels}
-        return NumericRule.of(name, columns[name], domain, kind, **parameters)
+            return make(mechanism if domain.one_hot else kind)
+        points = domain.grid_levels(levels) if has_grid else domain.levels or levels
+        return make(kind, levels=points)
 
     rules = tuple(map(rule_for, domains, domains.values()))
     if kind is not mechanism and not any(isinstance(rule, EncodedRule) for rule in rules):

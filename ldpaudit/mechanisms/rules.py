@@ -6,7 +6,12 @@ for a whole record.
 
 Rules take and give values as an audit holds them. A number is a float, and NaN when missing. A
 category is its position among the declared categories, and -1 when missing. A missing value is
-replaced by the column's `fill` before the noise, so it is as private as any other value.
+replaced by the column's `fill` before the noise, so ε also covers whether a value is missing. The
+clean prediction still sees the gap, so a model that reads meaning from gaps loses utility at any ε.
+A plan, which has a cell for missing values, serves such a model better.
+
+Rounding an `integer` column's output spends nothing. A column that is not collected spends no ε
+and tells the model nothing: it gets `fill` for everyone, or else an even draw from the domain.
 """
 
 import hashlib
@@ -20,7 +25,7 @@ import numpy as np
 
 from ldpaudit.domains import Categorical, Domain, Numeric, tidy_sum
 from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism, RandomizedResponse, SmoothMechanism
-from ldpaudit.mechanisms.encodings import Encoding
+from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
 from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
@@ -36,11 +41,6 @@ class Rule(ABC):
     """The columns that it reads and replaces. An array has one for each element."""
 
     @property
-    def names(self) -> tuple[str, ...]:
-        """The private columns as the user declared them, so one name for a whole array."""
-        return (self.name,)
-
-    @property
     @abstractmethod
     def epsilon(self) -> float:
         """The ε of one draw, which for an array is that of one element."""
@@ -52,8 +52,8 @@ class Rule(ABC):
 
     @property
     def epsilon_by_name(self) -> dict[str, float]:
-        """For each of its `names`, the ε of the draws that depend on that column."""
-        return dict.fromkeys(self.names, self.epsilon_total)
+        """For each private column or array that it covers, the ε of the draws that depend on it."""
+        return {self.name: self.epsilon_total}
 
     @property
     def delta(self) -> float:
@@ -61,22 +61,9 @@ class Rule(ABC):
         return 0.0
 
     @property
-    def constant(self) -> Any:
-        """The value that everyone gets for a column that is not collected, and otherwise None."""
-        return None
-
-    @property
+    @abstractmethod
     def constants(self) -> dict[str, Any]:
-        """Such constants by column name. A plan's may be None, which is a missing value."""
-        return {} if self.constant is None else {self.name: self.constant}
-
-    @property
-    def is_coded(self) -> bool:
-        """Whether it is randomized response over a column's values, or collects nothing.
-
-        Training can simulate such a rule on a table of counts. Any other draws for each person.
-        """
-        return False
+        """What everyone gets for the columns that are not collected. None is a missing value."""
 
     @abstractmethod
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
@@ -97,6 +84,11 @@ class ColumnRule(Rule):
     """A rule for one column, or for an array whose elements are each randomised on their own."""
 
     domain: Domain
+    mechanism: Mechanism | RandomizedResponse | Encoding
+
+    @property
+    def epsilon(self) -> float:
+        return self.mechanism.epsilon
 
     @property
     def epsilon_total(self) -> float:
@@ -106,7 +98,12 @@ class ColumnRule(Rule):
 
     @property
     def constant(self) -> Any:
+        """The value that everyone gets if the column is not collected, and otherwise None."""
         return None if self.domain.collect else self.domain.fill
+
+    @property
+    def constants(self) -> dict[str, Any]:
+        return {} if self.constant is None else {self.name: self.constant}
 
     def draw(self, values: Mapping[str, Array], rng: np.random.Generator) -> dict[str, Array]:
         return {column: self.sample(values[column], rng) for column in self.columns}
@@ -119,9 +116,11 @@ class ColumnRule(Rule):
     def _in_words(self) -> str:
         """What happens to one element, leaving out constants and missing values."""
 
-    @abstractmethod
-    def _mechanism_keys(self) -> dict[str, Any]:
+    def _domain_keys(self) -> dict[str, Any]:
         """The keys of `to_dict` that depend on the kind of column."""
+        if isinstance(domain := self.domain, Categorical):
+            return {"categories": list(domain.categories)}
+        return {"range": [domain.low, domain.high], "integer": bool(domain.integer)}
 
     @property
     def formula(self) -> str:
@@ -133,22 +132,14 @@ class ColumnRule(Rule):
                 words = f"Not collected: use {shown} for everyone."
         if len(self.columns) == 1:
             return words
-        return (
-            f"For each of the {len(self.columns)} elements on its own, at ε = "
-            f"{self.epsilon:.12g} ({self.epsilon_total:.12g} for the array): {words}"
-        )
+        spent = f"ε = {self.epsilon:.12g} ({self.epsilon_total:.12g} for the array)"
+        return f"For each of the {len(self.columns)} elements on its own, at {spent}: {words}"
 
     def to_dict(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "elements": len(self.columns),
-            "epsilon": self.epsilon,
-            "delta": self.delta,
-            **self._mechanism_keys(),
-            "share": float(self.domain.share),
-            "collect": bool(self.domain.collect),
-            **({} if self.domain.fill is None else {"fill": self.domain.fill}),
-        }
+        keys = {"name": self.name, "elements": len(self.columns), "epsilon": self.epsilon}
+        keys |= {"delta": self.delta, "mechanism": self.mechanism.name, **self._domain_keys()}
+        keys |= {"share": float(self.domain.share), "collect": bool(self.domain.collect)}
+        return keys if self.domain.fill is None else keys | {"fill": self.domain.fill}
 
 
 @dataclass(frozen=True)
@@ -158,31 +149,9 @@ class NumericRule(ColumnRule):
     domain: Numeric
     mechanism: Mechanism
 
-    @classmethod
-    def of(
-        cls, name: str, columns: Columns, domain: Numeric, kind: type[Mechanism], **keys: Any
-    ) -> Self:
-        """Make the mechanism `kind(**keys)`, or a stand-in if the column is not collected."""
-        if domain.collect:
-            mechanism = kind(**keys)
-        elif domain.fill is None:
-            mechanism = AnyNumber(epsilon=0.0, levels=keys["levels"])
-        else:
-            point = float(domain.to_unit(np.array(domain.fill)))
-            mechanism = _OneNumber(epsilon=0.0, levels=keys["levels"], point=point)
-        return cls(name, columns, domain, mechanism)
-
-    @property
-    def epsilon(self) -> float:
-        return self.mechanism.epsilon
-
     @property
     def delta(self) -> float:
         return self.mechanism.delta if self.mechanism.uses_delta else 0.0
-
-    @property
-    def is_coded(self) -> bool:
-        return self.mechanism.name == "rr" or not self.epsilon
 
     @property
     def is_custom(self) -> bool:
@@ -217,8 +186,7 @@ class NumericRule(ColumnRule):
 
     def mass(self, values: Floats, low: Floats, high: Floats) -> Floats:
         """P[low <= output <= high] for each true value, broadcast likewise."""
-        mass = self.cdf(values, high) - self.cdf(values, np.nextafter(low, -np.inf))
-        return np.maximum(mass, 0.0)
+        return np.maximum(self.cdf(values, high) - self.cdf(values, np.nextafter(low, -np.inf)), 0)
 
     @classmethod
     def cdfs(cls, rules: Sequence[Self], values: Floats, limits: Floats) -> Iterator[Floats]:
@@ -258,13 +226,8 @@ class NumericRule(ColumnRule):
         back = "scale back and round" if domain.integer else "scale back"
         return f"Clip to {ends} and scale to t in [0, 1]; {self.mechanism.formula}; {back}."
 
-    def _mechanism_keys(self) -> dict[str, Any]:
-        keys = {
-            "mechanism": self.mechanism.name,
-            "range": [self.domain.low, self.domain.high],
-            "integer": bool(self.domain.integer),
-            "levels": int(self.mechanism.levels),
-        }
+    def _domain_keys(self) -> dict[str, Any]:
+        keys = super()._domain_keys() | {"levels": int(self.mechanism.levels)}
         if self.is_custom:
             # A user's class cannot be stored, and two may share a name, so a hash identifies it.
             t, x = np.meshgrid(np.linspace(0, 1, 17), np.linspace(0, 1, 101))
@@ -278,41 +241,23 @@ class CategoricalRule(ColumnRule):
     """Randomized response over a column's categories."""
 
     domain: Categorical
-    response: RandomizedResponse
-    is_coded = True
-
-    @classmethod
-    def of(cls, name: str, columns: Columns, domain: Categorical, epsilon: float) -> Self:
-        """Spend `epsilon` on the column, or nothing if it is not collected."""
-        size = len(domain.categories)
-        if domain.collect:
-            response = RandomizedResponse(size=size, epsilon=epsilon)
-        elif domain.fill is None:
-            response = AnyCategory(size=size, epsilon=0.0)
-        else:
-            code = domain.categories.index(domain.fill)
-            response = _OneCategory(size=size, epsilon=0.0, code=code)
-        return cls(name, columns, domain, response)
-
-    @property
-    def epsilon(self) -> float:
-        return self.response.epsilon
+    mechanism: RandomizedResponse
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
-        return self.response.sample(self.domain.filled(codes), rng)
+        if self.constant is not None:
+            return np.full(np.shape(codes), self.domain.categories.index(self.constant))
+        return self.mechanism.sample(self.domain.filled(codes), rng)
 
     def probabilities(self, codes: Ints) -> Floats:
         """For each true category, a row with the chance of each output."""
-        return self.response.probabilities(self.domain.filled(codes))
+        if self.constant is not None:  # Everyone gets what a missing answer is filled with.
+            return np.eye(self.mechanism.size)[self.domain.filled(np.full(np.shape(codes), -1))]
+        return self.mechanism.probabilities(self.domain.filled(codes))
 
     def _in_words(self) -> str:
         if not self.epsilon:
-            return f"Not collected: use one of the {self.response.size} values, drawn evenly."
-        return f"Randomized response: {self.response.formula}."
-
-    def _mechanism_keys(self) -> dict[str, Any]:
-        name = "rr" if self.domain.collect else "uncollected"
-        return {"mechanism": name, "categories": list(self.domain.categories)}
+            return f"Not collected: use one of the {self.mechanism.size} values, drawn evenly."
+        return f"Randomized response: {self.mechanism.formula}."
 
 
 @dataclass(frozen=True)
@@ -320,78 +265,72 @@ class EncodedRule(ColumnRule):
     """Collects a one-hot answer by an encoding, which can set several indicators at once."""
 
     domain: Categorical
-    encoding: Encoding
+    mechanism: Encoding
 
     @property
-    def epsilon(self) -> float:
-        return self.encoding.epsilon
+    def encoding(self) -> Encoding:
+        return self.mechanism
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
         """By row and category, 1 where the response supports that category."""
-        return self.encoding.sample(self.domain.filled(codes), rng).astype(np.int8)
+        return self.mechanism.sample(self.domain.filled(codes), rng).astype(np.int8)
 
     def _in_words(self) -> str:
-        return f"{self.encoding.formula}. The model gets 1 for each value that this supports."
-
-    def _mechanism_keys(self) -> dict[str, Any]:
-        return {"mechanism": self.encoding.name, "categories": list(self.domain.categories)}
+        return f"{self.mechanism.formula}. The model gets 1 for each value that this supports."
 
 
-class AnyNumber(SmoothMechanism):
-    """For a number that is not collected and has no fill: a uniform draw, whatever the input."""
+@dataclass(frozen=True, kw_only=True)
+class _Uncollected(SmoothMechanism):
+    """Stands in for the mechanism of a number that is not collected, at ε = 0.
+
+    Whatever the input, it reports `point`, or a uniform draw if there is none.
+    """
 
     name = "uncollected"
+
+    point: float | None
 
     def __post_init__(self) -> None:
         """Skip the check that ε is above 0."""
 
+    @property
+    def support(self) -> Floats | None:
+        return None if self.point is None else np.array([self.point])
+
     def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
-        return rng.random(np.shape(t))
+        return rng.random(np.shape(t)) if self.point is None else np.full(np.shape(t), self.point)
 
     def cdf(self, t: Floats, x: Floats) -> Floats:
-        return np.clip(x, 0, 1) + np.zeros_like(t)
+        return (np.clip(x, 0, 1) if self.point is None else x >= self.point) + np.zeros_like(t)
 
     def knots(self, t: Floats) -> Floats:
         return np.tile([0.0, 1.0], (len(t), 1))
 
 
-@dataclass(frozen=True, kw_only=True)
-class _OneNumber(Mechanism):
-    """For a number that is not collected and has a fill: always that point."""
+class AnyCategory(RandomizedResponse):
+    """Stands in for the mechanism of a category that is not collected: a draw at ε = 0."""
 
     name = "uncollected"
 
-    point: float
-
-    def __post_init__(self) -> None:
-        """Skip the check that ε is above 0."""
-
-    @property
-    def support(self) -> Floats:
-        return np.array([self.point])
-
-    def sample(self, t: Floats, rng: np.random.Generator) -> Floats:
-        return np.full(np.shape(t), self.point)
-
-    def cdf(self, t: Floats, x: Floats) -> Floats:
-        return (x >= self.point) + np.zeros_like(t)
-
-
-class AnyCategory(RandomizedResponse):
-    """For a category that is not collected and has no fill: randomized response at ε = 0."""
-
     def __post_init__(self) -> None:
         """Skip the check that ε is above 0."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class _OneCategory(AnyCategory):
-    """For a category that is not collected and has a fill: always the one at position `code`."""
+def column_rule(name: str, columns: Columns, domain: Domain, kind: Any, **keys: Any) -> ColumnRule:
+    """Make the rule of one column or array. `kind` is the class of a mechanism or an encoding.
 
-    code: int
-
-    def probabilities(self, codes: Ints) -> Floats:
-        return np.eye(self.size)[np.full(np.shape(codes), self.code)]
-
-    def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
-        return np.full(np.shape(codes), self.code)
+    `keys` are a mechanism's `epsilon`, `delta` and `levels`. A category gets randomized response
+    unless `kind` is an encoding, and a column that is not collected gets a stand-in.
+    """
+    if isinstance(domain, Numeric):
+        if domain.collect:
+            return NumericRule(name, columns, domain, kind(**keys))
+        point = None if domain.fill is None else float(domain.to_unit(np.array(domain.fill)))
+        stand_in = _Uncollected(epsilon=0.0, levels=keys["levels"], point=point)
+        return NumericRule(name, columns, domain, stand_in)
+    size, epsilon = len(domain.categories), keys["epsilon"]
+    if not domain.collect:
+        return CategoricalRule(name, columns, domain, AnyCategory(size=size, epsilon=0.0))
+    if kind in ENCODINGS.values():
+        return EncodedRule(name, columns, domain, kind(size=size, epsilon=epsilon))
+    return CategoricalRule(name, columns, domain, RandomizedResponse(size=size, epsilon=epsilon))

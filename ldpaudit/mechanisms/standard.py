@@ -4,6 +4,10 @@
 - `laplace` and `gaussian` add noise and clip to [0, 1], so both ends carry mass.
 - `piecewise` and `square_wave` have a high density near t and a low one elsewhere.
 
+The last two are Zheng and Hu's variants, whose outputs stay in the input's range. Other libraries
+give the same names to different rules, so what must be deployed is a mechanism's `formula`, with a
+secure source of randomness. The samplers here are seeded simulations.
+
 Each has a sampler and a closed-form `cdf`, written to stay finite from ε = 0.001 to 1000. Every
 class here that sets `name` can be audited by that name, and they are listed in this order.
 """
@@ -51,10 +55,8 @@ class GridResponse(_Grid):
 
     @property
     def formula(self) -> str:
-        return (
-            f"move t to the nearest of {self.levels} evenly spaced points from 0 to 1, then "
-            + self._response.formula
-        )
+        points = f"{self.levels} evenly spaced points from 0 to 1"
+        return f"move t to the nearest of {points}, then {self._response.formula}"
 
 
 class Exponential(_Grid):
@@ -163,7 +165,7 @@ class Gaussian(SmoothMechanism):
         """The ε that holds with no δ, since clipping removes the tails that need one.
 
         The most telling output is then an end, which has the chance 1/2 from itself and Φ(-1/σ)
-        from the other end.
+        from the other end. At ε = 1 and δ = 1e-5 that gives 0.24, far less than the name says.
         """
         return float(-math.log(2) - log_ndtr(-1 / self.sigma))
 
@@ -181,10 +183,8 @@ class Gaussian(SmoothMechanism):
 
     @property
     def formula(self) -> str:
-        return (
-            f"add normal noise of standard deviation {self.sigma:.10g} to t, then clip to "
-            f"[0, 1] (δ = {self.delta:g})"
-        )
+        noise = f"normal noise of standard deviation {self.sigma:.10g}"
+        return f"add {noise} to t, then clip to [0, 1] (δ = {self.delta:g})"
 
 
 @lru_cache(maxsize=1024)

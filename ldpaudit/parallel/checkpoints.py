@@ -3,10 +3,11 @@
 `Work.perform` saves the result of each piece as a checkpoint, and loads it in place of doing the
 piece again. A checkpoint is an `.npz` file of JSON and arrays. It is never a pickle, so loading one
 runs no code, and the zip format's checksums show damage. Its name is a hash of the piece's name and
-of everything that could change the result, which includes the user's code (`code_hash`).
+of everything that could change the result, which includes the user's code (`code_hash`). Nothing is
+kept where a result rests on code that has no hash. An installed package of the user's is not
+hashed. Checkpoints include predictions by row, so they are as sensitive as the data.
 """
 
-import dataclasses
 import hashlib
 import io
 import json
@@ -18,8 +19,8 @@ import sysconfig
 import warnings
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from contextlib import closing, suppress
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -54,8 +55,7 @@ class Checkpoints:
     def __init__(self, folder: Path | None, audit: str) -> None:
         self._folder, self._audit = folder, audit
         if folder is not None:
-            with self._writing():
-                check_writable(folder)
+            self._write(partial(check_writable, folder))
 
     @property
     def how_to_resume(self) -> str:
@@ -64,10 +64,9 @@ class Checkpoints:
             return "No checkpoints were kept, so the next run starts from the beginning."
         return f"Finished work is kept in {self._folder}: run the same audit again to resume."
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _write(self, action: Callable[[], None]) -> None:
         try:
-            yield
+            action()
         except InputError as error:
             raise InputError(f"Cannot write checkpoints. {error} Finished work is kept.") from None
 
@@ -92,9 +91,9 @@ class Checkpoints:
         """Keep a piece's result."""
         if self._folder is not None:
             key = self._key(piece)
-            with self._writing():
-                # A piece that a power cut damages is done again, so it need not wait for the disk.
-                write_files(self._folder, {f"{key}.npz": _encode(value, key)}, sync=False)
+            files = {f"{key}.npz": _encode(value, key)}
+            # A piece that a power cut damages is done again, so it need not wait for the disk.
+            self._write(partial(write_files, self._folder, files, sync=False))
 
 
 def clear(folder: Path) -> None:
@@ -183,9 +182,9 @@ def _encode(value: Any, key: str) -> bytes:
             return {"array": name}
         if isinstance(item, BaseModel):
             return {"kind": type(item).__name__, "record": item.model_dump(mode="json")}
-        if dataclasses.is_dataclass(item):
-            fields = {f.name: as_json(getattr(item, f.name)) for f in dataclasses.fields(item)}
-            return {"kind": type(item).__name__, "fields": fields}
+        if is_dataclass(item):
+            values = {f.name: as_json(getattr(item, f.name)) for f in fields(item)}
+            return {"kind": type(item).__name__, "fields": values}
         if isinstance(item, dict):
             return {"dict": {name: as_json(element) for name, element in item.items()}}
         if isinstance(item, list | tuple):
@@ -225,15 +224,13 @@ def _decode(content: bytes, key: str, kinds: Iterable[type]) -> Any:
     return rebuild(stored["value"])
 
 
-class _ModuleFinder(pickle.Pickler):
-    """A pickler that is run only to collect the modules that an object's parts come from."""
+class _MainFinder(pickle.Pickler):
+    """A pickler that is run only to see whether any part of an object comes from `__main__`."""
 
-    def __init__(self) -> None:
-        super().__init__(io.BytesIO())
-        self.modules: set[str | None] = set()
+    found = False
 
     def reducer_override(self, item: Any) -> Any:
-        self.modules.add(getattr(item, "__module__", None))
+        self.found |= getattr(item, "__module__", None) == "__main__"
         return NotImplemented
 
 
@@ -241,12 +238,9 @@ def _users_files() -> set[Path]:
     """Find the files of imported modules that are not Python's, not installed and not ours."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     others = (*folders, str(Path(__file__).parents[1]))
-    files = set()
-    for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        is_main = name in ("__main__", "__mp_main__")
-        if isinstance(file, str) and not is_main and not file.startswith(others):
-            files.add(Path(file))
+    imported = sys.modules | {"__main__": None, "__mp_main__": None}
+    names = [getattr(module, "__dict__", {}).get("__file__") for module in imported.values()]
+    files = {Path(name) for name in names if isinstance(name, str) and not name.startswith(others)}
     return {file for file in files if file.is_file()}
 
 
@@ -257,17 +251,17 @@ def code_hash(model: Any, recipe: Any) -> str | None:
     versions of libraries. If a recipe holds a lambda, or some code has no file, as in a notebook,
     warn and return None.
     """
-    finder = _ModuleFinder()
+    finder = _MainFinder(io.BytesIO())
     with suppress(*UNPICKLABLE):  # Such a model, as TorchScript, is whole in its file.
         finder.dump(model)
     try:
         finder.dump(recipe)
         files = _users_files()
-        if "__main__" in finder.modules:
+        if finder.found:
             files.add(Path(sys.modules["__main__"].__file__ or ""))
         # A factory's layers are in no file of weights, but a module lists them.
         parts = [re.sub(r"0x[0-9a-fA-F]+", "", repr(model)), joblib.hash(recipe)]
-        parts.append(repr(ProcessState.current().settings))
+        parts.append(repr(ProcessState().settings))
         parts += sorted(hashlib.sha256(file.read_bytes()).hexdigest() for file in files)
     except (*UNPICKLABLE, OSError) as error:
         message = f"No checkpoints are kept: the model's code has no hash ({describe(error)})."

@@ -3,7 +3,12 @@
 The `Payload` goes to each worker once. It holds the function to run, the object that all tasks
 share, and the libraries' global settings, which can change a model's output. Other state cannot be
 sent, such as a patched function. So each worker also repeats a small prediction, and the
-`WorkerCheck` compares that with this process's before any of the worker's results is used.
+`WorkerCheck` compares that with this process's before any of the worker's results is used. In
+inference that is up to 1,000 test rows, as they are and randomised. In training it is the first
+run. The check is a sample, so it can miss a difference that touches few rows.
+
+The settings that travel are scikit-learn's configuration, pandas's options under `mode`, `future`
+and `compute`, numpy's error state, and torch's default dtype and float32 matmul precision.
 """
 
 import pickle
@@ -14,7 +19,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
@@ -31,25 +36,13 @@ _TORCH_DEFAULTS = {"default_dtype": "torch.float32", "float32_matmul_precision":
 _EVERYWHERE = ("builtins", "numpy", "pandas", "scipy", "sklearn")
 
 
-@dataclass(frozen=True)
 class ProcessState:
-    """The global settings of the libraries, and the warning filters, in one process."""
+    """The libraries' global settings and the warning filters of this process, as they are now."""
 
-    settings: dict[str, dict[str, Any]]
-    """By library."""
-    warning_filters: list[Any]
-
-    @classmethod
-    def current(cls) -> Self:
-        """Read the state of this process."""
-        settings = {
-            "sklearn": get_config(),
-            "numpy": dict(np.geterr()),
-            "pandas": _pandas_options(),
-            "torch": _torch_settings(),
-        }
-        filters = [f for f in warnings.filters if f[2].__module__.split(".")[0] in _EVERYWHERE]
-        return cls(settings, filters)
+    def __init__(self) -> None:
+        self.settings: dict[str, Any] = {"sklearn": get_config(), "numpy": np.geterr()}
+        self.settings |= {"pandas": _pandas_options(), "torch": _torch_settings()}
+        self.filters = [f for f in warnings.filters if f[2].__module__.split(".")[0] in _EVERYWHERE]
 
     @contextmanager
     def applied(self) -> Iterator[None]:
@@ -68,7 +61,7 @@ class ProcessState:
                 change(wanted)
             stack.enter_context(warnings.catch_warnings())
             warnings.resetwarnings()
-            warnings.filters.extend(self.warning_filters)  # type: ignore[attr-defined]
+            warnings.filters.extend(self.filters)  # type: ignore[attr-defined]
             yield
 
 
@@ -91,18 +84,11 @@ def _torch_settings() -> dict[str, Any]:
 Function = Callable[[Any, Any], Any]
 """Computes a task's result from the shared object and the task."""
 Predict = Callable[[], Array]
+Reply = tuple[int, Any, Array | None]
+"""A task's number, its result, and what the worker that did it predicted for the probe."""
 
 # Warning filters and global seeds belong to a process, so its threads must take turns.
 _one_at_a_time = threading.Lock()
-
-
-class Reply(NamedTuple):
-    """A worker's result for the task with this number."""
-
-    number: int
-    value: Any
-    probed: Array | None
-    """What the worker that did this task predicted for the probe."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +106,7 @@ class Payload:
     @classmethod
     def of(cls, function: Function, shared: Any, probe: Predict | None) -> Self:
         """Pickle the work, with the current state of this process."""
-        state, content = ProcessState.current(), (function, shared, probe)
+        state, content = ProcessState(), (function, shared, probe)
         return cls(__version__, cloudpickle.dumps(state), cloudpickle.dumps(content))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -133,34 +119,26 @@ class Payload:
 
     @cached_property
     def _opened(self) -> tuple[Function, Any, Array | None]:
-        with _loading():
-            function, shared, probe = pickle.loads(self.content)
+        function, shared, probe = _load(self.content)
         return function, shared, probe() if probe else None
 
     def perform(self, number: int, task: bytes) -> Reply:
         """Run one pickled task on a worker, under the caller's state."""
         if self.version != __version__:
-            raise InputError(
-                f"A worker has ldpaudit {__version__}, and this process has {self.version}. "
-                "Install the same version for both, or use one job."
-            )
-        with _loading():
-            state = pickle.loads(self.state)
-        with _one_at_a_time, state.applied():
+            fault = f"A worker has ldpaudit {__version__}, and this process has {self.version}"
+            raise InputError(f"{fault}. Install the same version for both, or use one job.")
+        with _one_at_a_time, _load(self.state).applied():
             function, shared, probed = self._opened
-            return Reply(number, function(shared, pickle.loads(task)), probed)
+            return number, function(shared, pickle.loads(task)), probed
 
 
-@contextmanager
-def _loading() -> Iterator[None]:
-    """Explain a failure to unpickle: the worker lacks some of the caller's code."""
+def _load(pickled: bytes) -> Any:
+    """Unpickle on a worker, and explain a failure: it lacks some of the caller's code."""
     try:
-        yield
+        return pickle.loads(pickled)
     except (ImportError, AttributeError) as error:
-        raise InputError(
-            f"A worker cannot load the model ({describe(error)}). Give the workers the same "
-            "modules and versions as here, or use one job."
-        ) from None
+        remedy = "Give the workers the same modules and versions as here, or use one job."
+        raise InputError(f"A worker cannot load the model ({describe(error)}). {remedy}") from None
 
 
 class WorkerCheck:
@@ -175,18 +153,16 @@ class WorkerCheck:
             self._expected = self.predict()
         if not self._repeatable or np.array_equal(predicted, self._expected):
             return
-        if not np.array_equal(self.predict(), self._expected):
-            self._repeatable = False
-            warnings.warn(
-                "The same work gave other predictions the second time, so the workers cannot be "
-                "checked and the figures will vary from audit to audit. Seed the model's code.",
-                stacklevel=2,
+        if np.array_equal(self.predict(), self._expected):
+            count = f"{np.sum(predicted != self._expected):,} of {predicted.size:,} rows"
+            raise InputError(
+                f"A worker's predictions differ from this process's on {count}. It has other code, "
+                "libraries or hardware, or lacks a global variable that was set here. Reload any "
+                "module that you edited and restart a cluster's workers, or use one job."
             )
-            return
-        raise InputError(
-            "A worker's predictions differ from this process's on "
-            f"{np.sum(predicted != self._expected):,} of {predicted.size:,} rows, so the audit "
-            "stops. The worker has other code, libraries or hardware, or lacks a global variable "
-            "that was set here. Reload any module that you edited and restart a cluster's "
-            "workers, or use one job."
+        self._repeatable = False
+        warnings.warn(
+            "The same work gave other predictions the second time, so the workers cannot be "
+            "checked and the figures will vary from audit to audit. Seed the model's code.",
+            stacklevel=2,
         )

@@ -5,7 +5,11 @@ runs it. Tasks are made and sent a few at a time, since each may hold many rows.
 
 Local workers start with one audit, and end with it or with its process. joblib's usual pool is not
 used, because its workers outlive a call and keep the modules, folder and environment of their first
-one. The data goes through pipes, so that no signal can leave it on disk.
+one. The data goes through pipes, so that no signal can leave it on disk. Unless `jobs` says
+otherwise, they are used only for work that would take over ten seconds.
+
+On Ctrl-C, local workers stop at once, and a cluster's finish only the task that they have begun. A
+cluster's workers receive raw data, and drop it when the step ends or the caller is gone.
 """
 
 import os
@@ -118,22 +122,21 @@ class Cores:
         key = uuid.uuid4().hex
         running: dict[Future[Reply | None], tuple[int, bytes]] = {}
 
-        def submit(task: tuple[int, bytes], *, with_payload: bool) -> None:
-            sent = payload if with_payload else None
+        def submit(task: tuple[int, bytes], sent: Payload | None) -> None:
             running[self._executor.submit(_perform, key, sent, *task)] = task
 
         try:
             for place, task in enumerate(islice(tasks, 2 * jobs)):
-                submit(task, with_payload=place < jobs)
+                submit(task, payload if place < jobs else None)
             while running:
                 # On Windows, Ctrl-C cannot interrupt a wait that has no end.
                 for future in wait(running, timeout=1, return_when=FIRST_COMPLETED).done:
                     task = running.pop(future)
                     if (reply := future.result()) is None:
-                        submit(task, with_payload=True)
+                        submit(task, payload)
                         continue
                     for following in islice(tasks, 1):
-                        submit(following, with_payload=False)
+                        submit(following, None)
                     yield reply
         except TerminatedWorkerError:
             raise WorkersLostError(
@@ -226,10 +229,10 @@ class Pool:
         else:
             replies = self.cores.replies(jobs, payload, pickled)
         with closing(replies):
-            for reply in replies:
-                if probe and reply.probed is not None:
-                    probe.check(reply.probed)
-                yield reply.number, reply.value
+            for number, value, probed in replies:
+                if probe and probed is not None:
+                    probe.check(probed)
+                yield number, value
 
     def _local_jobs(self, count: int, seconds: float) -> int:
         jobs = self.jobs or (-1 if seconds > _SECONDS_WORTH_WORKERS else 1)
@@ -259,9 +262,7 @@ def _connect(scheduler: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise MissingDependencyError(
-            "A scheduler needs Dask. Install ldpaudit with its extra `dask`."
-        ) from None
+        raise MissingDependencyError("A scheduler needs Dask. Install the extra `dask`.") from None
     try:
         return Client(scheduler, timeout=10, set_as_default=False)
     except (OSError, ValueError) as error:

@@ -7,4 +7,9 @@ alone, so anyone who has `plan.json` can work it out.
 
 A plan that asks has one tree and no parts. The server writes each person a question from their
 public inputs, and the response gives the model's class instead of values.
+
+- `plan` has `Plan`, the keys of `plan.json`, and what `load_plan` refuses.
+- `parts` has the trees and weights, and `questions` what a plan that asks has in their place.
+- `columns` says how a record's values are read, and `tables` how whole tables are.
+- `shares` estimates from collected responses how many people are in each cell.
 """

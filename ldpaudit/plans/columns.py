@@ -1,9 +1,19 @@
 """A plan's columns, and the rules by which a record's values are read.
 
 The exported clients follow the same rules, so that an audit and a device put a value in the same
-cell. A number may come as text. A category is matched exactly first, then without its case and
-outer spaces, and then as a number. A blank or NaN is missing. Anything else is refused, not guessed
-at.
+cell.
+
+- A numeric column takes a number, a boolean, or the text of either, with a decimal point and no
+  thousands marks. A value outside the range is compared as it is.
+- A categorical column takes the category that is exactly the same. Failing that, it takes the one
+  that differs only in letter case, Unicode form (NFKC) or outer spaces, and then the one that is
+  the same number, with true as 1 and false as 0. A date is read as its text.
+- A blank, a null, NaN and the text "NaN" are missing, unless they are a category.
+- Anything else is refused, not guessed at: "76,705.00", "N/A", an unknown category, or a value
+  that fits two. The error names the column and never the value.
+
+A record must have every column, since an absent key is usually a typing mistake. A one-hot answer
+is read under its name, unless the table has its indicator columns.
 """
 
 import math
@@ -200,11 +210,8 @@ class Column(Frozen):
     def sources(self, name: str, present: Collection[Any]) -> list[str]:
         """The table's columns that hold this one: a one-hot answer's indicators, or `name`."""
         is_present = [column in present for column in self.indicators]
-        return (
-            self.indicators
-            if any(is_present) and (all(is_present) or name not in present)
-            else [name]
-        )
+        has_indicators = any(is_present) and (all(is_present) or name not in present)
+        return self.indicators if has_indicators else [name]
 
     def read_from(self, frame: pd.DataFrame, name: str) -> Array:
         """Like `read`, from the table's column of this name or from its indicators."""

@@ -4,6 +4,10 @@ The tree puts every record in exactly one cell, and a response is drawn in propo
 weights. The part's ε is the largest log ratio of one response's weights between two cells. Weights
 are whole numbers so that a client draws with exactly the audited chances, and no floating-point
 error can add to ε.
+
+In `plan.json` a leaf is `{"cell": N}`, and any other node is a `Split`. Weights start at 1, and
+have the same sum of at most 2^32 in every cell. A missing value has a cell like any other, so it is
+protected like any other. A part with one response collects nothing.
 """
 
 import math
@@ -63,9 +67,8 @@ def _kind(node: Any) -> str:
     return "leaf" if is_leaf else "split"
 
 
-Node = Annotated[
-    Annotated[Leaf, Tag("leaf")] | Annotated[Split, Tag("split")], Discriminator(_kind)
-]
+_Tagged = Annotated[Leaf, Tag("leaf")] | Annotated[Split, Tag("split")]
+Node = Annotated[_Tagged, Discriminator(_kind)]
 Split.model_rebuild()
 
 
@@ -197,18 +200,13 @@ class Part(Frozen):
 
     @classmethod
     def of(
-        cls,
-        columns: Sequence[str],
-        cells: Node,
-        responses: Sequence[Mapping[str, Any]],
-        weights: list[list[int]],
+        cls, columns: Sequence[str], cells: Node, responses: Sequence[Any], weights: list[list[int]]
     ) -> Self:
         """Build a part, and merge the cells whose weights are the same."""
         rows = list(map(tuple, weights))
         numbers = {row: number for number, row in enumerate(dict.fromkeys(rows))}
         cells = renumbered(cells, lambda cell: numbers[rows[cell]])
-        decoded = tuple(map(dict, responses))
-        return cls(columns=tuple(columns), cells=cells, responses=decoded, weights=tuple(numbers))
+        return cls(columns=columns, cells=cells, responses=responses, weights=tuple(numbers))
 
     @model_validator(mode="after")
     def _weights_fit(self) -> Self:

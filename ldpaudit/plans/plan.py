@@ -3,6 +3,19 @@
 A plan is validated whenever one is made, and its ε is worked out again from its weights. A file can
 therefore not claim less than it spends. The methods run a plan on whole tables, to simulate a
 collection and to decode real responses.
+
+The file is JSON and holds no code. `ldpaudit/schemas/plan.schema.json` is its schema.
+
+    format_version  1, or 2 for a plan that asks
+    epsilon_total   the sum of the parts' ε, each rounded up to seven decimals
+    collections     how many responses a client draws for one person; 1 if it is left out
+    columns         by name, `range` (with `integer`) or `categories` (with `one_hot`)
+    provenance      see `Origin`
+    parts           in format 1, see `parts.Part`; each column is in exactly one part
+    questions       in format 2, see `questions.Questions`
+
+`load_plan` refuses unknown or repeated keys, a leaf that no record can reach, and a file of over
+16 MB, 1,000,000 weights, 10,000 categories in a column or 48 questions in depth.
 """
 
 import hashlib
@@ -11,19 +24,12 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
-from pydantic import (
-    ConfigDict,
-    Field,
-    StrictBool,
-    StrictInt,
-    StrictStr,
-    ValidationError,
-    model_validator,
-)
+import pydantic
+from pydantic import Field, StrictBool, StrictInt, StrictStr
 
 from ldpaudit.atomic_files import write_file
 from ldpaudit.domains import Domain, check_apart, tidy_sum
@@ -47,6 +53,8 @@ NEEDS_VALUES = (
 )
 _REMEDY = "Give a plan.json as ldpaudit wrote it."
 
+Columns = dict[str, Column]
+
 
 class RowSplit(Frozen):
     """How the test rows were split for a design. An audit of the plan repeats the split."""
@@ -68,6 +76,13 @@ class Spelling(Frozen):
     """Those of its pandas dtype, if that was categorical, with placeholders for undeclared ones."""
     ordered: StrictBool = False
 
+    def applied(self, codes: Ints) -> pd.Series:
+        """Spell the categories at these positions. The position -1 is a missing value."""
+        pool = pd.Series([*self.values, np.nan], dtype=object)
+        values = pool.take(codes).reset_index(drop=True).infer_objects()
+        dtype = self.categories and pd.CategoricalDtype(list(self.categories), self.ordered)
+        return values.astype(dtype) if dtype else values
+
 
 class ModelInputs(Frozen):
     """How the audit fed the model. `ask` has no private column to go by, so it follows this."""
@@ -88,7 +103,7 @@ class ModelInputs(Frozen):
 class Origin(Frozen):
     """Where a plan came from. A client ignores it."""
 
-    model_config = ConfigDict(extra="allow")
+    model_config = pydantic.ConfigDict(extra="allow")
 
     made_by: StrictStr | None = None
     method: StrictStr | None = None
@@ -147,37 +162,23 @@ class Plan(Frozen):
 
     @classmethod
     def of(
-        cls, columns: dict[str, Column], parts: list[Part], provenance: Origin, collections: int = 1
+        cls, columns: Columns, draws: list[Part] | Questions, origin: Origin, collections: int = 1
     ) -> Self:
-        """Build a plan from its parts, and work out its ε."""
-        return cls(
-            format_version=1,
-            epsilon_total=tidy_sum(part.epsilon for part in parts),
-            collections=collections,
-            columns=columns,
-            parts=tuple(parts),
-            provenance=provenance,
-        )
+        """Build a plan from its parts or its questions, and work out its ε."""
+        keys: Any = {"columns": columns, "provenance": origin, "collections": collections}
+        if isinstance(draws, Questions):
+            return cls(format_version=2, epsilon_total=draws.epsilon, questions=draws, **keys)
+        spent = tidy_sum(part.epsilon for part in draws)
+        return cls(format_version=1, epsilon_total=spent, parts=tuple(draws), **keys)
 
-    @classmethod
-    def asking(
-        cls,
-        columns: dict[str, Column],
-        questions: Questions,
-        provenance: Origin,
-        collections: int = 1,
-    ) -> Self:
-        """Build a plan that asks, and work out its ε."""
-        return cls(
-            format_version=2,
-            epsilon_total=questions.epsilon,
-            collections=collections,
-            columns=columns,
-            questions=questions,
-            provenance=provenance,
-        )
+    asking: ClassVar[Any] = of
 
-    @model_validator(mode="after")
+    @property
+    def _draws(self) -> Sequence[Part | Questions]:
+        """What a client draws a response for: each part, or the one question."""
+        return [self.questions] if self.questions else self.parts
+
+    @pydantic.model_validator(mode="after")
     def _validate(self) -> Self:
         """Check the plan against its columns, and replace the claimed ε by the true one."""
         asks = self.format_version == 2
@@ -189,11 +190,9 @@ class Plan(Frozen):
             self._check_cells(self.columns, self.questions.cells, len(values), values)
         else:
             self._check_parts()
-        draws = [self.questions.epsilon] if self.questions else [p.epsilon for p in self.parts]
-        if self.epsilon_total < (spent := tidy_sum(draws)) - _ROUNDING * len(draws):
-            raise ValueError(
-                f"it claims a total ε of {self.epsilon_total:.9g}, but spends {spent:.9g}"
-            )
+        claimed, spent = self.epsilon_total, tidy_sum(draw.epsilon for draw in self._draws)
+        if claimed < spent - _ROUNDING * len(self._draws):
+            raise ValueError(f"it claims a total ε of {claimed:.9g}, but spends {spent:.9g}")
         self.__dict__["epsilon_total"] = spent
         return self
 
@@ -224,8 +223,7 @@ class Plan(Frozen):
                 raise ValueError(f"each {entry} must give a value for each of its columns")
             for name, value in values.items():
                 if value is not None and not columns[name].holds(value):
-                    shown = "value" if self.questions else "response"
-                    raise ValueError(f"the {shown} {value!r} is outside the domain of {name!r}")
+                    raise ValueError(f"a {entry}'s {value!r} is outside the domain of {name!r}")
 
     @property
     def domains(self) -> dict[str, Domain]:
@@ -235,15 +233,13 @@ class Plan(Frozen):
     @property
     def response_names(self) -> list[str]:
         """The columns of a table that hold each part's response: `response_0` and so on."""
-        return tables.response_columns(len(self.parts) or 1, self.columns)
+        return tables.response_columns(len(self._draws), self.columns)
 
     @property
     def question_name(self) -> str:
         """The column that holds the question. It ends in `_` if a private column has that name."""
-        name = "question"
-        while name in self.columns:
-            name += "_"
-        return name
+        names = ("question" + "_" * count for count in range(len(self.columns) + 1))
+        return next(name for name in names if name not in self.columns)
 
     def to_dict(self) -> dict[str, Any]:
         """Give the contents of `plan.json`.
@@ -258,9 +254,8 @@ class Plan(Frozen):
         >>> list(plan.to_dict()["columns"])
         ['age']
         """
-        return self.model_dump(mode="json", exclude_defaults=True) | {
-            "provenance": self.provenance.model_dump(mode="json", exclude_unset=True)
-        }
+        provenance = self.provenance.model_dump(mode="json", exclude_unset=True)
+        return self.model_dump(mode="json", exclude_defaults=True) | {"provenance": provenance}
 
     def to_json(self) -> str:
         """Give the text of `plan.json`.
@@ -280,9 +275,8 @@ class Plan(Frozen):
     @property
     def hash(self) -> str:
         """The SHA-256 of what the plan does. Of its provenance, only what `ask` follows counts."""
-        followed = self.questions and self.provenance.model_dump(
-            mode="json", include={"threshold", "positive", "inputs"}, exclude_defaults=True
-        )
+        keys = {"threshold", "positive", "inputs"} if self.questions else set()
+        followed = self.provenance.model_dump(mode="json", include=keys, exclude_defaults=True)
         content = json.dumps(self.to_dict() | {"provenance": followed or None}, sort_keys=True)
         return hashlib.sha256(content.encode()).hexdigest()
 
@@ -328,8 +322,7 @@ class Plan(Frozen):
         """
         frame = tables.as_frame(frame, self.columns)
         values = {name: column.read_from(frame, name) for name, column in self.columns.items()}
-        trees = [self.questions.cells] if self.questions else [part.cells for part in self.parts]
-        return np.column_stack([find_cells(tree, values, self.columns) for tree in trees])
+        return np.column_stack([find_cells(d.cells, values, self.columns) for d in self._draws])
 
     def ask(
         self, model: Any, rows: Any, *, preprocess: Any = None, features: Any = None
@@ -433,21 +426,12 @@ class Plan(Frozen):
         inputs = {}
         for name, column in self.columns.items():
             typical = tables.typed(column, [cell[name] for cell in questions.values])
-            each = tables.indicator_columns(column, typical) if column.one_hot else {name: typical}
-            for key, values in each.items():
+            domain = tables.BIT if column.one_hot else column
+            for key, values in tables.model_inputs(name, column, typical).items():
                 inputs[key] = values.astype(float) if key in recorded.floats else values
-                domain, spelling = (
-                    tables.BIT if column.one_hot else column,
-                    recorded.spellings.get(key),
-                )
+                spelling = recorded.spellings.get(key)
                 if spelling and len(spelling.values) >= len(domain.codes) > 0:
-                    pool = pd.Series([*spelling.values, np.nan], dtype=object)
-                    inputs[key] = (
-                        pool.take(domain.read(values)).set_axis(values.index).infer_objects()
-                    )
-                    if spelling.categories:
-                        dtype = pd.CategoricalDtype(list(spelling.categories), spelling.ordered)
-                        inputs[key] = inputs[key].astype(dtype)
+                    inputs[key] = spelling.applied(domain.read(values))
         return inputs
 
     def _asking(self, use: str) -> Questions:
@@ -471,7 +455,8 @@ class Plan(Frozen):
         ----------
         responses : DataFrame, array or list
             A row for each person. The columns `response_0`, `response_1` and so on are found by
-            name. Without those names, the columns are the parts in order.
+            name, and other columns are ignored. Without those names, the columns are the parts in
+            order. A flat list suits a plan with one part. A response is a whole number or its text.
 
         Returns
         -------
@@ -488,8 +473,7 @@ class Plan(Frozen):
         numbers, index = tables.read_responses(responses, sizes, self.columns)
         inputs: dict[str, pd.Series] = {}
         for name, values in self._answers(numbers).items():
-            column = self.columns[name]
-            inputs |= tables.indicator_columns(column, values) if column.one_hot else {name: values}
+            inputs |= tables.model_inputs(name, self.columns[name], values)
         return pd.DataFrame(inputs).set_axis(index)
 
     def estimate(self, responses: Any, by: Any = None) -> pd.DataFrame:
@@ -562,11 +546,11 @@ class Plan(Frozen):
         frame = tables.as_frame(frame, self.columns).copy()
         for name, values in self._answers(self.respond(frame, seed)).items():
             if (column := self.columns[name]).one_hot:
-                tables.set_indicators(frame, name, tables.indicator_columns(column, values))
-                continue
-            if column.categories is not None:
-                values = tables.spelled_like(frame[name], column, column.read(values))
-            frame[name] = values.array
+                tables.set_indicators(frame, name, tables.model_inputs(name, column, values))
+            elif column.categories is None:
+                frame[name] = values.array
+            else:
+                frame[name] = tables.spelled_like(frame[name], column, column.read(values)).array
         return frame
 
     def __hash__(self) -> int:
@@ -636,7 +620,7 @@ def load_plan(path: str | os.PathLike[str]) -> Plan:
         raise InputError(f"{file} has format_version {version}. Upgrade ldpaudit to open it.")
     try:
         return Plan.model_validate(stored)
-    except ValidationError as error:
+    except pydantic.ValidationError as error:
         fault = error.errors(include_input=False)[0]
         place = ".".join(str(key) for key in fault["loc"] if key not in ("leaf", "split"))
         where = f" at {one_line(place)[:200]}" if place else ""

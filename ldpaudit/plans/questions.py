@@ -4,6 +4,14 @@ The server predicts a person's class in every cell of the private columns, and w
 each. The device finds the letter of its cell, and applies randomized response over the letters that
 occur. Any two cells give a response one of the same two weights, out of the same total, so the ε
 holds whatever the question is.
+
+The classes are `a` to `z`, and then the characters from U+4E00 on. If only one class occurs, or one
+has at least the share `cut` of the cells' shares times `class_weights`, the question is that
+class's letter alone. Nobody is asked, and the response is 0.
+
+Otherwise the possible answers are the question's different letters in rising order, and a response
+is a position among them. With the weights 9 and 1, the question `aabc` and a record in the third
+cell, the responses 0, 1 and 2 have the chances 1/11, 9/11 and 1/11.
 """
 
 import math
@@ -39,9 +47,7 @@ class Questions(Frozen):
     """How a plan that asks makes each person's question, and how a device answers it."""
 
     cells: Node
-    values: Annotated[
-        tuple[dict[str, Value | None], ...], Field(min_length=1, max_length=MOST_CELLS)
-    ]
+    values: tuple[dict[str, Value | None], ...] = Field(min_length=1, max_length=MOST_CELLS)
     """For each cell, the typical value of each column, which the model gets; null if missing."""
     shares: tuple[Annotated[Number, Field(ge=0, le=1)], ...]
     """For each cell, about what share of people are in it."""
@@ -99,8 +105,7 @@ class Questions(Frozen):
         """The exact chances by row and class. `answers` has the class of each row's true cell."""
         is_true = answers[:, None] == np.arange(len(self.classes))
         weights = np.where(is_true, *self.weights) * possible
-        chances: Floats = weights / weights.sum(axis=1, keepdims=True)
-        return chances
+        return weights / weights.sum(axis=1, keepdims=True)
 
     def texts(self, classes: Ints) -> list[str]:
         """Write each row's question, given its class in every cell."""
@@ -117,16 +122,13 @@ class Questions(Frozen):
         if not is_column or isinstance(questions, str | bytes | Mapping | set):
             raise InputError("Give `questions` as a list or a column, with one text for each row.")
         if len(texts := list(questions)) != rows:
-            raise InputError(
-                f"There are {len(texts):,} question(s) for {rows:,} row(s). Give one for each row."
-            )
+            raise InputError(f"{len(texts)} question(s) for {rows} row(s). Give one for each row.")
         letters, cells = set(self.letters), len(self.values)
         for row, text in enumerate(texts):
             if not (isinstance(text, str) and len(text) in (1, cells) and letters >= set(text)):
                 raise InputError(
-                    f"The question at position {row} is not one of this plan's, which have 1 or "
-                    f"{cells:,} letters from {self.letters[0]!r} to {self.letters[-1]!r}. Give it "
-                    "as `ask` wrote it."
+                    f"The question at position {row} is not one of this plan's: 1 or {cells:,} "
+                    f"letters from {min(letters)!r} to {max(letters)!r}. Give it as `ask` wrote it."
                 )
         return texts
 
@@ -150,8 +152,7 @@ class Questions(Frozen):
             if response >= len(answers := sorted(set(text))):
                 raise InputError(
                     f"The response at position {row} is {response}, but its question has "
-                    f"{len(answers)} possible answer(s), numbered from 0. Give each response "
-                    "beside the question that it answers."
+                    f"{len(answers)} possible answer(s), numbered from 0. Pair the two by position."
                 )
             decided[row] = self.letters.index(answers[response])
         return decided

@@ -89,17 +89,13 @@ class CellShares:
 
     def _extremes(self, least: Floats, most: Floats) -> tuple[Floats, Floats]:
         """Find each share's range among the populations whose responses have such chances."""
-        from scipy.optimize import (  # Slow to import, and a client needs none.
-            LinearConstraint,
-            milp,
-        )
+        from scipy.optimize import LinearConstraint, milp  # It is slow to import.
 
         cells = len(self._chances)
         scale = self._chances.max(axis=0)  # The solver's tolerance is absolute.
         matrix = np.vstack([(self._chances / scale).T, np.ones(cells)])
         fitting = LinearConstraint(matrix, [*(least / scale), 1], [*(most / scale), 1])
-        lower, upper = np.zeros(cells), np.ones(cells)
-        smallest = np.ones(cells)
+        lower, upper, smallest = np.zeros(cells), np.ones(cells), np.ones(cells)
         for sign, limits in ((-1, upper), (1, lower)):
             for cell in range(cells):
                 if sign > 0 and smallest[cell] <= 0:  # An earlier solution had nobody in it.

@@ -23,9 +23,7 @@ BIT = Column(categories=(0, 1))
 
 def _needed(frame: pd.DataFrame, columns: Mapping[str, Column]) -> list[str]:
     """The table's columns that the plan reads."""
-    return [
-        source for name, column in columns.items() for source in column.sources(name, frame.columns)
-    ]
+    return [source for name in columns for source in columns[name].sources(name, frame.columns)]
 
 
 def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
@@ -36,15 +34,11 @@ def as_frame(table: Any, columns: Mapping[str, Column]) -> pd.DataFrame:
         needed = _needed(frame, columns)
         for position, record in enumerate(records):
             if absent := [name for name in needed if name not in record]:
-                raise InputError(
-                    f"The record at position {position} has no {listing(absent)}. Give every "
-                    "column, None if unanswered."
-                )
+                fault = f"The record at position {position} has no {listing(absent)}"
+                raise InputError(f"{fault}. Give every column, None if unanswered.")
         frame = frame if records else frame.reindex(columns=needed)
     if not isinstance(frame, pd.DataFrame):
-        raise InputError(
-            f"The rows are a {type(table).__name__}. Give a table, or a list of records."
-        )
+        raise InputError(f"The rows are a {type(table).__name__}. Give a table or list of records.")
     if wrong := [name for name in _needed(frame, columns) if list(frame.columns).count(name) != 1]:
         raise InputError(f"The plan reads {listing(wrong)}. Give a table with one such column.")
     return frame
@@ -57,14 +51,15 @@ def typed(column: Column, values: Sequence[Any]) -> pd.Series:
     return pd.Series([np.nan if value is None else value for value in values], dtype=dtype)
 
 
-def indicator_columns(column: Column, answers: pd.Series) -> dict[str, pd.Series]:
-    """Write a one-hot answer as its indicator columns.
+def model_inputs(name: str, column: Column, answers: pd.Series) -> dict[str, pd.Series]:
+    """Write a column's answers as the model's inputs: itself, or a one-hot answer's indicators.
 
-    A missing answer is 0 in all of them, or NaN where all zeros stand for the dropped category.
+    A missing answer is 0 in every indicator, or NaN where all zeros stand for the dropped category.
     """
-    one_hot = column.one_hot or ()
-    indicators = indicators_of(column.read(answers), one_hot, blank=None in one_hot)
-    return {name: pd.Series(bits).where(bits >= 0) for name, bits in indicators.items()}
+    if not column.one_hot:
+        return {name: answers}
+    indicators = indicators_of(column.read(answers), column.one_hot, blank=None in column.one_hot)
+    return {key: pd.Series(bits).where(bits >= 0) for key, bits in indicators.items()}
 
 
 def set_indicators(frame: pd.DataFrame, name: str, indicators: Mapping[str, pd.Series]) -> None:
@@ -154,10 +149,8 @@ def _as_table(responses: Any) -> pd.DataFrame:
         is_tabular = isinstance(data, pd.DataFrame | pd.Series | np.ndarray | Mapping | list)
         return pd.DataFrame(data if is_tabular else np.asarray(data))
     except (TypeError, ValueError):
-        raise InputError(
-            f"The responses, a {type(responses).__name__}, do not form a table. Give a row for "
-            "each person and a column for each part."
-        ) from None
+        fault = f"The responses, a {type(responses).__name__}, do not form a table"
+        raise InputError(f"{fault}. Give a row per person and a column per part.") from None
 
 
 def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list[int]:
@@ -179,9 +172,8 @@ def _positions(columns: list[Any], parts: int, private: Collection[str]) -> list
     order = [int(match[2]) for match in numbered if match[1] == numbered[0][1]]
     if len(names) != parts or (len(order) == parts and order != sorted(order)):
         raise InputError(
-            f"These are not responses to this plan: its {parts} part(s) cannot be matched to the "
-            f"column(s) {listing(columns)}. Give a row for each person, and name the columns "
-            f"{listing(wanted)}."
+            f"These are not responses to this plan: the column(s) {listing(columns)} do not match "
+            f"its {parts} part(s). Give a row for each person, with the columns {listing(wanted)}."
         )
     return list(range(parts))
 

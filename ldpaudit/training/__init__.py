@@ -1,6 +1,10 @@
 """The training stage: what it costs to train a model on data collected under local privacy.
 
 It follows Carey, Bhaila and Wu, "Randomized Response Has No Disparate Impact on Model Accuracy",
-section IV. `planning` lists the conditions to audit, `collection` simulates collecting the training
-set, `runs` fits a copy of the model on it, and `stage` turns the runs into the result's candidates.
+section IV. One run randomises the training set once (its labels, its private features or both),
+applies a correction, fits a fresh copy of the model with the run's seed, and predicts the test set,
+either clean or randomised too. No model is ever chosen by its test score.
+
+`planning` lists the conditions to audit. `runs` simulates collecting the training set and has a
+`trainer` fit a copy on it. `stage` turns the runs into the result's candidates.
 """

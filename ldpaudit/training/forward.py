@@ -6,7 +6,9 @@ after passing through the noise, explain the noisy labels. With the distortion m
 that sum is taken in log space.
 
 scikit-learn's logistic regression takes no other loss, so `ForwardLogistic` minimises this one with
-the same penalty and stopping rule. LightGBM takes it as a custom objective.
+the same penalty and stopping rule. LightGBM takes it as a custom objective. Its steps use an upper
+bound on the curvature, so at a small ε the same number of rounds fits more cautiously. Models that
+weigh or resample their classes are left out, because the true classes are not known.
 """
 
 import math
@@ -30,6 +32,8 @@ from ldpaudit.models.sklearn.parts import has_l1_penalty, is_lightgbm, penalty_s
 from ldpaudit.numerics import Array, Floats, Ints
 
 _LARGEST_EXPONENT = 700
+_Slopes = tuple[Floats, Floats]
+"""A loss's gradient, and a bound on its curvature."""
 
 
 def class_logits(scores: Floats) -> Floats:
@@ -57,9 +61,7 @@ def forward_loss(
     return -log_seen, gradient, curvature
 
 
-def binary_slopes(
-    scores: Floats, labels: Array, noise: RandomizedResponse
-) -> tuple[Floats, Floats]:
+def binary_slopes(scores: Floats, labels: Array, noise: RandomizedResponse) -> _Slopes:
     """Compute `forward_loss`'s gradient and curvature for two classes, with a single `exp`."""
     sign = np.subtract(1, 2 * labels, dtype=float)
     odds = scores * sign  # Against the reported label. In place, since this runs in every round.
@@ -172,9 +174,7 @@ class ForwardLogistic(_Forward):
         return x @ self.coef_ + self.intercept_
 
 
-def boosting_objective(
-    noise: RandomizedResponse, scores: Floats, data: Any
-) -> tuple[Floats, Floats]:
+def _objective(noise: RandomizedResponse, scores: Floats, data: Any) -> _Slopes:
     """Compute the forward loss's gradient and curvature, as LightGBM asks of an objective."""
     if noise.size == 2:
         return binary_slopes(scores, data.get_label(), noise)
@@ -195,11 +195,7 @@ class ForwardBoosting(_Forward):
     """LightGBM with the forward loss as its objective, starting from the estimated class shares."""
 
     def fit(
-        self,
-        features: Any,
-        labels: Array,
-        categorical_feature: Any = "auto",
-        bins: Bins | None = None,
+        self, rows: Any, labels: Array, categorical_feature: Any = "auto", bins: Bins | None = None
     ) -> Self:
         import lightgbm
 
@@ -208,16 +204,15 @@ class ForwardBoosting(_Forward):
         settings = self.estimator.get_params()
         params = {k: v for k, v in settings.items() if v is not None and k not in unused}
         self.start_ = prior_scores(labels, self.noise)
-        params |= {"objective": partial(boosting_objective, self.noise), "metric": "None"}
+        params |= {"objective": partial(_objective, self.noise), "metric": "None"}
         params |= {"num_class": len(self.start_), "feature_pre_filter": False}
         start = np.tile(self.start_, (len(labels), 1)).squeeze()
         bins = bins or Bins()
         if bins.dataset is None:
-            bins.dataset = lightgbm.Dataset(features, categorical_feature=categorical_feature)
+            bins.dataset = lightgbm.Dataset(rows, categorical_feature=categorical_feature)
         data = bins.dataset.set_label(labels).set_init_score(start)
-        self.booster_ = lightgbm.train(
-            params, data, num_boost_round=settings["n_estimators"], keep_training_booster=True
-        )
+        rounds = settings["n_estimators"]
+        self.booster_ = lightgbm.train(params, data, rounds, keep_training_booster=True)
         return self
 
     def decision_function(self, features: Any) -> Floats:
@@ -225,9 +220,7 @@ class ForwardBoosting(_Forward):
         return scores.reshape(len(scores), -1) + self.start_
 
 
-def with_forward_loss(
-    estimator: Any, noise: RandomizedResponse, classes: Array | None = None
-) -> Any:
+def with_forward_loss(blank: Any, noise: RandomizedResponse, classes: Array | None = None) -> Any:
     """Wrap an unfitted estimator that `why_no_forward` accepts."""
-    kind = ForwardBoosting if is_plain_lightgbm(estimator) else ForwardLogistic
-    return kind(estimator, noise, classes)
+    kind = ForwardBoosting if is_plain_lightgbm(blank) else ForwardLogistic
+    return kind(blank, noise, classes)

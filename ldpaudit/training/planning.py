@@ -2,11 +2,17 @@
 
 A condition is a setting (labels, features or both), the rules that collect them at one ε, and a
 correction. Every problem with the settings is raised here, before any model is fitted.
+
+The correction `auto` is resolved for each candidate. It is `reconstruct` where that applies, the
+table of counts averages at least ten rows per cell and the served rows are clean. Otherwise it is
+`forward` where the labels are noisy and the model allows it, and otherwise `none`. A model that
+will be served noisy features must learn how little to trust them, and reconstruction hides that.
+The forward loss corrects labels only, so in the setting `features` it is named `none`.
 """
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -15,9 +21,8 @@ from ldpaudit.data.columns import as_text
 from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import TRAINING_LEVELS, Categorical, Domain
 from ldpaudit.errors import InputError, Problems, listing
-from ldpaudit.mechanisms import GridResponse, Mechanism
-from ldpaudit.mechanisms.encodings import Encoding
-from ldpaudit.mechanisms.plans import plan_epsilon, plan_rules
+from ldpaudit.mechanisms import GridResponse
+from ldpaudit.mechanisms.plans import PLAN, plan_epsilon, plan_rules
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.models.torch.adapter import TorchModel
@@ -25,8 +30,7 @@ from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.options import Serve, Setting
 from ldpaudit.schema.settings import Training
 from ldpaudit.stage import refuse_arrays
-from ldpaudit.training.collection import UNCOLLECTED, Collection
-from ldpaudit.training.runs import Condition
+from ldpaudit.training.runs import UNCOLLECTED, Collection, Condition
 from ldpaudit.training.tabular import TabularTrainer
 from ldpaudit.training.trainer import Trainer
 
@@ -42,7 +46,7 @@ NO_TRAINING_SET = (
 
 
 def plan_training(
-    subject: Subject, options: Training, budget: Budget, *, with_inference: bool = False
+    subject: Subject, options: Training, budget: Budget, with_inference: bool
 ) -> tuple[Trainer, list[Condition]]:
     """Choose the trainer and list every condition, or raise all the problems together."""
     if subject.train is None:
@@ -58,11 +62,8 @@ def plan_training(
                 for choice, serve in product(options.correction, served):
                     correction = _correction(choice, collection, setting, serve, trainer)
                     serves.setdefault(correction, {})[serve] = None
-                conditions += [
-                    Condition(setting, correction, rule_set, tuple(serve))
-                    for correction, serve in serves.items()
-                    for rule_set in rule_sets
-                ]
+                for (correction, ways), rule_set in product(serves.items(), rule_sets):
+                    conditions.append(Condition(setting, correction, rule_set, tuple(ways)))
     problems.raise_if_any()
     return trainer, conditions
 
@@ -77,10 +78,8 @@ def trainer_for(subject: Subject, options: Training) -> Trainer:
         return TorchTrainer(subject, options)
     if keys := options.torch_keys:
         trained = "a recipe" if model.recipe else model.description
-        raise InputError(
-            f"The training keys {listing(keys)} are for torch modules, and would have no effect "
-            f"on {trained}. Leave them out."
-        )
+        fault = f"The training keys {listing(keys)} are for torch modules, and not for {trained}"
+        raise InputError(f"{fault}. Leave them out.")
     if reason := model.why_not_retrainable():
         raise InputError(
             f"A training set is given, but the model cannot be retrained: {reason}. Give a "
@@ -94,83 +93,67 @@ def _correction(
     choice: str, collection: Collection, setting: Setting, serve: Serve, trainer: Trainer
 ) -> str:
     """Resolve `auto` to a correction, and refuse a named correction that cannot be applied."""
-    is_invertible = all(column.response.epsilon for column in collection.columns)
-    if choice == "reconstruct":
-        if collection.drawn_rules:
-            raise InputError(
-                "correction: `reconstruct` inverts randomized response column by column, and "
-                f"`{collection.rule_set.mechanism}` is not that. Use `auto`."
-            )
-        if not is_invertible:
-            raise InputError(
-                "correction: a column that is not collected cannot be reconstructed. Use `auto`."
-            )
-        if (cells := math.prod(collection.shape)) > _MOST_CELLS:
-            size = f"{cells:,}" if cells < 10**18 else f"about 10^{math.log10(cells):.0f}"
-            raise InputError(
-                f"correction: `reconstruct` needs {size} cells in the setting {setting!r}, over "
-                f"the limit of {_MOST_CELLS:,}. Use `auto`, or fewer `levels`."
-            )
     if choice == "auto":
-        # A model that will get noisy features must learn how little to trust them.
-        suits = is_invertible and (serve != "private" or setting == "labels")
+        suits = serve != "private" or setting == "labels"
         is_dense = suits and collection.has_rows_per_cell(_DENSE_ROWS_PER_CELL)
-        if is_dense and math.prod(collection.shape) <= _MOST_CELLS:
+        if is_dense and not _why_no_reconstruction(collection, setting):
             return "reconstruct"
         choice = "none" if trainer.why_no_forward else "forward"
     if choice == "forward" and setting == "features":
-        return "none"  # With true labels, the forward loss is the plain one.
+        return "none"
     if choice == "forward" and trainer.why_no_forward:
         raise InputError(
             f"correction: `forward` does not apply to this model: {trainer.why_no_forward}. It "
             "serves torch, LightGBM and logistic regression. Use `auto`."
         )
+    if choice == "reconstruct" and (reason := _why_no_reconstruction(collection, setting)):
+        raise InputError(f"correction: `reconstruct` {reason}. Use `auto`.")
     return choice
 
 
+def _why_no_reconstruction(collection: Collection, setting: Setting) -> str | None:
+    """Say why the true counts cannot be estimated, or return None if they can."""
+    if collection.drawn_rules:
+        name = collection.rule_set.mechanism
+        return f"inverts randomized response column by column, and `{name}` is not that"
+    if not all(response.epsilon for response in collection.responses.values()):
+        return "cannot bring back a column that is not collected"
+    if (cells := math.prod(collection.shape)) <= _MOST_CELLS:
+        return None
+    size = f"{cells:,}" if cells < 10**18 else f"about 10^{math.log10(cells):.0f}"
+    return f"needs {size} cells for {setting!r}, and fewer `levels` to stay within {_MOST_CELLS:,}"
+
+
 def training_rules(
-    subject: Subject,
-    setting: Setting,
-    epsilon: float,
-    budget: Budget,
-    mechanism: type[Mechanism] | type[Encoding] = GridResponse,
-    delta: float = 1e-5,
+    subject: Subject, setting: Setting, epsilon: float, budget: Budget, **keys: Any
 ) -> RuleSet:
-    """Build the rules that collect the label, the private columns or both, at one ε."""
+    """Build the rules that collect the label, the private columns or both, at one ε.
+
+    `keys` may have a `mechanism` other than `rr`, and its `delta`.
+    """
     domains: dict[str, Domain] = {} if setting == "labels" else dict(subject.private)
     if setting != "features":
         domains[subject.label] = Categorical(map(as_text, subject.classes.values))
-    return make_rule_set(
-        mechanism,
-        epsilon,
-        domains,
-        budget,
-        arrays=subject.layout.wide,
-        fills=subject.fills,
-        delta=delta,
-        default_levels=TRAINING_LEVELS,
-    )
+    mechanism = keys.pop("mechanism", GridResponse)
+    keys |= {"arrays": subject.layout.wide, "fills": subject.fills}
+    return make_rule_set(mechanism, epsilon, domains, budget, levels=TRAINING_LEVELS, **keys)
 
 
 def _rule_sets(
     subject: Subject, setting: Setting, options: Training, budget: Budget
 ) -> list[list[RuleSet]]:
     """List a setting's rule sets: for each mechanism and for any plan, a list over ε."""
-    sweeps = [
-        [
-            training_rules(subject, setting, epsilon, budget, mechanism, options.delta).checked()
-            for epsilon in options.epsilons
-        ]
-        for mechanism in options.audited(setting, any_numeric=bool(subject.numeric))
-    ]
+    sweeps = []
+    for mechanism in options.audited(setting, any_numeric=bool(subject.numeric)):
+        make = partial(training_rules, subject, setting, mechanism=mechanism, delta=options.delta)
+        sweeps.append([make(epsilon, budget).checked() for epsilon in options.epsilons])
     if plan := options.plan_in(setting):
         plan.require_fixed("Training on a plan")
         refuse_arrays(subject)
-        sweeps.append(
-            [_plan_and_label(subject, plan, epsilon, budget) for epsilon in options.epsilons]
-            if setting == "both"
-            else [plan_rules(plan, subject.domains)]
-        )
+        if setting == "both":
+            sweeps.append([_plan_and_label(subject, plan, e, budget) for e in options.epsilons])
+        else:
+            sweeps.append([plan_rules(plan, subject.domains)])
         for rows in filter(None, (subject.train, subject.test)):
             check_client_reading(plan, rows.private)
     return sweeps
@@ -187,18 +170,13 @@ def _plan_and_label(subject: Subject, plan: Plan, epsilon: float, budget: Budget
             "nothing for the label in the setting 'both'. Give larger totals."
         )
     left = epsilon - plan.epsilon_total if budget == "total" else epsilon
-    parts = plan_rules(plan, subject.domains)
     label = training_rules(subject, "labels", left, budget)
-    return replace(parts, epsilon=epsilon, rules=parts.rules + label.rules)
+    return RuleSet(PLAN, epsilon, plan_rules(plan, subject.domains).rules + label.rules)
 
 
 def uncollected_rules(subject: Subject, constants: Mapping[str, Any]) -> RuleSet:
     """Build rules that collect no private column: each gets its constant, or else random values."""
-    domains = {
-        name: domain.with_share(0, constants.get(name)) for name, domain in subject.private.items()
-    }
+    domains = {name: d.with_share(0, constants.get(name)) for name, d in subject.private.items()}
     arrays = subject.layout.wide
-    rule_set = make_rule_set(
-        GridResponse, 1, domains, "per_column", arrays=arrays, default_levels=TRAINING_LEVELS
-    )
-    return replace(rule_set, mechanism=UNCOLLECTED, epsilon=0.0)
+    made = make_rule_set(GridResponse, 1, domains, "total", arrays=arrays, levels=TRAINING_LEVELS)
+    return RuleSet(UNCOLLECTED, 0.0, made.rules)

@@ -8,7 +8,9 @@
   bin by rows, and forests draw rows.
 - `Newton` solves many small two-class logistic regressions at once. scikit-learn's L-BFGS stops
   short of the optimum, at some point where no slope exceeds `tol`. So a row is classified here
-  only if every such point gives it the same class.
+  only if every such point gives it the same class, which is proved for each run. The problem's
+  condition number must also leave L-BFGS ample steps to get there, which is an estimate. Otherwise
+  the estimator fits that run, and a finding says so. The baseline is always the estimator's fit.
 """
 
 import math
@@ -18,10 +20,11 @@ from typing import Any, Self
 
 import numpy as np
 from scipy.special import expit
-from sklearn import naive_bayes, preprocessing
+from sklearn import preprocessing
 from sklearn.compose import ColumnTransformer
 from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
+from sklearn.naive_bayes import BernoulliNB, CategoricalNB, GaussianNB, MultinomialNB
 from sklearn.pipeline import Pipeline
 from sklearn.tree import DecisionTreeClassifier
 
@@ -29,23 +32,16 @@ from ldpaudit.models.sklearn.parts import has_l1_penalty, penalty_strength, solv
 from ldpaudit.numerics import Bools, Floats
 from ldpaudit.training.forward import is_plain_lightgbm
 
-_NEVER_DRAW = (
-    naive_bayes.BernoulliNB,
-    naive_bayes.CategoricalNB,
-    naive_bayes.GaussianNB,
-    naive_bayes.MultinomialNB,
-    preprocessing.MaxAbsScaler,
-    preprocessing.MinMaxScaler,
-    preprocessing.OneHotEncoder,
-    preprocessing.OrdinalEncoder,
-    preprocessing.RobustScaler,
-    preprocessing.StandardScaler,
-)
+_NAIVE_BAYES = (BernoulliNB, CategoricalNB, GaussianNB, MultinomialNB)
+_ENCODERS = (preprocessing.OneHotEncoder, preprocessing.OrdinalEncoder)
+_RANGE_SCALERS = (preprocessing.MaxAbsScaler, preprocessing.MinMaxScaler)
+_SCALERS = (*_RANGE_SCALERS, preprocessing.RobustScaler, preprocessing.StandardScaler)
 _FULL_BATCH_SOLVERS = ("lbfgs", "newton-cg", "newton-cholesky")
 
 _ROWS_FOR_BINS = 200_000
 """With more rows than this, LightGBM by default places its bins from a random sample."""
-# LightGBM draws nothing if it has only these settings, and the next ones with the listed values.
+# LightGBM draws nothing if it has a usual objective, any values of these settings, and the listed
+# values of the next ones. Any other setting might draw.
 _LIGHTGBM_ANY_VALUE = {
     *("n_estimators", "learning_rate", "num_leaves", "max_depth", "max_bin", "num_class"),
     *("min_child_samples", "min_child_weight", "min_data_in_leaf", "min_split_gain"),
@@ -54,13 +50,7 @@ _LIGHTGBM_ANY_VALUE = {
     *("importance_type", "metric", "n_jobs", "random_state", "verbose"),
     *("deterministic", "force_col_wise", "force_row_wise"),
 }
-_LIGHTGBM_ONLY = {
-    "objective": ("binary", "multiclass"),
-    "boosting_type": ("gbdt",),
-    "colsample_bytree": (1,),
-    "subsample": (1,),
-    "subsample_freq": (0,),
-}
+_NO_SAMPLING = {"boosting_type": "gbdt", "colsample_bytree": 1, "subsample": 1, "subsample_freq": 0}
 
 
 def ignores_seed(estimator: Any, rows: int) -> bool:
@@ -77,69 +67,48 @@ def ignores_seed(estimator: Any, rows: int) -> bool:
     if kind is SimpleImputer:
         return isinstance(estimator.strategy, str)
     if is_plain_lightgbm(estimator):
-        settings = {
-            key: value for key, value in estimator.get_params().items() if value is not None
-        }
-        return rows <= settings.get("subsample_for_bin", _ROWS_FOR_BINS) and all(
-            key in _LIGHTGBM_ANY_VALUE or value in _LIGHTGBM_ONLY.get(key, ())
-            for key, value in settings.items()
-        )
-    return estimator is None or kind is str or kind in _NEVER_DRAW
+        settings = {k: value for k, value in estimator.get_params().items() if value is not None}
+        is_usual = settings.pop("objective", "binary") in ("binary", "multiclass")
+        is_small = rows <= settings.get("subsample_for_bin", _ROWS_FOR_BINS)
+        others = {key: settings[key] for key in settings.keys() - _LIGHTGBM_ANY_VALUE}
+        return is_usual and is_small and others.items() <= _NO_SAMPLING.items()
+    return estimator is None or kind in (str, *_NAIVE_BAYES, *_ENCODERS, *_SCALERS)
 
 
-# These fit the same on counted rows as on repeated ones, if the listed settings are the defaults.
-_CLASSIFIERS: dict[type, tuple[str, ...]] = {
-    LogisticRegression: ("class_weight",),
-    naive_bayes.BernoulliNB: (),
-    naive_bayes.CategoricalNB: (),
-    naive_bayes.GaussianNB: ("var_smoothing",),
-    naive_bayes.MultinomialNB: (),
-    DecisionTreeClassifier: (
-        "min_samples_split",
-        "min_samples_leaf",
-        "class_weight",
-        "splitter",
-        "max_features",
-        "monotonic_cst",
-        "categorical_features",
-    ),
-}
-# These transformers learn only which values occur, so they need no counts.
-_BLIND_TO_COUNTS: dict[type, tuple[str, ...]] = {
-    preprocessing.OneHotEncoder: ("min_frequency", "max_categories"),
-    preprocessing.OrdinalEncoder: ("min_frequency", "max_categories"),
-    preprocessing.MinMaxScaler: (),
-    preprocessing.MaxAbsScaler: (),
-}
-
-
-def _is_listed(step: Any, kinds: dict[type, tuple[str, ...]]) -> bool:
-    """Say whether a step is one of these kinds, with the defaults for the settings listed there."""
-    if type(step) not in kinds:
-        return False
-    if type(step) is LogisticRegression and solver_of(step) != "lbfgs":
-        return False
+def _has_defaults(step: Any, *keys: str) -> bool:
     settings, default = step.get_params(), type(step)().get_params()
-    return all(np.array_equal(settings.get(key), default.get(key)) for key in kinds[type(step)])
+    return all(np.array_equal(settings.get(key), default.get(key)) for key in keys)
+
+
+def _fits_counts(classifier: Any) -> bool:
+    """Say whether a classifier fits the same on counted rows as on repeated ones."""
+    if type(classifier) is LogisticRegression:
+        return solver_of(classifier) == "lbfgs" and _has_defaults(classifier, "class_weight")
+    if type(classifier) is DecisionTreeClassifier:
+        by_rows = "min_samples_split", "min_samples_leaf", "class_weight"
+        others = "splitter", "max_features", "monotonic_cst", "categorical_features"
+        return _has_defaults(classifier, *by_rows, *others)
+    return type(classifier) in _NAIVE_BAYES and _has_defaults(classifier, "var_smoothing")
 
 
 def _ignores_counts(step: Any) -> bool:
-    """Say whether a transformer learns the same however often each row occurs."""
+    """Say whether a transformer learns only which values occur, however often each does."""
     if type(step) is ColumnTransformer:
-        return all(
-            map(_ignores_counts, [step.remainder, *(part for _, part, _ in step.transformers)])
-        )
-    return step in (None, "drop", "passthrough") or _is_listed(step, _BLIND_TO_COUNTS)
+        parts = [step.remainder, *(part for _, part, _ in step.transformers)]
+        return all(map(_ignores_counts, parts))
+    if type(step) in _ENCODERS:
+        return _has_defaults(step, "min_frequency", "max_categories")
+    return step in (None, "drop", "passthrough") or type(step) in _RANGE_SCALERS
 
 
 def weight_arguments(estimator: Any) -> list[str] | None:
     """Name the arguments of `fit` that must get the counts. None means that rows must repeat."""
     if type(estimator) is not Pipeline:
-        return ["sample_weight"] if _is_listed(estimator, _CLASSIFIERS) else None
+        return ["sample_weight"] if _fits_counts(estimator) else None
     *steps, (last, classifier) = estimator.steps
     counting = [name for name, step in steps if not _ignores_counts(step)]
     scalers_only = all(type(estimator[name]) is preprocessing.StandardScaler for name in counting)
-    if not (scalers_only and _is_listed(classifier, _CLASSIFIERS)):
+    if not (scalers_only and _fits_counts(classifier)):
         return None
     return [f"{name}__sample_weight" for name in (*counting, last)]
 
@@ -155,8 +124,7 @@ _STALLED_SLOPE = 1e-6
 
 @dataclass(frozen=True)
 class Solutions:
-    """The optima of several runs, with bounds on how far scikit-learn's answers could lie from
-    them.
+    """The optima of several runs, and how far from them scikit-learn's answers could lie.
 
     The first axis of each array is the run.
     """
@@ -182,9 +150,7 @@ class Solutions:
         doubt = self.slope[runs, None] * np.abs(moves).sum(axis=2)
         doubt += self.remainder[runs, None] * norms
         sure = self.converges[runs] & (np.abs(scores) >= doubt).all(axis=1)
-        return [
-            second if is_sure else None for second, is_sure in zip(scores > 0, sure, strict=True)
-        ]
+        return [scores[run] > 0 if is_sure else None for run, is_sure in enumerate(sure)]
 
 
 @dataclass(frozen=True)
@@ -198,8 +164,7 @@ class Newton:
 
     @classmethod
     def of(cls, estimator: Any, classes: int, test: Floats) -> Self | None:
-        """Read an estimator's settings, or return None if its problem is too large or of another
-        kind.
+        """Read an estimator's settings. It gives None for a large problem, or another kind.
 
         `test` holds the distinct test rows.
         """
@@ -207,7 +172,7 @@ class Newton:
         if type(estimator) is not LogisticRegression or classes != 2 or not is_small:
             return None
         settings, strength = estimator.get_params(), penalty_strength(estimator)
-        is_same = (
+        if (
             solver_of(estimator) == "lbfgs"
             and not has_l1_penalty(estimator)
             and settings["class_weight"] is None
@@ -215,16 +180,14 @@ class Newton:
             and all(isinstance(settings[key], Real) for key in ("tol", "max_iter"))
             and 0 <= strength < math.inf
             and settings["max_iter"] >= _LEAST_ITERATIONS
-        )
-        if not is_same:
-            return None
-        return cls(strength, settings["fit_intercept"], settings["tol"], settings["max_iter"])
+        ):
+            return cls(strength, settings["fit_intercept"], settings["tol"], settings["max_iter"])
+        return None
 
     def design(self, features: Floats) -> Floats:
         """Append a column of ones for the intercept, if there is one."""
-        if not self.intercept:
-            return features
-        return np.concatenate([features, np.ones((*features.shape[:-1], 1))], axis=-1)
+        ones = np.ones((*features.shape[:-1], 1))
+        return np.concatenate([features, ones], axis=-1) if self.intercept else features
 
     def solve(self, features: Floats, labels: Floats, counts: Floats) -> Solutions:
         """Solve every run. The arrays are by run and line, and a count of 0 marks padding."""

@@ -3,6 +3,11 @@
 Copies of the model learn from randomised rows, and predict the test rows, clean or randomised too.
 Each candidate is compared with the baseline, which is the same copies with the same seeds trained
 on the clean rows.
+
+A team that collects under LDP trains on noisy rows and serves noisy rows. For such a candidate, the
+stage also measures the accuracy with noise at one end only, and the gain over collecting nothing,
+paired by row. Its total ε is that of a person in the training set. One who is served spends the
+features' part of it, and one who is at both ends spends both, unless the first response is kept.
 """
 
 from collections.abc import Iterator, Sequence
@@ -19,6 +24,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.mechanisms.encodings import ENCODINGS
 from ldpaudit.metrics import intervals
+from ldpaudit.metrics.measuring import Fields, measure
 from ldpaudit.metrics.ranking import RowScores, most_scored_rows
 from ldpaudit.metrics.sums import Sums
 from ldpaudit.metrics.tally import CORRECT, Predictions
@@ -31,8 +37,11 @@ from ldpaudit.schema.candidates import OneEnd, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.options import Serve
 from ldpaudit.schema.settings import Settings, Training
+from ldpaudit.stage import StageResult
 from ldpaudit.training.planning import plan_training
 from ldpaudit.training.runs import Condition, Run, Runner
+
+Runs = list[Run]
 
 _KINDS = (Run, Finding, RowScores)
 """The types that a checkpoint of this stage may hold."""
@@ -108,24 +117,17 @@ class TrainingStage(stage.Stage):
         self, subject: Subject, settings: Settings, options: Training, *, with_inference: bool
     ) -> None:
         self._subject, self._settings, self._options = subject, settings, options
-        self._alpha = stage.evidence_of(settings).alpha
-        self.trainer, self._conditions = plan_training(
-            subject, options, settings.audit.budget, with_inference=with_inference
-        )
+        self._evidence, budget = stage.evidence_of(settings), settings.audit.budget
+        self.trainer, self._conditions = plan_training(subject, options, budget, with_inference)
         self.runs, self.serves_noise = options.runs, any(c.serves_noise for c in self._conditions)
-        custom = {kind.name for c in self._conditions for kind in c.rule_set.custom_mechanisms}
-        self._custom_mechanisms = sorted(custom)
-        if options.fit:
-            self.unhashed_code = "your `fit` function"
-        elif self._custom_mechanisms:
-            self.unhashed_code = "your own mechanism"
+        self._custom = {m.name for c in self._conditions for m in c.rule_set.custom_mechanisms}
+        if options.fit or self._custom:
+            self.unhashed_code = "your `fit` function" if options.fit else "your own mechanism"
         self.why_no_scores = stage.why_no_scores(subject, self.trainer.score_kind)
         share = most_scored_rows(subject.classes.width, options.runs) / len(subject.test)
         self.scored_rows = stage.rows_to_score(subject, share, settings.audit.seed)
 
-    def run(
-        self, work: Work, earlier: stage.StageResult, scoring: Gate | None
-    ) -> stage.StageResult:
+    def run(self, work: Work, earlier: StageResult, scoring: Gate | None) -> StageResult:
         conditions, findings = self._conditions, list(earlier.findings)
         if scoring and not self.why_no_scores and len(self.scored_rows):
             conditions = [_with_scored(condition, scoring) for condition in conditions]
@@ -141,19 +143,17 @@ class TrainingStage(stage.Stage):
         findings += self._baseline_findings(baseline)
         for condition, runs in zip(conditions, batches, strict=True):
             for serve in condition.serve:
-                candidate = self._candidate(condition, serve, runs, baseline)
-                if serve == "private" and condition.serves_noise and (without := earlier.without):
-                    candidate = self._with_gain(candidate, condition, runs, baseline, without)
-                candidates.append(candidate)
+                fields = self._fields(condition, serve, runs, baseline)
+                if serve == "private" and condition.serves_noise and earlier.without:
+                    fields |= self._comparisons(condition, runs, baseline, earlier.without)
+                candidates.append(TrainingCandidate(**fields))
             findings += run_findings(condition.name, runs)
         findings += self._setting_findings()
         scores = [run.scores["clean"] for run in baseline if run.scores]
         answers = stage.Answers(_predictions(baseline), scores, self.trainer.score_kind)
         return replace(earlier, findings=findings, training=candidates, baseline=answers)
 
-    def _candidate(
-        self, condition: Condition, serve: Serve, runs: list[Run], baseline: list[Run]
-    ) -> TrainingCandidate:
+    def _fields(self, condition: Condition, serve: Serve, runs: Runs, baseline: Runs) -> Fields:
         """Measure a condition's runs against the baseline's, on clean or randomised test rows."""
         subject, rule_set = self._subject, condition.rule_set
         clean = _predictions(baseline)
@@ -172,59 +172,42 @@ class TrainingStage(stage.Stage):
                 trained=True,
                 are_probabilities=self.trainer.score_kind is ScoreKind.PROBABILITIES,
             )
-        return stage.candidate_record(
-            TrainingCandidate,
-            rule_set,
-            tally,
-            self._settings,
-            id=stage.candidate_id("training", rule_set, **choices),
-            namesake=stage.namesake(rule_set, mechanisms),
-            runs=len(runs),
-            collapsed_runs=collapsed_runs(clean, private),
-            precision=", ".join(sorted(precisions)) or None,
-            **choices,
-        )
+        fields = stage.rule_fields(rule_set) | choices
+        fields["id"] = stage.candidate_id("training", rule_set, **choices)
+        fields["namesake"] = stage.namesake(rule_set, mechanisms)
+        fields["precision"] = ", ".join(sorted(precisions)) or None
+        fields |= {"runs": len(runs), "collapsed_runs": collapsed_runs(clean, private)}
+        return measure(tally, "training", self._evidence, fields)
 
-    def _with_gain(
-        self,
-        candidate: TrainingCandidate,
-        condition: Condition,
-        runs: list[Run],
-        baseline: list[Run],
-        without: stage.Answers,
-    ) -> TrainingCandidate:
-        """Add the comparisons that a candidate with noise in both training and serving has.
+    def _comparisons(
+        self, condition: Condition, runs: Runs, baseline: Runs, without: stage.Answers
+    ) -> Fields:
+        """Compare a candidate that has noise in both training and serving with its alternatives.
 
-        They are its accuracy with noise at one end only, and its gain over collecting nothing.
+        That gives its accuracy with noise at one end only, and its gain over collecting nothing.
         """
-        training, serving = (
-            intervals.level(self._accuracies(_predictions(baseline), noisy), self._alpha).estimate()
-            for noisy in (_predictions(runs), _predictions(baseline, condition))
-        )
-        served = _predictions(runs, condition)
-        paired = self._accuracies(np.broadcast_to(without.classes, served.shape), served)
-        gain = intervals.change(paired, self._alpha).estimate()
-        one_end = OneEnd(training=training, serving=serving)
-        return candidate.model_copy(update={"one_end": one_end, "gain": gain})
+        clean, alpha = _predictions(baseline), self._evidence.alpha
+        ends = _predictions(runs), _predictions(baseline, condition)
+        training, serving = (intervals.level(self._accuracies(clean, end), alpha) for end in ends)
+        paired = self._accuracies(without.classes, _predictions(runs, condition))
+        one_end = OneEnd(training=training.estimate(), serving=serving.estimate())
+        return {"one_end": one_end, "gain": intervals.change(paired, alpha).estimate()}
 
     def _accuracies(self, first: Ints, second: Ints) -> Sums:
         """Sum the correct answers of two sets of predictions, paired by run and by test row."""
-        tally = stage.tally_of(self._subject, Predictions.of_runs(first, second))
-        return tally.everyone.by_group(CORRECT)
+        predictions = Predictions.of_runs(np.broadcast_to(first, second.shape), second)
+        return stage.tally_of(self._subject, predictions).everyone.by_group(CORRECT)
 
     def _baseline_findings(self, runs: Sequence[Run]) -> Iterator[Finding]:
         """Check that the copies trained on clean rows resemble the user's model."""
         subject, copies = self._subject, _predictions(runs)
-        correct = self._accuracies(np.broadcast_to(subject.clean, copies.shape), copies)
-        gap = intervals.change(correct, self._alpha).absolute()
+        correct = self._accuracies(subject.clean, copies)
+        gap = intervals.change(correct, self._evidence.alpha).absolute()
         agreement = (copies == subject.clean)[:, subject.reported].mean()
         if gap.value[0] > _ACCURACY_GAP or agreement < 0.9:
-            yield _BASELINE_DIFFERS(
-                retrained=correct.private_mean[0],
-                given=correct.clean_mean[0],
-                agreement=agreement,
-                sure=gap.lower[0] >= _ACCURACY_GAP,
-            )
+            accuracies = {"retrained": correct.private_mean[0], "given": correct.clean_mean[0]}
+            is_sure = gap.lower[0] >= _ACCURACY_GAP
+            yield _BASELINE_DIFFERS(**accuracies, agreement=agreement, sure=is_sure)
         if len(runs) < _FEW_RUNS:
             yield _TOO_FEW_RUNS(runs=len(runs), least=_FEW_RUNS)
         yield from run_findings("the clean baseline", runs)
@@ -232,7 +215,7 @@ class TrainingStage(stage.Stage):
     def _setting_findings(self) -> Iterator[Finding]:
         """Report the settings that limit what the figures show."""
         options = self._options
-        yield from (stage.CUSTOM_MECHANISM(mechanism=name) for name in self._custom_mechanisms)
+        yield from (stage.CUSTOM_MECHANISM(mechanism=name) for name in sorted(self._custom))
         if set(options.mechanisms) - {"rr", *ENCODINGS} and not self._subject.numeric:
             yield stage.ONLY_RR()
         if any("private" in c.serve and not c.serves_noise for c in self._conditions):
@@ -245,13 +228,9 @@ class TrainingStage(stage.Stage):
 
 def _with_scored(condition: Condition, scoring: Gate) -> Condition:
     """Mark the ways of serving a condition whose candidates the gate selects."""
-    rule_set = condition.rule_set
-    choices = {"setting": condition.setting, "training_mechanism": rule_set.mechanism}
-    scored = [
-        serve
-        for serve in condition.serve
-        if scoring.selects("training", choices | {"serve": serve}, rule_set.epsilon)
-    ]
+    keys = {"setting": condition.setting, "training_mechanism": condition.rule_set.mechanism}
+    selects = partial(scoring.selects, "training", epsilon=condition.rule_set.epsilon)
+    scored = [serve for serve in condition.serve if selects(keys | {"serve": serve})]
     return replace(condition, scored=tuple(scored))
 
 
@@ -277,11 +256,6 @@ def _perform(runner: Runner, task: tuple[Condition | None, range]) -> list[Run]:
         return runner.perform(*task)
 
 
-def _first_predictions(condition: Condition | None, runner: Runner) -> Ints:
-    """Repeat the first run. A worker must reproduce its predictions before it is trusted."""
-    return _perform(runner, (condition, range(1)))[0].predictions
-
-
 def _pieces(runner: Runner, conditions: Sequence[Condition | None], runs: int) -> Iterator[Piece]:
     """Split the runs into blocks, in a way that does not depend on workers or checkpoints."""
     for condition in conditions:
@@ -302,16 +276,16 @@ def sweep(
     if (timed := work.checkpoints.load(first.name, _KINDS)) is None:
         work.checkpoints.save(first.name, timed := _perform(runner, first.task()))
 
-    pool, progress = work.pool, work.progress
-    if not runner.trainer.single_threaded:  # One fit already fills the cores, or the GPU.
-        pool = replace(pool, jobs=pool.jobs or 1)
-    work = replace(
-        work, pool=pool, progress=lambda _, done, __: progress(step, done + first.size, total)
-    )
-    probe = WorkerCheck(partial(_first_predictions, conditions[0], runner), timed[0].predictions)
-    others = work.perform(
-        step, _perform, runner, rest, _KINDS, seconds_each=timed[0].seconds, probe=probe
-    )
+    def report(_: str, done: int, __: int) -> None:
+        work.progress(step, done + first.size, total)
+
+    # Unless it is single-threaded, one fit already fills the cores or the GPU.
+    jobs = work.pool.jobs if runner.trainer.single_threaded else work.pool.jobs or 1
+    perform = Work(replace(work.pool, jobs=jobs), work.checkpoints, report).perform
+    # A worker must reproduce the first run's predictions before it is trusted.
+    task, run = (conditions[0], range(1)), timed[0]
+    probe = WorkerCheck(lambda: _perform(runner, task)[0].predictions, run.predictions)
+    others = perform(step, _perform, runner, rest, _KINDS, seconds_each=run.seconds, probe=probe)
     every = chain(timed, chain.from_iterable(others))
     while batch := list(islice(every, runs)):
         yield batch

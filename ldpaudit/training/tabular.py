@@ -3,7 +3,8 @@
 In general, a run asks the model's adapter for a retrained copy. The trainer fits the unfitted
 estimator itself where it must change the fit: to pass counts as sample weights, or to swap in the
 forward loss. Small logistic regressions are solved many at a time. `shortcuts` says where these
-faster ways give the same model.
+faster ways give the same model. Every fit uses one thread, and each distinct clean test row is
+predicted once.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,12 +29,14 @@ from ldpaudit.training.forward import Bins, ForwardBoosting, why_no_forward, wit
 from ldpaudit.training.shortcuts import Newton, ignores_seed, weight_arguments
 from ldpaudit.training.trainer import Fitted, Replaced, Trainer, TrainingSet, model_errors
 
+_Answer = Callable[[pd.DataFrame], Array]
+
 
 class _Copy(NamedTuple):
     """A fitted copy, as functions from test rows to class positions and to class scores."""
 
-    classify: Callable[[pd.DataFrame], Ints]
-    score: Callable[[pd.DataFrame], Floats]
+    classify: _Answer
+    score: _Answer
 
 
 _NEWTON_IN_DOUBT = FindingKind(
@@ -67,20 +70,15 @@ class TabularTrainer(Trainer):
         is_bare = self.takes_counts and not is_pipeline
         self._matrices = _Matrices.of(self._train, self._distinct) if is_bare else None
         self.ignores_seed = ignores_seed(self._blank, len(self._train))
-        self._bins = Bins()
-        self._newton: Newton | None = None
-        if self._matrices:
-            test = self._matrices.matrix(self._distinct)
-            self._newton = Newton.of(self._blank, len(self._labels), test)
+        self._bins, matrices = Bins(), self._matrices
+        self._newton = matrices and Newton.of(self._blank, len(self._labels), matrices.test)
         self.fits_blocks = self._newton is not None
 
     def fit(self, data: TrainingSet, seed: int) -> Fitted:
         needs_estimator = self.takes_counts or data.label_noise
         return self._fitted((self._fit_estimator if needs_estimator else self._refit)(data, seed))
 
-    def _deciding(
-        self, classify: Callable[[pd.DataFrame], Ints], score: Callable[[pd.DataFrame], Floats]
-    ) -> _Copy:
+    def _deciding(self, classify: _Answer, score: _Answer) -> _Copy:
         """Make a copy that decides as the audited model does: by any threshold, or by itself."""
         threshold = self._model.threshold
         return _Copy((lambda test: threshold.decide(score(test))) if threshold else classify, score)
@@ -89,7 +87,7 @@ class TabularTrainer(Trainer):
         predict, score = (partial(self._on_test_rows, function) for function in fitted)
         return Fitted(predict, score, findings)
 
-    def _on_test_rows(self, function: Callable[[pd.DataFrame], Array], replaced: Replaced) -> Array:
+    def _on_test_rows(self, function: _Answer, replaced: Replaced) -> Array:
         """Predict or score every test row. Clean rows that are equal are passed only once."""
         if replaced:
             return function(self._test.inputs(np.arange(len(self._test)), replaced))
@@ -108,10 +106,10 @@ class TabularTrainer(Trainer):
         Where that leaves a test row's class in doubt, the estimator is fitted for that run.
         """
         newton, matrices = self._newton, self._matrices
-        assert newton is not None and matrices is not None  # noqa: PT018
+        assert newton and matrices  # noqa: PT018
         solutions = newton.solve(*matrices.stacked(sets))
         cut = self._model.threshold.log_odds if self._model.threshold else 0.0
-        clean = solutions.classify(newton.design(matrices.matrix(self._distinct)), cut=cut)
+        clean = solutions.classify(newton.design(matrices.test), cut=cut)
 
         def fitted(run: int) -> Fitted:
             findings: list[Finding] = []
@@ -202,14 +200,11 @@ class _Matrices:
     """The training and test rows as float matrices, which are quicker to fit than DataFrames."""
 
     def __init__(self, train: Rows, test: pd.DataFrame) -> None:
-        self._train, self._frame, self._test = _floats(train.features), test, _floats(test)
+        self._train, self._frame, self.test = _floats(train.features), test, _floats(test)
         self._places = {name: train.features.columns.get_loc(name) for name in train.private}
         # A plan may answer with a missing value, -1, in a column that has none.
-        self._pools = {
-            name: np.append(_floats(column.pool), np.nan)
-            for name, column in train.private.items()
-            if column.pool is not None
-        }
+        pools = {name: c.pool for name, c in train.private.items() if c.pool is not None}
+        self._pools = {name: np.append(_floats(pool), np.nan) for name, pool in pools.items()}
 
     @classmethod
     def of(cls, train: Rows, test: pd.DataFrame) -> Self | None:
@@ -222,7 +217,7 @@ class _Matrices:
 
     def matrix(self, test: pd.DataFrame) -> Floats:
         """Convert test rows. The clean ones were converted once, at the start."""
-        return self._test if test is self._frame else _floats(test)
+        return self.test if test is self._frame else _floats(test)
 
     def train(self, data: TrainingSet) -> Floats:
         """Build a run's feature matrix, with its randomised values in place."""
@@ -238,11 +233,8 @@ class _Matrices:
         features, labels, counts = np.zeros((*shape, self._train.shape[1])), *np.zeros((2, *shape))
         for run, data in enumerate(sets):
             lines = run, slice(len(data.labels))
-            features[lines], labels[lines], counts[lines] = (
-                self.train(data),
-                data.labels,
-                data.counts,
-            )
+            features[lines] = self.train(data)
+            labels[lines], counts[lines] = data.labels, data.counts
         return features, labels, counts
 
 

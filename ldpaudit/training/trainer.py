@@ -49,16 +49,17 @@ class TrainingSet:
     """The labels' noise, if the trainer must apply the forward correction for it."""
     description: str = "the clean training rows"
     """What an error message calls this data."""
+    negative_share: float = 0.0
+    """The negative counts that reconstruction set to zero, as a share of the rows."""
 
     def repeated(self, rng: np.random.Generator) -> "TrainingSet":
         """Expand the counts to one line per person, shuffled since some models depend on order."""
         if self.counts is None:
             return self
         lines = rng.permutation(np.repeat(np.arange(len(self.counts)), self.counts))
+        rows, labels = self.rows[lines], self.labels[lines]
         replaced = {name: values[lines] for name, values in self.replaced.items()}
-        return replace(
-            self, rows=self.rows[lines], replaced=replaced, labels=self.labels[lines], counts=None
-        )
+        return replace(self, rows=rows, replaced=replaced, labels=labels, counts=None)
 
 
 @dataclass(frozen=True)

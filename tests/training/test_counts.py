@@ -23,8 +23,8 @@ from xgboost import XGBClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Training
 from ldpaudit.report.html import render_html
-from ldpaudit.training.collection import Collection
 from ldpaudit.training.planning import training_rules
+from ldpaudit.training.runs import Collection
 from ldpaudit.training.shortcuts import weight_arguments
 from ldpaudit.training.tabular import TabularTrainer
 

@@ -8,8 +8,8 @@ from scipy import special
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
-from ldpaudit.training.collection import Collection, reconstruct, unbiased_counts
 from ldpaudit.training.planning import training_rules
+from ldpaudit.training.runs import Collection
 
 PRIVATE = {"a": Categorical([0, 1, 2], share=2), "x": Numeric(0, 30, levels=4, fill=20)}
 
@@ -66,9 +66,9 @@ def test_it_equals_the_explicit_kronecker_formula(missing):
     noisy = joint_counts(materialised(collection, sample), values)
     expected = np.linalg.solve(functools.reduce(np.kron, matrices), noisy)
     assert noisy.sum() == 2000
-    assert unbiased_counts(collection, sample).ravel() == pytest.approx(expected)
+    assert collection.unbiased_counts(sample).ravel() == pytest.approx(expected)
 
-    rebuilt, negative = reconstruct(collection, sample, np.random.default_rng(2))
+    rebuilt, negative = collection.reconstruct(sample, np.random.default_rng(2))
     counts, clipped = joint_counts(materialised(collection, rebuilt), values), expected.clip(0)
     assert counts.sum() == 2000
     assert np.abs(counts - clipped * 2000 / clipped.sum()).max() < 1
@@ -80,9 +80,22 @@ def test_it_equals_the_explicit_kronecker_formula(missing):
 def test_with_no_noise_the_rows_come_back_on_their_grid(setting):
     table = table_of(500, missing=True)
     collection, rng = collection_of(table, setting, 1000), np.random.default_rng(0)
-    rebuilt = materialised(collection, reconstruct(collection, collection.collect(rng), rng)[0])
+    rebuilt = materialised(collection, collection.reconstruct(collection.collect(rng), rng)[0])
     expected = table.assign(x=(table["x"] / 10).round() * 10).fillna({"a": 0, "x": 20})
     assert sorted(rebuilt.values.tolist()) == sorted(expected.values.tolist())
+
+
+def test_a_collection_is_not_reused_for_a_grid_of_another_size():
+    # A column that is not collected has a level for each whole number only under `rr`.
+    private = {"a": Categorical([0, 1, 2]), "x": Numeric(0, 4, integer=True, collect=False)}
+    auditor = auditor_of(table_of(200).assign(x=np.arange(200) % 5), private)
+    keys = {"settings": "features", "epsilons": 1, "runs": 2, "correction": "none"}
+
+    def accuracies(*mechanisms):
+        result = auditor.run(Inference(enabled=False), Training(mechanisms=mechanisms, **keys))
+        return [candidate.accuracy.private.value for candidate in result.training]
+
+    assert accuracies("rr", "laplace") == accuracies("rr") + accuracies("laplace")
 
 
 def test_the_estimate_is_unbiased():
@@ -92,7 +105,7 @@ def test_the_estimate_is_unbiased():
         table.assign(x=(table["x"] / 10).round()),
         {"other": [0, 1], "a": [0, 1, 2], "x": [0, 1, 2, 3], "y": [0, 1]},
     )
-    found = np.array([unbiased_counts(collection, collection.collect(rng)) for _ in range(400)])
+    found = np.array([collection.unbiased_counts(collection.collect(rng)) for _ in range(400)])
     found = found.reshape(400, -1)
     assert (np.abs(found.mean(axis=0) - truth) < 4 * found.std(axis=0) / 20).all()
 

@@ -6,7 +6,11 @@ weights after its last step are the model.
 On a GPU, a small step spends most of its time in launching kernels from Python. So the loop records
 one step as a CUDA graph and replays it, with a fused optimiser and, for images, bfloat16 and the
 channels-last layout. Not every module allows these. `speeds` lists the combinations to try, and the
-trainer moves on to the next when one fails.
+trainer moves on to the next when one fails. A graph replays kernels and not Python, so a module
+that changes its behaviour by counting its calls needs a `fit` function.
+
+A module is otherwise trained and scored in the dtype of its parameters, whatever autocast and TF32
+settings the calling process has.
 """
 
 import math
@@ -96,19 +100,15 @@ class Inputs:
         return batch.to(self.device).to(through).to(self.dtype)
 
 
-def as_inputs(
-    frame: pd.DataFrame, shape: Shape, device: torch.device, dtype: torch.dtype
-) -> Inputs:
+def as_inputs(rows: pd.DataFrame, shape: Shape, device: torch.device, dtype: torch.dtype) -> Inputs:
     """Wrap a frame's rows, and move them to the GPU if they take under half of its free memory."""
-    dtypes, floats = set(frame.dtypes), numpy_dtype(dtype)
+    dtypes, floats = set(rows.dtypes), numpy_dtype(dtype)
     as_stored = len(dtypes) == 1 and dtypes <= _STORED
     try:
-        cells = frame.to_numpy() if as_stored else frame.to_numpy(floats, na_value=np.nan)
+        cells = rows.to_numpy() if as_stored else rows.to_numpy(floats, na_value=np.nan)
     except (TypeError, ValueError) as error:
-        raise InputError(
-            f"The training rows are not all numbers ({describe(error)}). A torch module takes "
-            "numeric inputs."
-        ) from error
+        fault = f"The training rows are not all numbers ({describe(error)})"
+        raise InputError(f"{fault}. A torch module takes numeric inputs.") from error
     with warnings.catch_warnings(action="ignore"):  # pandas hands out read-only arrays.
         tensor = torch.from_numpy(np.ascontiguousarray(cells)).reshape(len(cells), *shape)
     if device.type == "cuda" and tensor.nbytes < torch.cuda.mem_get_info(device)[0] / 2:
@@ -157,12 +157,8 @@ def speeds(device: torch.device, inputs: Inputs) -> list[Speed]:
     # bfloat16 has the range of float32, so the tiny gradients at small ε need no scaling.
     has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
     mixed = has_bfloat16 and inputs.dtype == torch.float32 and _bears_bfloat16(inputs)
-    return [
-        Speed(mixed, channels_last=True, fused=True, graph=True),
-        Speed(mixed, channels_last=True, fused=True),
-        Speed(mixed),
-        *([PLAIN] if mixed else []),
-    ]
+    fast = [Speed(mixed, channels_last=True, fused=True, graph=graph) for graph in (True, False)]
+    return [*fast, Speed(mixed_precision=True), PLAIN] if mixed else [*fast, PLAIN]
 
 
 def class_scores(outputs: Any, *, probabilities: bool = False) -> torch.Tensor:
@@ -191,8 +187,7 @@ class Loss:
     """
 
     def __init__(self, noise: RandomizedResponse | None, *, probabilities: bool = False) -> None:
-        self._noise, self._probabilities = noise, probabilities
-        self.used = False
+        self._noise, self._probabilities, self.used = noise, probabilities, False
 
     def __call__(self, outputs: Any, labels: torch.Tensor) -> torch.Tensor:
         self.used = True
@@ -229,10 +224,8 @@ class GraphedStep:
                 self._inputs, self._labels = inputs.clone(), labels.clone()
                 self._graph = torch.cuda.CUDAGraph()
                 # Where a capture fails, `graph` alone leaves its stream as the current one.
-                with (
-                    torch.cuda.stream(self._stream),
-                    torch.cuda.graph(self._graph, stream=self._stream),
-                ):
+                side = self._stream
+                with torch.cuda.stream(side), torch.cuda.graph(self._graph, stream=side):
                     self._step(self._inputs, self._labels)
             self._inputs.copy_(inputs)
             self._labels.copy_(labels)
@@ -291,9 +284,8 @@ def train(
 
     def plain_step(batch: torch.Tensor, targets: torch.Tensor) -> None:
         optimiser.zero_grad(set_to_none=True)
-        with torch.autocast(
-            device.type, torch.bfloat16, enabled=speed.mixed_precision, cache_enabled=False
-        ):
+        mixed = speed.mixed_precision
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed, cache_enabled=False):
             outputs = module(batch)
         loss(outputs, targets).backward()
         optimiser.step()

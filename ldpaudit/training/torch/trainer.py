@@ -3,6 +3,14 @@
 Each run trains a deep copy of the user's module, from fresh weights or from those that it has, with
 the built-in loop or with the user's `fit` function. The checks here refuse a run that would report
 figures for a model that was not really retrained, or that diverged.
+
+Fresh weights come from every layer's `reset_parameters`, children first. An initialisation that is
+done in a constructor is not repeated, and buffers that no layer resets are kept. With the module's
+present weights, the parameters that require gradients are trained, or all of them if none does.
+
+Floating-point sums depend on the number of threads, so it is fixed: one for a small module, and
+otherwise that of the calling process, in every worker too. On the CPU, a seed therefore gives the
+same result whatever `jobs` is. On a GPU, results need not repeat exactly.
 """
 
 import copy
@@ -34,21 +42,21 @@ _FEW_PARAMETERS = 100_000
 """A module with fewer is trained on one thread."""
 
 
+def _refusal(reason: str) -> InputError:
+    return InputError(f"The torch module cannot be retrained: {reason}")
+
+
 def starting_copy(original: nn.Module, options: Training) -> nn.Module:
     """Copy the module for one run, applying the settings `weights` and `freeze`.
 
     The copy is on the CPU and in training mode. Only the parameters to train require gradients.
     """
     module = _copy(original)
-    parameters = dict(module.named_parameters())
-    if not parameters:
-        raise InputError(
-            "The torch module cannot be retrained: it has no parameters. Give the module as it "
-            "was trained, or leave `train` out."
-        )
+    if not (parameters := list(module.parameters())):
+        raise _refusal("it has no parameters. Give it as it was trained, or leave `train` out.")
     # A module with every gradient off was readied for serving, which says nothing of training.
-    train_all = options.weights == "fresh" or not any(p.requires_grad for p in parameters.values())
-    for parameter in parameters.values():
+    train_all = options.weights == "fresh" or not any(p.requires_grad for p in parameters)
+    for parameter in parameters:
         parameter.grad = None
         if train_all and parameter.is_floating_point():
             parameter.requires_grad_(True)
@@ -73,41 +81,33 @@ def _copy(original: nn.Module) -> nn.Module:
     try:
         module = copy.deepcopy(original)
     except Exception as error:
-        raise InputError(
-            f"The torch module cannot be retrained: it cannot be copied ({describe(error)}). Give "
-            "one that `copy.deepcopy` accepts."
-        ) from error
+        reason = f"it cannot be copied ({describe(error)}). Give one that `copy.deepcopy` accepts."
+        raise _refusal(reason) from error
     in_use = {t.data_ptr() for t in chain(original.parameters(), original.buffers()) if t.numel()}
     if any(t.data_ptr() in in_use for t in chain(module.parameters(), module.buffers())):
-        raise InputError(
-            "The torch module cannot be retrained: a deep copy shares its weights, so training "
-            "would change your module. Correct its `__deepcopy__`."
-        )
+        raise _refusal("a deep copy shares its weights with it. Correct its `__deepcopy__`.")
     return module.cpu()
 
 
 def _reinitialise(module: nn.Module) -> None:
     """Reset every layer. The weights are first set to NaN, which shows any that nothing resets."""
     with torch.no_grad():
-        for parameter in module.parameters():
-            if parameter.is_floating_point():
-                parameter.fill_(torch.nan)
+        for parameter in filter(torch.is_floating_point, module.parameters()):
+            parameter.fill_(torch.nan)
         module.apply(_reset)  # Children first, so that a parent has the last word.
     kept = [n for n, p in module.named_parameters() if not p.is_floating_point() or p.isnan().any()]
     if kept:
-        raise InputError(
-            f"The torch module cannot be retrained from fresh weights: nothing re-initialises "
-            f"{listing(kept)}. Give the layer that holds each a `reset_parameters` method; for a "
-            "TorchScript or .pt2 file, give the weights and a `factory`. Or set `weights` to "
-            '"own", or leave `train` out.'
+        raise _refusal(
+            f"for fresh weights, nothing re-initialises {listing(kept)}. Give the layer that holds "
+            "each a `reset_parameters` method; for a TorchScript or .pt2 file, give the weights "
+            'and a `factory`. Or set `weights` to "own", or leave `train` out.'
         )
 
 
 def _reset(layer: nn.Module) -> None:
-    for name in ("reset_parameters", "_reset_parameters"):  # Attention layers have the second.
-        if callable(reset := getattr(layer, name, None)):
-            reset()
-            return
+    names = "reset_parameters", "_reset_parameters"  # Attention layers have the second.
+    if resets := [reset for name in names if callable(reset := getattr(layer, name, None))]:
+        resets[0]()
 
 
 def _is_under(name: str, prefix: str) -> bool:
@@ -120,19 +120,17 @@ def _freeze(module: nn.Module, prefixes: Sequence[str]) -> None:
     layers = dict(module.named_modules(remove_duplicate=False))
     parameters = dict(module.named_parameters(remove_duplicate=False))
     names = [name for name in (*layers, *parameters) if name]
-    if unknown := [p for p in prefixes if not any(_is_under(name, p) for name in names)]:
-        raise InputError(
-            *(f"freeze: the module has no layer {p!r}. {suggestion(p, names)}" for p in unknown)
-        )
-    for prefix in prefixes:
-        for name, parameter in parameters.items():
-            if _is_under(name, prefix):
-                parameter.requires_grad_(False)
-        for name, layer in layers.items():
-            if _is_under(name, prefix) and getattr(layer, "running_mean", None) is not None:
-                layer.training = False
-                if not isinstance(layer, torch.jit.ScriptModule):
-                    layer.register_forward_pre_hook(_keep_statistics)
+    unknown = [p for p in prefixes if not any(_is_under(name, p) for name in names)]
+    faults = [f"freeze: the module has no layer {p!r}. {suggestion(p, names)}" for p in unknown]
+    if faults:
+        raise InputError(*faults)
+    for name in (name for name in names if any(_is_under(name, p) for p in prefixes)):
+        if name in parameters:
+            parameters[name].requires_grad_(False)
+        elif getattr(layer := layers[name], "running_mean", None) is not None:
+            layer.training = False
+            if not isinstance(layer, torch.jit.ScriptModule):
+                layer.register_forward_pre_hook(_keep_statistics)
     if not any(parameter.requires_grad for parameter in parameters.values()):
         raise InputError("freeze: no parameter is left to train. Freeze fewer layers.")
 
@@ -147,11 +145,9 @@ class _DivergedError(InputError):
 
 
 def _diverged(where: str, data: TrainingSet) -> InputError:
-    return _DivergedError(
-        f"A training run with the {'forward' if data.label_noise else 'plain'} loss diverged: "
-        f"{where} hold NaN or infinity, so no figures are given. Lower `learning_rate`, or scale "
-        "the inputs."
-    )
+    run = f"A training run with the {'forward' if data.label_noise else 'plain'} loss"
+    remedy = "Lower `learning_rate`, or scale the inputs."
+    return _DivergedError(f"{run} diverged: {where} hold NaN or infinity. {remedy}")
 
 
 class TorchTrainer(Trainer):
@@ -162,10 +158,8 @@ class TorchTrainer(Trainer):
         model, sample, self._preprocess = subject.model, subject.test.features, None
         if isinstance(model, PreprocessedModel):
             if reason := model.why_preprocess_not_refittable():
-                raise InputError(
-                    f"The model cannot be retrained: {reason}. Give a function in its place, or "
-                    "set `enabled` to false for training."
-                )
+                remedy = "Give a function in its place, or set `enabled` to false for training."
+                raise InputError(f"The model cannot be retrained: {reason}. {remedy}")
             if resamples(model.reader.original):
                 self.why_no_forward = "its sampler changes the shares of the noisy labels"
             self._preprocess, (model, sample) = model, model.prepared(sample)
@@ -186,10 +180,7 @@ class TorchTrainer(Trainer):
         """Whether the outputs are probabilities, which the loss must not take for logits."""
         cells = self._clean.cells
         if cells.is_floating_point() and not all(map(math.isfinite, cells.aminmax())):
-            raise InputError(
-                "The training rows have missing or infinite inputs, on which a torch module "
-                "cannot be trained. Fill them in first."
-            )
+            raise _refusal("the training rows have missing or infinite inputs. Fill them in first.")
         self._speeds = [loop.PLAIN] if options.fit else loop.speeds(self._device, self._clean)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -261,8 +252,7 @@ class TorchTrainer(Trainer):
                 raise InputError(
                     f"Fitted afresh on {data.description}, `preprocess` gives {frame.shape[1]} "
                     f"columns, and the torch module takes {math.prod(self._shape)}. List every "
-                    "category in the encoder's `categories`, or keep the transformer as it is "
-                    "with scikit-learn's FrozenEstimator."
+                    "category in the encoder's `categories`, or wrap it in a FrozenEstimator."
                 )
         data = replace(data, rows=np.arange(len(frame)), replaced={}, labels=labels)
         return preprocess, self._inputs(frame, None), data
@@ -300,9 +290,8 @@ class TorchTrainer(Trainer):
                 )
             if all(torch.equal(now.detach().to(then.device), then) for now, then in start):
                 raise InputError(
-                    "Training changed none of the torch module's parameters, so it was not "
-                    "retrained. Check that gradients reach them, and that any `fit` function "
-                    "trains the module that it is given."
+                    "Training changed none of the torch module's parameters. Check that gradients "
+                    "reach them, and that any `fit` function trains the module that it is given."
                 )
         if broken := [name for name, p in module.named_parameters() if not p.isfinite().all()]:
             raise _diverged(f"the parameters {listing(broken, most=3)}", data)
@@ -312,16 +301,12 @@ class TorchTrainer(Trainer):
         return module.to(self._device)
 
 
-def _call_user_fit(
-    fit: Any, module: nn.Module, inputs: torch.Tensor, labels: torch.Tensor, loss: loop.Loss
-) -> None:
+def _call_user_fit(fit: Any, module: nn.Module, *arguments: Any) -> None:
     """Run the user's training function, which must train the module in place."""
     try:
-        returned = fit(module, inputs, labels, loss)
+        returned = fit(module, *arguments)
     except Exception as error:
-        raise InputError(
-            f"fit: the function failed ({describe(error)}). It is called as "
-            "`fit(module, inputs, labels, loss)`."
-        ) from error
+        usage = "It is called as `fit(module, inputs, labels, loss)`."
+        raise InputError(f"fit: the function failed ({describe(error)}). {usage}") from error
     if isinstance(returned, nn.Module) and returned is not module:
         raise InputError("fit: the function returned another module. Train the one given.")
