@@ -72,9 +72,9 @@ def folder(tmp_path):
 def test_a_folder_read_part_by_part_gives_the_figures_of_one_table(folder, monkeypatch):
     whole, auditor = auditor_of().run(INFERENCE), auditor_of(test=folder)
 
-    def one_file(self, context, read=ParquetFolder.read):
+    def one_file(self, read=ParquetFolder.read):
         assert len(self.parts) == 1
-        return read(self, context)
+        return read(self)
 
     with monkeypatch.context() as patch:
         patch.setattr(ParquetFolder, "read", one_file)
