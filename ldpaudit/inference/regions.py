@@ -332,11 +332,6 @@ class GrowingBoxes:
         self._regions.radius[self.rows] = radius
         self.sides = self.outputs(self._ball(np.arange(len(self.rows)), radius))
 
-    def finish(self) -> None:
-        """Write the boxes' sides into the regions."""
-        for name, low, high in zip(self._names, self.sides[0].T, self.sides[1].T, strict=True):
-            self._regions.low[name][self.rows], self._regions.high[name][self.rows] = low, high
-
     def grow_categories(self, failing: Bools) -> None:
         """Add every category that can be added. `failing` is by row and combination."""
         self.inside = self._regions.grow(self.rows, self._combinations, self.inside, failing)
@@ -349,3 +344,8 @@ class GrowingBoxes:
         low[:] = up(_farthest(low, domain.low, lambda i, x: passes(i, up(x), high[i]), halvings))
         end = _farthest(high, domain.high, lambda i, x: passes(i, low[i], down(x)), halvings)
         high[:] = down(end)
+
+    def finish(self) -> None:
+        """Write the boxes' sides into the regions."""
+        for name, low, high in zip(self._names, self.sides[0].T, self.sides[1].T, strict=True):
+            self._regions.low[name][self.rows], self._regions.high[name][self.rows] = low, high

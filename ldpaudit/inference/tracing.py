@@ -31,8 +31,8 @@ from ldpaudit.models.structure import Member, Unreadable, apply, call_user_model
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 _POINTS_PER_CALL = 4096
-_MOST_BOUNDARIES = 2_000_000
-_MOST_KNOTS = 2_000_000
+_MOST_POINTS = 2_000_000
+"""The most boundaries that are searched for at once, and the most points in a curve's table."""
 _MAGNITUDE = np.int64(2**63 - 1)
 
 Feed = Callable[[Any], Any]
@@ -97,7 +97,7 @@ def find_boundaries(
         found.append((owners[~wide], low[~wide]))
         if not wide.any():
             break
-        if wide.sum() > _MOST_BOUNDARIES:
+        if wide.sum() > _MOST_POINTS:
             raise Unreadable("the prediction changes in too many places")
         owners, low, high = owners[wide], low[wide], high[wide]
         # A call has a fixed cost, so few intervals are split many ways.
@@ -163,7 +163,7 @@ class Trace:
             unsettled, middle = unsettled[has_middle], middle[has_middle]
             if not unsettled.size:
                 break
-            if len(points) > _MOST_KNOTS:
+            if len(points) > _MOST_POINTS:
                 raise Unreadable(f"a transform of {name} bends too much to be tabulated")
             middles = curve(middle)
             share = ((middle - low[has_middle]) / (high - low)[has_middle])[:, None]
