@@ -19,8 +19,9 @@ from numba.core.caching import FunctionCache
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
-# What reading a cache file raises when it is unreadable, cut short or overwritten.
-_DAMAGED = (OSError, EOFError, UnpicklingError, ValueError)
+# What reading a cache file raises when it is unreadable, cut short or overwritten, or when an
+# older release left it and it names a class or a module that is gone.
+_DAMAGED = (OSError, EOFError, UnpicklingError, ValueError, AttributeError, ImportError)
 
 
 class _OptionalCache(FunctionCache):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import pickle
 import runpy
 import shutil
 
@@ -59,3 +60,13 @@ def test_a_failed_save_does_not_revive_the_code_of_an_older_source(
     (tmp_path / "kernel.py").write_text("def twice(x): return 20 * x")
     monkeypatch.setattr(os, "replace", no_room_for_code)
     assert [fresh_kernel()(1), fresh_kernel()(1)] == [20, 20]
+
+
+@pytest.mark.parametrize("module", ["ldpaudit.inference.compiling", "ldpaudit.gone"])
+def test_an_older_cache_that_names_a_missing_class_is_written_anew(fresh_kernel, tmp_path, module):
+    fresh_kernel()(1)
+    (index,) = tmp_path.rglob("*.nbi")
+    index.write_bytes(pickle.dumps(numba.__version__) + f"c{module}\nGone\n.".encode())
+    assert fresh_kernel()(21) == 42
+    kernel = fresh_kernel()
+    assert (kernel(21), sum(kernel.stats.cache_hits.values())) == (42, 1)

@@ -22,7 +22,6 @@ from dataclasses import replace
 from typing import cast
 
 import numpy as np
-from scipy.signal import fftconvolve
 
 from ldpaudit.inference.cells import batches, listed_outputs, private_values
 from ldpaudit.inference.linear.terms import AdditiveScores, Term
@@ -110,6 +109,8 @@ def _convolution_cost(terms: int, points: float, levels: int) -> float:
 
 def _bounds(dists: Terms, rows: Ints, levels: Floats, margin: float, size: int) -> Floats:
     """Bound P[sum of the terms > level], by end, row and level, on a lattice of `size` points."""
+    from scipy.signal import fftconvolve  # It is slow to import, and most audits never need it.
+
     step = max(sum(dist.spread for dist in dists), 1e-300) / (size - 2 * len(dists))
     masses = []
     for dist in dists:
