@@ -63,10 +63,8 @@ def gate(
             commands = [earlier.provenance.command, output.command_line("gate", stored, *words)]
             result = output.with_command(result, "; ".join(filter(None, commands)))
             written = destination.save(result)
-    output.print_summary(result)
-    if destination:
-        say_files_written(written)
     output.append_step_summary(result)
+    output.print_summary(result, written if destination else ())
     return result.exit_code
 
 

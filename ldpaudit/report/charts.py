@@ -229,10 +229,10 @@ class SurfacePicture(ShadedGrid):
         across, *up = surface.axes
         x, y = across.point, up[0].point if up else 0
         classes = [*setup.classes, "any other class"]
-        present, grid = np.unique(surface.classes, return_inverse=True)
+        present = np.unique(surface.classes)
+        grid = np.searchsorted(present, surface.classes)
         self.names = [classes[position] for position in present]
         """The class that each number stands for."""
-        grid = grid.reshape(across.cells, -1)
         super().__init__(grid, len(present), WIDE if up else STRIP, (x, y))
         self.axes, self.extents = zip(*(_axis(axis, setup) for axis in surface.axes), strict=True)
         self.box = self.outline(across.box, up[0].box if up else [0])

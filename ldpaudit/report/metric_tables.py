@@ -156,7 +156,7 @@ class GroupTable:
         changes = filter(None, (group.accuracy_change for group in self.groups))
         ends = [abs(end) for change in changes for end in charts.interval_of(change)]
         step = charts.NARROWEST_SCALE
-        reach = step * max(1, math.ceil(max(ends, default=0) / step))
+        reach = step * math.ceil(max([step, *ends]) / step)
         self.scale = charts.Scale(-reach, reach)
         """For the bars of the change in accuracy. It has 0 in the middle."""
 

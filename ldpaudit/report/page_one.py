@@ -28,8 +28,8 @@ from ldpaudit.text import as_typed, counted, shortened
 _MOST_WORDS = 344
 _SPARE_WORDS = 10
 """Optional sentences leave this many of those words unused."""
-_FRAME_WORDS = 37
-"""The words that the template and the page's footer add."""
+_FRAME_WORDS, _LEGEND_WORDS = 29, 8
+"""The words that the template and the page's footer add, and those of the bars' legend."""
 _MOST_FINDINGS = 8
 _MEANINGS = {
     "pass": "Every required check meets its limit.",
@@ -58,7 +58,8 @@ class PageOne(NamedTuple):
         """The number of words that still fit on the page. It is negative if the page overflows."""
         texts = [self.title, self.meaning, *(f"{bar.name} 1 2" for bar in self.bars)]
         texts += [f"{t.heading} {t.text}" for t in (*self.topics, self.better) if t]
-        return _MOST_WORDS - _FRAME_WORDS - len(" ".join(texts).split())
+        frame = _FRAME_WORDS + _LEGEND_WORDS * bool(self.bars)
+        return _MOST_WORDS - frame - len(" ".join(texts).split())
 
 
 def write_page_one(audit: Audit) -> PageOne:
@@ -80,13 +81,16 @@ def write_page_one(audit: Audit) -> PageOne:
     title, meaning = brief(audit.title, 120), _MEANINGS[audit.verdict]
     page = PageOne(title, meaning, list(filter(None, parts)), bars, better)
 
-    # Serious findings get the room first, then the bars, and then the optional sentences.
-    for sentences in _ways_to_shorten(_open_findings(audit)):
+    # The first serious finding gets the room first, then the bars, the other findings and the
+    # optional sentences.
+    wordings = list(_ways_to_shorten(_open_findings(audit)))
+    findings.sentences = wordings[2]  # This has the first finding in full.
+    while page.room < 0 and bars:
+        del bars[-1 if len(bars) > 2 else 0 :]  # Everyone's bar alone would compare nothing.
+    for sentences in wordings:
         findings.sentences = sentences
         if page.room >= 0:
             break
-    while page.room < 0 and bars:
-        del bars[-1 if len(bars) > 2 else 0 :]  # Everyone's bar alone would compare nothing.
     for turn in range(2):
         for topic in page.topics:
             if topic.more[turn:] and len(topic.more[turn].split()) <= page.room - _SPARE_WORDS:
@@ -138,11 +142,12 @@ def _why(audit: Audit) -> Topic | None:
     else:
         value = format_estimate(check.estimate, check.limit)
         sentences = [f"The {metric} is {value}, and must be {wording.limit_words(check)}."]
+        sentences += ["The whole range must meet that."] * (check.verdict == "inconclusive")
         if gap := audit.small_group_gap_of(check):  # The rest of the page omits small groups.
             sentences.append(f"That is {gap.where}.")
     if others:
         outcome = "failed" if audit.verdict == "fail" else "came out inconclusive"
-        sentences.append(f"{counted(len(others), 'more check')} {outcome}.")
+        sentences.append(f"Also, {counted(len(others), 'check')} {outcome}.")
     return Topic("Why", sentences)
 
 

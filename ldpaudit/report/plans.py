@@ -27,7 +27,7 @@ from ldpaudit.report.wording import judged_among, name_list
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit
 
-_MOST_PARTS, _MOST_PANELS, _MOST_RESPONSES, _MOST_TICKS = 6, 9, 10, 5
+_MOST_PARTS, _MOST_PANELS, _MOST_RESPONSES, _MOST_TICKS, _MOST_STEPS = 6, 9, 10, 5, 50_000
 
 
 def _response_words(response: Mapping[str, Any]) -> str:
@@ -85,15 +85,18 @@ class ResponseMap:
     """The likeliest response of one part of a plan, over the three columns that it asks about most.
 
     Two of them are the axes, and the third has a panel for each set of its values that look alike.
-    Any further columns are held at the values of the first response. The legend is for all cells.
+    Any further columns, and those that would make the map too large, are held at the values of the
+    first response. The legend is for all cells.
     """
 
     def __init__(self, part: Part, columns: Mapping[str, Column]) -> None:
         paths = [path for _, path in leaves(part.cells, columns)]
         asked = Counter(name for path in paths for name in path) or Counter(part.columns[:1])
         drawn = [_Steps(name, columns[name], paths) for name, _ in asked.most_common(3)]
+        while drawn[1:] and math.prod(len(steps.values) for steps in drawn) > _MOST_STEPS:
+            drawn.pop()
         drawn.sort(key=lambda steps: (not steps.is_number, -len(steps.values)))
-        held = {name: part.responses[0][name] for name, _ in asked.most_common()[3:]}
+        held = {name: part.responses[0][name] for name, _ in asked.most_common()[len(drawn) :]}
         self.part, self.held = part, _response_words(held)
         self.panel_column = drawn[2].name if drawn[2:] else None
 

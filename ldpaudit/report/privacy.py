@@ -32,9 +32,8 @@ from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Check, Setup
 from ldpaudit.text import counted, shortened
 
-_MOST_ROWS = 12
+_MOST_ROWS, _MOST_TRUE_VALUES = 12, 2001
 _EXAMPLE_COLLECTIONS = 10
-_MOST_TRUE_VALUES = 2001
 _NEAR = 0.01
 """A continuous output counts as the true value within this share of the range."""
 

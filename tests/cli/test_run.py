@@ -29,6 +29,12 @@ def test_exit_code_follows_the_verdict(project, gate, verdict, code):
     assert (outcome.exit_code, ldpaudit.load(project.out).verdict) == (code, verdict)
     assert f"Verdict: {verdict.upper()}" in outcome.stdout
     assert "\x1b" not in outcome.output
+    again = project.call("gate", project.out, "--out", project.folder / "again", "--format", "json")
+    for printed in (outcome.stdout, again.stdout):
+        before, closing = printed.split(f"Verdict: {verdict.upper()}\n")
+        assert "Wrote " in before
+        assert closing.startswith("Why: ")
+        assert "What to do next: " in closing
 
 
 def test_result_has_the_models_accuracy_and_the_files_hashes(project):
