@@ -8,7 +8,6 @@ limits. The templates write the headings and lay out the rows.
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from statistics import median
 from typing import NamedTuple
 
@@ -139,7 +138,7 @@ def _charts(
 
 
 def _in_table_order(candidates: Iterable[wording.AnyCandidate]) -> list[wording.AnyCandidate]:
-    return list(chain.from_iterable(wording.by_series(candidates).values()))
+    return [candidate for alike in wording.by_series(candidates).values() for candidate in alike]
 
 
 class GroupTable:

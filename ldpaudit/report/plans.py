@@ -103,8 +103,7 @@ class ResponseMap:
         mesh = np.meshgrid(*(steps.values for steps in drawn), indexing="ij")
         values = {steps.name: grid.ravel() for steps, grid in zip(drawn, mesh, strict=True)}
         values |= {n: columns[n].read([v]).repeat(mesh[0].size) for n, v in held.items()}
-        chances = part.chances
-        usual = chances.argmax(axis=1)
+        chances, usual = part.chances, part.chances.argmax(axis=1)
         shape = (*mesh[0].shape, 1, 1)[:3]
         grids = usual[find_cells(part.cells, values, columns)].reshape(shape)
         alike: dict[bytes, list[int]] = {}

@@ -49,10 +49,9 @@ def without_tiny_groups(audit: Audit) -> Audit:
         return candidate.model_copy(update={"groupings": shown})
 
     def check_to_show(check: Check) -> Check:
-        candidate, name = audit.candidate_of(check), check.grouping
-        if candidate is None or name is None or not tiny[name]:
+        if not (hidden := tiny.get(check.grouping or "")):
             return check
-        is_tiny_gap = (gap := audit.small_group_gap_of(check)) and tiny[name] & set(gap.groups)
+        is_tiny_gap = (gap := audit.small_group_gap_of(check)) and hidden & set(gap.groups)
         if is_tiny_gap or mention.search(check.note):
             return check.model_copy(update={"estimate": None, "note": _NOT_SHOWN})
         return check

@@ -70,7 +70,7 @@ def test_a_fourth_column_is_held_at_a_value_that_is_named():
 def test_a_column_that_would_make_the_map_too_large_is_held_too():
     columns = {name: Column(categories=tuple(range(300))) for name in "ab"}
     cells = split("a", (0,), 0, split("b", (0,), 1, 2))
-    drawn = ResponseMap(Part.of("ab", cells, [{"a": 0, "b": 0}] * 3, WEIGHTS), columns)
+    drawn = ResponseMap(Part.of(["a", "b"], cells, [{"a": 0, "b": 0}] * 3, WEIGHTS), columns)
     assert ([axis.column for axis in drawn.axes], drawn.held) == (["a"], "b 0")
     assert len(drawn.axes[0].ticks) == 26
 
