@@ -10,7 +10,7 @@ audit warns of those before its long work, and `init` does not propose them.
 
 import hashlib
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -95,7 +95,7 @@ class PreparedAudit:
     read_whole: Callable[[], Subject] | None
     """Reads all the rows of a folder of Parquet files, of which the evaluator holds a sample."""
     settings: Settings
-    hashes: Mapping[str, str | None]
+    hashes: dict[str, str | None]
     inference: Inference | None
     training: Training | None
     gate: Gate

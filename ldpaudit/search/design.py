@@ -14,7 +14,7 @@ A plan that asks has one sequence. If that gives no plan, the sequences of fixed
 so that the note can say whether one of them would do.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -200,8 +200,7 @@ class PlanSearch:
         lines = fixed_sequence.config_lines({"plan": path}, self._gate, PLAN, None)
 
         def propose(rules: list[Part] | Questions) -> Proposal:
-            build: Callable[..., Plan] = Plan.asking if isinstance(rules, Questions) else Plan.of
-            plan = build(self._columns, rules, self._origin, self._test.setup.collections)
+            plan = Plan.of(self._columns, rules, self._origin, self._test.setup.collections)
             proposal = Proposal(plan_rules(plan, self._judging.domains), lambda: lines)
             tried.append(self._test.audit(proposal))
             if len(tried) % 10 == 0:

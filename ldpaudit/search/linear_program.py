@@ -202,7 +202,8 @@ class _Solver:
     """
 
     def __init__(self, tables: Floats, constraints: Constraints) -> None:
-        self._constraints, self._highs, cells = constraints, Highs(), tables.shape[1]
+        self._highs = Highs()  # type: ignore[no-untyped-call]
+        self._constraints, cells = constraints, tables.shape[1]
         for option, value in _OPTIONS.items():
             self._highs.setOptionValue(option, value)
         self._highs.addCol(-1, -np.inf, np.inf, 0, [], [])

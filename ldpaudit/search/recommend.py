@@ -228,7 +228,7 @@ class _Recommender:
         """Have these rows judge a sequence. Few margins are worked out beyond the first miss."""
         proposals = list(map(self._proposal, choices))
         rule_sets = [proposal.rules for proposal in proposals]
-        margins = self._trials.margins(rule_sets, side, 8 if self._is_exact else 1)
+        margins = self._trials.margins(rule_sets, side, 4 if self._is_exact else 1)
         return self._test.run(replace(p, margin=m) for p, m in zip(proposals, margins, strict=True))
 
     def _unconfirmed(self, choice: Choice) -> Option:
