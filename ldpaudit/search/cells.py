@@ -18,6 +18,7 @@ from itertools import count
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.tree import DecisionTreeRegressor
 
 from ldpaudit.attach.subject import Subject
@@ -62,8 +63,8 @@ def _rounded(values: Floats, decimals: int, domain: Numeric) -> Floats:
 
 
 def _is_common(values: Array, persons: Ints | None) -> Array:
-    """Mark the rows whose value at least ten people hold. A value may be a row of a table."""
-    codes = np.unique(values, axis=0, return_inverse=True)[1].ravel()
+    """Mark the rows whose value at least ten people hold."""
+    codes = pd.factorize(values, use_na_sentinel=False)[0]
     held = codes if persons is None else np.unique([codes, persons], axis=1)[0]
     return np.bincount(held)[codes] >= FEW_PEOPLE
 
@@ -77,7 +78,7 @@ def common_numbers(values: Floats, persons: Ints | None, domain: Numeric) -> Flo
     values = np.clip(values[present], domain.low, domain.high)
     persons = None if persons is None else persons[present]
     grids = (np.round(values / s) * s for s in np.multiply(_COARSER_STEPS, 10.0**-decimals))
-    common = [nearest[_is_common(nearest, persons)] for nearest in grids]
+    common = [pd.unique(nearest[_is_common(nearest, persons)]) for nearest in grids]
     return np.unique(_rounded(np.concatenate(common), decimals, domain))
 
 
@@ -177,7 +178,8 @@ class ResponseMaker:
             if name in constant or not domain.collect:
                 self.levels[name], sources[name] = np.array([usual]), np.full(len(values), usual)
         self._drawn, table = self.draw(sources, _DRAWN), _table(records)
-        self._rare = np.unique(table[~_is_common(table, persons)], axis=0)
+        is_rare = ~_is_common(np.unique(table, axis=0, return_inverse=True)[1].ravel(), persons)
+        self._rare = np.asfortranarray(np.unique(table[is_rare], axis=0))
         # A likeness to somebody means nothing where the domain is small, or where nearly every
         # made-up response has one.
         is_large = math.prod(len(np.unique(column)) for column in table.T) > subject.people

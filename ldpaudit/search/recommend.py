@@ -119,22 +119,22 @@ class _Recommender:
             searched = self._confirm(shortlist.best, shortlist.nothing)
         progress(_STEP_NAME, 1, 2)
         declared = self._test_on(self._trials.whole, self._declared_sequence())
-        without = {
-            name: self._confirm(choice) or self._unconfirmed(choice)
-            for name, choice in shortlist.without.items()
-        }
+
+        def confirmed(choice: Choice) -> Option | None:
+            return searched if choice == shortlist.best else self._confirm(choice)
+
+        without = {n: confirmed(c) or self._unconfirmed(c) for n, c in shortlist.without.items()}
         evens = [declared if self._declared == self._even else None]
-        if even := shortlist.even:
-            evens.append(searched if even == shortlist.best else self._confirm(even))
+        evens += [confirmed(shortlist.even)] if shortlist.even else []
         progress(_STEP_NAME, 2, 2)
 
         held_out = self._trials.held_out.people.count
-        confirmed = [option for option in (searched, declared) if option and option.meets_targets]
-        if not confirmed:
+        answers = [option for option in (searched, declared) if option and option.meets_targets]
+        if not answers:
             closest = closest or searched or declared or self._unconfirmed(shortlist.best)
             note = fixed_sequence.explain_miss(closest, max(self._totals), held_out)
             return None, Advice(note=note, closest=closest, without_column=without)
-        chosen = min(confirmed, key=lambda option: (option.verdict != "pass", option.epsilon_total))
+        chosen = min(answers, key=lambda option: (option.verdict != "pass", option.epsilon_total))
         for name, option in without.items():
             is_better = not option.meets_targets or chosen.epsilon_total < option.epsilon_total
             if is_better and not chosen.epsilon_by_column[name]:

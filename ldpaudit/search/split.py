@@ -57,9 +57,8 @@ _SPLIT_LOST = FindingKind(
     "plan_split_lost",
     "The audit cannot tell which test rows may have designed the plan",
     "serious",
-    "The plan was designed on a test set, and its rows cannot be told from others here: {reason}. "
-    "The figures may be too good. Design the plan again with these settings, or accept this "
-    "finding if none of these people was in that test set.",
+    "The test rows that designed the plan cannot be told from others here: {reason}. The figures "
+    "may be too good. Design it again, or accept this finding if none of these people designed it.",
 )
 _UNCHECKED = FindingKind(
     "design_rows_unchecked",
@@ -73,9 +72,8 @@ _BEATS_THE_MODEL = FindingKind(
     "A plan from training rows makes the model surely more accurate than true values do, as it "
     "would on the rows that designed it",
     "serious",
-    "Under the plan, accuracy is {private:.3f}, and with the true values only {clean:.3f}. That "
-    "suggests that these test rows were among the training rows that designed the plan, and that "
-    "it fits their labels. Design it again, or accept this finding if none of them was.",
+    "Accuracy is {private:.3f} under the plan and only {clean:.3f} with the true values, so these "
+    "test rows may have designed it. Design it again, or accept this finding if none of them did.",
 )
 _SEEN_ROWS = FindingKind(
     "plan_saw_test_rows",
@@ -108,9 +106,8 @@ _DECODED = FindingKind(
     "Every test row's private values are a response of the audited plan, so they seem to be its "
     "output",
     "serious",
-    "In every test row, the private values are a response of the plan {plan}, though its responses "
-    "cover little of the domain. The rows seem to be its decoded output, and randomising those "
-    "again hides what the plan costs. Audit rows that hold the true values.",
+    "Every test row holds one of the few responses of the plan {plan}, so they seem to be its "
+    "output. Randomising that again hides what the plan costs. Audit rows with the true values.",
 )
 
 
