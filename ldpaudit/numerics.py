@@ -17,6 +17,9 @@ Floats = NDArray[np.floating[Any]]
 Ints = NDArray[np.integer[Any]]
 Bools = NDArray[np.bool_]
 
+BELOW_ONE = np.nextafter(1.0, 0.0)
+"""The largest float under 1. A `cdf` there leaves out only the mass that clipping puts at 1."""
+
 
 def spread(starts: Ints, counts: Ints) -> tuple[Ints, Ints]:
     """Concatenate `range(starts[i], starts[i] + counts[i])` over all i, without a Python loop.

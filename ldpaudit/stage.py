@@ -17,8 +17,7 @@ from ldpaudit.data.columns import as_text
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.encodings import Encoding
+from ldpaudit.mechanisms.base import Encoding, Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.measuring import Fields
 from ldpaudit.metrics.metric import Evidence

@@ -21,16 +21,14 @@ from ldpaudit.audit.steps import PreparedAudit, WithoutNoise, warn_of_broken_lim
 from ldpaudit.data.groups import names_in
 from ldpaudit.domains import Domain
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
-from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.scope import check_limits
+from ldpaudit.gate.limits import Gate, check_limits
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
 from ldpaudit.inference.stage import checked_plan_rules, inference_rules
 from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.plans import plan_of
 from ldpaudit.mechanisms.registry import find_mechanism
-from ldpaudit.mechanisms.rule_set import Budget, RuleSet
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, plan_of
 from ldpaudit.models import open_model
 from ldpaudit.parallel.checkpoints import Checkpoints, Work
 from ldpaudit.parallel.pool import open_pool

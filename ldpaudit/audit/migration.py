@@ -20,9 +20,8 @@ from typing import Any
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.domains import INFERENCE_LEVELS
 from ldpaudit.gate import judging
-from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.limits import Gate, binding_groupings
 from ldpaudit.gate.rejudging import AnyAudit, later_keys, stored_gate
-from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.metrics.registry import LIMITED, METRICS
 from ldpaudit.schema.candidates import Candidate
 from ldpaudit.schema.result import Audit, Check, Setup

@@ -23,12 +23,10 @@ from ldpaudit.attach.subject import Subject
 from ldpaudit.audit.result import Result
 from ldpaudit.audit.without import Rival
 from ldpaudit.errors import AuditError, Problems, describe
-from ldpaudit.gate.findings import group_findings, with_runs_over_limit
-from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge
-from ldpaudit.gate.limits import Gate
+from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, group_findings, judge, with_runs_over_limit
+from ldpaudit.gate.limits import Gate, Scope, check_gate, scoring_gate, settle_stages
 from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.rival import findings_with_no_gain
-from ldpaudit.gate.scope import Scope, check_gate, judges_questions, scoring_gate, settle_stages
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.expected import expected_responses
 from ldpaudit.inference.stage import InferenceStage
@@ -123,7 +121,7 @@ class PreparedAudit:
                 stage = TrainingStage(subject, settings, training, with_inference=inference.enabled)
                 self._stages["training"] = stage
         with problems.collect():
-            reasons = [ASKS_NO_SCORES if judges_questions(self.gate, inference) else None]
+            reasons = [ASKS_NO_SCORES if self.gate.judges_questions(inference) else None]
             reasons += [each.why_no_scores for each in self._stages.values()]
             scope = Scope.of(
                 inference,

@@ -36,8 +36,7 @@ from ldpaudit.schema.result import NotAsking
 from ldpaudit.schema.settings import Settings
 from ldpaudit.search.standard import likely_fills
 from ldpaudit.stage import Answers
-from ldpaudit.training.planning import uncollected_rules
-from ldpaudit.training.runs import Condition, Runner
+from ldpaudit.training.runs import Condition, Runner, uncollected_rules
 from ldpaudit.training.stage import TrainingStage, collapsed_runs, run_findings, sweep
 from ldpaudit.training.tabular import TabularTrainer
 

@@ -286,7 +286,7 @@ def main() -> None:
     """Run the command line."""
     # The libraries make half a million lasting objects, which the collector would walk again and
     # again, and several more times at exit.
-    gc.set_threshold(20_000)
+    gc.set_threshold(20_000, 100)
     atexit.register(gc.freeze)
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):  # A console that cannot show ε must not stop an audit.

@@ -23,12 +23,12 @@ from ldpaudit.data.tables import check_file
 from ldpaudit.demo import write_demo, write_without_loss
 from ldpaudit.domains import Categorical
 from ldpaudit.errors import AuditError, Problems
-from ldpaudit.gate.scope import Scope, check_gate, settle_stages
+from ldpaudit.gate.limits import Scope, check_gate, settle_stages
 from ldpaudit.models import open_model
 from ldpaudit.models.files import ModelFile
 from ldpaudit.parallel import checkpoints
 from ldpaudit.report.folder import PLAN_FILE
-from ldpaudit.training.planning import NO_TRAINING_SET
+from ldpaudit.training.stage import NO_TRAINING_SET
 
 CHECKPOINTS = ".checkpoints"
 

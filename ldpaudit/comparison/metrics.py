@@ -26,7 +26,7 @@ from scipy.special import ndtri
 
 from ldpaudit.comparison.matching import Difference, Pair, is_measured, match_groups, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.gate.findings import runs_over_limit
+from ldpaudit.gate.judging import runs_over_limit
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY, UTILITY
 from ldpaudit.metrics.measurements import RATES, Measurement, measurement, measurements, rates
 from ldpaudit.metrics.metric import Metric

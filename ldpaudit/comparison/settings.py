@@ -14,8 +14,8 @@ from ldpaudit.comparison import matching
 from ldpaudit.comparison.matching import Difference, Pair, exceeds, is_measured, same_rows
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.pooling import is_pool
+from ldpaudit.gate.limits import binding_groupings
 from ldpaudit.gate.rejudging import later_keys, stored_gate
-from ldpaudit.gate.scope import binding_groupings
 from ldpaudit.schema.candidates import Candidate, Grouping
 from ldpaudit.schema.result import Audit, PrivateColumn
 from ldpaudit.text import as_typed, end_with_period, shortened

@@ -12,11 +12,9 @@ from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 from ldpaudit.errors import InputError
-from ldpaudit.gate.findings import COLLAPSED_RUNS, HARMS, RUNS_OVER_LIMIT, with_runs_over_limit
-from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, judge, limits_to_check
-from ldpaudit.gate.limits import SELECTOR_KEYS, Gate
+from ldpaudit.gate.judging import GATE_FINDINGS, judge, limits_to_check, with_runs_over_limit
+from ldpaudit.gate.limits import SELECTOR_KEYS, Gate, Scope, check_gate
 from ldpaudit.gate.rival import NO_GAIN, findings_with_no_gain
-from ldpaudit.gate.scope import Scope, check_gate
 from ldpaudit.metrics.measurements import measurement
 from ldpaudit.schema.candidates import Candidate, TrainingCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -42,7 +40,7 @@ _GAPS_UNPROTECTED = FindingKind(
         f"in {shortened(columns, most=8)}. The figures may rest on that. Run the audit again."
     ),
 )
-_REMADE = *HARMS, COLLAPSED_RUNS, RUNS_OVER_LIMIT, BROKEN_WITHOUT_NOISE, _GAPS_UNPROTECTED, NO_GAIN
+_REMADE = *GATE_FINDINGS, _GAPS_UNPROTECTED, NO_GAIN
 _REMADE_CODES = {kind.code for kind in _REMADE} | {"recall_lost", "weak_privacy"}
 """The findings that depend on the gate. Checks have replaced the last two since gate version 1."""
 _NOT_STORED = "needs a figure that this result lacks. Run the audit again."

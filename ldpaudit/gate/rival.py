@@ -9,8 +9,7 @@ margins below does not count as one.
 
 from dataclasses import dataclass
 
-from ldpaudit.gate.findings import with_runs_over_limit
-from ldpaudit.gate.judging import Judgement, breaks_limit, judge
+from ldpaudit.gate.judging import Judgement, breaks_limit, judge, with_runs_over_limit
 from ldpaudit.gate.limits import Gate
 from ldpaudit.metrics.catalogue.accuracy import ACCURACY, BALANCED_ACCURACY
 from ldpaudit.metrics.catalogue.scores import AUC

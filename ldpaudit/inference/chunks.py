@@ -45,11 +45,9 @@ from ldpaudit.metrics.tally import Breakdown, Predictions, Tally
 from ldpaudit.models import Model, ScoreKind
 from ldpaudit.numerics import Floats, Ints, stream
 from ldpaudit.parallel.checkpoints import Piece, Work
-from ldpaudit.parallel.payload import WorkerCheck
-from ldpaudit.parallel.pool import one_thread
+from ldpaudit.parallel.pool import WorkerCheck, one_thread
 from ldpaudit.progress import Progress, silent
-from ldpaudit.schema.candidates import AverageAndWorst
-from ldpaudit.schema.estimate import Basis, Estimate
+from ldpaudit.schema.estimate import AverageAndWorst, Basis, Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows, RegionSummary
 from ldpaudit.stage import population_of, rows_to_score

@@ -15,7 +15,7 @@ from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition
 from ldpaudit.data.pooling import is_pool, unpooled
 from ldpaudit.inference.cells import private_values
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.mechanisms.plans import plan_rules
+from ldpaudit.mechanisms.rule_set import plan_rules
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
 from ldpaudit.progress import silent

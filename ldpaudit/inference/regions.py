@@ -33,8 +33,7 @@ from ldpaudit.domains import Categorical, Numeric
 from ldpaudit.inference.cells import CellTables, Combinations, RowCorners, after, private_values
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.numerics import Bools, Floats, Ints
-from ldpaudit.schema.candidates import AverageAndWorst
-from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.estimate import AverageAndWorst, Estimate
 
 SAMPLED_ROWS = 200
 """How many test rows get a region by default, where regions have to be sampled."""

@@ -21,9 +21,8 @@ from ldpaudit.inference.chunks import Evaluator, Query, Summary
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.surface import decision_surface
 from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_rules
 from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
 from ldpaudit.metrics.measuring import measure_all
 from ldpaudit.metrics.tally import CORRECT

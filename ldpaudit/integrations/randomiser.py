@@ -26,9 +26,8 @@ from ldpaudit.data.tables import Table, table_hash
 from ldpaudit.domains import Domain, Numeric, by_input
 from ldpaudit.errors import InputError, Problems
 from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.plans import plan_rules
 from ldpaudit.mechanisms.registry import find_for_training
-from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set
+from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.data_settings import ReadOptions

@@ -1,8 +1,8 @@
-"""The two kinds of randomiser that the others build on, and the tests of a user's own.
+"""The kinds of randomiser that the others build on, and the tests of a user's own.
 
 A `Mechanism` randomises a number that has been scaled to [0, 1]. `RandomizedResponse` randomises
 one of k categories. Both give exact probabilities as well as samples, so that most figures need no
-sampling.
+sampling. An `Encoding` collects a category for training.
 
 Those figures are only as good as the mechanism's description of itself. `check_sampler` and
 `check_epsilon_spent` therefore test a class that the user wrote before it is audited. The second
@@ -19,10 +19,7 @@ import numpy as np
 
 from ldpaudit.domains import check_levels, is_finite_number
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.numerics import Floats, Ints
-
-BELOW_ONE = np.nextafter(1.0, 0.0)
-"""The largest float under 1. A `cdf` there leaves out only the mass that clipping puts at 1."""
+from ldpaudit.numerics import BELOW_ONE, Bools, Floats, Ints
 
 
 def check_epsilon(epsilon: Any) -> float:
@@ -168,26 +165,27 @@ class SmoothMechanism(Mechanism):
         return np.zeros_like(x)
 
 
-def nearest_level(t: Floats, levels: int) -> Ints:
-    """The number of the grid point that is nearest to t. A tie goes to the even one."""
-    return np.rint(np.asarray(t) * (levels - 1)).astype(np.intp)
-
-
 @dataclass(frozen=True, kw_only=True)
-class RandomizedResponse:
-    """Randomized response over k = `size` values, which are numbered from 0.
+class _Discrete:
+    """An ε-LDP randomiser of k = `size` values, which are numbered from 0."""
 
-    It keeps the true value with probability e^ε / (k - 1 + e^ε), and otherwise picks one of the
-    others evenly. Every categorical column and every label is collected in this way.
-    """
-
-    name: ClassVar[str] = "rr"
+    name: ClassVar[str]
 
     size: int
     epsilon: float
 
     def __post_init__(self) -> None:
         check_epsilon(self.epsilon)
+
+
+class RandomizedResponse(_Discrete):
+    """Randomized response over k = `size` values, which are numbered from 0.
+
+    It keeps the true value with probability e^ε / (k - 1 + e^ε), and otherwise picks one of the
+    others evenly. Every categorical column and every label is collected in this way.
+    """
+
+    name = "rr"
 
     @property
     def keep(self) -> float:
@@ -225,6 +223,41 @@ class RandomizedResponse:
         return (
             f"report the true one of {self.size} values with probability {self.keep:.10g}, and "
             f"each other with probability {self.other:.10g}"
+        )
+
+
+class Encoding(_Discrete, ABC):
+    """A way to collect a category with a response that can point to several.
+
+    A response "supports" each value that it is evidence for, such as those whose bit is 1. The
+    model gets 1 in the indicator column of every supported value, so it must be trained on such
+    rows. Unless a subclass overrides `sample`, the response is independent bits.
+    """
+
+    @abstractmethod
+    def _chances(self) -> tuple[float, float]:
+        """Compute `keep` and `other`."""
+
+    @property
+    def keep(self) -> float:
+        """The chance that the response supports the true value."""
+        return self._chances()[0]
+
+    @property
+    def other(self) -> float:
+        """The chance that it supports any one of the other values."""
+        return self._chances()[1]
+
+    def sample(self, codes: Ints, rng: np.random.Generator) -> Bools:
+        """Draw a response for each true code: by row and value, whether it supports that value."""
+        true = codes[:, None] == np.arange(self.size)
+        return rng.random(true.shape) < np.where(true, self.keep, self.other)
+
+    @property
+    def formula(self) -> str:
+        return (
+            f"Unary encoding: send {self.size} bits, drawn independently. The true value's is 1 "
+            f"with probability {self.keep:.10g}, and each other with probability {self.other:.10g}"
         )
 
 

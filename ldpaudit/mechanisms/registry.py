@@ -4,8 +4,7 @@ import inspect
 
 from ldpaudit.errors import InputError, suggestion
 from ldpaudit.mechanisms import standard
-from ldpaudit.mechanisms.base import Mechanism
-from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
+from ldpaudit.mechanisms.base import Encoding, Mechanism
 
 DEFAULT_MECHANISMS = ("piecewise", "square_wave", "laplace", "gaussian", "rr", "exponential")
 """This list never grows, so a config that names none keeps its candidates in later releases."""
@@ -15,6 +14,7 @@ MECHANISMS: dict[str, type[Mechanism]] = {
     for kind in vars(standard).values()
     if isinstance(kind, type) and issubclass(kind, Mechanism) and "name" in vars(kind)
 }
+ENCODINGS: dict[str, type[Encoding]] = {kind.name: kind for kind in Encoding.__subclasses__()}
 
 
 def find_mechanism(choice: object) -> type[Mechanism]:

@@ -24,10 +24,9 @@ from typing import Any, Self
 import numpy as np
 
 from ldpaudit.domains import Categorical, Domain, Numeric, tidy_sum
-from ldpaudit.mechanisms.base import BELOW_ONE, Mechanism, RandomizedResponse, SmoothMechanism
-from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
-from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.numerics import Array, Bools, Floats, Ints
+from ldpaudit.mechanisms.base import Encoding, Mechanism, RandomizedResponse, SmoothMechanism
+from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS
+from ldpaudit.numerics import BELOW_ONE, Array, Bools, Floats, Ints
 
 Columns = tuple[str, ...]
 
@@ -266,10 +265,6 @@ class EncodedRule(ColumnRule):
 
     domain: Categorical
     mechanism: Encoding
-
-    @property
-    def encoding(self) -> Encoding:
-        return self.mechanism
 
     def sample(self, codes: Ints, rng: np.random.Generator) -> Ints:
         """By row and category, 1 where the response supports that category."""

@@ -1,4 +1,4 @@
-"""The built-in mechanisms for a number t that has been scaled to [0, 1].
+"""The built-in mechanisms for a number t that has been scaled to [0, 1], and the encodings.
 
 - `rr` and `exponential` report a point of an evenly spaced grid.
 - `laplace` and `gaussian` add noise and clip to [0, 1], so both ends carry mass.
@@ -10,6 +10,17 @@ secure source of randomness. The samplers here are seeded simulations.
 
 Each has a sampler and a closed-form `cdf`, written to stay finite from ε = 0.001 to 1000. Every
 class here that sets `name` can be audited by that name, and they are listed in this order.
+
+The encodings are from Wang et al. (2017), and subset selection is from Ye and Barg (2018). These
+are the chances that a response supports the true value (`keep`) and each other value (`other`):
+
+    unary          1/2                            1 / (e^ε + 1)
+    rappor         e^(ε/2) / (e^(ε/2) + 1)        1 / (e^(ε/2) + 1)
+    subset         p = w·e^ε / (w·e^ε + k - w)    (w - p) / (k - 1)
+    local_hashing  e^ε / (e^ε + g - 1)            1/g
+
+The subset's size w is k / (e^ε + 1), rounded and at least 1. The number of buckets g is e^ε + 1,
+rounded, and stops growing at ε = 22.
 """
 
 import math
@@ -17,10 +28,15 @@ from abc import abstractmethod
 from functools import lru_cache
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr
+from scipy.special import expit, log_ndtr, ndtr
 
-from ldpaudit.mechanisms.base import Mechanism, RandomizedResponse, SmoothMechanism, nearest_level
-from ldpaudit.numerics import Floats, Ints
+from ldpaudit.mechanisms.base import Encoding, Mechanism, RandomizedResponse, SmoothMechanism
+from ldpaudit.numerics import Bools, Floats, Ints
+
+
+def nearest_level(t: Floats, levels: int) -> Ints:
+    """The number of the grid point that is nearest to t. A tie goes to the even one."""
+    return np.rint(np.asarray(t) * (levels - 1)).astype(np.intp)
 
 
 class _Grid(Mechanism):
@@ -288,3 +304,79 @@ class SquareWave(_Stretch):
         """The width at which the density integrates to 1: floor + floor (e^ε - 1) width = 1."""
         narrowing = math.exp(-self.epsilon) / -math.expm1(-self.epsilon)
         return min(1.0, max(_NARROWEST, (1 - self.floor) / self.floor * narrowing))
+
+
+# Up to here, the best number of hash values fits 32 bits.
+_MOST_HASH_EPSILON = 22
+
+
+class OptimisedUnary(Encoding):
+    """Unary encoding with the chances that give frequency estimates the least variance."""
+
+    name = "unary"
+
+    def _chances(self) -> tuple[float, float]:
+        return 0.5, float(expit(-self.epsilon))
+
+
+class SymmetricUnary(Encoding):
+    """Unary encoding that flips every bit with the same chance: basic RAPPOR, used once."""
+
+    name = "rappor"
+
+    def _chances(self) -> tuple[float, float]:
+        return float(expit(self.epsilon / 2)), float(expit(-self.epsilon / 2))
+
+
+class SubsetSelection(Encoding):
+    """Sends a subset of a fixed size, which is e^ε times as likely if it has the true value."""
+
+    name = "subset"
+
+    @property
+    def chosen(self) -> int:
+        """The size of the subset."""
+        return max(1, round(self.size * float(expit(-self.epsilon))))
+
+    def _chances(self) -> tuple[float, float]:
+        keep = 1 / (1 + (self.size / self.chosen - 1) * math.exp(-self.epsilon))
+        return keep, (self.chosen - keep) / (self.size - 1)
+
+    def sample(self, codes: Ints, rng: np.random.Generator) -> Bools:
+        """Take the first few values in a random order, with the true one put first or last."""
+        keys = rng.random((len(codes), self.size))
+        keys[np.arange(len(codes)), codes] = np.where(rng.random(len(codes)) < self.keep, -1, 2)
+        return keys.argsort(axis=1).argsort(axis=1) < self.chosen
+
+    @property
+    def formula(self) -> str:
+        return (
+            f"Subset selection: send {self.chosen} of the {self.size} values. The true one is "
+            f"among them with probability {self.keep:.10g}, and the rest are drawn evenly from "
+            "the others"
+        )
+
+
+class LocalHashing(Encoding):
+    """Hashes the value into a few buckets, and applies randomized response to the bucket.
+
+    A hash drawn from all functions puts each other value in the reported bucket independently, so
+    the supported values can be simulated as independent bits.
+    """
+
+    name = "local_hashing"
+
+    @property
+    def buckets(self) -> int:
+        return round(math.exp(min(self.epsilon, _MOST_HASH_EPSILON))) + 1
+
+    def _chances(self) -> tuple[float, float]:
+        return RandomizedResponse(size=self.buckets, epsilon=self.epsilon).keep, 1 / self.buckets
+
+    @property
+    def formula(self) -> str:
+        return (
+            f"Local hashing: draw a random hash function from the {self.size} values to "
+            f"{self.buckets} buckets. Send it, and the true value's bucket with probability "
+            f"{self.keep:.10g}, else another drawn evenly"
+        )

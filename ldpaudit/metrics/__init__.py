@@ -2,5 +2,5 @@
 
 `tally` adds up the rows' scores by group and class, as `sums`. `intervals` and `gaps` compute
 estimates from those sums, `catalogue` declares the metrics, and `measuring` fills in the records.
-`precision` is a ratio of such sums. `ranking` computes the metrics of a model's scores.
+`ranking` computes the metrics of a model's scores.
 """

@@ -14,8 +14,8 @@ import numpy as np
 from ldpaudit.data.groups import FEW_PEOPLE, Partition
 from ldpaudit.data.pooling import Values, pooled
 from ldpaudit.metrics import intervals
+from ldpaudit.metrics.gaps import counts_in_gap, is_shown, precision
 from ldpaudit.metrics.metric import Evidence, Metric
-from ldpaudit.metrics.precision import counts_in_gap, is_shown, precision
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.registry import METRICS
 from ldpaudit.metrics.tally import ASKED, CORRECT, SELECTED, SURVIVED, THRESHOLDED, Breakdown, Tally

@@ -23,8 +23,8 @@ from scipy.special import ndtri
 from ldpaudit.metrics.ranking import ScoredRows
 from ldpaudit.metrics.tally import CORRECT, Breakdown, Score
 from ldpaudit.numerics import Array, Bools, Floats, Ints
-from ldpaudit.schema.candidates import Candidate, Grouping, SmallGroupGap
-from ldpaudit.schema.estimate import Estimate, Record
+from ldpaudit.schema.candidates import Candidate, Grouping
+from ldpaudit.schema.estimate import Estimate, Record, SmallGroupGap
 from ldpaudit.schema.options import ShareLimit
 from ldpaudit.schema.result import Direction, Setup
 

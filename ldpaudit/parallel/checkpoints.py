@@ -34,8 +34,7 @@ from pydantic import BaseModel
 from ldpaudit.atomic_files import check_writable, remove_unfinished, write_files
 from ldpaudit.errors import InputError, describe
 from ldpaudit.numerics import Array
-from ldpaudit.parallel.payload import Function, ProcessState, WorkerCheck
-from ldpaudit.parallel.pool import UNPICKLABLE, Pool
+from ldpaudit.parallel.pool import UNPICKLABLE, Function, Pool, ProcessState, WorkerCheck
 from ldpaudit.progress import Progress, silent
 
 _SECONDS_PER_BATCH = 0.5

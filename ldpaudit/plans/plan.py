@@ -24,7 +24,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -170,8 +170,6 @@ class Plan(Frozen):
             return cls(format_version=2, epsilon_total=draws.epsilon, questions=draws, **keys)
         spent = tidy_sum(part.epsilon for part in draws)
         return cls(format_version=1, epsilon_total=spent, parts=tuple(draws), **keys)
-
-    asking: ClassVar[Any] = of
 
     @property
     def _draws(self) -> Sequence[Part | Questions]:

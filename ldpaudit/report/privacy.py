@@ -129,7 +129,7 @@ def _chance_of_truth(name: str, rule: Rule | None, epsilon: float, setup: Setup)
         nearness = f" (±{float(f'{within:.3g}'):.12g})" if within else ""
         return format_percentages([least, most]) + nearness
     if isinstance(rule, EncodedRule):
-        true, other = map(format_percentage, (rule.encoding.keep, rule.encoding.other))
+        true, other = map(format_percentage, (rule.mechanism.keep, rule.mechanism.other))
         return f"{true} in a set (each other value {other})"
     if categories := setup.private[name].categories if name in setup.private else setup.classes:
         return format_percentage(RandomizedResponse(size=len(categories), epsilon=epsilon).keep)

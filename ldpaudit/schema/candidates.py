@@ -6,7 +6,8 @@ correction. `ldpaudit.metrics.measurements` gives a flat view of the numbers in 
 
 from typing import Any, ClassVar, Literal
 
-from ldpaudit.schema.estimate import CleanAndPrivate, Estimate, Record
+from ldpaudit.schema import estimate
+from ldpaudit.schema.estimate import AverageAndWorst, Estimate, Record, SmallGroupGap
 
 
 class ClassRecall(Record):
@@ -88,29 +89,13 @@ class Group(Record):
         return self.rows < rows and not self.swamped
 
 
-class SmallGroupGap(Record):
-    """A metric computed again with small groups and rare classes, where one of them decides it."""
-
-    groups: list[str]
-    label: str | None = None
-    """Set where the figure is that of one class in one group."""
-    estimate: Estimate
-
-    @property
-    def where(self) -> str:
-        """The groups or the class, as a phrase such as "between A and B"."""
-        if self.label is None:
-            return f"between {' and '.join(self.groups)}"
-        return f"in the class {self.label} of {self.groups[0]}"
-
-
 class Grouping(Record):
     """Metrics across the full-size groups of a column or crossing. They need two such groups."""
 
     columns: list[str]
     disparity: Estimate | None
     accuracy_ratio: Estimate | None
-    selection_ratio: CleanAndPrivate
+    selection_ratio: estimate.CleanAndPrivate
     run_disparities: list[float] | None = None
     runs_over_limit: Estimate | None = None
     """The share of single training runs whose disparity exceeds the gate's `max_disparity`."""
@@ -241,13 +226,6 @@ class Candidate(Record):
     @property
     def name(self) -> str:
         return f"{self.stage}, {self.series}, ε = {self.epsilon:g}"
-
-
-class AverageAndWorst(Record):
-    """A quantity that each row has: its average, and its value for the worst row."""
-
-    average: Estimate
-    worst: Estimate
 
 
 class InferenceCandidate(Candidate):

@@ -1,4 +1,4 @@
-"""A number with its uncertainty, and the base class of everything in `result.json`."""
+"""A number with its uncertainty, the base class of `result.json`, and its records of estimates."""
 
 from contextlib import suppress
 from typing import Any, Literal, Self
@@ -115,3 +115,26 @@ class CleanAndPrivate(Record):
 
     clean: Estimate | None = None
     private: Estimate | None = None
+
+
+class AverageAndWorst(Record):
+    """A quantity that each row has: its average, and its value for the worst row."""
+
+    average: Estimate
+    worst: Estimate
+
+
+class SmallGroupGap(Record):
+    """A metric computed again with small groups and rare classes, where one of them decides it."""
+
+    groups: list[str]
+    label: str | None = None
+    """Set where the figure is that of one class in one group."""
+    estimate: Estimate
+
+    @property
+    def where(self) -> str:
+        """The groups or the class, as a phrase such as "between A and B"."""
+        if self.label is None:
+            return f"between {' and '.join(self.groups)}"
+        return f"in the class {self.label} of {self.groups[0]}"

@@ -6,15 +6,8 @@ records and of their fields also become the descriptions in the JSON Schema.
 
 from typing import Any, Literal
 
-from ldpaudit.schema.candidates import (
-    AverageAndWorst,
-    Candidate,
-    InferenceCandidate,
-    SmallGroupGap,
-    StageName,
-    TrainingCandidate,
-)
-from ldpaudit.schema.estimate import Estimate, Record
+from ldpaudit.schema.candidates import Candidate, InferenceCandidate, StageName, TrainingCandidate
+from ldpaudit.schema.estimate import AverageAndWorst, Estimate, Record, SmallGroupGap
 from ldpaudit.schema.findings import Finding
 
 FORMAT_VERSION = 1

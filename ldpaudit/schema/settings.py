@@ -9,8 +9,9 @@ import pydantic
 from pydantic import BeforeValidator, StrictBool, ValidationInfo, WithJsonSchema, field_validator
 
 from ldpaudit.domains import Domain
-from ldpaudit.mechanisms import Mechanism, registry
-from ldpaudit.mechanisms.encodings import ENCODINGS, Encoding
+from ldpaudit.mechanisms import registry
+from ldpaudit.mechanisms.base import Encoding, Mechanism
+from ldpaudit.mechanisms.rule_set import Budget
 from ldpaudit.plans.plan import Plan, load_plan
 from ldpaudit.schema import options
 from ldpaudit.schema.data_settings import DataOptions
@@ -32,10 +33,9 @@ MechanismChoice = Annotated[
 TrainingChoice = Annotated[
     str | type[Mechanism],
     options.require(registry.find_for_training, "unknown mechanism."),
-    WithJsonSchema({"enum": [*registry.MECHANISMS, *ENCODINGS]}),
+    WithJsonSchema({"enum": [*registry.MECHANISMS, *registry.ENCODINGS]}),
 ]
 PlanChoice = Annotated[Plan, pydantic.PlainValidator(_loaded), WithJsonSchema({"type": "string"})]
-Budget = Literal["per_column", "total"]
 _NAME_OR_NAMES = BeforeValidator(lambda v: (v,) if isinstance(v, str) else v, str | list[str])
 
 
@@ -242,7 +242,9 @@ class Training(Options):
         if self.plan and not self.model_fields_set & {"mechanisms", chosen_by}:
             return []
         choices = ["rr"] if setting == "labels" else self.mechanisms
-        applied = (choice if any_numeric or choice in ENCODINGS else "rr" for choice in choices)
+        applied = (
+            choice if any_numeric or choice in registry.ENCODINGS else "rr" for choice in choices
+        )
         return list(dict.fromkeys(map(registry.find_for_training, applied)))
 
     def served(self, setting: Setting, *, with_inference: bool) -> tuple[Serve, ...]:

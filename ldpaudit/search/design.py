@@ -28,7 +28,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.analysis import check_can_ask
 from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.mechanisms.plans import PLAN, plan_rules
+from ldpaudit.mechanisms.rule_set import PLAN, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.parallel.pool import one_thread

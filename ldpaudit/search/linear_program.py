@@ -28,9 +28,8 @@ from sklearn.isotonic import IsotonicRegression
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.errors import AuditError
-from ldpaudit.gate.findings import BELOW_MAJORITY
-from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.scope import binding_groupings
+from ldpaudit.gate.judging import BELOW_MAJORITY
+from ldpaudit.gate.limits import Gate, binding_groupings
 from ldpaudit.metrics.metric import Constraint, DesignSample, Evidence, FromClassScores, Metric
 from ldpaudit.metrics.tally import CORRECT, SURVIVED, Predictions, Score
 from ldpaudit.models import ScoreKind

@@ -23,10 +23,8 @@ from ldpaudit.attach.people import rare_categories
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.private import rounded_in_range
 from ldpaudit.domains import Categorical
-from ldpaudit.gate.findings import guards_majority
-from ldpaudit.gate.judging import interval_verdict, margin, meets
-from ldpaudit.gate.limits import Gate
-from ldpaudit.gate.scope import binding_groupings
+from ldpaudit.gate.judging import guards_majority, interval_verdict, margin, meets
+from ldpaudit.gate.limits import Gate, binding_groupings
 from ldpaudit.inference.analysis import Analysis, Outcome
 from ldpaudit.inference.scores import clean_scores, noisy_scores
 from ldpaudit.inference.stage import InferenceStage

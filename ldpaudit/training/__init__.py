@@ -5,6 +5,6 @@ section IV. One run randomises the training set once (its labels, its private fe
 applies a correction, fits a fresh copy of the model with the run's seed, and predicts the test set,
 either clean or randomised too. No model is ever chosen by its test score.
 
-`planning` lists the conditions to audit. `runs` simulates collecting the training set and has a
-`trainer` fit a copy on it. `stage` turns the runs into the result's candidates.
+`stage` lists the conditions to audit, and turns their runs into the result's candidates. `runs`
+simulates collecting the training set, and has a `trainer` fit a copy on it.
 """

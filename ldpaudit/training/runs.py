@@ -23,7 +23,7 @@ lose to no correction.
 import math
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -33,11 +33,13 @@ import numpy as np
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.rows import Rows
+from ldpaudit.domains import TRAINING_LEVELS
 from ldpaudit.errors import InputError
 from ldpaudit.interrupts import interrupts_kept
-from ldpaudit.mechanisms.base import RandomizedResponse, nearest_level
-from ldpaudit.mechanisms.rule_set import RuleSet
+from ldpaudit.mechanisms import GridResponse, RandomizedResponse
+from ldpaudit.mechanisms.rule_set import RuleSet, make_rule_set
 from ldpaudit.mechanisms.rules import AnyCategory, CategoricalRule, ColumnRule, NumericRule, Rule
+from ldpaudit.mechanisms.standard import nearest_level
 from ldpaudit.metrics.ranking import RowScores
 from ldpaudit.numerics import Array, Floats, Ints, stream
 from ldpaudit.schema.candidates import collected_by
@@ -72,6 +74,14 @@ class NoisyData:
     """How many people each line stands for. None means one each."""
     drawn: dict[str, Array] = field(default_factory=dict)
     """The values of the randomised columns that have no codes."""
+
+
+def uncollected_rules(subject: Subject, constants: Mapping[str, Any]) -> RuleSet:
+    """Build rules that collect no private column: each gets its constant, or else random values."""
+    domains = {name: d.with_share(0, constants.get(name)) for name, d in subject.private.items()}
+    arrays = subject.layout.wide
+    made = make_rule_set(GridResponse, 1, domains, "total", arrays=arrays, levels=TRAINING_LEVELS)
+    return RuleSet(UNCOLLECTED, 0.0, made.rules)
 
 
 def _coded_rules(rule_set: RuleSet) -> dict[str, NumericRule | CategoricalRule]:

@@ -23,7 +23,7 @@ from ldpaudit import (
 from ldpaudit.attach.asking import input_record
 from ldpaudit.attach.threshold import threshold_record
 from ldpaudit.clients.export import export
-from ldpaudit.mechanisms.plans import plan_rules
+from ldpaudit.mechanisms.rule_set import plan_rules
 from ldpaudit.plans.plan import Origin
 from tests.plans.asking_plans import asking_plan
 

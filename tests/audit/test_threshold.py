@@ -15,7 +15,7 @@ from sklearn.svm import LinearSVC
 from ldpaudit import Auditor, Gate, Inference, InputError, Numeric, Training
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.models import Threshold
-from ldpaudit.training.planning import trainer_for
+from ldpaudit.training.stage import trainer_for
 from ldpaudit.training.trainer import TrainingSet
 
 pytestmark = pytest.mark.quick

@@ -11,7 +11,7 @@ import pytest
 import ldpaudit
 from ldpaudit.clients.export import export
 from ldpaudit.inference.stage import InferenceStage
-from ldpaudit.mechanisms.plans import plan_rules
+from ldpaudit.mechanisms.rule_set import plan_rules
 from tests.clients.running import STATUSES, attempt, in_node, survey
 from tests.clients.test_export import for_json
 from tests.plans.random_plans import odd_records, random_plan

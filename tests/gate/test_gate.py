@@ -3,8 +3,7 @@ from scipy import stats
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Estimate, Gate, Inference, InputError, Numeric, Training
-from ldpaudit.gate.findings import runs_over_limit
-from ldpaudit.gate.judging import interval_verdict
+from ldpaudit.gate.judging import interval_verdict, runs_over_limit
 from ldpaudit.schema.candidates import Grouping
 from ldpaudit.schema.estimate import CleanAndPrivate
 from tests.metrics.planted import audit, group, verdicts

@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import ldpaudit
-from ldpaudit.mechanisms.encodings import ENCODINGS
+from ldpaudit.mechanisms.registry import ENCODINGS
 
 pytestmark = pytest.mark.quick
 

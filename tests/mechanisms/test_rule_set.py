@@ -8,10 +8,8 @@ import numpy as np
 import pytest
 
 from ldpaudit import Categorical, InputError, Numeric
-from ldpaudit.mechanisms.encodings import ENCODINGS
-from ldpaudit.mechanisms.plans import plan_rules
-from ldpaudit.mechanisms.registry import MECHANISMS
-from ldpaudit.mechanisms.rule_set import RuleSet, load_rule, make_rule_set
+from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS
+from ldpaudit.mechanisms.rule_set import RuleSet, load_rule, make_rule_set, plan_rules
 from tests.mechanisms.test_rules import OneBit
 from tests.plans.random_plans import CATEGORIES, RANGES, random_plan
 from tests.released.pins import STORED

@@ -7,8 +7,7 @@ import pytest
 
 from ldpaudit import Auditor, Categorical, Inference
 from ldpaudit.data.groups import Partition
-from ldpaudit.gate.findings import runs_over_limit
-from ldpaudit.gate.judging import interval_verdict
+from ldpaudit.gate.judging import interval_verdict, runs_over_limit
 from ldpaudit.metrics import measuring
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.registry import LIMITED, METRICS, SCORES

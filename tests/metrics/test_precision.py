@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from ldpaudit.data.groups import Partition
+from ldpaudit.metrics.gaps import precision
 from ldpaudit.metrics.measuring import measure
 from ldpaudit.metrics.metric import Evidence
-from ldpaudit.metrics.precision import precision
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import SELECTED, Population, Predictions, Tally
 

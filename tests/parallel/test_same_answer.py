@@ -18,8 +18,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 from ldpaudit import Inference, InputError, Numeric, Training
-from ldpaudit.parallel.payload import Payload, WorkerCheck
-from ldpaudit.parallel.pool import open_pool
+from ldpaudit.parallel.pool import Payload, WorkerCheck, open_pool
 from tests.parallel.audits import TABLE, auditor_of, comparable, local_cluster
 
 INFERENCE = Inference(mechanisms="laplace", epsilons=2, regions=False)
@@ -110,7 +109,7 @@ def test_work_that_does_not_repeat_is_not_blamed_on_workers():
 
 def test_a_worker_with_another_version_is_refused(monkeypatch):
     payload = Payload.of(max, 1, None)
-    monkeypatch.setattr("ldpaudit.parallel.payload.__version__", "99")
+    monkeypatch.setattr("ldpaudit.parallel.pool.__version__", "99")
     with pytest.raises(InputError, match="A worker has ldpaudit 99"):
         payload.perform(0, b"")
 

@@ -36,7 +36,7 @@ def asking_plan(private, points, classes=(0, 1), origin=None, collections=1, **k
         "cut": 1.0,
     }
     questions = Questions(cells=cells, values=values, classes=classes, **defaults | keys)
-    return Plan.asking(columns, questions, origin or Origin(), collections)
+    return Plan.of(columns, questions, origin or Origin(), collections)
 
 
 def counting_plan(cells=4, classes=("no", "yes"), **keys):

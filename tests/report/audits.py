@@ -4,13 +4,12 @@ import math
 
 from ldpaudit.schema.candidates import (
     Accuracy,
-    AverageAndWorst,
     Group,
     Grouping,
     InferenceCandidate,
     TrainingCandidate,
 )
-from ldpaudit.schema.estimate import CleanAndPrivate, Estimate
+from ldpaudit.schema.estimate import AverageAndWorst, CleanAndPrivate, Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import (
     Advice,

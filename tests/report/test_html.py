@@ -5,8 +5,7 @@ from html.parser import HTMLParser
 import pytest
 
 from ldpaudit.report.html import render_html
-from ldpaudit.schema.candidates import AverageAndWorst
-from ldpaudit.schema.estimate import CleanAndPrivate, Estimate
+from ldpaudit.schema.estimate import AverageAndWorst, CleanAndPrivate, Estimate
 from ldpaudit.schema.result import PrivateColumn, Surface, SurfaceAxis
 from tests.report import audits
 from tests.report.audits import around, audit, check, group, grouping, inference, training

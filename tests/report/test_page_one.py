@@ -12,8 +12,8 @@ from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.pdf import render_pdf
 from ldpaudit.report.topics import cost, losers, worst_case
-from ldpaudit.schema.candidates import AverageAndWorst, Change
-from ldpaudit.schema.estimate import Estimate
+from ldpaudit.schema.candidates import Change
+from ldpaudit.schema.estimate import AverageAndWorst, Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows
 from tests.metrics.planted import PLANTED, audit, group, planted_gate

@@ -13,7 +13,8 @@ from ldpaudit.report.ci import render_junit, render_markdown
 from ldpaudit.report.html import render_page
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.small_groups import without_tiny_groups
-from ldpaudit.schema.candidates import Group, SmallGroupGap
+from ldpaudit.schema.candidates import Group
+from ldpaudit.schema.estimate import SmallGroupGap
 from tests.released.test_results import unpack
 from tests.report.audits import around, audit, check, group, grouping, inference
 

@@ -10,8 +10,8 @@ from sklearn.metrics import precision_score, roc_auc_score
 from ldpaudit import Auditor, Gate, Inference, Numeric, Plan, Randomiser
 from ldpaudit.inference import chunks
 from ldpaudit.metrics.catalogue.scores import change_in_auc
+from ldpaudit.metrics.gaps import steer_precision_gap
 from ldpaudit.metrics.metric import DesignSample, Evidence
-from ldpaudit.metrics.precision import steer_precision_gap
 
 INPUTS = ["a", "b", "open"]
 PRIVATE = {"a": Numeric(0, 1), "b": Numeric(0, 1)}

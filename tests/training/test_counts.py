@@ -23,10 +23,9 @@ from xgboost import XGBClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Training
 from ldpaudit.report.html import render_html
-from ldpaudit.training.planning import training_rules
 from ldpaudit.training.runs import Collection
-from ldpaudit.training.shortcuts import weight_arguments
-from ldpaudit.training.tabular import TabularTrainer
+from ldpaudit.training.stage import training_rules
+from ldpaudit.training.tabular import TabularTrainer, weight_arguments
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame({"a": rng.integers(0, 3, 3000), "b": rng.binomial(3, 0.3, 3000)})

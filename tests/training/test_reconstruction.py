@@ -8,8 +8,8 @@ from scipy import special
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
-from ldpaudit.training.planning import training_rules
 from ldpaudit.training.runs import Collection
+from ldpaudit.training.stage import training_rules
 
 PRIVATE = {"a": Categorical([0, 1, 2], share=2), "x": Numeric(0, 30, levels=4, fill=20)}
 

@@ -18,7 +18,7 @@ from ldpaudit import Auditor, Categorical, Inference, Training
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.training import tabular
 from ldpaudit.training.forward import binary_slopes, class_logits, forward_loss
-from ldpaudit.training.shortcuts import Newton, ignores_seed
+from ldpaudit.training.tabular import Newton, ignores_seed
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame({"a": rng.integers(0, 3, 1500), "b": rng.integers(0, 4, 1500)})

@@ -8,7 +8,7 @@ from sklearn.preprocessing import StandardScaler
 
 from ldpaudit import Auditor, Inference, InputError, Numeric, Training
 from ldpaudit.training import forward as forward_models
-from ldpaudit.training.planning import trainer_for
+from ldpaudit.training.stage import trainer_for
 from ldpaudit.training.trainer import TrainingSet
 
 pytestmark = pytest.mark.quick

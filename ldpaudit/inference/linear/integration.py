@@ -27,10 +27,10 @@ from ldpaudit.inference.cells import batches, listed_outputs, private_values
 from ldpaudit.inference.linear.terms import AdditiveScores, Term
 from ldpaudit.inference.method import FREE, TOO_NEAR, ClassProbabilities
 from ldpaudit.inference.tracing import Cut
-from ldpaudit.mechanisms.base import BELOW_ONE, SmoothMechanism
+from ldpaudit.mechanisms.base import SmoothMechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.numerics import Array, Bools, Floats, Ints, spread
+from ldpaudit.numerics import BELOW_ONE, Array, Bools, Floats, Ints, spread
 
 _MOST_ATOMS = 4096
 _MOST_ATOMS_OVER_ROWS = 50_000_000

@@ -12,9 +12,8 @@ from typing import Any, Literal
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.gaps import Gap, HighestCell
+from ldpaudit.metrics.gaps import Gap, HighestCell, PrecisionGap, steer_precision_gap
 from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
-from ldpaudit.metrics.precision import PrecisionGap, steer_precision_gap
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Classes
 from ldpaudit.numerics import Bools
 from ldpaudit.schema.candidates import Candidate, Group, Grouping
