@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self, TypeAlias
 
+import numpy as np
 import pandas as pd
 
 from ldpaudit.attach import provenance
@@ -400,9 +401,11 @@ class Auditor:
             warnings.warn(designed.note, stacklevel=2)
         return Plan.model_validate(designed.option.plan)
 
-    def _without_noise(self) -> WithoutNoise:
-        """Judge the clean model for `init`, which proposes only limits that it can meet."""
-        return WithoutNoise(self._evaluator.subject, self._settings)
+    def _without_noise(self, step: int = 1) -> WithoutNoise:
+        """Judge the clean model on one in `step` people, so that `init` writes limits it meets."""
+        subject = self._evaluator.subject
+        some = subject.only(subject.rows_of(np.arange(0, subject.people, step)))
+        return WithoutNoise(some, self._settings)
 
     def _require_private(self) -> None:
         if not self._evaluator.subject.domains:

@@ -7,6 +7,7 @@ with each guess marked REVIEW.
 
 import os
 import shlex
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ def write_config(
     for stray in proposal.stray_labels:
         del proposal.label_map[stray]
     located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
-    gate = _proposed_gate(auditor._without_noise(), proposal, trains=bool(train))
+    gate = _proposed_gate(auditor._without_noise, proposal, trains=bool(train))
     subject = auditor._evaluator.subject
     if subject.score_kind:
         _comment(gate, _AUC_LOSS)
@@ -232,14 +233,22 @@ def _private_table(name: str, proposal: Proposal) -> items.Table:
     return table
 
 
-def _proposed_gate(model: WithoutNoise, proposal: Proposal, *, trains: bool) -> items.Table:
+def _proposed_gate(
+    judge: Callable[[int], WithoutNoise], proposal: Proposal, *, trains: bool
+) -> items.Table:
     """Write a `[gate]` whose limits this model and these test rows are able to meet."""
     gate = tomlkit.table()
     any_numeric = any(isinstance(domain, Numeric) for domain in proposal.private.values())
     question = "the gate judges the one candidate that you mean to deploy."
     _review(gate, "mechanism", "piecewise" if any_numeric else "rr", question)
     gate.update(({"setting": "both"} if trains else {}) | {"epsilon": 2} | _LIMITS)
+    model = judge(1)
     recall_loss, required = _strictest_reachable(model, proposal.groups)
+    if (
+        not trains and len(required) > 1
+    ):  # A plan takes half of the rows, and is judged on the rest.
+        limit_on_half, on_half = _strictest_reachable(judge(2), required)
+        required = on_half if on_half and limit_on_half == recall_loss else required
     if required and required != proposal.groups:
         _review(gate, "groups", required, "these have the rows to pass. The others are advisory.")
     question = "the largest allowed drop in recall, for any class in any group"

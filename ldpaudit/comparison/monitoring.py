@@ -30,7 +30,8 @@ from ldpaudit.data.groups import FEW_PEOPLE, MISSING_GROUP, banded
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
-from ldpaudit.schema.candidates import ASKED_GROUP, Candidate, ExpectedResponses
+from ldpaudit.plans.questions import Questions
+from ldpaudit.schema.candidates import Candidate, ExpectedResponses
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.schema.result import Audit
 from ldpaudit.text import counted
@@ -38,6 +39,10 @@ from ldpaudit.text import counted
 _ALPHA = 0.05
 _Z = -ndtri(_ALPHA / 2)
 _MOST_RESPONSES_IN_ALL_SETS = 12
+_ONLY_DECISIONS = (
+    "This plan asks, so a change shows only where it alters who is asked or what they answer. "
+    "More people than that may have other private values."
+)
 _Groups = list[ExpectedResponses]
 _Limits = tuple[float, float, float] | None
 """An estimate with its lower and upper limit, or None where there are too few responses."""
@@ -87,13 +92,14 @@ def monitor(
         candidate = _deployed(audit)
     problems.raise_if_any()
     plan, expected = audited_plan(candidate, "the result"), candidate.expected_responses or []
-    columns = list(dict.fromkeys(name for group in expected for name in group.columns))
-    public = [name for name in columns if not (plan.questions and name == plan.question_name)]
+    public = {n: group.bands.get(n, ()) for group in expected for n in group.public_columns}
     collection = read_collection(plan, collected, public, options)
     notes = [f"The audit's verdict was {audit.verdict}."] * (audit.verdict != "pass")
     if absent := [name for name in public if not collection.table.has(name)]:
         notes.append(f"The table has no {listing(absent)}, so those groups were not compared.")
-    expected = [group for group in expected if set(group.columns).isdisjoint(absent)]
+    expected = [group for group in expected if set(group.public_columns).isdisjoint(absent)]
+    if plan.questions:
+        notes.append(_ONLY_DECISIONS)
     rows: list[Difference] = [*_drifts(plan, expected, collection, audit.advisory, tolerance)]
     rows.sort(key=lambda row: (row.verdict != "fail", not row.blocks_pass, row.verdict == "pass"))
     return Monitoring(audit.title, float(tolerance), 1, rows, notes, int(collection.counts.sum()))
@@ -127,28 +133,39 @@ def _drifts(
     plan: Plan, expected: _Groups, collection: Collection, advisory: list[str], tolerance: float
 ) -> Iterator[Drift]:
     """Judge each part that sends anything, in each group."""
-    parts = {n: part.chances for n, part in enumerate(plan.parts) if len(part.responses) > 1}
-    if plan.questions:  # Other public inputs can move a person from any outcome to any other.
-        parts = {0: np.eye(2 * len(plan.questions.classes))}
-    for columns, listed in itertools.groupby(expected, lambda group: group.columns):
-        groups, grouping = list(listed), " & ".join(columns)
-        if plan.questions and columns == [plan.question_name]:
-            codes = np.where(collection.outcomes[:, 0] >= len(plan.questions.classes), 0, -1)
-        else:
-            codes = _group_codes(collection, groups)
+    for _, listed in itertools.groupby(expected, lambda group: group.columns):
+        groups = list(listed)
+        codes = _group_codes(collection, groups)
+        parts = {n: part.chances for n, part in enumerate(plan.parts) if len(part.responses) > 1}
+        if questions := plan.questions:
+            parts = {0: _outcome_chances(questions, groups[0].is_asked)}
+            codes[groups[0].is_asked & (collection.outcomes[:, 0] < len(questions.classes))] = -1
+        is_advisory = " & ".join(groups[0].public_columns) in advisory
         for number, chances in parts.items():
             totals = collection.totals(number, chances.shape[1], codes, len(groups))
             name, tests = plan.response_names[number], len(parts) * len(expected)
             for group, counts in zip(groups, totals, strict=True):
-                shares = np.array(group.shares[number])
-                limits = least_change(chances, shares, group.people, counts, tests)
-                yield _judged(name, group, counts.sum(), limits, grouping in advisory, tolerance)
+                limits = least_change(chances, group, number, counts, tests)
+                due = collection.counts.sum() * group.people / expected[0].people
+                yield _judged(name, group, (counts.sum(), due), limits, is_advisory, tolerance)
+
+
+def _outcome_chances(questions: Questions, is_asked: bool) -> Floats:
+    """Give the extremes of one person's chances of each outcome, under a plan that asks.
+
+    Other public inputs can move a person from any outcome to any other. But between two classes,
+    someone who is asked can change only from one true answer to the other.
+    """
+    if not is_asked or len(questions.classes) > 2:
+        return np.eye(2 * len(questions.classes))
+    true, other = questions.weights
+    return np.array([[0, 0, true, other], [0, 0, other, true]]) / (true + other)
 
 
 def _group_codes(collection: Collection, groups: _Groups) -> Ints:
     """Find each row's place among the groups of one grouping, or -1 where it is in none."""
     table, found, wanted = collection.table, [], []
-    for place, name in enumerate(groups[0].columns):
+    for place, name in enumerate(groups[0].public_columns):
         if name in groups[0].bands:
             positions, texts = banded(table, name, groups[0].bands[name])
         else:
@@ -183,21 +200,22 @@ def _wilson_errors(share: Floats, people: float, z: Any) -> tuple[Floats, Floats
 
 
 def least_change(
-    chances: Floats, expected: Floats, people: int, counts: Floats, tests: int
+    chances: Floats, group: ExpectedResponses, part: int, counts: Floats, tests: int
 ) -> _Limits:
     """Estimate the least share of people who have changed, with its lower and upper limit.
 
-    `chances` is by cell and response. `expected` has each response's share among the audit's
-    `people`, and `counts` how often it was collected. The lower limits of so many `tests` hold
-    together. There is no estimate from fewer than ten responses.
+    `chances` is by cell and response, and `counts` says how often the group sent each response of
+    the part. The lower limits of so many `tests` hold together. There is no estimate from fewer
+    than ten responses.
     """
     if (total := counts.sum()) < FEW_PEOPLE:
         return None
+    expected, people = np.array(group.shares[part]), group.people
     sets = _response_sets(counts / total - expected)
     by_cell, sizes, count = sets @ chances.T, sets.sum(axis=1), len(counts)
     least, reach = by_cell.min(axis=1), np.maximum(np.ptp(by_cell, axis=1), 1e-9)
     observed, audited = (sets @ counts / total).clip(0, 1), sets @ expected
-    rounding = sets @ np.ptp(chances, axis=0) * FEW_PEOPLE / 2 / people
+    rounding = sets @ np.ptp(chances, axis=0) * group.step / 2
     gap = observed - audited
 
     def errors(z: Any) -> tuple[Floats, Floats]:
@@ -221,21 +239,30 @@ def least_change(
 
 
 def _judged(
-    name: str, group: ExpectedResponses, count: float, limits: _Limits, advisory: bool, most: float
+    name: str,
+    group: ExpectedResponses,
+    responses: tuple[float, float],
+    limits: _Limits,
+    is_advisory: bool,
+    most: float,
 ) -> Drift:
-    """Give its verdict to one group with `count` responses, where the tolerance is `most`.
+    """Give a group its verdict. `responses` are those found and those due, and `most` may change.
 
     A group must pass unless the gate left it advisory, or its test rows are so few that no number
-    of responses is likely to do. It can fail all the same, and it blocks a pass if it has surely
-    drifted and its estimate is over the tolerance.
+    of responses is likely to do. It can fail all the same. It also blocks a pass if it has surely
+    drifted and its estimate is over the tolerance, or if most of its responses are absent.
     """
     grouping, values = " & ".join(group.columns) or None, " & ".join(group.values) or None
-    who = "those asked" if values == ASKED_GROUP else f"{grouping} = {values}" if values else "all"
-    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + FEW_PEOPLE / group.people <= most
-    is_required = not values or (has_rows and not advisory)
+    pairs = zip(group.public_columns, group.values, strict=False)
+    who = ", ".join([*map(" = ".join, pairs), *["those asked"] * group.is_asked]) or "all"
+    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + group.step <= most
+    count, due = responses
+    is_absent = bool(due >= 5 * max(count, FEW_PEOPLE))
+    is_required = not values or is_absent or (has_rows and not is_advisory)
+    absence = f" About {due:,.0f} were due, so check how the table spells this group." * is_absent
     row = partial(Drift, kind="figure", name=name, grouping=grouping, group=values)
     if limits is None:
-        message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses."
+        message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses.{absence}"
         return row(verdict="inconclusive", message=message, is_required=is_required)
     value, lower, upper = limits
     return row(
@@ -245,7 +272,7 @@ def _judged(
         worse_by_upper=upper,
         message=f"{name}, {who}: the least share of people who must have changed is {value:.3f} "
         f"({lower:.3f} to {upper:.3f}), from {counted(int(count), 'response')} and about "
-        f"{group.people:,} people in the audit.",
+        f"{group.people:,} people in the audit.{absence}",
         is_required=is_required or (lower > 0 and value > most),
     )
 

@@ -9,10 +9,8 @@ that was sent again. UTF-8 CSV with commas is read fastest, and only that and a 
 files are read in little memory.
 """
 
-import csv
-import io
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -20,23 +18,21 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.csv
 
-from ldpaudit.data.columns import typed_column, value_codes
+from ldpaudit.data.columns import typed_column
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.readers import base
+from ldpaudit.data.readers import pieces
+from ldpaudit.data.readers.base import ReadContext
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, listing
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.questions import Questions
 from ldpaudit.plans.shares import ALPHA, CellShares
-from ldpaudit.plans.tables import numbers_in, read_responses
+from ldpaudit.plans.tables import check_same_order, numbers_in, read_responses
 from ldpaudit.schema.data_settings import ReadOptions
 
-_BLOCK_BYTES = 2**22
 _ESTIMATE_COLUMNS = ("part", "cells", "share", "lower", "upper")
 
 
@@ -59,49 +55,41 @@ class Collection:
 
 
 def read_collection(
-    plan: Plan, source: Any, groups: Sequence[str], reading: ReadOptions | None = None
+    plan: Plan,
+    source: Any,
+    groups: Mapping[str, Sequence[float]],
+    reading: ReadOptions | None = None,
 ) -> Collection:
-    """Read the responses to a plan from a table, a file or a folder of Parquet files."""
-    question = [plan.question_name] if plan.questions else []
+    """Read the responses to a plan from a table, a file or a folder of Parquet files.
+
+    `groups` has the other columns to keep, each with the edges of its bands if it has any.
+    """
+    question, reading = [plan.question_name] if plan.questions else [], reading or ReadOptions()
     names = list(dict.fromkeys([*plan.response_names, *question, *groups]))
-    is_path = isinstance(source, str | os.PathLike)
-    is_large = is_path and os.path.isfile(source) and os.path.getsize(source) > _BLOCK_BYTES
-    if is_large and reading in (None, ReadOptions()):
-        # If anything is unusual, the general reader below either reads it or says what is wrong.
-        with suppress(InputError, pa.ArrowInvalid, UnicodeError, csv.Error, OSError):
-            return _counted(plan, _plain_csv_blocks(Path(source), names), groups)
-    folder = ParquetFolder.at(source)
-    pieces = map(folder.only, range(len(folder.parts))) if folder else [source]
-    tables = (as_table(piece, "collected", names, reading, verbatim=question) for piece in pieces)
+    folder, is_path = ParquetFolder.at(source), isinstance(source, str | os.PathLike)
+    parquet = {part.file: part.keys for part in folder.parts} if folder else {}
+    if is_path and os.path.isfile(source) and os.path.getsize(source) > pieces.BLOCK_BYTES:
+        with open(source, "rb") as file:
+            parquet = {Path(source): {}} if file.read(4) == b"PAR1" else {}
+        if not parquet and reading == ReadOptions():
+            blocks = pieces.csv_pieces(Path(source), names)
+            tables = (Table(rows, str(source), True, written=lines) for rows, lines in blocks)
+            with suppress(pieces.NotPlainError):
+                return _counted(plan, tables, groups)
+    if not parquet:
+        table = as_table(source, "collected", names, reading, verbatim=question)
+        return _counted(plan, [table], groups)
+    tables = (
+        Table(rows, str(path))
+        for path, keys in parquet.items()
+        for rows in pieces.parquet_pieces(path, keys, ReadContext(str(path), names, reading))
+    )
     return _counted(plan, tables, groups)
 
 
-def _plain_csv_blocks(path: Path, names: Sequence[str]) -> Iterator[Table]:
-    """Read UTF-8 text with commas, a header, and one row on each line, or raise `InputError`.
-
-    Servers write such files, and pyarrow reads them twenty times as fast as the general reader.
-    """
-    unusual = InputError(f"{path} is not plain CSV.")
-    with io.BufferedReader(pa.input_stream(path)) as file:
-        header = next(csv.reader([file.readline(_BLOCK_BYTES).decode("utf-8-sig")]))
-        # The names of other responses are kept too, so that another plan's table is refused.
-        wanted = [name for name in header if name in names or name.startswith("response_")]
-        is_exact = base.matches(header, names) == len(set(names) & set(header))
-        if not (wanted and is_exact) or len(set(map(base.folded, header))) < len(header):
-            raise unusual
-        types = dict.fromkeys(wanted, pa.dictionary(pa.int32(), pa.string()))
-        converting = pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted)
-        reading = pyarrow.csv.ReadOptions(column_names=header, block_size=2 * _BLOCK_BYTES)
-        while block := file.read(_BLOCK_BYTES) + file.readline(_BLOCK_BYTES):
-            if block := block.strip(b"\r\n"):
-                rows = pyarrow.csv.read_csv(pa.BufferReader(block), reading, None, converting)
-                lines = np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")) + 1
-                if len(rows) != lines:  # A quote that is not closed swallows rows.
-                    raise unusual
-                yield Table(rows.to_pandas(), str(path), untyped=True)
-
-
-def _counted(plan: Plan, tables: Iterable[Table], groups: Sequence[str]) -> Collection:
+def _counted(
+    plan: Plan, tables: Iterable[Table], groups: Mapping[str, Sequence[float]]
+) -> Collection:
     """Reduce each piece of a collection to its distinct rows, and join those."""
     needed = [*plan.response_names, plan.question_name] if plan.questions else plan.response_names
     frames, outcomes, counts, table = [], [], [], None
@@ -115,7 +103,9 @@ def _counted(plan: Plan, tables: Iterable[Table], groups: Sequence[str]) -> Coll
                 f"{listing(plan.response_names)}. Use the plan that sent these responses."
             )
         present = list(filter(table.has, groups))
-        first_rows, repeats = _distinct_rows(table.frame, [*needed, *present])
+        columns = [table.frame[name] for name in [*needed, *present]]
+        edges = [*[()] * len(needed), *map(groups.__getitem__, present)]
+        first_rows, repeats = _distinct_rows(map(_cell_codes, columns, edges), len(table.frame))
         distinct = replace(table, frame=table.frame.take(first_rows))
         outcomes.append(_outcomes(plan, distinct))
         frames.append(distinct.frame[present].astype(object))
@@ -126,20 +116,27 @@ def _counted(plan: Plan, tables: Iterable[Table], groups: Sequence[str]) -> Coll
     return Collection(joined, np.concatenate(outcomes), np.concatenate(counts).astype(float))
 
 
-def _distinct_rows(frame: pd.DataFrame, names: Sequence[str]) -> tuple[Ints, Ints]:
-    """Find the first row with each combination of these columns' values, and how many have it."""
-    codes, size = np.zeros(len(frame), dtype=np.int64), 1
-    for name in names:
-        column = frame[name]
-        values = column.cat.codes.to_numpy() if column.dtype == "category" else value_codes(column)
-        width = int(values.max()) + 2  # A missing category has the code -1.
-        codes, size = codes * width + values + 1, size * width
-        if size > len(frame):
-            codes, size = pd.factorize(codes)[0], len(frame)
-    counts, first = np.bincount(codes), np.full(size, len(frame))
-    np.minimum.at(first, codes, np.arange(len(frame)))
-    first_rows = np.sort(first[first < len(frame)])
-    return first_rows, counts[codes[first_rows]]
+def _cell_codes(column: pd.Series, edges: Sequence[float]) -> Ints:
+    """Number a column's distinct cells from 0. Numbers in one band count as the same cell."""
+    column = column.astype("category")
+    codes, cells = column.cat.codes.to_numpy().astype(np.int64) + 1, column.cat.categories
+    if not edges:
+        return codes
+    numbers = np.append(np.nan, numbers_in(cells.to_series()))
+    others = len(edges) + 1 + np.arange(len(numbers))
+    return np.where(np.isnan(numbers), others, np.searchsorted(edges, numbers, "right"))[codes]
+
+
+def _distinct_rows(columns: Iterable[Ints], rows: int) -> tuple[Ints, Ints]:
+    """Find the first row with each combination of the columns' codes, and how many have it."""
+    codes = np.zeros(rows, dtype=np.int64)
+    for column in columns:
+        codes = codes * (column.max() + 1) + column
+        codes = pd.factorize(codes)[0] if codes.max() >= rows else codes
+    first = np.full(rows, rows)
+    np.minimum.at(first, codes, np.arange(rows))
+    first_rows = np.sort(first[first < rows])
+    return first_rows, np.bincount(codes)[codes[first_rows]]
 
 
 def _outcomes(plan: Plan, table: Table) -> Ints:
@@ -183,21 +180,20 @@ def _answers(questions: Questions, table: Table, name: str) -> tuple[Ints, list[
 
 def estimate(plan: Plan, responses: Any, by: Any) -> pd.DataFrame:
     """Estimate the shares of a fixed plan's cells. `Plan.estimate` explains the arguments."""
-    is_named = isinstance(by, str) or (isinstance(by, list | tuple) and _are_names(by, responses))
-    names = [] if by is None else [by] if isinstance(by, str) else list(by) if is_named else []
+    names = _names_in(by, responses)
     if not isinstance(responses, str | os.PathLike) and not names:
+        check_same_order(by, responses, "groups in `by`")
         sizes = [len(part.responses) for part in plan.parts]
-        numbers, index = read_responses(responses, sizes, plan.columns)
-        responses = pd.DataFrame(numbers, index, plan.response_names)
-    if by is not None and not is_named:
+        numbers, _ = read_responses(responses, sizes, plan.columns)
+        responses = pd.DataFrame(numbers, columns=plan.response_names)
+    if by is not None and not names:
         if np.ndim(by) != 1 or not isinstance(responses, pd.DataFrame) or len(by) != len(responses):
             raise InputError("Give `by` as names of columns, or as one group for each response.")
         names = [by.name if isinstance(getattr(by, "name", None), str) else "group"]
-        is_labelled = isinstance(by, pd.Series) and set(by.index) == set(responses.index)
-        responses[names[0]] = by if is_labelled else list(by)
+        responses[names[0]] = pd.Series(by).array
     if taken := [name for name in names if name in (*_ESTIMATE_COLUMNS, *plan.response_names)]:
         raise InputError(f"by: the estimate has a column {taken[0]!r} itself. Rename yours.")
-    collection = read_collection(plan, responses, names)
+    collection = read_collection(plan, responses, dict.fromkeys(names, ()))
     groups, values = _groups(collection, names)
     tables = []
     for number, part in enumerate(plan.parts):
@@ -210,13 +206,14 @@ def estimate(plan: Plan, responses: Any, by: Any) -> pd.DataFrame:
     return pd.concat(tables, ignore_index=True)
 
 
-def _are_names(by: Sequence[Any], responses: Any) -> bool:
-    """Whether a list names columns of the responses, and is not a group for each of them."""
-    if isinstance(responses, str | os.PathLike):
-        return True
+def _names_in(by: Any, responses: Any) -> list[str]:
+    """Give the columns that `by` names, or none if it holds a group for each response."""
+    if not (isinstance(by, list | tuple) and all(isinstance(name, str) for name in by)):
+        return [by] if isinstance(by, str) else []
     columns = getattr(responses, "column_names", None) or getattr(responses, "columns", ())
-    is_text = all(isinstance(name, str) for name in by)
-    return is_text and (len(by) != len(responses) or set(by) <= set(columns))
+    is_path = isinstance(responses, str | os.PathLike)
+    are_names = is_path or len(by) != len(responses) or set(by) <= set(columns)
+    return list(dict.fromkeys(by)) if are_names else []
 
 
 def _groups(collection: Collection, names: Sequence[str]) -> tuple[Ints, list[tuple[Any, ...]]]:

@@ -129,14 +129,14 @@ def read_responses(
     return numbers.astype(np.intp), table.index
 
 
-def check_same_order(questions: Any, rows: Any) -> None:
+def check_same_order(questions: Any, rows: Any, noun: str = "questions") -> None:
     """Refuse pandas objects whose labels say that pairing them by position would mix people up."""
     if isinstance(questions, pd.Series) and isinstance(rows, pd.Series | pd.DataFrame):
         first, second = questions.index, rows.index
         if not first.equals(second) and set(first) == set(second):
             raise InputError(
-                "The questions have the same index as the rows, in another order. They are paired "
-                "by position, so sort both alike, or give the questions as a list."
+                f"The {noun} have the same index as the rows, in another order. They are paired "
+                f"by position, so sort both alike, or give the {noun} as a list."
             )
 
 

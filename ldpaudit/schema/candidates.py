@@ -136,13 +136,24 @@ class ExpectedResponses(Record):
 
     columns: list[str]
     values: list[str]
-    """Under a plan that asks, those who are asked are the group "(asked)" of its question."""
+    """Under a plan that asks, each group comes again for those who are asked, with a last column
+    for the question and the value "(asked)"."""
     bands: dict[str, list[float]] = {}
     people: int
     """The group's effective size under its weights, rounded down to tens."""
+    step: float
+    """At least the share of the group's weight that its ten heaviest people have."""
     shares: list[list[float]]
-    """By part and response, rounded to what ten people can add. A plan that asks has one part:
-    each class without asking, and then each class with."""
+    """By part and response, rounded to what `step` of the people can add. A plan that asks has one
+    part: each class without asking, and then each class with."""
+
+    @property
+    def is_asked(self) -> bool:
+        return self.values[-1:] == [ASKED_GROUP]
+
+    @property
+    def public_columns(self) -> list[str]:
+        return self.columns[:-1] if self.is_asked else self.columns
 
 
 class Candidate(Record):

@@ -13,7 +13,8 @@ from typer.testing import CliRunner
 import ldpaudit
 from ldpaudit.cli import app
 from ldpaudit.comparison.monitoring import least_change
-from ldpaudit.data import collected as reading
+from ldpaudit.data.readers import pieces
+from ldpaudit.schema.candidates import ExpectedResponses
 from tests.plans.asking_plans import counting_plan
 
 pytestmark = pytest.mark.quick
@@ -72,6 +73,8 @@ def test_a_steady_population_passes_and_a_small_group_does_not_stall_it(result, 
 def test_few_responses_or_a_missing_group_are_no_pass(result, steady):
     assert ldpaudit.monitor(result, steady[:200], 0.08).exit_code == 3
     assert ldpaudit.monitor(result, steady.replace({"sex": {"f": "woman"}}), 0.08).exit_code == 3
+    respelled = ldpaudit.monitor(result, steady.replace({"town": {"Rye": "RYE-1"}}), 0.08)
+    assert (respelled.exit_code, respelled.rows[0].group) == (3, "Rye")
 
 
 @pytest.mark.parametrize(("column", "value"), [("sex", "f"), ("town", "Rye")])
@@ -106,7 +109,10 @@ def test_the_limits_hold_the_total_variation_distance(count, moved):
         audited = (rng.multinomial(3000, before) / 10).round() / 300
         expected = chances.min() + audited * np.ptp(chances)
         counts = rng.multinomial(20_000, after @ chances)
-        _, lower, upper = least_change(chances, expected, 3000, counts, 1)
+        group = ExpectedResponses(
+            columns=[], values=[], people=3000, step=1 / 300, shares=[expected]
+        )
+        _, lower, upper = least_change(chances, group, 0, counts, 1)
         misses += not lower <= truth <= upper
     assert misses <= 10
 
@@ -133,8 +139,31 @@ def test_the_stored_shares_do_not_count_a_few_people(plan):
         result = auditor(rows, groups=["x"], bands={}).run(ldpaudit.Inference(plan=plan))
         return result.inference[0].expected_responses
 
-    assert expected(0) == expected(1) == expected(4) != expected(20)
+    assert expected(1) == expected(4) == expected(9) != expected(20)
     assert [group.columns for group in expected(20)] == [[]]  # A private column is no group here.
+
+
+@pytest.mark.parametrize("keys", [{"weights": "weight"}, {"person": "name"}])
+def test_the_stored_shares_do_not_show_one_heavy_person(plan, keys):
+    def expected(value):
+        rows = people(1012, 0).assign(x=np.repeat([value, 0, 1], [12, 500, 500]))
+        rows = rows.assign(name=np.arange(1012).clip(11), weight=[12] + [1] * 1011)
+        rows = rows if "person" in keys else rows.drop(index=range(1, 12))
+        result = auditor(rows, groups=[], bands={}, **keys).run(ldpaudit.Inference(plan=plan))
+        return result.inference[0].expected_responses[0].shares[0][2:]
+
+    assert expected(2) == expected(3)
+
+
+def test_under_a_plan_that_asks_the_noise_does_not_hide_a_groups_change():
+    plan, rows = counting_plan(4, (0, 1), weights=(5, 2)), people(100_000, 1)
+    result = auditor().run(ldpaudit.Inference(plan=plan))
+    rows.loc[(rows["sex"] == "f") & (rows.index % 3 == 0), "x"] = 3
+    rows["question"] = plan.ask(model, rows[["age"]])
+    rows["response_0"] = plan.respond(rows, 0, questions=rows["question"])[:, 0]
+    monitoring = ldpaudit.monitor(result, rows, 0.1)
+    assert ("sex & question", "f & (asked)") in failing(monitoring)
+    assert not any(group.startswith("m") for _, group in failing(monitoring) if group)
 
 
 def test_a_plan_that_asks_is_judged_by_who_is_asked_and_what_is_decided():
@@ -174,14 +203,18 @@ def save_in_parts(rows, path):
         lambda rows, path: rows.assign(note="two\nlines").to_csv(path, index=False),
         lambda rows, path: path.write_text(rows[:9].to_csv() + "\n" + rows[9:].to_csv()),
         lambda rows, path: rows.astype({"response_0": float}).to_csv(path, compression="gzip"),
+        lambda rows, path: rows.to_csv(path, sep=";"),
+        lambda rows, path: path.write_text(rows.to_csv(index=False).replace(",Ely", ', "Ely"')),
+        lambda rows, path: path.write_text(rows.to_csv(index=False) + ",,,\n\n"),
         lambda rows, path: rows.to_parquet(path),
+        lambda rows, path: rows.rename(columns=str.title).set_index("Sex").to_parquet(path),
         save_in_parts,
     ],
 )
 def test_every_form_of_the_table_gives_the_same_figures(
     result, steady, save, block, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
     save(steady[:3000], tmp_path / "collected")
     assert ldpaudit.monitor(result, tmp_path / "collected") == ldpaudit.monitor(
         result, steady[:3000]
@@ -199,7 +232,7 @@ def test_every_form_of_the_table_gives_the_same_figures(
     ],
 )
 def test_a_bad_row_is_named(result, steady, line, message, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(reading, "_BLOCK_BYTES", block)
+    monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
     lines = steady[:2000].to_csv(index=False).splitlines()
     (tmp_path / "rows.csv").write_text("\n".join([*lines[:1001], line, *lines[1001:]]))
     with pytest.raises(ldpaudit.InputError, match=message):

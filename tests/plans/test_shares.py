@@ -88,7 +88,12 @@ def test_by_gives_each_group_its_own_estimate_and_names_no_tiny_one(plan, tmp_pa
     alone = plan.estimate(rows[rows["town"] == "Hull"])
     pd.testing.assert_frame_equal(table[4:8].drop(columns="town").reset_index(drop=True), alone)
     pd.testing.assert_frame_equal(plan.estimate(tmp_path / "rows.csv", by=["town"]), table)
-    pd.testing.assert_frame_equal(plan.estimate(rows["response_0"], by=rows["town"][::-1]), table)
+    pd.testing.assert_frame_equal(plan.estimate(rows["response_0"], by=rows["town"]), table)
+    pd.testing.assert_frame_equal(plan.estimate(rows, by=["town", "town"]), table)
+    mixed = rows.sample(frac=1, random_state=0)
+    pd.testing.assert_frame_equal(plan.estimate(mixed["response_0"].tolist(), mixed["town"]), table)
+    with pytest.raises(ldpaudit.InputError, match="another order"):
+        plan.estimate(rows["response_0"], by=mixed["town"])
     by_list = plan.estimate(rows[["response_0"]].to_numpy(), by=list(towns))
     pd.testing.assert_frame_equal(by_list.rename(columns={"group": "town"}), table)
 
@@ -99,6 +104,7 @@ def test_bad_input_is_refused(plan):
         ([], None, "no rows"),
         (pd.DataFrame({"response_0": [0] * 20}), "town", "no column 'town'"),
         ([0] * 20, [1, 2], "one group for each"),
+        ("rows.csv", [1, 2], "one group for each"),
     ]:
         with pytest.raises(ldpaudit.InputError, match=message):
             plan.estimate(responses, by)
