@@ -14,25 +14,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.attach.attaching import choose_features, named_by_text
+from ldpaudit.attach import attaching
 from ldpaudit.attach.input_values import with_input_values
 from ldpaudit.attach.subject import Subject, rows_per_call
-from ldpaudit.attach.threshold import with_recorded_threshold
 from ldpaudit.data import model_types
-from ldpaudit.data.arrays import Layout
-from ldpaudit.data.columns import match
+from ldpaudit.data.columns import match, positive_class
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.data.model_types import InputValues
-from ldpaudit.data.private import written_like
-from ldpaudit.data.rows import with_values
-from ldpaudit.data.tables import Table, as_table
+from ldpaudit.data.rows import with_values, written_like
+from ldpaudit.data.tables import Layout, Table, as_table
 from ldpaudit.domains import Categorical, Domain, by_input
-from ldpaudit.errors import InputError, listing, suggestion
+from ldpaudit.errors import InputError, listing
 from ldpaudit.models import Model, open_model
 from ldpaudit.models.preprocessing import PreprocessedModel
 from ldpaudit.numerics import Array
 from ldpaudit.plans import tables
-from ldpaudit.plans.plan import ModelInputs, Plan, Spelling
+from ldpaudit.plans.plan import ModelInputs, Origin, Plan, Spelling
 from ldpaudit.plans.questions import Questions
 from ldpaudit.schema.data_settings import DataOptions
 
@@ -193,7 +190,7 @@ def ask(
     recorded, cells = plan.provenance.inputs or ModelInputs(), len(questions.values)
     private = plan.cell_inputs()
     named = model.input_names(list(private))
-    features = named_by_text(features) or (None if named else recorded.features) or None
+    features = attaching.named_by_text(features) or (None if named else recorded.features) or None
     if model.reads_by_position and not (named or features):
         raise InputError("The model does not name its inputs. List them, in order, in `features`.")
     options = DataOptions(label="(none)", features=features)
@@ -207,7 +204,7 @@ def ask(
     model, frame = _as_model_takes(model, table, options, plan, recorded)
     classes = model.classes(frame)
     check_classes(questions, classes or [])
-    model = with_recorded_threshold(model, plan.provenance, frame, classes)
+    model = _with_recorded_threshold(model, plan.provenance, frame, classes)
 
     texts = []
     for labels in _predictions(model, frame, frame[list(private)].head(cells), count):
@@ -255,14 +252,8 @@ def _as_model_takes(
 ) -> tuple[Model, pd.DataFrame]:
     """Choose the model's inputs and give them its types, as `attach` does for an audit."""
     domains = by_input(plan.domains)
-    features = choose_features(model, table, options, ())
-    if unused := [name for name in domains if name not in features]:
-        raise InputError(
-            f"The plan's column {unused[0]!r} is not among the model's inputs. "
-            + suggestion(unused[0], features)
-        )
-    for name in features:
-        table.require(name, "an input of the model")
+    features = attaching.choose_features(model, table, options, ())
+    attaching.require_columns([table], features, domains)
     model, names = model.with_layout(table.layout.only(features)), table.layout.columns(features)
     frame = model_types.model_features(table, names, {}, {})
     vocabularies = model.vocabularies(frame)
@@ -284,3 +275,18 @@ def _as_model_takes(
     known = model.input_values or known
     table = model_types.in_known_form(table, known, {})
     return model, model_types.model_features(table, names, known.vocabularies, domains)
+
+
+def _with_recorded_threshold(
+    model: Model, origin: Origin, frame: pd.DataFrame, classes: list[Any] | None
+) -> Model:
+    """Return the model that decides by the threshold in a plan's provenance, if that has one."""
+    if "threshold" not in (record := origin.model_extra or {}):
+        return model
+    value, positive = record["threshold"], record.get("positive")
+    if not (isinstance(value, float | int) and 0 <= value <= 1):
+        raise InputError(f"The plan's threshold is {value!r:.40}. Give the plan as it was written.")
+    if classes is None:  # It gives labels alone, which `with_threshold` refuses.
+        return attaching.with_threshold(model, value, None)
+    model = model.with_scores(frame, classes)
+    return attaching.with_threshold(model, value, positive_class(positive, {}, classes))

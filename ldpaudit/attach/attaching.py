@@ -28,28 +28,34 @@ from ldpaudit.attach import inspection, people
 from ldpaudit.attach.input_values import with_input_values
 from ldpaudit.attach.probing import bad_cells
 from ldpaudit.attach.subject import Classes, Subject, corrected
-from ldpaudit.attach.threshold import with_threshold
-from ldpaudit.data.arrays import is_dataset
 from ldpaudit.data.columns import classes_from_labels, encode_labels, label_column, positive_class
-from ldpaudit.data.encoding import encoding_findings
 from ldpaudit.data.groups import group_columns, names_in
 from ldpaudit.data.loading import LoadedData, load_data
-from ldpaudit.data.model_types import InputValues, model_features, typed_data
+from ldpaudit.data.model_types import InputValues, encoding_findings, model_features, typed_data
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.private import Declared, fill_of
-from ldpaudit.data.rows import Rows
-from ldpaudit.data.tables import Table
+from ldpaudit.data.rows import Declared, Rows, fill_of
+from ldpaudit.data.tables import Table, is_dataset
 from ldpaudit.domains import Domain, by_input, check_apart, indicators_in
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.models import Model
+from ldpaudit.models import Model, ScoreKind, Threshold
+from ldpaudit.models.base import UNUSABLE_SCORES
+from ldpaudit.models.sklearn import score_kind_of
 from ldpaudit.numerics import Array, stream
 from ldpaudit.schema.data_settings import DataOptions
-from ldpaudit.schema.findings import confirmed
+from ldpaudit.schema.findings import FindingKind, confirmed
 from ldpaudit.schema.settings import Settings
 
 SAMPLE_ROWS = 20_000
 """How many rows of a folder are read to check it and to attach the model. They are drawn evenly
 from all its files, and also serve the proxies, the picture of a region and the search."""
+
+_REPLACED = FindingKind(
+    "threshold_replaced",
+    "The model holds a threshold, and the audit used the setting `threshold` in its place",
+    "warning",
+    "The model holds a decision threshold, but the audit cut its probabilities at threshold = "
+    "{threshold}. If the model is served by its `predict`, leave `threshold` out.",
+)
 
 
 @dataclass(frozen=True)
@@ -190,7 +196,8 @@ def attach(
     if model is not None:
         with problems.collect():
             features = choose_features(model, tables[0], options, declared)
-    _require_columns(data, features, private, problems)
+    with problems.collect():
+        require_columns(tables, features, private, options.label)
     usable = [name for name in features or declared if _all_have(tables, name)]
     complete, flat = usable == features, layout.columns(usable)
     if model is None:
@@ -269,7 +276,7 @@ def attach(
     findings = [*model.findings, *inspection.inspect(subject, known.vocabularies)]
     findings += typed.findings
     findings += inspection.inspect_text(subject, known.vocabularies, tables[0].untyped)
-    if any(table.code_page for table in data.tables):  # `category_lists` walks the whole model.
+    if any(t.context.code_page for t in data.tables):  # `category_lists` walks the whole model.
         lists = [*known.vocabularies.values(), *model.category_lists()]
         values = [value for vocabulary in lists for value in vocabulary.values]
         values += list(predictions if classes.open else classes.values)
@@ -282,15 +289,15 @@ def attach(
     return corrected(replace(subject, findings=findings), options)
 
 
-def _require_columns(
-    data: LoadedData, features: list[str] | None, private: Declared, problems: Problems
+def require_columns(
+    tables: list[Table], features: list[str] | None, private: Declared, label: str | None = None
 ) -> None:
-    """Check that private columns are inputs, and that every table has the inputs and the label.
+    """Check that private columns are inputs, and that every table has the inputs and any `label`.
 
     An array must have the same shape per row in the test set and the training set.
     """
-    tables, label = data.tables, data.options.label
-    roles = dict.fromkeys(features or [], "an input of the model") | {label: "the label"}
+    problems, roles = Problems(), dict.fromkeys(features or [], "an input of the model")
+    roles |= {} if label is None else {label: "the label"}
     for name, domain in private.items():
         if indicators_in(domain) and name in roles:
             problems.add(
@@ -322,6 +329,7 @@ def _require_columns(
                 f"A row of {name!r} has the shape {shapes[0]} in the test set and {shapes[1]} in "
                 "the training set. Give both the same shape."
             )
+    problems.raise_if_any()
 
 
 def _all_have(tables: list[Table], name: str) -> bool:
@@ -338,6 +346,31 @@ def _clean_predictions(model: Model, table: Table, frame: pd.DataFrame) -> Array
         if causes := bad_cells(model, table, frame):
             raise InputError(*causes) from error
         raise
+
+
+def with_threshold(model: Model, value: float, positive: int | None) -> Model:
+    """Return the model that decides by this threshold, or raise if it has no such probability."""
+    if model.score_kind is not ScoreKind.PROBABILITIES:
+        gives = "scores that are not probabilities" if model.score_kind else "labels alone"
+        causes = [f.message for f in model.findings if f.code == UNUSABLE_SCORES.code]
+        raise InputError(
+            f"threshold: it applies to a probability, but the {model.description} gives {gives}. "
+            "Give a model with probabilities, such as a calibrated one, or leave `threshold` out.",
+            *causes,
+        )
+    if (count := len(model.scored_classes or ())) != 2:
+        raise InputError(
+            f"threshold: it chooses between two classes, and the model has {count}. Leave it out, "
+            "and give a function from a DataFrame to labels that makes your decision."
+        )
+    if model.recipe and score_kind_of(model.recipe.estimator) is not ScoreKind.PROBABILITIES:
+        raise InputError(
+            "threshold: it applies to retrained copies too, but the recipe has no `predict_proba`. "
+            "Give a recipe that has, or leave `threshold` out."
+        )
+    findings = [_REPLACED(threshold=value)] if model.holds_threshold() else []
+    threshold = Threshold(value, 1 if positive is None else positive)
+    return model.with_findings(findings).replace(threshold=threshold)
 
 
 def _open_classes(labelled: list[Table], predictions: Array, data: LoadedData) -> Classes:

@@ -10,9 +10,13 @@ With `person`, the sizes of groups count people, and every split keeps a person'
 No output holds an identifier. Test rows that equal training rows are reported from a sure excess of
 2% over what duplicates explain. Copies that were made by oversampling before the split look like
 chance, and are not found.
+
+Without `person`, a column's name and counts may show that people repeat. `patient_nbr`, `userId`
+and `customer` are named like identifiers, while `zip_code` and `admission_type_id` are not.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,11 +25,9 @@ import pandas as pd
 from scipy.stats import binom, gamma, hypergeom
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.data import groups
-from ldpaudit.data.groups import FEW_PEOPLE, Partition
+from ldpaudit.data.groups import FEW_PEOPLE, Partition, may_be_alike, pooled, refuse_alike
 from ldpaudit.data.loading import LoadedData, rows_by_identifier
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.pooling import may_be_alike, pooled, refuse_alike
 from ldpaudit.data.rows import Rows
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import Categorical
@@ -223,6 +225,64 @@ def _patterns(test: Rows, train: Rows) -> Ints:
     return Rows(features, labels, {}).patterns([], labels)[1]
 
 
+_PEOPLE = (
+    "account applicant author borrower child citizen client cust customer donor driver emp "
+    "employee individual learner member participant pat patient person player pupil resident "
+    "respondent speaker student subj subject subscriber user visitor voter worker writer"
+).replace(" ", "|")
+_ID = "id|identifier|nbr|uuid|guid|uid"
+_AFTER_A_PERSON = f"{_ID}|code|hash|idx|key|name|no|nr|num|number|ref"
+_NOT_PEOPLE = (
+    "area batch branch brand campaign category city class clinic code country county day "
+    "department diagnosis disposition district drug fold group hospital index item label level "
+    "line location model movie occupation plan postcode product region row school site source "
+    "state status store type version week zip"
+).replace(" ", "|")
+# Patterns for a name's words, each with the fewest values that make such a column an identifier.
+# The less the name says, the more values it takes to tell it from a code.
+_NAMES = {
+    rf"(.* )?({_PEOPLE}) ?({_AFTER_A_PERSON})|({_ID}) ({_PEOPLE})|mrn|ssn|usubjid": 1,
+    rf"{_PEOPLE}|{_ID}|pid|eid|e ?mail( address)?": FEW_PEOPLE,
+    rf"(?!.*\b({_NOT_PEOPLE})\b).*\b({_ID})\b.*": 30,
+}
+
+
+def name_words(name: str) -> list[str]:
+    """Split a column's name into lower-case words: `userId` has "user" and "id"."""
+    return re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower())
+
+
+def _fewest_values(name: str) -> int | None:
+    """Return how many values make a column of this name an identifier, or None if none do."""
+    words = " ".join(name_words(name))
+    return next((fewest for names, fewest in _NAMES.items() if re.fullmatch(names, words)), None)
+
+
+def repeats_people(name: str, rows_by_value: Ints) -> bool:
+    """Whether a column's name and counts suggest that some people have several rows."""
+    fewest = _fewest_values(name)
+    return fewest is not None and len(rows_by_value) >= fewest and bool(rows_by_value.max() > 1)
+
+
+def _identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[str, pd.Series]]:
+    """Yield the unused columns, index levels and arrays that are named like identifiers.
+
+    Those whose names most surely mean a person come first.
+    """
+    frame = table.frame
+    levels = [name for name in frame.index.names if isinstance(name, str)]
+    columns = [name for name in table.layout.shapes or frame.columns if name in frame]
+    names = [name for name in [*columns, *levels, *table.unread] if name not in used]
+    fewest = {name: count for name in names if (count := _fewest_values(name))}
+    for name in sorted(fewest, key=fewest.__getitem__):
+        if name in frame:
+            yield name, frame[name]
+        elif name in levels:
+            yield name, frame.index.get_level_values(name).to_series()
+        elif (array := table.unread[name]()) is not None:
+            yield name, array.take(frame.index)
+
+
 REPEATED_PEOPLE = FindingKind(
     "repeated_people",
     "A column looks like it [names people](data.md#people-with-several-rows), its values repeat, "
@@ -269,12 +329,12 @@ def repeated_identifiers(
     used = {options.label, options.weights or "", options.split.column if options.split else ""}
     # A function that names no inputs is handed every column, whether it takes it or not.
     knows_inputs = options.features or model.input_count or model.input_names([])
-    for name, column in groups.identifier_columns(table, used):
+    for name, column in _identifier_columns(table, used):
         if knows_inputs and name in features and name not in model.dropped_inputs(features):
             continue
         whole = folder.column(name) if folder and folder.has(name) else column
         rows = rows_by_identifier(whole)
-        if groups.repeats_people(name, rows):
+        if repeats_people(name, rows):
             yield name, {"people": len(rows), "rows": int(rows.sum()), "most_rows": int(rows.max())}
 
 

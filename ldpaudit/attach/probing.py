@@ -16,7 +16,7 @@ from functools import cached_property
 
 import numpy as np
 import pandas as pd
-from pandas.api.types import infer_dtype, is_numeric_dtype
+from pandas.api.types import infer_dtype, is_numeric_dtype, is_string_dtype
 
 from ldpaudit.data.columns import is_missing_word, meaning
 from ldpaudit.data.rows import with_values
@@ -161,6 +161,25 @@ class InputProbe:
         frame[name] = values.repeat(count).reset_index(drop=True)
         scores = try_scores(self.model, frame)
         return None if isinstance(scores, InputError) else scores.reshape(len(values), count, -1)
+
+    def knows(self, names: Sequence[str], word: str) -> bool | None:
+        """Say whether the model tells a word from an unknown one in any of these inputs.
+
+        Returns None if it refuses both.
+        """
+        if not names:
+            return False
+        coded = [name for name in names if not is_string_dtype(self.rows[name].dtype)]
+        sample, rng = self.rows.astype(dict.fromkeys(coded, object)), np.random.default_rng(0)
+        masks = {name: rng.random(len(sample)) < 0.5 for name in names}
+        answers = []
+        for text in (word, UNKNOWN_WORD):
+            changed = replacing(sample, dict.fromkeys(names, pd.Series([text] * len(sample))))
+            answers.append(try_scores(self.model, changed(np.arange(len(sample)), masks)))
+        first, second = answers
+        if isinstance(first, InputError) or isinstance(second, InputError):
+            return None if type(first) is type(second) else True
+        return not alike(first, second)
 
     def moving(self, names: Sequence[str]) -> set[str]:
         """Find the columns that move the output when each row takes its neighbour's value."""

@@ -1,26 +1,39 @@
-"""Builds the parts of a result that record what was audited, with which versions, and when."""
+"""Records in a result or a plan what was audited, with which versions, and when.
+
+A threshold is part of the decision that is audited. A plan keeps what matters to one decision, so
+it records the threshold that it was made under, and a later audit compares that with the model's.
+"""
 
 import hashlib
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
 import numpy as np
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.attach.threshold import threshold_record
 from ldpaudit.data.columns import as_text
 from ldpaudit.domains import Numeric
+from ldpaudit.errors import InputError
 from ldpaudit.models import Model
 from ldpaudit.models.sklearn.parts import parts
 from ldpaudit.plans.plan import Origin
+from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import PrivateColumn, Provenance, Setup
 from ldpaudit.schema.settings import Settings, Training
 from ldpaudit.version import __version__
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
+
+_OTHER_THRESHOLD = FindingKind(
+    "plan_for_other_threshold",
+    "The plan was made under another `threshold`, or for another positive class",
+    "warning",
+    "The plan was made for {made_for}, and is audited here for {audited}. The figures are right "
+    "for this decision, but a plan that is designed for it may need less ε.",
+)
 
 
 def settings_hash(training: Training, *others: object) -> str:
@@ -89,3 +102,34 @@ def setup(subject: Subject, settings: Settings) -> Setup:
         confidence=settings.audit.confidence,
         min_group_size=settings.data.min_group_size,
     )
+
+
+def threshold_record(model: Model) -> dict[str, Any]:
+    """Return the keys of a plan's provenance that state the threshold. Without one, it has none."""
+    if not (model.threshold and model.scored_classes):
+        return {}
+    positive = as_text(model.scored_classes[model.threshold.positive])
+    return {"threshold": model.threshold.value, "positive": positive}
+
+
+def threshold_findings(origin: Origin, model: Model) -> Iterator[Finding]:
+    """Yield a finding if the audit made this plan under another threshold than the model has."""
+    made_for, audited = _in_words(origin.model_extra or {}), _in_words(threshold_record(model))
+    if origin.made_by and made_for != audited:
+        yield _OTHER_THRESHOLD(made_for=made_for, audited=audited)
+
+
+def check_same_threshold(origin: Origin, model: Model) -> None:
+    """Refuse to audit a plan that asks under another threshold than its `ask` would follow."""
+    made_for, audited = _in_words(origin.model_extra or {}), _in_words(threshold_record(model))
+    if made_for != audited:
+        raise InputError(
+            f"The plan writes its questions for {made_for}, and the audit is for {audited}. Set "
+            "`threshold` and `positive` as the plan has them, or design another plan."
+        )
+
+
+def _in_words(record: dict[str, Any]) -> str:
+    if "threshold" not in record:
+        return "the model's `predict`"
+    return f"a threshold of {record['threshold']} on the class {record.get('positive')}"

@@ -25,7 +25,6 @@ These predictors are simple, so a determined observer may do better.
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import repeat
 
 import numpy as np
@@ -61,38 +60,35 @@ _OF_NUMBER, _OF_CATEGORY = "variance explained", "balanced accuracy above chance
 _OF_GAPS = "variance explained of whether it is missing"
 _OF_ONE_VALUE = "variance explained of whether it has one particular value"
 
+_Target = tuple[Bools, Array]
+"""Marks the rows that can be scored, beside a private column's values in all the rows."""
 
-@dataclass(frozen=True)
+
 class _Input:
     """One input that is not private, prepared for every predictor."""
 
-    levels: Ints | None
-    """For numbers and dates, each regression row's place among the sorted values. A gap is -1."""
-    scaled: Floats | None
-    """The numbers on a scale that the ridge hardly shrinks, if there are over two of them."""
-    bins: Ints
-    """Its bin in the regression's rows."""
-    codes: Ints
-    """A code for each distinct value, in the look-ups' rows."""
-    order: Ints
-    """The positions that sort the look-ups' rows by this input."""
-
-    @classmethod
-    def of(cls, column: pd.Series, rows: Ints, lookup_rows: Ints) -> "_Input":
-        """Bin many numbers by quantile, and else by value. Rare values share the last bin."""
-        few, many, levels, scaled = column.take(rows), column.take(lookup_rows), None, None
-        if (numbers := _numbers(few)) is not None:
-            levels = np.where(np.isnan(numbers), -1, np.unique(numbers, return_inverse=True)[1])
+    def __init__(self, column: pd.Series, rows: Ints, lookup_rows: Ints) -> None:
+        few, many = column.take(rows), column.take(lookup_rows)
+        self.levels: Ints | None = None
+        """For numbers and dates, each regression row's place among the sorted values, or -1."""
+        self.scaled: Floats | None = None
+        """The numbers on a scale that the ridge hardly shrinks, if there are over two of them."""
+        if (values := _numbers(few)) is not None:
+            places = np.unique(values, return_inverse=True)[1]
+            self.levels = levels = np.where(np.isnan(values), -1, places)
             if levels.max() >= 2:
-                scaled = np.nan_to_num(10 * (numbers - np.nanmean(numbers)) / np.nanstd(numbers))
+                self.scaled = np.nan_to_num(10 * (values - np.nanmean(values)) / np.nanstd(values))
             if levels.max() >= _BINS:
                 at_most = np.bincount(levels[levels >= 0]).cumsum()
                 few = pd.Series(np.append(np.ceil(at_most / at_most[-1] * _BINS), np.nan)[levels])
         bins, codes, sortable = value_codes(few), value_codes(many), _numbers(many)
         by_frequency = np.argsort(np.argsort(-np.bincount(bins), kind="stable"))
-        bins = np.minimum(by_frequency[bins], 2 * _BINS)
-        order = np.argsort(codes if sortable is None else sortable)
-        return cls(levels, scaled, bins, codes.astype(np.int32), order.astype(np.int32))
+        self.bins = np.minimum(by_frequency[bins], 2 * _BINS)
+        """Each regression row's quantile, or else its value. Rare values share the last bin."""
+        self.codes = codes.astype(np.int32)
+        """A code for each distinct value, in the look-ups' rows."""
+        self.order = np.argsort(codes if sortable is None else sortable).astype(np.int32)
+        """The positions that sort the look-ups' rows by this input."""
 
     def regressors(self, known: Bools) -> Floats:
         """Build its columns of the regression: an indicator for each bin, and its numbers."""
@@ -104,34 +100,29 @@ class _Input:
         return matrix
 
 
-@dataclass(frozen=True)
 class _Sample:
-    """The test rows on which the predictors are scored.
+    """The test rows on which the predictors are scored, with every input that is not private.
 
     A person's rows must not predict each other. So they all fall in the same half of the
-    regression's rows, and the look-ups take only the first of them.
+    regression's `rows`, and `lookup_rows` has only the first of them.
     """
 
-    rows: Ints
-    """The regression's rows."""
-    persons: Ints
-    is_first: Bools
-    """Marks each person's first among the regression's rows. `lookup_rows` starts with those."""
-    lookup_rows: Ints
-    inputs: list[_Input]
+    def __init__(self, subject: Subject, seed: int) -> None:
+        features, self.names = subject.test.features, subject.unprotected
+        many = stream(seed, "proxies").permutation(len(features))[:_MOST_LOOKUP_ROWS]
+        persons = many if subject.persons is None else subject.persons[many]
+        is_first = ~pd.Index(persons).duplicated()
+        self.rows, self.persons = many[:_MOST_ROWS], persons[:_MOST_ROWS]
+        self.is_first, self.lookup_rows = is_first[:_MOST_ROWS], many[is_first]
+        """Marks each person's first among the regression's rows. The look-ups start with those."""
+        self.inputs = [_Input(features[name], self.rows, self.lookup_rows) for name in self.names]
 
-
-@dataclass(frozen=True)
-class _Scores:
-    """The scores for one private column: of all inputs jointly, and of each input alone."""
-
-    measure: str
-    joint: float
-    single: list[float]
-
-    @property
-    def best(self) -> float:
-        return max(self.joint, *self.single)
+    def exposure(self, name: str, measure: str, joint: float, single: list[float]) -> Exposure:
+        """Record the higher of the inputs' `joint` and `single` scores, and the best three."""
+        ranked = sorted(zip(single, self.names, strict=True), reverse=True)[:3]
+        top = [Proxy(column=other, score=score, flagged=score >= PROXY) for score, other in ranked]
+        best, tried = max(joint, *single), len(single)
+        return Exposure(column=name, measure=measure, score=best, proxies=top, inputs_tried=tried)
 
 
 def _numbers(column: pd.Series) -> Floats | None:
@@ -144,41 +135,18 @@ def _numbers(column: pd.Series) -> Floats | None:
     return np.where(np.isfinite(values), values, np.nan)
 
 
-def _sample(subject: Subject, seed: int) -> _Sample:
-    """Draw the rows, and prepare every input that is not private."""
-    features = subject.test.features
-    many = stream(seed, "proxies").permutation(len(features))[:_MOST_LOOKUP_ROWS]
-    persons = many if subject.persons is None else subject.persons[many]
-    rows, is_first = many[:_MOST_ROWS], ~pd.Index(persons).duplicated()
-    inputs = [_Input.of(features[name], rows, many[is_first]) for name in subject.unprotected]
-    return _Sample(rows, persons[:_MOST_ROWS], is_first[:_MOST_ROWS], many[is_first], inputs)
-
-
 def exposures(subject: Subject, seed: int) -> list[Exposure]:
     """Score how well the other inputs predict each private column, and name the best three.
 
     Arrays are left out, since their elements are not columns that a reviewer can weigh.
     """
-    others = subject.unprotected
-    if subject.layout.wide or not others or len(subject.test) < _FEWEST_ROWS:
+    if subject.layout.wide or not subject.unprotected or len(subject.test) < _FEWEST_ROWS:
         return []
-    sample, exposed = _sample(subject, seed), []
-    for name in subject.test.private:
-        if scores := _column_scores(subject, name, sample):
-            ranked = sorted(zip(scores.single, others, strict=True), reverse=True)[:3]
-            proxies = [Proxy(column=n, score=score, flagged=score >= PROXY) for score, n in ranked]
-            exposure = Exposure(
-                column=name,
-                measure=scores.measure,
-                score=scores.best,
-                proxies=proxies,
-                inputs_tried=len(others),
-            )
-            exposed.append(exposure)
-    return exposed
+    sample = _Sample(subject, seed)
+    return [found for name in subject.domains if (found := _exposure(subject, name, sample))]
 
 
-def _column_scores(subject: Subject, name: str, sample: _Sample) -> _Scores | None:
+def _exposure(subject: Subject, name: str, sample: _Sample) -> Exposure | None:
     """Score a private column's values. If its gaps or one value are revealed more, score those.
 
     Returns None if there are too few rows to tell.
@@ -187,31 +155,33 @@ def _column_scores(subject: Subject, name: str, sample: _Sample) -> _Scores | No
     known, values = _target(subject, name, sample.rows)
     targets = values[known] if is_number else _memberships(subject, name, values[known])
     looked_up = _target(subject, name, sample.lookup_rows)
-    scores = _scores(sample, _OF_NUMBER if is_number else _OF_CATEGORY, known, targets, looked_up)
-    if scores and scores.best >= SURE_PROXY:
-        return scores
-    options = [scores] if scores else []
+    measure = _OF_NUMBER if is_number else _OF_CATEGORY
+    of_values = _scored(sample, name, measure, known, targets, looked_up)
+    if of_values and of_values.score >= SURE_PROXY:
+        return of_values
+    options = [of_values] if of_values else []
     gaps = column.missing[sample.lookup_rows]
     if min(gaps.sum(), (~gaps).sum()) >= FEW_PEOPLE:
         single = [neighbour_score(gaps[other.order].astype(np.intp)) for other in sample.inputs]
         if max(single) >= SURE_PROXY:
-            return _Scores(_OF_GAPS, 0, single)
+            return sample.exposure(name, _OF_GAPS, 0, single)
         targets = column.missing[sample.rows].astype(float)
         everyone, looked_up = np.ones(len(targets), bool), (np.ones_like(gaps), gaps.astype(float))
-        of_gaps = _scores(sample, _OF_GAPS, everyone, targets, looked_up)
-        options += [of_gaps] if of_gaps and of_gaps.best >= PROXY else []
+        of_gaps = _scored(sample, name, _OF_GAPS, everyone, targets, looked_up)
+        options += [of_gaps] if of_gaps and of_gaps.score >= PROXY else []
     classes = pd.factorize(column.values[sample.lookup_rows])[0]
     if (np.bincount(classes[~gaps], minlength=1) >= FEW_PEOPLE).any():
         # A gap could hide any value, so those rows are left out.
         orders = (other.order[~gaps[other.order]] for other in sample.inputs)
         single = [neighbour_score(classes[order]) for order in orders]
-        options += [_Scores(_OF_ONE_VALUE, 0, single)] if max(single) >= SURE_PROXY else []
-    return max(options, key=lambda scores: scores.best, default=None)
+        if max(single) >= SURE_PROXY:
+            options.append(sample.exposure(name, _OF_ONE_VALUE, 0, single))
+    return max(options, key=lambda option: option.score, default=None)
 
 
-def _scores(
-    sample: _Sample, measure: str, known: Bools, targets: Floats, lookups: tuple[Bools, Array]
-) -> _Scores | None:
+def _scored(
+    sample: _Sample, name: str, measure: str, known: Bools, targets: Floats, lookups: _Target
+) -> Exposure | None:
     """Score each input alone and all of them jointly, or return None if there are too few rows.
 
     `targets` holds a number, or a weight for each category, for each of the regression's `known`
@@ -244,12 +214,12 @@ def _scores(
     regressors = {place: sample.inputs[place].regressors(known) for place in np.unique(picks)}
     designs = [np.hstack([regressors[place] for place in places]) for places in picks.T]
     guesses = _guesses(designs, targets, first_half)[0]
-    scores = _Scores(measure, _score(guesses, targets, first_half), single)
-    if not numeric and scores.best < SURE_PROXY:  # Several inputs may reveal a category together.
+    found = sample.exposure(name, measure, _score(guesses, targets, first_half), single)
+    if not numeric and found.score < SURE_PROXY:  # Several inputs may reveal a category together.
         errors = np.square(guesses.clip(targets.min(), targets.max()) - targets).mean(axis=0)
         if (explained := 1 - (errors / targets.var(axis=0)).min()) >= SURE_PROXY:
-            return _Scores(_OF_ONE_VALUE, round(float(explained), 3), single)
-    return None if known.sum() < _FEW_ROWS and scores.best < SURE_PROXY else scores
+            return sample.exposure(name, _OF_ONE_VALUE, round(float(explained), 3), single)
+    return None if known.sum() < _FEW_ROWS and found.score < SURE_PROXY else found
 
 
 def _copy_scores(sample: _Sample, known: Bools, targets: Floats) -> Iterator[float]:
@@ -286,7 +256,7 @@ def _ranks(levels: Ints) -> Floats:
     return np.append(counts.cumsum() - (counts - 1) / 2, (counts.sum() + 1) / 2)[levels]
 
 
-def _target(subject: Subject, name: str, rows: Ints) -> tuple[Bools, Array]:
+def _target(subject: Subject, name: str, rows: Ints) -> _Target:
     """Return which of these rows can be scored, and the private column's values in all of them.
 
     Missing values and rare categories cannot be scored.
@@ -432,8 +402,7 @@ _PROXY = FindingKind(
 
 def proxy_findings(exposed: Sequence[Exposure]) -> Iterator[Finding]:
     """Report each private column whose score is high enough to matter."""
-    for exposure in exposed:
-        if exposure.score >= PROXY:
-            flagged = {proxy.column: proxy.score for proxy in exposure.proxies if proxy.flagged}
-            column, score = exposure.column, exposure.score
-            yield _PROXY(column=column, score=score, proxies=flagged, measure=exposure.measure)
+    for each in exposed:
+        if each.score >= PROXY:
+            alone = {proxy.column: proxy.score for proxy in each.proxies if proxy.flagged}
+            yield _PROXY(column=each.column, score=each.score, proxies=alone, measure=each.measure)

@@ -15,10 +15,10 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.data.already_randomised import Collected, Copies, copies_of, regrouped
-from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import UNKNOWN, as_text, distinct_values, match
 from ldpaudit.data.groups import MISSING_GROUP, Partition
 from ldpaudit.data.rows import Rows
+from ldpaudit.data.tables import Layout
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.models import Model, ScoreKind
@@ -280,8 +280,7 @@ def corrected(subject: Subject, options: DataOptions) -> Subject:
     problems, columns = Problems(), {}
     for name, declared in options.already_randomised.items():
         with problems.collect("already_randomised: "):
-            categories = _categories(subject, name, options)
-            columns[name] = Collected(categories, declared.epsilon)
+            columns[name] = Collected(_categories(subject, name, options), declared.epsilon)
     problems.raise_if_any()
     if not columns:
         return subject

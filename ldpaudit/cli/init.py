@@ -19,7 +19,7 @@ from ldpaudit.audit.auditor import Auditor
 from ldpaudit.audit.steps import WithoutNoise
 from ldpaudit.cli.proposal import Proposal, propose
 from ldpaudit.cli.terminal import say
-from ldpaudit.data.pooling import AlikeGroupingsError
+from ldpaudit.data.groups import AlikeGroupingsError
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.domains import Numeric
 from ldpaudit.errors import InputError, Problems

@@ -16,18 +16,17 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_bool_dtype, is_numeric_dtype
 
-from ldpaudit.attach.attaching import choose_features
+from ldpaudit.attach.attaching import choose_features, require_columns
 from ldpaudit.attach.input_values import with_input_values
-from ldpaudit.attach.people import repeated_identifiers
-from ldpaudit.data import columns
+from ldpaudit.attach.people import name_words, repeated_identifiers
+from ldpaudit.data import columns, model_types
 from ldpaudit.data.columns import UNKNOWN, Vocabulary, distinct_values, match
-from ldpaudit.data.encoding import unconfirmed_characters
-from ldpaudit.data.groups import FEW_PEOPLE, is_identifier, name_words
+from ldpaudit.data.groups import FEW_PEOPLE, is_identifier
 from ldpaudit.data.model_types import InputValues, in_known_form, model_features
-from ldpaudit.data.private import outward_range
+from ldpaudit.data.rows import outward_range
 from ldpaudit.data.tables import Table
 from ldpaudit.domains import UNCLEAR, Categorical, Domain, Numeric, codes_of, indicators_in
-from ldpaudit.errors import InputError, Problems
+from ldpaudit.errors import InputError
 from ldpaudit.models import Model
 from ldpaudit.schema.data_settings import DataOptions
 
@@ -81,7 +80,8 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
 
     For arrays, only the private input and the person are guessed.
     """
-    table, proposal = tables[0], Proposal(is_encoding_guessed=any(t.code_page for t in tables))
+    table = tables[0]
+    proposal = Proposal(is_encoding_guessed=any(t.context.code_page for t in tables))
     table.require(label, "the label", single=True)
     if table.layout:
         name = features[0] if features else next(n for n in table.layout.shapes if n != label)
@@ -93,12 +93,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
 
     features = features or _likely_features(model, table, label)
     names = choose_features(model, table, DataOptions(label=label, features=features), [])
-    problems = Problems()
-    for source in tables:
-        for name in names:
-            with problems.collect():
-                source.require(name, "an input of the model")
-    problems.raise_if_any()
+    require_columns(list(tables), names, {})
     proposal.features = None if model.input_names(list(table.frame.columns)) else names
     model = with_input_values(model, [table], names, {})
     values = model.input_values or InputValues()
@@ -116,7 +111,7 @@ def propose(model: Model, tables: list[Table], label: str, features: list[str] |
     for name in proposal.private:
         if _has_rare_text(name, frames, persons):
             proposal.unlisted[name] = "one of them would describe under ten people"
-        elif any(name in unconfirmed_characters(source, categories) for source in tables):
+        elif any(name in model_types.unconfirmed_characters(t, categories) for t in tables):
             proposal.unlisted[name] = "they depend on the file's encoding, which was guessed"
     return proposal
 

@@ -8,8 +8,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Literal
 
-from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.data.pooling import unpooled
+from ldpaudit.data.groups import FEW_PEOPLE, unpooled
 from ldpaudit.errors import InputError
 from ldpaudit.gate.rejudging import stored_gate
 from ldpaudit.schema.candidates import Candidate, Group, Grouping

@@ -12,8 +12,7 @@ from typing import Any
 
 from ldpaudit.comparison import matching
 from ldpaudit.comparison.matching import Difference, Pair, exceeds, is_measured, same_rows
-from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.data.pooling import is_pool
+from ldpaudit.data.groups import FEW_PEOPLE, is_pool
 from ldpaudit.gate.limits import binding_groupings
 from ldpaudit.gate.rejudging import later_keys, stored_gate
 from ldpaudit.schema.candidates import Candidate, Grouping

@@ -19,7 +19,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ldpaudit.data.columns import MISSING, UNKNOWN, as_text, match
-from ldpaudit.data.groups import MISSING_GROUP, MOST_GROUPS, Partition
+from ldpaudit.data.groups import MISSING_GROUP, MOST_GROUPS, Partition, numbered
 from ldpaudit.errors import InputError, listing
 from ldpaudit.mechanisms.base import RandomizedResponse
 from ldpaudit.numerics import Bools, Floats, Ints
@@ -106,9 +106,8 @@ def regrouped(
             names.append([*map(as_text, columns[name].categories), MISSING_GROUP])
             codes = _positions(name, texts, columns[name])
         else:
-            position = {text: at for at, text in enumerate(dict.fromkeys(texts))}
-            names.append(list(position))
-            codes = np.array([position[text] for text in texts])
+            distinct, codes = numbered(texts)
+            names.append(distinct)
         codes_by_column.append(values[name] if name in values else codes[partition.codes[person]])
     # Missing, at -1, comes last.
     sizes = np.array(list(map(len, names)))

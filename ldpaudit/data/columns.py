@@ -18,6 +18,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -112,19 +113,14 @@ def match(values: Any, known: Sequence[Any]) -> Ints:
     return np.array([*positions, MISSING], dtype=np.intp)[codes]
 
 
-def meanings(known: Iterable[Any]) -> frozenset[Hashable]:
-    """Return the `parsed` keys of a list of categories, for `shares_in`."""
-    return frozenset(map(parsed, known))
-
-
-def shares_in(column: pd.Series, lists: Iterable[frozenset[Hashable]]) -> list[float]:
-    """For each set of `meanings`, return the share of the column's cells that it holds."""
+def shares_in(column: pd.Series, lists: Iterable["Vocabulary"]) -> list[float]:
+    """For each list of categories, return the share of the column's cells that it holds."""
     codes, distinct = pd.factorize(column)
     counts: Counter[Hashable] = Counter()
     for value, count in zip(distinct, np.bincount(codes + 1)[1:].tolist(), strict=True):
         counts[parsed(value)] += count
-    present = frozenset(counts)
-    return [sum(counts[key] for key in present & keys) / max(len(column), 1) for keys in lists]
+    present, cells = frozenset(counts), max(len(column), 1)
+    return [sum(counts[key] for key in present & known.meanings) / cells for known in lists]
 
 
 def position_of(value: Any, known: Sequence[Any]) -> int:
@@ -154,6 +150,11 @@ class Vocabulary:
     category_dtype: bool = False
     """Whether the model needs the column in pandas' `category` dtype."""
     ordered: bool = False
+
+    @cached_property
+    def meanings(self) -> frozenset[Hashable]:
+        """The `parsed` keys of its values."""
+        return frozenset(map(parsed, self.values))
 
     def positions(self, cells: Sequence[Any]) -> list[int]:
         """Like `match`, but text must be spelled exactly: to a model, "male" is not "Male"."""

@@ -22,13 +22,11 @@ import pandas as pd
 from pandas.api.extensions import ExtensionArray
 
 from ldpaudit.data import columns
-from ldpaudit.data.arrays import Layout, element_names
 from ldpaudit.data.groups import group_columns, names_in
-from ldpaudit.data.tables import Table, as_table, read_file, table_hash
+from ldpaudit.data.tables import Layout, Table, as_table, element_names, read_file, table_hash
 from ldpaudit.errors import InputError, Problems, describe, listing
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.schema.data_settings import DataOptions, SplitColumn
-from ldpaudit.schema.options import Groups, Options
 from ldpaudit.schema.result import DroppedRows
 
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
@@ -62,12 +60,6 @@ class LoadedData:
     @property
     def dropped(self) -> list[DroppedRows]:
         return [rows for table in self.tables for rows in table.dropped]
-
-
-class _GroupNames(Options):
-    """Validates `groups` alone, once it is known to hold column names."""
-
-    groups: Groups = ()
 
 
 def load_data(
@@ -105,7 +97,8 @@ def load_data(
     by_row = None
     with problems.collect():
         by_row = _per_row_groups(tables["test"], groups)
-        named = _GroupNames.salvage({"groups": list(by_row.frame) if by_row else groups}, problems)
+        keys = {"label": label, "groups": list(by_row.frame) if by_row else groups}
+        named = DataOptions.salvage(keys, problems)
         options = options.model_copy(update={"groups": named.groups if named else ()})
     if by_row and (split or options.drop_unlabelled):
         problems.add("With `split` or `drop_unlabelled`, `groups` must name columns of the table.")
@@ -186,7 +179,7 @@ def _per_row_groups(table: Table, groups: Any) -> Table | None:
 def _split_table(table: Table, split: SplitColumn) -> dict[str, Table]:
     """Split a table into its "test" rows and, if it has any, its "train" rows."""
     table.require(split.column, "named in `split`", single=True)
-    column = columns.typed_column(table, split.column, codes_as_text=True)
+    frame, column = table.frame, columns.typed_column(table, split.column, codes_as_text=True)
     test = columns.match(column, split.test) >= 0
     train = columns.match(column, split.train or ("train",)) >= 0
     problems = [
@@ -202,10 +195,10 @@ def _split_table(table: Table, split: SplitColumn) -> dict[str, Table]:
     train &= ~test
     reason = f"their {split.column} marks them as neither test nor training rows"
     noted = table.noting_dropped(int((~test & ~train).sum()), "test", reason)
-    parts = {"test": replace(noted, frame=table.frame[test], name=f"{table.name} (test rows)")}
+    parts = {"test": replace(noted, frame=frame[test], name=f"{table.name} (test rows)")}
     if train.any():  # What was noted about the file is reported once, with the test rows.
-        rows, name = table.frame[train], f"{table.name} (training rows)"
-        parts["train"] = replace(table, frame=rows, name=name, guesses=(), dropped=(), non_ascii={})
+        table = replace(table, guesses=(), dropped=(), context=replace(table.context, non_ascii={}))
+        parts["train"] = replace(table, frame=frame[train], name=f"{table.name} (training rows)")
     return parts
 
 

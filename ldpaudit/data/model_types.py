@@ -8,11 +8,21 @@ table, and gives the model's inputs, the private values and the groups.
 A category that differs from one of the model's only in letter case or spaces gets the model's
 spelling. Where the model does not list its categories, a file's private column gets the declared
 spelling, and other inputs are left as they are. Each respelling is recorded as a guess.
+
+A file that is not Unicode does not say which code page it is in, and a table has too little prose
+for any detector to be sure: `Łódź` in cp1250 reads as `£ódŸ` in cp1252. A model that ignores
+unknown categories takes such text without an error, so every figure would be silently wrong. A
+misread group name would go into a signed report, and a file in two encodings would split a group.
+
+The guess is therefore checked against text that did not come from the file: the model's categories
+and classes, and the values that the settings declare. A cell that equals one of these confirms the
+characters in it. Any other character outside ASCII, in a column that the audit uses, is a serious
+finding, which `expected_accuracy` does not settle. Columns that the audit does not use never count.
 """
 
 import datetime
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Number
 from typing import Any
@@ -21,13 +31,11 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.data import columns
-from ldpaudit.data.arrays import Layout
-from ldpaudit.data.columns import Vocabularies, as_text, is_missing_word, parsed
+from ldpaudit.data.columns import Vocabularies, as_text, folded, is_missing_word, parsed
 from ldpaudit.data.groups import Partition, names_in, partitions
 from ldpaudit.data.loading import LoadedData
-from ldpaudit.data.private import Declared, PrivateValues, private_columns
-from ldpaudit.data.rows import with_values, with_written_cells
-from ldpaudit.data.tables import Table
+from ldpaudit.data.rows import Declared, PrivateValues, private_columns, with_values
+from ldpaudit.data.tables import Layout, Table
 from ldpaudit.domains import Categorical, Numeric, by_input
 from ldpaudit.errors import Problems
 from ldpaudit.schema.findings import Finding, FindingKind
@@ -40,7 +48,7 @@ def _by_folded(values: Iterable[Any]) -> dict[str, list[str]]:
     spellings = defaultdict(list)
     for value in values:
         if isinstance(value, str):
-            spellings[columns.folded(value)].append(value)
+            spellings[folded(value)].append(value)
     return spellings
 
 
@@ -259,7 +267,7 @@ def typed_data(
     frames = [model_features(table, names, vocabularies, domains) for table in tables]
     values = private_columns(tables, frames, private, vocabularies, problems)
     for table, read in zip(data.tables, values, strict=True):
-        read |= {n: with_written_cells(table, n, read[n], options) for n in private if n in read}
+        read |= {n: read[n].with_written_cells(table, n) for n in private if n in read}
 
     # Variants of one name are one group, unless the model or the domain tells them apart.
     known = _known_spellings(inputs, private)
@@ -353,3 +361,54 @@ def model_features(
         else:
             typed[name] = columns.typed_column(table, name)
     return pd.DataFrame(typed)
+
+
+_UNCONFIRMED = FindingKind(
+    "encoding_unconfirmed",
+    "A file's code page was guessed, and no known category confirms the text of a column in use",
+    "serious",
+    lambda table, encoding, columns, character: (
+        f"The {table} file's encoding was guessed to be {encoding}. Neither the model's categories "
+        f"nor the declared ones confirm that for {', '.join(columns)}, which then holds the "
+        f"character {character!r}. If that character is wrong, so is the guess. Save the file "
+        "as UTF-8, or set its `encoding`. Excel's is cp1252 in Western Europe and the Americas."
+    ),
+)
+
+
+def unconfirmed_characters(table: Table, known: Iterable[Any]) -> dict[str, set[str]]:
+    """Find, by column, the characters that depend on a guessed code page and nothing confirms.
+
+    A character is confirmed once it occurs in a cell, of any column, that equals one of the
+    `known` values apart from letter case and spaces.
+    """
+    texts = {folded(value) for value in known if isinstance(value, str)}
+    cells = (cell for column in table.context.non_ascii.values() for cell in column)
+    confirmed = set("".join(cell for cell in cells if folded(cell) in texts))
+    held = {name: set("".join(column)) for name, column in table.context.non_ascii.items()}
+    doubtful = {name: {c for c in held[name] - confirmed if not c.isascii()} for name in held}
+    return {name: characters for name, characters in doubtful.items() if characters}
+
+
+def encoding_findings(
+    data: LoadedData, features: Sequence[str], private: Declared, known: list[Any]
+) -> Iterator[Finding]:
+    """Yield a finding for each file whose guessed code page is unconfirmed where it matters.
+
+    That is in the model's `features`, the label, the groups, and the columns of `split` and
+    `person`. `known` has the model's categories and classes, and must not come from the file.
+    """
+    options, split = data.options, data.options.split
+    for column in [*private.values(), *options.already_randomised.values()]:
+        known = [*known, *(getattr(column, "categories", None) or ())]
+    used = names_in([features, options.label, options.groups, options.person])
+    if split:
+        known, used = [*known, *split.test, *(split.train or ())], [*used, split.column]
+    for role, table in zip(("test", "training"), data.tables, strict=False):
+        unconfirmed = unconfirmed_characters(table, known)
+        # `init` copies the keys of `label_map` from the file, so they vouch for no other column.
+        if options.label not in unconfirmed_characters(table, [*known, *options.label_map]):
+            unconfirmed.pop(options.label, None)
+        if columns := [name for name in unconfirmed if name in used]:
+            doubt = {"columns": columns, "character": min(unconfirmed[columns[0]])}
+            yield _UNCONFIRMED(table=role, encoding=table.context.code_page, **doubt)

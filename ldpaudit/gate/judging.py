@@ -29,8 +29,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
 
-from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.data.pooling import is_pool
+from ldpaudit.data.groups import FEW_PEOPLE, is_pool
 from ldpaudit.errors import listing
 from ldpaudit.gate.limits import Gate, binding_groupings
 from ldpaudit.metrics.measurements import Measurement, measurement

@@ -12,8 +12,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from ldpaudit.data.columns import match
-from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition
-from ldpaudit.data.pooling import is_pool, unpooled
+from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition, is_pool, unpooled
 from ldpaudit.inference.cells import private_values
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.mechanisms.rule_set import plan_rules

@@ -10,8 +10,8 @@ from math import isclose
 from ldpaudit import stage
 from ldpaudit.attach.asking import check_classes, check_same_inputs
 from ldpaudit.attach.people import REPEATED_PEOPLE
+from ldpaudit.attach.provenance import check_same_threshold
 from ldpaudit.attach.subject import Subject
-from ldpaudit.attach.threshold import check_same_threshold
 from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import Domain
 from ldpaudit.errors import InputError, Problems, suggestion

@@ -19,9 +19,9 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ldpaudit.attach.attaching import private_domains
 from ldpaudit.data.columns import Vocabulary, distinct_values
-from ldpaudit.data.private import PrivateValues, fill_of, infer_domain, private_columns
 from ldpaudit.data.readers.base import ReadContext
 from ldpaudit.data.readers.typed_formats import from_memory
+from ldpaudit.data.rows import PrivateValues, fill_of, infer_domain, private_columns
 from ldpaudit.data.tables import Table, table_hash
 from ldpaudit.domains import Domain, Numeric, by_input
 from ldpaudit.errors import InputError, Problems
@@ -30,7 +30,6 @@ from ldpaudit.mechanisms.registry import find_for_training
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.plans.plan import Plan
-from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.schema.options import Delta, Epsilon, Options
 from ldpaudit.schema.settings import PlanChoice, TrainingChoice
 
@@ -39,8 +38,7 @@ Private: TypeAlias = Mapping[Any, Domain | None] | Sequence[str] | None
 
 def named_table(X: Any) -> pd.DataFrame | None:
     """Convert a pandas, polars or pyarrow table. Anything else, such as an array, gives None."""
-    context = ReadContext("X", [], ReadOptions())
-    return None if isinstance(X, np.ndarray) else from_memory(X, context)
+    return None if isinstance(X, np.ndarray) else from_memory(X, ReadContext("X"))
 
 
 class Noise(Options):

@@ -11,8 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from ldpaudit.data.groups import FEW_PEOPLE, Partition
-from ldpaudit.data.pooling import Values, pooled
+from ldpaudit.data.groups import FEW_PEOPLE, Partition, Values, pooled
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.gaps import counts_in_gap, is_shown, precision
 from ldpaudit.metrics.metric import Evidence, Metric

@@ -27,9 +27,9 @@ import pandas as pd
 from joblib.hashing import NumpyHasher
 from scipy import sparse
 
-from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary
 from ldpaudit.data.model_types import InputValues
+from ldpaudit.data.tables import Layout
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import user_code
 from ldpaudit.models.structure import Structure, Threshold, Unreadable, logistic

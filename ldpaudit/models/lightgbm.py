@@ -23,7 +23,7 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ldpaudit.data.columns import Vocabulary, match, meanings, shares_in
+from ldpaudit.data.columns import Vocabulary, match, shares_in
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import trees
 from ldpaudit.models.base import Model, as_array, library_class
@@ -212,7 +212,7 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         return {}
     typed = list(frame.select_dtypes("category"))
     split = [frame.columns[position] for position in categorical_inputs(booster)]
-    known = list(map(meanings, lists))
+    known = list(map(Vocabulary, lists))
     fitting = [name for name in frame if max(shares_in(frame[name], known)) > 0.5]
     textual = [n for n in fitting if n in split or not pd.api.types.is_numeric_dtype(frame[n])]
     for names in (typed, split, textual, fitting):

@@ -23,7 +23,7 @@ from sklearn.tree import DecisionTreeRegressor
 
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import FEW_PEOPLE
-from ldpaudit.data.private import PrivateValues
+from ldpaudit.data.rows import PrivateValues
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.inference.enumeration import combinations
 from ldpaudit.numerics import Array, Floats, Ints

@@ -22,8 +22,8 @@ import pandas as pd
 from pandas.util import hash_array, hash_pandas_object
 
 from ldpaudit.attach.people import PEOPLE_IN_TRAINING, ROWS_IN_TRAINING, with_pooled_groups
+from ldpaudit.attach.provenance import threshold_findings
 from ldpaudit.attach.subject import Subject
-from ldpaudit.attach.threshold import threshold_findings
 from ldpaudit.data.columns import as_text, parsed, value_codes
 from ldpaudit.data.rows import Rows
 from ldpaudit.domains import Categorical, Domain, Numeric

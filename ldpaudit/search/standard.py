@@ -21,7 +21,7 @@ from scipy.special import ndtr, ndtri
 
 from ldpaudit.attach.people import rare_categories
 from ldpaudit.attach.subject import Subject
-from ldpaudit.data.private import rounded_in_range
+from ldpaudit.data.rows import rounded_in_range
 from ldpaudit.domains import Categorical
 from ldpaudit.gate.judging import guards_majority, interval_verdict, margin, meets
 from ldpaudit.gate.limits import Gate, binding_groupings

@@ -21,7 +21,7 @@ from ldpaudit import (
     load_plan,
 )
 from ldpaudit.attach.asking import input_record
-from ldpaudit.attach.threshold import threshold_record
+from ldpaudit.attach.provenance import threshold_record
 from ldpaudit.clients.export import export
 from ldpaudit.mechanisms.rule_set import plan_rules
 from ldpaudit.plans.plan import Origin

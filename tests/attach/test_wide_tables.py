@@ -11,7 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Numeric
-from ldpaudit.attach import input_forms
+from ldpaudit.attach import input_values
 
 AGE = {"age": Numeric(0, 1)}
 WORDS = ["Red", "Green", "Blue"]
@@ -122,7 +122,7 @@ def test_joint_trials_settle_what_single_ones_do(tmp_path, monkeypatch, unknown,
     model = make_pipeline(columns, LogisticRegression()).fit(inputs, test.y)
     test.to_csv(tmp_path / "test.csv", index=False)
     together, _ = found(model, tmp_path / "test.csv")
-    monkeypatch.setattr(input_forms, "_FEWEST_INPUTS", 100)
+    monkeypatch.setattr(input_values, "_FEWEST_INPUTS", 100)
     singly, _ = found(model, tmp_path / "test.csv")
     assert together.model.input_values == singly.model.input_values
     assert together.clean.tolist() == model.predict(inputs).tolist()

@@ -10,9 +10,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Gate, Inference, InputError, Numeric, Training
 from ldpaudit.attach import attaching as intake
+from ldpaudit.attach.people import repeats_people
 from ldpaudit.attach.proxies import exposures
 from ldpaudit.cli.init import write_config
-from ldpaudit.data.groups import repeats_people
 from ldpaudit.inference import chunks as summary
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.schema.data_settings import ReadOptions

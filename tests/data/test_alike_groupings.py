@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression
 from ldpaudit import Auditor, InputError, Numeric
 from ldpaudit.attach import attaching as intake
 from ldpaudit.cli.init import write_config
-from ldpaudit.data.pooling import _has_small_cut
+from ldpaudit.data.groups import _has_small_cut
 from ldpaudit.schema.data_settings import ReadOptions
 
 pytestmark = pytest.mark.quick

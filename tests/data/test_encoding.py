@@ -164,7 +164,11 @@ def test_unicode_needs_no_confirming(encoding, saved):
 
 def test_utf8_is_recognised_however_late_its_first_accent(saved):
     table = as_table(saved(pd.DataFrame({"town": ["Opole"] * 60_000 + TOWNS}), "utf-8"), "test")
-    assert (list(table.frame.town[-3:]), table.code_page, table.guesses) == (TOWNS, None, ())
+    assert (list(table.frame.town[-3:]), table.context.code_page, table.guesses) == (
+        TOWNS,
+        None,
+        (),
+    )
 
 
 @pytest.mark.parametrize(
@@ -182,7 +186,7 @@ def test_utf8_is_recognised_however_late_its_first_accent(saved):
 )
 def test_each_documented_code_page_can_be_detected(encoding, towns, saved):
     table = as_table(saved(pd.DataFrame({"town": towns.split(",") * 5}), encoding), "test")
-    assert (table.code_page, set(table.frame.town)) == (encoding, set(towns.split(",")))
+    assert (table.context.code_page, set(table.frame.town)) == (encoding, set(towns.split(",")))
 
 
 def test_init_declares_no_category_that_it_may_have_misread(saved, guessing, tmp_path):

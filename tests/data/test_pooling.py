@@ -6,8 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ldpaudit.data.groups import Partition
-from ldpaudit.data.pooling import pooled
+from ldpaudit.data.groups import Partition, pooled
 
 pytestmark = pytest.mark.quick
 

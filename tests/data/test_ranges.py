@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from ldpaudit.data.private import infer_domain, outward_range
+from ldpaudit.data.rows import infer_domain, outward_range
 
 pytestmark = pytest.mark.quick
 

@@ -17,10 +17,9 @@ import zipfile
 import chardet
 import pandas as pd
 
-from ldpaudit.data.readers import base, typed_formats
+from ldpaudit.data.readers import base, grid, typed_formats
 from ldpaudit.data.readers.base import ReadContext, UnsettledError
 from ldpaudit.data.readers.delimited import read_delimited
-from ldpaudit.data.readers.grid import to_frame
 from ldpaudit.errors import InputError, listing
 
 _CHUNK = 2**22
@@ -50,7 +49,7 @@ def read_table(content: bytes, context: ReadContext) -> tuple[pd.DataFrame, bool
     """Return the table in a file's bytes, and whether its cells are still untyped text."""
     content = _unpacked(content, context)
     if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):  # .xlsx or .xlsb, and .xls
-        return to_frame(typed_formats.read_workbook(content, context), context), True
+        return grid.to_frame(*typed_formats.read_workbook(content, context), context), True
     if content.startswith((b"PAR1", b"ARROW1")):
         return typed_formats.read_arrow(content, context), False
     for pattern, kind in _OTHER_KINDS.items():
@@ -73,13 +72,13 @@ def read_table(content: bytes, context: ReadContext) -> tuple[pd.DataFrame, bool
             "isinstance(cell, bytes) else cell).to_csv('data.csv', index=False)`."
         )
     read = typed_formats.read_json_lines if _JSON.match(content) else read_delimited
-    return to_frame(read(content, context), context), True
+    return grid.to_frame(*read(content, context), context), True
 
 
 def _as_utf8(content: bytes, context: ReadContext) -> bytes:
     """Recode text from the declared encoding, or else from the one that chardet detects.
 
-    A detected code page is only a guess, so it is noted in `context` for `data.encoding` to check.
+    A detected code page is only a guess, so it is noted in `context` for `model_types` to check.
     """
     encoding = context.options.encoding
     if encoding is None:

@@ -107,9 +107,11 @@ class ReadContext:
 
     source: str
     """What messages call the table."""
-    names: Sequence[str]
+    names: Sequence[str] = ()
     """The columns that the audit needs. They help to find the header and the sheet."""
-    options: ReadOptions
+    options: ReadOptions = field(default_factory=ReadOptions)
+    verbatim: Sequence[str] = ()
+    """Columns that are known to hold text, in which a comma is no decimal or thousands mark."""
     guesses: list[str] = field(default_factory=list)
     """A sentence for each choice that was not the plain default."""
     doubts: dict[str, str] = field(default_factory=dict)
@@ -119,9 +121,13 @@ class ReadContext:
     non_ascii: dict[str, list[str]] = field(default_factory=dict)
     """With a `code_page`, each column's distinct cells that depend on that guess."""
     empty_rows: int = 0
+    separator: str | None = None
+    plain: set[int] = field(default_factory=set)
+    """The positions of the columns that were stored as numbers, whose marks are not in doubt."""
+    unit: str = "line"
+    lines: Sequence[int] | Ints = ()
+    """While a grid of text is read: each row's number in the file, which calls a row a `unit`."""
     written: Written | None = None
-    verbatim: Sequence[str] = ()
-    """Columns that are known to hold text, in which a comma is no decimal or thousands mark."""
 
 
 def note_saved_index(names: Sequence[str], context: ReadContext) -> None:

@@ -17,7 +17,6 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -50,30 +49,28 @@ def read_delimited(content: bytes, context: ReadContext) -> grid.Grid:
     if declared := _DECLARATION.match(content):  # Excel's own first line.
         separator = separator or declared[1].decode()
         content = content[declared.end() :]
-    separator = separator or _guess_separator(content, context)
+    context.separator = separator = separator or _guess_separator(content, context)
     if separator == " ":
         content = _without_padding(content, context)
     head, lines = _head(content, separator, context)
     if not head:
         raise _unreadable(context, 1, "a cell is too long, or a quote is never closed")
     base.check_shape(0, max(map(len, head)), context.source)
-    header, start = grid.find_header(head, lines, context, "line")
+    header, start = grid.find_header(head, lines, context)
     if separator == " ":
         header = header[: grid.extent(header)]
     width = len(header) if separator == " " else _row_width(header, head[start:])
     base.check_shape(max(map(content.count, (b"\n", b"\r"))), width, context.source)
-    row_lines: list[int] = []
-    rows = _rows(_reader(content, separator, strict=True), start, width, row_lines, context)
+    rows = _rows(_reader(content, separator, strict=True), start, width, context)
     blocks, row_type = [], pa.list_(pa.string())
     while block := list(islice(rows, max(200, _CHUNK_CELLS // width))):
         blocks.append(pa.array(block, row_type))
-    cells, numbered = pa.chunked_array(blocks, row_type), np.array(row_lines, dtype=int)
+    cells = pa.chunked_array(blocks, row_type)
     columns = [grid.TextColumn.of(pc.list_element(cells, at)) for at in range(width)]
     for column in columns[len(header) :]:
         if (filled := ~column.equals("")).any():
-            raise _ragged(context, numbered[filled][0], width, len(header))
-    header = (header + [""] * width)[:width]
-    return grid.Grid(header, columns, numbered, comma_separated=separator == ",")
+            raise _ragged(context, context.lines[int(filled.argmax())], width, len(header))
+    return (header + [""] * width)[:width], columns
 
 
 def _without_padding(content: bytes, context: ReadContext) -> bytes:
@@ -154,14 +151,13 @@ def _row_width(header: Row, rows: list[Row]) -> int:
     return max(usual, key=lambda n: (lengths[n], n == len(header)), default=len(header))
 
 
-def _rows(
-    reader: Any, start: int, width: int, lines: list[int], context: ReadContext
-) -> Iterator[Row]:
-    """Yield the data rows from position `start`, and append each one's line number to `lines`.
+def _rows(reader: Any, start: int, width: int, context: ReadContext) -> Iterator[Row]:
+    """Yield the data rows from position `start`, and note their line numbers in `context`.
 
-    Empty rows are counted in `context`, and a row of another width is an error.
+    Empty rows are counted there too, and a row of another width is an error.
     """
-    line = 1
+    line, lines = 1, list[int]()
+    context.lines = lines
     try:
         for at, row in enumerate(reader):
             if len(row) == width + 1 and not row[-1] and reader.dialect.delimiter == " ":

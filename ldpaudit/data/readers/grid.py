@@ -15,8 +15,8 @@ a currency sign stay text. Whatever is left out or guessed is recorded in the `R
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -27,7 +27,7 @@ import pyarrow.compute as pc
 from ldpaudit.data.readers import base
 from ldpaudit.data.readers.base import MISSING, ReadContext, UnsettledError, Written
 from ldpaudit.errors import listing
-from ldpaudit.numerics import Array, Ints
+from ldpaudit.numerics import Array
 from ldpaudit.text import counted
 
 HEAD_ROWS = 200
@@ -76,14 +76,14 @@ def likely_header(head: Sequence[Row], names: Sequence[str]) -> int:
 
 
 def find_header(
-    head: Sequence[Row], lines: Sequence[int], context: ReadContext, unit: str
+    head: Sequence[Row], lines: Sequence[int], context: ReadContext
 ) -> tuple[list[str], int]:
     """Return the column names, and the position in `head` of the first row under them.
 
-    `head` holds the file's first rows, `lines` their numbers in the file, and `unit` is what
-    messages call a row. The keys `columns` and `header_row` override the search.
+    `head` holds the file's first rows, and `lines` their numbers in the file. The keys `columns`
+    and `header_row` override the search.
     """
-    options, source = context.options, context.source
+    options, source, unit = context.options, context.source, context.unit
     if options.header_row is None:
         if options.columns is not None:
             return list(options.columns), 0
@@ -175,32 +175,21 @@ class TextColumn:
         return TextColumn(self.words.take(used), codes, self.padded and self.padded.only(rows))
 
 
-@dataclass(frozen=True)
-class Grid:
-    """A header and the columns of text cells under it, as a reader found them."""
-
-    header: Sequence[str]
-    columns: Sequence[TextColumn]
-    lines: Ints
-    """Each row's number in the file."""
-    unit: str = "line"
-    """What the file calls a row."""
-    comma_separated: bool = False
-    plain: Collection[int] = ()
-    """The columns whose numbers were stored as numbers, so that their marks are not in doubt."""
+Grid = tuple[Row, list[TextColumn]]
+"""A header and the columns under it. The reader notes the rows' numbers in `ReadContext.lines`."""
 
 
-def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
-    """Clean a grid, and return it as a data frame of text with "" for an empty cell."""
-    kept = _data_rows(grid, context)
-    if not kept.any():
+def to_frame(header: Row, columns: list[TextColumn], context: ReadContext) -> pd.DataFrame:
+    """Clean a `Grid`, and return it as a data frame of text with "" for an empty cell."""
+    if not (kept := _data_rows(header, columns, context)).any():
         return pd.DataFrame()
-    columns = grid.columns if kept.all() else [column.only(kept) for column in grid.columns]
-    _refuse_other_rows(replace(grid, columns=columns, lines=grid.lines[kept]), context)
-    used = [at for at, c in enumerate(columns) if grid.header[at] or not c.equals("").all()]
+    columns = columns if kept.all() else [column.only(kept) for column in columns]
+    context.lines = np.asarray(context.lines)[kept]
+    _refuse_other_rows(columns, context)
+    used = [at for at, c in enumerate(columns) if header[at] or not c.equals("").all()]
     # pandas' names for columns without one, which a model trained on this file would know.
-    names = [grid.header[at] or f"Unnamed: {at}" for at in used]
-    if used[0] > 0 and not grid.header[used[0]]:
+    names = [header[at] or f"Unnamed: {at}" for at in used]
+    if used[0] > 0 and not header[used[0]]:
         names[0] = "Unnamed: 0"
     found = base.named_columns(
         names, context, lambda a, b: columns[used[a]].is_copy_of(columns[used[b]])
@@ -208,13 +197,13 @@ def to_frame(grid: Grid, context: ReadContext) -> pd.DataFrame:
     places = {name: used[at] for name, at in found.items()}
     named = {name: columns[at] for name, at in places.items()}
     words = {name: _without_errors(name, column, context) for name, column in named.items()}
-    typed = [n for n, at in places.items() if at not in grid.plain and n not in context.verbatim]
-    numbers = _plain_numbers({name: words[name] for name in typed}, context, grid)
+    typed = [n for n, at in places.items() if at not in context.plain and n not in context.verbatim]
+    numbers = _plain_numbers({name: words[name] for name in typed}, context)
     words |= numbers
     if context.code_page:
         context.non_ascii = {name: named[name].non_ascii() for name in named if name not in numbers}
     tidied = {n: c.as_typed() for n, c in named.items() if c.padded or words[n] is not c.words}
-    context.written = Written(grid.lines[kept], grid.unit, tidied)
+    context.written = Written(context.lines, context.unit, tidied)
     cells = np.empty((len(named), int(kept.sum())), dtype=object)
     for position, (name, column) in enumerate(named.items()):
         cells[position] = words[name].to_numpy(zero_copy_only=False)[column.codes]
@@ -229,33 +218,32 @@ def _without_errors(name: str, column: TextColumn, context: ReadContext) -> Word
     return column.words
 
 
-def _data_rows(grid: Grid, context: ReadContext) -> Array:
+def _data_rows(header: Row, columns: list[TextColumn], context: ReadContext) -> Array:
     """Mark the rows that are neither empty nor a repeat of the header."""
-    empty = np.ones(len(grid.lines), dtype=bool)
-    repeated = np.full(len(grid.lines), sum(map(bool, grid.header)) > 1)
-    for at, (name, column) in enumerate(zip(grid.header, grid.columns, strict=True)):
+    empty = np.ones(len(context.lines), dtype=bool)
+    repeated = np.full(len(context.lines), sum(map(bool, header)) > 1)
+    for at, (name, column) in enumerate(zip(header, columns, strict=True)):
         empty &= column.equals("")
         # Files that were joined keep their byte-order marks.
         repeated &= column.equals(name) | (at == 0 and column.equals("\ufeff" + name))
-    if all(is_number(name) for name in grid.header if name):
+    if all(is_number(name) for name in header if name):
         repeated[:] = False  # Under the header 0, 1 such a row is data.
     context.empty_rows += int(empty.sum())
     if repeated.any():
         context.guesses.append(
-            f"The header is repeated in {counted(int(repeated.sum()), grid.unit)} (first in "
-            f"{grid.unit} {grid.lines[repeated][0]}), which did not count as data."
+            f"The header is repeated in {counted(int(repeated.sum()), context.unit)} (first in "
+            f"{context.unit} {context.lines[int(repeated.argmax())]}), which did not count as data."
         )
     return ~(empty | repeated)
 
 
-def _refuse_other_rows(grid: Grid, context: ReadContext) -> None:
+def _refuse_other_rows(columns: list[TextColumn], context: ReadContext) -> None:
     """Refuse a first row of units, and a last row that holds totals or a note.
 
     Such rows would be counted as people, and would turn columns of numbers into text.
     """
-    if len(grid.lines) < 3:
+    if len(context.lines) < 3:
         return
-    columns = grid.columns
     last = [(column, cell) for column in columns if (cell := column.cell(-1))]
     column, cell = last[0]
     is_unique = column.equals(cell).sum() == 1
@@ -269,7 +257,7 @@ def _refuse_other_rows(grid: Grid, context: ReadContext) -> None:
         return
     cells = [cell for column in columns if (cell := column.cell(row))]
     raise UnsettledError(
-        f"{context.source}: {grid.unit} {grid.lines[row]} looks like {kind}, not like data "
+        f"{context.source}: {context.unit} {context.lines[row]} looks like {kind}, not like data "
         f"({listing(cells, most=4)}). Delete it from the file."
     )
 
@@ -286,7 +274,7 @@ def _starts_with_words(columns: Sequence[TextColumn]) -> bool:
     return above_numbers > 1
 
 
-def _plain_numbers(columns: dict[str, Words], context: ReadContext, grid: Grid) -> dict[str, Words]:
+def _plain_numbers(columns: dict[str, Words], context: ReadContext) -> dict[str, Words]:
     """Rewrite numbers such as `1.234,5` as `1234.5`, and return the columns that needed it.
 
     All the cells of a column must fit one decimal mark. Where both marks fit, as with `1.234`, the
@@ -299,7 +287,7 @@ def _plain_numbers(columns: dict[str, Words], context: ReadContext, grid: Grid) 
         name: [mark for mark in ".," if pc.all(_fits(words, mark, thousands)).as_py()]
         for name, words in marked.items()
     }
-    evidence = {marks[0] for marks in fitting.values() if len(marks) == 1}
+    shown = {marks[0] for marks in fitting.values() if len(marks) == 1}
     respelled: dict[str, Words] = {}
     by_mark: dict[str, list[str]] = {}
     for name, marks in fitting.items():
@@ -309,7 +297,7 @@ def _plain_numbers(columns: dict[str, Words], context: ReadContext, grid: Grid) 
         elif declared and declared not in marks:
             if marks == ["."]:
                 context.guesses.append(f"{name!r} does not fit `decimal` and was left as written.")
-        elif not (decimal := declared or _decimal_mark(words, marks, evidence, grid)):
+        elif not (decimal := declared or _decimal_mark(words, marks, shown, context.separator)):
             context.doubts[name] = (
                 f"{context.source}: the column {name!r} holds {listing(words[:3].to_pylist())}, "
                 'and nothing shows which mark is the decimal one. Set `decimal` to "." or ",".'
@@ -364,21 +352,21 @@ def _without_marks(words: Words, decimal: str, thousands: str | None) -> Words:
     return pc.replace_substring(pc.replace_substring(words, decimal, "."), "−", "-")
 
 
-def _decimal_mark(words: Words, marks: list[str], evidence: set[str], grid: Grid) -> str | None:
+def _decimal_mark(words: Words, marks: Row, shown: set[str], separator: str | None) -> str | None:
     """Choose among the `marks` that fit a column, or return None if the file does not show it.
 
-    `evidence` holds the decimal marks of the columns that only one mark fits.
+    `shown` holds the decimal marks of the columns that only one mark fits.
     """
-    if marks == [","] and grid.comma_separated and "." in evidence:
+    if marks == [","] and separator == "," and "." in shown:
         return None  # Beside decimal points, a quoted "1,2" may well be a list of codes.
     if len(marks) == 1:
         return marks[0]
     points, commas = (pc.any(pc.match_substring(words, mark)).as_py() for mark in ".,")
     if not points and not commas:
         return "."
-    if grid.comma_separated and not commas:
-        return None if "," in evidence and "." not in evidence else "."
-    return next(iter(evidence)) if len(evidence) == 1 else None
+    if separator == "," and not commas:
+        return None if "," in shown and "." not in shown else "."
+    return next(iter(shown)) if len(shown) == 1 else None
 
 
 def _doubt_mixed_marks(name: str, words: Words, context: ReadContext) -> None:

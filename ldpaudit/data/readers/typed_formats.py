@@ -15,7 +15,7 @@ import json
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import date, time, timedelta
 from typing import Any
@@ -94,9 +94,9 @@ def read_workbook(content: bytes, context: ReadContext) -> grid.Grid:
         rows = _sheet_rows(sheet, None, context)
     if not rows:
         raise InputError(f"{context.source} is empty: the sheet {sheet.name!r} has no rows.")
-    lines = range(1, len(rows) + 1)
+    lines, context.unit = range(1, len(rows) + 1), "row"
     head = _head_text(rows[: grid.HEAD_ROWS + (context.options.header_row or 0)])
-    header, start = grid.find_header(head, lines, context, "row")
+    header, start = grid.find_header(head, lines, context)
     if len(header) != len(rows[0]):
         raise UnsettledError(
             f"{context.source} has {len(rows[0])} columns, but `columns` names {len(header)}."
@@ -107,8 +107,9 @@ def read_workbook(content: bytes, context: ReadContext) -> grid.Grid:
                 f"{context.source}: row {top + 1} has merged cells, of which all but one would "
                 "count as missing. Unmerge them and fill in each cell, or delete the row."
             )
-    columns = [[_whole(row[at]) for row in rows[start:]] for at in range(len(header))]
-    return _typed_grid(header, columns, lines[start:], "row", context)
+    context.lines, body = lines[start:], rows[start:]
+    columns = ([_whole(row[at]) for row in body] for at in range(len(header)))
+    return header, [_text_column(at, cells, context) for at, cells in enumerate(columns)]
 
 
 def _whole(cell: Any) -> Any:
@@ -221,8 +222,8 @@ def read_json_lines(content: bytes, context: ReadContext) -> grid.Grid:
         context.guesses.append(
             f"Lines that lack a key ({listing(sorted(uneven))}) were taken to miss that value."
         )
-    header = [key.strip() for key in columns]
-    return _typed_grid(header, list(columns.values()), lines, "line", context)
+    header, context.lines = [key.strip() for key in columns], lines
+    return header, [_text_column(at, cells, context) for at, cells in enumerate(columns.values())]
 
 
 def _cell_text(cell: Any) -> str:
@@ -231,27 +232,21 @@ def _cell_text(cell: Any) -> str:
     return json.dumps(cell) if isinstance(cell, list | dict) else str(cell)
 
 
-def _typed_grid(
-    header: list[str], columns: list[Any], lines: Sequence[int], unit: str, context: ReadContext
-) -> grid.Grid:
-    """Turn columns of Python values into a grid of text, to be cleaned like a CSV file.
+def _text_column(at: int, cells: list[Any], context: ReadContext) -> grid.TextColumn:
+    """Turn the Python values of the column at this position into text, as a CSV file has it.
 
     The marks of numbers that were stored as numbers are never in doubt.
     """
-    built, plain = [], set()
-    for at, cells in enumerate(columns):
-        words = [_cell_text(cell) for cell in cells]
-        if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
-            # Among numbers typed as text, a stored 1.234 must never pass for 1234.
-            for row, cell in enumerate(cells):
-                if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(words[row]):
-                    words[row] += "0"
-        else:
-            plain.add(at)
-        with base.parsing(context.source, "text"):  # JSON can spell half of a surrogate pair.
-            encoded = pa.chunked_array([words], pa.large_string())
-        built.append(grid.TextColumn.of(encoded))
-    return grid.Grid(header, built, np.array(lines, dtype=int), unit, plain=plain)
+    words = [_cell_text(cell) for cell in cells]
+    if any(_WRITTEN_NUMBER.fullmatch(w) for w in {c for c in cells if isinstance(c, str)}):
+        # Among numbers typed as text, a stored 1.234 must never pass for 1234.
+        for row, cell in enumerate(cells):
+            if isinstance(cell, float) and _LIKE_THOUSANDS.fullmatch(words[row]):
+                words[row] += "0"
+    else:
+        context.plain.add(at)
+    with base.parsing(context.source, "text"):  # JSON can spell half of a surrogate pair.
+        return grid.TextColumn.of(pa.chunked_array([words], pa.large_string()))
 
 
 def read_arrow(content: bytes, context: ReadContext) -> pd.DataFrame:

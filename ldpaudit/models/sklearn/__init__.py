@@ -20,8 +20,8 @@ from sklearn.base import BaseEstimator, is_regressor
 from sklearn.exceptions import NotFittedError
 from sklearn.utils.validation import check_is_fitted
 
-from ldpaudit.data.arrays import Layout
 from ldpaudit.data.columns import Vocabulary, plain
+from ldpaudit.data.tables import Layout
 from ldpaudit.errors import InputError, describe
 from ldpaudit.models import catboost, lightgbm, user_code, xgboost
 from ldpaudit.models.base import Model, ScoreKind, as_array, library_class, margins_by_class

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data.arrays import Shape
+from ldpaudit.data.tables import Shape
 from ldpaudit.errors import InputError
 from ldpaudit.models.base import LABELLING_FUNCTION, Model, are_probabilities, is_instance
 from ldpaudit.models.structure import Member, Structure, dense

@@ -27,7 +27,7 @@ import pandas as pd
 import torch
 from torch import nn
 
-from ldpaudit.data.arrays import Shape
+from ldpaudit.data.tables import Shape
 from ldpaudit.errors import InputError, describe
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.models.torch.programs import full_precision, numpy_dtype
