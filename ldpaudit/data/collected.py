@@ -72,8 +72,11 @@ def read_collection(
         with open(source, "rb") as file:
             parquet = {Path(source): {}} if file.read(4) == b"PAR1" else {}
         if not parquet and reading == ReadOptions():
-            blocks = pieces.csv_pieces(Path(source), names)
-            tables = (Table(rows, str(source), True, written=lines) for rows, lines in blocks)
+            numeric = frozenset(filter(groups.get, groups))
+            tables = (
+                Table(rows, str(source), untyped=True, written=lines, converted=numeric)
+                for rows, lines in pieces.csv_pieces(Path(source), names, numeric)
+            )
             with suppress(pieces.NotPlainError):
                 return _counted(plan, tables, groups)
     if not parquet:
@@ -112,19 +115,15 @@ def _counted(
         counts.append(repeats)
     if table is None:
         raise InputError("The collected table has no rows.")
-    joined = Table(pd.concat(frames, ignore_index=True), table.name, table.untyped)
+    joined = replace(table, frame=pd.concat(frames, ignore_index=True), written=None)
     return Collection(joined, np.concatenate(outcomes), np.concatenate(counts).astype(float))
 
 
 def _cell_codes(column: pd.Series, edges: Sequence[float]) -> Ints:
     """Number a column's distinct cells from 0. Numbers in one band count as the same cell."""
-    column = column.astype("category")
-    codes, cells = column.cat.codes.to_numpy().astype(np.int64) + 1, column.cat.categories
-    if not edges:
-        return codes
-    numbers = np.append(np.nan, numbers_in(cells.to_series()))
-    others = len(edges) + 1 + np.arange(len(numbers))
-    return np.where(np.isnan(numbers), others, np.searchsorted(edges, numbers, "right"))[codes]
+    if edges and column.dtype.kind in "iuf":
+        return np.where(column.isna(), 0, 1 + np.searchsorted(edges, numbers_in(column), "right"))
+    return column.astype("category").cat.codes.to_numpy().astype(np.int64) + 1
 
 
 def _distinct_rows(columns: Iterable[Ints], rows: int) -> tuple[Ints, Ints]:

@@ -215,6 +215,7 @@ def test_every_form_of_the_table_gives_the_same_figures(
     result, steady, save, block, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
+    steady = steady.assign(age=steady["age"].mask(steady.index % 50 == 0))
     save(steady[:3000], tmp_path / "collected")
     assert ldpaudit.monitor(result, tmp_path / "collected") == ldpaudit.monitor(
         result, steady[:3000]

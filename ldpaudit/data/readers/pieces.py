@@ -8,7 +8,7 @@ sign that the general reader would read the file otherwise raises `NotPlainError
 import csv
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,10 @@ from ldpaudit.data.readers import base
 from ldpaudit.data.readers.typed_formats import from_arrow, with_needed_names
 
 BLOCK_BYTES = 2**22
+_Piece = tuple[pd.DataFrame, base.Written]
 _BATCH_ROWS = 200_000
 _EMPTY_ROW = re.compile(rb'(?m)^[ \t\r,;|"]*$')
+_THOUSANDS = re.compile(rb"\.\d{3}\b")
 _NEEDS_STUDY = r"""^\s|\s$|"|^#|^[-+−]?[\d.]+[, '’][\d., '’]+$"""
 """Matches cells with padding, quotes, a spreadsheet's error, or a decimal or thousands mark."""
 
@@ -38,16 +40,19 @@ def _wanted(columns: Sequence[str], names: Sequence[str]) -> list[str]:
     return [c for c in columns if base.matches([c], names) or c.startswith("response_")]
 
 
-def csv_pieces(path: Path, names: Sequence[str]) -> Iterator[tuple[pd.DataFrame, base.Written]]:
-    """Yield the text cells of UTF-8 CSV that has a header, and then one row on each line."""
+def csv_pieces(path: Path, names: Sequence[str], numeric: Collection[str]) -> Iterator[_Piece]:
+    """Yield the cells of UTF-8 CSV that has a header, and then one row on each line.
+
+    They are text, except in the `numeric` columns.
+    """
     try:
         with io.BufferedReader(pa.input_stream(path)) as file:
-            yield from _blocks(file, names)
+            yield from _blocks(file, names, numeric)
     except (pa.ArrowInvalid, UnicodeError, csv.Error, OSError) as error:
         raise NotPlainError from error
 
 
-def _blocks(file: Any, names: Sequence[str]) -> Iterator[tuple[pd.DataFrame, base.Written]]:
+def _blocks(file: Any, names: Sequence[str], numeric: Collection[str]) -> Iterator[_Piece]:
     first = file.readline(BLOCK_BYTES).decode("utf-8-sig")
     separator = max(",;\t|", key=first.count)
     header, line = next(csv.reader([first], delimiter=separator)), 2
@@ -55,25 +60,25 @@ def _blocks(file: Any, names: Sequence[str]) -> Iterator[tuple[pd.DataFrame, bas
     is_exact = base.matches(header, names) == len(set(names) & set(header))
     if names[0] not in header or not is_exact or len(set(map(base.loose, wanted))) < len(wanted):
         raise NotPlainError
-    types = dict.fromkeys(wanted, pa.dictionary(pa.int32(), pa.string()))
+    text = pa.dictionary(pa.int32(), pa.string())
+    types = {name: pa.float64() if name in numeric else text for name in wanted}
     options = (
         pyarrow.csv.ReadOptions(column_names=header, block_size=2 * BLOCK_BYTES),
         pyarrow.csv.ParseOptions(delimiter=separator),
         pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted),
     )
-    # Without commas between the cells, a point may be a thousands mark.
-    needs_study = _NEEDS_STUDY + r"|\d\.\d{3}$" * (separator != ",")
     while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
         if not (filled := block.rstrip(b"\r\n")):
             continue
         rows = pyarrow.csv.read_csv(pa.BufferReader(filled), *options).combine_chunks()
         breaks = np.count_nonzero(np.frombuffer(filled, np.uint8) == ord("\n"))
-        words = [column.chunk(0).dictionary for column in rows.columns]
-        responses = words[wanted.index(names[0])].to_pylist()
+        words = [rows[name].chunk(0).dictionary for name in wanted if name not in numeric]
+        responses = rows[names[0]].chunk(0).dictionary.to_pylist()
         if (
             len(rows) != breaks + 1  # A quote that is not closed swallows rows.
-            or any(pc.any(pc.match_substring_regex(each, needs_study)).as_py() for each in words)
+            or any(pc.any(pc.match_substring_regex(each, _NEEDS_STUDY)).as_py() for each in words)
             or any(cell.endswith(names[0]) for cell in responses)  # The header is repeated.
+            or (numeric and separator != "," and _THOUSANDS.search(filled))
             or ("" in responses and _EMPTY_ROW.search(filled))
         ):
             raise NotPlainError
