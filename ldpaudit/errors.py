@@ -80,15 +80,12 @@ class WorkersLostError(AuditError):
     """A worker or a scheduler went away during the audit."""
 
 
-class Problems:
-    """Gathers input problems, so that a user can mend them all in one go."""
-
-    def __init__(self) -> None:
-        self._messages: dict[str, None] = {}
+class Problems(dict[str, None]):
+    """Gathers input problems, so that a user can mend them all in one go. They are its keys."""
 
     def add(self, problem: str) -> None:
         """Record a problem, unless the same message is already there."""
-        self._messages[problem] = None
+        self[problem] = None
 
     @contextmanager
     def collect(self, prefix: str = "") -> Iterator[None]:
@@ -99,14 +96,11 @@ class Problems:
             for problem in error.problems:
                 self.add(prefix + problem)
 
-    def __len__(self) -> int:
-        return len(self._messages)
-
     def as_error(self) -> InputError:
-        return InputError(*self._messages)
+        return InputError(*self)
 
     def raise_if_any(self) -> None:
-        if self._messages:
+        if self:
             raise self.as_error()
 
 

@@ -154,19 +154,17 @@ def rule_fields(rule_set: RuleSet) -> Fields:
     }
 
 
-CUSTOM_MECHANISM = FindingKind(
+CUSTOM_MECHANISM = FindingKind.warning(
     "own_mechanism",
     "The ε of your own mechanism was tested on a grid, which cannot prove it",
-    "warning",
     "The mechanism {mechanism} is the user's own. A test on a grid of inputs and outputs found "
     "nothing against its declared ε, but cannot prove it.",
 )
 
 
-ONLY_RR = FindingKind(
+ONLY_RR = FindingKind.info(
     "only_rr",
     "Mechanisms were named, but no private column is numeric",
-    "info",
     "No private column is numeric, so only the mechanism rr is audited.",
 )
 

@@ -55,7 +55,7 @@ def _harm(code: str, meaning: str, template: str) -> FindingKind:
         rest = f" The same holds for {counted(others, 'more judged candidate')}." if others else ""
         return f"For {candidate}, {template.format(**facts)}{rest}"
 
-    return FindingKind(code, meaning, "serious", words)
+    return FindingKind.serious(code, meaning, words)
 
 
 BELOW_MAJORITY = _harm(
@@ -154,17 +154,15 @@ _SWAMPED_GROUPS = FindingKind(
     "The noise of the randomised responses swamps {swamped} of the {groups} groups of {grouping}, "
     "so no check of that grouping can pass.",
 )
-_ACCURACY_GAP = FindingKind(
+_ACCURACY_GAP = FindingKind.info(
     "clean_accuracy_gap",
     "Groups differ by 0.05 or more in accuracy before any privacy",
-    "info",
     "By {grouping}, with no privacy at all, the accuracy of {model} is lower for {lowest} "
     "({low:.3f}) than for {highest} ({high:.3f}). The checks judge only what privacy changes.",
 )
-_SELECTION_GAP = FindingKind(
+_SELECTION_GAP = FindingKind.warning(
     "clean_selection_gap",
     "The selection ratio is under four fifths before any privacy",
-    "warning",
     "By {grouping}, with no privacy at all, the lowest selection rate of {model} is {ratio:.3f} of "
     "the highest, which is under four fifths.",
 )
@@ -230,10 +228,9 @@ FAILING_FINDINGS = {*(kind.code for kind in HARMS), "collections_understated", "
 """The serious findings that show harm or an untrue privacy claim, and so fail the audit. Every
 other one leaves the numbers in doubt, and makes the audit inconclusive."""
 
-BROKEN_WITHOUT_NOISE = FindingKind(
+BROKEN_WITHOUT_NOISE = FindingKind.warning(
     "broken_without_noise",
     "The model breaks a limit with no noise at all, so more ε cannot mend that",
-    "warning",
     lambda model, key, grouping, clean, comparison, limit: (
         f"The {model} breaks {key}{f' by {grouping}' if grouping else ''} with no noise at all: "
         f"its figure is {clean:.3f}, and must be {comparison} {limit:.3f}. More ε cannot mend "

@@ -30,11 +30,10 @@ def _about_changes(verdict: str, changes: dict[str, str]) -> str:
     return f"{_CHANGED}, when the verdict was {verdict}: {'; '.join(changes.values())}."
 
 
-_JUDGED_AGAIN = FindingKind("judged_again", _CHANGED, "warning", _about_changes)
-_GAPS_UNPROTECTED = FindingKind(
+_JUDGED_AGAIN = FindingKind.warning("judged_again", _CHANGED, _about_changes)
+_GAPS_UNPROTECTED = FindingKind.serious(
     "gaps_unprotected",
     "An earlier release's result was judged again, and its rules pass missing values on",
-    "serious",
     lambda columns: (
         "The ε of these rules from an earlier release does not cover whether a value is missing "
         f"in {shortened(columns, most=8)}. The figures may rest on that. Run the audit again."

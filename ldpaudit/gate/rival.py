@@ -33,10 +33,9 @@ def _no_gain_words(candidates: list[str], without: float, best: float, unscored:
     return f"{opening}, on any AUC or on the limits, {closing}: {names}."
 
 
-NO_GAIN = FindingKind(
+NO_GAIN = FindingKind.warning(
     "no_gain",
     "[Not asking](report.md#not-asking) for the private columns does as well as judged candidates",
-    "warning",
     _no_gain_words,
 )
 

@@ -135,6 +135,16 @@ def ends(grouping: Grouping, value: Callable[[Group], float | None], spec: str) 
     return [f"{name} ({number:{spec}})" for number, name in (known[0], known[-1])]
 
 
+def explain_rate(rate: str, grouping: Grouping) -> str:
+    """Name the groups with the lowest and the highest value of a rate, such as "recall"."""
+
+    def value(group: Group) -> float | None:
+        return getattr(group, f"{rate}_private") if group.counts_in_gap(rate) else None
+
+    low, high = ends(grouping, value, ".3f")
+    return f"The {rate.replace('_', ' ')} is lowest for {low} and highest for {high}."
+
+
 def behind_small_groups(
     combine: Combine, names: Sequence[str], small: Bools, each: Intervals, together: Intervals
 ) -> SmallGroupGap | None:

@@ -32,7 +32,7 @@ import numpy as np
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics.intervals import Intervals, from_variance, level
-from ldpaudit.metrics.sums import Scores, Sums, group_totals, weight_skew
+from ldpaudit.metrics.sums import Sampling, Scores, Sums, group_totals, weight_skew
 from ldpaudit.numerics import Bools, Floats, Ints
 
 if TYPE_CHECKING:
@@ -313,8 +313,8 @@ class ScoredRows:
 
         clean = np.array(list(map(errors, self.clean)))
         private = np.stack([list(map(errors, runs)) for runs in self.private], axis=1)
-        scores = Scores(clean, private, self.trained)
-        return Sums.of(scores, self.groups, self._size, self.weights, persons=self.persons)
+        sampling = Sampling(self.weights, persons=self.persons)
+        return Sums.of(Scores(clean, private, self.trained), self.groups, self._size, sampling)
 
     @property
     def clean_brier(self) -> Floats:

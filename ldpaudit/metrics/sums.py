@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -84,6 +84,16 @@ class Scores:
         return np.asarray(clean, float), np.asarray(private, float)
 
 
+class Sampling(NamedTuple):
+    """How the rows stand for people. By default, each row is one person of weight 1."""
+
+    weights: Floats | None = None
+    copies: Copies | None = None
+    persons: Ints | None = None
+    unmixing: csr_array | None = None
+    """Where groups are randomised responses, it turns sums by response into sums by true group."""
+
+
 @dataclass(frozen=True)
 class Sums:
     """The weighted sums of one score, from which every interval is computed.
@@ -112,21 +122,9 @@ class Sums:
     """Whether someone has rows in several of the groups, which then do not err independently."""
 
     @classmethod
-    def of(
-        cls,
-        scores: Scores,
-        groups: Ints,
-        size: int,
-        weights: Floats | None = None,
-        copies: Copies | None = None,
-        persons: Ints | None = None,
-        unmixing: csr_array | None = None,
-    ) -> "Sums":
-        """Sum the scores of the rows in each of `size` groups.
-
-        Where `groups` holds randomised responses, `unmixing` is the matrix that turns sums by
-        response into estimates by true group.
-        """
+    def of(cls, scores: Scores, groups: Ints, size: int, rows: Sampling | None = None) -> "Sums":
+        """Sum the scores of the rows in each of `size` groups."""
+        weights, copies, persons, unmixing = sampling = rows or Sampling()
         w = np.ones(len(groups)) if weights is None else weights
 
         def total(values: Array, factor: Floats = w) -> Floats:
@@ -146,9 +144,7 @@ class Sums:
         if private.ndim > clean.ndim:
             clean = np.repeat(clean[:, None], len(p), axis=1)
         if copies or persons is not None:
-            # A person's responses may differ, so they are unmixed before they are added up.
-            by_row = None if persons is None else unmixing
-            counts, moments, powers = _by_person(scores, groups, size, w, copies, persons, by_row)
+            counts, moments, powers = _by_person(scores, groups, size, w, sampling)
         elif weights is None and scores.clean.dtype == bool and len(clean) == len(private) == 1:
             counts = powers = np.array([weight] * 3)  # Four of the moments are at hand too.
             moments = stack(weight, clean[0], private[0], clean[0], total(p, c), total(p * p))
@@ -274,25 +270,21 @@ class Sums:
 
 
 def _by_person(
-    scores: Scores,
-    groups: Ints,
-    size: int,
-    weights: Floats,
-    copies: Copies | None,
-    persons: Ints | None,
-    unmixing: csr_array | None,
+    scores: Scores, groups: Ints, size: int, weights: Floats, sampling: Sampling
 ) -> list[Floats]:
     """Compute the counts, moments and weight powers where rows are not independent.
 
     Within a group, a person's rows and their copies are added up before they are squared.
     """
+    _, copies, persons, unmixing = sampling
     source = copies.person if copies else np.arange(len(groups))
     factor = copies.factor if copies else np.ones(len(groups))
     persons = source if persons is None else persons
     clean, private = scores.means
     lines = [factor, weights, weights * clean, weights * private]
     sampling_weights = weights / factor
-    if unmixing is not None:
+    # A person's responses may differ, so they are unmixed before they are added up.
+    if unmixing is not None and sampling.persons is not None:
         entries = unmixing.T.tocsr()[groups].tocoo()
         rows, groups = entries.row, entries.col
         lines = [line[..., rows] * entries.data for line in lines]

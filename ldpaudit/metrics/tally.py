@@ -16,7 +16,7 @@ from ldpaudit.data.already_randomised import Copies
 from ldpaudit.data.columns import meaning
 from ldpaudit.data.groups import MISSING_GROUP, Partition
 from ldpaudit.metrics.ranking import Runs, ScoredRows
-from ldpaudit.metrics.sums import Scores, Sums, group_totals, stack
+from ldpaudit.metrics.sums import Sampling, Scores, Sums, group_totals, stack
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 Classes = Literal["all", "positive", "negative"]
@@ -258,9 +258,9 @@ class Tally:
             first, size = partition.codes * width, len(partition.values) * width
             if (unmixing := partition.unmixing) is not None:
                 unmixing = csr_array(kron(unmixing, identity(width), format="csr"))
-            about_rows = people.weights, people.copies, people.persons, unmixing
+            sampling = Sampling(people.weights, people.copies, people.persons, unmixing)
             sums = {
-                name: Sums.of(values, first + classes, size, *about_rows)
+                name: Sums.of(values, first + classes, size, sampling)
                 for name, (values, classes) in by_name.items()
             }
             if people.persons is not None and not partition.columns and CORRECT.name in sums:

@@ -34,8 +34,11 @@ from pydantic import BaseModel
 from ldpaudit.atomic_files import check_writable, remove_unfinished, write_files
 from ldpaudit.errors import InputError, describe
 from ldpaudit.numerics import Array
-from ldpaudit.parallel.pool import UNPICKLABLE, Function, Pool, ProcessState, WorkerCheck
+from ldpaudit.parallel.pool import UNPICKLABLE, Pool, ProcessState, WorkerCheck
 from ldpaudit.progress import Progress, silent
+
+Function = Callable[[Any, Any], Any]
+"""Computes a task's result from the shared object and the task."""
 
 _SECONDS_PER_BATCH = 0.5
 """Quick pieces go to a worker together, in batches that take about this long."""
@@ -155,8 +158,8 @@ class Work:
         self.progress(step, done, total)
 
         ready: dict[int, Any] = {}
-        run_batch, seconds = partial(_run_batch, function), seconds_each * len(wanted)
-        results = self.pool.map(run_batch, shared, tasks, len(batches), seconds, probe)
+        run_batch, seconds = partial(_run_batch, function, shared), seconds_each * len(wanted)
+        results = self.pool.map(run_batch, tasks, len(batches), seconds, probe)
         with closing(results):
             for position, piece in enumerate(pieces):
                 if position in stored:

@@ -1,7 +1,7 @@
 """Running tasks in this process, on local workers or on a Dask cluster.
 
-A task's result must depend only on the shared object and the task, so that it cannot matter who
-runs it. Tasks are made and sent a few at a time, since each may hold many rows.
+A task's result must depend only on the job and the task, so that it cannot matter who runs it.
+Tasks are made and sent a few at a time, since each may hold many rows.
 
 Local workers start with one audit, and end with it or with its process. joblib's usual pool is not
 used, because its workers outlive a call and keep the modules, folder and environment of their first
@@ -11,7 +11,7 @@ otherwise, they are used only for work that would take over ten seconds.
 On Ctrl-C, local workers stop at once, and a cluster's finish only the task that they have begun. A
 cluster's workers receive raw data, and drop it when the step ends or the caller is gone.
 
-The `Payload` goes to each worker once. It holds the function to run, the object that all tasks
+The `Payload` goes to each worker once. It holds the job to run, with the object that all tasks
 share, and the libraries' global settings, which can change a model's output. Other state cannot be
 sent, such as a patched function. So each worker also repeats a small prediction, and the
 `WorkerCheck` compares that with this process's before any of the worker's results is used. In
@@ -101,8 +101,8 @@ def _torch_settings() -> dict[str, Any]:
     return changed
 
 
-Function = Callable[[Any, Any], Any]
-"""Computes a task's result from the shared object and the task."""
+Job = Callable[[Any], Any]
+"""Computes a task's result. It holds whatever all tasks share."""
 Predict = Callable[[], Array]
 Reply = tuple[int, Any, Array | None]
 """A task's number, its result, and what the worker that did it predicted for the probe."""
@@ -113,7 +113,7 @@ _one_at_a_time = threading.Lock()
 
 @dataclass(frozen=True)
 class Payload:
-    """The pickled `ProcessState`, and the pickled function, shared object and probe.
+    """The pickled `ProcessState`, and the pickled job and probe.
 
     The content is unpickled on first use, and that copy of the data lives no longer than this
     object.
@@ -124,10 +124,9 @@ class Payload:
     content: bytes
 
     @classmethod
-    def of(cls, function: Function, shared: Any, probe: Predict | None) -> Self:
+    def of(cls, job: Job, probe: Predict | None) -> Self:
         """Pickle the work, with the current state of this process."""
-        state, content = ProcessState(), (function, shared, probe)
-        return cls(__version__, cloudpickle.dumps(state), cloudpickle.dumps(content))
+        return cls(__version__, cloudpickle.dumps(ProcessState()), cloudpickle.dumps((job, probe)))
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Leave the opened content out, as each worker that Dask copies to must run the probe."""
@@ -138,9 +137,9 @@ class Payload:
         return len(self.content)
 
     @cached_property
-    def _opened(self) -> tuple[Function, Any, Array | None]:
-        function, shared, probe = _load(self.content)
-        return function, shared, probe() if probe else None
+    def _opened(self) -> tuple[Job, Array | None]:
+        job, probe = _load(self.content)
+        return job, probe() if probe else None
 
     def perform(self, number: int, task: bytes) -> Reply:
         """Run one pickled task on a worker, under the caller's state."""
@@ -148,8 +147,8 @@ class Payload:
             fault = f"A worker has ldpaudit {__version__}, and this process has {self.version}"
             raise InputError(f"{fault}. Install the same version for both, or use one job.")
         with _one_at_a_time, _load(self.state).applied():
-            function, shared, probed = self._opened
-            return number, function(shared, pickle.loads(task)), probed
+            job, probed = self._opened
+            return number, job(pickle.loads(task)), probed
 
 
 def _load(pickled: bytes) -> Any:
@@ -351,15 +350,9 @@ class Pool:
     cores: Cores = field(default_factory=Cores)
 
     def map(
-        self,
-        function: Function,
-        shared: Any,
-        tasks: Iterable[Any],
-        count: int,
-        seconds: float,
-        probe: WorkerCheck | None = None,
+        self, job: Job, tasks: Iterable[Any], count: int, seconds: float, probe: WorkerCheck | None
     ) -> Generator[tuple[int, Any], None, None]:
-        """Yield each task's number and `function(shared, task)`, in the order that they finish.
+        """Yield each task's number and `job(task)`, in the order that they finish.
 
         `count` is the number of tasks, and `seconds` is a guess at the time for all of them. Work
         that cannot be pickled is done here, with a warning.
@@ -367,12 +360,12 @@ class Pool:
         jobs, payload = 1 if self.client else self._local_jobs(count, seconds), None
         if jobs > 1 or (self.client and count):
             try:
-                payload = Payload.of(function, shared, probe.predict if probe else None)
+                payload = Payload.of(job, probe.predict if probe else None)
             except UNPICKLABLE as error:
                 failure = f"The model cannot be sent to workers ({describe(error)})"
                 warnings.warn(f"{failure}, so none are used.", stacklevel=2)
         if payload is None:
-            yield from ((number, function(shared, task)) for number, task in enumerate(tasks))
+            yield from ((number, job(task)) for number, task in enumerate(tasks))
             return
         # Tasks go as bytes, since Dask would search their dataclasses for futures and rebuild them.
         pickled = enumerate(map(cloudpickle.dumps, tasks))

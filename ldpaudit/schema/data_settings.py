@@ -13,6 +13,24 @@ from ldpaudit.domains import Categorical
 from ldpaudit.schema import options
 from ldpaudit.schema.options import Count, Groups, Number, OneOrMore, Options, key, require
 
+
+def _one_character(separator: str) -> str:
+    separator = "\t" if separator in ("tab", "\\t") else separator
+    if separator not in _SEPARATORS:
+        raise ValueError('this is not a separator. Give one character, such as ";", or "tab".')
+    return separator
+
+
+def _known_encoding(encoding: str) -> str:
+    try:
+        "a".encode(codecs.lookup(encoding).name)
+    except (LookupError, ValueError):
+        raise ValueError('unknown encoding. Give one such as "utf-8" or "cp1252".') from None
+    return encoding
+
+
+_Separator = Annotated[str, AfterValidator(_one_character)]
+_Encoding = Annotated[str, AfterValidator(_known_encoding)]
 _Position = Annotated[pydantic.StrictInt, Field(ge=1)]
 _SEPARATORS = set(map(chr, range(128))) - set('"\r\n\0')
 _Thousands = Literal[".", ",", " ", "'", ""]
@@ -26,31 +44,13 @@ class ReadOptions(Options):
     sheet with no header. With `header_row`, it replaces the names in that row.
     """
 
-    separator: str | None = _detected('One character between cells, or `"tab"`.')
+    separator: _Separator | None = _detected('One character between cells, or `"tab"`.')
     decimal: Literal[".", ","] | None = _detected('The decimal mark: `"."` or `","`.')
     thousands: _Thousands | None = _detected('The mark between thousands, or `""` for none.')
-    encoding: str | None = _detected('A text encoding, such as `"cp1251"`.')
+    encoding: _Encoding | None = _detected('A text encoding, such as `"cp1251"`.')
     header_row: _Position | None = _detected("The header's line or row, counted from 1.")
     sheet: StrictStr | _Position | None = _detected("A sheet's name, or its number from 1.")
     columns: tuple[str, ...] | None = key(None, "Column names, for a file with no header.")
-
-    @field_validator("separator")
-    @classmethod
-    def _one_character(cls, separator: str | None) -> str | None:
-        separator = "\t" if separator in ("tab", "\\t") else separator
-        if separator is not None and separator not in _SEPARATORS:
-            raise ValueError('this is not a separator. Give one character, such as ";", or "tab".')
-        return separator
-
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, encoding: str | None) -> str | None:
-        try:
-            if encoding is not None:
-                "a".encode(codecs.lookup(encoding).name)
-        except (LookupError, ValueError):
-            raise ValueError('unknown encoding. Give one such as "utf-8" or "cp1252".') from None
-        return encoding
 
     @field_validator("thousands")
     @classmethod

@@ -7,7 +7,7 @@ builds the message from the finding's fields, so the wording is in one place.
 import json
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from pydantic import Field
 from pydantic_core import to_jsonable_python
@@ -16,6 +16,7 @@ from ldpaudit.schema.estimate import Record
 
 Severity = Literal["serious", "warning", "info"]
 SEVERITIES = get_args(Severity)
+_Words = str | Callable[..., str]
 
 
 class Finding(Record):
@@ -47,7 +48,8 @@ class FindingKind:
     """One kind of finding. Calling it with the fields gives a finding.
 
     A serious finding blocks a pass unless the gate accepts its code, so make a kind serious where
-    it leaves the verdict in doubt, and only where that is worth stopping for.
+    it leaves the verdict in doubt, and only where that is worth stopping for. A kind with a fixed
+    severity is declared by `serious`, `warning` or `info`.
     """
 
     code: str
@@ -55,13 +57,28 @@ class FindingKind:
     """Its line in the manual."""
     severity: Severity | Callable[..., Severity]
     """A fixed severity, or a function that gets the fields by name."""
-    words: str | Callable[..., str]
+    words: _Words
     """Makes the message: a format string, or a function that gets the fields by name."""
     counts: tuple[str, ...] = ()
     """The fields that add up over parts of the test set."""
 
     def __post_init__(self) -> None:
         KINDS[self.code] = self
+
+    @classmethod
+    def serious(cls, code: str, meaning: str, words: _Words, counts: tuple[str, ...] = ()) -> Self:
+        """Declare a kind that always blocks a pass unless it is accepted."""
+        return cls(code, meaning, "serious", words, counts)
+
+    @classmethod
+    def warning(cls, code: str, meaning: str, words: _Words, counts: tuple[str, ...] = ()) -> Self:
+        """Declare a kind that the reviewer should weigh, and that blocks nothing."""
+        return cls(code, meaning, "warning", words, counts)
+
+    @classmethod
+    def info(cls, code: str, meaning: str, words: _Words, counts: tuple[str, ...] = ()) -> Self:
+        """Declare a kind that only says what was done."""
+        return cls(code, meaning, "info", words, counts)
 
     def __call__(self, **fields: Any) -> Finding:
         fields = to_jsonable_python(fields, fallback=lambda number: number.item())

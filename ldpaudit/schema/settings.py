@@ -196,24 +196,14 @@ class Training(Options):
     )
     learning_rate: Rate | None = key(None, "The constant rate.", unset="0.001; 0.01 for `sgd`")
 
-    @field_validator("plan")
+    @field_validator("plan", "freeze", *_LOOP_KEYS)
     @classmethod
-    def _needs_features(cls, plan: Plan | None, info: ValidationInfo) -> Plan | None:
-        if plan and info.data.get("settings") == ("labels",):
+    def _fits_the_earlier_keys(cls, value: Any, info: ValidationInfo) -> Any:
+        if info.field_name == "plan" and value and info.data.get("settings") == ("labels",):
             raise ValueError('a plan collects features. Add "features" or "both" to `settings`.')
-        return plan
-
-    @field_validator("freeze")
-    @classmethod
-    def _needs_weights(cls, names: tuple[str, ...], info: ValidationInfo) -> tuple[str, ...]:
-        if names and info.data.get("weights") == "fresh":
+        if info.field_name == "freeze" and value and info.data.get("weights") == "fresh":
             raise ValueError('fresh layers would stay random if frozen. Set `weights` to "own".')
-        return names
-
-    @field_validator(*_LOOP_KEYS)
-    @classmethod
-    def _needs_the_loop(cls, value: Any, info: ValidationInfo) -> Any:
-        if value is not None and info.data.get("fit"):
+        if info.field_name in _LOOP_KEYS and value is not None and info.data.get("fit"):
             raise ValueError("`fit` replaces the loop that this key sets. Keep one of them.")
         return value
 

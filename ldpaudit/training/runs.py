@@ -53,10 +53,9 @@ UNCOLLECTED = "not collected"
 _RUNS_PER_BLOCK = 50
 _MOST_CELLS_IN_BLOCKS = 2000
 
-_SERVED_FILLED = FindingKind(
+_SERVED_FILLED = FindingKind.warning(
     "served_with_fill",
     "A copy that was trained on filled values refuses gaps, so the clean test rows were filled too",
-    "warning",
     "A copy that is trained on randomised rows never sees a missing private value, and refuses "
     "one. It was given the same fill in the clean test rows, and must get it when it is served.",
 )

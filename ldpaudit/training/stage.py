@@ -219,52 +219,45 @@ _BASELINE_DIFFERS = FindingKind(
     "the copy. Check that the training set is the model's own. If the model was fitted in another "
     "way, as with sample weights, give a `recipe` that repeats it, or for a torch module `fit`.",
 )
-_TOO_FEW_RUNS = FindingKind(
+_TOO_FEW_RUNS = FindingKind.warning(
     "few_runs",
     f"Under {_FEW_RUNS} training runs",
-    "warning",
     "Each training candidate has only {runs} run(s). An outcome that none of them met is not in "
     "the intervals; use {least} or more.",
 )
-_ONE_CLASS = FindingKind(
+_ONE_CLASS = FindingKind.warning(
     "one_class_runs",
     "Runs were left with a single class",
-    "warning",
     "With {candidate}, {count} of {runs} runs were left with one class. Each counts as a model "
     "that always predicts it.",
 )
-_RECONSTRUCTION_SWAMPED = FindingKind(
+_RECONSTRUCTION_SWAMPED = FindingKind.warning(
     "reconstruction_swamped",
     "Noise swamps the reconstruction",
-    "warning",
     "With {candidate}, noise swamps the reconstruction: the negative counts that were set to zero "
     "add up to {negative_share:.3g} times the rows. Compare the correction `none`.",
 )
-_NOT_CONVERGED = FindingKind(
+_NOT_CONVERGED = FindingKind.info(
     "not_converged",
     "Fits stopped before they converged",
-    "info",
     "With {candidate}, fitting stopped before it converged in {count} of {runs} runs.",
 )
-_STARTING_WEIGHTS = FindingKind(
+_STARTING_WEIGHTS = FindingKind.serious(
     "own_weights",
     "Runs start from the module's own weights, and ε does not protect what those learnt",
-    "serious",
     "Every run starts from the module's own weights. What they learnt from these people's true "
     "data is not protected by ε, and makes the loss from randomising look smaller. Set `weights` "
     'to "fresh", or accept this finding if they were trained on other people.',
 )
-_USER_FIT = FindingKind(
+_USER_FIT = FindingKind.info(
     "own_fit",
     "Your function did the training, and the audit cannot see what it used",
-    "info",
     "The copies were trained by the user's own function. The audit cannot see whether it used "
     "other data, or chose among models by their test score.",
 )
-_LABELS_SERVED = FindingKind(
+_LABELS_SERVED = FindingKind.warning(
     "labels_served_clean",
     "The setting `labels` randomises no input, so its served rows are clean whatever `serve` is",
-    "warning",
     "The setting labels randomises no input, so what it calls served private is scored on the "
     "clean test rows. The settings features and both have noise at both ends.",
 )

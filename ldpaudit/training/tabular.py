@@ -258,10 +258,9 @@ class _Copy(NamedTuple):
     score: _Answer
 
 
-_NEWTON_IN_DOUBT = FindingKind(
+_NEWTON_IN_DOUBT = FindingKind.info(
     "newton_in_doubt",
     "Newton's method might not have predicted as the estimator does, so the estimator was fitted",
-    "info",
     "In some runs the faster solver for logistic regression might not have predicted as the "
     "model's own does, so the model's own was used. That costs time only.",
 )
@@ -282,9 +281,8 @@ class TabularTrainer(Trainer):
         self._blank = subject.model.blank(0)[0]
         self.score_kind = score_kind_of(self._blank) if self._model.recipe else subject.score_kind
         is_pipeline = type(self._blank) is Pipeline  # A subclass may resample, or relabel.
-        self.why_no_forward = forward.why_no_forward(
-            self._blank[-1] if is_pipeline else self._blank
-        )
+        classifier = self._blank[-1] if is_pipeline else self._blank
+        self.why_no_forward = forward.why_no_forward(classifier)
         self._weights = weight_arguments(self._blank)
         self.takes_counts = self._weights is not None
         # Checking a DataFrame can cost more than such a fit, and these models have no use for one.

@@ -22,10 +22,9 @@ Replaced = Mapping[str, Array]
 """New values of private columns, by name, as `Rows.inputs` takes them."""
 
 # The torch trainer reports this. It is declared here so that its code is known without torch.
-SHORTCUT_FAILED = FindingKind(
+SHORTCUT_FAILED = FindingKind.info(
     "training_shortcut_failed",
     "A faster way to train a torch module failed, so a plainer one was used",
-    "info",
     "Training with {shortcuts} failed ({error}), so runs were made in a plainer way.",
 )
 

@@ -14,7 +14,7 @@ from ldpaudit.data.groups import Partition
 from ldpaudit.gate.judging import interval_verdict
 from ldpaudit.metrics import intervals, measuring
 from ldpaudit.metrics.metric import Evidence
-from ldpaudit.metrics.sums import Scores, Sums
+from ldpaudit.metrics.sums import Sampling, Scores, Sums
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Population, Predictions, Score, Tally
 
 TRIALS = 120
@@ -136,7 +136,9 @@ def test_weighted_means_are_covered_where_heavy_rows_differ(spread):
     right = (rng.random(len(z)) < np.where(z > 0, 0.7, 0.95))[None]
     heavy = stats.norm.cdf(spread)  # Their share of the weight.
     groups = np.arange(trials).repeat(rows)
-    sums = Sums.of(Scores(np.ones_like(right), right, False), groups, trials, np.exp(spread * z))
+    sums = Sums.of(
+        Scores(np.ones_like(right), right, False), groups, trials, Sampling(np.exp(spread * z))
+    )
     assert outside(intervals.level(sums, 0.05), 0.7 * heavy + 0.95 * (1 - heavy)).mean() <= 0.05
 
 

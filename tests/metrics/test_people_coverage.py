@@ -9,7 +9,7 @@ from ldpaudit.data.groups import Partition
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.metric import Evidence
 from ldpaudit.metrics.registry import METRICS, SCORES
-from ldpaudit.metrics.sums import Scores, Sums
+from ldpaudit.metrics.sums import Sampling, Scores, Sums
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Population, Predictions, Tally
 
 # 2.5% on each side, and two standard errors of 2,000 trials.
@@ -37,7 +37,7 @@ def test_people_with_several_rows_are_covered(sizes):
     truth, persons = np.average(chance, weights=rows * weight), np.arange(count).repeat(rows)
     right = (rng.random(len(persons)) < chance[persons])[None]
     scores, trial = Scores(np.ones_like(right), right, False), persons // 100
-    sums = Sums.of(scores, trial, TRIALS, weight[persons], persons=persons)
+    sums = Sums.of(scores, trial, TRIALS, Sampling(weight[persons], persons=persons))
     assert (sums.rows == 100).all()
     assert_covers(intervals.level(sums, 0.05), truth)
     assert_covers(intervals.fall(sums, 0.05), 1 - truth)
@@ -51,7 +51,7 @@ def test_log_normal_weights_are_covered_on_each_side_where_the_heaviest_err_most
     rng, grid = np.random.default_rng(0), np.linspace(-8, 10, 20_001)
     z, trial = rng.normal(size=TRIALS * 1000), np.arange(TRIALS).repeat(1000)
     right = (rng.random(len(z)) > wrong(z))[None]
-    sums = Sums.of(Scores(right, right, False), trial, TRIALS, np.exp(spread * z))
+    sums = Sums.of(Scores(right, right, False), trial, TRIALS, Sampling(np.exp(spread * z)))
     truth = 1 - np.average(wrong(grid), weights=stats.norm.pdf(grid - spread))
     assert_covers(intervals.level(sums, 0.05), truth)
 

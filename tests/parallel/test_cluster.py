@@ -46,11 +46,11 @@ def test_workers_keep_no_data_and_a_piece_that_kills_them_is_told():
 
     strict = {"scheduler_kwargs": {"allowed_failures": 0}}
     with local_cluster(1, **strict) as cluster, Client(cluster), open_pool(None, None) as pool:
-        assert all(count for _, count in pool.map(lambda *_: held(), None, range(3), 3, 0))
+        assert all(count for _, count in pool.map(lambda *_: held(), range(3), 3, 0, None))
         for _ in range(200):  # The scheduler tells the worker in its own time.
             if not (left := sum(pool.client.run(held).values())):
                 break
             time.sleep(0.1)
         assert left == 0
         with pytest.raises(AuditError, match="kept dying on one piece"):
-            list(pool.map(lambda *_: os._exit(1), None, range(1), 1, 0))
+            list(pool.map(lambda *_: os._exit(1), range(1), 1, 0, None))

@@ -108,7 +108,7 @@ def test_work_that_does_not_repeat_is_not_blamed_on_workers():
 
 
 def test_a_worker_with_another_version_is_refused(monkeypatch):
-    payload = Payload.of(max, 1, None)
+    payload = Payload.of(max, None)
     monkeypatch.setattr("ldpaudit.parallel.pool.__version__", "99")
     with pytest.raises(InputError, match="A worker has ldpaudit 99"):
         payload.perform(0, b"")
@@ -139,9 +139,9 @@ def test_workers_get_the_callers_state_and_end_with_the_audit(tmp_path, monkeypa
         pd.option_context("mode.string_storage", "python"),
         open_pool(2, None) as pool,
     ):
-        found = [value for _, value in pool.map(state, None, range(6), 6, 0)]
+        found = [value for _, value in pool.map(state, range(6), 6, 0, None)]
         assert [seen for _, seen in found] == [state()[1]] * 6
-        cores = dict(pool.map(lambda *_: cpu_count(), None, range(6), 6, 0))
+        cores = dict(pool.map(lambda *_: cpu_count(), range(6), 6, 0, None))
         assert set(cores.values()) == {max(1, cpu_count() // 2)}
     assert not any(psutil.pid_exists(pid) for pid, _ in found)
 
@@ -149,7 +149,7 @@ def test_workers_get_the_callers_state_and_end_with_the_audit(tmp_path, monkeypa
 def test_a_process_that_may_start_none_does_the_work_itself(monkeypatch):
     monkeypatch.setitem(multiprocessing.current_process()._config, "daemon", True)
     with open_pool(2, None) as pool, pytest.warns(UserWarning, match="n_jobs=1"):
-        found = dict(pool.map(lambda *_: os.getpid(), None, range(2), 2, 0))
+        found = dict(pool.map(lambda *_: os.getpid(), range(2), 2, 0, None))
     assert found == {0: os.getpid(), 1: os.getpid()}
 
 

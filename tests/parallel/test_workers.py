@@ -1,6 +1,7 @@
 import os
 import signal
 import threading
+from functools import partial
 
 import pytest
 from distributed import Client
@@ -13,13 +14,14 @@ from tests.parallel.audits import INFERENCE, TABLE, audit, auditor_of, comparabl
 
 def outputs_set_on(pool):
     with config_context(transform_output="pandas"):
-        found = pool.map(lambda *_: (os.getpid(), get_config()), None, range(2), 2, 0)
+        found = pool.map(lambda *_: (os.getpid(), get_config()), range(2), 2, 0, None)
         return [config["transform_output"] for _, (pid, config) in found if pid != os.getpid()]
 
 
 def test_what_cannot_be_sent_to_workers_is_done_here_with_a_warning():
+    job = partial(lambda *_: os.getpid(), threading.Lock())
     with pytest.warns(UserWarning, match="cannot be sent to workers"):
-        found = list(Pool(2).map(lambda *_: os.getpid(), threading.Lock(), range(2), 2, 0))
+        found = list(Pool(2).map(job, range(2), 2, 0, None))
     assert found == [(0, os.getpid()), (1, os.getpid())]
 
 

@@ -25,11 +25,6 @@ def _explain_accuracy_ratio(grouping: Grouping) -> str:
     return f"The share of clean accuracy kept is lowest for {kept[0]} and highest for {kept[1]}."
 
 
-def _explain_selection_ratio(grouping: Grouping) -> str:
-    low, high = gaps.ends(grouping, lambda group: group.selection_rate_private, ".3f")
-    return f"The selection rate is lowest for {low} and highest for {high}."
-
-
 def _steer_change(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
     """Keep the two groups' changes in accuracy close, which keeps their sizes close too."""
     weights = sample.mean(a) - sample.mean(b)
@@ -86,6 +81,6 @@ SELECTION_RATIO = Metric(
     key="min_selection_ratio",
     comparison="at least",
     pair_constraints=_steer_rate,
-    explain_grouping=_explain_selection_ratio,
+    explain_grouping=lambda grouping: gaps.explain_rate("selection_rate", grouping),
     if_undefined="No group is ever selected, so the ratio is undefined.",
 )

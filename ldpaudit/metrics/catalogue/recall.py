@@ -16,7 +16,7 @@ from ldpaudit.metrics.gaps import Gap, HighestCell, PrecisionGap, steer_precisio
 from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Classes
 from ldpaudit.numerics import Bools
-from ldpaudit.schema.candidates import Candidate, Group, Grouping
+from ldpaudit.schema.candidates import Candidate, Grouping
 from ldpaudit.schema.options import ShareOrAuto
 
 _AUTO_LIMIT = 0.1
@@ -40,19 +40,9 @@ def _explain_groups(grouping: Grouping) -> str:
     return f"The class {label} fares worst for {group}: its recall goes {recall.change}."
 
 
-def _explain_gap(rate: str, grouping: Grouping) -> str:
-    """Name the groups with the lowest and the highest value of a rate, such as "recall"."""
-
-    def value(group: Group) -> float | None:
-        return getattr(group, f"{rate}_private") if group.counts_in_gap(rate) else None
-
-    low, high = gaps.ends(grouping, value, ".3f")
-    return f"The {rate.replace('_', ' ')} is lowest for {low} and highest for {high}."
-
-
 def _explain_precision_gap(grouping: Grouping) -> str:
     """Name the groups behind the gap, and any that counts but has no precision to show."""
-    note = _explain_gap("precision", grouping)
+    note = gaps.explain_rate("precision", grouping)
     for group in grouping.groups:
         if group.counts_in_gap("precision") and group.precision_private is None:
             few = f"Under {FEW_PEOPLE} people of {group.name} are still selected"
@@ -99,7 +89,7 @@ def _rate_gap(rate: str, classes: Classes, **fields: Any) -> Metric:
         needs_positive=True,
         comparison="at most",
         pair_constraints=steer,
-        explain_grouping=partial(_explain_gap, rate),
+        explain_grouping=partial(gaps.explain_rate, rate),
         **fields,
     )
 
