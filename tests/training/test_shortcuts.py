@@ -17,7 +17,13 @@ from sklearn.tree import DecisionTreeClassifier
 from ldpaudit import Auditor, Categorical, Inference, Training
 from ldpaudit.mechanisms import RandomizedResponse
 from ldpaudit.training import tabular
-from ldpaudit.training.forward import binary_slopes, class_logits, forward_loss
+from ldpaudit.training.forward import (
+    Bins,
+    binary_slopes,
+    class_logits,
+    forward_loss,
+    with_forward_loss,
+)
 from ldpaudit.training.tabular import Newton, ignores_seed
 
 rng = np.random.default_rng(0)
@@ -158,12 +164,12 @@ def test_a_baseline_that_ignores_its_seed_is_fitted_once(model, monkeypatch, fit
 
 @pytest.mark.parametrize("classes", [2, 3])
 def test_kept_bins_give_the_same_model_as_new_ones(classes):
-    noise, bins = RandomizedResponse(size=classes, epsilon=1), tabular.Bins()
+    noise, bins = RandomizedResponse(size=classes, epsilon=1), Bins()
     features = INPUTS.astype({"a": "category"})
     for seed in range(3):
         labels = noise.sample((TABLE.a + TABLE.y).to_numpy() % classes, np.random.default_rng(seed))
         kept, new = (
-            tabular.with_forward_loss(trees(random_state=seed), noise)
+            with_forward_loss(trees(random_state=seed), noise)
             .fit(features, labels, bins=cached)
             .decision_function(features)
             for cached in (bins, None)
