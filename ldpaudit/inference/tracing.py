@@ -25,9 +25,8 @@ from scipy import sparse
 from ldpaudit.attach.subject import Subject
 from ldpaudit.domains import Categorical
 from ldpaudit.inference.cells import Combinations, Values, cell_ends
-from ldpaudit.models.sklearn import pipelines as transformers
-from ldpaudit.models.sklearn.pipelines import Effect
-from ldpaudit.models.structure import Member, Unreadable, apply, call_user_model, dense
+from ldpaudit.models.sklearn import parts
+from ldpaudit.models.structure import Effect, Member, Unreadable, apply, call_user_model, dense
 from ldpaudit.numerics import Array, Bools, Floats, Ints
 
 _POINTS_PER_CALL = 4096
@@ -217,9 +216,9 @@ class Trace:
         """Follow the columns through a chain of steps, and into any steps that those contain."""
         for position, step in enumerate(steps):
             feed = _then(start, partial(apply, steps[:position]))
-            if (chain := transformers.chain(step)) is not None:
+            if (chain := parts.chain(step)) is not None:
                 self._follow(chain, feed)
-            elif (branches := transformers.branches(step)) is not None:
+            elif (branches := parts.branches(step)) is not None:
                 self._forks.append([_then(feed, pick) for _, pick in branches])
                 for part, pick in branches:
                     self._follow((part,), _then(feed, pick))
@@ -228,11 +227,11 @@ class Trace:
 
     def _record(self, step: Any, seen: dict[str, Array], output: Feed) -> None:
         """Record what a step does to the columns whose segment ends it has `seen`, or refuse it."""
-        effect, sloping = transformers.effect(step), [n for n in seen if _differ(*seen[n]).any()]
+        effect, sloping = parts.effect(step), [n for n in seen if _differ(*seen[n]).any()]
         # After mixing, a feature that is level here may slope for other rows once it is bent.
         bends_mixed = self.mixed & set(seen) and effect not in (Effect.AFFINE, Effect.MIXES)
         if effect is None or (effect is Effect.ENCODES and sloping) or bends_mixed:
-            kind = transformers.name_of(step)
+            kind = parts.name_of(step)
             raise Unreadable(f"the step {kind} on {next(iter(seen))} is not understood")
         if effect is Effect.MIXES:
             self.mixed.update(seen)

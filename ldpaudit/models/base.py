@@ -32,7 +32,7 @@ from ldpaudit.data.model_types import InputValues
 from ldpaudit.data.tables import Layout
 from ldpaudit.errors import InputError, listing
 from ldpaudit.models import user_code
-from ldpaudit.models.structure import Structure, Threshold, Unreadable, logistic
+from ldpaudit.models.structure import Structure, Threshold, Unreadable, by_class, logistic
 from ldpaudit.numerics import Array
 from ldpaudit.schema.findings import Finding, FindingKind
 
@@ -343,12 +343,6 @@ class FunctionModel(Model):
         return self.original(self.inputs(frame))
 
 
-def by_class(probabilities: Array) -> Array:
-    """Put the first class's probability before a lone one, which is the second class's."""
-    columns = probabilities.reshape(len(probabilities), -1)
-    return np.hstack([1 - columns, columns]) if columns.shape[1] == 1 else columns
-
-
 def margins_by_class(margins: Array) -> Array:
     """Give the first class the negative of a lone margin, which rises with the second class."""
     columns = margins.reshape(len(margins), -1)
@@ -372,6 +366,16 @@ def as_array(frame: pd.DataFrame) -> Array:
     """Return the frame's values (never a category's code), with NaN in place of pandas' `NA`."""
     cells = frame.to_numpy()
     return np.where(pd.isna(cells), np.nan, cells) if cells.dtype == object else cells
+
+
+def cast_exactly(cells: Any, dtype: Any, name: str) -> Any:
+    """Cast numbers to the type of the input that `name` names, never rounding to an integer."""
+    with np.errstate(invalid="ignore"):
+        cast = cells.astype(dtype)
+    if cast.dtype.kind != "f" and (cast != cells).any():
+        problem = f"The model takes {dtype} for {name}, which cannot hold some of the values."
+        raise InputError(f"{problem} Make it a float, or set `integer` if the column is private.")
+    return cast
 
 
 def as_frame(model: Model, rows: Any, source: str) -> tuple[pd.DataFrame, Layout]:

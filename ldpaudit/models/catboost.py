@@ -32,7 +32,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.models.base import is_instance, library_class
 from ldpaudit.models.source import Format, Source
 from ldpaudit.models.structure import TreeEnsemble, Unreadable, call_user_model, dense
-from ldpaudit.models.trees import CategoricalInput, TreeSplit, as_single, boosted, build
+from ldpaudit.models.trees import Category, TreeSplit, as_single, boosted, build
 from ldpaudit.numerics import Array, Floats, Ints
 
 _CLASSIFYING = ("Logloss", "CrossEntropy", "Focal", "MultiClass", "MultiClassOneVsAll")
@@ -66,10 +66,8 @@ def as_classifier(model: Any) -> Any:
         raise InputError("The CatBoost model is not fitted. Call its `fit` first.")
     loss = training_record(model).get("loss_function", {}).get("type")
     if loss not in (*_CLASSIFYING, _CUSTOM_LOSS, None) or not len(model.classes_):
-        raise InputError(
-            f"The CatBoost model, whose loss is {loss or 'not recorded'}, does not choose one "
-            "class per row. Give a classifier with a single label."
-        )
+        problem = f"The CatBoost model, whose loss is {loss or 'not recorded'}, does not choose"
+        raise InputError(f"{problem} one class per row. Give a classifier with a single label.")
     if type(model).__name__ == "CatBoost":  # From `catboost.train`. It would predict scores.
         state, model = model.__getstate__(), sys.modules["catboost"].CatBoostClassifier()
         model.__setstate__(state)
@@ -246,13 +244,6 @@ class _Ctr:
         return self._values[np.where(self._keys[place] == key, place, -1)]
 
 
-class _OneHot(NamedTuple):
-    """The feature that is 1 where a categorical feature has this hash."""
-
-    feature: int
-    value: int
-
-
 class _CtrFeature(NamedTuple):
     """The feature that a CTR gives on these sides of its numeric splits."""
 
@@ -287,9 +278,8 @@ class _Trees:
         self._tracks_sides = any(ctr.splits for ctr in ctrs)
 
         self._leaves: list[Floats] = []
-        roots = [self._oblivious(tree) for tree in document.get("oblivious_trees", [])]
-        roots += [self._nested(tree) for tree in document.get("trees", [])]
-        self.roots: list[tuple[Any, _Sides]] = [(root, {}) for root in roots]
+        self.roots = [(self._oblivious(t), _Sides()) for t in document.get("oblivious_trees", [])]
+        self.roots += [(self._nested(tree), _Sides()) for tree in document.get("trees", [])]
         self.leaves = scale * np.array(self._leaves or np.empty((0, np.size(bias))), dtype=float)
 
     def _oblivious(self, tree: dict[str, Any]) -> Any:
@@ -318,7 +308,7 @@ class _Trees:
         if (kind := split["split_type"]) == "FloatFeature":
             return self._split(split["float_feature_index"], split["border"], left, right, sides)
         if kind == "OneHotFeature":
-            one_hot = _OneHot(split["cat_feature_index"], split["value"])
+            one_hot = Category(self.categories[split["cat_feature_index"]], (split["value"],))
             return TreeSplit(one_hot, 0.5, True, (left, sides), (right, sides))
         if kind != "OnlineCtr":
             raise Unreadable(f"CatBoost's splits of the type {kind} are not understood")
@@ -371,10 +361,9 @@ class _Encoder:
             for values, feature in zip(table, map(self._features.__getitem__, wanted), strict=True):
                 if isinstance(feature, _CtrFeature):
                     values[:] = feature.ctr.values(hashes, feature.sides)
-                elif isinstance(feature, _OneHot):
-                    values[:] = hashes[feature.feature] == feature.value
-                elif isinstance(feature, CategoricalInput):
-                    values[:] = distinct[:, list(self._hashes).index(feature.position)]
+                elif isinstance(feature, Category):
+                    column = distinct[:, list(self._hashes).index(feature.position)]
+                    values[:] = column if feature.among is None else column == feature.among[0]
             self._latest = key, np.ascontiguousarray(table.T)
         return self._latest[1][line.ravel()]
 

@@ -52,10 +52,6 @@ _NOT_MODELS = {
     b"": "it is in no known model format",
 }
 """What to say of a file that no format matches, by how it starts."""
-_FAILED_LOOKUPS = (
-    re.compile(r"Can't get attribute '(?P<name>.+?)' on <module '(?P<module>.+?)'"),
-    re.compile(r"module '(?P<module>.+?)' has no attribute '(?P<name>.+?)'"),
-)
 _SAME_VERSION = "Use the version of {} that the model was saved with, or save the model again."
 
 Opened = tuple[Model, str | None]
@@ -176,10 +172,8 @@ def adapt(model: Any) -> Model:
         return EstimatorModel(catboost.as_classifier(model) if catboost.is_plain(model) else model)
     if callable(model):
         return FunctionModel(model)
-    raise InputError(
-        f"The model is a {type(model).__name__}, which cannot predict. Give a fitted estimator or "
-        f"pipeline, a torch module, {LABELLING_FUNCTION}, or a model file's path."
-    )
+    remedy = f"Give a fitted estimator, a torch module, {LABELLING_FUNCTION}, or a file's path."
+    raise InputError(f"The model is a {type(model).__name__}, which cannot predict. {remedy}")
 
 
 @dataclass(frozen=True)
@@ -347,9 +341,11 @@ def _why_not_loaded(error: BaseException, source: Source) -> str:
             return f"needs the module {error.name}, which is absent. {_SAME_VERSION.format(top)}"
         remedy = f"Install it, or if it is your own, put {top}.py in {folder}."
         return f"needs the module {top}, which cannot be imported. {remedy}"
-    lookups = (pattern.match(str(error)) for pattern in _FAILED_LOOKUPS)
-    if isinstance(error, AttributeError) and (lookup := next(filter(None, lookups), None)):
-        name, module = lookup["name"], lookup["module"]
+    # A failed lookup is worded in two ways, which each quote the attribute and its module.
+    quoted = dict(re.findall(r"(attribute|module) '(.+?)'", str(error)))
+    is_lookup = len(quoted) == 2 and str(error).startswith(("Can't get attribute", "module "))
+    if isinstance(error, AttributeError) and is_lookup:
+        name, module = quoted["attribute"], quoted["module"]
         if module.endswith(("__main__", "__mp_main__")):
             remedy = f"Move it to a module in {folder}, import it from there, and save it again."
             return f"needs {name!r} from `__main__`, the script or notebook that saved it. {remedy}"
@@ -362,7 +358,5 @@ def _why_not_loaded(error: BaseException, source: Source) -> str:
             library = f"{versions['library']} {versions['installed']}"
             remedy = f"Install version {versions['saved']}, which saved it."
             return f"cannot be loaded with {library} ({describe(error)}). {remedy}"
-    return (
-        f"cannot be loaded ({describe(error)}). If it is cut short or damaged, save or copy it "
-        "again; else install the versions of the libraries that it was made with."
-    )
+    remedy = "save or copy it again; else install the library versions that it was made with"
+    return f"cannot be loaded ({describe(error)}). If it is cut short or damaged, {remedy}."

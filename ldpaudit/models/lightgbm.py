@@ -298,7 +298,7 @@ def read(model: Any, sample: Any) -> TreeEnsemble | None:
     return trees.boosted(nodes, encode, partial(model.predict, raw_score=True), scale)
 
 
-def _tree(entries: dict[str, str], output: int, outputs: int) -> trees.Tree:
+def _tree(entries: dict[str, str], output: int, outputs: int) -> trees.Nodes:
     """Convert one tree. Its splits come first, then its leaves (-1, -2... in the text)."""
     if entries.get("is_linear") == "1":
         raise Unreadable("LightGBM's linear trees vary within a cell")
@@ -318,7 +318,7 @@ def _tree(entries: dict[str, str], output: int, outputs: int) -> trees.Tree:
     bitsets = np.split(numbers("cat_threshold"), numbers("cat_boundaries")[1:])
     left, right = numbers("left_child"), numbers("right_child")
     categorical = np.flatnonzero(on_categories)
-    return trees.Tree(
+    return trees.Nodes(
         feature=padded(numbers("split_feature"), -1),
         threshold=padded(threshold),
         left=padded(np.where(left < 0, splits + ~left, left)),

@@ -19,7 +19,7 @@ import numpy as np
 import pandas as pd
 
 from ldpaudit.errors import InputError, describe, listing
-from ldpaudit.models.base import Model, as_array, content_hash
+from ldpaudit.models.base import Model, as_array, cast_exactly, content_hash
 from ldpaudit.models.source import Format, Source
 
 # For each flavour, the key of its file, its library, and the key of that library's version.
@@ -34,10 +34,10 @@ _FLAVOURS = {
 _PINNED = re.compile(r"^(scikit-learn|lightgbm|xgboost|catboost|torch)(?:-cpu)?==([\w.]+)", re.M)
 
 
-def enter(source: Source) -> list[str] | None:
+def enter(source: Source) -> list[str]:
     """Move `source.path` from an MLflow folder to the model's file, or to a pyfunc's folder.
 
-    Return the input names in the model's signature, if it has any.
+    Return the input names in the model's signature. Tensors have none.
     """
     folder = source.path if source.path.is_dir() else source.path.parent
     if not (folder / "MLmodel").is_file():
@@ -48,21 +48,21 @@ def enter(source: Source) -> list[str] | None:
     content = source.read(source.path)
     try:
         document = yaml.safe_load(content)
-        names = _input_names(document)
+        columns = json.loads((document.get("signature") or {}).get("inputs") or "[]")
+        named = all(isinstance(c.get("name"), str) and c.get("type") != "tensor" for c in columns)
         source.path = _model_file(source, folder, document["flavors"])
     except InputError:
         raise
     except (yaml.YAMLError, LookupError, TypeError, AttributeError, ValueError) as error:
         raise source.refusal(f"is damaged ({describe(error)}). Save or copy it again.") from error
-    return names
+    return [column["name"] for column in columns] if named else []
 
 
 def _model_file(source: Source, folder: Path, flavours: dict[str, Any]) -> Path:
     """Choose a flavour and return its path. Note its code folder and the versions that saved it."""
     known = [*_FLAVOURS, "python_function"]
     if not (name := next((name for name in known if name in flavours), None)):
-        choices = listing(known)
-        raise source.refusal(f"has the flavours {listing(flavours)}. Save it as one of {choices}.")
+        raise source.refusal(f"has the flavours {listing(flavours)}. Use one of {listing(known)}.")
     # These two flavours may hold parts from other libraries.
     if name in ("sklearn", "python_function") and (folder / "requirements.txt").is_file():
         for library, version in _PINNED.findall((folder / "requirements.txt").read_text("utf-8")):
@@ -80,13 +80,6 @@ def _model_file(source: Source, folder: Path, flavours: dict[str, Any]) -> Path:
         file = "model.pt2" if (path / "model.pt2").exists() else "model.pth"
         return source.within(folder, f"{flavour[file_key]}/{file}")
     return path
-
-
-def _input_names(document: dict[str, Any]) -> list[str] | None:
-    """Return the column names in an `MLmodel` file's signature. Tensors have none."""
-    columns = json.loads((document.get("signature") or {}).get("inputs") or "[]")
-    named = all(isinstance(c.get("name"), str) and c.get("type") != "tensor" for c in columns)
-    return [column["name"] for column in columns] if columns and named else None
 
 
 def _load_pyfunc(source: Source) -> "PyfuncModel":
@@ -132,9 +125,8 @@ class PyfuncModel(Model):
         return content_hash(self.original.metadata.to_yaml())
 
     def input_names(self, columns: Sequence[str]) -> list[str] | None:
-        names = [str(spec.name) for spec in self._specs if spec.name is not None]
-        required = {str(spec.name) for spec in self._specs if spec.required}
-        return [name for name in names if name in required or name in columns] or None
+        required = {str(spec.name): spec.required for spec in self._specs if spec.name is not None}
+        return [name for name in required if required[name] or name in columns] or None
 
     def inputs(self, frame: pd.DataFrame) -> Any:
         """Cast to the signature's types. MLflow turns no int64 into an int32 or a double."""
@@ -157,15 +149,7 @@ class PyfuncModel(Model):
 
 def _as_type(cells: Any, dtype: np.dtype[Any], name: str) -> Any:
     """Cast between numeric types, never rounding to an integer. Leave the rest to MLflow."""
-    if cells.dtype.kind not in "iuf" or dtype.kind not in "iuf":
+    are_numbers = cells.dtype.kind in "iuf" and dtype.kind in "iuf"
+    if not are_numbers or (dtype.kind != "f" and pd.isna(cells).any()):
         return cells
-    if dtype.kind == "f":
-        return cells.astype(dtype)
-    if pd.isna(cells).any():
-        return cells
-    if ((whole := cells.astype(dtype)) != cells).any():
-        raise InputError(
-            f"The MLflow model's signature has {dtype} for {name}, which got other numbers. Set "
-            "`integer` if the column is private, or save a signature that has `double` there."
-        )
-    return whole
+    return cast_exactly(cells, dtype, name)

@@ -23,8 +23,7 @@ from ldpaudit.errors import InputError
 from ldpaudit.models.base import FunctionModel, Model, as_frame, in_order
 from ldpaudit.models.sklearn import EstimatorModel, refit
 from ldpaudit.models.sklearn.parts import is_sampler, resamples
-from ldpaudit.models.sklearn.pipelines import Effect, Step
-from ldpaudit.models.structure import Structure, call_user_model
+from ldpaudit.models.structure import Effect, Step, Structure, call_user_model
 from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Array
 
@@ -36,17 +35,24 @@ def joint_hash(model: str | None, preprocess: str | None) -> str | None:
     return model and preprocess and hashlib.sha256((model + preprocess).encode()).hexdigest()
 
 
+def _on_prepared_rows(name: str) -> Any:
+    """Make a method that runs `preprocess` on a frame, and then calls the inner adapter's."""
+
+    def method(self: "PreprocessedModel", frame: pd.DataFrame, *arguments: Any) -> Any:
+        inner, rows = self.prepared(frame)
+        return getattr(inner, name)(rows, *arguments)
+
+    return method
+
+
 class PreprocessedModel(Model):
     """`reader` is the adapter of `preprocess`, and `inner` is the adapter of the model."""
 
     def __init__(self, preprocess: Any, inner: Model) -> None:
         original = preprocess, inner.original
         if is_sampler(preprocess):
-            raise InputError(
-                f"`preprocess` is the sampler {type(preprocess).__name__}, which transforms no "
-                "row for the model. Leave it out, and give a `recipe` that is imbalanced-learn's "
-                "`make_pipeline(sampler, classifier)`."
-            )
+            problem = f"`preprocess` is the sampler {type(preprocess).__name__}. Leave it out, and"
+            raise InputError(f"{problem} give a `recipe`: an imbalanced-learn pipeline with it.")
         if resamples(preprocess) and is_sampler(preprocess[-1]):
             # A pipeline has `transform` only if its last step does.
             preprocess = type(preprocess)([*preprocess.steps, ("after sampling", "passthrough")])
@@ -126,21 +132,9 @@ class PreprocessedModel(Model):
         members = (replace(member, steps=(*steps, *member.steps)) for member in inside.members)
         return replace(inside, members=tuple(members))
 
-    def _predict(self, frame: pd.DataFrame) -> Any:
-        inner, rows = self.prepared(frame)
-        return inner._predict(rows)
-
-    def _scores(self, frame: pd.DataFrame) -> Any:
-        inner, rows = self.prepared(frame)
-        return inner._scores(rows)
-
-    def _class_scores(self, frame: pd.DataFrame) -> Any:
-        inner, rows = self.prepared(frame)
-        return inner._class_scores(rows)
-
-    def _are_logits(self, frame: pd.DataFrame, output: Any) -> bool:
-        inner, rows = self.prepared(frame)
-        return inner._are_logits(rows, output)
+    _predict, _scores = _on_prepared_rows("_predict"), _on_prepared_rows("_scores")
+    _class_scores = _on_prepared_rows("_class_scores")
+    _are_logits = _on_prepared_rows("_are_logits")
 
     def why_preprocess_not_refittable(self) -> str | None:
         """Say why `preprocess` cannot be fitted again, or return None if it can or need not be."""

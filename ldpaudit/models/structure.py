@@ -8,9 +8,10 @@ how their scores choose a class. A model that does not fit this form raises `Unr
 audit then enumerates or samples it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -63,6 +64,30 @@ def library_internals() -> Iterator[None]:
         raise ReadFailure(error) from error
 
 
+class Effect(Enum):
+    """How a step's outputs depend on its inputs. All but `MIXES` make each from a single input."""
+
+    AFFINE = auto()
+    MONOTONE = auto()
+    BINS = auto()
+    """Constant on each of some intervals, and different between them."""
+    ENCODES = auto()
+    """Looks the value up as a category, which makes sense for a number once it has been binned."""
+    MIXES = auto()
+    """Affine in several inputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A transformer from outside scikit-learn, such as an ONNX node, with its effect stated."""
+
+    name: str
+    effect: Effect | None
+    transform: Callable[[Any], Any]
+    branches: Sequence[tuple["Step", ...]] = ()
+    """The chains that all get its input, and whose outputs it lays side by side."""
+
+
 def apply(steps: Sequence[Any], rows: Any) -> Any:
     """Pass rows through transformers in order. The outcome is called the prepared rows."""
     for step in steps:
@@ -91,12 +116,15 @@ def single_if_two(scores: Floats) -> Floats:
     return np.diff(scores) if scores.shape[1] == 2 else scores
 
 
+def by_class(shares: Array) -> Array:
+    """Put the first class's probability before a lone column, which is the second class's."""
+    return np.hstack([1 - shares, shares]) if shares.shape[1] == 1 else shares
+
+
 def logistic(scores: Floats, scale: float = 1.0) -> Floats:
     """Turn log-odds into class probabilities: a sigmoid for one score, a softmax for several."""
-    if scores.shape[1] > 1:
-        return softmax(scale * scores, axis=1)
-    second = expit(scale * scores)
-    return np.hstack([1 - second, second])
+    log_odds = scale * scores
+    return softmax(log_odds, axis=1) if log_odds.shape[1] > 1 else by_class(expit(log_odds))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,7 +148,7 @@ class ScoreFunction:
 
 @dataclass(frozen=True)
 class Nodes:
-    """Decision trees as flat arrays by node. A value goes left if it is at most the threshold."""
+    """One tree or many, as arrays by node. A value goes left if it is at most the threshold."""
 
     feature: Ints
     """The feature that the node splits on, or -1 at a leaf."""
@@ -128,26 +156,31 @@ class Nodes:
     left: Ints
     right: Ints
     missing_left: Bools
-    honours_markers: Bools
-    """Whether the split treats each of the `markers` as a missing value."""
-    category_set: Ints
-    """For a split on categories, its position in `sets`. Otherwise -1."""
     values: Floats
     """What each leaf adds to each score."""
-    roots: Ints
+    sets: Mapping[int, Ints]
+    """For each node that splits on categories, the codes that go left."""
+    honours_markers: Any = True
+    """By node, whether each of the `markers` counts as missing. A single tree may give one flag."""
+    roots: Ints = field(default_factory=lambda: np.array([0]))
     """The first node of each tree."""
-    sets: Sequence[Ints]
-    """For each split on categories, the codes that go left."""
     markers: tuple[float, ...] = ()
     """The numbers that stand for a missing value besides NaN, in rising order."""
 
     @cached_property
+    def category_set(self) -> Ints:
+        """By node, the position of its set in `sets`, or -1 if it has none."""
+        positions = np.full(len(self.feature), -1)
+        positions[list(self.sets)] = np.arange(len(self.sets))
+        return positions
+
+    @cached_property
     def membership(self) -> Bools:
         """`sets` as a table by set and code. The last column stands for every unlisted code."""
-        width = max(int(members.max(initial=0)) for members in self.sets) + 2
+        width = max((int(codes.max(initial=0)) for codes in self.sets.values()), default=0) + 2
         table = np.zeros((len(self.sets), width), dtype=bool)
-        for line, members in zip(table, self.sets, strict=True):
-            line[members] = True
+        for line, codes in zip(table, self.sets.values(), strict=True):
+            line[codes] = True
         return table
 
     def goes_left(self, nodes: Ints, values: Floats) -> Bools:
@@ -254,12 +287,6 @@ class Structure:
     probability_links: tuple[Link, ...] = ()
     """What may turn the scores into the model's probabilities. A `Threshold` finds which does."""
 
-    @classmethod
-    def of(cls, member: Member) -> Self:
-        """Make the structure of a model with no wrapper, whose probabilities are its scorer's."""
-        function = member.scorer.probabilities
-        return cls((member,), probability_links=(link_of(function),) if function else ())
-
     @property
     def plain(self) -> bool:
         """Whether the one member's scores choose the class directly."""
@@ -336,5 +363,6 @@ def read_member(
     with library_internals():
         for reader in readers:
             if scorer := reader(model, prepared):
-                return Structure.of(Member(steps, scorer))
+                links = (link_of(scorer.probabilities),) if scorer.probabilities else ()
+                return Structure((Member(steps, scorer),), probability_links=links)
     raise Unreadable(f"{type(model).__name__} is not a tree or linear model that is understood")

@@ -1,6 +1,6 @@
 """What the readers of tree models share: laying trees out as `Nodes`, and checking saved ones.
 
-scikit-learn, LightGBM and XGBoost store a tree as arrays by node, so their readers make a `Tree`
+scikit-learn, LightGBM and XGBoost store a tree as arrays by node, so their readers make `Nodes`
 of each and `join` them. CatBoost and ONNX store trees in other forms, so their readers describe
 one node at a time, and `build` walks the trees from their roots.
 
@@ -25,25 +25,8 @@ from ldpaudit.numerics import Array, Floats, Ints
 
 MOST_NODES = 5_000_000
 
-Margins = Callable[[Any], Any]
-"""The library's function from prepared rows to raw scores."""
 
-
-class Tree(NamedTuple):
-    """One tree, whose root is its first node. The arrays are those of `Nodes`."""
-
-    feature: Array
-    threshold: Array
-    left: Array
-    right: Array
-    missing_left: Array
-    values: Array
-    sets: Mapping[int, Ints]
-    """For each node that splits on categories, the codes that go left."""
-    honours_markers: Array | bool = True
-
-
-def join(trees: Sequence[Tree], markers: Iterable[float] = ()) -> Nodes:
+def join(trees: Sequence[Nodes], markers: Iterable[float] = ()) -> Nodes:
     """Lay the trees end to end. `markers` are the numbers that stand for a missing value."""
     if not trees:
         raise Unreadable("the model has no trees")
@@ -53,9 +36,7 @@ def join(trees: Sequence[Tree], markers: Iterable[float] = ()) -> Nodes:
 
     sizes = [len(tree.feature) for tree in trees]
     roots = np.cumsum([0, *sizes[:-1]])
-    offsets, category_set = np.repeat(roots, sizes), np.full(sum(sizes), -1)
-    on_categories = [roots[i] + node for i, tree in enumerate(trees) for node in tree.sets]
-    category_set[on_categories] = np.arange(len(on_categories))
+    offsets = np.repeat(roots, sizes)
     honours = np.concatenate([np.full(len(tree.feature), tree.honours_markers) for tree in trees])
     return Nodes(
         feature=joined("feature", np.intp),
@@ -63,11 +44,10 @@ def join(trees: Sequence[Tree], markers: Iterable[float] = ()) -> Nodes:
         left=joined("left", np.intp) + offsets,
         right=joined("right", np.intp) + offsets,
         missing_left=joined("missing_left", bool),
-        honours_markers=honours,
-        category_set=category_set,
         values=joined("values", float),
+        sets={roots[i] + at: tree.sets[at] for i, tree in enumerate(trees) for at in tree.sets},
+        honours_markers=honours,
         roots=roots,
-        sets=[members for tree in trees for members in tree.sets.values()],
         markers=tuple(sorted(markers)) if honours.any() else (),
     )
 
@@ -83,22 +63,21 @@ class TreeSplit(NamedTuple):
     right: Any
 
 
-class CategoricalInput(NamedTuple):
-    """The feature key of an input that the model looks up, and never compares as a number."""
+class Category(NamedTuple):
+    """The key of a feature that comes from an input which the model looks up as a category."""
 
     position: int
-
-
-Expand = Callable[[Any], TreeSplit | int]
-"""Describes a node as a `TreeSplit`, or a leaf by its line in the table of leaf values."""
+    among: tuple[float, ...] | None = None
+    """If given, the feature is 1 where the input has one of these values, and otherwise 0."""
 
 
 def build(
-    roots: Iterable[Any], expand: Expand, leaves: Floats, categories: Iterable[int]
+    roots: Iterable[Any], expand: Callable[[Any], Any], leaves: Floats, categories: Iterable[int]
 ) -> tuple[Nodes, Sequence[Any]]:
     """Walk trees breadth first. Return their `Nodes`, and the key of each feature in those.
 
-    A node may be any object that `expand` understands. `leaves` has the values by leaf and score.
+    A node may be any object. `expand` describes it as a `TreeSplit`, or gives a leaf's line in
+    `leaves`, which has the values by leaf and score.
 
     `categories` are the positions of the categorical inputs. The real splits are on features
     derived from those, which may not vary on the rows that the analysis probes. So each such input
@@ -125,19 +104,22 @@ def build(
     sets = {}
     for position in sorted(set(categories)):
         sets[len(lines)] = np.zeros(1, dtype=np.intp)
-        number = numbers.setdefault(CategoricalInput(position), len(numbers))
+        number = numbers.setdefault(Category(position), len(numbers))
         lines += [(number, 0.0, False, len(lines) + 1), *[(-1, 0.0, False, len(leaves))] * 2]
 
     # The target of a split is its left child, and the target of a leaf is its line of values.
     feature, threshold, missing_left, target = map(np.array, zip(*lines, strict=True))
     left, right = np.where(feature < 0, -1, [target, target + 1])
     values = np.vstack([leaves, np.zeros(leaves.shape[1])])[np.where(feature < 0, target, -1)]
-    nodes = join([Tree(feature, threshold, left, right, missing_left, values, sets, False)])
+    nodes = join([Nodes(feature, threshold, left, right, missing_left, values, sets, False)])
     return replace(nodes, roots=np.array([*starts, *sets])), list(numbers)
 
 
-def boosted(nodes: Nodes, encode: Encode, margins: Margins, scale: float = 1.0) -> TreeEnsemble:
-    """Make an ensemble whose trees add up to a margin, which times `scale` is the log-odds."""
+def boosted(nodes: Nodes, encode: Encode, margins: Any, scale: float = 1.0) -> TreeEnsemble:
+    """Make an ensemble whose trees add up to a margin, which times `scale` is the log-odds.
+
+    `margins` is the library's function from prepared rows to raw scores.
+    """
     return TreeEnsemble(
         nodes=replace(nodes, values=structure.single_if_two(nodes.values)),
         encode=encode,
@@ -146,11 +128,9 @@ def boosted(nodes: Nodes, encode: Encode, margins: Margins, scale: float = 1.0) 
     )
 
 
-def one_output(values: Array, output: int, outputs: int) -> Floats:
+def one_output(values: Floats, output: int, outputs: int) -> Floats:
     """Spread the leaf values of a tree that adds to one score over all scores, with zeros."""
-    spread = np.zeros((len(values), outputs))
-    spread[:, output] = values
-    return spread
+    return np.where(np.arange(outputs) == output, values[:, None], 0.0)
 
 
 def bits_set(words: Array) -> Ints:

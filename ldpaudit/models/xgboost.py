@@ -15,7 +15,6 @@ probabilities are the sigmoid or softmax of its margins, and under `binary:hinge
 import io
 import json
 import re
-import struct
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
@@ -48,8 +47,8 @@ _CPU_TWINS = {
 }
 _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(learner"|version"\s*:\s*\[)')
 _UBJSON = re.compile(rb"\{(L\x00{7}|[iU])\x07learner")
-_NUMBERS = {b"i": "b", b"U": "B", b"I": "h", b"l": "i", b"L": "q", b"d": "f", b"D": "d"}
-"""The `struct` format for each of UBJSON's marks of a number."""
+_NUMBERS = {b"i": "i1", b"U": "u1", b"I": "i2", b"l": "i4", b"L": "i8", b"d": "f4", b"D": "f8"}
+"""The numpy type for each of UBJSON's marks of a number."""
 _PAST_BEST = FindingKind(
     "past_best_iteration",
     "An XGBoost Booster has trees past its best iteration, and all were used",
@@ -217,7 +216,7 @@ def read(model: Any, sample: Any) -> TreeEnsemble | None:
     return replace(trees.boosted(nodes, encode, margins), threshold=cut, single_precision=True)
 
 
-def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Tree]:
+def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Nodes]:
     """Convert the trees of the JSON format up to the iteration `best`, with DART's weights."""
     outer = learner["gradient_booster"]
     if outer["name"] == "gblinear":
@@ -230,7 +229,7 @@ def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Tree]:
     return [_tree(tree, output, outputs, weight) for tree, output, weight in used]
 
 
-def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> trees.Tree:
+def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> trees.Nodes:
     """Convert one tree. XGBoost stores a leaf's value in the place of a split's threshold."""
     if int(tree["tree_param"]["size_leaf_vector"]) > 1:
         raise Unreadable("XGBoost's multi-output trees are not understood")
@@ -242,7 +241,7 @@ def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> tre
     sets = {node: codes[start : start + size] for node, start, size in spans}
     # XGBoost sends the listed categories right, so those splits are mirrored.
     mirrored = np.isin(np.arange(len(left)), list(sets))
-    return trees.Tree(
+    return trees.Nodes(
         feature=np.where(left < 0, -1, tree["split_indices"]),
         # XGBoost goes left on "less than", in single precision.
         threshold=np.nextafter(conditions, np.float32(-np.inf)),
@@ -340,8 +339,8 @@ def _take(file: io.BytesIO, count: int = 1) -> bytes:
 
 
 def _take_numbers(file: io.BytesIO, mark: bytes, count: int) -> list[Any]:
-    content = _take(file, count * struct.calcsize(">" + _NUMBERS[mark]))
-    return list(struct.unpack(f">{count}{_NUMBERS[mark]}", content))
+    dtype = np.dtype(">" + _NUMBERS[mark])
+    return np.frombuffer(_take(file, count * dtype.itemsize), dtype).tolist()
 
 
 FILE = Format("an XGBoost model", _load, lambda file: _JSON.match(file) or _UBJSON.match(file))

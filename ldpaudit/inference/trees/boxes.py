@@ -215,8 +215,8 @@ def _packed(nodes: Nodes, is_private: Bools, leaf_of_piece: Ints) -> _Trees:
     feature = np.where(is_leaf, _LEAF, np.where(is_private, _FORK, nodes.feature))
     children = np.where(is_leaf, [pieces[:-1], pieces[1:]], [nodes.left, nodes.right])
     fields = feature, *children, nodes.category_set, nodes.missing_left, nodes.honours_markers
-    membership = nodes.membership if nodes.sets else np.zeros((0, 0), dtype=bool)
-    return nodes.roots, np.column_stack(fields).astype(np.int32), nodes.threshold, membership
+    table = np.column_stack(fields).astype(np.int32)
+    return nodes.roots, table, nodes.threshold, nodes.membership
 
 
 def by_row(members: Sequence[Boxes], encoded: Sequence[Floats]) -> tuple[Ints, Ints]:

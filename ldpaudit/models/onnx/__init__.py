@@ -22,7 +22,7 @@ import pandas as pd
 
 from ldpaudit.data.columns import Vocabulary, as_text
 from ldpaudit.errors import InputError, listing
-from ldpaudit.models.base import Model, are_probabilities, margins_by_class
+from ldpaudit.models.base import Model, are_probabilities, cast_exactly, margins_by_class
 from ldpaudit.models.onnx import graph
 from ldpaudit.models.onnx.structure import read_structure
 from ldpaudit.models.source import Format, Source
@@ -93,8 +93,7 @@ class OnnxModel(Model):
         wide = [port.name for port in self._inputs if set(port.shape) - {1}]
         if wide and len(self._inputs) > 1:
             problem = f"has several inputs, and {listing(wide)} may take several columns."
-            remedy = "Export it with one input for all columns, or one for each."
-            raise source.refusal(f"{problem} {remedy}")
+            raise source.refusal(f"{problem} Export one input for all columns, or one for each.")
         single_columns = [] if wide else [port.name for port in self._inputs]
         self._categories = graph.categories(model.graph, single_columns)
         types = {port.name: port.type for port in self.runtime.session.get_outputs()}
@@ -155,10 +154,8 @@ class OnnxModel(Model):
             scores = self._run(frame, self._output).reshape(len(frame), -1)
         if scores.shape[1] == 1 and not self._threshold:
             if scores.min() >= 0:
-                raise InputError(
-                    "The ONNX model's single output is never negative, so it may not be a logit. "
-                    "Export it with a label output, a score per class, or a last Sigmoid."
-                )
+                problem = "The ONNX model's one output is never negative, so it may not be a logit."
+                raise InputError(f"{problem} Export a label, a score per class, or a last Sigmoid.")
             self.findings.append(_AS_LOGIT())
         return list(range(max(2, scores.shape[1])))
 
@@ -193,15 +190,7 @@ class OnnxModel(Model):
             cells = frame.astype(object).map(lambda v: missing if pd.isna(v) else as_text(v))
             return cells.to_numpy(dtype=object).reshape(len(frame), *port.shape)
         numbers = frame.to_numpy(dtype=float, na_value=np.nan)
-        with np.errstate(invalid="ignore"):
-            cells = numbers.astype(port.dtype)
-        if cells.dtype.kind != "f" and (cells != numbers).any():
-            raise InputError(
-                f"The ONNX model's input {port.name!r} is {port.dtype}, which cannot hold "
-                f"{numbers[cells != numbers][0]:g}. Export it with a float input, or set "
-                "`integer` for the private column."
-            )
-        return cells.reshape(len(frame), *port.shape)
+        return cast_exactly(numbers, port.dtype, repr(port.name)).reshape(len(frame), *port.shape)
 
     def _feeds(self, frame: pd.DataFrame) -> dict[str, Array]:
         return {port.name: self._feed(i, frame) for i, port in enumerate(self._inputs)}

@@ -13,8 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.models.sklearn.pipelines import Effect, Step
-from ldpaudit.models.structure import Unreadable, apply, call_user_model
+from ldpaudit.models.structure import Effect, Step, Unreadable, apply, call_user_model
 from ldpaudit.numerics import Array
 
 RESHAPES = ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")

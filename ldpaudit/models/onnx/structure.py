@@ -21,11 +21,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ldpaudit.models import layers, structure
-from ldpaudit.models.base import by_class
 from ldpaudit.models.layers import Affine, NetworkBuilder
 from ldpaudit.models.onnx.graph import FULL_FLOATS, RESHAPES, Flow, Subgraph, attributes, listed
 from ldpaudit.models.structure import LinearHead, Member, Structure, Unreadable, single_if_two
-from ldpaudit.models.trees import TreeSplit, as_single, build
+from ldpaudit.models.trees import Category, TreeSplit, as_single, build
 from ldpaudit.numerics import Array, Floats, Ints
 
 _SQUASHING = {"Sigmoid": "LOGISTIC", "Softmax": "SOFTMAX", "LogSoftmax": "SOFTMAX"}
@@ -33,6 +32,7 @@ _SQUASHING = {"Sigmoid": "LOGISTIC", "Softmax": "SOFTMAX", "LogSoftmax": "SOFTMA
 _POST_TRANSFORMS = {0: "NONE", 1: "SOFTMAX", 2: "LOGISTIC"}
 _TREES = ("TreeEnsembleClassifier", "TreeEnsembleRegressor", "TreeEnsemble")
 _MODES = ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")
+_SIDES = ("true", "false")
 _MOST_HEAD_NODES = 16
 _PRODUCTS = ("MatMul", "Gemm")
 _ACTIVATIONS = ("Relu", "LeakyRelu", "PRelu")
@@ -44,8 +44,8 @@ _PROBABILITY_LINKS: tuple[structure.Link, ...] = (
     lambda scores: structure.logistic(single_if_two(scores[0]), 0.5),
     lambda scores: structure.logistic(scores[0]),
     lambda scores: structure.logistic(single_if_two(scores[0]), 2.0),
-    lambda scores: by_class(scores[0]),
-    lambda scores: by_class((1 + single_if_two(scores[0])) / 2),
+    lambda scores: structure.by_class(scores[0]),
+    lambda scores: structure.by_class((1 + single_if_two(scores[0])) / 2),
 )
 """How converters make two probabilities of the one score that decides.
 
@@ -273,12 +273,10 @@ def _applied(node: Any, flow: Flow, tensors: dict[str, Any], builder: NetworkBui
         return tensors[node.input[0]]
     first, *rest = (tensors.get(n) or flow.constants[n].astype(float) for n in node.input if n)
     match kind:
-        case "Relu":
-            return builder.activated(first, 0.0)
+        case "Relu" | "PRelu":
+            return builder.activated(first, rest[0] if rest else 0.0)
         case "LeakyRelu":
             return builder.activated(first, options.get("alpha", np.float32(0.01)))
-        case "PRelu":
-            return builder.activated(first, rest[0])
         case "MatMul" | "Gemm":
             product = first @ (rest[0].T if options.get("transB") else rest[0])
             return product * options.get("alpha", 1.0) + options.get("beta", 1.0) * sum(rest[1:])
@@ -314,13 +312,6 @@ class _Trees(NamedTuple):
     """By leaf and target, with NaN where the leaf has no weight."""
 
 
-class _Among(NamedTuple):
-    """The feature that is 1 where an input has one of these values, and 0 where it has another."""
-
-    position: int
-    values: tuple[float, ...]
-
-
 def _read_trees(flow: Flow, node: Any, sample: Array, *, by_label: bool) -> structure.TreeEnsemble:
     """Read a tree node. `by_label` says that a classifier's label decides, and not its scores."""
     spec = {key.removesuffix("_as_tensor"): value for key, value in attributes(node).items()}
@@ -353,8 +344,8 @@ def _read_trees(flow: Flow, node: Any, sample: Array, *, by_label: bool) -> stru
         for line, feature in zip(values, map(features.__getitem__, wanted), strict=True):
             position = feature if isinstance(feature, int) else feature.position
             line[:] = rounded(prepared[:, position].astype(float))
-            if isinstance(feature, _Among):
-                line[:] = np.where(np.isnan(line), np.nan, np.isin(line, feature.values))
+            if isinstance(feature, Category) and feature.among is not None:
+                line[:] = np.where(np.isnan(line), np.nan, np.isin(line, feature.among))
         return np.ascontiguousarray(values.T)
 
     sums = Subgraph(flow, [_summing(node, count)], node.output[-1])
@@ -416,7 +407,7 @@ def _expand(branches: dict[int, _Branch], at: int) -> TreeSplit | int:
             return TreeSplit(feature, threshold, missing_is_true, if_true, if_false)
         return TreeSplit(feature, threshold, not missing_is_true, if_false, if_true)
     if mode == "NEQ":  # NaN differs from every number.
-        return TreeSplit(_Among(feature, values), 0.5, True, if_true, if_false)
+        return TreeSplit(Category(feature, values), 0.5, True, if_true, if_false)
     # Converters write a set of categories as a chain of tests that share their true child.
     while (other := branches.get(if_false)) and other[:2] == (mode, feature):
         if (other.if_true, other.missing_is_true) != (if_true, missing_is_true):
@@ -424,7 +415,14 @@ def _expand(branches: dict[int, _Branch], at: int) -> TreeSplit | int:
         values, if_false = values + other.values, other.if_false
         if len(values) > len(branches):  # The chain is a loop.
             break
-    return TreeSplit(_Among(feature, values), 0.5, not missing_is_true, if_false, if_true)
+    return TreeSplit(Category(feature, values), 0.5, not missing_is_true, if_false, if_true)
+
+
+def _branches(spec: dict[str, Any], modes: list[str], values: Any, *children: Any) -> Any:
+    """Put together each inner node's mode, values, and true and false child, by its number."""
+    missing = map(bool, spec.get("nodes_missing_value_tracks_true") or [0] * len(modes))
+    lines = zip(modes, spec["nodes_featureids"], values, missing, *children, strict=False)
+    return {i: _Branch(*line) for i, line in enumerate(lines) if line[0] != "LEAF"}
 
 
 def _by_id(spec: dict[str, Any], count: int, rounded: Callable[[Floats], Floats]) -> _Trees:
@@ -434,14 +432,9 @@ def _by_id(spec: dict[str, Any], count: int, rounded: Callable[[Floats], Floats]
     if not {*_MODES[:-1], "LEAF"}.issuperset(modes):
         raise Unreadable("the ONNX trees have a kind of node that is not understood")
     place = {key: ~i if modes[i] == "LEAF" else i for i, key in enumerate(ids)}
-    values = rounded(np.asarray(spec["nodes_values"], dtype=float)).tolist()
-    missing = spec.get("nodes_missing_value_tracks_true") or [0] * len(ids)
-    branches = {}
-    for i, (tree, _) in enumerate(ids):
-        if modes[i] != "LEAF":
-            children = (place[tree, spec[f"nodes_{side}nodeids"][i]] for side in ("true", "false"))
-            test = modes[i], spec["nodes_featureids"][i], (values[i],), bool(missing[i])
-            branches[i] = _Branch(*test, *children)
+    values = [(value,) for value in rounded(np.asarray(spec["nodes_values"], dtype=float)).tolist()]
+    children = (zip(spec["nodes_treeids"], spec[f"nodes_{s}nodeids"], strict=True) for s in _SIDES)
+    branches = _branches(spec, modes, values, *(map(place.get, keys) for keys in children))
     prefix = "class" if "class_ids" in spec else "target"
     owners = zip(spec[f"{prefix}_treeids"], spec[f"{prefix}_nodeids"], strict=True)
     lines = np.array([~place[key] for key in owners])
@@ -456,22 +449,15 @@ def _by_id(spec: dict[str, Any], count: int, rounded: Callable[[Floats], Floats]
 def _by_position(spec: dict[str, Any], count: int, rounded: Callable[[Floats], Floats]) -> _Trees:
     """Read `TreeEnsemble`, which lists branches and leaves apart, and ends each set with a NaN."""
     members = rounded(np.asarray(spec.get("membership_values", []), dtype=float))
-    sets = iter(np.split(members, np.flatnonzero(np.isnan(members)) + 1))
+    sets = (part[:-1].tolist() for part in np.split(members, np.flatnonzero(np.isnan(members)) + 1))
     splits = rounded(spec["nodes_splits"].astype(float)).tolist()
-    missing = spec.get("nodes_missing_value_tracks_true") or [0] * len(splits)
-
-    def child(side: str, i: int) -> int:
-        at = spec[f"nodes_{side}nodeids"][i]
-        return ~at if spec[f"nodes_{side}leafs"][i] else at
-
-    branches = {}
-    for i, mode in enumerate(spec["nodes_modes"]):
-        values = tuple(next(sets)[:-1].tolist()) if _MODES[mode] == "MEMBER" else (splits[i],)
-        test = _MODES[mode], spec["nodes_featureids"][i], values, bool(missing[i])
-        branches[i] = _Branch(*test, child("true", i), child("false", i))
+    modes = [_MODES[mode] for mode in spec["nodes_modes"]]
+    values = [tuple(next(sets)) if m == "MEMBER" else (splits[i],) for i, m in enumerate(modes)]
+    ids = [(np.array(spec[f"nodes_{side}nodeids"]), spec[f"nodes_{side}leafs"]) for side in _SIDES]
+    children = (np.where(is_leaf, ~at, at).tolist() for at, is_leaf in ids)
     leaves = np.full((len(spec["leaf_weights"]), count), np.nan)
     leaves[np.arange(len(leaves)), spec["leaf_targetids"]] = spec["leaf_weights"]
-    return _Trees(spec["tree_roots"], branches, leaves)
+    return _Trees(spec["tree_roots"], _branches(spec, modes, values, *children), leaves)
 
 
 def _summing(node: Any, count: int) -> Any:

@@ -59,10 +59,8 @@ class EstimatorModel(Model):
         if not _may_be_fitted(original):
             raise InputError(f"{subject} is not fitted. Call its `fit` first.")
         if parts.holds_randomiser(original):
-            raise InputError(
-                f"{subject} holds a Randomiser, so rows would get noise twice. Give, or save, it "
-                "as it is served, without that step: `pipeline[1:]` where it is the first."
-            )
+            remedy = "Give it as it is served, without that step: `pipeline[1:]` if it is first."
+            raise InputError(f"{subject} holds a Randomiser, so rows get noise twice. {remedy}")
         self._first = first = parts.first_estimator(original)
         count = getattr(first, "n_features_in_", None)
         if catboost.is_estimator(first):  # Its `n_features_in_` is 0 once it has been reloaded.
@@ -252,9 +250,8 @@ class EstimatorRecipe:
 
     def __init__(self, estimator: Any) -> None:
         if fault := _why_not_a_recipe(estimator):
-            remedy = "Return an unfitted classifier that needs only `fit(features, labels)`."
-            name = type(estimator).__name__
-            raise InputError(f"The recipe's {name} cannot be used: {fault}. {remedy}")
+            problem = f"The recipe's {type(estimator).__name__} cannot be used: {fault}."
+            raise InputError(f"{problem} Give an unfitted classifier that needs only `fit(X, y)`.")
         self.estimator = refit.clone(estimator)
 
     def blank(self, seed: int) -> Any:

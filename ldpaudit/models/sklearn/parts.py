@@ -1,17 +1,24 @@
 """Looking inside scikit-learn's pipelines and wrappers, to learn what a fitted estimator expects.
 
 The functions here find the estimators within an estimator, the columns that it drops and the
-categories that it was trained on. The last three read the settings of a logistic regression by what
-they do, because their names change between versions of scikit-learn.
+categories that it was trained on. Three read the settings of a logistic regression by what they do,
+because their names change between versions of scikit-learn.
+
+The last ones serve the exact methods, which need to know how a numeric private column reaches the
+model's features. Those follow the column through the steps, using `chain` and `branches` to open
+containers and `effect` to classify each transformer. Only scikit-learn's own classes are
+understood, never a subclass.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
+from scipy import sparse, special
 from sklearn.base import BaseEstimator
 from sklearn.compose import ColumnTransformer
 from sklearn.frozen import FrozenEstimator
@@ -20,6 +27,7 @@ from sklearn.pipeline import Pipeline
 from ldpaudit.data.columns import Vocabulary, distinct_values
 from ldpaudit.models import lightgbm, xgboost
 from ldpaudit.models.base import is_instance, library_class
+from ldpaudit.models.structure import Effect, Step, Unreadable, library_internals
 
 THRESHOLDED = ("FixedThresholdClassifier", "TunedThresholdClassifierCV")
 
@@ -213,3 +221,84 @@ def solver_of(estimator: Any) -> str:
     """Name a logistic regression's solver. With an L1 term, "auto" goes by the data, and stays."""
     is_lbfgs = estimator.solver == "auto" and not has_l1_penalty(estimator)
     return "lbfgs" if is_lbfgs else estimator.solver
+
+
+_EFFECTS = {
+    **dict.fromkeys(("StandardScaler", "RobustScaler", "MinMaxScaler"), Effect.AFFINE),
+    **dict.fromkeys(("MaxAbsScaler", "SimpleImputer", "MissingIndicator"), Effect.AFFINE),
+    **dict.fromkeys(("PowerTransformer", "QuantileTransformer"), Effect.MONOTONE),
+    **dict.fromkeys(("KBinsDiscretizer", "Binarizer"), Effect.BINS),
+    **dict.fromkeys(("OneHotEncoder", "OrdinalEncoder", "TargetEncoder"), Effect.ENCODES),
+    **dict.fromkeys(("PCA", "TruncatedSVD"), Effect.MIXES),
+}
+_MONOTONE_FUNCTIONS = (
+    *(np.log, np.log1p, np.log2, np.log10, np.sqrt, np.cbrt, np.exp, np.expm1, np.exp2),
+    *(np.tanh, np.arctan, np.arcsinh, np.negative, special.expit, special.logit),
+)
+
+
+def name_of(step: Any) -> str:
+    """Name a step in a message."""
+    return step.name if isinstance(step, Step) else type(step).__name__
+
+
+def effect(step: Any) -> Effect | None:
+    """Classify a transformer, or return None if it is not understood."""
+    if isinstance(step, Step):
+        return step.effect
+    kind = library_class(step, "sklearn")
+    if kind == "FunctionTransformer":
+        if step.func is None:
+            return Effect.AFFINE
+        monotone = not step.kw_args and any(step.func is known for known in _MONOTONE_FUNCTIONS)
+        return Effect.MONOTONE if monotone else None
+    if kind and is_instance(step, "sklearn.feature_selection", "SelectorMixin"):
+        return Effect.AFFINE
+    if not pd.isna(getattr(step, "missing_values", None)):
+        return None  # One number stands for "missing", and is sent elsewhere.
+    is_clipped = _EFFECTS.get(kind) is Effect.AFFINE and getattr(step, "clip", False)
+    return Effect.MONOTONE if is_clipped else _EFFECTS.get(kind)
+
+
+def chain(step: Any) -> tuple[Any, ...] | None:
+    """Return the steps that a container applies one after another, or None for any other step."""
+    if isinstance(step, tuple):
+        return step
+    if step == "passthrough":
+        return ()
+    if library_class(step, "sklearn") == "FrozenEstimator":
+        return (step.estimator,)
+    return active_steps(step.steps) if is_library_pipeline(step) else None
+
+
+@library_internals()
+def branches(step: Any) -> list[tuple[Any, Callable[[Any], Any]]] | None:
+    """Return the steps that a container applies side by side, or None for any other step.
+
+    Each comes with the function that picks its input from the container's.
+    """
+    kind = library_class(step, "sklearn")
+    if kind == "ColumnTransformer":
+        held = [(part, columns) for _, part, columns in step.transformers_]
+    elif kind == "FeatureUnion":
+        held = [(part, slice(None)) for _, part in step.transformer_list]
+    elif isinstance(step, Step) and step.branches:
+        held = [(part, slice(None)) for part in step.branches]
+    else:
+        return None
+    return [(part, partial(_pick, selection=columns)) for part, columns in held if part != "drop"]
+
+
+def _pick(rows: Any, selection: Any) -> Any:
+    """Take columns from a frame, an array or a sparse matrix, as a `ColumnTransformer` would."""
+    if isinstance(selection, slice) and selection == slice(None):
+        return rows
+    is_frame = isinstance(rows, pd.DataFrame)
+    if not (is_frame or sparse.issparse(rows) or isinstance(rows, np.ndarray)):
+        raise Unreadable(f"a step takes a {type(rows).__name__}, which is not understood")
+    names = [str(name) for name in (rows.columns if is_frame else range(rows.shape[1]))]
+    positions = [names.index(name) for name in selected(selection, names)]
+    chosen = positions[0] if np.isscalar(selection) else positions
+    if is_frame:
+        return rows.iloc[:, chosen]
+    return (rows.tocsr() if sparse.issparse(rows) else rows)[:, chosen]

@@ -19,8 +19,8 @@ from sklearn.utils.metaestimators import available_if
 from ldpaudit.models import catboost, lightgbm, structure, xgboost
 from ldpaudit.models.base import library_class, margins_by_class
 from ldpaudit.models.sklearn.parts import THRESHOLDED, active_steps, is_library_pipeline
-from ldpaudit.models.structure import Link, Structure, Unreadable, apply, call_user_model, dense
-from ldpaudit.models.trees import Tree, as_single, bits_set, boosted, join, one_output
+from ldpaudit.models.structure import Nodes, Structure, Unreadable, apply, call_user_model, dense
+from ldpaudit.models.trees import as_single, bits_set, boosted, join, one_output
 from ldpaudit.numerics import Array, Floats, Ints
 
 _NUMERIC_SPLIT, _BITSET_SPLIT = 0, 1
@@ -28,7 +28,7 @@ _TREES = ("DecisionTreeClassifier", "ExtraTreeClassifier")
 _LOGISTIC = ("LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAnalysis")
 _OTHER_LINEAR = ("Perceptron", "RidgeClassifier", "RidgeClassifierCV", "SGDClassifier", "LinearSVC")
 
-Methods = dict[str, Link]
+Methods = dict[str, structure.Link]
 """A model's `predict_proba` and `decision_function`, where understood, as functions of scores."""
 
 
@@ -59,16 +59,14 @@ def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, M
     scorer = plain.members[0].scorer
     methods: Methods = {} if scorer.votes else {"decision_function": lambda scores: scores[0]}
     if (link := scorer.probabilities) and hasattr(model, "predict_proba"):
-        rows = apply(steps, sample)
+        rows, actual = apply(steps, sample), partial(call_user_model, model.predict_proba)
         # Votes are read from `predict_proba`, so there is nothing to compare.
-        if scorer.votes or np.allclose(
-            link(scorer.scores(rows)), call_user_model(model.predict_proba, rows), rtol=0, atol=1e-6
-        ):
+        if scorer.votes or np.allclose(link(scorer.scores(rows)), actual(rows), rtol=0, atol=1e-6):
             methods["predict_proba"] = structure.link_of(link)
     return plain, methods
 
 
-def _method(model: Any, methods: Methods, name: str) -> Link:
+def _method(model: Any, methods: Methods, name: str) -> structure.Link:
     if name not in methods:
         raise Unreadable(f"the {name} of {type(model).__name__} is not understood")
     return methods[name]
@@ -144,10 +142,8 @@ def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Struc
 def _classifier(model: Any, sample: Any) -> structure.ScoreFunction | None:
     """Read one of scikit-learn's classifiers that is not a wrapper."""
     kind = library_class(model, "sklearn")
-    if kind in _TREES:
-        return _voting(model, [model])
-    if kind in ("RandomForestClassifier", "ExtraTreesClassifier"):
-        return _voting(model, model.estimators_)
+    if kind in (*_TREES, "RandomForestClassifier", "ExtraTreesClassifier"):
+        return _voting(model, [model] if kind in _TREES else model.estimators_)
     if kind == "BaggingClassifier" and library_class(model.estimators_[0], "sklearn") in _TREES:
         return _voting(model, model.estimators_, model.estimators_features_)
     if kind == "GradientBoostingClassifier":
@@ -190,12 +186,12 @@ def _network(model: Any, sample: Any) -> structure.Network:
     return structure.Network.of(layers, "float32" if single else "float64", model.classes_)
 
 
-def _tree(fitted: Any, values: Array, features: Array | None = None) -> Tree:
+def _tree(fitted: Any, values: Array, features: Array | None = None) -> Nodes:
     """Convert a `tree_`. `features` maps its feature numbers to the ensemble's, if they differ."""
     left, right = fitted.children_left, fitted.children_right
     feature = fitted.feature if features is None else features[np.maximum(fitted.feature, 0)]
     feature, sets = np.where(left >= 0, feature, -1), _left_categories(fitted)
-    return Tree(feature, fitted.threshold, left, right, fitted.missing_go_to_left, values, sets)
+    return Nodes(feature, fitted.threshold, left, right, fitted.missing_go_to_left, values, sets)
 
 
 def _left_categories(fitted: Any) -> dict[int, Ints]:
@@ -221,9 +217,8 @@ def _has_categories(model: Any) -> bool:
 
 def _with_codes(model: Any, rows: Any) -> Any:
     """Encode the categorical columns as a tree or a forest does before it predicts."""
-    if not _has_categories(model):
-        return rows
-    return call_user_model(model._preprocess_X, rows, reset=False)
+    encodes = _has_categories(model)
+    return call_user_model(model._preprocess_X, rows, reset=False) if encodes else rows
 
 
 def _single_precision(prepared: Any, features: Ints) -> Floats:
@@ -293,7 +288,7 @@ def _histogram_boosting(model: Any) -> structure.TreeEnsemble:
             feature = np.where(is_split, nodes["feature_idx"], -1)
             splits = nodes["num_threshold"], nodes["left"], nodes["right"]
             values = one_output(nodes["value"], output, len(stage))
-            trees.append(Tree(feature, *splits, nodes["missing_go_to_left"], values, sets))
+            trees.append(Nodes(feature, *splits, nodes["missing_go_to_left"], values, sets))
 
     # With categories, the model encodes them and moves them to the front.
     steps = [] if model._preprocessor is None else [model._preprocessor]

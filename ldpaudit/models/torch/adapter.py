@@ -17,7 +17,7 @@ import pandas as pd
 from ldpaudit.data.tables import Shape
 from ldpaudit.errors import InputError
 from ldpaudit.models.base import LABELLING_FUNCTION, Model, are_probabilities, is_instance
-from ldpaudit.models.structure import Member, Structure, dense
+from ldpaudit.models.structure import Member, Structure, dense, link_of, logistic
 from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Floats
 
@@ -72,10 +72,8 @@ class TorchModel(Model):
             scores = self._scores(frame)
         is_logit_expected = scores.shape[1] == 1 and not self.awaits_threshold
         if is_logit_expected and self._gives_probability(frame, scores):
-            raise InputError(
-                "The torch module's single output stays between 0 and 1, so as a logit it always "
-                "gives class 1. Give the module without its last sigmoid, or set `threshold`."
-            )
+            problem = "The torch module's one output stays between 0 and 1, so it is not a logit."
+            raise InputError(f"{problem} Give it without its last sigmoid, or set `threshold`.")
         return list(range(max(2, scores.shape[1])))
 
     def _gives_probability(self, frame: pd.DataFrame, scores: Floats) -> bool:
@@ -103,7 +101,8 @@ class TorchModel(Model):
 
         cells = dense(frame).reshape(len(frame), *self.row_shape(frame))
         with importable(self.code_folders):
-            return Structure.of(Member((), read(self.original, cells, self.dtype)))
+            member = Member((), read(self.original, cells, self.dtype))
+        return Structure((member,), probability_links=(link_of(logistic),))
 
     def _scores(self, frame: pd.DataFrame) -> Floats:
         """Run the module in batches, and return its output by row and score."""

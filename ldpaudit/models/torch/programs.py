@@ -194,10 +194,9 @@ def _switch_off_training(node: Any) -> bool:
     schema = getattr(node.target, "_schema", None)
     names = [argument.name for argument in schema.arguments] if schema else []
     named = dict(zip(names, node.args, strict=False)) | node.kwargs
-    if "batch_norm" in str(node.target) and named.get("running_mean") is None:
-        return False  # It has only the batch's statistics, in either mode.
-    if named.get("p") == 0:
-        return False
+    lacks_statistics = "batch_norm" in str(node.target) and named.get("running_mean") is None
+    if lacks_statistics or named.get("p") == 0:
+        return False  # It does the same in either mode.
     live = [name for name in _SWITCHES if named.get(name)]
     for name in live:
         if name in node.kwargs:
@@ -318,10 +317,8 @@ class _Replay:
         match name:
             case "relu":
                 return self.builder.activated(tensor(), 0.0)
-            case "leaky_relu":
-                return self.builder.activated(tensor(), constant("negative_slope"))
-            case "_prelu_kernel":
-                return self.builder.activated(tensor(), constant("weight"))
+            case "leaky_relu" | "_prelu_kernel":  # The second argument is the slope.
+                return self.builder.activated(tensor(), constant(list(arguments)[1]))
             case "mm" | "mv":
                 return tensor() @ constant("mat2" if name == "mm" else "vec")
             case "addmm":
