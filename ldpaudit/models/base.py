@@ -227,17 +227,15 @@ class Model:
 
     def _checked_scores(self, output: Any, index: pd.Index) -> Array:
         """Turn what `_class_scores` gave for these rows into a number for each row and class."""
-        scores = np.asarray(in_order(output, index))
+        scores, classes = np.asarray(in_order(output, index)), self.scored_classes or ()
         if scores.dtype.kind in "biuf" and scores.shape[:1] == index.shape:
             scores = scores.reshape(len(index), -1)
             scores = scores if scores.dtype.kind == "f" else scores.astype(float)
             scores = logistic(scores.astype(float)) if self.gives_logits else by_class(scores)
-            if scores.shape[1] == len(self.scored_classes or ()) and not np.isnan(scores).any():
+            if scores.shape[1] == len(classes) and not np.isnan(scores).any():
                 return scores
-        raise InputError(
-            f"The model's scores, of shape {np.shape(output)}, are not a number for each of "
-            f"{len(index)} rows and each of the classes {listing(self.scored_classes or [])}."
-        )
+        wanted = f"a number for each of {len(index)} rows and {len(classes)} classes"
+        raise InputError(f"The model's scores, of shape {np.shape(output)}, are not {wanted}.")
 
     def raw_output(self, frame: pd.DataFrame) -> Array:
         """Return the model's continuous output if it has one, and otherwise its labels.

@@ -300,10 +300,8 @@ def _format_of(source: Source) -> Format:
                 raise source.refusal(f"is {format_.name}, not torch weights. Leave `factory` out.")
             return format_
     why = next(why for start, why in _NOT_MODELS.items() if source.content.startswith(start))
-    raise source.refusal(
-        f"cannot be loaded: {why}. Give a file from joblib.dump, pickle, skops, torch, ONNX, or "
-        "the `save_model` of LightGBM, XGBoost or CatBoost, or an MLflow model folder."
-    )
+    kinds = "joblib, pickle, skops, torch, ONNX, LightGBM, XGBoost or CatBoost"
+    raise source.refusal(f"cannot be loaded: {why}. Give a file from {kinds}, or an MLflow folder.")
 
 
 def _load(source: Source, format_: Format) -> Any:

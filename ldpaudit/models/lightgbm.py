@@ -28,7 +28,7 @@ from ldpaudit.errors import InputError, listing
 from ldpaudit.models import trees
 from ldpaudit.models.base import Model, as_array, library_class
 from ldpaudit.models.source import Format, Source
-from ldpaudit.models.structure import Structure, TreeEnsemble, Unreadable, dense, read_member
+from ldpaudit.models.structure import Nodes, Structure, TreeEnsemble, Unreadable, dense, read_member
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.schema.findings import FindingKind, accuracy_advice
 
@@ -69,8 +69,7 @@ _NO_WEIGHTS = FindingKind(
     "weights_not_saved",
     "A LightGBM text file holds no class or row weights for retraining",
     "info",
-    "A LightGBM file keeps its settings, but no `class_weight` or row weights. If the model had "
-    "any, retraining repeats them only with a `recipe`.",
+    "A LightGBM file holds no class or row weights. Retraining repeats any only with a `recipe`.",
 )
 
 
@@ -220,10 +219,8 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
         fits = (frame[n].isna().all() or (match(frame[n], paired[n]) >= 0).any() for n in paired)
         if len(names) == len(lists) and all(fits):
             return {name: _typed(paired[name], ordered=name not in split) for name in paired}
-    raise InputError(
-        f"The LightGBM model was trained with {len(lists)} `category` columns, and the data does "
-        "not show which they are. Give a DataFrame or Parquet file with the training dtypes."
-    )
+    problem = f"The data does not show which are the LightGBM model's {len(lists)} category columns"
+    raise InputError(f"{problem}. {trees.GIVE_DTYPES}.")
 
 
 def _categories_of_frame(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
@@ -235,11 +232,9 @@ def _categories_of_frame(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabul
     codes = {frame.columns[at]: known for at, known in _known_codes(booster).items()}
     untyped = [name for name in codes if name not in typed]
     if uncoded := [name for name in untyped if not _holds_codes(frame[name].dropna(), codes[name])]:
-        raise InputError(
-            f"The LightGBM model knows the categories of {listing(uncoded)} only by their codes, "
-            "and the data holds other values. Give a DataFrame with the `category` dtypes of "
-            "training, or set the Booster's `pandas_categorical` to their lists and save it again."
-        )
+        problem = f"The LightGBM model knows {listing(uncoded)} only by their codes, not by value."
+        remedy = "or set the Booster's `pandas_categorical` to their lists and save it again"
+        raise InputError(f"{problem} {trees.GIVE_DTYPES}, {remedy}.")
     return {name: _typed(kind.categories, bool(kind.ordered)) for name, kind in typed.items()}
 
 
@@ -298,7 +293,7 @@ def read(model: Any, sample: Any) -> TreeEnsemble | None:
     return trees.boosted(nodes, encode, partial(model.predict, raw_score=True), scale)
 
 
-def _tree(entries: dict[str, str], output: int, outputs: int) -> trees.Nodes:
+def _tree(entries: dict[str, str], output: int, outputs: int) -> Nodes:
     """Convert one tree. Its splits come first, then its leaves (-1, -2... in the text)."""
     if entries.get("is_linear") == "1":
         raise Unreadable("LightGBM's linear trees vary within a cell")
@@ -318,7 +313,7 @@ def _tree(entries: dict[str, str], output: int, outputs: int) -> trees.Nodes:
     bitsets = np.split(numbers("cat_threshold"), numbers("cat_boundaries")[1:])
     left, right = numbers("left_child"), numbers("right_child")
     categorical = np.flatnonzero(on_categories)
-    return trees.Nodes(
+    return Nodes(
         feature=padded(numbers("split_feature"), -1),
         threshold=padded(threshold),
         left=padded(np.where(left < 0, splits + ~left, left)),

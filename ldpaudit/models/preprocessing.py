@@ -28,6 +28,8 @@ from ldpaudit.models.user_code import importable, running
 from ldpaudit.numerics import Array
 
 _OUTPUT = "the output of `preprocess`"
+_transformer = partial(EstimatorModel, noun="`preprocess`")
+"""Wraps a transformer, which names its inputs just as the first step of a pipeline does."""
 
 
 def joint_hash(model: str | None, preprocess: str | None) -> str | None:
@@ -61,7 +63,7 @@ class PreprocessedModel(Model):
             remedy = "Give a fitted transformer, or a function from the table to the model's input."
             raise InputError(f"`preprocess` is {preprocess!r:.80}. {remedy}")
         self._learns = self._is_transformer and hasattr(preprocess, "fit")
-        self.reader = (_transformer if self._is_transformer else FunctionModel)(preprocess)
+        self.reader: Model = (_transformer if self._is_transformer else FunctionModel)(preprocess)
         # The form of the transformer's output matters: to XGBoost, a sparse 0 is missing.
         self.inner = inner if inner.needs_frame else inner.replace(inputs=_unchanged)
         description = f"{inner.description}, after {self.reader.description}"
@@ -187,11 +189,6 @@ class PreprocessedModel(Model):
         if self._learns:
             return refit.blank_like(self.reader.original, seed)[0]
         return FunctionTransformer(partial(_row_for_row, self._function))
-
-
-def _transformer(fitted: Any) -> Model:
-    """Wrap a transformer, which names its inputs just as the first step of a pipeline does."""
-    return EstimatorModel(fitted, noun="`preprocess`")
 
 
 def _as_inputs(inner: Model, output: Any) -> Any:

@@ -24,6 +24,8 @@ from ldpaudit.models.structure import Encode, Nodes, TreeEnsemble, Unreadable
 from ldpaudit.numerics import Array, Floats, Ints
 
 MOST_NODES = 5_000_000
+GIVE_DTYPES = "Give a DataFrame or Parquet file with the training dtypes"
+"""The remedy where a booster does not show which categories it knows."""
 
 
 def join(trees: Sequence[Nodes], markers: Iterable[float] = ()) -> Nodes:

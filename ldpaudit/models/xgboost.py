@@ -29,7 +29,7 @@ from ldpaudit.errors import InputError, listing
 from ldpaudit.models import trees
 from ldpaudit.models.base import Model, as_array, is_instance, library_class, margins_by_class
 from ldpaudit.models.source import Format, Source, release
-from ldpaudit.models.structure import Structure, TreeEnsemble, Unreadable, dense, read_member
+from ldpaudit.models.structure import Nodes, Structure, TreeEnsemble, Unreadable, dense, read_member
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.schema.findings import FindingKind
 
@@ -124,10 +124,8 @@ def vocabularies(booster: Any, frame: pd.DataFrame) -> dict[str, Vocabulary]:
     kinds = zip(booster.feature_names or [], booster.feature_types or [], strict=False)
     lost = [name for name, kind in kinds if kind == "c" and name in frame and name not in known]
     if untyped := [name for name in lost if frame[name].dtype != "category"]:
-        raise InputError(
-            f"The XGBoost model does not hold the categories of {listing(untyped)}. Give a "
-            "DataFrame or Parquet file with the training dtypes, or train on XGBoost 3.1 or later."
-        )
+        problem = f"The XGBoost model does not hold the categories of {listing(untyped)}."
+        raise InputError(f"{problem} {trees.GIVE_DTYPES}, or train on XGBoost 3.1 or later.")
     return {name: Vocabulary(known[name], category_dtype=True) for name in known if name in frame}
 
 
@@ -216,7 +214,7 @@ def read(model: Any, sample: Any) -> TreeEnsemble | None:
     return replace(trees.boosted(nodes, encode, margins), threshold=cut, single_precision=True)
 
 
-def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Nodes]:
+def _trees(learner: dict[str, Any], best: int | None) -> list[Nodes]:
     """Convert the trees of the JSON format up to the iteration `best`, with DART's weights."""
     outer = learner["gradient_booster"]
     if outer["name"] == "gblinear":
@@ -229,7 +227,7 @@ def _trees(learner: dict[str, Any], best: int | None) -> list[trees.Nodes]:
     return [_tree(tree, output, outputs, weight) for tree, output, weight in used]
 
 
-def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> trees.Nodes:
+def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> Nodes:
     """Convert one tree. XGBoost stores a leaf's value in the place of a split's threshold."""
     if int(tree["tree_param"]["size_leaf_vector"]) > 1:
         raise Unreadable("XGBoost's multi-output trees are not understood")
@@ -241,7 +239,7 @@ def _tree(tree: dict[str, Any], output: int, outputs: int, weight: float) -> tre
     sets = {node: codes[start : start + size] for node, start, size in spans}
     # XGBoost sends the listed categories right, so those splits are mirrored.
     mirrored = np.isin(np.arange(len(left)), list(sets))
-    return trees.Nodes(
+    return Nodes(
         feature=np.where(left < 0, -1, tree["split_indices"]),
         # XGBoost goes left on "less than", in single precision.
         threshold=np.nextafter(conditions, np.float32(-np.inf)),

@@ -39,8 +39,7 @@ _USERS_RECIPE = FindingKind(
     "own_recipe",
     "Retraining follows the recipe, which the audit cannot compare with the model",
     "info",
-    "Any retrained model comes from the recipe {recipe}, not from the audited model. The audit "
-    "cannot check that it was trained in that way.",
+    "Retrained models come from the recipe {recipe}. The audit cannot check it against the model.",
 )
 
 

@@ -28,64 +28,58 @@ _TREES = ("DecisionTreeClassifier", "ExtraTreeClassifier")
 _LOGISTIC = ("LogisticRegression", "LogisticRegressionCV", "LinearDiscriminantAnalysis")
 _OTHER_LINEAR = ("Perceptron", "RidgeClassifier", "RidgeClassifierCV", "SGDClassifier", "LinearSVC")
 
-Methods = dict[str, structure.Link]
-"""A model's `predict_proba` and `decision_function`, where understood, as functions of scores."""
-
 
 @structure.library_internals()
-def read_structure(model: Any, sample: Any) -> Structure:
-    """Read an estimator, given a few rows in the form that it takes."""
-    whole, methods = _read(model, sample, ())
-    link = methods.get("predict_proba")
-    return replace(whole, probability_links=(link,) if link else ())
+def read_structure(model: Any, sample: Any, steps: tuple[Any, ...] = ()) -> Structure:
+    """Read an estimator that lies behind `steps`, given a few rows in the form that those take.
 
-
-def _read(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, Methods]:
-    """Read an estimator that lies behind `steps`. A wrapper around it needs its methods too."""
+    The structure has one probability link if `predict_proba` is understood, and otherwise none.
+    """
     kind = library_class(model, "sklearn")
     if is_library_pipeline(model):
-        return _read(model.steps[-1][1], sample, steps + active_steps(model.steps[:-1]))
+        return read_structure(model.steps[-1][1], sample, steps + active_steps(model.steps[:-1]))
     if kind == "FrozenEstimator":
-        return _read(model.estimator, sample, steps)
+        return read_structure(model.estimator, sample, steps)
     if kind and hasattr(model, "best_estimator_"):
-        return _read(model.best_estimator_, sample, steps)
+        return read_structure(model.best_estimator_, sample, steps)
     if kind == "CalibratedClassifierCV":
-        calibrated = _calibrated(model, sample, steps)
-        return calibrated, {"predict_proba": calibrated.merits}
+        return _calibrated(model, sample, steps)
     if kind in THRESHOLDED:
         return _thresholded(model, sample, steps)
     readers = (_classifier, lightgbm.read, xgboost.read, catboost.read)
     plain = structure.read_member(readers, model, sample, steps)
     scorer = plain.members[0].scorer
-    methods: Methods = {} if scorer.votes else {"decision_function": lambda scores: scores[0]}
     if (link := scorer.probabilities) and hasattr(model, "predict_proba"):
         rows, actual = apply(steps, sample), partial(call_user_model, model.predict_proba)
         # Votes are read from `predict_proba`, so there is nothing to compare.
         if scorer.votes or np.allclose(link(scorer.scores(rows)), actual(rows), rtol=0, atol=1e-6):
-            methods["predict_proba"] = structure.link_of(link)
-    return plain, methods
+            return plain
+    return replace(plain, probability_links=())
 
 
-def _method(model: Any, methods: Methods, name: str) -> structure.Link:
-    if name not in methods:
-        raise Unreadable(f"the {name} of {type(model).__name__} is not understood")
-    return methods[name]
+def _method(model: Any, inside: Structure, name: str) -> structure.Link:
+    """Return the model's method of this name, as a function of the scores in its structure."""
+    if name == "predict_proba" and inside.probability_links:
+        return inside.probability_links[0]
+    if name == "decision_function" and not inside.members[0].scorer.votes:
+        return lambda scores: scores[0]
+    raise Unreadable(f"the {name} of {type(model).__name__} is not understood")
 
 
 class _FromScores(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     """Stands in for `model` inside a calibrator, and takes the model's scores in place of rows."""
 
-    def __init__(self, model: Any, methods: Methods, dtype: Any) -> None:
-        self.model, self.methods, self.dtype, self.classes_ = model, methods, dtype, model.classes_
+    def __init__(self, model: Any, inside: Structure, dtype: Any) -> None:
+        self.model, self.inside, self.dtype, self.classes_ = model, inside, dtype, model.classes_
 
     @available_if(lambda self: hasattr(self.model, "predict_proba"))  # type: ignore[untyped-decorator]
     def predict_proba(self, scores: Floats) -> Floats:
-        values = _method(self.model, self.methods, "predict_proba")([scores])
+        values = _method(self.model, self.inside, "predict_proba")([scores])
         return values.astype(self.dtype, copy=False)
 
     @available_if(lambda self: hasattr(self.model, "decision_function"))  # type: ignore[untyped-decorator]
     def decision_function(self, scores: Floats) -> Floats:
-        values = _method(self.model, self.methods, "decision_function")([scores])
+        values = _method(self.model, self.inside, "decision_function")([scores])
         return values[:, 0] if values.shape[1] == 1 else values
 
 
@@ -98,13 +92,13 @@ def _calibrated(model: Any, sample: Any, steps: tuple[Any, ...]) -> Structure:
     rows, folds, members = apply(steps, sample), [], []
     for fold in map(copy, model.calibrated_classifiers_):
         inner = fold.estimator
-        inside, methods = _read(inner, sample, steps)
+        inside = read_structure(inner, sample, steps)
         if list(inner.classes_) != list(model.classes_) or not inside.plain:
             raise Unreadable("a calibrated model lacks a class, or is itself a wrapper")
         # Probabilities are clipped to their precision before they become log-odds.
-        has_probabilities = "predict_proba" in methods
+        has_probabilities = bool(inside.probability_links)
         dtype = call_user_model(inner.predict_proba, rows).dtype if has_probabilities else float
-        fold.estimator = _FromScores(inner, methods, dtype)
+        fold.estimator = _FromScores(inner, inside, dtype)
         folds.append(fold)
         members.append(member := inside.members[0])
         # A method that is not understood shows now, and not in the middle of the analysis.
@@ -116,16 +110,16 @@ def _calibrated(model: Any, sample: Any, steps: tuple[Any, ...]) -> Structure:
         each = [call_user_model(fold.predict_proba, scores[i]) for i, fold in enumerate(folds)]
         return np.mean(each, axis=0)
 
-    return Structure(tuple(members), probabilities)
+    return Structure(tuple(members), probabilities, probability_links=(probabilities,))
 
 
-def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Structure, Methods]:
+def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> Structure:
     """Read a wrapper that predicts its positive class once one method reaches a threshold."""
     inner, name = getattr(model, "estimator_", model.estimator), model.response_method
-    inside, methods = _read(inner, sample, steps)
+    inside = read_structure(inner, sample, steps)
     if name == "auto":
         name = "predict_proba" if hasattr(inner, "predict_proba") else "decision_function"
-    method, is_probability = _method(inner, methods, name), name == "predict_proba"
+    method, is_probability = _method(inner, inside, name), name == "predict_proba"
     if type(model).__name__ == "FixedThresholdClassifier":
         threshold, label = model.threshold, model.pos_label
     else:
@@ -135,8 +129,8 @@ def _thresholded(model: Any, sample: Any, steps: tuple[Any, ...]) -> tuple[Struc
     positive = 1 if label is None else list(inner.classes_).index(label)
 
     link = method if is_probability else lambda scores: margins_by_class(method(scores))
-    merits = partial(structure.Threshold(float(threshold), positive).merits, link)
-    return Structure(inside.members, merits), methods
+    rule = structure.Threshold(float(threshold), positive)
+    return replace(inside, link=partial(rule.merits, link))
 
 
 def _classifier(model: Any, sample: Any) -> structure.ScoreFunction | None:

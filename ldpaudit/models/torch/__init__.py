@@ -30,9 +30,8 @@ _IN_TRAINING = FindingKind(
     "exported_in_training",
     "A `.pt2` had live dropout or batch statistics, which the audit turned off",
     "serious",
-    "The torch program was exported in training mode. The audit turned off its dropout and batch "
-    "statistics; the file, served as it is, predicts differently. Call the module's `eval()`, and"
-    " export it again.",
+    "The torch program was exported in training mode. The audit turned that off, so the file as "
+    "served predicts differently. Call the module's `eval()`, and export it again.",
 )
 
 
