@@ -12,7 +12,7 @@ import hashlib
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -41,7 +41,7 @@ from ldpaudit.schema.settings import Design, Inference, Settings, Training
 from ldpaudit.search.design import Designed, PlanSearch, check_design
 from ldpaudit.search.recommend import advise
 from ldpaudit.search.split import held_out_rows, plan_findings
-from ldpaudit.stage import ASKS_NO_SCORES, Stage, StageResult, evidence_of, population_of
+from ldpaudit.stage import ASKS_NO_SCORES, StageResult, evidence_of, population_of
 from ldpaudit.training.stage import TrainingStage
 
 
@@ -112,17 +112,18 @@ class PreparedAudit:
         inference, training, self._skipped = settle_stages(self.inference, self.training, **about)
         self._follow([each.plan for each in (inference, training) if each.enabled and each.plan])
         subject, settings, problems = self.evaluator.subject, self.settings, Problems()
-        self._stages: dict[str, Stage] = {}
+        self._inference = self._training = None
         with problems.collect():
             if inference.enabled:
-                self._stages["inference"] = InferenceStage(self.evaluator, settings, inference)
+                self._inference = InferenceStage(self.evaluator, settings, inference)
         with problems.collect():
             if training.enabled:
-                stage = TrainingStage(subject, settings, training, with_inference=inference.enabled)
-                self._stages["training"] = stage
+                both = inference.enabled
+                self._training = TrainingStage(subject, settings, training, with_inference=both)
+        self._stages = [stage for stage in (self._inference, self._training) if stage]
         with problems.collect():
             reasons = [ASKS_NO_SCORES if self.gate.judges_questions(inference) else None]
-            reasons += [each.why_no_scores for each in self._stages.values()]
+            reasons += [each.why_no_scores for each in self._stages]
             scope = Scope.of(
                 inference,
                 training,
@@ -162,7 +163,7 @@ class PreparedAudit:
         """
         subject = self.evaluator.subject
         unhashed = ["the model"] if self.hashes["model"] is None else []
-        unhashed += filter(None, (stage.unhashed_code for stage in self._stages.values()))
+        unhashed += filter(None, (stage.unhashed_code for stage in self._stages))
         if unhashed:
             warnings.warn(
                 f"No checkpoints are kept: there is no hash of {' or '.join(unhashed)}, so a later "
@@ -189,7 +190,7 @@ class PreparedAudit:
         design, gate = self.design, self.gate
         is_wanted = design.enabled and (design.epsilon or gate.targets())
         is_given = any(stage and stage.plan for stage in (self.inference, self.training))
-        if is_given or not is_wanted or "inference" not in self._stages:
+        if is_given or not is_wanted or not self._inference:
             return Designed()
         try:
             attached = self.evaluator, self.settings, self.hashes
@@ -199,15 +200,13 @@ class PreparedAudit:
 
     def _measure(self, work: Work) -> tuple[StageResult, NotAsking | None]:
         """Run the stages. Between them comes the rival, which training compares its runs with."""
-        evaluator, settings, scoring = self.evaluator, self.settings, self._scoring
-        subject, stages = evaluator.subject, self._stages
-        measured = StageResult(provenance.setup(subject, settings), list(subject.findings))
-        if "inference" in stages:
-            measured = stages["inference"].run(work, measured, scoring)
-        training, rival = cast(TrainingStage | None, stages.get("training")), None
+        evaluator, inference, training = self.evaluator, self._inference, self._training
+        subject, scoring, rival = evaluator.subject, self._scoring, None
+        measured = StageResult(provenance.setup(subject, self.settings), list(subject.findings))
+        if inference:
+            measured = inference.run(work, measured, scoring)
         if subject.domains:
-            has_inference, is_thorough = "inference" in stages, scoring is not None
-            rival = Rival(evaluator, settings, training, work, has_inference, is_thorough)
+            rival = Rival(evaluator, self.settings, training, work, bool(inference), bool(scoring))
             findings = [*measured.findings, *rival.findings]
             measured = replace(measured, findings=findings, without=rival.answers)
         if training:
@@ -230,7 +229,7 @@ class PreparedAudit:
         as its `audit_result`.
         """
         subject, gate, audit = self.evaluator.subject, self.gate, self.settings.audit
-        if "inference" in self._stages:
+        if self._inference:
             warn_of_broken_limits(self.evaluator.sample.subject, self.settings, gate, 4)
         measured, without = self._measure(work)
         setup, inferred = measured.setup, list(map(self._with_expected, measured.inference))
@@ -238,8 +237,8 @@ class PreparedAudit:
         trained = list(map(self._with_expected, trained))
         candidates = [*inferred, *trained]
         recommendation, advice = None, Advice(note="The inference stage did not run.")
-        if isinstance(inference := self._stages.get("inference"), InferenceStage):
-            recommendation, advice = advise(inference, gate, setup, inferred, work)
+        if self._inference:
+            recommendation, advice = advise(self._inference, gate, setup, inferred, work)
         try:
             designed, crash = self._design_plan(work), None
         except Exception as error:  # It is raised again below, once the result is complete.

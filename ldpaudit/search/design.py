@@ -185,10 +185,8 @@ class PlanSearch:
         if fixed is None:
             return " No fixed plan meets them either."
         how = "it meets them" if fixed.meets_targets else "its estimates meet them"
-        return (
-            f" A fixed plan does better: {how} at a total ε of {fixed.epsilon_total:.3g}. Design "
-            "without `ask` to get it."
-        )
+        where = f"{how} at a total ε of {fixed.epsilon_total:.3g}"
+        return f" A fixed plan does better: {where}. Design without `ask` to get it."
 
     def _test_sequence(self, kind: type[Designer], constant: list[str], made_up: bool) -> _Tested:
         """Return the audits of one designer's plans, and the plan that is chosen among them."""

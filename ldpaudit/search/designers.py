@@ -141,7 +141,8 @@ class Designer(ABC):
         return parts
 
 
-_SCREENING_ROWS, _SCREENING_ROUNDS = 2500, 3
+_SCREENING_ROWS, _ROWS_OF_RAREST_CLASS, _SCREENING_ROUNDS = (1500, 2500), 40, 3
+"""The screening takes the more rows, within those bounds, the rarer the rarest class is."""
 _SCREENING_LEAVES, _MOST_LEAVES, _ROWS_PER_LEAF = 24, 200, 60
 
 
@@ -166,7 +167,9 @@ class JointDesigner(Designer):
             self.advance()
             return self._program.best(most) if spends_all else self._program.least_epsilon(ceiling)
 
-        self._use_rows(_SCREENING_ROWS)
+        sizes = np.unique(self.subject.test.labels, return_counts=True)[1]
+        wanted = _ROWS_OF_RAREST_CLASS * sizes.sum() // sizes.min()
+        self._use_rows(int(np.clip(wanted, *_SCREENING_ROWS)))
         values = self._maker.first()
         solution = regrow(values, _SCREENING_LEAVES, None)
         for _ in range(_SCREENING_ROUNDS - 1):
