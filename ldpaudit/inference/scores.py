@@ -17,7 +17,7 @@ from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.ranking import MOST_SCORES, RowScores, score_columns
 from ldpaudit.numerics import Array, Floats, Ints
 
-PREDICTIONS = 100_000
+PREDICTIONS = 200_000
 """The noisy copies that are scored for one candidate, unless there are more rows than that."""
 _MOST_COPIES = 200
 _MOST_COMPARED_COLUMNS = 8
