@@ -1,4 +1,8 @@
-"""70 LightGBM runs on Adult, against a loop that fits each from scratch with the general loss."""
+"""70 LightGBM runs on Adult, against a loop that fits each from scratch with the general loss.
+
+ldpaudit's time is that of one audit with its intervals, without attaching. About two thirds of it
+is LightGBM's own boosting.
+"""
 
 import time
 from collections.abc import Iterator

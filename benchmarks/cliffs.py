@@ -1,6 +1,9 @@
 """Audits at ten times the usual columns, categories or classes, against plain sampling.
 
 There is one candidate, which is the worst case: nothing that is found can be shared.
+
+Each audit has 2,000 made-up rows and regions. Its time is divided by what plain sampling takes for
+the utility alone. A first audit, which is not timed, loads the libraries and the compiled code.
 """
 
 import time

@@ -1,4 +1,8 @@
-"""Exact utility against sampling, on the stroke data: 1,000 rows, 6 mechanisms, 8 values of ε."""
+"""Exact utility against sampling, on the stroke data: 1,000 rows, 6 mechanisms, 8 values of ε.
+
+The baseline is vectorised numpy with 2,000 draws for each row and candidate, and a batched
+`predict`. The forest has 100 trees. With regions, an audit may take three times as long as without.
+"""
 
 import time
 import warnings

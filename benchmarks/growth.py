@@ -1,4 +1,10 @@
-"""How the time of attaching, exporting and verifying grows with ten times the inputs or parts."""
+"""How the time of attaching, exporting and verifying grows with ten times the inputs or parts.
+
+It makes up its own data. Three cases are known to grow faster than their size. A function that
+gives labels alone takes many rows to show that a weak input matters. An exported plan's tree is
+deeper at 10,000 categories, so it lists 13 times as many. Every pair of parts is tested for shared
+randomness.
+"""
 
 import time
 import warnings

@@ -1,4 +1,9 @@
-"""What a whole audit of a network costs, in predictions: bank data, 6 mechanisms, 8 values of ε."""
+"""What a whole audit of a network costs, in predictions: bank data, 6 mechanisms, 8 values of ε.
+
+The unit is P, the processor time of one batched `model.predict` of the same rows. The audits have
+regions, one grouping and one job, and their time is the median of three. The private columns are
+the first one, two or three of `Age`, `EstimatedSalary` and `CreditScore`.
+"""
 
 import time
 import warnings

@@ -1,4 +1,11 @@
-"""A designed plan's total ε against the best standard mechanism's, and the time of a design."""
+"""A designed plan's total ε against the best standard mechanism's, and the time of a design.
+
+The plan and the recommendation, which may use constants, see the same 4,000 test rows (2,555 for
+stroke) and no training set. Both must meet the task's `min_utility` and `min_class_utility = 0.8`,
+with the default limits on recall and ε off, and are then checked on fresh rows. One more case has
+`max_auc_loss = 0.02` as its only target, for the demo's model. There the training rows design,
+8,000 test rows judge, and scikit-learn checks the plan on the other 8,281.
+"""
 
 import time
 import tomllib

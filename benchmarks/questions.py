@@ -1,4 +1,11 @@
-"""The total ε of a plan that asks, against three rivals, and what such a plan costs in time."""
+"""The total ε of a plan that asks, against three rivals, and what such a plan costs in time.
+
+The tasks, rows and limits are those of `plans`. Each plan is then run with `ask`, `respond` and
+`decide` on up to 6,000 fresh rows. The rivals are the fixed plan, the model on the device with
+randomized response on its prediction, and an estimate of the limit. The last two leave no margin
+for the gate's intervals, as both plans must. Where nearly everyone is asked, the model on the
+device needs somewhat less ε than a plan that asks.
+"""
 
 import math
 import time

@@ -1,4 +1,8 @@
-"""Time and memory from 100,000 to 1,000,000 distinct rows."""
+"""Time and memory from 100,000 to 1,000,000 distinct rows.
+
+The data is made up, with ten inputs. The model is a default LightGBM, and the audit has one numeric
+private column, eight candidates and regions, in one process. The peak memory includes the table.
+"""
 
 import resource
 import sys

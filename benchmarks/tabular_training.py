@@ -1,4 +1,7 @@
-"""The training stage on ACSIncome, against a loop that randomises, reconstructs and fits by row."""
+"""The training stage on ACSIncome, against a loop that randomises, reconstructs and fits by row.
+
+The loop works on numpy arrays. ldpaudit's time is the median of three whole audits.
+"""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""One run of ResNet-18 on CI-MNIST, against a plain DataLoader loop on the same GPU."""
+"""One run of ResNet-18 on CI-MNIST, against a plain DataLoader loop on the same GPU.
+
+Both must reach the same accuracy. It needs torchvision, and has never been run on a GPU.
+"""
 
 import time
 from collections.abc import Iterator

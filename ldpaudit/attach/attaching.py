@@ -49,10 +49,9 @@ SAMPLE_ROWS = 20_000
 """How many rows of a folder are read to check it and to attach the model. They are drawn evenly
 from all its files, and also serve the proxies, the picture of a region and the search."""
 
-_REPLACED = FindingKind(
+_REPLACED = FindingKind.warning(
     "threshold_replaced",
     "The model holds a threshold, and the audit used the setting `threshold` in its place",
-    "warning",
     "The model holds a decision threshold, but the audit cut its probabilities at threshold = "
     "{threshold}. If the model is served by its `predict`, leave `threshold` out.",
 )

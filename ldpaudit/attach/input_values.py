@@ -20,6 +20,9 @@ cannot know. The form in which it recognises the most values wins.
 
 That takes several calls of the model for each column. For a wide table, `settled_together` first
 clears the columns that have only one plausible form, with a few joint calls.
+
+Inputs whose cells can be read in several ways, such as padded text in a CSV file, are still tried
+one by one unless the model lists their categories. That cost grows with the square of their number.
 """
 
 import ast

@@ -56,26 +56,23 @@ def _blank_message(column: str, table: str, rows: int, table_rows: int, ignored:
     return f"{blank}, so the figures are those of a model without it. {_IF_FORMULAS}"
 
 
-_RANDOM = FindingKind(
+_RANDOM = FindingKind.serious(
     "random_predictions",
     "The same row got different predictions",
-    "serious",
     "The model's predictions are random, or depend on the other rows of a batch: the same row got "
     "different answers. Utility is sampled and counts that randomness as a change of prediction, "
     "and no robustness regions are given. Give a model that answers each row by itself, with any "
     "randomness turned off.",
 )
-_CONSTANT = FindingKind(
+_CONSTANT = FindingKind.serious(
     "constant_predictions",
     "The model gives every test row one class",
-    "serious",
     "The model predicts {label} for every test row, so high utility or low disparity says nothing "
     "in its favour. Check that it gets its inputs in the form that it was trained on.",
 )
-ASSUMED_ORDER = FindingKind(
+ASSUMED_ORDER = FindingKind.warning(
     "assumed_feature_order",
     "The model does not name its inputs, and `features` is not set",
-    "warning",
     lambda inputs: (
         "The model does not name its inputs, so it got the table's columns in their "
         f"order: {listing(inputs)}. Set `features` to confirm it."
@@ -105,27 +102,24 @@ _UNSEEN = FindingKind(
     ),
     counts=("rows", "table_rows"),
 )
-_MISSING_WORDS = FindingKind(
+_MISSING_WORDS = FindingKind.warning(
     "missing_words_as_text",
     "Words such as `NA` were kept as text, and the model could not say whether they are missing",
-    "warning",
     lambda column, words: (
         f"{column} holds {listing(words)}, which the model got as text. If it was "
         "trained with those as missing values, empty the cells or give a Parquet file."
     ),
 )
-_MIXED_SPELLINGS = FindingKind(
+_MIXED_SPELLINGS = FindingKind.warning(
     "mixed_spellings",
     "An input mixes spellings, and the model does not say which it knows",
-    "warning",
     "{column} holds values that differ only in case or spaces. The model does not list its "
     "categories, so it got them as they are.",
 )
-_PRIVATE_DROPPED = FindingKind(
+_PRIVATE_DROPPED = FindingKind.warning(
     "private_column_dropped",
     "The model provably ignores a private column, or elements of an array: its pipeline drops it, "
     "no tree splits on it, or its weights are 0",
-    "warning",
     lambda column, dropped, elements: (
         f"The model ignores {column}, so randomising that column changes nothing. It need not be "
         "collected."
@@ -134,17 +128,15 @@ _PRIVATE_DROPPED = FindingKind(
         "predicts. They count toward the total ε, and randomising them changes nothing."
     ),
 )
-_INFERRED = FindingKind(
+_INFERRED = FindingKind.warning(
     "inferred_domain",
     "A domain came from the data; a deployment must fix it beforehand",
-    "warning",
     "The domain of {column} was inferred from the data. A deployment must fix it before collecting "
     "anything, or the domain itself gives values away.",
 )
-_MISSING_VALUES = FindingKind(
+_MISSING_VALUES = FindingKind.info(
     "missing_private_values",
     "A private column has [missing values](mechanisms.md#missing-values)",
-    "info",
     "{what} is missing in {rows} of {table_rows} {table} rows. A standard mechanism replaces such "
     "a value by the column's `fill` before the noise, and a plan has a cell for it.",
     counts=("rows", "table_rows"),

@@ -143,11 +143,10 @@ _MOST_COLUMNS = 256
 _LEAST_EXCESS = 0.02
 _FALSE_ALARMS = 1e-3
 
-ROWS_IN_TRAINING = FindingKind(
+ROWS_IN_TRAINING = FindingKind.serious(
     "test_rows_in_training",
     "More test rows [are training rows](data.md#test-rows-that-are-training-rows) than chance "
     "duplicates explain",
-    "serious",
     lambda share, by_chance, identical: (
         (
             "The test set and the training set hold the same rows. "
@@ -283,20 +282,18 @@ def _identifier_columns(table: Table, used: Collection[str]) -> Iterator[tuple[s
             yield name, array.take(frame.index)
 
 
-REPEATED_PEOPLE = FindingKind(
+REPEATED_PEOPLE = FindingKind.serious(
     "repeated_people",
     "A column looks like it [names people](data.md#people-with-several-rows), its values repeat, "
     "and `person` is not set",
-    "serious",
     "The column {column} looks like an identifier, and has {people:,} values in {rows:,} rows of "
     "the {table} table. If these are people, the intervals are too narrow and one person spends ε "
     "up to {most_rows:,} times. Set `person` to this column, or to false if the rows are "
     "independent.",
 )
-PEOPLE_IN_TRAINING = FindingKind(
+PEOPLE_IN_TRAINING = FindingKind.serious(
     "people_in_training",
     "Some people have both test rows and training rows, or the training table does not say",
-    "serious",
     lambda column, people, test_people: (
         f"The training table has no column {column}, so it may hold the test rows' people. Add "
         "that column."
@@ -305,10 +302,9 @@ PEOPLE_IN_TRAINING = FindingKind(
         "the test rows, so the figures may flatter the model. Split the data by person."
     ),
 )
-_COLLECTIONS_UNDERSTATED = FindingKind(
+_COLLECTIONS_UNDERSTATED = FindingKind.serious(
     "collections_understated",
     "`collections` is smaller than the number of rows that one person has",
-    "serious",
     "`collections` is {collections:,}, but one person has {most_rows:,} rows, and each spends ε "
     "again. Leave `collections` out, or raise it to {most_rows:,}.",
 )

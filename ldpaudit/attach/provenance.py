@@ -27,10 +27,9 @@ from ldpaudit.version import __version__
 
 _LIBRARIES = ("numpy", "scipy", "pandas", "sklearn")
 
-_OTHER_THRESHOLD = FindingKind(
+_OTHER_THRESHOLD = FindingKind.warning(
     "plan_for_other_threshold",
     "The plan was made under another `threshold`, or for another positive class",
-    "warning",
     "The plan was made for {made_for}, and is audited here for {audited}. The figures are right "
     "for this decision, but a plan that is designed for it may need less ε.",
 )

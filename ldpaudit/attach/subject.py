@@ -3,6 +3,11 @@
 `corrected` handles test columns that were already collected by randomized response. If the model
 takes such a column, each test row gets a copy for each value that could be true. The copies have
 signed weights, so that weighted sums over them estimate the figures for the true values.
+
+With such copies, the average utility has the interval of the population's. The worst utility is a
+range, from the worst of any row with any value to the worst of the rows when each has its best
+value. Region mass is approximate. Radii, `expected_accuracy` and the answers by row are for the
+rows as they were given. A plan is designed on those rows, and judged with the correction.
 """
 
 import math
@@ -251,11 +256,10 @@ class Subject:
 _MOST_COPIES = 100
 _MOST_CATEGORIES = 1_000
 
-_CORRECTED = FindingKind(
+_CORRECTED = FindingKind.warning(
     "already_randomised",
     "A test column [was collected by randomized response](data.md#already-randomised), and the "
     "figures are corrected for it",
-    "warning",
     lambda column, epsilon, categories, is_input, trains: (
         f"The test rows hold {column} as collected by randomized response at ε = {epsilon:g} over "
         f"{listing(categories)}. The figures and the sizes of groups are estimates of those for "
@@ -266,10 +270,9 @@ _CORRECTED = FindingKind(
         + " The training rows are taken as true." * (is_input and trains)
     ),
 )
-_INFERRED = FindingKind(
+_INFERRED = FindingKind.warning(
     "inferred_categories",
     "The categories of a column that was already randomised came from the data",
-    "warning",
     "The categories of {column} were inferred from its responses. If the mechanism had others, the "
     "correction is wrong: declare them.",
 )

@@ -7,6 +7,10 @@ audit always has the same rival, and the choice does not flatter it.
 
 It is made before the training stage, which compares its candidates with it row by row, and measured
 afterwards. `gate/rival.py` then compares it with the judged candidates.
+
+A neural network, a search over settings, and a kernel method with over 5,000 training rows are not
+cheap to refit. A refit does not reproduce a model that was fitted with sample weights or on
+resampled rows, so both forms are compared with the model's own answers on up to 5,000 test rows.
 """
 
 from dataclasses import dataclass, replace
@@ -50,17 +54,15 @@ _COMPARED_ROWS, _CLEAR_LEAD, _CLEAR_SHIFT = 5_000, 0.05, 0.1
 _STEP = "Without the private columns"
 _CHOICES = {"setting": "features", "correction": "none", "serve": "private"}
 
-_RANDOM_VALUES = FindingKind(
+_RANDOM_VALUES = FindingKind.warning(
     "without_random_values",
     "The model refuses constant columns, so `without` has random values in their place",
-    "warning",
     "The model could not be refitted with constants in the private columns, so the baseline "
     "without them has random values there. That may lower it, and flatter the gains. {error}",
 )
-_NOT_REFITTED = FindingKind(
+_NOT_REFITTED = FindingKind.warning(
     "without_not_refitted",
     "The model could not be refitted without the private columns, so `without` gives it constants",
-    "warning",
     "The model could not be refitted without the private columns, so the figures for not asking "
     "are those of the model given constants. A refitted model would usually do better. {error}",
 )

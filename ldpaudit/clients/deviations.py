@@ -18,6 +18,9 @@ kind of fault:
 Under the questions that have k answers, a client that is asked runs one fixed mechanism: randomized
 response, with the true answer in the place of the cell. So the samples of a plan that asks are
 divided into cases by k, and each case is tested as a fixed plan is.
+
+If a private column is itself called `response_0`, the answer's column is `response_0.1`. If one is
+called `question`, the question's column is `question_`.
 """
 
 import itertools

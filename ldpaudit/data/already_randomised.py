@@ -8,6 +8,11 @@ others, so every sum is unbiased.
 The mechanism must have been randomized response over exactly the given categories, column by
 column. A missing value is taken to be truly missing. The label cannot be corrected, and the
 training rows are taken as true.
+
+A share that comes out below 0 or above 1 is shown as 0 or 1. A group's size is then an estimate
+too. The group is small only if it is so with three standard errors and three rows added, and it is
+swamped if its size is within about two standard errors of 0. A single run's disparity has no
+interval, so `max_runs_over_limit` is inconclusive for such groups.
 """
 
 import math

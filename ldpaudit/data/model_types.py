@@ -222,10 +222,9 @@ def _converted(table: Table, conversions: Mapping[str, str]) -> Table:
     return table.with_columns(new, converted=table.converted.union(new)) if new else table
 
 
-_GUESS = FindingKind(
+_GUESS = FindingKind.info(
     "input_guess",
     "Something about a table was guessed: its dialect, a header, a spelling",
-    "info",
     "{table} data: {guess}",
 )
 _DROPPED = FindingKind(
@@ -363,10 +362,9 @@ def model_features(
     return pd.DataFrame(typed)
 
 
-_UNCONFIRMED = FindingKind(
+_UNCONFIRMED = FindingKind.serious(
     "encoding_unconfirmed",
     "A file's code page was guessed, and no known category confirms the text of a column in use",
-    "serious",
     lambda table, encoding, columns, character: (
         f"The {table} file's encoding was guessed to be {encoding}. Neither the model's categories "
         f"nor the declared ones confirm that for {', '.join(columns)}, which then holds the "

@@ -3,6 +3,11 @@
 Under a plan, each row is scored with every response, so nothing is left to chance. Under any other
 mechanism, and for a plan with too many responses, a few noisy copies of each row are scored. Their
 error is independent between rows, so the intervals count it as part of the rows' variance.
+
+There are about 200,000 noisy copies in all, from 1 to 200 of each row. A plan is sampled too if
+rows times responses exceed 5 million, and people are drawn at random if there are over a million
+rows. With more than two classes, those products count the classes too. `scored_rows` gives the rows
+that were used.
 """
 
 import math

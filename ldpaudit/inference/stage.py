@@ -32,17 +32,15 @@ from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Inference, Settings
 
-_DEPLOYED_NOT_AUDITED = FindingKind(
+_DEPLOYED_NOT_AUDITED = FindingKind.warning(
     "deployed_not_audited",
     "No candidate gives an input the ε at which it was already randomised",
-    "warning",
     "The deployed system collects {column} at ε = {epsilon:g}, and no candidate does. Add that to "
     "the inference stage's `epsilons`.",
 )
-_DEPLOYED_WITH_GAPS = FindingKind(
+_DEPLOYED_WITH_GAPS = FindingKind.serious(
     "deployed_with_gaps",
     "An input that was already randomised has missing values, which no candidate would send",
-    "serious",
     "The deployed system left {column} missing in some test rows, so its ε does not cover whether "
     "a value is missing. Every candidate replaces such a value by `fill` before the noise, so none "
     "is that system. Make the deployed system do so too.",

@@ -26,6 +26,11 @@ cannot be proved. `tests/metrics/` checks it by simulation at 10 and 20 runs, on
 and log-normal runs, and checks each limit for false passes at its boundary. Bad runs that make up
 1 − 0.05^(1/runs) of all, which is 26% with 10 runs and 14% with 20, could go unseen. Where that
 matters, `max_runs_over_limit` has an exact interval.
+
+The manual's table of the rows that a pass needs comes from 40 simulated test sets in inference.
+With five groups in the place of two, each group needs 700 rows for `max_false_positive_gap = 0.1`,
+1,000 for `min_selection_ratio = 0.8` and 1,500 for `max_recall_gap = 0.1`, while the other figures
+stay.
 """
 
 import math

@@ -9,6 +9,10 @@ Class scores are a matrix by row and class. They are probabilities where the mod
 otherwise numbers that only rank the rows, such as the margins of a support vector machine. Scores
 that do not sum to 1 for each row only rank, even if they come from `predict_proba`. If asking for
 scores fails or gives the wrong shape, a finding quotes the error, and the audit uses labels alone.
+
+A threshold is compared in the library's precision, as `predict_proba(rows)[:, 1] >= 0.15` is in
+numpy, so three votes of twenty reach 0.15. Retrained copies are cut at the same probability, and no
+threshold is tuned again.
 """
 
 import copy
@@ -45,10 +49,9 @@ ROUNDING = 0.01
 """How far probabilities may stray from [0, 1], and their sum from 1, even in half precision."""
 LABELLING_FUNCTION = "a function from a DataFrame to labels"
 """What a user can always give in place of a model that is refused."""
-UNUSABLE_SCORES = FindingKind(
+UNUSABLE_SCORES = FindingKind.info(
     "unusable_scores",
     "The model's scores could not be used, so it was audited by its labels alone",
-    "info",
     "The model is audited by its labels alone, since its scores could not be used. {error}",
 )
 

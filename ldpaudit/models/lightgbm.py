@@ -65,10 +65,9 @@ _CODES = FindingKind(
         + accuracy_advice(confirmed)
     ),
 )
-_NO_WEIGHTS = FindingKind(
+_NO_WEIGHTS = FindingKind.info(
     "weights_not_saved",
     "A LightGBM text file holds no class or row weights for retraining",
-    "info",
     "A LightGBM file holds no class or row weights. Retraining repeats any only with a `recipe`.",
 )
 

@@ -10,6 +10,9 @@ joblib. A file does not keep the settings of training either, so it cannot be re
 
 A Booster is cut at a probability of 0.5. Under `binary:logitraw` and `multi:softmax` its
 probabilities are the sigmoid or softmax of its margins, and under `binary:hinge` those only rank.
+
+A retrained copy uses the CPU. Before version 3.2, XGBoost then samples rows uniformly, and not by
+gradient.
 """
 
 import io
@@ -49,10 +52,9 @@ _JSON = re.compile(rb'(\xef\xbb\xbf)?\s*\{\s*"(learner"|version"\s*:\s*\[)')
 _UBJSON = re.compile(rb"\{(L\x00{7}|[iU])\x07learner")
 _NUMBERS = {b"i": "i1", b"U": "u1", b"I": "i2", b"l": "i4", b"L": "i8", b"d": "f4", b"D": "f8"}
 """The numpy type for each of UBJSON's marks of a number."""
-_PAST_BEST = FindingKind(
+_PAST_BEST = FindingKind.warning(
     "past_best_iteration",
     "An XGBoost Booster has trees past its best iteration, and all were used",
-    "warning",
     "The XGBoost Booster was best after {best} rounds, but like its own `predict` the audit uses "
     "all {rounds}. If it is served with fewer, save `booster[:{best}]`.",
 )

@@ -20,6 +20,10 @@ run. The check is a sample, so it can miss a difference that touches few rows.
 
 The settings that travel are scikit-learn's configuration, pandas's options under `mode`, `future`
 and `compute`, numpy's error state, and torch's default dtype and float32 matmul precision.
+
+If the caller is killed outright, local workers see their pipe close and exit, as soon as any native
+call that holds Python's interpreter lock returns. Within one process, tasks take turns, so a
+cluster's workers should have one thread each.
 """
 
 import os

@@ -45,47 +45,41 @@ _MOST_PUBLIC_COLUMNS = 64
 _PROBED_ROWS = 2_000
 _MOST_COVERAGE, _FALSE_ALARMS = 0.5, 1e-6
 
-_HELD_OUT = FindingKind(
+_HELD_OUT = FindingKind.info(
     "held_out_rows",
     "The plan was designed on test rows, so the audit uses only [those that it holds "
     "out](plans.md#which-rows-judge-a-plan)",
-    "info",
     "Every figure is for the {rows:,} test rows that the plan holds out. The other {left_out:,} "
     "may have designed it. A plan that is designed on a training set is judged on all test rows.",
 )
-_SPLIT_LOST = FindingKind(
+_SPLIT_LOST = FindingKind.serious(
     "plan_split_lost",
     "The audit cannot tell which test rows may have designed the plan",
-    "serious",
     "The test rows that designed the plan cannot be told from others here: {reason}. The figures "
     "may be too good. Design it again, or accept this finding if none of these people designed it.",
 )
-_UNCHECKED = FindingKind(
+_UNCHECKED = FindingKind.warning(
     "design_rows_unchecked",
     "The plan was designed on training rows, and the audit has none to compare the test rows with",
-    "warning",
     "The plan was designed on {rows:,} training rows, and holds nothing by which to recognise "
     "them. Give that training set as `train`, so that the audit can check that no test row is one.",
 )
-_BEATS_THE_MODEL = FindingKind(
+_BEATS_THE_MODEL = FindingKind.serious(
     "plan_beats_the_model",
     "A plan from training rows makes the model surely more accurate than true values do, as it "
     "would on the rows that designed it",
-    "serious",
     "Accuracy is {private:.3f} under the plan and only {clean:.3f} with the true values, so these "
     "test rows may have designed it. Design it again, or accept this finding if none of them did.",
 )
-_SEEN_ROWS = FindingKind(
+_SEEN_ROWS = FindingKind.serious(
     "plan_saw_test_rows",
     "The plan was designed on rows of this test set, which flatter it",
-    "serious",
     "The plan was designed on {rows:,} rows of a table that this test set overlaps, so its figures "
     "here may be too good. Audit it on other rows, or design it again.",
 )
-_OTHER_MODEL = FindingKind(
+_OTHER_MODEL = FindingKind.warning(
     "plan_for_another_model",
     "The plan names another model's hash",
-    "warning",
     lambda hash, training_rows: (
         "The plan was made for another model, or for this one saved in another way: its hash was "
         f"{hash}. The figures here are for this model, for which a new design may need less ε."
@@ -93,19 +87,17 @@ _OTHER_MODEL = FindingKind(
         "figures hold only if none of them is a test row now." * training_rows
     ),
 )
-_SAME_COUNT = FindingKind(
+_SAME_COUNT = FindingKind.serious(
     "test_rows_may_be_design_rows",
     "The test set has exactly as many rows as the earlier training set that designed the plan",
-    "serious",
     "The plan was designed on {rows:,} training rows of another model. The test set has exactly "
     "that many and `train` has not, so it may be that training set, which would flatter the plan. "
     "Audit it on other rows, or accept this finding if these did not design it.",
 )
-_DECODED = FindingKind(
+_DECODED = FindingKind.serious(
     "decoded_rows",
     "Every test row's private values are a response of the audited plan, so they seem to be its "
     "output",
-    "serious",
     "Every test row holds one of the few responses of the plan {plan}, so they seem to be its "
     "output. Randomising that again hides what the plan costs. Audit rows with the true values.",
 )

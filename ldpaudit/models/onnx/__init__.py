@@ -9,6 +9,8 @@ Probabilities are a tensor or a list of maps that sums to 1, or a single `Sigmoi
 taken for logits where there is no label output, and only rank beside one. The model has labels
 alone if it has no scores, no list of classes beside its label, or several float outputs of which
 not exactly one has `prob` in its name. External data must lie within the model's folder.
+
+Trees run on one thread, so that a tie falls the same way in every batch.
 """
 
 import math
@@ -38,10 +40,9 @@ _BATCH_ELEMENTS = 2**18
 _COMPARED_ROWS = 256
 _TOLERANCE = 1e-3
 """How far the user's session may differ. Another provider, such as a GPU's, rounds differently."""
-_AS_LOGIT = FindingKind(
+_AS_LOGIT = FindingKind.info(
     "read_as_logit",
     "An ONNX model's single output was cut at 0",
-    "info",
     "The ONNX model's single output was read as a logit: class 1 above 0.",
 )
 

@@ -35,10 +35,9 @@ from ldpaudit.schema.findings import FindingKind
 _LIBRARIES = ("sklearn", "lightgbm", "xgboost")
 """Their classes keep scikit-learn's conventions, which a user's class need not."""
 _SCORING_LIBRARIES = (*_LIBRARIES, "catboost", "imblearn", "skorch")
-_USERS_RECIPE = FindingKind(
+_USERS_RECIPE = FindingKind.info(
     "own_recipe",
     "Retraining follows the recipe, which the audit cannot compare with the model",
-    "info",
     "Retrained models come from the recipe {recipe}. The audit cannot check it against the model.",
 )
 

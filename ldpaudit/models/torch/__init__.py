@@ -26,10 +26,9 @@ _OLD_FORMAT = b"\x8a\x0al\xfc\x9cF\xf9 j\xa8P\x19"
 _GRAPH_FILES = ("models/model.json", "serialized_exported_program.json")
 _ARCHIVES = {_GRAPH_FILES: "exported", ("/constants.pkl",): "script", ("/data.pkl",): "pickle"}
 """The kind of a zip archive, by how the name of one of its members ends. The first match counts."""
-_IN_TRAINING = FindingKind(
+_IN_TRAINING = FindingKind.serious(
     "exported_in_training",
     "A `.pt2` had live dropout or batch statistics, which the audit turned off",
-    "serious",
     "The torch program was exported in training mode. The audit turned that off, so the file as "
     "served predicts differently. Call the module's `eval()`, and export it again.",
 )
