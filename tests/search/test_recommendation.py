@@ -107,7 +107,7 @@ def test_a_constant_is_found_where_it_does_as_well_as_collecting(tmp_path):
     )
     assert adopted.inference[0].epsilon_total == 0
     adopted.save(tmp_path, "html")
-    assert "total ε of 0 per person" in (tmp_path / "report.html").read_text()
+    assert "total ε = 0 per person" in (tmp_path / "report.html").read_text()
     strict = auditor.run(gate=Gate(min_utility=0.95, min_class_utility=0.5, **NO_DEFAULTS))
     assert strict.recommendation.epsilon_by_column["a"] > 0
 
