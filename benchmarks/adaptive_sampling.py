@@ -9,7 +9,7 @@ import ldpaudit
 from benchmarks.baseline import DRAWS
 from benchmarks.figure import Figure
 from examples.study_setups import mnist_network
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS
 
 ROWS = 1000
 

@@ -140,11 +140,16 @@ def candidate_id(stage: str, rule_set: RuleSet, **choices: str) -> str:
     return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
-def rule_fields(rule_set: RuleSet) -> Fields:
-    """The fields of a candidate's record that describe how it randomises."""
-    rules = rule_set.rules
+def rule_fields(rule_set: RuleSet, mechanisms: Sequence[type[Mechanism | Encoding]] = ()) -> Fields:
+    """The fields of a candidate's record that describe how it randomises.
+
+    `namesake` numbers its mechanism, from 1, among the `mechanisms` that share its name.
+    """
+    rules, used = rule_set.rules, {type(rule.mechanism) for rule in rule_set.numeric.values()}
+    alike = [kind for kind in mechanisms if kind.name == rule_set.mechanism]
     arrays = [rule for rule in rules if len(rule.columns) > len(rule.epsilon_by_name)]
     return rule_set.to_dict() | {
+        "namesake": next((number for number, kind in enumerate(alike, 1) if kind in used), 1),
         "epsilon_by_column": {n: e for rule in rules for n, e in rule.epsilon_by_name.items()},
         "epsilon_per_element": {rule.name: rule.epsilon for rule in arrays},
         "fill_by_column": {name: fill for rule in rules for name, fill in rule.constants.items()},
@@ -169,17 +174,8 @@ ONLY_RR = FindingKind.info(
 )
 
 
-def namesake(rule_set: RuleSet, mechanisms: Sequence[type[Mechanism] | type[Encoding]]) -> int:
-    """Number a candidate's mechanism, from 1, among the `mechanisms` that share its name."""
-    alike = [kind for kind in mechanisms if kind.name == rule_set.mechanism]
-    used = {type(rule.mechanism) for rule in rule_set.numeric.values()}
-    return next((number for number, kind in enumerate(alike, 1) if kind in used), 1)
-
-
 def refuse_arrays(subject: Subject) -> None:
     """Raise `InputError` if a private input is an array, for which there can be no plan."""
     if arrays := [name for name in subject.private if name not in subject.domains]:
-        raise InputError(
-            f"A plan is for columns, and {arrays[0]!r} is an array. Use a standard mechanism, or "
-            "give its elements as the columns of a table."
-        )
+        remedy = "Use a standard mechanism, or give its elements as the columns of a table."
+        raise InputError(f"A plan is for columns, and {arrays[0]!r} is an array. {remedy}")

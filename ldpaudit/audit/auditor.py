@@ -27,8 +27,7 @@ from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
 from ldpaudit.inference.stage import checked_plan_rules, inference_rules
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.registry import find_mechanism
+from ldpaudit.mechanisms import Mechanism, find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, plan_of
 from ldpaudit.models import open_model
 from ldpaudit.parallel.checkpoints import Checkpoints, Work

@@ -42,6 +42,10 @@ from ldpaudit.schema.findings import SEVERITIES, Finding, FindingKind
 from ldpaudit.schema.result import Audit, Check, Direction, Setup, Verdict
 from ldpaudit.text import counted
 
+Candidates = Sequence[Candidate]
+Binding = set[frozenset[str]]
+"""The columns of each grouping that must pass."""
+
 _NOTABLE_FALL = 0.1
 _NOTABLE_GAP = 0.05
 _FOUR_FIFTHS = 0.8
@@ -91,7 +95,7 @@ def _harms(candidate: Candidate) -> Iterator[tuple[FindingKind, float, dict[str,
             yield SELECTION_RATIO_FELL, fall, facts
 
 
-def serious_harms(judged: Sequence[Candidate]) -> Iterator[Finding]:
+def serious_harms(judged: Candidates) -> Iterator[Finding]:
     """Give one finding for each stage and harm. It words the worst case, and lists all cases."""
     for stage, kind in product(("inference", "training"), HARMS):
         cases = [(c, *harm) for c in judged if c.stage == stage for harm in _harms(c)]
@@ -116,10 +120,8 @@ RUNS_OVER_LIMIT = FindingKind(
 )
 
 
-def single_run_findings(
-    candidates: Sequence[Candidate], gate: Gate, binding: set[frozenset[str]]
-) -> Iterator[Finding]:
-    """Find bad single runs. `binding` holds the columns of each grouping that must pass."""
+def single_run_findings(candidates: Candidates, gate: Gate, binding: Binding) -> Iterator[Finding]:
+    """Find bad single runs."""
     for candidate in (c for c in candidates if isinstance(c, TrainingCandidate)):
         facts: dict[str, Any] = {"candidate": candidate.name, "runs": candidate.runs}
         judged = gate.judges(candidate)
@@ -168,7 +170,7 @@ _SELECTION_GAP = FindingKind.warning(
 )
 
 
-def group_findings(candidates: Sequence[Candidate]) -> Iterator[Finding]:
+def group_findings(candidates: Candidates) -> Iterator[Finding]:
     """Note the small, pooled and swamped groups, and the gaps between groups without noise."""
     # Clean values are the same for all candidates of a stage, and inference comes first.
     first = candidates[0]
@@ -299,7 +301,7 @@ class Judgement:
 
 
 def judge(
-    gate: Gate, setup: Setup, candidates: Sequence[Candidate], findings: Iterable[Finding] = ()
+    gate: Gate, setup: Setup, candidates: Candidates, findings: Iterable[Finding] = ()
 ) -> Judgement:
     """Judge the candidates that the gate selects.
 
@@ -337,10 +339,8 @@ def limits_to_check(
     yield from ((m, None) for m in metrics if m.of_candidates)
 
 
-def _checks(
-    gate: Gate, setup: Setup, candidate: Candidate, binding: set[frozenset[str]]
-) -> Iterator[Check]:
-    """Make one candidate's checks. `binding` holds the columns of each grouping that must pass."""
+def _checks(gate: Gate, setup: Setup, candidate: Candidate, binding: Binding) -> Iterator[Check]:
+    """Make one candidate's checks."""
     about = candidate.model_dump(include=_COPIED_TO_CHECKS)
     about.update(stage=candidate.stage, candidate=candidate.name, candidate_id=candidate.id)
 
@@ -389,7 +389,7 @@ def _with_effect(finding: Finding, gate: Gate) -> Finding:
     return finding.model_copy(update={"blocks": None if reason else blocks, "accepted": reason})
 
 
-def _advisory(gate: Gate, candidate: Candidate, binding: set[frozenset[str]]) -> Iterator[str]:
+def _advisory(gate: Gate, candidate: Candidate, binding: Binding) -> Iterator[str]:
     """Name the groupings, small groups and rare classes that have no required check."""
     groupings = candidate.groupings.items()
     groups = [(f"{name} = {g.name}", g) for name, grouping in groupings for g in grouping.groups]

@@ -21,8 +21,8 @@ from pydantic import BeforeValidator, GetPydanticSchema, create_model
 
 from ldpaudit.data.groups import columns_of
 from ldpaudit.errors import InputError, listing, suggestion
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.mechanisms.base import check_epsilon
-from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import PLAN, plan_epsilon
 from ldpaudit.metrics.catalogue.privacy import TOTAL_EPSILON
 from ldpaudit.metrics.metric import Metric

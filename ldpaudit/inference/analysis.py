@@ -42,15 +42,12 @@ _DRAWS_PER_ROW_ALONE = 20_000
 _EXACT = 5e-7
 _RANDOM = "the model's predictions are random"
 _REFUSED = "The model's predictions are random, so {}. Fix its seed or turn its dropout off."
+_ABANDONED = "Exact analysis was abandoned, because {reason}. No figure relies on it."
 _MISMATCH = FindingKind.warning(
-    "self_check_failed",
-    "What was read from the model did not predict as it does, so it was not used",
-    "Exact analysis was abandoned, because {reason}. No figure relies on it.",
+    "self_check_failed", "What was read from the model did not predict as it does", _ABANDONED
 )
 _NOT_READ = FindingKind.warning(
-    "model_not_read",
-    "A step refused the probe rows, or the library's insides were not as expected",
-    "Exact analysis was abandoned, because {reason}. No figure relies on it.",
+    "model_not_read", "A step refused the probe rows, or the library was not understood", _ABANDONED
 )
 
 T = TypeVar("T")

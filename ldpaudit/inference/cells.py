@@ -120,6 +120,14 @@ def listed_outputs(domain: Numeric, grid: Floats | None, most: int) -> Floats | 
     return np.arange(domain.low, domain.high + 1) if domain.integer and domain.span < most else None
 
 
+def label_outputs(subject: Subject, outputs: Values, rows: Ints) -> Ints:
+    """Predict some rows with every combination of the columns' outputs. Each gets an axis."""
+    shape = [len(values) for values in outputs.values()]
+    places = zip(outputs, np.indices(shape), strict=True)
+    replaced = {name: np.tile(outputs[name][at.ravel()], len(rows)) for name, at in places}
+    return subject.predict(np.repeat(rows, math.prod(shape)), replaced).reshape(-1, *shape)
+
+
 def sign_type(shape: Sequence[int]) -> type[np.signedinteger]:
     """The smallest type for the signs of a grid's corners. Each axis can double a sign."""
     return np.int8 if sum(size > 1 for size in shape) < 8 else np.int32

@@ -57,21 +57,11 @@ def _outputs(subject: Subject, rules: Mapping[str, NumericRule]) -> Values | Non
 def combinations(parts: Sequence[Values]) -> dict[str, Array]:
     """Each column's value in every combination of responses. The last part's change fastest."""
     sizes = [len(next(iter(part.values()))) for part in parts]
-    columns: dict[str, Array] = {}
-    inner = math.prod(sizes)
-    for part, size in zip(parts, sizes, strict=True):
-        inner //= size
-        places = np.arange(math.prod(sizes)) // inner % size
+    numbers, columns = np.arange(math.prod(sizes)), dict[str, Array]()
+    for position, part in enumerate(parts):
+        places = numbers // math.prod(sizes[position + 1 :]) % sizes[position]
         columns |= {name: values[places] for name, values in part.items()}
     return columns
-
-
-def label_outputs(subject: Subject, outputs: Values, rows: Ints) -> Ints:
-    """Predict some rows with every combination of the columns' outputs. Each gets an axis."""
-    points = combinations([{name: values} for name, values in outputs.items()])
-    replaced = {name: np.tile(values, len(rows)) for name, values in points.items()}
-    shape = [len(values) for values in outputs.values()]
-    return subject.predict(np.repeat(rows, math.prod(shape)), replaced).reshape(-1, *shape)
 
 
 class Enumeration(method.Method):
@@ -136,7 +126,7 @@ class _Grid(method.Tabulated):
         cuts = {name: outputs[name][None, :-1] for name in subject.numeric}
         size = subject.batch_rows // math.prod(map(len, outputs.values()))
         for leaders, rows, table_of in subject.pattern_batches(size):
-            labels = label_outputs(subject, outputs, leaders)
+            labels = cells.label_outputs(subject, outputs, leaders)
             yield cells.CellTables.of_labels(rows, table_of, cuts, labels)
 
 

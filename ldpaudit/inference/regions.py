@@ -20,20 +20,29 @@ There are two ways to prove a region here. Where neither applies, `sampling` est
 - `GrowingBoxes` is for linear models and networks, which can test any one box. It grows the boxes
   by bisection.
 
+`decision_surface` computes the report's picture of a region, around a typical row. That row is made
+up from medians and commonest values, so that the picture shows no real person.
+
 Radii and distances are in unit scale, which means as a share of each column's range.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
+from pandas.api.types import is_any_real_numeric_dtype
 
 from ldpaudit.attach.subject import Subject
-from ldpaudit.domains import Categorical, Numeric
+from ldpaudit.data.columns import value_codes
+from ldpaudit.domains import Categorical, Domain, Numeric
+from ldpaudit.errors import InputError
+from ldpaudit.inference import cells
 from ldpaudit.inference.cells import CellTables, Combinations, RowCorners, after, private_values
 from ldpaudit.mechanisms.rule_set import RuleSet
-from ldpaudit.numerics import Bools, Floats, Ints
+from ldpaudit.numerics import Array, Bools, Floats, Ints
 from ldpaudit.schema.estimate import AverageAndWorst, Estimate
+from ldpaudit.schema.result import Surface, SurfaceAxis
 
 SAMPLED_ROWS = 200
 """How many test rows get a region by default, where regions have to be sampled."""
@@ -221,11 +230,11 @@ def _prove_rows(corners: RowCorners, subject: Subject, regions: Regions) -> None
     if combinations.categories:
         box[0] = regions.grow(rows, combinations, box[0], changes.along(0, box))
     for axis, (name, cuts) in enumerate(corners.cuts.items(), 1):
-        blocked, cells = changes.along(axis, box), np.arange(cuts.shape[1] + 1)
-        first = np.where(blocked & (cells < home[axis][:, None]), cells + 1, 0).max(axis=1)
-        last = np.where(blocked & (cells > home[axis][:, None]), cells - 1, cells[-1]).min(axis=1)
-        box[axis] = (first[:, None] <= cells) & (cells <= last[:, None])
-        below, above = ~empty & (first > 0), ~empty & (last < cells[-1])
+        blocked, cell = changes.along(axis, box), np.arange(cuts.shape[1] + 1)
+        first = np.where(blocked & (cell < home[axis][:, None]), cell + 1, 0).max(axis=1)
+        last = np.where(blocked & (cell > home[axis][:, None]), cell - 1, cell[-1]).min(axis=1)
+        box[axis] = (first[:, None] <= cell) & (cell <= last[:, None])
+        below, above = ~empty & (first > 0), ~empty & (last < cell[-1])
         regions.low[name][rows[below]] = after(cuts[below, first[below] - 1], subject.numeric[name])
         regions.high[name][rows[above]] = cuts[above, last[above]]
 
@@ -348,3 +357,98 @@ class GrowingBoxes:
         """Write the boxes' sides into the regions."""
         for name, low, high in zip(self._names, self.sides[0].T, self.sides[1].T, strict=True):
             self._regions.low[name][self.rows], self._regions.high[name][self.rows] = low, high
+
+
+_PIXELS = 48
+_MOST_CATEGORIES = 24
+_FEWEST_ROWS = 30
+_FIRST = np.zeros(1, dtype=np.intp)
+
+
+def decision_surface(subject: Subject) -> Surface | None:
+    """The predicted classes over the first two private columns, numeric ones first.
+
+    A picture with a boundary in it is preferred: the typical row of the whole test set is tried,
+    and then that of each predicted class. Returns None where no picture can be made.
+    """
+    sizes = Combinations(subject).categories
+    names = [*subject.numeric, *(name for name in sizes if sizes[name] <= _MOST_CATEGORIES)][:2]
+    first = None
+    for rows in _row_sets(subject) if names and not subject.layout.wide else ():
+        try:
+            surface = _surface(_typical(subject, rows, names))
+        except InputError:  # A model may refuse a combination of values that nobody has.
+            continue
+        if np.ptp(surface.classes):
+            return surface
+        first = first or surface
+    return first
+
+
+def _row_sets(subject: Subject) -> Iterator[Ints]:
+    """Yield the sets of rows to take a typical row from. A small set would reveal too much."""
+    by_class = [np.flatnonzero(subject.clean == label) for label in np.unique(subject.clean)[:4]]
+    for rows in (np.arange(len(subject.test)), *by_class):
+        people = rows if subject.persons is None else np.unique(subject.persons[rows])
+        if len(people) >= _FEWEST_ROWS:
+            yield rows
+
+
+def _middle(column: pd.Series) -> int:
+    """The position of the median, or of the commonest value."""
+    if is_any_real_numeric_dtype(column):
+        present = np.flatnonzero(column.notna())
+        numbers, half = column.to_numpy(float, na_value=np.nan)[present], len(present) // 2
+        return int(present[np.argpartition(numbers, half)[half]]) if len(present) else 0
+    codes = value_codes(column)
+    return int(np.argmax(codes == np.bincount(codes).argmax()))
+
+
+def _typical(subject: Subject, rows: Ints, names: list[str]) -> Subject:
+    """A subject with one made-up row, which has each column's median or commonest value.
+
+    Only the columns in `names` stay private. Its `clean` predictions are still the whole subject's.
+    """
+    test = subject.test
+    middles = {name: rows[[_middle(column.take(rows))]] for name, column in test.features.items()}
+    for name, answer in test.private.items():
+        if answer.indicators:  # Each one's own middle would make an answer that nobody gives.
+            at = rows[[_middle(pd.Series(answer.values[rows], dtype=object))]]
+            middles |= dict.fromkeys([name, *answer.indicators], at)
+    taken = {name: column.take(middles[name]) for name, column in test.features.items()}
+    frame = pd.DataFrame({name: cell.reset_index(drop=True) for name, cell in taken.items()})
+    private = {name: test.private[name] for name in names}
+    private = {name: replace(c, values=c.values[middles[name]]) for name, c in private.items()}
+    return replace(subject, test=replace(test, features=frame, labels=_FIRST, private=private))
+
+
+def _points(domain: Domain) -> Array:
+    """The centres of a numeric column's cells, or the codes of a categorical one."""
+    if isinstance(domain, Numeric):
+        return domain.from_unit((np.arange(_PIXELS) + 0.5) / _PIXELS)
+    return np.arange(len(domain.categories))
+
+
+def _surface(one: Subject) -> Surface:
+    """Predict the only row of a subject in each cell, and grow its box from the nearest cell."""
+    outputs = {name: _points(domain) for name, domain in one.domains.items()}
+    labels, private, point, cuts = cells.label_outputs(one, outputs, _FIRST), {}, {}, {}
+    for name, column in one.test.private.items():
+        point[name] = np.abs(outputs[name] - np.nan_to_num(column.values)).argmin(0, keepdims=True)
+        private[name] = replace(column, values=point[name])
+        if isinstance(domain := column.domain, Numeric):
+            # The box is grown on the picture's cells, whatever their values were rounded to.
+            edges = np.linspace(domain.low, domain.high, _PIXELS + 1)
+            cuts[name], centre = edges[None, 1:-1], edges[point[name]] + domain.span / _PIXELS / 2
+            private[name] = replace(column, domain=replace(domain, integer=False), values=centre)
+    one = replace(one, test=replace(one.test, private=private), clean=labels[0, *point.values()])
+    regions, axes = Regions(one), []
+    categories_first = np.moveaxis(labels, 1, -1) if len(cuts) == 1 else labels
+    prove_regions(CellTables.of_labels(_FIRST, _FIRST, cuts, categories_first), one, regions)
+    for name, domain in one.domains.items():
+        at, inside = _points(domain), regions.allowed.get(name)
+        if inside is None:
+            inside = (regions.low[name] <= at) & (at <= regions.high[name])
+        box = np.flatnonzero(inside).tolist()
+        axes.append(SurfaceAxis(column=name, cells=len(at), point=point[name].item(), box=box))
+    return Surface(axes=axes, classes=labels[0].reshape(labels.shape[1], -1).tolist())

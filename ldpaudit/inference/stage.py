@@ -18,12 +18,9 @@ from ldpaudit.errors import InputError, Problems, suggestion
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.analysis import check_can_ask
 from ldpaudit.inference.chunks import Evaluator, Query, Summary
-from ldpaudit.inference.regions import SAMPLED_ROWS
-from ldpaudit.inference.surface import decision_surface
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.inference.regions import SAMPLED_ROWS, decision_surface
+from ldpaudit.mechanisms import MECHANISMS, Mechanism
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_rules
-from ldpaudit.metrics.catalogue.utility import POPULATION_UTILITY
 from ldpaudit.metrics.measuring import measure_all
 from ldpaudit.metrics.tally import CORRECT
 from ldpaudit.parallel.checkpoints import Work
@@ -31,6 +28,7 @@ from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.candidates import InferenceCandidate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.settings import Inference, Settings
+from ldpaudit.stage import StageResult
 
 _DEPLOYED_NOT_AUDITED = FindingKind.warning(
     "deployed_not_audited",
@@ -67,12 +65,11 @@ def checked_plan_rules(subject: Subject, plan: Plan) -> RuleSet:
     stage.refuse_arrays(subject)
     rules = plan_rules(plan, subject.domains)
     check_client_reading(plan, subject.test.private)
-    if plan.questions:
+    if rule := rules.question:
         check_can_ask(subject)
         check_same_threshold(plan.provenance, subject.model)
-        check_classes(plan.questions, [] if subject.classes.open else subject.classes.values)
-        assert rules.question
-        check_same_inputs(plan, plan.questions, subject, rules.question.responses)
+        check_classes(rule.questions, [] if subject.classes.open else subject.classes.values)
+        check_same_inputs(plan, rule.questions, subject, rule.responses)
     return rules
 
 
@@ -87,12 +84,6 @@ def _with_shares(domains: Mapping[str, Domain], options: Inference) -> dict[str,
             changed[name] = domains[name].with_share(share, options.fill.get(name))
     problems.raise_if_any()
     return changed
-
-
-def _with_estimated_average(candidate: InferenceCandidate) -> InferenceCandidate:
-    """Where true values are estimated from responses, even the rows' own average is not exact."""
-    utility = candidate.utility.model_copy(update={"average": POPULATION_UTILITY.read(candidate)})
-    return candidate.model_copy(update={"utility": utility})
 
 
 def _not_audited(subject: Subject, candidates: Sequence[InferenceCandidate]) -> Iterator[Finding]:
@@ -126,21 +117,15 @@ def audit_rules(
     scored = [position for position in scored if not rule_sets[position].question]
     query = Query(rule_sets, audit.seed, audit.confidence, SAMPLED_ROWS * regions, worst, scored)
     summary = evaluator.evaluate(query, work)
-    fields = [
-        {
-            **stage.rule_fields(rule_set),
-            "id": stage.candidate_id("inference", rule_set),
-            "namesake": stage.namesake(rule_set, mechanisms),
-            **vars(candidate),
-            "utility": dict(candidate.utility),
-        }
-        for rule_set, candidate in zip(rule_sets, summary.candidates, strict=True)
-    ]
+    fields = [stage.rule_fields(rule_set, mechanisms) for rule_set in rule_sets]
+    for record, rule_set, candidate in zip(fields, rule_sets, summary.candidates, strict=True):
+        record["id"] = stage.candidate_id("inference", rule_set)
+        record.update(vars(candidate), utility=dict(candidate.utility))
     records = measure_all(summary.tally, "inference", stage.evidence_of(settings), fields)
-    candidates = [InferenceCandidate(**record) for record in records]
-    if evaluator.subject.copies:
-        candidates = list(map(_with_estimated_average, candidates))
-    return candidates, summary
+    # Where true values are estimated from responses, even the rows' own average is not exact.
+    for record in records if evaluator.subject.copies else ():
+        record["utility"]["average"] = record["utility"]["population"]
+    return [InferenceCandidate(**record) for record in records], summary
 
 
 class InferenceStage(stage.Stage):
@@ -163,16 +148,10 @@ class InferenceStage(stage.Stage):
         self.unhashed_code = "your own mechanism" if self._custom else None
         self.why_no_scores = stage.why_no_scores(subject)
 
-    def run(
-        self, work: Work, earlier: stage.StageResult, scoring: Gate | None
-    ) -> stage.StageResult:
+    def run(self, work: Work, earlier: StageResult, scoring: Gate | None) -> StageResult:
         subject, options = self.evaluator.subject, self.options
-        scored = [
-            position
-            for position, rules in enumerate(self._rule_sets)
-            if scoring
-            and scoring.selects("inference", {"mechanism": rules.mechanism}, rules.epsilon)
-        ]
+        choices = enumerate(({"mechanism": r.mechanism}, r.epsilon) for r in self._rule_sets)
+        scored = [at for at, choice in choices if scoring and scoring.selects("inference", *choice)]
         asked = self._rule_sets, work, self.mechanisms, options.regions
         candidates, summary = audit_rules(self.evaluator, self.settings, *asked, scored=scored)
         setup = earlier.setup.model_copy(update={"inference_budget": options.budget})
@@ -197,4 +176,4 @@ class InferenceStage(stage.Stage):
             places = [*map(setup.classes.index, earlier.setup.classes), len(setup.classes)]
             classes = [[places[label] for label in line] for line in surface.classes]
             surface = surface.model_copy(update={"classes": classes})
-        return stage.StageResult(setup, findings + summary.findings, candidates, regions, surface)
+        return StageResult(setup, findings + summary.findings, candidates, regions, surface)

@@ -25,8 +25,7 @@ from ldpaudit.data.rows import PrivateValues, fill_of, infer_domain, private_col
 from ldpaudit.data.tables import Table, table_hash
 from ldpaudit.domains import Domain, Numeric, by_input
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.registry import find_for_training
+from ldpaudit.mechanisms import Mechanism, find_for_training
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.plans.plan import Plan

@@ -24,8 +24,7 @@ from ldpaudit.errors import InputError, Problems, listing, suggestion
 from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.stage import audit_rules, checked_plan_rules
 from ldpaudit.integrations.randomiser import Noise, Private, Randomiser, named_table
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.registry import find_mechanism
+from ldpaudit.mechanisms import Mechanism, find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget
 from ldpaudit.metrics.catalogue.utility import WORST_UTILITY
 from ldpaudit.metrics.metric import Metric

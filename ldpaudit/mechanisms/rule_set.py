@@ -28,9 +28,7 @@ import numpy as np
 
 from ldpaudit.domains import INFERENCE_LEVELS, NONE_SET, Categorical, Domain, Numeric, tidy_sum
 from ldpaudit.errors import InputError, listing
-from ldpaudit.mechanisms import base
-from ldpaudit.mechanisms.base import Encoding, Mechanism
-from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS, find_mechanism
+from ldpaudit.mechanisms import ENCODINGS, MECHANISMS, Encoding, Mechanism, base, find_mechanism
 from ldpaudit.mechanisms.rules import CategoricalRule, EncodedRule, NumericRule, Rule, column_rule
 from ldpaudit.numerics import Array, Floats, Ints
 from ldpaudit.plans.columns import columns_of, read_categories
@@ -263,10 +261,9 @@ class RuleSet:
         rules: list[Rule] = [*parts]
         for entry in stored["rules"][len(parts) :]:
             if not (rule := load_rule(entry, mechanisms, (arrays or {}).get(entry["name"], ()))):
-                raise InputError(
-                    f"The mechanism {entry['mechanism']!r} for {entry['name']!r} is not built in. "
-                    "Give its class in `mechanisms`, with the `cdf` that was audited."
-                )
+                fault = f"The mechanism {entry['mechanism']!r} for {entry['name']!r}"
+                remedy = "Give its class in `mechanisms`, with the `cdf` that was audited."
+                raise InputError(f"{fault} is not built in. {remedy}")
             rules.append(rule)
         return cls(stored["mechanism"], stored["epsilon"], tuple(rules))
 

@@ -24,8 +24,8 @@ from typing import Any, Self
 import numpy as np
 
 from ldpaudit.domains import Categorical, Domain, Numeric, tidy_sum
+from ldpaudit.mechanisms import ENCODINGS, MECHANISMS
 from ldpaudit.mechanisms.base import Encoding, Mechanism, RandomizedResponse, SmoothMechanism
-from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS
 from ldpaudit.numerics import BELOW_ONE, Array, Bools, Floats, Ints
 
 Columns = tuple[str, ...]

@@ -329,9 +329,7 @@ class PrecisionGap:
         ]
 
 
-def steer_precision_gap(
-    sample: DesignSample, limit: float, a: Bools, b: Bools
-) -> Iterator[Constraint]:
+def steer_precision(sample: DesignSample, limit: float, a: Bools, b: Bools) -> Iterator[Constraint]:
     """Keep the precision of group `a` within `limit` below that of group `b`.
 
     The designer's linear program needs sums over rows, so the ratio is expanded to first order

@@ -61,8 +61,7 @@ class Intervals:
 
     def estimate(self, group: int = 0) -> Estimate:
         """One group's estimate, where there is a single candidate."""
-        (estimate,) = self.estimates(group)
-        return estimate
+        return self.estimates(group)[0]
 
     def only(self, groups: Bools) -> "Intervals":
         """The intervals of some groups, where there is a single candidate."""
@@ -113,7 +112,7 @@ def _row_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floats,
     # The linearised variance of a weighted mean is this over n.
     square = b * b * cc - 2 * a * b * cp + a * a * pp - 2 * mean * (a * p - b * c) + mean**2
     variance, z, skew = np.maximum(square, 0.0), -ndtri(alpha / 2), sums.weight_skew
-    n = np.where(sums.swamped, 1 / _UNBOUNDED, sums.effective_rows)
+    n = np.where(sums.swamped, 1 / _UNBOUNDED, sums.weight**2 / sums.squared_weight)  # Kish's size
     if sums.signed:
         # At a true mean of mean + x, the variance is square - 2 x covariance + x². A mean outside
         # its range moves to the end, and takes its limits along.

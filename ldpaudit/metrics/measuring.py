@@ -63,7 +63,10 @@ def measure_all(
     for at in asking:
         (records[at]["asked"],) = _shares_asked(everyone, at)
     if scored := tally.scored:
-        _put_scores([records[at] for at in tally.scored_candidates], scored, metrics, evidence)
+        _put_clean_scores(scored_records := [records[at] for at in tally.scored_candidates], scored)
+        for metric in metrics:
+            if metric.of_scores and any(values := metric.of_scores(scored, evidence)):
+                _put(scored_records, metric.path(), values)
     for sums in _with_pools(tally.groupings, evidence):
         groups = _groups(sums, evidence)
         for at in asking:
@@ -82,25 +85,20 @@ def _shares_asked(sums: Breakdown, candidate: int) -> list[float]:
     return _by_candidate(sums.by_group(ASKED).private_mean.clip(0, 1))[candidate]
 
 
-def _put_scores(
-    records: list[Fields], scored: ScoredRows, metrics: list[Metric], evidence: Evidence
-) -> None:
-    """Add the metrics of the model's scores, over all rows."""
+def _put_clean_scores(records: list[Fields], scored: ScoredRows) -> None:
+    """Add the metrics of the model's clean scores, over all rows."""
     for fields in records:
         fields["scored_rows"] = len(scored.labels)
         if scored.are_probabilities:
             fields["brier"] = {"clean": scored.clean_brier[0]}
         if scored.has_auc[0]:
             fields["auc"] = {"clean": scored.clean_auc[0]}
-    for metric in metrics:
-        if metric.of_scores and any(values := metric.of_scores(scored, evidence)):
-            _put(records, metric.path(), values)
 
 
 def _put_group_scores(
     by_candidate: list[list[Fields]], scored: ScoredRows, sums: Breakdown, evidence: Evidence
 ) -> None:
-    """Add them to a grouping's full-size groups. Those of a randomised column are not known."""
+    """Add the scores' metrics to the full-size groups, unless their column was randomised."""
     if sums.scored_groups is None or sums.by_group(CORRECT).signed:
         return
     present, codes = np.unique(sums.scored_groups, return_inverse=True)

@@ -206,7 +206,8 @@ class Metric:
     # How the gate limits it.
     key: str = ""
     """The gate's key. It is empty for a metric that has no limit."""
-    comparison: Direction
+    comparison: Direction = "at least"
+    """The side of a limit that passes. For a key that starts with "max_", it is "at most"."""
     default: float | bool | Literal["auto"] = False
     """The key's default value. False means that the limit is off."""
     auto_limit: float | None = None
@@ -241,6 +242,8 @@ class Metric:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "heading", self.heading or self.words[0].upper() + self.words[1:])
+        if self.key.startswith("max_"):
+            object.__setattr__(self, "comparison", "at most")
 
     @property
     def of_candidates(self) -> bool:

@@ -219,7 +219,7 @@ class Sums:
         return len(np.atleast_2d(self.error_bound))
 
     @cached_property
-    def _squared_weight(self) -> Floats:
+    def squared_weight(self) -> Floats:
         return np.atleast_2d(self.moments[0])[0]
 
     @property
@@ -238,23 +238,18 @@ class Sums:
     @cached_property
     def swamped(self) -> Bools:
         """Whether noise leaves the denominator too near 0 for a mean to say anything."""
-        return self.signed & (self.weight < np.sqrt(_FEWEST_EFFECTIVE * self._squared_weight))
+        return self.signed & (self.weight < np.sqrt(_FEWEST_EFFECTIVE * self.squared_weight))
 
     @property
     def divisor(self) -> Floats:
         """The weight, kept from 0 and below. Only a swamped group's is changed."""
         if not self.signed:
             return self.weight
-        return np.maximum(self.weight, 1e-3 * np.sqrt(self._squared_weight))
+        return np.maximum(self.weight, 1e-3 * np.sqrt(self.squared_weight))
 
     def _share(self, by_run: Floats) -> Floats:
         mean = by_run.sum(axis=0) / len(by_run) / self.divisor
         return np.clip(mean, 0, 1) if self.signed else mean
-
-    @cached_property
-    def effective_rows(self) -> Floats:
-        """Kish's effective sample size. With equal weights it is the number of people."""
-        return self.weight**2 / self._squared_weight
 
     @cached_property
     def weight_skew(self) -> Floats:

@@ -47,10 +47,9 @@ class Population:
         """The population of some of the rows."""
         partitions = [replace(each, codes=each.codes[rows]) for each in self.partitions]
         weights = None if self.weights is None else self.weights[rows]
-        copies = self.copies and self.copies.only(rows)
         persons = None if self.persons is None else self.persons[rows]
         some = replace(self, labels=self.labels[rows], partitions=partitions, weights=weights)
-        return replace(some, copies=copies, persons=persons)
+        return replace(some, copies=self.copies and self.copies.only(rows), persons=persons)
 
     def merged_classes(self, score: "Score") -> dict[Classes, Ints]:
         """For each set of classes that needs sums of its own, a class per row that merges the set.

@@ -8,8 +8,8 @@ from typing import Annotated, Any, Literal
 import pydantic
 from pydantic import BeforeValidator, StrictBool, ValidationInfo, WithJsonSchema, field_validator
 
+from ldpaudit import mechanisms as registry
 from ldpaudit.domains import Domain
-from ldpaudit.mechanisms import registry
 from ldpaudit.mechanisms.base import Encoding, Mechanism
 from ldpaudit.mechanisms.rule_set import Budget
 from ldpaudit.plans.plan import Plan, load_plan

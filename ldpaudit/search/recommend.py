@@ -30,8 +30,7 @@ from ldpaudit.domains import Domain
 from ldpaudit.gate.judging import breaks_limit
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.stage import InferenceStage, inference_rules
-from ldpaudit.mechanisms import Mechanism
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS, Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.parallel.checkpoints import Work
 from ldpaudit.progress import Progress, silent

@@ -362,11 +362,6 @@ class Runner:
             data = replace(data, label_noise=noise, description=words, negative_share=negative)
             yield data if self.trainer.takes_counts else data.repeated(rng)
 
-    def _served_rows(self, rule_set: RuleSet, number: int) -> Replaced:
-        """Randomise the test rows' private columns, independently of the training set's noise."""
-        rng = stream(self._seed, "serving", rule_set.epsilon, number)
-        return _draw([r for r in rule_set.rules if r.name != self._label], self._test, rng)
-
     def _predict_clean(self, model: Fitted, condition: Condition | None) -> tuple[Ints, Replaced]:
         """Predict the clean test rows, and return any values that had to fill their gaps.
 
@@ -429,7 +424,9 @@ class Runner:
                     model = self.trainer.fit(data, _model_seed(self._seed, number))
             served, noisy = {}, None
             for key, rule_set in serving.items():  # Only the baseline can have several.
-                noisy = self._served_rows(rule_set, number)
+                # The test rows' noise is independent of the training set's.
+                rng = stream(self._seed, "serving", rule_set.epsilon, number)
+                noisy = _draw([r for r in rule_set.rules if r.name != self._label], self._test, rng)
                 served[key] = model.predict(noisy).astype(self._dtype)
             if earlier:
                 return replace(earlier, served=served)

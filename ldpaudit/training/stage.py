@@ -36,8 +36,7 @@ from ldpaudit.data.rows import check_client_reading
 from ldpaudit.domains import TRAINING_LEVELS, Categorical, Domain
 from ldpaudit.errors import InputError, Problems, listing
 from ldpaudit.gate.limits import Gate
-from ldpaudit.mechanisms import GridResponse
-from ldpaudit.mechanisms.registry import ENCODINGS
+from ldpaudit.mechanisms import ENCODINGS, GridResponse
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, make_rule_set, plan_epsilon, plan_rules
 from ldpaudit.metrics import intervals
 from ldpaudit.metrics.measuring import Fields, measure
@@ -128,10 +127,8 @@ def _correction(
     if choice == "forward" and setting == "features":
         return "none"
     if choice == "forward" and trainer.why_no_forward:
-        raise InputError(
-            f"correction: `forward` does not apply to this model: {trainer.why_no_forward}. It "
-            "serves torch, LightGBM and logistic regression. Use `auto`."
-        )
+        fault = f"correction: `forward` does not apply to this model: {trainer.why_no_forward}"
+        raise InputError(f"{fault}. It serves torch, LightGBM and logistic regression. Use `auto`.")
     if choice == "reconstruct" and (reason := _why_no_reconstruction(collection, setting)):
         raise InputError(f"correction: `reconstruct` {reason}. Use `auto`.")
     return choice
@@ -298,7 +295,7 @@ class TrainingStage(stage.Stage):
             for serve in condition.serve:
                 fields = self._fields(condition, serve, runs, baseline)
                 if serve == "private" and condition.serves_noise and earlier.without:
-                    fields |= self._comparisons(condition, runs, baseline, earlier.without)
+                    fields |= self._compared(condition, runs, baseline, earlier.without.classes)
                 candidates.append(TrainingCandidate(**fields))
             findings += run_findings(condition.name, runs)
         findings += self._setting_findings()
@@ -325,24 +322,22 @@ class TrainingStage(stage.Stage):
                 trained=True,
                 are_probabilities=self.trainer.score_kind is ScoreKind.PROBABILITIES,
             )
-        fields = stage.rule_fields(rule_set) | choices
+        fields = stage.rule_fields(rule_set, mechanisms) | choices
         fields["id"] = stage.candidate_id("training", rule_set, **choices)
-        fields["namesake"] = stage.namesake(rule_set, mechanisms)
         fields["precision"] = ", ".join(sorted(precisions)) or None
         fields |= {"runs": len(runs), "collapsed_runs": collapsed_runs(clean, private)}
         return measure(tally, "training", self._evidence, fields)
 
-    def _comparisons(
-        self, condition: Condition, runs: Runs, baseline: Runs, without: stage.Answers
-    ) -> Fields:
+    def _compared(self, condition: Condition, runs: Runs, baseline: Runs, without: Ints) -> Fields:
         """Compare a candidate that has noise in both training and serving with its alternatives.
 
-        That gives its accuracy with noise at one end only, and its gain over collecting nothing.
+        That gives its accuracy with noise at one end only, and its gain over collecting nothing,
+        whose predictions are `without`.
         """
         clean, alpha = _predictions(baseline), self._evidence.alpha
         ends = _predictions(runs), _predictions(baseline, condition)
         training, serving = (intervals.level(self._accuracies(clean, end), alpha) for end in ends)
-        paired = self._accuracies(without.classes, _predictions(runs, condition))
+        paired = self._accuracies(without, _predictions(runs, condition))
         one_end = OneEnd(training=training.estimate(), serving=serving.estimate())
         return {"one_end": one_end, "gain": intervals.change(paired, alpha).estimate()}
 

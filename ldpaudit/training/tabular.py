@@ -156,9 +156,7 @@ class Solutions:
     """Times a row's norm under `inverse`, it bounds the error of taking the Hessian as constant."""
     converges: Bools
 
-    def classify(
-        self, design: Floats, runs: slice = slice(None), cut: float = 0.0
-    ) -> list[Bools | None]:
+    def classify(self, design: Floats, cut: float, runs: slice = slice(None)) -> list[Bools | None]:
         """For each run, mark the rows that get the second class, with log-odds above `cut`.
 
         A run gives None if the estimator could classify any of the rows differently.
@@ -294,8 +292,8 @@ class TabularTrainer(Trainer):
         self.fits_blocks = self._newton is not None
 
     def fit(self, data: TrainingSet, seed: int) -> Fitted:
-        needs_estimator = self.takes_counts or data.label_noise
-        return self._fitted((self._fit_estimator if needs_estimator else self._refit)(data, seed))
+        fit = self._fit_estimator if self.takes_counts or data.label_noise else self._refit
+        return self._fitted(fit(data, seed))
 
     def _deciding(self, classify: _Answer, score: _Answer) -> _Copy:
         """Make a copy that decides as the audited model does: by any threshold, or by itself."""
@@ -328,7 +326,7 @@ class TabularTrainer(Trainer):
         assert newton and matrices  # noqa: PT018
         solutions = newton.solve(*matrices.stacked(sets))
         cut = self._model.threshold.log_odds if self._model.threshold else 0.0
-        clean = solutions.classify(newton.design(matrices.test), cut=cut)
+        clean = solutions.classify(newton.design(matrices.test), cut)
 
         def fitted(run: int) -> Fitted:
             findings: list[Finding] = []
@@ -342,7 +340,7 @@ class TabularTrainer(Trainer):
                 classes = clean[run]
                 if test is not self._distinct:
                     design = newton.design(matrices.matrix(test))
-                    (classes,) = solutions.classify(design, slice(run, run + 1), cut)
+                    (classes,) = solutions.classify(design, cut, slice(run, run + 1))
                 return estimator().classify(test) if classes is None else classes.view(np.uint8)
 
             def score(test: pd.DataFrame) -> Floats:
@@ -376,7 +374,7 @@ class TabularTrainer(Trainer):
     def _fit_estimator(self, data: TrainingSet, seed: int) -> _Copy:
         """Fit the unfitted estimator directly, with the run's counts or the forward loss."""
         # These models take no class weights, so class positions serve as labels.
-        labels, matrices = data.labels, self._matrices
+        labels, noise, matrices = data.labels, data.label_noise, self._matrices
         options: dict[str, Any] = {}
         if matrices:
             estimator, train = copy(self._blank), matrices.train(data)
@@ -385,22 +383,16 @@ class TabularTrainer(Trainer):
         else:
             estimator, options = self._model.blank(seed)
             train = self._model.training_inputs(self._train.inputs(data.rows, data.replaced))
-        if data.label_noise and isinstance(estimator, Pipeline):
+        if noise and isinstance(estimator, Pipeline):
             # The earlier steps may know the classes by name.
             (name, last), labels = estimator.steps[-1], self._labels[labels]
-            estimator.steps[-1] = (
-                name,
-                forward.with_forward_loss(last, data.label_noise, self._labels),
-            )
-        elif data.label_noise:
-            estimator = forward.with_forward_loss(estimator, data.label_noise)
-            # With the forward loss, LightGBM gets every row once and in order.
-            if (
-                isinstance(estimator, forward.ForwardBoosting)
-                and self.ignores_seed
-                and not data.replaced
-            ):
-                options["bins"] = self._bins
+            estimator.steps[-1] = name, forward.with_forward_loss(last, noise, self._labels)
+        elif noise:
+            estimator = forward.with_forward_loss(estimator, noise)
+        # With the forward loss, LightGBM gets every row once and in order.
+        has_same_bins = self.ignores_seed and not data.replaced
+        if has_same_bins and isinstance(estimator, forward.ForwardBoosting):
+            options["bins"] = self._bins
         if data.counts is not None:
             options |= dict.fromkeys(self._weights or [], data.counts.astype(float))
         with model_errors(data):

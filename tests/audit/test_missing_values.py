@@ -12,7 +12,7 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Design, Gate, Inference, Numeric, Randomiser, Training
-from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS
+from ldpaudit.mechanisms import ENCODINGS, MECHANISMS
 from ldpaudit.report.topics import unprotected
 from tests.released.audits import OneBit
 from tests.released.pins import command

@@ -8,7 +8,7 @@ import pytest
 from ldpaudit import Categorical, Gate, Numeric
 from ldpaudit.cli.init import _config_text
 from ldpaudit.cli.proposal import Proposal
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
 from ldpaudit.search.recommend import adoption_lines
 

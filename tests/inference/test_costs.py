@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 from ldpaudit.inference import method as costs
-from ldpaudit.inference.linear import integration as convolution
+from ldpaudit.inference.linear import terms as convolution
 from tests.inference.brute_force import Case
 from tests.inference.networks import assert_safe_regions, random_network
 
@@ -57,7 +57,7 @@ def test_many_categories_beside_two_columns_are_bounded_around_the_exact_answer(
     exact = few.auditor.utility("laplace", 2)
     assert set(exact.basis) == {"exact"}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("ldpaudit.inference.linear.integration.FREE", 0)
+        patch.setattr("ldpaudit.inference.linear.terms.FREE", 0)
         bounded = few.auditor.utility("laplace", 2)
     assert set(bounded.basis) == {"bounded"}
     assert exact.value.between(bounded.lower, bounded.upper).all()

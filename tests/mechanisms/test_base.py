@@ -9,8 +9,8 @@ import pytest
 from scipy import stats
 
 from ldpaudit import Auditor, Gate, Inference, InputError, Mechanism, Numeric
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.mechanisms.base import check_epsilon_spent
-from ldpaudit.mechanisms.registry import MECHANISMS
 
 pytestmark = pytest.mark.quick
 

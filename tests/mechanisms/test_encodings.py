@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import ldpaudit
-from ldpaudit.mechanisms.registry import ENCODINGS
+from ldpaudit.mechanisms import ENCODINGS
 
 pytestmark = pytest.mark.quick
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ldpaudit import Categorical, InputError, Numeric
-from ldpaudit.mechanisms.registry import ENCODINGS, MECHANISMS
+from ldpaudit.mechanisms import ENCODINGS, MECHANISMS
 from ldpaudit.mechanisms.rule_set import RuleSet, load_rule, make_rule_set, plan_rules
 from tests.mechanisms.test_rules import OneBit
 from tests.plans.random_plans import CATEGORIES, RANGES, random_plan

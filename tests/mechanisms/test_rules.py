@@ -8,8 +8,8 @@ import pytest
 from scipy import stats
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Mechanism, Numeric
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.mechanisms.base import check_sampler
-from ldpaudit.mechanisms.registry import MECHANISMS
 from ldpaudit.mechanisms.rule_set import make_rule_set
 from ldpaudit.numerics import lower_limit, upper_limit
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from scipy import integrate, special, stats
 
 from ldpaudit import InputError
-from ldpaudit.mechanisms import RandomizedResponse
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS, RandomizedResponse
 from ldpaudit.mechanisms.standard import Exponential, Gaussian, GridResponse
 
 pytestmark = pytest.mark.quick

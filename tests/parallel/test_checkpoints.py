@@ -10,7 +10,7 @@ from sklearn.base import clone
 
 from ldpaudit import Inference, InputError
 from ldpaudit.inference import chunks as evaluation
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.parallel import checkpoints
 from ldpaudit.parallel.checkpoints import Checkpoints, code_hash
 from ldpaudit.training.runs import Runner

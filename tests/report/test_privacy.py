@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import norm
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, load
-from ldpaudit.mechanisms.registry import DEFAULT_MECHANISMS, MECHANISMS
+from ldpaudit.mechanisms import DEFAULT_MECHANISMS, MECHANISMS
 from ldpaudit.mechanisms.rules import NumericRule
 from ldpaudit.report.page_one import write_page_one
 from ldpaudit.report.privacy import PrivacySection, odds_bound, truthful_share

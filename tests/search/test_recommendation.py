@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
-from ldpaudit.mechanisms.registry import MECHANISMS
+from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.report.advice import describe_recommendation
 from tests.inference.stroke import REFERENCE, logistic_model
 from tests.models.people import NO_DESIGN

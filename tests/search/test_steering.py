@@ -10,7 +10,7 @@ from sklearn.metrics import precision_score, roc_auc_score
 from ldpaudit import Auditor, Gate, Inference, Numeric, Plan, Randomiser
 from ldpaudit.inference import chunks
 from ldpaudit.metrics.catalogue.scores import change_in_auc
-from ldpaudit.metrics.gaps import steer_precision_gap
+from ldpaudit.metrics.gaps import steer_precision
 from ldpaudit.metrics.metric import DesignSample, Evidence
 
 INPUTS = ["a", "b", "open"]
@@ -74,7 +74,7 @@ def test_the_constraint_on_precision_follows_the_gap():
     in_a, risk, weights = rng.random(rows) < 0.4, rng.random(rows), rng.random(rows) + 0.5
     labels, clean = 1 * (rng.random(rows) < expit(4 * risk - 2 - in_a)), 1 * (risk > 0.5)
     sample = DesignSample(labels, clean, weights, 1, [], Evidence(0.05, 30), 1)
-    constraint, _ = steer_precision_gap(sample, 0.1, in_a, ~in_a)
+    constraint, _ = steer_precision(sample, 0.1, in_a, ~in_a)
     for selected in (clean, 1 * (risk > np.where(in_a, 0.53, 0.47))):
         a, b = (
             precision_score(labels[g], selected[g], sample_weight=weights[g]) for g in (in_a, ~in_a)

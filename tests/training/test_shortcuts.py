@@ -78,7 +78,7 @@ def test_newton_answers_only_as_scikit_learn_does_and_only_where_it_converges():
         rows = x[0] + np.outer(scores - model.decision_function(x[:1]), np.linalg.pinv([slope]))
         newton = Newton.of(model, 2, x)
         solutions = newton.solve(x[None], y[None], counts[None])
-        found = [solutions.classify(newton.design(row[None]))[0] for row in rows]
+        found = [solutions.classify(newton.design(row[None]), 0.0)[0] for row in rows]
         sure = [answer is not None for answer in found]
         assert [answer[0] for answer in found if answer is not None] == list(
             model.predict(rows)[sure]

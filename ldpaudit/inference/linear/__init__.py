@@ -5,7 +5,7 @@ The model's own `predict` finds the ends of those intervals by bisection, ties a
 make a table of cells. With many categories or classes that takes too many predictions, and the
 model is treated as a network with no hidden layer.
 
-With several columns, `terms` writes the score as a sum with one term per column, and `integration`
+With several columns, `terms` writes the score as a sum with one term per column, and
 finds the chance that the sum exceeds the cut. That needs two classes; with more, the utility is
 sampled, though the regions are still proved.
 
@@ -21,7 +21,6 @@ import numpy as np
 from ldpaudit.inference import method
 from ldpaudit.inference.cells import CellTables, after, cell_ends
 from ldpaudit.inference.linear import terms
-from ldpaudit.inference.linear.integration import ChanceAbove, NoBounds
 from ldpaudit.inference.method import AUDIT_DRAWS, Answer, Answers, Method, Tabulated
 from ldpaudit.inference.regions import Regions
 from ldpaudit.inference.tracing import TracedModel, find_boundaries
@@ -168,10 +167,10 @@ class _SeveralColumns(terms.AdditiveScores, Method):
         meter = Meter(progress, "Inference by linear", count, len(subject.test))
         answers: list[Answer] = []
         for rule_set in rule_sets:
-            chance = ChanceAbove(self, cut, rule_set, _WORTH_OF_BOUNDS * budget)
+            chance = terms.ChanceAbove(self, cut, rule_set, _WORTH_OF_BOUNDS * budget)
             try:
                 answers.append(chance.probabilities(meter.advance))
-            except NoBounds as refusal:
+            except terms.NoBounds as refusal:
                 answers.append(str(refusal))
             meter.finish()
         return answers

@@ -18,7 +18,7 @@ about 1,000 predictions a row, which for two classes means up to six columns.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 
 import numpy as np
@@ -95,13 +95,11 @@ class PiecewiseLinear(method.Method):
         q = np.zeros((len(rule_sets), count, self._subject.classes.width))
         errors = np.zeros(q.shape[:2])
 
-        def prepare(rows: Ints, kind: _Kind, xs: Atoms, ys: Atoms) -> Iterator[Lines | Outlines]:
-            yield kind(boundary, rows, xs, ys)
-
         for rows in boundary.row_batches():
             progress(step, int(rows[0]), count)
             for weighing in filter(None, alike):
-                (prepared,) = self._kept.get((rows[0], *weighing), prepare(rows, *weighing))
+                lazy = (kind(boundary, rows, xs, ys) for kind, xs, ys in [weighing])
+                (prepared,) = self._kept.get((rows[0], *weighing), lazy)
                 for i in alike[weighing]:
                     q[i, rows], errors[i, rows] = prepared.probabilities(rule_sets[i])
         progress(step, count, count)

@@ -69,7 +69,7 @@ class RestrictedNetwork:
 
     def __init__(self, traced: tracing.TracedModel, network: Network) -> None:
         self.subject, self._trace = traced.subject, traced.traces[0]
-        self.layers, self.classes = _with_a_score_per_class(traced, network)
+        self.layers, self.classes = _score_per_class(traced, network)
         """Its layers, and the subject's class for each of their scores."""
         weights = self.layers[0].weights
         used = np.asarray(weights.any(axis=1))
@@ -156,9 +156,7 @@ class RestrictedNetwork:
         return gain
 
 
-def _with_a_score_per_class(
-    traced: tracing.TracedModel, network: Network
-) -> tuple[list[Layer], Ints]:
+def _score_per_class(traced: tracing.TracedModel, network: Network) -> tuple[list[Layer], Ints]:
     """The layers, and each score's class. A single score gets a rival that stands at the cut."""
     *hidden, last = network.layers
     if traced.structure.plain:

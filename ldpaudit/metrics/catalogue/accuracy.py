@@ -36,11 +36,6 @@ def _steer_level(sample: DesignSample, limit: float | Literal["majority"]) -> It
     yield sample.target(CORRECT, sample.everyone, bound, sample.accuracy(sample.everyone))
 
 
-def _steer_loss(sample: DesignSample, limit: float) -> Iterator[Constraint]:
-    clean = sample.accuracy(sample.everyone)
-    yield sample.target(CORRECT, sample.everyone, clean - limit, clean)
-
-
 def _steer_balanced(sample: DesignSample, _: bool) -> Iterator[Constraint]:
     """Keep the mean recall of the k classes above 1/k."""
     classes = sample.by_class(sample.everyone)
@@ -73,7 +68,6 @@ ACCURACY = Metric(
     clean_overall=lambda candidate: candidate.accuracy.clean,
     stored_as="accuracy.private",
     key="min_accuracy",
-    comparison="at least",
     limit_type=ShareOrMajority,
     stand_in=lambda limit, _: AGAINST_MAJORITY if limit == "majority" else None,
     is_target=True,
@@ -88,9 +82,8 @@ ACCURACY_LOSS = Metric(
     definition="Clean accuracy minus private accuracy.",
     overall=lambda sums, e: intervals.fall(sums.by_group(CORRECT), e.alpha).estimates(),
     key="max_accuracy_loss",
-    comparison="at most",
     is_target=True,
-    constraints=_steer_loss,
+    constraints=lambda sample, loss: _steer_level(sample, sample.accuracy(sample.everyone) - loss),
     steering_order=-1,
 )
 

@@ -10,7 +10,6 @@ TOTAL_EPSILON = Metric(
     stored_for="candidate",
     section=None,
     key="max_total_epsilon",
-    comparison="at most",
     default="auto",
     auto_limit=10.0,
     limit_type=EpsilonOrAuto,

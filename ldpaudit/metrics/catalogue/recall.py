@@ -12,7 +12,6 @@ from typing import Any, Literal
 
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.metrics import gaps, intervals
-from ldpaudit.metrics.gaps import Gap, HighestCell, PrecisionGap, steer_precision_gap
 from ldpaudit.metrics.metric import Constraint, DesignSample, Metric
 from ldpaudit.metrics.tally import CORRECT, SELECTED, Classes
 from ldpaudit.numerics import Bools
@@ -83,11 +82,10 @@ def _rate_gap(rate: str, classes: Classes, **fields: Any) -> Metric:
 
     return Metric(
         score=SELECTED,
-        by_groups=Gap(SELECTED, intervals.level, gaps.difference, classes),
-        without_privacy=Gap(SELECTED, intervals.clean_level, gaps.difference, classes),
+        by_groups=gaps.Gap(SELECTED, intervals.level, gaps.difference, classes),
+        without_privacy=gaps.Gap(SELECTED, intervals.clean_level, gaps.difference, classes),
         by_class=True,
         needs_positive=True,
-        comparison="at most",
         pair_constraints=steer,
         explain_grouping=partial(gaps.explain_rate, rate),
         **fields,
@@ -101,10 +99,9 @@ RECALL_LOSS = Metric(
     definition='The largest fall in a class\'s recall, overall or in a group, where "auto" is '
     "advisory at 0.1.",
     overall=partial(gaps.worst_class, CORRECT, intervals.fall, highest=True),
-    by_groups=HighestCell(CORRECT, intervals.fall),
+    by_groups=gaps.HighestCell(CORRECT, intervals.fall),
     by_class=True,
     key="max_recall_loss",
-    comparison="at most",
     default="auto",
     auto_limit=_AUTO_LIMIT,
     limit_type=ShareOrAuto,
@@ -142,12 +139,11 @@ PRECISION_GAP = Metric(
     words="gap in precision",
     definition="The highest group's private precision minus the lowest (predictive parity).",
     score=SELECTED,
-    by_groups=PrecisionGap(),
-    without_privacy=PrecisionGap(clean=True),
+    by_groups=gaps.PrecisionGap(),
+    without_privacy=gaps.PrecisionGap(clean=True),
     needs_positive=True,
     key="max_precision_gap",
-    comparison="at most",
-    pair_constraints=steer_precision_gap,
+    pair_constraints=gaps.steer_precision,
     steering_order=3,
     explain_grouping=_explain_precision_gap,
     if_undefined="Under two groups have enough people who are selected, or a column was already "
@@ -163,6 +159,5 @@ RUNS_OVER_LIMIT = Metric(
     stages=("training",),
     section="stages",
     key="max_runs_over_limit",
-    comparison="at most",
     if_inconclusive="More training runs would settle it.",
 )

@@ -96,7 +96,6 @@ AUC = Metric(
     of_scores=lambda scored, evidence: _if_ranked(scored, scored.auc(evidence.alpha)),
     clean_overall=lambda candidate: candidate.auc.clean if candidate.auc else None,
     stored_as="auc.private",
-    comparison="at least",
     if_undefined=_TOO_FEW,
 )
 
@@ -107,7 +106,6 @@ AUC_LOSS = Metric(
     definition="The clean AUC minus that of one noisy score for each person.",
     of_scores=_loss,
     key="max_auc_loss",
-    comparison="at most",
     is_target=True,
     constraints=_steer_loss,
     explain_candidate=_explain_loss,

@@ -42,9 +42,7 @@ def _steer_rows(sample: DesignSample, limit: float) -> Iterator[Constraint]:
         yield Constraint(SURVIVED, identity[[row]], limit + 0.005, 0.01)
 
 
-_utility_metric = partial(
-    Metric, score=SURVIVED, stages=("inference",), section="utility", comparison="at least"
-)
+_utility_metric = partial(Metric, score=SURVIVED, stages=("inference",), section="utility")
 
 POPULATION_UTILITY = _utility_metric(
     name="population_utility",
