@@ -16,11 +16,10 @@ from typing import Any
 from pydantic.fields import FieldInfo
 
 from ldpaudit.cli import SCHEMAS
-from ldpaudit.cli.config import SECTIONS
 from ldpaudit.schema.findings import KINDS, FindingKind
 from ldpaudit.schema.options import Options
 from ldpaudit.schema.settings import TORCH_KEYS, AuditOptions
-from scripts.json_schemas import schemas
+from scripts.json_schemas import SECTIONS, schemas
 
 PACKAGE = SCHEMAS.parent
 ROOT = PACKAGE.parent

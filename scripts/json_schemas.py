@@ -12,16 +12,27 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from ldpaudit.cli.config import SECTIONS
+from ldpaudit.cli.config import DataKeys, ModelKeys, PrivateKeys
+from ldpaudit.gate.limits import Gate
 from ldpaudit.metrics.metric import Metric
 from ldpaudit.metrics.registry import METRICS
 from ldpaudit.plans.plan import Plan
 from ldpaudit.schema.candidates import Candidate, Grouping
-from ldpaudit.schema.options import without_links
+from ldpaudit.schema.options import Options, without_links
 from ldpaudit.schema.result import Audit
-from ldpaudit.schema.settings import AuditOptions
+from ldpaudit.schema.settings import AuditOptions, Design, Inference, Training
 
 _Schema = dict[str, Any]
+SECTIONS: dict[str, type[Options]] = {
+    "model": ModelKeys,
+    "data": DataKeys,
+    "private": PrivateKeys,
+    "inference": Inference,
+    "training": Training,
+    "gate": Gate,
+    "design": Design,
+}
+"""The keys of each table; `private` holds such a table for each column."""
 
 
 class _Untitled(GenerateJsonSchema):

@@ -28,7 +28,6 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 
 SCHEMAS = Path(__file__).parents[1] / "schemas"
 _SELECTION = "What is judged"
-_DEFAULT_FORMATS = "json,html,pdf"
 _SECTIONS = json.loads((SCHEMAS / "config.schema.json").read_bytes())["properties"]
 """Flags that are keys of the config are declared from its schema, as its classes import numpy."""
 _READING_KEYS = {"columns": "LIST", "header_row": "N", "encoding": "NAME", "sheet": "NAME"}
@@ -46,9 +45,9 @@ def _option(metavar: str | None, meaning: str, *names: str, **settings: Any) -> 
     return typer.Option(*names, metavar=metavar, help=meaning, **settings)
 
 
-_FORMATS = "Any of json, html, pdf, junit, markdown, with commas. result.json is always written."
+_FORMATS = "Any of html, pdf, junit, markdown (default: html,pdf). result.json is always written."
 _PLAN = "The result of an audit that a plan passed. With a plan.json, no audit is checked."
-Formats = Annotated[str, _option("LIST", _FORMATS, "--format")]
+Formats = Annotated[str | None, _option("LIST", _FORMATS, "--format")]
 Templates = Annotated[Path | None, _option("DIR", "Templates that replace those of the same name.")]
 Stored = Annotated[Path, _argument("result.json", "A stored result.")]
 StoredPlan = Annotated[Path, _argument("result.json", _PLAN)]
@@ -154,7 +153,7 @@ def _root(version: Version = False) -> None:
 @_command()
 def _demo(
     out: Annotated[Path, _option("DIR", "Where to write.")] = Path("reports/demo"),
-    formats: Formats = _DEFAULT_FORMATS,
+    formats: Formats = None,
     templates: Templates = None,
     jobs: Jobs = None,
 ) -> None:
@@ -177,16 +176,19 @@ def _init(
 ) -> None:
     """Look at a model and its data, and write an audit.toml to review and run."""
     from ldpaudit.cli import init
+    from ldpaudit.models.files import ModelFile
 
+    file = ModelFile(model, trust_model)
+    paths = {"test": data} | ({"train": train} if train else {})
     with _read_options(**flags) as reading:
-        init.write_config(model, data, train, label, _names(features), reading, out, trust_model)
+        init.write_config(file, paths, label, _names(features), reading, out)
 
 
 @_command()
 def _run(
     config: Annotated[Path, _argument("audit.toml", "The audit's settings.")],
     out: Annotated[Path | None, _option("DIR", "By default, reports/ beside the config.")] = None,
-    formats: Formats = _DEFAULT_FORMATS,
+    formats: Formats = None,
     templates: Templates = None,
     trust_model: TrustModel = False,
     jobs: Jobs = None,
@@ -203,7 +205,7 @@ def _run(
 def _gate(
     result: Stored,
     out: OutIfAsked = None,
-    formats: Annotated[str | None, _option("LIST", _FORMATS, "--format")] = None,
+    formats: Formats = None,
     templates: Templates = None,
     **flags: Any,
 ) -> int:
@@ -215,10 +217,7 @@ def _gate(
 
 @_command()
 def _report(
-    result: Stored,
-    out: OutBeside = None,
-    formats: Formats = _DEFAULT_FORMATS,
-    templates: Templates = None,
+    result: Stored, out: OutBeside = None, formats: Formats = None, templates: Templates = None
 ) -> None:
     """Render the reports of a stored result again. Exits 0 whatever the verdict."""
     from ldpaudit.cli import output, stored

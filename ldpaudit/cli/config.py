@@ -1,4 +1,4 @@
-"""Reading `audit.toml`.
+"""Reading `audit.toml`, and loading the model and the data that it names.
 
 Most tables map straight to a class of the Python API, such as `Gate`. The keys that only a config
 has, such as file paths, are declared here. A faulty key is reported and set aside, so that the rest
@@ -8,18 +8,21 @@ can still be checked and the user sees every problem at once.
 import hashlib
 import re
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, cast
 
-from ldpaudit.data.tables import read_file
+from ldpaudit.audit.auditor import Auditor
+from ldpaudit.data.groups import columns_of
+from ldpaudit.data.tables import check_file, read_file
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError, Problems
-from ldpaudit.gate.limits import Gate
-from ldpaudit.models.files import ModelCode
+from ldpaudit.gate.limits import Gate, Scope, check_gate, settle_stages
+from ldpaudit.models import open_model
+from ldpaudit.models.files import ModelCode, ModelFile
 from ldpaudit.schema.data_settings import DataOptions, DecisionOptions, TableOptions
 from ldpaudit.schema.options import Levels, Number, Options, give, key
 from ldpaudit.schema.settings import AuditOptions, Design, Inference, Settings, Training
+from ldpaudit.training.stage import NO_TRAINING_SET
 
 _Kind = TypeVar("_Kind", bound=Options)
 _Section = dict[str, Any]
@@ -37,7 +40,7 @@ class _Document(AuditOptions):
     design: _Section | None = None
 
 
-class _Model(DecisionOptions):
+class ModelKeys(DecisionOptions):
     """The keys of `[model]`."""
 
     path: str = key(..., "A [model file](models.md#model-files), or an MLflow model folder.")
@@ -48,7 +51,7 @@ class _Model(DecisionOptions):
     )
 
 
-class _Data(TableOptions):
+class DataKeys(TableOptions):
     """The keys of `[data]`: those that `Auditor` takes, and the paths of the tables."""
 
     test: str = key(..., "The test [table](data.md#tables), [arrays](data.md#arrays) or folder.")
@@ -58,7 +61,7 @@ class _Data(TableOptions):
 _Range = Annotated[tuple[Number, Number], give("two numbers: [low, high]")]
 
 
-class _Private(Options):
+class PrivateKeys(Options):
     """The keys of one `[private.NAME]` table."""
 
     range: _Range | None = key(None, "`[low, high]`, to which values are clipped.")
@@ -98,36 +101,6 @@ class _Private(Options):
         return None
 
 
-SECTIONS: dict[str, type[Options]] = {
-    "model": _Model,
-    "data": _Data,
-    "private": _Private,
-    "inference": Inference,
-    "training": Training,
-    "gate": Gate,
-    "design": Design,
-}
-"""The keys of each table; `private` holds such a table for each column."""
-
-
-@dataclass(frozen=True)
-class Config:
-    """The valid parts of a config. If it had faults, this serves only to find more of them."""
-
-    file_hash: str
-    model: Path | None
-    code: ModelCode | None
-    tables: dict[str, Path]
-    """The `test` and `train` files, where they are named."""
-    settings: Settings | None
-    inference: Inference
-    training: Training | None
-    gate: Gate
-    design: Design
-    sound: bool
-    """Whether every key could be read."""
-
-
 def _narrowed(kind: type[_Kind], *tables: Options | None) -> _Kind:
     """Gather the keys of a class from the tables that have them, without validating again."""
     present = [table for table in tables if table]
@@ -148,41 +121,81 @@ def _parse(content: bytes, path: Path) -> _Section:
     raise InputError(f"{path} is not valid TOML in UTF-8: {cause}. Correct it.")
 
 
-def read_config(path: Path, problems: Problems) -> Config:
-    """Read as much of a config as is valid, and add its faults to `problems`.
+class Config:
+    """As much of a config as is valid. Its faults are added to `problems`.
 
     Only a file that cannot be read as TOML at all raises an error. Paths start from its folder.
     """
-    content, earlier = read_file(path, "config"), len(problems)
-    document = _Document.salvage(_parse(content, path), problems, f"{path}: ") or _Document()
 
-    def locate(name: str) -> Path:
-        return path.parent / Path(name).expanduser()
+    def __init__(self, path: Path, problems: Problems, trust_model: bool = False) -> None:
+        content, folder, earlier = read_file(path, "config"), path.parent, len(problems)
+        document = _Document.salvage(_parse(content, path), problems, f"{path}: ") or _Document()
 
-    def section(kind: type[_Kind], name: str) -> _Kind | None:
-        keys = getattr(document, name) or {}
-        if "plan" in kind.model_fields and isinstance(keys.get("plan"), str):
-            keys = keys | {"plan": locate(keys["plan"])}
-        return kind.salvage(keys, problems, f"{path}: [{name}] ")
+        def locate(name: str) -> Path:
+            return folder / Path(name).expanduser()
 
-    model, data = section(_Model, "model"), section(_Data, "data")
-    private: dict[str, Domain | None] = dict.fromkeys(document.private or ())
-    for name, keys in (document.private or {}).items():
-        if column := _Private.salvage(keys, problems, where := f"{path}: [private.{name}] "):
-            with problems.collect(where):
-                private[name] = column.domain()
-    files = {role: (document.data or {}).get(role) for role in ("test", "train")}
-    code = ModelCode(path.parent, model.factory, model.recipe, model.preprocess) if model else None
-    audit = _narrowed(AuditOptions, document)
-    return Config(
-        file_hash=hashlib.sha256(content).hexdigest(),
-        model=locate(model.path) if model else None,
-        code=code,
-        tables={role: locate(name) for role, name in files.items() if isinstance(name, str)},
-        settings=Settings(audit, _narrowed(DataOptions, data, model), private) if data else None,
-        inference=section(Inference, "inference") or Inference(),
-        training=None if document.training is None else section(Training, "training"),
-        gate=section(Gate, "gate") or Gate(),
-        design=section(Design, "design") or Design(),
-        sound=len(problems) == earlier,
-    )
+        def section(kind: type[_Kind], name: str) -> _Kind | None:
+            keys = getattr(document, name) or {}
+            if "plan" in kind.model_fields and isinstance(keys.get("plan"), str):
+                keys = keys | {"plan": locate(keys["plan"])}
+            return kind.salvage(keys, problems, f"{path}: [{name}] ")
+
+        model, data = section(ModelKeys, "model"), section(DataKeys, "data")
+        private: dict[str, Domain | None] = dict.fromkeys(document.private or ())
+        for name, keys in (document.private or {}).items():
+            if column := PrivateKeys.salvage(keys, problems, where := f"{path}: [private.{name}] "):
+                with problems.collect(where):
+                    private[name] = column.domain()
+        self.file_hash = hashlib.sha256(content).hexdigest()
+        code = ModelCode(folder, model.factory, model.recipe, model.preprocess) if model else None
+        self.model = ModelFile(locate(model.path), trust_model, code) if model else None
+        files = {role: (document.data or {}).get(role) for role in ("test", "train")}
+        self.tables = {role: locate(name) for role, name in files.items() if isinstance(name, str)}
+        """The `test` and `train` files, where they are named."""
+        audit, options = _narrowed(AuditOptions, document), _narrowed(DataOptions, data, model)
+        self.settings = Settings(audit, options, private) if data else None
+        self.inference = section(Inference, "inference") or Inference()
+        self.training = None if document.training is None else section(Training, "training")
+        self.gate = section(Gate, "gate") or Gate()
+        self.design = section(Design, "design") or Design()
+        self.sound = len(problems) == earlier
+        """Whether every key could be read."""
+
+    def load(self, problems: Problems) -> Auditor:
+        """Load the model and the data, or raise their faults and all `problems` in one error."""
+        if self.model and self.settings:
+            with problems.collect():
+                test, train = self.tables["test"], self.tables.get("train")
+                auditor = Auditor._from_settings(self.model, test, train, self.settings)
+        else:  # A required key is missing, but the files that are named can still be checked.
+            if self.model:
+                with problems.collect():
+                    open_model(self.model)
+            for role, table in self.tables.items():
+                with problems.collect():
+                    check_file(table, role)
+        # With a split, only the table shows whether there are training rows.
+        if self.settings and not self.settings.data.split:
+            with problems.collect():
+                self._check_stages(self.settings, problems)
+        problems.raise_if_any()
+        return auditor
+
+    def _check_stages(self, settings: Settings, problems: Problems) -> None:
+        """Find the faults that the settings alone show, to list them with those of the files."""
+        has_train, any_private = "train" in self.tables, bool(settings.private)
+        if self.training and self.training.enabled and not has_train:
+            problems.add(NO_TRAINING_SET)
+        if self.sound and (any_private or has_train):
+            inference, training, _ = settle_stages(
+                self.inference, self.training, any_private=any_private, has_train=has_train
+            )
+            scope = Scope.of(
+                inference,
+                training,
+                any_numeric=not all(isinstance(d, Categorical) for d in settings.private.values()),
+                groupings=[columns_of(spec) for spec in settings.data.groups],
+                has_positive=settings.data.positive is not None,
+                confidence=settings.audit.confidence,
+            )
+            check_gate(self.gate.for_stage(inference), scope)

@@ -30,6 +30,7 @@ from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.text import printable_toml
 
 _Keys = dict[str, Any]
+_Names = list[str] | None
 _LIMITS = {"max_disparity": 0.2, "min_accuracy_ratio": 0.8, "max_accuracy_loss": 0.05}
 _HALF_THE_ROOM = {"max_disparity": 0.1, "min_accuracy_ratio": 0.9, "max_recall_loss": 0.05}
 """Test rows that pass these with no noise leave the other half of each limit for the noise."""
@@ -66,24 +67,19 @@ comes from the data, and a deployment must fix it beforehand."""
 
 
 def write_config(
-    model: Path,
-    test: Path,
-    train: Path | None,
-    label: str,
-    features: list[str] | None,
-    reading: ReadOptions,
-    out: Path,
-    trusted: bool,
+    model: ModelFile, paths: _Keys, label: str, features: _Names, reading: ReadOptions, out: Path
 ) -> None:
-    """Write a config for this model and data to the new file `out`, and print the guesses."""
-    problems, file, adapter, tables = Problems(), ModelFile(model, trusted), None, []
+    """Write a config for this model and data to the new file `out`, and print the guesses.
+
+    `paths` holds the `test` file, and the `train` file if there is one.
+    """
+    problems, train, adapter, tables = Problems(), paths.get("train"), None, []
     out = out / "audit.toml" if out.is_dir() else out
     with problems.collect():
         _refuse_existing(out)
     with problems.collect():
-        adapter, _ = open_model(file)
+        adapter, _ = open_model(model)
     names = [label, *(features or (adapter.input_names([]) if adapter else None) or [])]
-    paths = {"test": test} | ({"train": train} if train else {})
     for role, path in paths.items():
         with problems.collect():
             tables.append(_read(path, role, names, reading))
@@ -97,14 +93,14 @@ def write_config(
     auditor, left_out = None, []
     while auditor is None:
         try:  # Whatever would stop the audit is said now.
-            auditor = Auditor(file, test, train=train, **proposal.keywords(), **keys)
+            auditor = Auditor(model, **paths, **proposal.keywords(), **keys)
         except AlikeGroupingsError as alike:
             proposal.groups.remove(alike.later)
             proposal.bands.pop(alike.later, None)
             left_out.append(alike.later)
     for stray in proposal.stray_labels:
         del proposal.label_map[stray]
-    located = {key: _relative(path, out.parent) for key, path in ({"model": model} | paths).items()}
+    located = {key: _relative(p, out.parent) for key, p in ({"model": model.path} | paths).items()}
     gate = _proposed_gate(auditor._without_noise, proposal, trains=bool(train))
     subject = auditor._evaluator.subject
     if subject.score_kind:
@@ -124,7 +120,7 @@ def write_config(
         say(f"  not in groups, as nearly the same as one that is: {', '.join(left_out)}")
     if proposal.label_map:
         say(f"  labels to classes: {_inline(proposal.label_map).as_string()}")
-    say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * trusted}")
+    say(f"Then run: ldpaudit run {shlex.quote(str(out))}{' --trust-model' * model.trusted}")
 
 
 def _refuse_existing(out: Path) -> None:

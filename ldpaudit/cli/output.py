@@ -21,7 +21,6 @@ from ldpaudit.errors import InputError, Problems, describe
 from ldpaudit.gate.rejudging import beside_verdict
 from ldpaudit.report import folder, summary, wording
 from ldpaudit.report.advice import describe_recommendation
-from ldpaudit.report.ci import render_markdown
 from ldpaudit.report.page_one import topics_for_logs
 from ldpaudit.report.small_groups import without_tiny_groups
 from ldpaudit.schema.result import Audit
@@ -35,10 +34,11 @@ _CLOSING_WIDTH = 480
 _COLOURS = {"pass": "green", "fail": "red", "inconclusive": "yellow"}
 
 
-def print_summary(audit: Audit, written: Sequence[Path] = ()) -> None:
-    """Print what was found and the files that were written, and end with the decision."""
-    print_details(audit, written)
-    print_decision(audit)
+def conclude(result: Result) -> int:
+    """End a command that judged an audit: tell the CI job and the user, and give the exit code."""
+    append_step_summary(lambda: summary.render_markdown(result))
+    print_decision(result)
+    return result.exit_code
 
 
 def print_details(audit: Audit, written: Sequence[Path]) -> None:
@@ -55,8 +55,7 @@ def print_details(audit: Audit, written: Sequence[Path]) -> None:
     if advice := [f"- {line}" for line in describe_recommendation(audit)]:
         lines += ["", "Recommendation, not covered by the verdict:", *advice]
     say("\n".join(map(one_line, lines)))
-    if written:
-        say_files_written(written)
+    say_files_written(written)
 
 
 def print_decision(audit: Audit) -> None:
@@ -98,7 +97,7 @@ class Output:
     """The flags `--out`, `--format` and `--templates`, which say what files a command writes."""
 
     out: Path
-    formats: str
+    formats: str | None
     templates: Path | None
 
     def check(self, problems: Problems) -> None:
@@ -113,7 +112,7 @@ class Output:
     def flags(self) -> list[object]:
         """Give the words of a command line that asks for the same files."""
         words: list[object] = ["--out", self.out]
-        if self.formats != ",".join(folder.DEFAULT_FORMATS):
+        if self.formats not in (None, ",".join(folder.DEFAULT_FORMATS)):
             words += ["--format", self.formats]
         return words + (["--templates", self.templates] if self.templates else [])
 
@@ -140,8 +139,11 @@ class Output:
                 error.add_note(f"The earlier report is not this run's: it is now in {previous}.")
             raise
 
-    def save(self, result: Result) -> list[Path]:
-        return result.save(self.out, self.formats, templates=self.templates)
+    def save(self, result: Result, **provenance: object) -> list[Path]:
+        """Write the result's files, with any new fields of its provenance, such as `command`."""
+        recorded = result.provenance.model_copy(update=provenance)
+        result = result.model_copy(update={"provenance": recorded})
+        return folder.write_report(result, self.out, self.formats, self.templates)
 
 
 def command_line(*words: object) -> str:
@@ -149,18 +151,7 @@ def command_line(*words: object) -> str:
     return one_line(shlex.join(["ldpaudit", *map(str, words)]))
 
 
-def with_command(result: Result, command: str) -> Result:
-    """Copy the result, and record the command that repeats it."""
-    provenance = result.provenance.model_copy(update={"command": command})
-    return result.model_copy(update={"provenance": provenance})
-
-
-def append_step_summary(result: Result) -> None:
-    """Add the result's `summary.md` to the job's page, when running in GitHub Actions."""
-    append_step_page(lambda: render_markdown(result))
-
-
-def append_step_page(render: Callable[[], str]) -> None:
+def append_step_summary(render: Callable[[], str]) -> None:
     """Append the Markdown from `render` to the file that `GITHUB_STEP_SUMMARY` names, if it is set.
 
     The file belongs to the CI runner, so a failed write is only a warning.

@@ -46,8 +46,7 @@ def gate(
         raise InputError(f"{problem} Give --out another folder.")
     given = {key: value for key, value in flags.items() if value is not None}
     clear = given.pop("clear", None) or []
-    chosen = ",".join(folder.DEFAULT_FORMATS) if formats is None else formats
-    problems, destination = Problems(), output.Output(out, chosen, templates) if out else None
+    problems, destination = Problems(), output.Output(out, formats, templates) if out else None
     with ExitStack() as stack:
         if destination:
             stack.enter_context(destination.locked())
@@ -61,11 +60,9 @@ def gate(
             # Joined by a semicolon, since the first command may exit with a verdict's code.
             words = [*_as_words({"clear": clear} | given), *destination.flags()]
             commands = [earlier.provenance.command, output.command_line("gate", stored, *words)]
-            result = output.with_command(result, "; ".join(filter(None, commands)))
-            written = destination.save(result)
-    output.append_step_summary(result)
-    output.print_summary(result, written if destination else ())
-    return result.exit_code
+            written = destination.save(result, command="; ".join(filter(None, commands)))
+    output.print_details(result, written if destination else ())
+    return output.conclude(result)
 
 
 def _as_words(given: _Flags) -> Iterator[str]:
@@ -168,9 +165,8 @@ def show(work: Callable[[], Comparison], stem: str, out: Path | None, formats: s
         error.add_note(f"Any comparison that is in {out} is an earlier one.")
         raise
     say(str(comparison))
-    if written:
-        say_files_written(written)
-    output.append_step_page(lambda: render_markdown(comparison))
+    say_files_written(written)
+    output.append_step_summary(lambda: render_markdown(comparison))
     return comparison.exit_code
 
 
@@ -212,10 +208,9 @@ def export(stored: Path, out: Path) -> None:
     if plan.questions:
         name = plan.question_name
         say(f"This plan asks. In inputs.csv, the column {name} holds the client's question.")
-    say(
-        "To test a client, give it each row of inputs.csv many times with an empty store. Save the "
-        f"rows with its answers in {', '.join(plan.response_names)}, and run ldpaudit verify."
-    )
+    first = "To test a client, give it each row of inputs.csv many times with an empty store."
+    columns = ", ".join(plan.response_names)
+    say(f"{first} Save the rows with its answers in {columns}, and run ldpaudit verify.")
 
 
 def verify(stored: Path, file: Path, tolerance: float, reading: ReadOptions) -> int:

@@ -11,14 +11,15 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import NoReturn
 
 import typer
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, TaskID, TextColumn, TimeElapsedColumn
+from rich.progress import BarColumn, MofNCompleteColumn, TextColumn, TimeElapsedColumn
 from rich.progress import Progress as Bars
 
 from ldpaudit.errors import AuditError
@@ -126,35 +127,28 @@ def _duration(seconds: float) -> str:
 @contextmanager
 def show_progress() -> Iterator[Progress]:
     """Yield a progress callback. It draws bars on a terminal, and in a log prints each quarter."""
-    forecast = Forecast()
-    if not sys.stderr.isatty() or os.environ.get("CI"):
-        shown: dict[str, int] = {}
-
-        def plain(step: str, done: int, total: int) -> None:
-            forecast(step, done, total)
-            if shown.get(step) != (quarter := 4 * done // total):
-                shown[step] = quarter
-                say(f"{step}: {done:,} of {total:,}", error=True)
-
-        yield plain
-        return
-
+    is_log, forecast = not sys.stderr.isatty() or os.environ.get("CI"), Forecast()
     columns = TextColumn("{task.description}"), BarColumn(), MofNCompleteColumn()
-    with Bars(*columns, TimeElapsedColumn(), console=Console(stderr=True)) as bars:
-        tasks: dict[str, TaskID] = {}
+    bars = Bars(*columns, TimeElapsedColumn(), console=Console(stderr=True))
+    bar_of = cache(bars.add_task)
+    shown: dict[str, int] = {}
 
-        def bar(step: str, done: int, total: int) -> None:
-            forecast(step, done, total)
-            if step not in tasks:
-                tasks[step] = bars.add_task(step)
-            bars.update(tasks[step], completed=done, total=total)
+    def report(step: str, done: int, total: int) -> None:
+        forecast(step, done, total)
+        if not is_log:
+            bars.update(bar_of(step), completed=done, total=total)
+        elif shown.get(step) != (quarter := 4 * done // total):
+            shown[step] = quarter
+            say(f"{step}: {done:,} of {total:,}", error=True)
 
-        yield bar
+    with nullcontext() if is_log else bars:
+        yield report
 
 
 def say_files_written(written: Sequence[Path]) -> None:
-    """Print one line that names the files that a command wrote."""
-    say(one_line("Wrote " + ", ".join(map(str, written))))
+    """Print one line that names the files that a command wrote, if it wrote any."""
+    if written:
+        say(one_line("Wrote " + ", ".join(map(str, written))))
 
 
 BAD_INPUT = 2

@@ -25,9 +25,9 @@ from ldpaudit.comparison import settings
 from ldpaudit.comparison.matching import LARGE_FALL, Difference, match, require_related
 from ldpaudit.comparison.metrics import judge_readings, readings
 from ldpaudit.errors import InputError, Problems, VerdictError
-from ldpaudit.report.ci import Case, Outcome, as_markdown, junit_file
 from ldpaudit.report.folder import chosen_formats
-from ldpaudit.report.html import fill_built_in
+from ldpaudit.report.pages import BUILT_IN
+from ldpaudit.report.summary import Case, Outcome, as_markdown, junit_file
 from ldpaudit.schema.result import Audit, Verdict
 from ldpaudit.text import counted, one_line
 
@@ -236,7 +236,7 @@ class Comparison:
 
     def __str__(self) -> str:
         lines = [f"{self.noun}: {self.verdict.upper()}", *self.summary()]
-        for heading, items in _lists(self, _MOST_LINES):
+        for heading, items in _lists(self):
             lines += [f"{heading}:", *(f"- {item}" for item in items)]
         return "\n".join(map(one_line, lines))
 
@@ -277,11 +277,11 @@ def _interleaved(rows: list[Difference]) -> list[str]:
     return [line for lines in zip_longest(*by_title.values()) for line in lines if line]
 
 
-def _lists(comparison: Comparison, most: int | None = None) -> Iterator[tuple[str, list[str]]]:
-    """Give the heading and the first `most` lines of each list that has any."""
+def _lists(comparison: Comparison) -> Iterator[tuple[str, list[str]]]:
+    """Give the heading and the first lines of each list that has any."""
     for heading, lines in comparison.sections():
         if lines:
-            rest = len(lines) - len(shown := lines[:most])
+            rest = len(lines) - len(shown := lines[:_MOST_LINES])
             yield heading, shown + [f"And {rest:,} more."] * bool(rest)
 
 
@@ -289,7 +289,7 @@ def render_markdown(comparison: Comparison) -> str:
     """Write the comparison as a comment for a pull request."""
     title = f"## {comparison.noun} {comparison.verdict.upper()}: {as_markdown(comparison.title)}"
     blocks = [title, as_markdown(" ".join(comparison.summary()))]
-    for heading, items in _lists(comparison, _MOST_LINES):
+    for heading, items in _lists(comparison):
         blocks += [f"### {heading}", "\n".join(f"- {as_markdown(item)}" for item in items)]
     return "\n\n".join(blocks) + "\n"
 
@@ -299,8 +299,7 @@ def _render(comparison: Comparison, format_name: str) -> bytes:
     if format_name == "markdown":
         return render_markdown(comparison).encode()
     if format_name == "html":
-        texts = {"summary": comparison.summary(), "lists": _lists(comparison)}
-        return fill_built_in("comparison/page.html", {"comparison": comparison, **texts}).encode()
+        return BUILT_IN.get_template("comparison/page.html").render(comparison=comparison).encode()
     cases = []
     for row in comparison.rows:
         outcome = "error" if row.blocks_pass else _OUTCOMES[row.verdict]

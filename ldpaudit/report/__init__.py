@@ -2,7 +2,7 @@
 
 - `wording`, `advice`, `topics` and `page_one` write the sentences that all formats share.
 - `metric_tables`, `privacy`, `plans` and `charts` work out what the report's sections show.
-- `html`, `pdf`, `ci`, `summary` and `mlflow` lay those out, and `folder` writes the files.
+- `pages`, `summary` and `mlflow` lay those out, and `folder` writes the files.
 
-Import each module by name, since `html` and `pdf` load libraries that the others do not need.
+Import each module by name, since `pages` loads libraries that the others do not need.
 """

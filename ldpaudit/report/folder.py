@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 from ldpaudit.atomic_files import PREVIOUS, keep_in, remove_unfinished, staged, writing_to
 from ldpaudit.errors import InputError, MissingDependencyError, suggestion
 from ldpaudit.plans.plan import Plan
-from ldpaudit.report.ci import render_junit, render_markdown
+from ldpaudit.report.summary import render_junit, render_markdown
 from ldpaudit.schema.result import Audit
 
 PLAN_FILE = "plan.json"
@@ -34,13 +34,13 @@ def result_file(audit: Audit) -> bytes:
 
 
 def _html(audit: Audit, templates: Path | None) -> bytes:
-    from ldpaudit.report.html import render_html
+    from ldpaudit.report.pages import render_html
 
     return render_html(audit, templates).encode()
 
 
 def _pdf(audit: Audit, templates: Path | None) -> bytes:
-    from ldpaudit.report.pdf import render_pdf
+    from ldpaudit.report.pages import render_pdf
 
     return render_pdf(audit, templates)
 
@@ -61,9 +61,9 @@ _OPENINGS = {
 }
 
 
-def parse_formats(formats: str | Iterable[str]) -> list[str]:
+def parse_formats(formats: str | Iterable[str] | None) -> list[str]:
     """Check the names of a report's formats, and add `json`, which is always written."""
-    return chosen_formats(formats, _FORMATS, always={"json"})
+    return chosen_formats(DEFAULT_FORMATS if formats is None else formats, _FORMATS, ["json"])
 
 
 def chosen_formats(
@@ -90,10 +90,8 @@ def locked(folder: Path) -> Iterator[None]:
         try:
             lock.acquire()
         except Timeout:
-            raise InputError(
-                f"Another ldpaudit command is writing to {folder}. Wait until it ends, or give "
-                "--out another folder."
-            ) from None
+            remedy = "Wait until it ends, or give --out another folder."
+            raise InputError(f"Another ldpaudit command is writing to {folder}. {remedy}") from None
     try:
         remove_unfinished(folder)
         yield
@@ -179,7 +177,7 @@ def _replaceable_plan(folder: Path, new: bytes | None) -> set[str]:
 
 
 def write_report(
-    audit: Audit, folder: Path, formats: str | Iterable[str], templates: Path | None = None
+    audit: Audit, folder: Path, formats: str | Iterable[str] | None, templates: Path | None = None
 ) -> list[Path]:
     """Write the chosen formats and any designed plan into the folder, and return the paths.
 
@@ -197,22 +195,18 @@ def write_report(
             warnings.warn(f"{file_name} was not written. {error}", stacklevel=3)
 
     with writing_to(folder):
-        stored = folder / "result.json"
+        stored, previous = folder / "result.json", folder / PREVIOUS
         same = stored.is_file() and stored.read_bytes() == contents["result.json"]
         written = stored.stat().st_mtime_ns if same else time.time_ns()
         replaceable = _replaceable_plan(folder, contents.get(PLAN_FILE))
         with staged(folder, contents, modified=written):
             if not same:
                 set_aside(folder)
-            _keep_users_files(folder, folder / PREVIOUS, contents.keys() - replaceable)
-        _drop_superseded(folder / PREVIOUS, set(contents))
+            _keep_users_files(folder, previous, contents.keys() - replaceable)
+        # The earlier report is deleted if each of its files has just been written anew.
+        if (earlier := _untouched_files(previous)) and earlier <= contents.keys():
+            for name in earlier:
+                (previous / name).unlink()
+            with suppress(OSError):  # The user keeps other files there.
+                previous.rmdir()
     return [folder / file_name for file_name in contents]
-
-
-def _drop_superseded(previous: Path, written: set[str]) -> None:
-    """Delete the earlier report if each of its files has just been written anew."""
-    if (earlier := _untouched_files(previous)) and earlier <= written:
-        for name in earlier:
-            (previous / name).unlink()
-        with suppress(OSError):  # The user keeps other files there.
-            previous.rmdir()

@@ -253,11 +253,6 @@ class BothEndsSection:
         self.scale = charts.Scale.around(self.accuracies.values())
 
 
-def both_ends_section(audit: Audit) -> BothEndsSection | None:
-    is_audited = any(candidate.one_end for candidate in audit.training)
-    return BothEndsSection(audit, audit.without) if is_audited and audit.without else None
-
-
 class UtilitySection:
     """How often a prediction survives randomised inputs, where inference ran."""
 

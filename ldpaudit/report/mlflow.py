@@ -108,10 +108,8 @@ def log_to_mlflow(audit: Audit, formats: str | Iterable[str]) -> None:
     try:
         import mlflow
     except ModuleNotFoundError as error:
-        raise MissingDependencyError(
-            f"Logging needs MLflow ({error}). Install the extra ldpaudit[mlflow]: in the clone, "
-            "pip install '.[mlflow]'"
-        ) from None
+        remedy = "Install the extra ldpaudit[mlflow]: in the clone, pip install '.[mlflow]'"
+        raise MissingDependencyError(f"Logging needs MLflow ({error}). {remedy}") from None
 
     with TemporaryDirectory() as folder:
         write_report(audit, Path(folder), formats)

@@ -7,7 +7,6 @@ The terminal and `summary.md` print the same topics.
 
 from collections.abc import Iterable, Sequence
 from itertools import groupby
-from typing import NamedTuple
 
 from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, meets, verdict_of
 from ldpaudit.gate.limits import Gate
@@ -42,16 +41,42 @@ _EARLIER_RULES = (
 )
 
 
-class PageOne(NamedTuple):
+class PageOne:
     """The contents of page one. Its last two topics are the serious findings and the next step."""
 
-    title: str
-    meaning: str
-    """What the verdict means."""
-    topics: list[Topic]
-    bars: list[People]
-    better: Topic | None
-    """An option that passes, which is set apart because the verdict does not cover it."""
+    def __init__(self, audit: Audit) -> None:
+        self.title, self.meaning = brief(audit.title, 120), _MEANINGS[audit.verdict]
+        self.bars: list[People] = []
+        judged, rivalry = wording.judged_among(audit.candidates, audit), stored_rivalry(audit)
+        parts = [topics.covered(audit, judged), _why(audit), _passing_candidates(audit, judged)]
+        if judged:
+            losers, self.bars = topics.losers(audit, judged)
+            parts += [topics.sent(audit, judged), topics.unprotected(audit, judged)]
+            parts += [topics.cost(audit, judged), not_asking_topic(audit, rivalry)]
+            parts += [topics.worst_case(wording.judged_among(audit.inference, audit)), losers]
+        options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
+        best = min(options, key=lambda option: option.epsilon_total, default=None)
+        self.better = _better_option(audit, best, rivalry)
+        """An option that passes, which is set apart because the verdict does not cover it."""
+        # The first serious finding gets the room first, then the bars, the other findings and the
+        # optional sentences.
+        wordings = list(_ways_to_shorten(_open_findings(audit)))
+        findings = Topic("Serious findings", wordings[2])  # This has the first finding in full.
+        parts += [_loosened_limits(audit), _accepted_findings(audit), findings]
+        parts.append(_next_step(audit, rivalry, best if self.better else None))
+        self.topics = list(filter(None, parts))
+
+        while self.room < 0 and self.bars:
+            # Everyone's bar alone would compare nothing.
+            del self.bars[-1 if len(self.bars) > 2 else 0 :]
+        for sentences in wordings:
+            findings.sentences = sentences
+            if self.room >= 0:
+                break
+        for turn in range(2):
+            for topic in self.topics:
+                if topic.more[turn:] and len(topic.more[turn].split()) <= self.room - _SPARE_WORDS:
+                    topic.sentences.append(topic.more[turn])
 
     @property
     def room(self) -> int:
@@ -62,45 +87,9 @@ class PageOne(NamedTuple):
         return _MOST_WORDS - frame - len(" ".join(texts).split())
 
 
-def write_page_one(audit: Audit) -> PageOne:
-    """Write page one, and fit it to the page."""
-    judged = wording.judged_among(audit.candidates, audit)
-    bars: list[People] = []
-    rivalry = stored_rivalry(audit)
-    parts = [topics.covered(audit, judged), _why(audit), _passing_candidates(audit, judged)]
-    if judged:
-        losers, bars = topics.losers(audit, judged)
-        parts += [topics.sent(audit, judged), topics.unprotected(audit, judged)]
-        worst_case = topics.worst_case(wording.judged_among(audit.inference, audit))
-        parts += [topics.cost(audit, judged), not_asking_topic(audit, rivalry), worst_case, losers]
-    options = [o for o in (audit.design, audit.recommendation) if o and o.verdict == "pass"]
-    best = min(options, key=lambda option: option.epsilon_total, default=None)
-    better, findings = _better_option(audit, best, rivalry), Topic("Serious findings", ["None."])
-    parts += [_loosened_limits(audit), _accepted_findings(audit), findings]
-    parts.append(_next_step(audit, rivalry, best if better else None))
-    title, meaning = brief(audit.title, 120), _MEANINGS[audit.verdict]
-    page = PageOne(title, meaning, list(filter(None, parts)), bars, better)
-
-    # The first serious finding gets the room first, then the bars, the other findings and the
-    # optional sentences.
-    wordings = list(_ways_to_shorten(_open_findings(audit)))
-    findings.sentences = wordings[2]  # This has the first finding in full.
-    while page.room < 0 and bars:
-        del bars[-1 if len(bars) > 2 else 0 :]  # Everyone's bar alone would compare nothing.
-    for sentences in wordings:
-        findings.sentences = sentences
-        if page.room >= 0:
-            break
-    for turn in range(2):
-        for topic in page.topics:
-            if topic.more[turn:] and len(topic.more[turn].split()) <= page.room - _SPARE_WORDS:
-                topic.sentences.append(topic.more[turn])
-    return page
-
-
 def topics_for_logs(audit: Audit) -> list[Topic]:
     """Give page one's topics for a log, which has room for a line on each serious finding."""
-    page, findings = write_page_one(audit), _open_findings(audit)
+    page, findings = PageOne(audit), _open_findings(audit)
     *opening, no_findings, next_step = page.topics
     texts = wording.first_few(list(map(wording.finding_text, findings)), _MOST_FINDINGS)
     lines = [Topic(f.severity.capitalize(), [t]) for f, t in zip(findings, texts, strict=False)]
@@ -212,11 +201,10 @@ def _loosened_limits(audit: Audit) -> Topic | None:
 
 def _accepted_findings(audit: Audit) -> Topic | None:
     """Name every accepted finding that the audit raised, with the reason that was given."""
-    by_code: dict[str, list[str]] = {}
-    reasons = {finding.code: finding.accepted for finding in audit.findings if finding.accepted}
-    for finding in (finding for finding in audit.findings if finding.accepted):
-        by_code.setdefault(finding.code, []).append(_first_sentence(finding.message))
-    sentences = [f"{code}: {' '.join(by_code[code])} Reason: “{reasons[code]}”" for code in by_code]
+    said: dict[tuple[str, str | None], list[str]] = {}
+    for found in (finding for finding in audit.findings if finding.accepted):
+        said.setdefault((found.code, found.accepted), []).append(_first_sentence(found.message))
+    sentences = [f"{code}: {' '.join(said[code, why])} Reason: “{why}”" for code, why in said]
     return Topic("Accepted findings", sentences) if sentences else None
 
 

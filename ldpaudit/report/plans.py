@@ -21,7 +21,6 @@ from ldpaudit.plans.parts import Part, Values, find_cells, leaves
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.shares import CellShares, value_words
 from ldpaudit.report import charts
-from ldpaudit.report.privacy import odds_bound
 from ldpaudit.report.rounding import format_percentages
 from ldpaudit.report.wording import judged_among, name_list
 from ldpaudit.schema.candidates import Candidate
@@ -177,8 +176,6 @@ class ShownPlan:
 
     def __init__(self, plan: Plan, file_name: str, role: str, candidate: Candidate) -> None:
         self.plan, self.file_name, self.role, self.candidate = plan, file_name, role, candidate
-        self.sends, self.given_up = sent_words(plan, most_names=12), given_up(plan)
-        self.odds = odds_bound(plan.epsilon_total)
         self.parts = _collecting_parts(plan)
         self.maps = [ResponseMap(part, plan.columns) for part in self.parts[:_MOST_PARTS]]
         constant = (part for part in plan.parts if part not in self.parts)

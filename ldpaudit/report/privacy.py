@@ -218,17 +218,8 @@ Hazard = tuple[bool, str]
 """Whether this audit checked a hazard, and what it found or leaves to the team."""
 
 
-class Assessment:
-    """The total budget, and those hazards of an impact assessment that an audit can check."""
-
-    def __init__(self, audit: Audit) -> None:
-        judged = wording.judged_among(audit.candidates, audit)
-        self.total = _total_spent(judged, audit.collections) if judged else None
-        self.epsilon, self.delta = _epsilon_hazard(audit), _delta_hazard(audit, judged)
-        self.loss, self.bias = _loss_hazard(audit, judged), _bias_hazard(audit, judged)
-
-
-def _total_spent(judged: list[Candidate], collections: int | None) -> str:
+def total_spent(judged: list[Candidate], collections: int | None) -> str:
+    """Give the total budget for an impact assessment. At least one candidate must be judged."""
     weakest = max(judged, key=lambda candidate: (candidate.epsilon_total, candidate.delta_total))
     epsilon, delta = spent_after(collections or 1, weakest)
     when = f"after {counted(collections, 'collection')}" if collections else "for each collection"
@@ -240,7 +231,7 @@ def _total_spent(judged: list[Candidate], collections: int | None) -> str:
     return text + " Taking part in the other stage too spends more." * has_both_stages
 
 
-def _epsilon_hazard(audit: Audit) -> Hazard:
+def epsilon_hazard(audit: Audit) -> Hazard:
     if not (checks := [check for check in audit.checks if check.name == TOTAL_EPSILON.key]):
         return False, "No limit on ε was checked."
     verdict = "fail" if any(check.verdict == "fail" for check in checks) else "pass"
@@ -249,7 +240,7 @@ def _epsilon_hazard(audit: Audit) -> Hazard:
     return True, note + " That is the default limit." * checks[0].advisory
 
 
-def _delta_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+def delta_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     if not judged:
         return False, "No candidate was judged."
     if delta := max(candidate.delta_total for candidate in judged):
@@ -266,14 +257,14 @@ def _binding(checks: list[Check], judged: list[Candidate]) -> list[Check]:
     return binding if all(candidate.key in covered for candidate in judged) else []
 
 
-def _loss_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+def loss_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     checks = [check for check in audit.checks if check.name in {m.key for m in TARGETS}]
     if not _binding(checks, judged):
         return False, "The loss is reported, but no limit on it covers all that was judged."
     return True, f"For this model's predictions alone: {worst_verdict(checks)}."
 
 
-def _bias_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
+def bias_hazard(audit: Audit, judged: list[Candidate]) -> Hazard:
     checks = [check for check in audit.checks if check.grouping is not None]
     if not (binding := _binding(checks, judged)):
         return False, "No limit on groups covers all that was judged."

@@ -6,7 +6,7 @@ import pytest
 
 from ldpaudit import Auditor, Categorical, Inference, Numeric
 from ldpaudit.attach.proxies import exposures, lookup_score, neighbour_score, proxy_findings
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 
 
 def exposed(rows, codes, spell=int):

@@ -10,7 +10,7 @@ import pytest
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, Mechanism, Numeric
 from ldpaudit.gate.rejudging import beside_verdict
-from ldpaudit.report.ci import render_markdown
+from ldpaudit.report.summary import render_markdown
 
 pytestmark = pytest.mark.quick
 

@@ -11,7 +11,7 @@ from sklearn.linear_model import LogisticRegression
 
 import ldpaudit
 from ldpaudit import Auditor, Design, Gate, Inference, InputError, Numeric
-from ldpaudit.report.page_one import write_page_one
+from ldpaudit.report.page_one import PageOne
 from tests.metrics.planted import auditor, group, planted_gate
 from tests.released.pins import command
 
@@ -58,7 +58,7 @@ def test_a_limit_that_the_model_itself_breaks_is_named_before_the_work():
         fitted(table).score(table[["age", "x"]], table["y"])
     )
     assert (str(said[0].message), steps[0]) == (finding.message, 1)
-    assert "no noise" in write_page_one(result).topics[-1].text
+    assert "no noise" in PageOne(result).topics[-1].text
     assert "broken_without_noise" not in {f.code for f in result.judged(Gate()).findings}
 
 

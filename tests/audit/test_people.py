@@ -15,6 +15,7 @@ from ldpaudit.attach.proxies import exposures
 from ldpaudit.cli.init import write_config
 from ldpaudit.inference import chunks as summary
 from ldpaudit.inference.stage import InferenceStage
+from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 from ldpaudit.search.split import design_rows
 from ldpaudit.search.standard import Trials
@@ -228,7 +229,7 @@ def test_init_proposes_the_key(tmp_path):
     model, test, config = (tmp_path / name for name in ("model.joblib", "test.csv", "audit.toml"))
     joblib.dump(MODEL, model)
     repeated(ONCE, 2).to_csv(test, index=False)
-    write_config(model, test, None, "label", None, ReadOptions(), config, trusted=True)
+    write_config(ModelFile(model, True), {"test": test}, "label", None, ReadOptions(), config)
     assert tomllib.loads(config.read_text("utf-8"))["data"]["person"] == "person_id"
 
 

@@ -18,11 +18,11 @@ from sklearn.preprocessing import FunctionTransformer, OneHotEncoder
 import ldpaudit
 from ldpaudit import Auditor, Design, Gate, Inference, Numeric, Training
 from ldpaudit.audit import without as rival
-from ldpaudit.cli.output import print_summary
-from ldpaudit.report.html import render_html
-from ldpaudit.report.metric_tables import both_ends_section
-from ldpaudit.report.page_one import write_page_one
+from ldpaudit.report.metric_tables import BothEndsSection
+from ldpaudit.report.page_one import PageOne
+from ldpaudit.report.pages import render_html
 from ldpaudit.training.tabular import TabularTrainer
+from tests.report.audits import print_summary
 
 INPUTS, THRESHOLD = ["age", "history"], 0.15
 NO_TRAINING, NO_DESIGN = Training(enabled=False), Design(enabled=False)
@@ -50,7 +50,7 @@ lender = cache(audit)
 
 
 def page(result):
-    return {topic.heading: topic.text for topic in write_page_one(result).topics}
+    return {topic.heading: topic.text for topic in PageOne(result).topics}
 
 
 def codes(result):
@@ -207,7 +207,7 @@ def test_constants_replace_a_refit_that_does_not_reproduce_the_model(training):
     if training.enabled:
         refit = LogisticRegression().fit(train[["history"]], train.default)
         accuracy = pytest.approx(refit.score(test[["history"]], test.default), abs=1e-3)
-        best = (section := both_ends_section(result)).best
+        best = (section := BothEndsSection(result, result.without)).best
         assert best.accuracy.private.value - best.gain.value == accuracy
         assert section.accuracies["not collected", "not collected"].value == accuracy
 

@@ -10,7 +10,7 @@ from pypdf import PdfReader
 
 import ldpaudit
 from ldpaudit.cli.terminal import show_progress
-from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.pages import render_pdf
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_without_pango_the_html_and_the_exit_code_remain(project, monkeypatch):
         print("WeasyPrint's own advice")
         raise OSError("cannot load library 'libpango-1.0-0'")
 
-    monkeypatch.setattr("ldpaudit.report.pdf.import_module", no_pango)
+    monkeypatch.setattr("ldpaudit.report.pages.import_module", no_pango)
     project.edit("", "[gate]\nmin_utility = 1")
     outcome = project.run("json,html,pdf")
     assert (outcome.exit_code, set(project.files())) == (1, {"result.json", "report.html"})

@@ -14,6 +14,7 @@ from ldpaudit import Auditor, InputError, Numeric
 from ldpaudit.attach import attaching as intake
 from ldpaudit.cli.init import write_config
 from ldpaudit.data.groups import _has_small_cut
+from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 
 pytestmark = pytest.mark.quick
@@ -85,6 +86,6 @@ def test_init_proposes_the_first_of_two_alike_groupings(tmp_path, differing, gro
     table = people(differing).drop(columns="sex_town")
     table.to_csv(tmp_path / "test.csv", index=False)
     joblib.dump(LogisticRegression().fit(table[["x"]], table.y), tmp_path / "model.joblib")
-    paths = {"model": tmp_path / "model.joblib", "test": tmp_path / "test.csv", "out": tmp_path}
-    write_config(**paths, train=None, label="y", features=None, reading=ReadOptions(), trusted=True)
+    model, paths = ModelFile(tmp_path / "model.joblib", True), {"test": tmp_path / "test.csv"}
+    write_config(model, paths, "y", None, ReadOptions(), tmp_path)
     assert tomllib.loads((tmp_path / "audit.toml").read_text())["data"]["groups"] == groups

@@ -15,6 +15,7 @@ from sklearn.tree import DecisionTreeClassifier
 import ldpaudit
 from ldpaudit.cli.init import write_config
 from ldpaudit.data.tables import as_table
+from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
 from tests.models.people import NO_DESIGN, NO_TRAINING, clean_accuracy
 
@@ -195,7 +196,7 @@ def test_init_declares_no_category_that_it_may_have_misread(saved, guessing, tmp
     path = saved(frame)
 
     def declared(out):
-        write_config(model, path, None, "y", None, ReadOptions(), out, trusted=True)
+        write_config(ModelFile(model, True), {"test": path}, "y", None, ReadOptions(), out)
         return tomllib.loads(out.read_text("utf-8"))["private"]["nationality"].get("categories")
 
     guessing("cp1250")

@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder
 
 from ldpaudit import Auditor, Categorical, Inference, InputError, Numeric, Training
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 
 pytestmark = pytest.mark.quick
 

@@ -14,7 +14,7 @@ from sklearn.tree import DecisionTreeClassifier
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Training
 from ldpaudit.gate.judging import judge
-from ldpaudit.report.page_one import write_page_one
+from ldpaudit.report.page_one import PageOne
 from ldpaudit.schema.findings import Finding
 from tests.metrics.planted import audit, group, planted_gate
 from tests.released.pins import command
@@ -32,7 +32,7 @@ def with_proxy():
 
 
 def topics(result):
-    return {topic.heading: topic.text for topic in write_page_one(result).topics}
+    return {topic.heading: topic.text for topic in PageOne(result).topics}
 
 
 def test_a_proxy_fails_the_audit_though_every_check_passes(with_proxy, tmp_path):

@@ -11,7 +11,7 @@ from lightgbm import LGBMClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, Training
-from ldpaudit.report.page_one import write_page_one
+from ldpaudit.report.page_one import PageOne
 from tests.metrics.planted import audit, group, planted_gate, verdicts
 from tests.released.pins import command
 
@@ -147,9 +147,7 @@ def test_a_fall_in_recall_counts_on_either_side_of_the_least_group_size(positive
     assert max(c.estimate.value for c in result.checks if c.figure == "recall_loss") == (
         pytest.approx(0.39)
     )
-    losers = next(
-        topic for topic in write_page_one(result).topics if topic.heading == "Who loses most"
-    )
+    losers = next(topic for topic in PageOne(result).topics if topic.heading == "Who loses most")
     assert "g B and y 1: 100 in 100 get the right answer without privacy, and 61" in losers.text
 
 

@@ -21,9 +21,9 @@ from typer.testing import CliRunner
 
 import ldpaudit
 from ldpaudit.cli import app
-from ldpaudit.cli.config import SECTIONS
 from ldpaudit.demo import write_demo
 from ldpaudit.schema.settings import AuditOptions
+from scripts.json_schemas import SECTIONS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

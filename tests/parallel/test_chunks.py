@@ -5,7 +5,7 @@ from scipy import stats
 
 from ldpaudit import Categorical, Gate, Inference, InputError, Numeric
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 from tests.models.people import NO_DESIGN
 from tests.parallel.audits import INFERENCE, MODEL, TABLE, auditor_of, numbers
 

@@ -2,6 +2,7 @@
 
 import math
 
+from ldpaudit.cli.output import print_decision, print_details
 from ldpaudit.schema.candidates import (
     Accuracy,
     Group,
@@ -305,3 +306,9 @@ def advised(result, verdict="pass"):
             "surface": Surface(axes=axes, classes=classes),
         }
     )
+
+
+def print_summary(result, written=()):
+    """Print all that `run` and `gate` print."""
+    print_details(result, written)
+    print_decision(result)

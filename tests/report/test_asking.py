@@ -9,13 +9,11 @@ from pypdf import PdfReader
 
 from ldpaudit import Auditor, Design, Gate, Inference, InputError, Numeric, compare
 from ldpaudit.report.advice import describe_design
-from ldpaudit.report.ci import render_markdown
-from ldpaudit.report.html import render_html
 from ldpaudit.report.mlflow import flat_metrics
-from ldpaudit.report.page_one import write_page_one
-from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.page_one import PageOne
+from ldpaudit.report.pages import render_html, render_pdf
 from ldpaudit.report.plans import ShownPlan, plan_roles
-from ldpaudit.report.summary import render_notebook, render_text
+from ldpaudit.report.summary import render_markdown, render_notebook, render_text
 from ldpaudit.schema.findings import Finding
 from tests.plans.asking_plans import counting_plan
 
@@ -56,7 +54,7 @@ def shown_plan(result):
 
 
 def topics(result):
-    return {topic.heading: topic.text for topic in write_page_one(result).topics}
+    return {topic.heading: topic.text for topic in PageOne(result).topics}
 
 
 def test_page_one_says_what_is_sent_promised_and_shown(asked):
@@ -92,7 +90,7 @@ def test_every_output_gives_the_share_not_asked(asked):
 
 def test_a_stored_group_of_under_ten_has_no_share_even_in_a_design(auditor):
     result = auditor.run(Inference(epsilons=1), gate=GATE, design=Design(ask=True), jobs=1)
-    assert "A plan that asks" in write_page_one(result).better.text
+    assert "A plan that asks" in PageOne(result).better.text
     assert not any("ask = true" in line for line in describe_design(result))
     groups = result.design.groupings["region"].groups
     groups[0] = groups[0].model_copy(update={"rows": 9})

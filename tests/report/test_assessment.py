@@ -11,7 +11,9 @@ from sklearn.tree import DecisionTreeClassifier
 
 import ldpaudit
 from ldpaudit import Auditor, Gate, Inference, InputError
-from ldpaudit.report.privacy import Assessment, PrivacySection
+from ldpaudit.report import privacy
+from ldpaudit.report.privacy import PrivacySection
+from ldpaudit.report.wording import judged_among
 from ldpaudit.schema.findings import Finding
 from tests.metrics import planted
 from tests.released.pins import command
@@ -29,8 +31,13 @@ def run(epsilon=2, **answers):
 
 
 def checked(result):
-    section = Assessment(result)
-    hazards = {name: getattr(section, name) for name in (LARGE_EPSILON, DELTA, LOSS, BIAS)}
+    judged = judged_among(result.candidates, result)
+    hazards = {
+        LARGE_EPSILON: privacy.epsilon_hazard(result),
+        DELTA: privacy.delta_hazard(result, judged),
+        LOSS: privacy.loss_hazard(result, judged),
+        BIAS: privacy.bias_hazard(result, judged),
+    }
     return {name: note for name, (is_checked, note) in hazards.items() if is_checked}
 
 
@@ -64,7 +71,7 @@ def test_the_total_is_that_of_the_least_private_judged_candidate():
     judged = [inference("gaussian", 1), training("both", 1)]
     checks = [check(candidate, around(0.1)) for candidate in judged]
     result = audit([*judged, inference("laplace", 8)], checks, collections=12)
-    total = Assessment(result).total
+    total = privacy.total_spent(judged_among(result.candidates, result), result.collections)
     assert total.startswith("ε = 48 and δ = 0 after 12 collections")
     assert "δ reaches 0.00024" in total
     section = PrivacySection(result)

@@ -1,7 +1,7 @@
 import html
 import json
 
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 from tests.clients.running import in_chromium
 from tests.report import audits
 

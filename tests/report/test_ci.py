@@ -8,13 +8,11 @@ import pytest
 from markdown_it import MarkdownIt
 
 import ldpaudit
-from ldpaudit.cli.output import print_summary
-from ldpaudit.report.ci import render_junit, render_markdown
-from ldpaudit.report.summary import overview, render_notebook
+from ldpaudit.report.summary import overview, render_junit, render_markdown, render_notebook
 from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import Skipped
-from tests.report.audits import AWKWARD_NAMES, around, audit, check, inference
+from tests.report.audits import AWKWARD_NAMES, around, audit, check, inference, print_summary
 
 STORED = Path(__file__).parents[1] / "fixtures" / "result-format-1.json"
 NAMES = [

@@ -4,7 +4,7 @@ from html.parser import HTMLParser
 
 import pytest
 
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 from ldpaudit.schema.estimate import AverageAndWorst, CleanAndPrivate, Estimate
 from ldpaudit.schema.result import PrivateColumn, Surface, SurfaceAxis
 from tests.report import audits

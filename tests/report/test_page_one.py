@@ -7,10 +7,9 @@ import pandas as pd
 import pytest
 from pypdf import PdfReader
 
-from ldpaudit.cli.output import print_summary
-from ldpaudit.report.ci import render_markdown
-from ldpaudit.report.page_one import write_page_one
-from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.page_one import PageOne
+from ldpaudit.report.pages import render_pdf
+from ldpaudit.report.summary import render_markdown
 from ldpaudit.report.topics import cost, losers, worst_case
 from ldpaudit.schema.candidates import Change
 from ldpaudit.schema.estimate import AverageAndWorst, Estimate
@@ -18,6 +17,7 @@ from ldpaudit.schema.findings import Finding
 from ldpaudit.schema.result import DroppedRows
 from tests.metrics.planted import PLANTED, audit, group, planted_gate
 from tests.report import audits
+from tests.report.audits import print_summary
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,7 @@ def harmful():
 
 
 def topics(result):
-    return {topic.heading: topic.text for topic in write_page_one(result).topics}
+    return {topic.heading: topic.text for topic in PageOne(result).topics}
 
 
 def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
@@ -47,8 +47,8 @@ def test_a_fail_says_what_it_costs_and_who_bears_it(harmful):
     assert said["What to do next"].startswith("Do not deploy this.")
     # The model has a copy of the bit, so the search too finds that it need not be collected.
     assert "meets the same limits" in said["Not asking"]
-    assert write_page_one(harmful).better is None
-    better = write_page_one(harmful.model_copy(update={"without": None})).better
+    assert PageOne(harmful).better is None
+    better = PageOne(harmful.model_copy(update={"without": None})).better
     assert "Collecting no private column at all passes" in better.text
 
 
@@ -88,7 +88,7 @@ def test_rows_that_were_left_out_and_unprotected_groups_are_on_page_one(harmful)
 def test_an_option_that_spends_more_is_better_only_than_a_fail(harmful, verdict, opening):
     spends_more = harmful.recommendation.model_copy(update={"epsilon_total": 5.0})
     changed = {"verdict": verdict, "recommendation": spends_more, "design": None}
-    better = write_page_one(harmful.model_copy(update=changed)).better
+    better = PageOne(harmful.model_copy(update=changed)).better
     assert better.heading.startswith(opening)
 
 
@@ -226,4 +226,4 @@ def test_a_better_plan_that_loses_the_ranking_says_so(harmful, auc, warns):
     design = with_auc(harmful.recommendation, auc, **changes)
     result = harmful.model_copy(update={"design": design, "recommendation": None})
     warning = f"Its AUC is {auc:.3f}. The plan keeps the decision but not the ranking."
-    assert (warning in write_page_one(result).better.text) == warns
+    assert (warning in PageOne(result).better.text) == warns

@@ -7,8 +7,7 @@ from pypdf import PdfReader
 
 import ldpaudit
 from ldpaudit.errors import MissingDependencyError
-from ldpaudit.report.html import render_html
-from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.pages import render_html, render_pdf
 from tests.released.test_results import unpack
 from tests.report import audits
 from tests.report.test_small_groups import AGE, older, people

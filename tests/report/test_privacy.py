@@ -11,7 +11,7 @@ from scipy.stats import norm
 from ldpaudit import Auditor, Categorical, Gate, Inference, Numeric, load
 from ldpaudit.mechanisms import DEFAULT_MECHANISMS, MECHANISMS
 from ldpaudit.mechanisms.rules import NumericRule
-from ldpaudit.report.page_one import write_page_one
+from ldpaudit.report.page_one import PageOne
 from ldpaudit.report.privacy import PrivacySection, odds_bound, truthful_share
 from ldpaudit.schema.result import PrivateColumn
 from tests.released.audits import OneBit
@@ -67,10 +67,7 @@ def test_clipped_gaussian_has_a_firm_bound_to_which_other_columns_add():
 )
 def test_page_one_bounds_the_odds_for_every_judged_candidate(mechanisms, epsilon, delta, words):
     result = audited({"age": AGE}, mechanisms, epsilon, delta=delta)
-    assert (
-        words
-        in {topic.heading: topic.text for topic in write_page_one(result).topics}["What is sent"]
-    )
+    assert words in {topic.heading: topic.text for topic in PageOne(result).topics}["What is sent"]
 
 
 def test_each_element_of_an_array_adds_its_bound():

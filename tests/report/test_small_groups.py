@@ -8,15 +8,14 @@ import pytest
 
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Design, Gate, Inference, Numeric
-from ldpaudit.cli.output import print_summary
-from ldpaudit.report.ci import render_junit, render_markdown
-from ldpaudit.report.html import render_page
+from ldpaudit.report.pages import render_html
 from ldpaudit.report.rounding import format_estimate
 from ldpaudit.report.small_groups import without_tiny_groups
+from ldpaudit.report.summary import render_junit, render_markdown
 from ldpaudit.schema.candidates import Group
 from ldpaudit.schema.estimate import SmallGroupGap
 from tests.released.test_results import unpack
-from tests.report.audits import around, audit, check, group, grouping, inference
+from tests.report.audits import around, audit, check, group, grouping, inference, print_summary
 
 AGE = {"age": Numeric(0, 100)}
 
@@ -25,7 +24,7 @@ def rendered(result, capsys):
     print_summary(result)
     texts = [capsys.readouterr().out, render_markdown(result), render_junit(result).decode()]
     texts += [str(result), result._repr_html_(), *result.metrics(), result.to_frame().to_csv()]
-    return "\n".join([*texts, render_page(result, folded_parts=True)])
+    return "\n".join([*texts, render_html(result, folded_parts=True)])
 
 
 def every_output(result, capsys):
@@ -155,7 +154,7 @@ def test_the_report_shows_an_advisory_check_that_counts(folded_parts):
     result = audited(table, groups=["sex", ["sex", "town"], "town"], gate=Gate(groups=["sex"]))
     unsure = [c for c in result.checks if c.verdict != "pass" and c.grouping == "sex & town"]
     assert {c.verdict for c in unsure} == {"inconclusive"}
-    page = render_page(result, folded_parts=folded_parts).replace("&amp;", "&")
+    page = render_html(result, folded_parts=folded_parts).replace("&amp;", "&")
     assert "by sex & town (advisory)</h3>" in page
     assert all(format_estimate(c.estimate, limit=c.limit).split()[0] in page for c in unsure)
     assert all(name in page for name in result.advisory)

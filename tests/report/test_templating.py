@@ -4,8 +4,7 @@ import pytest
 from pypdf import PdfReader
 
 from ldpaudit.errors import InputError
-from ldpaudit.report.html import render_html
-from ldpaudit.report.pdf import render_pdf
+from ldpaudit.report.pages import render_html, render_pdf
 from tests.report import audits
 
 

@@ -9,7 +9,7 @@ import pytest
 from jsonschema import Draft202012Validator
 
 import ldpaudit
-from ldpaudit.cli.config import read_config
+from ldpaudit.cli.config import Config
 from ldpaudit.errors import Problems
 from tests.plans.random_plans import random_plan
 
@@ -92,5 +92,5 @@ def test_results_meet_their_schema():
 def test_config_schema_agrees_with_the_reader(text, valid, tmp_path):
     (tmp_path / "audit.toml").write_text(text, "utf-8")
     random_plan(0).save(tmp_path / "plan.json")
-    assert read_config(tmp_path / "audit.toml", Problems()).sound == valid
+    assert Config(tmp_path / "audit.toml", Problems()).sound == valid
     assert (faults("config", tomllib.loads(text)) == []) == valid

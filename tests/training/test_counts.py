@@ -22,7 +22,7 @@ from sklearn.tree import DecisionTreeClassifier
 from xgboost import XGBClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, Training
-from ldpaudit.report.html import render_html
+from ldpaudit.report.pages import render_html
 from ldpaudit.training.runs import Collection
 from ldpaudit.training.stage import training_rules
 from ldpaudit.training.tabular import TabularTrainer, weight_arguments

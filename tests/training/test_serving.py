@@ -20,9 +20,9 @@ from typer.testing import CliRunner
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Numeric, Training
 from ldpaudit.cli import app
-from ldpaudit.cli.config import read_config
+from ldpaudit.cli.config import Config
 from ldpaudit.errors import Problems
-from ldpaudit.report.html import render_page
+from ldpaudit.report.pages import render_html
 from tests.parallel.audits import numbers
 
 OFF = Inference(enabled=False)
@@ -179,7 +179,7 @@ def test_a_config_names_a_plan_and_resumes_from_checkpoints(tmp_path):
     (config := tmp_path / "audit.toml").write_text(
         '[training]\nplan = "plan.json"\nserve = "private"\nruns = 2\n'
     )
-    training = read_config(config, Problems()).training
+    training = Config(config, Problems()).training
     first, again = (auditor.run(OFF, training, checkpoints=tmp_path / "kept") for _ in range(2))
     assert (first.training, first.without) == (again.training, again.without)
     (planned,), (standard,) = first.training, audit(mechanisms="piecewise").training
@@ -244,7 +244,7 @@ def test_a_model_that_refuses_constants_gets_random_values():
 
 
 def section(result):
-    page = render_page(result, folded_parts=True)
+    page = render_html(result, folded_parts=True)
     return re.search(r'<section id="both-ends">.*?</section>', page, re.DOTALL)[0]
 
 
