@@ -292,7 +292,7 @@ class Monitoring(Comparison):
 
     def summary(self) -> list[str]:
         """Give the reason for the verdict, and say what it does not show."""
-        change = f"over {self.tolerance:g} of the people have changed"
+        change = f"over {100 * self.tolerance:g}% of the people have changed"
         reason = {
             "fail": f"Surely {change}, or the client does not follow the plan. Run ldpaudit "
             "verify on the client that you ship. If it passes, audit again on fresh test rows.",
@@ -306,9 +306,11 @@ class Monitoring(Comparison):
     def sections(self) -> list[tuple[str, list[str]]]:
         """Give the heading and the lines of each list."""
         too_few = [row.message for row in self.unsettled if not row.blocks_pass]
+        overall = [row.message for row in self.rows if row.verdict == "pass" and not row.group]
         return [
             ("Drift", [row.message for row in self.regressions]),
             ("Not settled", [row.message for row in self.unsettled if row.blocks_pass]),
+            ("Within the tolerance, over everyone", overall),
             ("Too few to confirm, and not counted", too_few),
             ("Notes", self.changes),
         ]

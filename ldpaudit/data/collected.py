@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from ldpaudit.data.columns import typed_column
+from ldpaudit.data.columns import typed_column, value_codes
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS
 from ldpaudit.data.parquet_folder import ParquetFolder
 from ldpaudit.data.readers import pieces
@@ -123,7 +123,8 @@ def _cell_codes(column: pd.Series, edges: Sequence[float]) -> Ints:
     """Number a column's distinct cells from 0. Numbers in one band count as the same cell."""
     if edges and column.dtype.kind in "iuf":
         return np.where(column.isna(), 0, 1 + np.searchsorted(edges, numbers_in(column), "right"))
-    return column.astype("category").cat.codes.to_numpy().astype(np.int64) + 1
+    codes = column.cat.codes.to_numpy() if column.dtype == "category" else value_codes(column)
+    return codes.astype(np.int64) + 1
 
 
 def _distinct_rows(columns: Iterable[Ints], rows: int) -> tuple[Ints, Ints]:
@@ -179,6 +180,7 @@ def _answers(questions: Questions, table: Table, name: str) -> tuple[Ints, list[
 
 def estimate(plan: Plan, responses: Any, by: Any) -> pd.DataFrame:
     """Estimate the shares of a fixed plan's cells. `Plan.estimate` explains the arguments."""
+    by = None if isinstance(by, list | tuple) and not by else by
     names = _names_in(by, responses)
     if not isinstance(responses, str | os.PathLike) and not names:
         check_same_order(by, responses, "groups in `by`")

@@ -485,8 +485,8 @@ class Plan(Frozen):
         responses : DataFrame, array, list or path
             As for `decode`, or a file or a folder of Parquet files with `response_0` and so on.
         by : str, list of str, or array, optional
-            Columns of `responses` to estimate by, or each row's group. Groups of under ten
-            responses are pooled as "(others)".
+            Columns of `responses` to estimate by, or each row's group in the same order. Groups
+            of under ten responses are pooled as "(others)".
 
         Returns
         -------

@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 
 import ldpaudit
+from ldpaudit.data.readers import pieces
 from ldpaudit.plans.shares import ALPHA, CellShares
 from tests.plans.asking_plans import counting_plan
 from tests.plans.random_plans import plan_with
@@ -96,6 +97,18 @@ def test_by_gives_each_group_its_own_estimate_and_names_no_tiny_one(plan, tmp_pa
         plan.estimate(rows["response_0"], by=mixed["town"])
     by_list = plan.estimate(rows[["response_0"]].to_numpy(), by=list(towns))
     pd.testing.assert_frame_equal(by_list.rename(columns={"group": "town"}), table)
+
+
+def test_large_files_give_the_groups_that_small_ones_do(plan, tmp_path, monkeypatch):
+    rows = pd.DataFrame({"response_0": [0, 1, 2] * 400, "price": ["1.500", "2.500"] * 600})
+    rows["code"] = pd.array([2**53, 2**53 + 1, None] * 400, "Int64")
+    rows.to_parquet(tmp_path / "rows.parquet")
+    rows.to_csv(tmp_path / "rows.csv", sep=";")
+    monkeypatch.setattr(pieces, "BLOCK_BYTES", 100)
+    assert len(plan.estimate(tmp_path / "rows.parquet", by="code")) == 3 * len(JOBS)
+    assert len(plan.estimate(tmp_path / "rows.parquet", by=[])) == len(JOBS)
+    with pytest.raises(ldpaudit.InputError, match="decimal"):
+        plan.estimate(tmp_path / "rows.csv", by="price")
 
 
 def test_bad_input_is_refused(plan):

@@ -7,6 +7,7 @@ sign that the general reader would read the file otherwise raises `NotPlainError
 
 import csv
 import io
+import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ BLOCK_BYTES = 2**22
 _Piece = tuple[pd.DataFrame, base.Written]
 _BATCH_ROWS = 200_000
 _EMPTY_ROW = re.compile(rb'(?m)^[ \t\r,;|"]*$')
-_THOUSANDS = re.compile(rb"\.\d{3}\b")
+_THOUSANDS = r"\.\d{3}\b"
 _NEEDS_STUDY = r"""^\s|\s$|"|^#|^[-+−]?[\d.]+[, '’][\d., '’]+$"""
 """Matches cells with padding, quotes, a spreadsheet's error, or a decimal or thousands mark."""
 
@@ -67,6 +68,7 @@ def _blocks(file: Any, names: Sequence[str], numeric: Collection[str]) -> Iterat
         pyarrow.csv.ParseOptions(delimiter=separator),
         pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted),
     )
+    needs_study = _NEEDS_STUDY + f"|{_THOUSANDS}" * (separator != ",")
     while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
         if not (filled := block.rstrip(b"\r\n")):
             continue
@@ -76,9 +78,9 @@ def _blocks(file: Any, names: Sequence[str], numeric: Collection[str]) -> Iterat
         responses = rows[names[0]].chunk(0).dictionary.to_pylist()
         if (
             len(rows) != breaks + 1  # A quote that is not closed swallows rows.
-            or any(pc.any(pc.match_substring_regex(each, _NEEDS_STUDY)).as_py() for each in words)
+            or any(pc.any(pc.match_substring_regex(each, needs_study)).as_py() for each in words)
             or any(cell.endswith(names[0]) for cell in responses)  # The header is repeated.
-            or (numeric and separator != "," and _THOUSANDS.search(filled))
+            or (numeric and separator != "," and re.search(_THOUSANDS.encode(), filled))
             or ("" in responses and _EMPTY_ROW.search(filled))
         ):
             raise NotPlainError
@@ -92,8 +94,13 @@ def parquet_pieces(
     """Yield batches of a file's rows, numbered from 0, with its folders' `keys` as columns."""
     with base.parsing(path, "Parquet"), ParquetFile(path) as file:
         start, columns = 0, _wanted(file.schema_arrow.names, context.names)
+        if not base.matches(columns, context.names[:1]):  # The error then lists all the columns.
+            columns = file.schema_arrow.names
+        # pandas' types are kept, but a saved index is read as ordinary columns.
+        types = file.schema_arrow.pandas_metadata
+        metadata = types and {"pandas": json.dumps(types | {"index_columns": []})}
         for batch in file.iter_batches(_BATCH_ROWS, columns=columns):
-            table = pa.table(batch).replace_schema_metadata()
+            table = pa.table(batch).replace_schema_metadata(metadata)
             for name, value in keys.items():
                 table = table.append_column(name, pa.repeat(value, len(table)))
             frame = from_arrow(table).set_axis(pd.RangeIndex(start, start := start + len(table)))
