@@ -181,7 +181,7 @@ def _about_leaves(parts: Sequence[Draws]) -> str:
         shapes = {d: (len(d.cell_of_leaf), len(d.part.responses)) for d in parts}
         limit = _epsilon_limit([count_table(d.leaves, d.responses, shapes[d]) for d in parts])
         known = f"it is {_up(limit)}" if limit < math.inf else "there are too few draws for a limit"
-        words += f" Leaf by leaf, {known}."
+        words += f" Without that assumption, {known}."
     return words
 
 

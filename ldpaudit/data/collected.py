@@ -5,8 +5,7 @@ a time, and each piece is reduced to its distinct rows before anything is checke
 
 The table has a column `response_N` for each part, `question` if the plan asks, and any group
 columns. It should have one row for each response that was drawn, and none for a stored response
-that was sent again. UTF-8 CSV with commas is read fastest, and only that and a folder of Parquet
-files are read in little memory.
+that was sent again. Parquet and plain UTF-8 CSV are read quickly and in little memory.
 """
 
 import os

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from scipy.special import betaincinv
 
-from ldpaudit.numerics import Floats
+from ldpaudit.numerics import Array, Bools, Floats
 from ldpaudit.plans.columns import Column
 from ldpaudit.plans.parts import Part, Values, leaves
 
@@ -59,9 +59,12 @@ class CellShares:
         self.words = ["; or ".join(each) for each in cases.values()]
         self._chances = np.array(list(cases)) / sum(part.weights[0])
         self._estimator = np.linalg.pinv(self._chances.T, _ROUNDING)
-        residual = self._estimator @ self._chances.T - np.eye(len(cases))
-        self.is_identified = np.abs(residual).max(axis=1) < 1e-6
+        self.is_identified = self.identifies(np.eye(len(cases)))
         """By set of cells, whether enough responses would fix its share."""
+
+    def identifies(self, sums: Array) -> Bools:
+        """Whether enough responses fix each sum of shares. A row of `sums` marks its terms."""
+        return np.abs(sums @ self._estimator @ self._chances.T - sums).max(axis=1) < 1e-6
 
     def estimate(self, counts: Floats, alpha: float) -> tuple[Floats, Floats, Floats]:
         """Give the shares and their limits, which all hold except with the chance `alpha`.

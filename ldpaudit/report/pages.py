@@ -171,7 +171,7 @@ def render_pdf(audit: Audit, templates: Path | None = None) -> bytes:
     page = render_html(audit, templates, folded_parts=False)
     fetcher = weasyprint.URLFetcher(allowed_protocols={"data"})
     document = weasyprint.HTML(string=page, url_fetcher=fetcher)
-    attachments = _attachments(audit, weasyprint)
+    attachments = _attachments(audit, page, weasyprint)
     # WeasyPrint reports the characters that no font has only in its log.
     log, logger = BufferingHandler(sys.maxsize), logging.getLogger("weasyprint")
     level = logger.level
@@ -196,8 +196,11 @@ def render_pdf(audit: Audit, templates: Path | None = None) -> bytes:
     return pdf
 
 
-def _attachments(audit: Audit, weasyprint: Any) -> list[Any]:
-    """Make the attached files, in the order of their names, as a PDF's index of them must be."""
+def _attachments(audit: Audit, page: str, weasyprint: Any) -> list[Any]:
+    """Make the attached files, in the order of their names, as a PDF's index of them must be.
+
+    A user's template may leave things out on purpose, so only files that `page` mentions go in.
+    """
     files = {name: plan.to_json().encode() for plan, (name, *_) in plans.plan_roles(audit).items()}
     if not has_tiny_groups(audit):
         files["result.json"] = result_file(audit)
@@ -205,7 +208,8 @@ def _attachments(audit: Audit, weasyprint: Any) -> list[Any]:
     keys: dict[str, object] = {"relationship": "Source"}
     with suppress(ValueError):  # A stored result's time may be any text.
         keys["created"] = keys["modified"] = datetime.fromisoformat(audit.provenance.time)
-    return [weasyprint.Attachment(string=files[name], name=name, **keys) for name in sorted(files)]
+    names = sorted(name for name in files if f"attached as {name}" in page)
+    return [weasyprint.Attachment(string=files[name], name=name, **keys) for name in names]
 
 
 def _load_weasyprint() -> Any:

@@ -63,7 +63,7 @@ class _Steps:
             cuts = {path[name].at_most for path in paths if name in path}
             inside = (math.floor(c) if column.integer else c for c in cuts if low <= c < high)
             values = sorted({*inside, high})  # An interval's upper end lies in it.
-            words = [value_words(float(f"{value:.6g}")) for value in values]
+            words = [value_words(v if abs(v) >= 1e5 else float(f"{v:.6g}")) for v in values]
         self.values, self.words = column.read([None, *values]), ["missing", *words]
 
     def axis(self, has_room: bool) -> charts.Axis:
@@ -103,6 +103,9 @@ class ResponseMap:
         values = {steps.name: grid.ravel() for steps, grid in zip(drawn, mesh, strict=True)}
         values |= {n: columns[n].read([v]).repeat(mesh[0].size) for n, v in held.items()}
         chances, usual = part.chances, part.chances.argmax(axis=1)
+        self.is_relative = len(set(usual)) == 1
+        """One code is likeliest everywhere, so the map shows which is likelier than on average."""
+        usual = (chances / chances.mean(axis=0)).argmax(axis=1) if self.is_relative else usual
         shape = (*mesh[0].shape, 1, 1)[:3]
         grids = usual[find_cells(part.cells, values, columns)].reshape(shape)
         alike: dict[bytes, list[int]] = {}
@@ -134,8 +137,8 @@ class ResponseMap:
         """What the model gets, and the chances of sending it from its patches and from others."""
 
 
-def _tells_apart(part: Part, name: str, columns: Mapping[str, Column]) -> bool:
-    """Whether no two values of a column share their chances. A missing value is not counted."""
+def _is_estimable(shares: CellShares, part: Part, name: str, columns: Mapping[str, Column]) -> bool:
+    """Whether enough responses give each value's share. A missing value is not counted."""
     column = columns[name]
     low, high = column.range or (0, len(column.codes) - 1)
     if high - low > len(part.weights) or (column.range and not column.integer):
@@ -146,17 +149,20 @@ def _tells_apart(part: Part, name: str, columns: Mapping[str, Column]) -> bool:
         reach = path.get(name, Values())
         inside = (value for value in domain if reach.above < value <= reach.at_most)
         held[part.weights[cell]].update(inside if reach.codes is None else reach.codes)
-    return all(len(values) < 2 for values in held.values())
+    holds = np.array([[value in values for values in held.values()] for value in domain])
+    return all(len(values) < 2 for values in held.values()) and shares.identifies(holds).all()
 
 
 def given_up(plan: Plan) -> str:
     """Say which statistics of the private columns the responses cannot give, and which they can."""
     if plan.questions:
-        return "No statistic of the private columns can be estimated from the responses."
+        return (
+            "The responses show how people answer their questions, and promise no other statistic."
+        )
     whole, coarse = [], []
     for part in plan.parts:
-        known = CellShares(part, plan.columns).is_identified
-        names = [n for n in part.columns if known.all() and _tells_apart(part, n, plan.columns)]
+        known = (shares := CellShares(part, plan.columns)).is_identified
+        names = [n for n in part.columns if _is_estimable(shares, part, n, plan.columns)]
         whole += names
         if known.any() and len(known) > 1 and len(names) < len(part.columns):
             coarse.append(

@@ -159,11 +159,15 @@ class Claim(NamedTuple):
 
 def _claim(candidate: Candidate, setup: Setup, collections: int) -> Claim:
     rules, budgets, truthful = _rules(candidate), [], []
+    plan = candidate.plan or {}
+    joint = [plan["columns"]] if candidate.asks else [p["columns"] for p in plan.get("parts", ())]
     for name, epsilon in candidate.epsilon_by_column.items():
         is_array = name in candidate.epsilon_per_element
         per_element = candidate.epsilon_per_element.get(name, epsilon)
         budget = f"{epsilon:g}" + f" ({per_element:g} per element)" * is_array
-        budgets.append(f"{name}: {budget if epsilon else 'not collected'}")
+        together = next((names for names in joint if name in names and epsilon), [name])
+        budget += " together" * (len(together) > 1)
+        budgets.append(f"{', '.join(together)}: {budget if epsilon else 'not collected'}")
         if candidate.plan and name in candidate.plan["columns"]:
             truthful = ["no value, only a plan's response"]
         elif epsilon:
@@ -173,7 +177,7 @@ def _claim(candidate: Candidate, setup: Setup, collections: int) -> Claim:
     unprotected = tuple(name for name in used if name not in candidate.epsilon_by_column)
     total, repeated = spent_after(1, candidate), spent_after(collections, candidate)
     odds = observer_odds([candidate], setup)
-    return Claim(tuple(budgets), unprotected, total, tuple(truthful), odds, repeated)
+    return Claim(tuple(dict.fromkeys(budgets)), unprotected, total, tuple(truthful), odds, repeated)
 
 
 class PrivacySection:

@@ -137,4 +137,4 @@ class SmallGroupGap(Record):
         """The groups or the class, as a phrase such as "between A and B"."""
         if self.label is None:
             return f"between {' and '.join(self.groups)}"
-        return f"in the class {self.label} of {self.groups[0]}"
+        return f"in the class {self.label} of the group {self.groups[0]}"

@@ -54,7 +54,7 @@ def test_womens_recall_on_adult(init_limits):
     training = Training(settings="features", epsilons=1, runs=10)
     result = auditor.run(Inference(enabled=False), training, jobs=1)
     assert (result.exit_code, failed(result)) == (1, {"max_recall_loss"})
-    assert "fares worst for Female" in str(result)
+    assert "fares worst in the group Female" in str(result)
     assert failed(result.judged(init_limits)) == {"max_recall_loss"}
 
 

@@ -9,6 +9,7 @@ import pytest
 from ldpaudit import Auditor, Categorical, Numeric
 from ldpaudit.plans.columns import Column
 from ldpaudit.plans.parts import Leaf, Part, Split
+from ldpaudit.plans.plan import Origin, Plan
 from ldpaudit.report.plans import ResponseMap, given_up
 
 COLUMNS = {
@@ -81,6 +82,26 @@ def test_categories_alone_and_a_part_with_one_cell_are_drawn():
     )
     assert painted(drawn.panels[0][1]) == [[0, 0, 1], [2, 1, 2], [0, 0, 1], [0, 0, 1]]
     assert painted(response_map(Leaf(cell=0)).panels[0][1]) == [[0], [0]]
+
+
+def test_a_column_of_a_joint_part_can_be_kept_where_not_every_cell_is_known():
+    columns = {"car": Column(categories=("no", "yes")), "age": Column(range=(0, 90))}
+    cells = split("car", ("no",), 0, split("age", 30.0, 1, split("age", 60.0, 2, 3)))
+    weights = [[8, 1, 1], [1, 8, 1], [1, 4, 5], [1, 1, 8]]
+    part = Part.of(list(columns), cells, [{"car": "no", "age": 1}] * 3, weights)
+    words = given_up(Plan.of(columns, [part], Origin()))
+    assert "each value of car" in words
+    assert "the distribution of age cannot" in words
+
+
+def test_a_map_shows_large_cuts_whole_and_a_cut_that_changes_only_the_chances():
+    columns = {"time": Column(range=(1_700_000_000, 1_700_009_000))}
+    cells = split("time", 1_700_003_000.0, 0, 1)
+    drawn = ResponseMap(
+        Part.of(["time"], cells, [{"time": None}] * 2, [[99, 1], [60, 40]]), columns
+    )
+    assert "1700003000" in dict(drawn.axes[0].ticks).values()
+    assert (drawn.is_relative, set(drawn.panels[0][1].shades)) == (True, {0, 1})
 
 
 @pytest.mark.parametrize(

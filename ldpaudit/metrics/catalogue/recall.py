@@ -36,7 +36,7 @@ def _explain_overall(candidate: Candidate) -> str:
 def _explain_groups(grouping: Grouping) -> str:
     """Name the class and group that lose the most recall."""
     group, label, recall = max(grouping.cells, key=lambda cell: cell[2].loss)
-    return f"The class {label} fares worst for {group}: its recall goes {recall.change}."
+    return f"The class {label} fares worst in the group {group}: its recall goes {recall.change}."
 
 
 def _explain_precision_gap(grouping: Grouping) -> str:
