@@ -23,10 +23,9 @@ from ldpaudit.data.groups import names_in
 from ldpaudit.domains import Domain
 from ldpaudit.errors import AuditError, InputError, Problems, WorkersLostError
 from ldpaudit.gate.limits import Gate, check_limits
-from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.regions import SAMPLED_ROWS
 from ldpaudit.inference.sampling import ROW_PRECISION
-from ldpaudit.inference.stage import checked_plan_rules, inference_rules
+from ldpaudit.inference.stage import Evaluator, checked_plan_rules, inference_rules
 from ldpaudit.mechanisms import Mechanism, find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget, RuleSet, plan_of
 from ldpaudit.models import open_model

@@ -27,9 +27,8 @@ from ldpaudit.gate.judging import BROKEN_WITHOUT_NOISE, group_findings, judge, w
 from ldpaudit.gate.limits import Gate, Scope, check_gate, scoring_gate, settle_stages
 from ldpaudit.gate.rejudging import training_advice
 from ldpaudit.gate.rival import findings_with_no_gain
-from ldpaudit.inference.chunks import Evaluator
 from ldpaudit.inference.expected import expected_responses
-from ldpaudit.inference.stage import InferenceStage
+from ldpaudit.inference.stage import Evaluator, InferenceStage
 from ldpaudit.metrics.measuring import measure
 from ldpaudit.metrics.registry import SCORES
 from ldpaudit.metrics.tally import Predictions, Tally

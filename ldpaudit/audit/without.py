@@ -22,8 +22,7 @@ from ldpaudit import stage
 from ldpaudit.attach.subject import Subject
 from ldpaudit.data.groups import FEW_PEOPLE
 from ldpaudit.errors import InputError, describe
-from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.inference.stage import audit_rules
+from ldpaudit.inference.stage import Evaluator, audit_rules
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.measuring import measure
 from ldpaudit.metrics.ranking import RowScores, most_scored_rows
@@ -38,7 +37,7 @@ from ldpaudit.schema.estimate import Estimate
 from ldpaudit.schema.findings import Finding, FindingKind
 from ldpaudit.schema.result import NotAsking
 from ldpaudit.schema.settings import Settings
-from ldpaudit.search.standard import likely_fills
+from ldpaudit.search.recommend import likely_fills
 from ldpaudit.stage import Answers
 from ldpaudit.training.runs import Condition, Runner, uncollected_rules
 from ldpaudit.training.stage import TrainingStage, collapsed_runs, run_findings, sweep

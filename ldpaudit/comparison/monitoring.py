@@ -100,7 +100,7 @@ def monitor(
     expected = [group for group in expected if set(group.public_columns).isdisjoint(absent)]
     if plan.questions:
         notes.append(_ONLY_DECISIONS)
-    rows: list[Difference] = [*_drifts(plan, expected, collection, audit.advisory, tolerance)]
+    rows: list[Difference] = [*_Judge(expected, collection, audit.advisory, tolerance).drifts(plan)]
     rows.sort(key=lambda row: (row.verdict != "fail", not row.blocks_pass, row.verdict == "pass"))
     return Monitoring(audit.title, float(tolerance), 1, rows, notes, int(collection.counts.sum()))
 
@@ -129,25 +129,62 @@ class Drift(Difference):
         return self.verdict == "inconclusive" and self.is_required
 
 
-def _drifts(
-    plan: Plan, expected: _Groups, collection: Collection, advisory: list[str], tolerance: float
-) -> Iterator[Drift]:
-    """Judge each part that sends anything, in each group."""
-    for _, listed in itertools.groupby(expected, lambda group: group.columns):
-        groups = list(listed)
-        codes = _group_codes(collection, groups)
+@dataclass
+class _Judge:
+    """Compares a collection with what the audit expects of each group. The first is everyone."""
+
+    expected: _Groups
+    collection: Collection
+    advisory: list[str]
+    tolerance: float
+
+    def drifts(self, plan: Plan) -> Iterator[Drift]:
+        """Judge each part that sends anything, in each group."""
+        collection = self.collection
         parts = {n: part.chances for n, part in enumerate(plan.parts) if len(part.responses) > 1}
-        if questions := plan.questions:
-            parts = {0: _outcome_chances(questions, groups[0].is_asked)}
-            codes[groups[0].is_asked & (collection.outcomes[:, 0] < len(questions.classes))] = -1
-        is_advisory = " & ".join(groups[0].public_columns) in advisory
-        for number, chances in parts.items():
-            totals = collection.totals(number, chances.shape[1], codes, len(groups))
-            name, tests = plan.response_names[number], len(parts) * len(expected)
-            for group, counts in zip(groups, totals, strict=True):
-                limits = least_change(chances, group, number, counts, tests)
-                due = collection.counts.sum() * group.people / expected[0].people
-                yield _judged(name, group, (counts.sum(), due), limits, is_advisory, tolerance)
+        for _, listed in itertools.groupby(self.expected, lambda group: group.columns):
+            codes = _group_codes(collection, groups := list(listed))
+            if asks := plan.questions:
+                parts = {0: _outcome_chances(asks, groups[0].is_asked)}
+                codes[groups[0].is_asked & (collection.outcomes[:, 0] < len(asks.classes))] = -1
+            for number, chances in parts.items():
+                totals = collection.totals(number, chances.shape[1], codes, len(groups))
+                name, tests = plan.response_names[number], len(parts) * len(self.expected)
+                for group, counts in zip(groups, totals, strict=True):
+                    limits = least_change(chances, group, number, counts, tests)
+                    yield self._judged(name, group, int(counts.sum()), limits)
+
+    def _judged(self, name: str, group: ExpectedResponses, count: int, limits: _Limits) -> Drift:
+        """Give its verdict to a group that has sent `count` responses.
+
+        A group must pass unless the gate left it advisory, or its test rows are so few that no
+        number of responses is likely to do. It can fail all the same. It also blocks a pass if it
+        has surely drifted and its estimate is over the tolerance, or if most of it is absent.
+        """
+        grouping, values = " & ".join(group.columns) or None, " & ".join(group.values) or None
+        pairs, most = zip(group.public_columns, group.values, strict=False), self.tolerance
+        who = ", ".join([*map(" = ".join, pairs), *["those asked"] * group.is_asked]) or "all"
+        has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + group.step <= most
+        due = int(self.collection.counts.sum() * group.people / self.expected[0].people)
+        is_absent = due >= 5 * max(count, FEW_PEOPLE)
+        is_binding = has_rows and " & ".join(group.public_columns) not in self.advisory
+        is_required = not values or is_absent or is_binding
+        absence = f" About {due:,} were due, so check how the table spells this group." * is_absent
+        row = partial(Drift, kind="figure", name=name, grouping=grouping, group=values)
+        if limits is None:
+            message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses.{absence}"
+            return row(verdict="inconclusive", message=message, is_required=is_required)
+        value, lower, upper = limits
+        return row(
+            verdict="fail" if lower > most else "pass" if upper <= most else "inconclusive",
+            worse_by=value,
+            worse_by_lower=lower,
+            worse_by_upper=upper,
+            message=f"{name}, {who}: the least share of people who must have changed is "
+            f"{value:.3f} ({lower:.3f} to {upper:.3f}), from {counted(count, 'response')} and "
+            f"about {group.people:,} people in the audit.{absence}",
+            is_required=is_required or (lower > 0 and value > most),
+        )
 
 
 def _outcome_chances(questions: Questions, is_asked: bool) -> Floats:
@@ -236,45 +273,6 @@ def least_change(
     scale = np.maximum(reach, reach.max() / 2)
     value, lower, upper = (np.array(ends) / scale).max(axis=1).clip(0, 1).tolist()
     return value, lower, upper
-
-
-def _judged(
-    name: str,
-    group: ExpectedResponses,
-    responses: tuple[float, float],
-    limits: _Limits,
-    is_advisory: bool,
-    most: float,
-) -> Drift:
-    """Give a group its verdict. `responses` are those found and those due, and `most` may change.
-
-    A group must pass unless the gate left it advisory, or its test rows are so few that no number
-    of responses is likely to do. It can fail all the same. It also blocks a pass if it has surely
-    drifted and its estimate is over the tolerance, or if most of its responses are absent.
-    """
-    grouping, values = " & ".join(group.columns) or None, " & ".join(group.values) or None
-    pairs = zip(group.public_columns, group.values, strict=False)
-    who = ", ".join([*map(" = ".join, pairs), *["those asked"] * group.is_asked]) or "all"
-    has_rows = 2 * _Z * 0.5 / np.sqrt(group.people) + group.step <= most
-    count, due = responses
-    is_absent = bool(due >= 5 * max(count, FEW_PEOPLE))
-    is_required = not values or is_absent or (has_rows and not is_advisory)
-    absence = f" About {due:,.0f} were due, so check how the table spells this group." * is_absent
-    row = partial(Drift, kind="figure", name=name, grouping=grouping, group=values)
-    if limits is None:
-        message = f"{name}, {who}: the table has under {FEW_PEOPLE} such responses.{absence}"
-        return row(verdict="inconclusive", message=message, is_required=is_required)
-    value, lower, upper = limits
-    return row(
-        verdict="fail" if lower > most else "pass" if upper <= most else "inconclusive",
-        worse_by=value,
-        worse_by_lower=lower,
-        worse_by_upper=upper,
-        message=f"{name}, {who}: the least share of people who must have changed is {value:.3f} "
-        f"({lower:.3f} to {upper:.3f}), from {counted(int(count), 'response')} and about "
-        f"{group.people:,} people in the audit.{absence}",
-        is_required=is_required or (lower > 0 and value > most),
-    )
 
 
 @dataclass(frozen=True, repr=False)

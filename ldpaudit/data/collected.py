@@ -6,10 +6,18 @@ a time, and each piece is reduced to its distinct rows before anything is checke
 The table has a column `response_N` for each part, `question` if the plan asks, and any group
 columns. It should have one row for each response that was drawn, and none for a stored response
 that was sent again. Parquet and plain UTF-8 CSV are read quickly and in little memory.
+
+The general readers hold a whole table, and study every cell for signs of how it was saved. A
+server's export of ten million responses needs neither, and is read here twenty times as fast. Any
+sign that the general reader would read the file otherwise raises `NotPlainError`.
 """
 
+import csv
+import io
+import json
 import os
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,12 +25,17 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+from pyarrow.parquet import ParquetFile
 
 from ldpaudit.data.columns import typed_column, value_codes
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS
 from ldpaudit.data.parquet_folder import ParquetFolder
-from ldpaudit.data.readers import pieces
-from ldpaudit.data.readers.base import ReadContext
+from ldpaudit.data.readers import base
+from ldpaudit.data.readers.base import ReadContext, Written
+from ldpaudit.data.readers.typed_formats import from_arrow, with_needed_names
 from ldpaudit.data.tables import Table, as_table
 from ldpaudit.errors import InputError, listing
 from ldpaudit.numerics import Floats, Ints
@@ -32,6 +45,12 @@ from ldpaudit.plans.shares import ALPHA, CellShares
 from ldpaudit.plans.tables import check_same_order, numbers_in, read_responses
 from ldpaudit.schema.data_settings import ReadOptions
 
+BLOCK_BYTES = 2**22
+_BATCH_ROWS = 200_000
+_EMPTY_ROW = re.compile(rb'(?m)^[ \t\r,;|"]*$')
+_THOUSANDS = r"\.\d{3}\b"
+_NEEDS_STUDY = r"""^\s|\s$|"|^#|^[-+−]?[\d.]+[, '’][\d., '’]+$"""
+"""Matches cells with padding, quotes, a spreadsheet's error, or a decimal or thousands mark."""
 _ESTIMATE_COLUMNS = ("part", "cells", "share", "lower", "upper")
 
 
@@ -67,25 +86,17 @@ def read_collection(
     names = list(dict.fromkeys([*plan.response_names, *question, *groups]))
     folder, is_path = ParquetFolder.at(source), isinstance(source, str | os.PathLike)
     parquet = {part.file: part.keys for part in folder.parts} if folder else {}
-    if is_path and os.path.isfile(source) and os.path.getsize(source) > pieces.BLOCK_BYTES:
-        with open(source, "rb") as file:
-            parquet = {Path(source): {}} if file.read(4) == b"PAR1" else {}
-        if not parquet and reading == ReadOptions():
-            numeric = frozenset(filter(groups.get, groups))
-            tables = (
-                Table(rows, str(source), untyped=True, written=lines, converted=numeric)
-                for rows, lines in pieces.csv_pieces(Path(source), names, numeric)
-            )
-            with suppress(pieces.NotPlainError):
-                return _counted(plan, tables, groups)
+    if is_path and os.path.isfile(source) and os.path.getsize(source) > BLOCK_BYTES:
+        unusual = suppress(NotPlainError, pa.ArrowInvalid, UnicodeError, csv.Error, OSError)
+        with unusual, io.BufferedReader(pa.input_stream(source)) as file:
+            if file.peek(4).startswith(b"PAR1"):
+                parquet = {Path(source): {}}
+            elif reading == ReadOptions():
+                numeric = frozenset(filter(groups.get, groups))
+                return _counted(plan, _csv_pieces(file, str(source), names, numeric), groups)
+    tables: Iterable[Table] = (t for at in parquet for t in _parquet_pieces(at, parquet[at], names))
     if not parquet:
-        table = as_table(source, "collected", names, reading, verbatim=question)
-        return _counted(plan, [table], groups)
-    tables = (
-        Table(rows, str(path))
-        for path, keys in parquet.items()
-        for rows in pieces.parquet_pieces(path, keys, ReadContext(str(path), names, reading))
-    )
+        tables = [as_table(source, "collected", names, reading, verbatim=question)]
     return _counted(plan, tables, groups)
 
 
@@ -233,3 +244,70 @@ def _groups(collection: Collection, names: Sequence[str]) -> tuple[Ints, list[tu
     kept = [group for group, is_pooled in zip(values, in_pool, strict=True) if not is_pooled]
     places = np.where(in_pool, len(kept), np.cumsum(~in_pool) - 1)
     return places[codes], kept + [(OTHERS,) * len(names)] * bool(in_pool.any())
+
+
+class NotPlainError(Exception):
+    """The file needs the general reader, which either reads it or says what is wrong."""
+
+
+def _wanted(columns: Sequence[str], names: Sequence[str]) -> list[str]:
+    """Pick the named columns in any spelling, and every response, to show another plan's table."""
+    return [c for c in columns if base.matches([c], names) or c.startswith("response_")]
+
+
+def _csv_pieces(file: Any, name: str, names: list[str], numeric: frozenset[str]) -> Iterator[Table]:
+    """Yield the rows of UTF-8 CSV that has a header, and then one row on each line.
+
+    The cells are text, except in the `numeric` columns.
+    """
+    first = file.readline(BLOCK_BYTES).decode("utf-8-sig")
+    separator = max(",;\t|", key=first.count)
+    header, line = next(csv.reader([first], delimiter=separator)), 2
+    wanted = _wanted(header, names)
+    is_exact = base.matches(header, names) == len(set(names) & set(header))
+    if names[0] not in header or not is_exact or len(set(map(base.loose, wanted))) < len(wanted):
+        raise NotPlainError
+    text = pa.dictionary(pa.int32(), pa.string())
+    types = {column: pa.float64() if column in numeric else text for column in wanted}
+    options = (
+        pyarrow.csv.ReadOptions(column_names=header, block_size=2 * BLOCK_BYTES),
+        pyarrow.csv.ParseOptions(delimiter=separator),
+        pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted),
+    )
+    needs_study = _NEEDS_STUDY + f"|{_THOUSANDS}" * (separator != ",")
+    while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
+        if not (filled := block.rstrip(b"\r\n")):
+            continue
+        rows = pyarrow.csv.read_csv(pa.BufferReader(filled), *options).combine_chunks()
+        breaks = np.count_nonzero(np.frombuffer(filled, np.uint8) == ord("\n"))
+        words = [rows[column].chunk(0).dictionary for column in wanted if column not in numeric]
+        responses = rows[names[0]].chunk(0).dictionary.to_pylist()
+        if (
+            len(rows) != breaks + 1  # A quote that is not closed swallows rows.
+            or any(pc.any(pc.match_substring_regex(each, needs_study)).as_py() for each in words)
+            or any(cell.endswith(names[0]) for cell in responses)  # The header is repeated.
+            or (numeric and separator != "," and re.search(_THOUSANDS.encode(), filled))
+            or ("" in responses and _EMPTY_ROW.search(filled))
+        ):
+            raise NotPlainError
+        lines = Written(np.arange(line, line + len(rows)), "line", {})
+        yield Table(rows.to_pandas(), name, untyped=True, written=lines, converted=numeric)
+        line += breaks + block.count(b"\n", len(filled))
+
+
+def _parquet_pieces(path: Path, keys: Mapping[str, Any], names: list[str]) -> Iterator[Table]:
+    """Yield batches of a file's rows, numbered from 0, with its folders' `keys` as columns."""
+    with base.parsing(path, "Parquet"), ParquetFile(path) as file:
+        start, columns = 0, _wanted(file.schema_arrow.names, names)
+        if not base.matches(columns, names[:1]):  # The error then lists all the columns.
+            columns = file.schema_arrow.names
+        # pandas' types are kept, but a saved index is read as ordinary columns.
+        types = file.schema_arrow.pandas_metadata
+        metadata = types and {"pandas": json.dumps(types | {"index_columns": []})}
+        for batch in file.iter_batches(_BATCH_ROWS, columns=columns):
+            table = pa.table(batch).replace_schema_metadata(metadata)
+            for name, value in keys.items():
+                table = table.append_column(name, pa.repeat(value, len(table)))
+            frame = from_arrow(table).set_axis(pd.RangeIndex(start, start := start + len(table)))
+            context = ReadContext(str(path), names, ReadOptions())
+            yield Table(with_needed_names(frame, context), str(path))

@@ -14,7 +14,7 @@ from scipy.sparse import csr_array
 from ldpaudit.data.columns import match
 from ldpaudit.data.groups import FEW_PEOPLE, OTHERS, Partition, is_pool, unpooled
 from ldpaudit.inference.cells import private_values
-from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import Evaluator
 from ldpaudit.mechanisms.rule_set import plan_rules
 from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.plans.plan import Plan

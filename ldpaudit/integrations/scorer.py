@@ -21,8 +21,7 @@ from ldpaudit.data.groups import names_in
 from ldpaudit.data.loading import load_data
 from ldpaudit.domains import by_input
 from ldpaudit.errors import InputError, Problems, listing, suggestion
-from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.inference.stage import audit_rules, checked_plan_rules
+from ldpaudit.inference.stage import Evaluator, audit_rules, checked_plan_rules
 from ldpaudit.integrations.randomiser import Noise, Private, Randomiser, named_table
 from ldpaudit.mechanisms import Mechanism, find_mechanism
 from ldpaudit.mechanisms.rule_set import Budget

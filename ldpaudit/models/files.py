@@ -300,7 +300,7 @@ def _format_of(source: Source) -> Format:
                 raise source.refusal(f"is {format_.name}, not torch weights. Leave `factory` out.")
             return format_
     why = next(why for start, why in _NOT_MODELS.items() if source.content.startswith(start))
-    kinds = "joblib, pickle, skops, torch, ONNX, LightGBM, XGBoost or CatBoost"
+    kinds = "joblib.dump, pickle, skops, torch, ONNX, or the `save_model` of a boosting library"
     raise source.refusal(f"cannot be loaded: {why}. Give a file from {kinds}, or an MLflow folder.")
 
 

@@ -150,7 +150,7 @@ def _is_estimable(shares: CellShares, part: Part, name: str, columns: Mapping[st
         inside = (value for value in domain if reach.above < value <= reach.at_most)
         held[part.weights[cell]].update(inside if reach.codes is None else reach.codes)
     holds = np.array([[value in values for values in held.values()] for value in domain])
-    return all(len(values) < 2 for values in held.values()) and shares.identifies(holds).all()
+    return all(len(values) < 2 for values in held.values()) and all(shares.identifies(holds))
 
 
 def given_up(plan: Plan) -> str:

@@ -27,7 +27,7 @@ from ldpaudit.domains import Categorical
 from ldpaudit.errors import InputError
 from ldpaudit.gate.limits import Gate
 from ldpaudit.inference.analysis import check_can_ask
-from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import Evaluator
 from ldpaudit.mechanisms.rule_set import PLAN, plan_rules
 from ldpaudit.numerics import stream
 from ldpaudit.parallel.checkpoints import Work

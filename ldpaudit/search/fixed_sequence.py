@@ -22,8 +22,7 @@ from tomlkit.items import InlineTable
 
 from ldpaudit.gate.judging import Judgement, breaks_limit, judge, margin, times_the_rows
 from ldpaudit.gate.limits import Gate
-from ldpaudit.inference.chunks import Evaluator
-from ldpaudit.inference.stage import audit_rules
+from ldpaudit.inference.stage import Evaluator, audit_rules
 from ldpaudit.mechanisms import Mechanism
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.metrics.registry import METRICS, TARGETS

@@ -28,7 +28,7 @@ from ldpaudit.data.columns import as_text, parsed, value_codes
 from ldpaudit.data.rows import Rows
 from ldpaudit.domains import Categorical, Domain, Numeric
 from ldpaudit.errors import InputError
-from ldpaudit.inference.chunks import Evaluator
+from ldpaudit.inference.stage import Evaluator
 from ldpaudit.mechanisms.rule_set import plan_rules
 from ldpaudit.numerics import Array, Bools, Floats, stream
 from ldpaudit.plans.plan import Origin, Plan, RowSplit

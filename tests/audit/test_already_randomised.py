@@ -20,9 +20,9 @@ from ldpaudit import (
     Training,
     load,
 )
-from ldpaudit.inference import chunks as summary
+from ldpaudit.inference import stage as summary
 from ldpaudit.inference.stage import InferenceStage
-from ldpaudit.search.standard import Trials
+from ldpaudit.search.recommend import Trials
 from tests.models.people import NO_DESIGN
 
 SEX, RACE = math.log(3), math.log(2)

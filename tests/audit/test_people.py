@@ -13,12 +13,12 @@ from ldpaudit.attach import attaching as intake
 from ldpaudit.attach.people import repeats_people
 from ldpaudit.attach.proxies import exposures
 from ldpaudit.cli.init import write_config
-from ldpaudit.inference import chunks as summary
+from ldpaudit.inference import stage as summary
 from ldpaudit.inference.stage import InferenceStage
 from ldpaudit.models.files import ModelFile
 from ldpaudit.schema.data_settings import ReadOptions
+from ldpaudit.search.recommend import Trials
 from ldpaudit.search.split import design_rows
-from ldpaudit.search.standard import Trials
 from tests.models.people import NO_DESIGN
 
 INFERENCE = Inference(mechanisms="piecewise", epsilons=4, regions=False)

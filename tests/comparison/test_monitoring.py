@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 import ldpaudit
 from ldpaudit.cli import app
 from ldpaudit.comparison.monitoring import least_change
-from ldpaudit.data.readers import pieces
+from ldpaudit.data import collected
 from ldpaudit.schema.candidates import ExpectedResponses
 from tests.plans.asking_plans import counting_plan
 
@@ -214,7 +214,7 @@ def save_in_parts(rows, path):
 def test_every_form_of_the_table_gives_the_same_figures(
     result, steady, save, block, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
+    monkeypatch.setattr(collected, "BLOCK_BYTES", block)
     steady = steady.assign(age=steady["age"].mask(steady.index % 50 == 0))
     save(steady[:3000], tmp_path / "collected")
     assert ldpaudit.monitor(result, tmp_path / "collected") == ldpaudit.monitor(
@@ -233,7 +233,7 @@ def test_every_form_of_the_table_gives_the_same_figures(
     ],
 )
 def test_a_bad_row_is_named(result, steady, line, message, block, tmp_path, monkeypatch):
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", block)
+    monkeypatch.setattr(collected, "BLOCK_BYTES", block)
     lines = steady[:2000].to_csv(index=False).splitlines()
     (tmp_path / "rows.csv").write_text("\n".join([*lines[:1001], line, *lines[1001:]]))
     with pytest.raises(ldpaudit.InputError, match=message):

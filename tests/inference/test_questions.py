@@ -9,7 +9,7 @@ from sklearn.linear_model import LogisticRegression
 
 import ldpaudit
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Numeric, Training
-from ldpaudit.inference import chunks
+from ldpaudit.inference import stage
 from ldpaudit.mechanisms.rule_set import RuleSet
 from ldpaudit.plans.plan import Origin
 from tests.plans.asking_plans import asking_plan
@@ -77,7 +77,7 @@ def test_utility_and_the_share_asked_are_exact_with_weights_and_groups():
 def test_chunks_and_other_candidates_change_no_figure(monkeypatch):
     rows, plan = people().assign(who=np.arange(600) // 2), asking_plan(PRIVATE, POINTS, CLASSES)
     whole = audit(auditor_of(rows, person="who"), plan)
-    monkeypatch.setattr(chunks, "CHUNK_ROWS", 250)
+    monkeypatch.setattr(stage, "CHUNK_ROWS", 250)
     inference = Inference(plan=plan, mechanisms="rr", epsilons=1, regions=False)
     standard, chunked = auditor_of(rows, person="who").run(inference, jobs=1).inference
     assert standard.asked is None

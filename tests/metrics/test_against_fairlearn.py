@@ -11,7 +11,7 @@ from sklearn.metrics import accuracy_score, recall_score
 from sklearn.tree import DecisionTreeClassifier
 
 from ldpaudit import Auditor, Categorical, Gate, Inference, InputError, Numeric, Training
-from ldpaudit.inference import chunks as summary
+from ldpaudit.inference import stage as summary
 
 LAPLACE = Inference(mechanisms="laplace", epsilons=3)
 

@@ -111,7 +111,7 @@ def test_a_plans_figures_are_exact_however_the_rows_are_split(layout, tmp_path, 
     test = TEST.sort_values("y", ignore_index=True)
     test.loc[888:, "g"] = ["c", "d"] * 6
     if layout == "chunks":
-        monkeypatch.setattr("ldpaudit.inference.chunks.CHUNK_ROWS", 200)
+        monkeypatch.setattr("ldpaudit.inference.stage.CHUNK_ROWS", 200)
     for start in range(0, 900, 300):
         test[start : start + 300].to_parquet(tmp_path / f"{start}.parquet")
     inference = Inference(plan=PLAN, regions=False)
@@ -133,7 +133,7 @@ def test_a_plans_figures_are_exact_however_the_rows_are_split(layout, tmp_path, 
 
 def test_too_many_rows_are_scored_by_a_sample_of_people(monkeypatch):
     monkeypatch.setattr("ldpaudit.metrics.ranking.MOST_SCORED_ROWS", 900)
-    monkeypatch.setattr("ldpaudit.inference.chunks.CHUNK_ROWS", 1000)
+    monkeypatch.setattr("ldpaudit.inference.stage.CHUNK_ROWS", 1000)
     test = pd.concat([TEST.assign(who=range(900))] * 3)
     (found,) = audit(test=test, person="who").inference
     assert found.scored_rows % 3 == 0

@@ -3,4 +3,4 @@ import pytest
 
 @pytest.fixture
 def chunks(monkeypatch):
-    monkeypatch.setattr("ldpaudit.inference.chunks.CHUNK_ROWS", 200)
+    monkeypatch.setattr("ldpaudit.inference.stage.CHUNK_ROWS", 200)

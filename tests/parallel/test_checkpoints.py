@@ -9,7 +9,7 @@ import pytest
 from sklearn.base import clone
 
 from ldpaudit import Inference, InputError
-from ldpaudit.inference import chunks as evaluation
+from ldpaudit.inference import stage as evaluation
 from ldpaudit.mechanisms import MECHANISMS
 from ldpaudit.parallel import checkpoints
 from ldpaudit.parallel.checkpoints import Checkpoints, code_hash
@@ -28,12 +28,12 @@ def performed(monkeypatch, chunks):
 
 KILLED = """
 import json, os, signal, sys
-import ldpaudit.inference.chunks
-from ldpaudit.inference import chunks as evaluation
+import ldpaudit.inference.stage
+from ldpaudit.inference import stage as evaluation
 from ldpaudit.training.runs import Runner
 from tests.parallel.audits import audit, comparable
 
-ldpaudit.inference.chunks.CHUNK_ROWS, runs, perform = 200, [], Runner.perform
+ldpaudit.inference.stage.CHUNK_ROWS, runs, perform = 200, [], Runner.perform
 Runner.perform = lambda *a: runs.append(1) or perform(*a)
 
 def progress(step, done, total):

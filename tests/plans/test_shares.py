@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 import ldpaudit
-from ldpaudit.data.readers import pieces
+from ldpaudit.data import collected
 from ldpaudit.plans.shares import ALPHA, CellShares
 from tests.plans.asking_plans import counting_plan
 from tests.plans.random_plans import plan_with
@@ -104,7 +104,7 @@ def test_large_files_give_the_groups_that_small_ones_do(plan, tmp_path, monkeypa
     rows["code"] = pd.array([2**53, 2**53 + 1, None] * 400, "Int64")
     rows.to_parquet(tmp_path / "rows.parquet")
     rows.to_csv(tmp_path / "rows.csv", sep=";")
-    monkeypatch.setattr(pieces, "BLOCK_BYTES", 100)
+    monkeypatch.setattr(collected, "BLOCK_BYTES", 100)
     assert len(plan.estimate(tmp_path / "rows.parquet", by="code")) == 3 * len(JOBS)
     assert len(plan.estimate(tmp_path / "rows.parquet", by=[])) == len(JOBS)
     with pytest.raises(ldpaudit.InputError, match="decimal"):

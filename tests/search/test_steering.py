@@ -8,7 +8,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.metrics import precision_score, roc_auc_score
 
 from ldpaudit import Auditor, Gate, Inference, Numeric, Plan, Randomiser
-from ldpaudit.inference import chunks
+from ldpaudit.inference import stage
 from ldpaudit.metrics.catalogue.scores import change_in_auc
 from ldpaudit.metrics.gaps import steer_precision
 from ldpaudit.metrics.metric import DesignSample, Evidence
@@ -141,13 +141,13 @@ def test_a_limit_on_the_gap_in_precision_changes_the_plan():
 
 
 def test_without_a_limit_on_auc_only_the_chosen_options_are_scored(monkeypatch):
-    scored, score = [], chunks.noisy_scores
+    scored, score = [], stage.noisy_scores
 
     def counted(subject, rule_set, *rest, **options):
         scored.append(rule_set.epsilon)
         return score(subject, rule_set, *rest, **options)
 
-    monkeypatch.setattr(chunks, "noisy_scores", counted)
+    monkeypatch.setattr(stage, "noisy_scores", counted)
     auditor = Auditor(fitted(), people(600, 1), label="y", private={"a": PRIVATE["a"]})
     result = auditor.run(QUICK, gate=Gate(min_utility=0.9, **TARGETS_ONLY))
     assert len(scored) == 3  # The audited candidate, the recommendation and the design.

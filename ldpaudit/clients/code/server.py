@@ -98,9 +98,7 @@ def _numbers(response: Any, sizes: list[int]) -> list[int]:
     """Check a response, which comes from a device and so may be anything."""
     is_list = hasattr(response, "__len__") and not isinstance(response, (str, bytes, Mapping, set))
     if not is_list or len(response) != len(sizes):
-        raise ValueError(
-            f"A response to this plan is a list of integers, such as {[0] * len(sizes)}."
-        )
+        raise ValueError(f"Give the response as a list of integers, such as {[0] * len(sizes)}.")
     for at, number in enumerate(response):
         is_integer = not isinstance(number, bool) and isinstance(number, Integral)
         if not (is_integer and 0 <= int(number) < sizes[at]):
