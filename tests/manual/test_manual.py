@@ -106,7 +106,7 @@ def test_the_readme_commands_run(demo):
 
 
 def test_the_how_to_leads_to_a_verified_client(demo, monkeypatch):
-    """The review changes the private columns and the groups, and keeps the limits of `init`."""
+    """The review changes the private columns, and keeps the groups and the limits of `init`."""
     shutil.copy(demo / "model.joblib", ".")
     shutil.copy(demo / "uncut.csv", "test.csv")
     # A right client fails one verification in twenty, so its draws are seeded here.
@@ -115,8 +115,7 @@ def test_the_how_to_leads_to_a_verified_client(demo, monkeypatch):
     call(init)
     config = tomlkit.parse(Path("audit.toml").read_text("utf-8"))
     config["private"] = {"education-num": {"range": [1, 16], "integer": True}}
-    config["data"]["groups"] = ["age", "sex"]
-    config["gate"].pop("groups", None)
+    assert config["gate"]["groups"] == ["age", "sex"]  # By race, half of the rows are too few.
     Path("audit.toml").write_text(tomlkit.dumps(config), "utf-8")
     call(first)
     config["inference"] = tomlkit.parse(block("docs/how-to.md", "toml", "plan"))["inference"]

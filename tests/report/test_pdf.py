@@ -76,6 +76,11 @@ def test_the_pdf_carries_the_saved_result_and_each_plan(tmp_path):
     assert re.search(rb'pdfaid:part(="|>)3', pdf.root_object["/Metadata"].get_data())
 
 
+def test_a_template_that_does_not_mention_the_result_does_not_carry_it(tmp_path):
+    (tmp_path / "report.html").write_text('{% include "default/summary.html" %}')
+    assert not list(PdfReader(io.BytesIO(render_pdf(audits.audit([]), tmp_path))).attachments)
+
+
 def test_a_stored_result_with_a_tiny_group_is_not_attached(tmp_path):
     pdf = PdfReader(io.BytesIO(render_pdf(ldpaudit.load(unpack("tiny_group", tmp_path)))))
     text = " ".join(" ".join(page.extract_text() for page in pdf.pages).split())

@@ -138,6 +138,7 @@ def test_the_report_says_what_is_sent(result, tmp_path):
         "collect nothing",
         "ε does not protect",
         "each one's ε",
+        f"a, b, c: {result.design.epsilon_total:g} together",
     ):
         assert words in page
     assert "plan.json" in (tmp_path / "summary.md").read_text("utf-8")
