@@ -452,8 +452,11 @@ class Rows:
                 codes, distinct = pd.factorize(column)
             except TypeError:  # Cells such as lists cannot be compared: keep the rows apart.
                 codes = distinct = np.arange(len(self))
-            key = pd.factorize(key * (len(distinct) + 1) + codes + 1)[0]
-        return np.unique(key, return_index=True)[1], key
+            key = key * (len(distinct) + 1) + codes + 1
+            if key.max(initial=0) > 2**62 // (len(self) + 1):  # One more column might overflow.
+                key = pd.factorize(key)[0]
+        key = pd.factorize(key)[0]  # A pattern's first row is where a new number appears.
+        return np.flatnonzero(np.diff(np.maximum.accumulate(key), prepend=-1)), key
 
 
 def with_values(frame: pd.DataFrame, rows: Ints, new: Mapping[str, Any]) -> pd.DataFrame:

@@ -142,3 +142,18 @@ def test_a_word_among_numbers_is_named_with_its_column(tmp_path):
     PEOPLE.assign(age=["about 22", *PEOPLE.age[1:]]).to_csv(tmp_path / "dirty.csv", index=False)
     with pytest.raises(InputError, match="'age' is mostly numbers, but holds 'about 22'"):
         audit(tmp_path / "dirty.csv", private=["sex"])
+
+
+def test_patterns_of_many_columns_are_the_distinct_rows_in_order_of_appearance():
+    rng = np.random.default_rng(0)
+    table = (
+        pd.DataFrame(rng.integers(50, size=(60, 40)))
+        .add_prefix("c")
+        .sample(300, replace=True, random_state=0)
+    )
+    table = table.reset_index(drop=True)
+    labelled = table.assign(y=table["c0"] % 2)
+    auditor = Auditor(lambda rows: rows["c0"] % 2, labelled, label="y", private=["c0"])
+    first_rows, patterns = auditor._evaluator.subject.test.patterns([])
+    assert list(first_rows) == list(table.drop_duplicates().index)
+    assert (table.to_numpy()[first_rows][patterns] == table.to_numpy()).all()
