@@ -22,6 +22,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from xgboost import XGBClassifier
 
+import ldpaudit
+
 NUMBERS = ["age", "hours"]
 CONFIG = """
 [model]
@@ -40,6 +42,8 @@ epsilons = [1, 4]
 [gate]
 max_disparity = 1
 min_accuracy_ratio = 0.1
+max_recall_loss = false
+epsilon = 4
 """
 
 
@@ -126,6 +130,22 @@ def audit(folder: Path, model: str, test: str, accuracy: float, *flags: object) 
     print(f"ok: {model} on {test}", flush=True)
 
 
+def design_and_monitor(model: Path, test: pd.DataFrame, folder: Path) -> None:
+    private = {"age": ldpaudit.Numeric(18, 80)}
+    auditor = ldpaudit.Auditor(joblib.load(model), test, label="y", groups=["sex"], private=private)
+    plan = auditor.design(epsilon=3)
+    result = auditor.run(ldpaudit.Inference(plan=plan))
+    command("export", plan.save(folder), "--out", folder / "client")
+    # Enough rows to be read in pieces, from a client that always sends the same response.
+    collected = pd.DataFrame({"response_0": 0, "sex": ["F", "M"] * 600_000})
+    collected.to_csv(folder / "collected.csv", index=False)
+    collected.to_parquet(folder / "collected", partition_cols=["sex"])
+    for name in ("collected.csv", "collected"):
+        assert ldpaudit.monitor(result, folder / name).verdict == "fail", name
+    assert len(plan.estimate(plan.respond(test, seed=0)))
+    print("ok: design, export, monitor and estimate")
+
+
 def main(folder: Path) -> None:
     train, test = people(0), people(1)
     train.to_csv(folder / "train.csv", index=False)
@@ -156,6 +176,7 @@ def main(folder: Path) -> None:
     command("run", "--no-such-flag", code=2)
     command("run", code=2)
     print("ok: report, gate, init and help")
+    design_and_monitor(folder / model, test, folder)
 
 
 if __name__ == "__main__":
