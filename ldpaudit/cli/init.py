@@ -240,9 +240,8 @@ def _proposed_gate(
     gate.update(({"setting": "both"} if trains else {}) | {"epsilon": 2} | _LIMITS)
     model = judge(1)
     recall_loss, required = _strictest_reachable(model, proposal.groups)
-    if (
-        not trains and len(required) > 1
-    ):  # A plan takes half of the rows, and is judged on the rest.
+    # With no training set, a plan takes half of the rows, and is judged on the rest.
+    if not trains and len(required) > 1:
         limit_on_half, on_half = _strictest_reachable(judge(2), required)
         required = on_half if on_half and limit_on_half == recall_loss else required
     if required and required != proposal.groups:

@@ -28,6 +28,7 @@ from ldpaudit.data.collected import Collection, read_collection
 from ldpaudit.data.columns import MISSING, match, typed_column
 from ldpaudit.data.groups import FEW_PEOPLE, MISSING_GROUP, banded
 from ldpaudit.errors import InputError, Problems, listing
+from ldpaudit.metrics.intervals import wilson_reach
 from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.questions import Questions
@@ -229,11 +230,9 @@ def _response_sets(gaps: Floats) -> Floats:
     return (ranks[:, None] <= np.arange(count // 2)[:, None]).reshape(-1, count) * 1.0
 
 
-def _wilson_errors(share: Floats, people: float, z: Any) -> tuple[Floats, Floats]:
+def _wilson_errors(share: Floats, people: float, z: Any) -> list[Floats]:
     """How far below and above a sample's share the population's may be."""
-    centre = (share + z * z / (2 * people)) / (1 + z * z / people)
-    half = z * np.sqrt(people * share * (1 - share) + z * z / 4) / (people + z * z)
-    return share - centre + half, centre + half - share
+    return [wilson_reach(room, share * (1 - share), people, z, 1) for room in (share, 1 - share)]
 
 
 def least_change(

@@ -42,7 +42,7 @@ from ldpaudit.numerics import Floats, Ints
 from ldpaudit.plans.plan import Plan
 from ldpaudit.plans.questions import Questions
 from ldpaudit.plans.shares import ALPHA, CellShares
-from ldpaudit.plans.tables import check_same_order, numbers_in, read_responses
+from ldpaudit.plans.tables import check_same_order, never_sent, numbers_in, read_responses
 from ldpaudit.schema.data_settings import ReadOptions
 
 BLOCK_BYTES = 2**22
@@ -157,7 +157,7 @@ def _outcomes(plan: Plan, table: Table) -> Ints:
         asked, answers = _answers(plan.questions, table, plan.question_name)
         sizes = np.array(list(map(len, answers)))[asked, None]
     sizes = np.broadcast_to(sizes, numbers.shape)
-    if (wrong := ~((numbers >= 0) & (numbers < sizes) & (numbers == np.floor(numbers)))).any():
+    if (wrong := never_sent(numbers, sizes)).any():
         row, part = np.argwhere(wrong)[0].tolist()
         name = plan.response_names[part]
         raise InputError(

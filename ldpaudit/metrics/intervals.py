@@ -89,7 +89,7 @@ def estimates(value: Floats, lower: Floats, upper: Floats) -> list[Estimate]:
     return list(map(Estimate.between, *(np.ravel(part).tolist() for part in (value, lower, upper))))
 
 
-def _wilson_reach(room: Floats, variance: Floats, n: Floats, z: float, skew: Weight) -> Floats:
+def wilson_reach(room: Floats, variance: Floats, n: Weight, z: float, skew: Weight) -> Floats:
     """The root x of n x² = z² (1 - x / room) (variance + skew x room)."""
     room = np.maximum(room, 1e-12)
     slope, curve = z * z * (skew * room - variance / room), n + skew * z * z
@@ -120,7 +120,7 @@ def _row_errors(sums: Sums, a: Weight, b: Weight, alpha: float) -> tuple[Floats,
         slopes = skew * (mean + b) + 2 * covariance, skew * (a - mean) - 2 * covariance
         below, above = (_fieller_reach(slope, variance, n, z) for slope in slopes)
     else:
-        below, above = (_wilson_reach(room, variance, n, z, skew) for room in (mean + b, a - mean))
+        below, above = (wilson_reach(room, variance, n, z, skew) for room in (mean + b, a - mean))
     half_a_row = skew * np.maximum(a, b) / (2 * n)
     return mean, below + half_a_row, above + half_a_row
 
@@ -166,7 +166,7 @@ def from_variance(
     people who were not seen, as they do for a mean.
     """
     value, z, n = by_run.mean(axis=0), -ndtri(alpha / 2), 1 / np.maximum(leverage, 1e-12)
-    rows = (_wilson_reach(room, n * variance, n, z, 1.0) for room in (value - lowest, 1 - value))
+    rows = (wilson_reach(room, n * variance, n, z, 1.0) for room in (value - lowest, 1 - value))
     runs = _run_error(by_run, trained, alpha)
     below, above = (np.hypot(reach + leverage / 2, runs) for reach in rows)
     return Intervals(value, np.maximum(value - below, lowest), np.minimum(value + above, 1))

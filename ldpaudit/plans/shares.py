@@ -13,9 +13,8 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from scipy.special import betaincinv
 
-from ldpaudit.numerics import Array, Bools, Floats
+from ldpaudit.numerics import Array, Bools, Floats, lower_limit, upper_limit
 from ldpaudit.plans.columns import Column
 from ldpaudit.plans.parts import Part, Values, leaves
 
@@ -76,9 +75,7 @@ class CellShares:
         shares = self._estimator @ counts / people
         variances = (self._estimator**2 @ counts / people - shares**2) / people
         shares[~self.is_identified | (variances > 1)] = np.nan
-        # Clopper and Pearson's limits, which are NaN at a count of none or all.
-        least = np.nan_to_num(betaincinv(counts, people - counts + 1, tail), nan=0)
-        most = np.nan_to_num(betaincinv(counts + 1, people - counts, 1 - tail), nan=1)
+        least, most = lower_limit(counts, people, tail), upper_limit(counts, people, tail)
         low, high = self._chances.min(axis=0), self._chances.max(axis=0)
         is_likelier = self._chances > low + _ROUNDING * (high - low)
         if (is_likelier.sum(axis=0) == 1).all() and (is_likelier.sum(axis=1) == 1).all():

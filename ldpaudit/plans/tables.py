@@ -15,7 +15,7 @@ import pandas as pd
 
 from ldpaudit.domains import indicators_of
 from ldpaudit.errors import InputError, listing
-from ldpaudit.numerics import Ints
+from ldpaudit.numerics import Bools, Floats, Ints
 from ldpaudit.plans.columns import Column, try_read
 
 BIT = Column(categories=(0, 1))
@@ -117,8 +117,7 @@ def read_responses(
         return np.empty((0, len(sizes)), dtype=np.intp), table.index
     table = table.iloc[:, _positions(list(table.columns), len(sizes), private)]
     numbers = np.column_stack([numbers_in(cells) for _, cells in table.items()])
-    wrong = ~((numbers >= 0) & (numbers < sizes) & (numbers == np.floor(numbers)))
-    if wrong.any():
+    if (wrong := never_sent(numbers, sizes)).any():
         row, part = np.argwhere(wrong)[0].tolist()
         raise InputError(
             f"These are not responses to this plan: the row with index "
@@ -127,6 +126,11 @@ def read_responses(
             f"drop the {wrong.any(axis=1).sum():,} such row(s), or use the plan that sent them."
         )
     return numbers.astype(np.intp), table.index
+
+
+def never_sent(numbers: Floats, sizes: Any) -> Bools:
+    """Mark the numbers that are no response, where so many responses are possible."""
+    return ~((numbers >= 0) & (numbers < sizes) & (numbers == np.floor(numbers)))
 
 
 def check_same_order(questions: Any, rows: Any, noun: str = "questions") -> None:
