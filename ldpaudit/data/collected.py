@@ -143,7 +143,7 @@ def _distinct_rows(columns: Iterable[Ints], rows: int) -> tuple[Ints, Ints]:
     for column in columns:
         codes = codes * (column.max() + 1) + column
         codes = pd.factorize(codes)[0] if codes.max() >= rows else codes
-    first = np.full(rows, rows)
+    first = np.full(codes.max() + 1, rows)
     np.minimum.at(first, codes, np.arange(rows))
     first_rows = np.sort(first[first < rows])
     return first_rows, np.bincount(codes)[codes[first_rows]]
@@ -270,12 +270,13 @@ def _csv_pieces(file: Any, name: str, names: list[str], numeric: frozenset[str])
     text = pa.dictionary(pa.int32(), pa.string())
     types = {column: pa.float64() if column in numeric else text for column in wanted}
     options = (
-        pyarrow.csv.ReadOptions(column_names=header, block_size=2 * BLOCK_BYTES),
+        pyarrow.csv.ReadOptions(column_names=header, block_size=BLOCK_BYTES // 2),
         pyarrow.csv.ParseOptions(delimiter=separator),
         pyarrow.csv.ConvertOptions(column_types=types, include_columns=wanted),
     )
     needs_study = _NEEDS_STUDY + f"|{_THOUSANDS}" * (separator != ",")
-    while block := file.read(BLOCK_BYTES) + file.readline(BLOCK_BYTES):
+    # pyarrow parses the parts of a block side by side. Few columns mean many rows, so less is read.
+    while block := file.read(min(len(header), 4) * BLOCK_BYTES) + file.readline(BLOCK_BYTES):
         if not (filled := block.rstrip(b"\r\n")):
             continue
         rows = pyarrow.csv.read_csv(pa.BufferReader(filled), *options).combine_chunks()
